@@ -37,6 +37,7 @@ class Sizes:
     many_nodes: int = 100_000
     allocations: int = 1_000_000
     agents: int = 10_000
+    warm_up_cycles: int = 2_000_000
     soak_seconds: int = 600
     seeds: int = 10
 
@@ -49,6 +50,7 @@ TRIAL = Sizes(
     many_nodes=400,
     allocations=2_000,
     agents=50,
+    warm_up_cycles=1,
     soak_seconds=6,
     seeds=1,
 )
@@ -112,7 +114,7 @@ class Bench:
         return self._scale("agents", count=self.sizes.agents)
 
     def overload(self) -> Figures:
-        return self._scale("overload", duration=_duration(OVERLOAD_SECONDS))
+        return self._scale("overload", warm_up=self.sizes.warm_up_cycles, duration=_duration(OVERLOAD_SECONDS))
 
     def packing(self) -> Figures:
         if self.openb is None:
@@ -171,7 +173,8 @@ class Bench:
         return {**json.loads(printed.stdout), "placements_per_second": int(speed[1]) / cores}
 
     def _flags(self, flags: Mapping[str, object]) -> list[str]:
-        return [f"--{name}={value}" for name, value in {**flags, "data-dir": self.data_dir}.items()]
+        flags = {**flags, "data_dir": self.data_dir}
+        return [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
 
 
 def _duration(seconds: float) -> str:

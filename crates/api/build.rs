@@ -19,8 +19,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_client(false)
         .extern_path(".allot.v1", "crate::pb")
         .extern_path(".allot.v1.HeartbeatRequest", "crate::lazy::HeartbeatRequest")
-        .extern_path(".allot.v1.PipelineRequest", "crate::lazy::Items")
-        .extern_path(".allot.v1.PipelineResponse", "crate::lazy::Items")
+        .extern_path(".allot.v1.RequestResourcesRequest", "crate::lazy::Encoded")
+        .extern_path(".allot.v1.RequestResourcesResponse", "crate::lazy::Encoded")
+        .extern_path(".allot.v1.PipelineRequest", "crate::lazy::Encoded")
+        .extern_path(".allot.v1.PipelineResponse", "crate::lazy::Encoded")
+        .codec_path("crate::lazy::Codec")
         .compile_fds(protox::compile(&files[..2], ["proto"])?)?;
 
     // Sorted maps give a request one encoding, which its fingerprint relies on.

@@ -1,20 +1,25 @@
-//! Streams that send as fast as the broker lets them, with no limit of their own on what is in flight.
+//! Streams that ask as fast as the broker lets them, with no limit of their own on what is in flight.
+//!
+//! Each grant is released at once, on another stream. Behind the flood, hundreds of thousands of them would
+//! be live, and the ledger's size would hide what the overload itself costs.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use allotment_api::lazy::Items;
+use allotment_api::lazy::Encoded;
 use allotment_api::pb::{self, operation::Call};
 use allotment_sim::bench::workload::Workload;
 use allotment_sim::live::{Answer, Pipeline, wire};
 use anyhow::{Result, bail};
-use prost::{Message, bytes::BytesMut};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use tokio_stream::{Stream, wrappers::UnboundedReceiverStream};
 use tonic::transport::Endpoint;
 
-/// Grants wait for their release behind all that is in flight, so hundreds of thousands are live. At this
-/// fraction of the workload's amounts they fit, and cost the broker a write each.
+/// At this fraction of the workload's amounts every request fits, and costs the broker a write.
 const SHRINK: i64 = 250;
+/// For each stream of requests. The broker shares its time by stream, so with more of these they keep up.
+const RELEASE_STREAMS: usize = 2;
 
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
@@ -25,7 +30,8 @@ pub struct Counts {
 
 struct Flood {
     workload: Workload,
-    live: Vec<String>,
+    /// They take turns.
+    releases: Vec<mpsc::UnboundedSender<Encoded>>,
     in_flight: usize,
     counts: Counts,
 }
@@ -37,25 +43,32 @@ pub async fn run(
     workload: Workload,
     duration: Duration,
 ) -> Result<Counts> {
-    let end = Instant::now() + duration;
-    let flood =
-        Arc::new(Mutex::new(Flood { workload, live: Vec::new(), in_flight: 0, counts: Counts::default() }));
+    let (releases, queues): (_, Vec<_>) =
+        (0..streams * RELEASE_STREAMS).map(|_| mpsc::unbounded_channel()).unzip();
+    let flood = Arc::new(Mutex::new(Flood { workload, releases, in_flight: 0, counts: Counts::default() }));
     let mut tasks = JoinSet::new();
-    for _ in 0..streams {
-        tasks.spawn(stream(endpoint.clone(), flood.clone()));
+    for queue in queues {
+        tasks.spawn(stream(endpoint.clone(), UnboundedReceiverStream::new(queue), flood.clone()));
     }
-    if let Ok(ended) = tokio::time::timeout_at(end.into(), tasks.join_next()).await {
+    for _ in 0..streams {
+        let sender = flood.clone();
+        let requests = tokio_stream::iter(std::iter::repeat_with(move || lock(&sender).requests()));
+        tasks.spawn(stream(endpoint.clone(), requests, flood.clone()));
+    }
+    if let Ok(ended) = tokio::time::timeout(duration, tasks.join_next()).await {
         bail!("a stream ended early: {ended:?}");
     }
     Ok(lock(&flood).counts)
 }
 
-async fn stream(endpoint: Endpoint, flood: Arc<Mutex<Flood>>) -> Result<()> {
-    let sender = flood.clone();
-    let batches = tokio_stream::iter(std::iter::repeat_with(move || lock(&sender).batch()));
-    let mut responses = wire::streaming::<_, Items>(endpoint.connect_lazy(), Pipeline::PATH, batches).await?;
+async fn stream(
+    endpoint: Endpoint,
+    calls: impl Stream<Item = Encoded> + Send + 'static,
+    flood: Arc<Mutex<Flood>>,
+) -> Result<()> {
+    let mut responses = wire::streaming(endpoint.connect_lazy(), Pipeline::PATH, calls).await?;
     while let Some(outcomes) = responses.message().await? {
-        lock(&flood).record(outcomes)?;
+        lock(&flood).record(&outcomes)?;
     }
     Ok(())
 }
@@ -64,48 +77,39 @@ fn lock(flood: &Mutex<Flood>) -> std::sync::MutexGuard<'_, Flood> {
     flood.lock().expect("no stream panics")
 }
 
+fn message(calls: impl Iterator<Item = Call>) -> Encoded {
+    Pipeline::encode(calls.map(|call| pb::Operation { tag: 0, call: Some(call) })).0
+}
+
 impl Flood {
-    /// Half are requests. The others are releases, or dry runs while there is nothing to release, which
-    /// keeps the number of live grants from swinging.
-    fn batch(&mut self) -> Items {
+    fn requests(&mut self) -> Encoded {
         self.in_flight += Pipeline::BATCH;
         self.counts.most_in_flight = self.counts.most_in_flight.max(self.in_flight);
-        let mut buffer = BytesMut::with_capacity(Pipeline::BUFFER_BYTES);
-        let encode = |number: usize| {
-            let call = if number.is_multiple_of(2) {
-                self.request(false)
-            } else {
-                self.live
-                    .pop()
-                    .map_or_else(|| self.request(true), |id| Call::Release(pb::ReleaseRequest { id }))
-            };
-            pb::Operation { tag: (number % 2) as u64, call: Some(call) }.encode_raw(&mut buffer);
-            buffer.split().freeze()
-        };
-        Items { items: (0..Pipeline::BATCH).map(encode).collect() }
+        message((0..Pipeline::BATCH).map(|_| self.request()))
     }
 
-    fn request(&mut self, dry_run: bool) -> Call {
+    fn request(&mut self) -> Call {
         let mut request = self.workload.request(false);
         let amounts = [&mut request.memory_bytes, &mut request.scratch_bytes, &mut request.bandwidth_mbps];
         for amount in amounts.into_iter().chain(&mut request.cpu_millis).chain(&mut request.max_cpu_millis) {
             *amount /= SHRINK;
         }
-        Call::Request(pb::RequestResourcesRequest { request: Some(request), dry_run })
+        Call::Request(pb::RequestResourcesRequest { request: Some(request), dry_run: false })
     }
 
-    fn record(&mut self, outcomes: Items) -> Result<()> {
-        self.in_flight -= outcomes.items.len();
-        for outcome in outcomes.items {
-            // Tag 0 is that of the real requests.
-            match Answer::decode(&outcome)? {
-                (0, Answer::Granted(grant)) => {
-                    self.counts.granted += 1;
-                    self.live.push(grant.id);
-                }
-                (0, Answer::Rejected) => self.counts.rejected += 1,
-                _ => {}
-            }
+    fn record(&mut self, outcomes: &Encoded) -> Result<()> {
+        let (mut granted, mut rejected) = (Vec::new(), 0);
+        Answer::decode_all(outcomes, |_, answer| match answer {
+            Answer::Granted(grant) => granted.push(pb::ReleaseRequest { id: grant.id }),
+            Answer::Rejected => rejected += 1,
+            Answer::Released => {}
+        })?;
+        self.in_flight -= granted.len() + rejected;
+        self.counts.granted += granted.len() as u64;
+        self.counts.rejected += rejected as u64;
+        if !granted.is_empty() {
+            self.releases.rotate_left(1);
+            self.releases[0].send(message(granted.into_iter().map(Call::Release)))?;
         }
         Ok(())
     }

@@ -26,6 +26,7 @@ const BEAT_PERIOD: Duration = Duration::from_millis(10);
 const TTL: Duration = Duration::from_secs(2);
 /// Between looks at the broker's memory and at its count of silent nodes.
 const SAMPLE_PERIOD: Duration = Duration::from_millis(100);
+const WARM_UP_STEP: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,15 +36,21 @@ pub struct Args {
     nodes: usize,
     #[arg(long, default_value_t = 32)]
     streams: usize,
-    /// A node takes 15s of silence to turn suspect. A warm-up at the peak rate takes half as long again
+    /// A node takes 15s of silence to turn suspect
     #[arg(long, default_value = "20s", value_parser = parse_duration)]
     duration: Duration,
+    /// The cycles before the flood. Memory rises at any rate until the broker keeps its million old keys
+    #[arg(long, default_value_t = 2_000_000)]
+    warm_up: u64,
 }
 
-pub async fn run(Args { place, nodes, streams, duration }: Args) -> Result<Value> {
+pub async fn run(Args { place, nodes, streams, duration, warm_up }: Args) -> Result<Value> {
     let mut cluster = Cluster::filled(place.start(None).await?, nodes, 2 * duration).await?;
-    // Memory rises at any rate until the broker keeps its full number of old keys.
-    cluster.cycle(duration / 2, None).await?;
+    let mut cycles = 0;
+    while cycles < warm_up {
+        cluster.cycle(WARM_UP_STEP, None).await?;
+        cycles += cluster.books.tally.released;
+    }
 
     let beat = join(cluster.broker.another_channel(), fleet::node(nodes)).await?;
     let (channel, mut leases) = (cluster.broker.another_channel(), Vec::new());
@@ -58,7 +65,7 @@ pub async fn run(Args { place, nodes, streams, duration }: Args) -> Result<Value
     let holders = (0..)
         .zip(leases)
         .map(|(number, (id, sent))| hold(channel.clone(), id, sent, start + TTL / 3 * number / LEASES, end));
-    let (counts, held, mut beats, (resident, nodes_suspect)) = tokio::try_join!(
+    let (counts, held, mut beats, (resident, nodes_suspect, allocations)) = tokio::try_join!(
         apart(async move || flood::run(endpoint, streams, workload, duration).await),
         try_join_all(holders),
         beat(start, end),
@@ -72,6 +79,7 @@ pub async fn run(Args { place, nodes, streams, duration }: Args) -> Result<Value
     Ok(json!({
         "in_flight": counts.most_in_flight,
         "grants_per_second": counts.granted as f64 / duration.as_secs_f64(),
+        "allocations": allocations,
         "rejected": counts.rejected,
         "resident_bytes_early": early.iter().max(),
         "resident_bytes_late": late.iter().max(),
@@ -143,14 +151,16 @@ async fn accepted(answers: &mut Streaming<pb::HeartbeatResponse>) -> Result<()> 
     Ok(())
 }
 
-/// The broker's resident bytes over time, and the most nodes that were suspect or lost at once.
-async fn sample(cluster: &Cluster, end: Instant) -> Result<(Vec<u64>, i64)> {
-    let (usage, mut resident, mut silent) = (Usage::of(&cluster.process)?, Vec::new(), 0);
+/// The broker's resident bytes over time, the most nodes that were silent at once, and the most live
+/// allocations.
+async fn sample(cluster: &Cluster, end: Instant) -> Result<(Vec<u64>, i64, i64)> {
+    let (usage, mut resident, mut silent, mut allocations) = (Usage::of(&cluster.process)?, Vec::new(), 0, 0);
     while Instant::now() < end {
         tokio::time::sleep(SAMPLE_PERIOD).await;
         resident.push(usage.resident_bytes()?);
         let status = cluster.broker.status().await?;
+        allocations = allocations.max(status.allocations);
         silent = silent.max(status.nodes_suspect + status.nodes_lost);
     }
-    Ok((resident, silent))
+    Ok((resident, silent, allocations))
 }

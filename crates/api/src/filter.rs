@@ -73,7 +73,7 @@ impl Filter {
             && self.ids().is_none_or(|ids| ids.binary_search_by_key(&order(&allocation.id), order).is_ok())
             && (self.tenant.is_empty() || self.tenant == allocation.tenant)
             && (self.user.is_empty() || self.user == allocation.user)
-            && self.tags.iter().all(|(key, value)| allocation.tags.get(key) == Some(value))
+            && self.tags.iter().all(|(key, value)| allocation.extra.tags.get(key) == Some(value))
     }
 
     pub fn passes_node(&self, node: &NodeRecord) -> bool {

@@ -1,22 +1,71 @@
-//! The agent and launcher services as the broker serves them: the same on the wire, but with reports and
-//! the pipeline's items left encoded.
+//! The agent and launcher services as the broker serves them: the same on the wire, but with reports,
+//! requests and the pipeline's items left encoded.
 //!
 //! A decoded item takes many times its bytes. One at a time they stay in the cache, and a message
 //! of a million empty ones is refused before it takes a gigabyte. A report that repeats itself is
 //! never decoded at all.
 
-use prost::bytes::Bytes;
+use std::marker::PhantomData;
 
-/// A `PipelineRequest` or a `PipelineResponse`.
-#[derive(Clone, PartialEq, prost::Message)]
-pub struct Items {
-    /// Each is an `Operation` or an `Outcome`.
-    #[prost(bytes = "bytes", repeated, tag = "1")]
-    pub items: Vec<Bytes>,
+use prost::bytes::{Buf, BufMut, Bytes};
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+use prost::{DecodeError, Message};
+use tonic::codec::BufferSettings;
+use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
+
+/// The field of a `PipelineRequest` or a `PipelineResponse`.
+pub const ITEMS: u32 = 1;
+
+/// Any message, as its bytes.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Encoded(pub Bytes);
+
+impl Message for Encoded {
+    fn encode_raw(&self, buffer: &mut impl BufMut) {
+        buffer.put_slice(&self.0);
+    }
+
+    fn encoded_len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn merge(&mut self, mut buffer: impl Buf) -> Result<(), DecodeError> {
+        self.0 = buffer.copy_to_bytes(buffer.remaining());
+        Ok(())
+    }
+
+    fn merge_field(
+        &mut self,
+        _: u32,
+        _: WireType,
+        _: &mut impl Buf,
+        _: DecodeContext,
+    ) -> Result<(), DecodeError> {
+        unreachable!("no message has it as a field")
+    }
+
+    fn clear(&mut self) {
+        self.0.clear();
+    }
+}
+
+/// Takes the next `Operation` or `Outcome` off the front of a message of the pipeline.
+pub fn next_item<'a>(message: &mut &'a [u8]) -> Result<Option<&'a [u8]>, DecodeError> {
+    while !message.is_empty() {
+        let (field, kind) = decode_key(message)?;
+        let mut value = *message;
+        skip_field(kind, field, message, DecodeContext::default())?;
+        if field == ITEMS {
+            prost::encoding::check_wire_type(WireType::LengthDelimited, kind)?;
+            let length = decode_varint(&mut value)?;
+            return Ok(Some(&value[..length as usize]));
+        }
+    }
+    Ok(None)
 }
 
 /// As [`crate::pb::HeartbeatRequest`], field for field.
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, PartialEq, Message)]
 pub struct HeartbeatRequest {
     /// Each is a `NodeCapacity`.
     #[prost(bytes = "bytes", repeated, tag = "1")]
@@ -30,10 +79,60 @@ pub struct HeartbeatRequest {
 }
 
 /// A `NodeCapacity`, read for its name alone.
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, PartialEq, Message)]
 pub struct Named {
     #[prost(string, tag = "1")]
     pub name: String,
 }
 
+/// Prost's codec with buffers that start small. Tonic's own are 8 KiB each way for every call, and for
+/// every agent's stream.
+pub struct Codec<T, U>(PhantomData<(T, U)>);
+
+impl<T, U> Codec<T, U> {
+    /// Holds a usual request or grant.
+    const FIRST_BYTES: usize = 512;
+    /// Tonic's default: the most of a stream that it gathers into one write.
+    const YIELD_BYTES: usize = 32 * 1024;
+
+    fn buffers() -> BufferSettings {
+        BufferSettings::new(Self::FIRST_BYTES, Self::YIELD_BYTES)
+    }
+}
+
+impl<T, U> Default for Codec<T, U> {
+    fn default() -> Self {
+        Self(PhantomData)
+    }
+}
+
+impl<T: Message + 'static, U: Message + Default + 'static> tonic::codec::Codec for Codec<T, U> {
+    type Encode = T;
+    type Decode = U;
+    type Encoder = ProstEncoder<T>;
+    type Decoder = ProstDecoder<U>;
+
+    fn encoder(&mut self) -> Self::Encoder {
+        ProstCodec::<T, U>::raw_encoder(Self::buffers())
+    }
+
+    fn decoder(&mut self) -> Self::Decoder {
+        ProstCodec::<T, U>::raw_decoder(Self::buffers())
+    }
+}
+
 include!(concat!(env!("OUT_DIR"), "/lazy/allot.v1.rs"));
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn items_are_found_among_unknown_fields_and_a_cut_one_is_an_error() {
+        let mut message: &[u8] = b"\x10\x07\x0a\x02ab\x1a\x01x\x0a\x00\x10\x07";
+        assert_eq!([(); 3].map(|()| next_item(&mut message).unwrap()), [Some(&b"ab"[..]), Some(b""), None]);
+        for mut garbled in [&b"\x0a\x03ab"[..], b"\x0a", b"\x08\x01", b"\x00"] {
+            assert!(next_item(&mut garbled).is_err());
+        }
+    }
+}

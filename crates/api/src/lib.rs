@@ -3,12 +3,14 @@
 //! Internal to Allotment. What comes in passes [`check`]; what goes out converts with `From`.
 
 pub mod check;
+mod fields;
 mod filter;
 pub mod lazy;
 mod show;
 mod status;
 
 pub use check::Invalid;
+pub use fields::Fields;
 pub use filter::Filter;
 pub use show::{event_type, millis};
 pub use status::{Failure, error_reason};

@@ -4,6 +4,7 @@
 //! ledger, and the reply waits until the writer has committed every event that it rests on.
 
 mod config;
+mod decider;
 mod engine;
 mod server;
 mod services;
@@ -13,8 +14,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use config::{Config, ConfigError, LogFormat};
+use decider::Decider;
 use engine::Engine;
 pub use engine::RunError;
+use services::Services;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -32,6 +35,8 @@ pub enum StartError {
         "cannot listen on {address}: {cause}; if another broker runs there, use it, or choose another --listen"
     )]
     Listen { address: String, cause: std::io::Error },
+    #[error("cannot start a thread: {0}; raise the limit on processes or on open files")]
+    Thread(std::io::Error),
     #[error(transparent)]
     Ledger(#[from] RunError),
 }
@@ -47,6 +52,7 @@ impl StartError {
 pub struct Broker {
     engine: Arc<Engine>,
     writer: engine::Writer,
+    decider: Decider,
     listener: TcpListener,
     address: SocketAddr,
 }
@@ -70,7 +76,8 @@ impl Broker {
         if !address.ip().is_loopback() {
             tracing::warn!("anyone who can reach {address} can read and change the ledger");
         }
-        Ok(Self { engine, writer, listener, address })
+        let decider = Decider::start().map_err(StartError::Thread)?;
+        Ok(Self { engine, writer, decider, listener, address })
     }
 
     pub fn local_addr(&self) -> SocketAddr {
@@ -79,15 +86,16 @@ impl Broker {
 
     /// Serves until `shutdown`, then answers the calls in progress and closes the journal.
     pub async fn run(self, shutdown: CancellationToken) -> Result<(), RunError> {
-        let Self { engine, writer, listener, .. } = self;
+        let Self { engine, writer, decider, listener, .. } = self;
         let mut writer = tokio::task::spawn_blocking(move || writer.run());
         // Also when this future is dropped, or the runtime would wait for the writer for ever.
         let closing = engine.close_on_drop();
         let stopping = shutdown.child_token();
         let _ends_streams = stopping.clone().drop_guard();
+        let services = Services::new(engine.clone(), decider.handle(), stopping.clone());
         let ended = tokio::select! {
             ended = &mut writer => Some(ended),
-            () = server::serve(listener, engine.clone(), stopping) => None,
+            () = server::serve(listener, engine.clone(), services, stopping) => None,
             never = engine.keep_time() => match never {},
         };
         drop(closing);

@@ -45,14 +45,19 @@ pub(crate) fn listen(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
     addresses.iter().fold(none, |bound, address| bound.or_else(|_| bind(address)))
 }
 
-pub(crate) async fn serve(listener: TcpListener, engine: Arc<Engine>, stopping: CancellationToken) {
+pub(crate) async fn serve(
+    listener: TcpListener,
+    engine: Arc<Engine>,
+    services: Services,
+    stopping: CancellationToken,
+) {
     let health = HealthReporter::new();
     let serving = Server::builder()
         .accept_http1(true)
         .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
         .http2_keepalive_timeout(Some(KEEPALIVE_TIMEOUT))
         .max_concurrent_streams(MAX_STREAMS)
-        .add_routes(routes(&engine, &health, &stopping))
+        .add_routes(routes(&engine, &health, services))
         .serve_with_incoming_shutdown(connections(listener), stopping.cancelled());
     let out_of_patience = async {
         stopping.cancelled().await;
@@ -67,8 +72,8 @@ pub(crate) async fn serve(listener: TcpListener, engine: Arc<Engine>, stopping: 
     }
 }
 
-fn routes(engine: &Arc<Engine>, health: &HealthReporter, stopping: &CancellationToken) -> Routes {
-    let services = Arc::new(Services::new(engine.clone(), stopping.clone()));
+fn routes(engine: &Arc<Engine>, health: &HealthReporter, services: Services) -> Routes {
+    let services = Arc::new(services);
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(allotment_api::DESCRIPTORS)

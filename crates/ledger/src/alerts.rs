@@ -12,10 +12,10 @@ impl Ledger {
     pub(crate) fn refresh_alerts(&mut self, id: NodeId, rebooted: bool) {
         let record = self.nodes[id].record.clone();
         for number in self.nodes.holders(id) {
-            let allocation = &self.allocations[&number];
+            let allocation = &self.allocations[number];
             let alerts = alerts(allocation, &record, rebooted);
-            if alerts != allocation.alerts {
-                let alerted = Allocation { alerts, ..Allocation::clone(allocation) };
+            if alerts != allocation.extra.alerts {
+                let alerted = allocation.with(|extra| extra.alerts = alerts);
                 self.emit(Change::Allocation(AllocationChange::Alerted, Arc::new(alerted)));
             }
         }
@@ -25,7 +25,7 @@ impl Ledger {
 fn alerts(allocation: &Allocation, node: &NodeRecord, rebooted: bool) -> Box<[Alert]> {
     // A reboot ended the holder's processes, which the node's return does not undo.
     let stands = |alert: &&Alert| alert.node != *node.name() || alert.kind == AlertKind::NodeRebooted;
-    let mut alerts: Vec<Alert> = allocation.alerts.iter().filter(stands).cloned().collect();
+    let mut alerts: Vec<Alert> = allocation.extra.alerts.iter().filter(stands).cloned().collect();
     let mut raise =
         |kind, gpu: &str| alerts.push(Alert { node: node.name().clone(), kind, gpu: Name::new(gpu) });
     if rebooted {

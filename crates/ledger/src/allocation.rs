@@ -4,10 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use allotment_resources::{Cost, Count, Holder, Name, NameMap, ResourceAllocated};
+use allotment_resources::{Cost, Name, ResourceAllocated};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, KeyDigest, MAX_PLACEMENTS, Time};
+use crate::{Error, Extra, KeyDigest, MAX_PLACEMENTS, SparseExtra, Time};
 
 /// Encoded. A message is filled to a quarter of gRPC's 4 MiB before its last item, which may be this large.
 const MAX_PLACEMENT_BYTES: usize = 2816 * 1024;
@@ -49,14 +49,11 @@ impl FromStr for AllocationId {
 pub struct Allocation {
     pub id: AllocationId,
     pub placements: Box<[ResourceAllocated]>,
-    pub pools: NameMap<Count>,
     pub key: Name,
     pub key_digest: Option<KeyDigest>,
     pub fingerprint: u64,
     pub tenant: Name,
     pub user: Name,
-    pub tags: NameMap<Name>,
-    pub priority: i32,
     pub granted_at: Time,
     pub granted_unix_ms: i64,
     /// The lease's period.
@@ -64,12 +61,7 @@ pub struct Allocation {
     pub walltime: Option<Duration>,
     /// As it was at the grant, since the holder plans by it.
     pub notice: Duration,
-    /// The reason, once it is revoked.
-    pub revoked: Option<Name>,
-    /// Sorted.
-    pub alerts: Box<[Alert]>,
-    pub holder: Option<Box<Holder>>,
-    pub last_resize: Option<Box<LastResize>>,
+    pub extra: SparseExtra,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,16 +74,23 @@ pub struct LastResize {
 }
 
 // With its `Arc`, it just fits a size class of the allocator. The next is a fifth larger.
-const _: () = assert!(size_of::<Allocation>() <= 304);
+const _: () = assert!(size_of::<Allocation>() <= 208);
 
 impl Allocation {
+    /// A copy with its extra part changed.
+    pub fn with(&self, change: impl FnOnce(&mut Extra)) -> Self {
+        let mut extra = Extra::clone(&self.extra);
+        change(&mut extra);
+        Self { extra: extra.into(), ..self.clone() }
+    }
+
     pub fn revision(&self) -> u64 {
-        self.last_resize.as_ref().map_or(0, |last| last.revision)
+        self.extra.last_resize.as_ref().map_or(0, |last| last.revision)
     }
 
     /// See [`LastResize::vacated`].
     pub fn vacated(&self) -> &[Name] {
-        self.last_resize.as_ref().map_or(&[], |last| &last.vacated)
+        self.extra.last_resize.as_ref().map_or(&[], |last| &last.vacated)
     }
 
     pub(crate) fn check_size(&self) -> Result<(), Error> {
@@ -130,15 +129,12 @@ impl Allocation {
                 + placement.gpus.iter().map(|gpu| size_of_val(gpu) + gpu.id.len()).sum::<usize>()
                 + placement.resources.weight(|_| 0)
         });
-        let alerts = self.alerts.iter().map(|alert| size_of::<Alert>() + alert.node.len() + alert.gpu.len());
         size_of::<Self>()
-            + placements.chain(alerts).sum::<usize>()
+            + placements.sum::<usize>()
             + self.key.len()
             + self.tenant.len()
             + self.user.len()
-            + self.revoked.as_ref().map_or(0, Name::len)
-            + self.tags.weight(Name::len)
-            + self.pools.weight(|_| 0)
+            + self.extra.weight()
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allotment_resources::{Name, ResourceRequest};
 
 use crate::{
-    Alert, AlertKind, Allocation, AllocationChange, AllocationId, Change, EndReason, Error, KeyDigest,
+    Alert, AlertKind, Allocation, AllocationChange, AllocationId, Change, EndReason, Error, Extra, KeyDigest,
     Ledger, NodeState, Rejection, Renewal,
 };
 
@@ -38,7 +38,7 @@ impl Ledger {
         if let Some(id) = self.earlier_grant(request, digest)? {
             // The holder counts its lease from this call, as it cannot tell which try was granted.
             let renewal = if dry_run { self.standing(id) } else { self.renew(id, None) };
-            return Ok(Decision::Repeated(self.allocations[&id.number].clone(), renewal));
+            return Ok(Decision::Repeated(self.allocations[id.number].clone(), renewal));
         }
         if self.allocations.len() as u64 >= self.settings.max_allocations {
             return Err(Error::TooManyAllocations(self.settings.max_allocations));
@@ -59,26 +59,28 @@ impl Ledger {
             kind: AlertKind::NodeLost,
             gpu: Name::default(),
         };
+        let extra = Extra {
+            pools: request.pools.clone(),
+            tags: request.tags.clone(),
+            priority: request.priority,
+            alerts: lost.map_or_else(Box::default, |id| [alert(id)].into()),
+            holder: request.holder.clone(),
+            ..Extra::default()
+        };
         let allocation = Arc::new(Allocation {
             id: AllocationId::new(self.id, if dry_run { 0 } else { self.granted + 1 }),
             placements,
-            pools: request.pools.clone(),
             key: request.key.clone(),
             key_digest: digest,
             fingerprint: request.fingerprint,
             tenant: request.tenant.clone(),
             user: request.user.clone(),
-            tags: request.tags.clone(),
-            priority: request.priority,
             granted_at: self.now,
             granted_unix_ms: self.unix_ms,
             ttl: request.ttl,
             walltime: request.walltime,
             notice: self.settings.notice,
-            revoked: None,
-            alerts: lost.map(alert).into_iter().collect(),
-            holder: request.holder.clone(),
-            last_resize: None,
+            extra: extra.into(),
         });
         allocation.check_size()?;
         if !dry_run {
@@ -97,7 +99,7 @@ impl Ledger {
         digest: Option<KeyDigest>,
     ) -> Result<Option<AllocationId>, Error> {
         let Some(used) = digest.and_then(|digest| self.keys.get(digest)) else { return Ok(None) };
-        let live = self.allocations.get(&used.number).map(|allocation| allocation.id);
+        let live = self.allocations.get(used.number).map(|allocation| allocation.id);
         let (key, id) = (request.key.clone(), live.unwrap_or(AllocationId::new(self.id, used.number)));
         if used.fingerprint != request.fingerprint {
             return Err(Error::KeyConflict { key, id });
@@ -114,7 +116,7 @@ impl Ledger {
     pub fn processes_ended(&mut self, id: AllocationId, speaks_for: impl Fn(&Name) -> bool) {
         let held = self
             .allocation(id)
-            .filter(|live| live.holder.as_ref().is_some_and(|holder| speaks_for(&holder.node)));
+            .filter(|live| live.extra.holder.as_ref().is_some_and(|holder| speaks_for(&holder.node)));
         if let Some(allocation) = held.cloned() {
             self.end(allocation, EndReason::ProcessesEnded);
         }
@@ -126,13 +128,13 @@ impl Ledger {
             return self.end_by_id(id, EndReason::Forced).map(Revocation::Ended);
         }
         self.mark_revoked(id.number, reason);
-        Ok(Revocation::Revoked(self.allocations[&id.number].clone()))
+        Ok(Revocation::Revoked(self.allocations[id.number].clone()))
     }
 
     pub(crate) fn mark_revoked(&mut self, number: u64, reason: &Name) {
-        let live = &self.allocations[&number];
-        if live.revoked.is_none() {
-            let revoked = Allocation { revoked: Some(reason.clone()), ..Allocation::clone(live) };
+        let live = &self.allocations[number];
+        if live.extra.revoked.is_none() {
+            let revoked = live.with(|extra| extra.revoked = Some(reason.clone()));
             self.emit(Change::Allocation(AllocationChange::Revoked, Arc::new(revoked)));
         }
     }
@@ -151,7 +153,7 @@ impl Ledger {
     pub(crate) fn end(&mut self, allocation: Arc<Allocation>, reason: EndReason) {
         self.emit(Change::Allocation(AllocationChange::Ended(reason), allocation.clone()));
         // A departed node is lost, and so every allocation on it has an alert.
-        for alert in &allocation.alerts {
+        for alert in &allocation.extra.alerts {
             self.remove_if_departed(&alert.node);
         }
     }

@@ -14,10 +14,8 @@ pub struct KeyDigest(u64, u64);
 
 impl KeyDigest {
     pub(crate) fn new(tenant: &str, key: &str) -> Self {
-        let mut hasher = blake3::Hasher::new();
         // No text holds the byte 0xff, so the two cannot run into each other.
-        hasher.update(tenant.as_bytes()).update(&[0xff]).update(key.as_bytes());
-        let hash = hasher.finalize();
+        let hash = blake3::hash(&[tenant.as_bytes(), &[0xff], key.as_bytes()].concat());
         let (words, _) = hash.as_bytes().as_chunks::<8>();
         Self(u64::from_le_bytes(words[0]), u64::from_le_bytes(words[1]))
     }

@@ -64,7 +64,7 @@ impl Ledger {
     pub(crate) fn standing(&self, id: AllocationId) -> Renewal {
         let Some(allocation) = self.allocation(id) else { return Renewal::Unknown };
         match allocation.walltime_left(self.now) {
-            _ if allocation.revoked.is_some() => Renewal::Revoked,
+            _ if allocation.extra.revoked.is_some() => Renewal::Revoked,
             Some(Duration::ZERO) => Renewal::WalltimeOver,
             walltime_left => Renewal::Renewed { ttl: allocation.ttl, walltime_left },
         }
@@ -76,7 +76,7 @@ impl Ledger {
         let Renewal::Renewed { ttl: Some(period), walltime_left } = standing else { return standing };
         let ttl = ttl.unwrap_or(period);
         if ttl > period {
-            let extended = Allocation { ttl: Some(ttl), ..Allocation::clone(&self.allocations[&id.number]) };
+            let extended = Allocation { ttl: Some(ttl), ..Allocation::clone(&self.allocations[id.number]) };
             self.emit(Change::Allocation(AllocationChange::LeaseExtended, Arc::new(extended)));
         }
         self.leases.extend(id.number, self.now + ttl);
@@ -86,7 +86,7 @@ impl Ledger {
     /// Handles the earliest timer, and says whether one was due.
     pub(crate) fn check_next_lease(&mut self) -> bool {
         let Some((number, renewed_to)) = self.leases.timers.due(self.now) else { return false };
-        let allocation = self.allocations[&number].clone();
+        let allocation = self.allocations[number].clone();
         match self.leases.ending(&allocation, renewed_to) {
             Some((at, reason)) if at <= self.now => self.end(allocation, reason),
             Some((at, _)) => self.leases.timers.set(number, at, renewed_to),

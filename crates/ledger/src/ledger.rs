@@ -13,6 +13,7 @@ use crate::nodes::{self, Nodes};
 use crate::placement::Mix;
 use crate::pools::Pools;
 use crate::silence::Silence;
+use crate::table::Table;
 use crate::{
     Allocation, AllocationChange, AllocationId, Change, Event, Node, NodeChange, NodeRecord, ReplayError,
     Settings, Time, View,
@@ -30,7 +31,7 @@ pub struct Ledger {
     /// The number of the last grant.
     pub(crate) granted: u64,
     /// The live ones, by number.
-    pub(crate) allocations: imbl::OrdMap<u64, Arc<Allocation>>,
+    pub(crate) allocations: Table<Arc<Allocation>>,
     pub(crate) keys: Keys,
     pub(crate) leases: Leases,
     pub(crate) nodes: Nodes,
@@ -49,7 +50,7 @@ impl Ledger {
             now: Time(0),
             unix_ms: 0,
             granted: 0,
-            allocations: imbl::OrdMap::new(),
+            allocations: Table::default(),
             keys: Keys::new(settings.keep_keys),
             leases: Leases::default(),
             nodes: Nodes::default(),
@@ -85,7 +86,7 @@ impl Ledger {
 
     /// The allocation, while it is live.
     pub fn allocation(&self, id: AllocationId) -> Option<&Arc<Allocation>> {
-        self.allocations.get(&id.number).filter(|allocation| allocation.id == id)
+        self.allocations.get(id.number).filter(|allocation| allocation.id == id)
     }
 
     /// How many records a snapshot would hold.
@@ -162,7 +163,7 @@ impl Ledger {
         self.now = self.now.max(event.time);
         match &event.change {
             Change::Allocation(AllocationChange::Granted, allocation) => {
-                self.pools.subtract(&allocation.pools)?;
+                self.pools.subtract(&allocation.extra.pools)?;
                 self.nodes.occupy(allocation, ResourceAvailable::subtract)?;
                 self.admit(allocation)?;
             }
@@ -170,14 +171,14 @@ impl Ledger {
             Change::Allocation(AllocationChange::Resized, new) => {
                 let old = self.allocations.insert(new.id.number, new.clone());
                 let old = old.ok_or(ReplayError::UnknownAllocation(new.id))?;
-                self.pools.add_back(&old.pools)?;
+                self.pools.add_back(&old.extra.pools)?;
                 self.nodes.vacate(&old)?;
                 // Unchecked, since what it keeps may be part of a deficit.
-                self.pools.restore(&new.pools)?;
+                self.pools.restore(&new.extra.pools)?;
                 self.nodes.occupy(new, nodes::restore)?;
             }
             Change::Allocation(_, allocation) => {
-                let live = self.allocations.get_mut(&allocation.id.number);
+                let live = self.allocations.get_mut(allocation.id.number);
                 *live.ok_or(ReplayError::UnknownAllocation(allocation.id))? = allocation.clone();
             }
             Change::Node(NodeChange::Removed, record) => {
@@ -212,8 +213,8 @@ impl Ledger {
 
     /// The one path by which resources return, whatever ended the allocation.
     fn dismiss(&mut self, id: AllocationId) -> Result<(), ReplayError> {
-        let allocation = self.allocations.remove(&id.number).ok_or(ReplayError::UnknownAllocation(id))?;
-        self.pools.add_back(&allocation.pools)?;
+        let allocation = self.allocations.remove(id.number).ok_or(ReplayError::UnknownAllocation(id))?;
+        self.pools.add_back(&allocation.extra.pools)?;
         self.nodes.vacate(&allocation)?;
         if let Some((digest, used)) = KeyUse::of(&allocation) {
             self.keys.end(digest, used);

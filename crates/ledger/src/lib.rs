@@ -10,6 +10,7 @@ mod allocation;
 mod codec;
 mod error;
 mod event;
+mod extra;
 mod grants;
 mod keys;
 mod leases;
@@ -26,6 +27,7 @@ mod resize;
 mod settings;
 mod silence;
 mod snapshot;
+mod table;
 mod time;
 mod view;
 
@@ -33,6 +35,7 @@ pub use allocation::{Alert, AlertKind, Allocation, AllocationId, LastResize};
 pub use codec::{decode_events, encode_some_events};
 pub use error::{Error, ReplayError};
 pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};
+pub use extra::{Extra, SparseExtra};
 pub use grants::{Decision, Released, Revocation};
 pub use keys::KeyDigest;
 pub use leases::Renewal;
@@ -41,6 +44,7 @@ pub use membership::Refusal;
 pub use node::{AgentIdentity, Node, NodeRecord, NodeReport, NodeState};
 pub use placement::{Policy, UnknownPolicy};
 pub use pools::Pool;
+pub use prefetch::prefetch_allocations;
 pub use rejection::{
     Constraint, ConstraintCount, NearMiss, Rejection, RejectionKind, SetShortfall, Shortfall,
 };

@@ -115,7 +115,7 @@ impl Ledger {
             return Err(Error::NodeInUse { node: name.clone(), allocations: holders.len() });
         }
         for number in &holders {
-            self.end(self.allocations[number].clone(), EndReason::NodeRemoved);
+            self.end(self.allocations[*number].clone(), EndReason::NodeRemoved);
         }
         // A departed node has gone with its last grant.
         if let Some(node) = self.node(name) {

@@ -8,12 +8,13 @@ use foldhash::{HashMap, HashSet};
 
 use crate::node::NodeId;
 use crate::placement::Index;
+use crate::table::Table;
 use crate::{Allocation, Node, NodeRecord, ReplayError};
 
 /// The part that a view shares.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct NodeTable {
-    pub slots: imbl::Vector<Option<Node>>,
+    pub by_id: Table<Node>,
     pub by_name: imbl::OrdMap<Name, NodeId>,
 }
 
@@ -21,13 +22,17 @@ impl std::ops::Index<NodeId> for NodeTable {
     type Output = Node;
 
     fn index(&self, id: NodeId) -> &Node {
-        self.slots[id.at()].as_ref().expect("an id is dropped with its node")
+        self.by_id.get(id.0.into()).expect("an id is dropped with its node")
     }
 }
 
 impl NodeTable {
+    fn up_to(&self, end: usize) -> impl Iterator<Item = (NodeId, &Node)> {
+        (0..end as u32).filter_map(|at| Some((NodeId(at), self.by_id.get(at.into())?)))
+    }
+
     fn get_mut(&mut self, id: NodeId) -> &mut Node {
-        self.slots[id.at()].as_mut().expect("an id is dropped with its node")
+        self.by_id.get_mut(id.0.into()).expect("an id is dropped with its node")
     }
 }
 
@@ -66,7 +71,7 @@ impl Nodes {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (NodeId, &Node)> {
-        (0..).zip(&self.table.slots).filter_map(|(at, slot)| Some((NodeId(at), slot.as_ref()?)))
+        self.table.up_to(self.holders.len())
     }
 
     /// The numbers of the allocations on a node, oldest first.
@@ -94,14 +99,13 @@ impl Nodes {
 
     fn add(&mut self, record: &Arc<NodeRecord>) -> NodeId {
         let id = self.vacant.pop_first().unwrap_or_else(|| {
-            self.table.slots.push_back(None);
             self.holders.push(HashSet::default());
             NodeId(self.holders.len() as u32 - 1)
         });
         let available = ResourceAvailable::new(record.capacity.clone());
         let node = Node { record: record.clone(), available, allocations: 0 };
         self.index.insert(id, &node);
-        self.table.slots[id.at()] = Some(node);
+        self.table.by_id.insert(id.0.into(), node);
         self.table.by_name.insert(record.name().clone(), id);
         self.ids.insert(record.name().clone(), id);
         id
@@ -109,7 +113,7 @@ impl Nodes {
 
     pub fn remove(&mut self, name: &Name) -> Result<(NodeId, Arc<NodeRecord>), ReplayError> {
         let id = self.known(name)?;
-        let node = self.table.slots[id.at()].take_if(|node| node.allocations == 0);
+        let node = (self[id].allocations == 0).then(|| self.table.by_id.remove(id.0.into())).flatten();
         let node = node.ok_or_else(|| ReplayError::NodeInUse(name.clone()))?;
         self.index.remove(id, &node);
         self.table.by_name.remove(name);
@@ -124,9 +128,7 @@ impl Nodes {
 
     pub fn catch_index_up(&mut self) {
         self.index_waits = false;
-        for (at, node) in (0..).zip(&self.table.slots) {
-            node.iter().for_each(|node| self.index.update_all_free(NodeId(at), node));
-        }
+        self.table.up_to(self.holders.len()).for_each(|(id, node)| self.index.update_all_free(id, node));
     }
 
     /// Counts an allocation on its nodes, by `take`.
@@ -159,7 +161,7 @@ impl Nodes {
             }
         }
         // Its holder's node answers for it, and so must not go before it does.
-        if let Some(holder) = &allocation.holder {
+        if let Some(holder) = &allocation.extra.holder {
             let id = self.known(&holder.node)?;
             note(&mut self.holders[id.at()], allocation.id.number);
             self.table.get_mut(id).allocations = self.holders[id.at()].len();

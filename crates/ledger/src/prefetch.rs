@@ -1,7 +1,7 @@
 //! Asks for memory ahead of its use. A ledger is far larger than the cache, and misses that are asked for
 //! together overlap, where the work itself would meet them one after another.
 
-use crate::{Change, Event};
+use crate::{Allocation, Change, Event};
 
 const CACHE_LINE: usize = 64;
 
@@ -31,4 +31,10 @@ pub(crate) fn ahead(events: &[Event]) -> impl Iterator<Item = &Event> {
         allocation(at + AHEAD).inspect(|allocation| prefetch(&*allocation.placements));
         event
     })
+}
+
+/// For some dozens that are about to be read.
+pub fn prefetch_allocations<'a>(allocations: impl Iterator<Item = &'a Allocation> + Clone) {
+    allocations.clone().for_each(prefetch);
+    allocations.for_each(|allocation| prefetch(&*allocation.placements));
 }

@@ -43,7 +43,7 @@ impl View {
         let mut records = std::iter::once(Record::Head { seq, now, granted, mass_silence })
             .chain(self.pools().map(|pool| Record::Pool(pool.name, pool.stock.capacity)))
             // In the order of the table, which is the order in which placement tries them.
-            .chain(self.nodes.slots.iter().flatten().map(|node| Record::Node(node.record.clone())))
+            .chain(self.nodes.by_id.values().map(|node| Record::Node(node.record.clone())))
             // Before the allocations, so that a live use of a key replaces an ended one.
             .chain(self.ended_keys.iter().map(|&(digest, used)| Record::Key(digest, used)))
             .chain(self.allocations().cloned().map(Record::Allocation));
@@ -67,7 +67,7 @@ impl Ledger {
                     self.keys.end(digest, used);
                 }
                 Record::Allocation(allocation) => {
-                    self.pools.restore(&allocation.pools)?;
+                    self.pools.restore(&allocation.extra.pools)?;
                     self.nodes.occupy(&allocation, nodes::restore)?;
                     self.admit(&allocation)?;
                 }

@@ -9,6 +9,7 @@ use allotment_resources::{Name, Quantity, ResourceAvailable, Stock};
 use crate::keys::KeyUse;
 use crate::nodes::NodeTable;
 use crate::pools::Pools;
+use crate::table::Table;
 use crate::{Allocation, KeyDigest, Node, NodeState, Pool, Time};
 
 /// Two views are equal when their stored state is, whatever their times.
@@ -21,7 +22,7 @@ pub struct View {
     pub mass_silence: bool,
     pub(crate) granted: u64,
     pub(crate) nodes: NodeTable,
-    pub(crate) allocations: imbl::OrdMap<u64, Arc<Allocation>>,
+    pub(crate) allocations: Table<Arc<Allocation>>,
     pub(crate) ended_keys: imbl::Vector<(KeyDigest, KeyUse)>,
     pub(crate) pools: Pools,
 }
@@ -42,7 +43,7 @@ impl View {
     }
 
     pub fn allocation(&self, number: u64) -> Option<&Arc<Allocation>> {
-        self.allocations.get(&number)
+        self.allocations.get(number)
     }
 
     /// The live ones, oldest first.
@@ -51,7 +52,7 @@ impl View {
     }
 
     pub fn allocations_after(&self, number: u64) -> impl Iterator<Item = &Arc<Allocation>> {
-        self.allocations.range((Bound::Excluded(number), Bound::Unbounded)).map(|(_, allocation)| allocation)
+        self.allocations.values_after(number)
     }
 
     /// By name.
@@ -62,7 +63,7 @@ impl View {
     /// Walks every node.
     pub fn summary(&self) -> Summary {
         let mut summary = Summary { allocations: self.allocations.len(), ..Summary::default() };
-        for node in self.nodes.slots.iter().flatten() {
+        for node in self.nodes.by_id.values() {
             match node.record.state {
                 NodeState::Ready => summary.ready += 1,
                 NodeState::Suspect => summary.suspect += 1,

@@ -155,7 +155,11 @@ pub fn known<E: TryFrom<i32>>(field: &str, number: i32) -> Checked<E> {
 /// It is stored, so it must not change between releases. A field that is added later is absent from
 /// the encoding of a message that does not set it.
 fn fingerprint(message: &impl prost::Message) -> u64 {
-    let hash = blake3::hash(&message.encode_to_vec());
+    /// Holds a usual request, which saves a pass to measure it.
+    const USUAL_BYTES: usize = 128;
+    let mut bytes = Vec::with_capacity(USUAL_BYTES);
+    message.encode_raw(&mut bytes);
+    let hash = blake3::hash(&bytes);
     u64::from_le_bytes(hash.as_bytes().as_chunks::<8>().0[0])
 }
 

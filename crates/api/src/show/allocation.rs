@@ -3,35 +3,40 @@
 use allotment_ledger::{
     Alert, AlertKind, Allocation, Decision, Rejection, RejectionKind, Renewal, SetShortfall,
 };
-use allotment_resources::{ContainerRuntime, GpuAllocated, Holder, ResourceAllocated};
+use allotment_resources::{ContainerRuntime, Cost, GpuAllocated, Holder, ResourceAllocated};
 
 use super::{counts, int, millis, strategy, string, texts};
 use crate::pb::{self, request_resources_response::Result as Answer};
 
 impl From<&Allocation> for pb::Allocation {
     fn from(allocation: &Allocation) -> Self {
-        let cost = allocation.cost();
         Self {
             id: if allocation.id.number == 0 { String::new() } else { allocation.id.to_string() },
             placements: allocation.placements.iter().map(Into::into).collect(),
-            pools: counts(&allocation.pools),
+            pools: counts(&allocation.extra.pools),
             fencing_token: allocation.id.number,
             key: string(&allocation.key),
             tenant: string(&allocation.tenant),
             user: string(&allocation.user),
-            tags: texts(&allocation.tags),
-            priority: allocation.priority,
+            tags: texts(&allocation.extra.tags),
+            priority: allocation.extra.priority,
             granted_unix_ms: allocation.granted_unix_ms,
             ttl_ms: allocation.ttl.map(millis),
             walltime_ms: allocation.walltime.map(millis),
             notice_ms: millis(allocation.notice),
-            cost: Some(pb::Cost { cpu_hours: cost.cpu_hours, gpu_hours: cost.gpu_hours }),
-            revoked: allocation.revoked.is_some(),
-            revoke_reason: allocation.revoked.as_ref().map(string).unwrap_or_default(),
-            alerts: allocation.alerts.iter().map(Into::into).collect(),
-            holder: allocation.holder.as_deref().map(Into::into),
+            cost: Some(allocation.cost().into()),
+            revoked: allocation.extra.revoked.is_some(),
+            revoke_reason: allocation.extra.revoked.as_ref().map(string).unwrap_or_default(),
+            alerts: allocation.extra.alerts.iter().map(Into::into).collect(),
+            holder: allocation.extra.holder.as_deref().map(Into::into),
             revision: allocation.revision(),
         }
+    }
+}
+
+impl From<Cost> for pb::Cost {
+    fn from(Cost { cpu_hours, gpu_hours }: Cost) -> Self {
+        Self { cpu_hours, gpu_hours }
     }
 }
 
@@ -54,7 +59,7 @@ impl From<&Holder> for pb::Holder {
 
 impl From<&Allocation> for pb::Held {
     fn from(allocation: &Allocation) -> Self {
-        let holder = allocation.holder.as_deref().map(Into::into);
+        let holder = allocation.extra.holder.as_deref().map(Into::into);
         Self { allocation_id: allocation.id.to_string(), holder, notice_ms: millis(allocation.notice) }
     }
 }

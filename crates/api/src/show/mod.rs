@@ -2,6 +2,7 @@
 
 mod allocation;
 mod event;
+mod grant;
 mod node;
 
 use std::collections::BTreeMap;

@@ -1,8 +1,9 @@
 //! `LauncherService`.
 
-use allotment_api::lazy::{Items, launcher_service_server::LauncherService};
-use allotment_api::{Failure, check, millis, pb};
+use allotment_api::lazy::{Encoded, launcher_service_server::LauncherService};
+use allotment_api::{Failure, Fields, Invalid, check, millis, pb};
 use allotment_ledger::{Error, Ledger, Node};
+use prost::Message;
 use tonic::{Request, Response, Streaming};
 
 use super::operation::{self, Renew};
@@ -14,14 +15,16 @@ const MAX_FOUND: usize = 64;
 
 #[tonic::async_trait]
 impl LauncherService for Services {
-    async fn request_resources(
-        &self,
-        call: Request<pb::RequestResourcesRequest>,
-    ) -> Reply<pb::RequestResourcesResponse> {
-        let call = call.into_inner();
-        let request = operation::check_request(&call)?;
-        let decision = self.engine.call(|ledger| ledger.request(&request, call.dry_run)).await?;
-        Ok(Response::new((&decision.map_err(Failure::from)?).into()))
+    async fn request_resources(&self, call: Request<Encoded>) -> Reply<Encoded> {
+        let (request, dry_run) = {
+            let call = pb::RequestResourcesRequest::decode(&*call.into_inner().0)
+                .map_err(|error| Invalid::new("request", error))?;
+            (operation::check_request(&call)?, call.dry_run)
+        };
+        let decision = self.engine.call(|ledger| ledger.request(&request, dry_run)).await?;
+        let mut response = Fields::with_capacity(operation::GRANT_BYTES);
+        response.decision(&decision.map_err(Failure::from)?);
+        Ok(Response::new(response.into()))
     }
 
     async fn release(&self, call: Request<pb::ReleaseRequest>) -> Reply<pb::ReleaseResponse> {
@@ -67,9 +70,11 @@ impl LauncherService for Services {
         }))
     }
 
-    type PipelineStream = Replies<Items>;
+    type PipelineStream = Replies<Encoded>;
 
-    async fn pipeline(&self, call: Request<Streaming<Items>>) -> Reply<Self::PipelineStream> {
-        self.stream(|outlet| pipeline::run(self.engine.clone(), call.into_inner(), outlet))
+    async fn pipeline(&self, call: Request<Streaming<Encoded>>) -> Reply<Self::PipelineStream> {
+        self.stream(|outlet| {
+            pipeline::run(self.engine.clone(), self.decider.clone(), call.into_inner(), outlet)
+        })
     }
 }

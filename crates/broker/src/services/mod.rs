@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use allotment_api::{Failure, check};
 use allotment_ledger::AllocationId;
+use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
@@ -29,6 +30,7 @@ pub(crate) struct Services {
     engine: Arc<Engine>,
     stopping: CancellationToken,
     watchers: Arc<Semaphore>,
+    decider: Handle,
 }
 
 /// The sending end of a response stream.
@@ -42,8 +44,8 @@ impl<T> Outlet<T> {
 }
 
 impl Services {
-    pub fn new(engine: Arc<Engine>, stopping: CancellationToken) -> Self {
-        Self { engine, stopping, watchers: Arc::new(Semaphore::new(watch::MAX_WATCHERS)) }
+    pub fn new(engine: Arc<Engine>, decider: Handle, stopping: CancellationToken) -> Self {
+        Self { engine, decider, stopping, watchers: Arc::new(Semaphore::new(watch::MAX_WATCHERS)) }
     }
 
     /// Runs `work` until it ends, its caller goes or the broker stops. Its error ends the stream.

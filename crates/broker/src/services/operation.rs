@@ -8,10 +8,13 @@ use allotment_ledger::{AllocationId, Ledger, Released, Renewal};
 use allotment_resources::ResourceRequest;
 use allotment_resources::limits::MAX_IDS;
 
-pub(super) fn check_request(call: &pb::RequestResourcesRequest) -> Result<ResourceRequest, Invalid> {
+/// The usual size of an answer that grants.
+pub(super) const GRANT_BYTES: usize = 192;
+
+pub(super) fn check_request(call: &pb::RequestResourcesRequest) -> Result<Box<ResourceRequest>, Invalid> {
     let request =
         call.request.as_ref().ok_or_else(|| Invalid::new("request", "must be set; {} asks for one CPU"))?;
-    check::request(request).within("request")
+    check::request(request).map(Box::new).within("request")
 }
 
 pub(super) fn release(ledger: &mut Ledger, id: AllocationId) -> Result<pb::ReleaseResponse, Failure> {
@@ -29,6 +32,10 @@ impl Renew {
             return Err(Invalid::new("ids", "must name at least one allocation"));
         }
         Ok(Self { ids: call.ids, ttl: check::duration("ttl_ms", call.ttl_ms)? })
+    }
+
+    pub fn count(&self) -> usize {
+        self.ids.len()
     }
 
     pub fn decide(self, ledger: &mut Ledger) -> pb::RenewResponse {

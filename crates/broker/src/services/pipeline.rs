@@ -4,15 +4,15 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use allotment_api::lazy::Items;
+use allotment_api::lazy::{Encoded, ITEMS, next_item};
 use allotment_api::pb::operation::Call;
-use allotment_api::pb::outcome::Result as Answer;
-use allotment_api::{Failure, Invalid, check, pb};
-use allotment_ledger::{AllocationId, Decision, Ledger};
+use allotment_api::{Failure, Fields, Invalid, check, pb};
+use allotment_ledger::{Allocation, AllocationId, Decision, Ledger, prefetch_allocations};
 use allotment_resources::ResourceRequest;
 use futures_util::FutureExt;
 use prost::Message;
-use prost::bytes::{Bytes, BytesMut};
+use prost::bytes::{Buf, Bytes};
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
@@ -28,8 +28,6 @@ const WINDOW: usize = 8192;
 const TURN: usize = 128;
 /// Turns that may be checked ahead of the ledger, so that it does not wait for the reader.
 const CHECKED_AHEAD: usize = 4;
-/// A grant's usual size.
-const OUTCOME_BYTES: usize = 160;
 
 enum Checked {
     Request(Box<ResourceRequest>, bool),
@@ -56,14 +54,15 @@ struct Turn<T> {
 
 pub(super) async fn run(
     engine: Arc<Engine>,
-    incoming: Streaming<Items>,
-    outlet: Outlet<Items>,
+    decider: Handle,
+    incoming: Streaming<Encoded>,
+    outlet: Outlet<Encoded>,
 ) -> Result<(), Status> {
     let (checked, to_decide) = mpsc::channel(CHECKED_AHEAD);
     // The window bounds it.
     let (decided, mut to_answer) = mpsc::unbounded_channel();
     let reading = AbortOnDropHandle::new(tokio::spawn(read(incoming, checked)));
-    let deciding = AbortOnDropHandle::new(tokio::spawn(decide(engine, to_decide, decided)));
+    let deciding = AbortOnDropHandle::new(decider.spawn(decide(engine, to_decide, decided)));
     while let Some((turn, ticket)) = to_answer.recv().await {
         ticket.durable().await?;
         answer(turn, &outlet).await?;
@@ -73,32 +72,27 @@ pub(super) async fn run(
     reading.await.map_err(fault)?
 }
 
-async fn read(mut incoming: Streaming<Items>, checked: mpsc::Sender<Turn<Checked>>) -> Result<(), Status> {
+async fn read(mut incoming: Streaming<Encoded>, checked: mpsc::Sender<Turn<Checked>>) -> Result<(), Status> {
     let window = Arc::new(Semaphore::new(WINDOW));
-    let (mut waiting, mut ended) = (VecDeque::new(), None);
+    let (mut unread, mut ended) = (Unread::default(), None);
     loop {
         // Callers that send an operation to a message share turns too.
-        while ended.is_none() && waiting.len() < TURN {
-            let next = if waiting.is_empty() {
+        while ended.is_none() && unread.operations < TURN {
+            let next = if unread.operations == 0 {
                 Some(incoming.message().await)
             } else {
                 incoming.message().now_or_never()
             };
             match next {
-                Some(Ok(Some(Items { items }))) => {
-                    match check::at_most("operations", items.len(), MAX_OPERATIONS) {
-                        Ok(()) => waiting.extend(items),
-                        Err(invalid) => ended = Some(Err(invalid.into())),
-                    }
-                }
+                Some(Ok(Some(message))) => ended = unread.push(message).err().map(|it| Err(it.into())),
                 Some(other) => ended = Some(other.map(drop)),
                 None => break,
             }
         }
-        if let Some(ended) = ended.take_if(|_| waiting.is_empty()) {
+        if let Some(ended) = ended.take_if(|_| unread.operations == 0) {
             return ended;
         }
-        let mut turn = next_turn(&mut waiting);
+        let mut turn = unread.next_turn();
         turn.window = window.clone().acquire_many_owned(turn.cost.min(WINDOW) as u32).await.ok();
         if checked.send(turn).await.is_err() {
             return Ok(());
@@ -106,19 +100,42 @@ async fn read(mut incoming: Streaming<Items>, checked: mpsc::Sender<Turn<Checked
     }
 }
 
-fn next_turn(waiting: &mut VecDeque<Bytes>) -> Turn<Checked> {
-    let (mut operations, mut cost) = (Vec::with_capacity(waiting.len().min(TURN)), 0);
-    while cost < TURN
-        && let Some(bytes) = waiting.pop_front()
-    {
-        let mut operation = pb::Operation::default();
-        let decoded = operation.merge(&*bytes).map_err(|error| Invalid::new("operations", error).into());
-        cost += if let Some(Call::Renew(renew)) = &operation.call { renew.ids.len().max(1) } else { 1 };
-        let checked = decoded.and_then(|()| Checked::new(&mut operation.call));
-        operations
-            .push((operation.tag, checked.unwrap_or_else(|failure| Checked::Failed(Box::new(failure)))));
+/// What is left of the messages that have arrived.
+#[derive(Default)]
+struct Unread {
+    messages: VecDeque<Bytes>,
+    operations: usize,
+}
+
+impl Unread {
+    fn push(&mut self, Encoded(message): Encoded) -> Result<(), Invalid> {
+        let (mut rest, mut count) = (&*message, 0);
+        while next_item(&mut rest).map_err(|error| Invalid::new("operations", error))?.is_some() {
+            count += 1;
+        }
+        check::at_most("operations", count, MAX_OPERATIONS)?;
+        self.messages.extend((count > 0).then_some(message));
+        self.operations += count;
+        Ok(())
     }
-    Turn { operations, cost, window: None }
+
+    fn next_turn(&mut self) -> Turn<Checked> {
+        let (mut operations, mut cost) = (Vec::with_capacity(self.operations.min(TURN)), 0);
+        while cost < TURN
+            && let Some(message) = self.messages.front_mut()
+        {
+            let mut rest = &**message;
+            if let Ok(Some(item)) = next_item(&mut rest) {
+                let (tag, checked) = Checked::decode(item);
+                cost += if let Checked::Renew(renew) = &checked { renew.count() } else { 1 };
+                operations.push((tag, checked));
+            }
+            message.advance(message.len() - rest.len());
+            self.messages.pop_front_if(|message| message.is_empty());
+        }
+        self.operations -= operations.len();
+        Turn { operations, cost, window: None }
+    }
 }
 
 async fn decide(
@@ -137,29 +154,34 @@ async fn decide(
     Ok(())
 }
 
-async fn answer(turn: Turn<Decided>, outlet: &Outlet<Items>) -> Result<(), Status> {
-    let mut buffer = BytesMut::with_capacity(turn.operations.len() * OUTCOME_BYTES);
-    let (mut items, mut bytes) = (Vec::with_capacity(turn.operations.len()), 0);
+async fn answer(turn: Turn<Decided>, outlet: &Outlet<Encoded>) -> Result<(), Status> {
+    prefetch_allocations(turn.operations.iter().filter_map(|(_, it)| it.granted()));
+    let mut message = Fields::with_capacity(turn.operations.len() * operation::GRANT_BYTES);
     for (tag, decided) in turn.operations {
-        pb::Outcome { tag, result: Some(decided.into()) }.encode_raw(&mut buffer);
-        if bytes > 0 && bytes + buffer.len() > MESSAGE_WEIGHT {
-            outlet.send(Items { items: std::mem::take(&mut items) }).await?;
-            bytes = 0;
+        if message.bytes() > MESSAGE_WEIGHT {
+            outlet.send(std::mem::take(&mut message).into()).await?;
         }
-        bytes += buffer.len();
-        items.push(buffer.split().freeze());
+        message.nested(ITEMS, |outcome| decided.write(tag, outcome));
     }
-    outlet.send(Items { items }).await
+    outlet.send(message.into()).await
 }
 
 impl Checked {
+    /// With its tag.
+    fn decode(item: &[u8]) -> (u64, Self) {
+        let mut operation = pb::Operation::default();
+        let decoded = operation.merge(item).map_err(|error| Invalid::new("operations", error).into());
+        let checked = decoded.and_then(|()| Self::new(&mut operation.call));
+        (operation.tag, checked.unwrap_or_else(|failure| Self::Failed(Box::new(failure))))
+    }
+
     fn new(call: &mut Option<Call>) -> Result<Self, Failure> {
         Ok(
             match call
                 .as_mut()
                 .ok_or_else(|| Invalid::new("call", "must be a request, a release or a renewal"))?
             {
-                Call::Request(call) => Self::Request(Box::new(operation::check_request(call)?), call.dry_run),
+                Call::Request(call) => Self::Request(operation::check_request(call)?, call.dry_run),
                 Call::Release(call) => Self::Release(allocation_id("id", &call.id)?),
                 Call::Renew(call) => Self::Renew(Renew::check(std::mem::take(call))?),
             },
@@ -179,13 +201,19 @@ impl Checked {
     }
 }
 
-impl From<Decided> for Answer {
-    fn from(decided: Decided) -> Self {
-        match decided {
-            Decided::Request(decision) => Self::Request((&decision).into()),
-            Decided::Release(release) => Self::Release(release),
-            Decided::Renew(renew) => Self::Renew(renew),
-            Decided::Failed(failure) => Self::Failure((*failure).into()),
+impl Decided {
+    fn granted(&self) -> Option<&Allocation> {
+        if let Self::Request(Decision::Granted(grant)) = self { Some(grant) } else { None }
+    }
+
+    /// As the fields of an `Outcome`.
+    fn write(self, tag: u64, outcome: &mut Fields) {
+        outcome.number(1, tag);
+        match self {
+            Self::Request(decision) => outcome.nested(2, |response| response.decision(&decision)),
+            Self::Release(release) => outcome.message(3, &release),
+            Self::Renew(renew) => outcome.message(4, &renew),
+            Self::Failed(failure) => outcome.message(5, &pb::Failure::from(*failure)),
         }
     }
 }

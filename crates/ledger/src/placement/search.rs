@@ -1,7 +1,6 @@
 //! Walks the nodes that pass a filter, by intersecting bitmaps a few hundred nodes at a time.
 
 use std::cmp::Reverse;
-use std::ops::Range;
 
 use allotment_resources::{Bytes, Demand, GpuAmount, GpuRequest};
 use fixedbitset::{Block, FixedBitSet};
@@ -101,23 +100,17 @@ impl<'a> Search<'a> {
 
     /// The nodes that pass every test of the index, in the order of the table.
     pub fn candidates(&self) -> impl Iterator<Item = NodeId> {
-        self.candidates_in(0..usize::MAX)
+        self.ones().filter(|&id| self.has_amounts(id))
     }
 
-    /// Of at least those places in the table.
-    fn candidates_in(&self, places: Range<usize>) -> impl Iterator<Item = NodeId> {
-        let end = places.end.div_ceil(Block::BITS as usize);
-        let blocks = self.bitmaps.iter().map(|bitmap| bitmap.len()).fold(end, usize::min);
-        let next = places.start / Block::BITS as usize;
-        let ones = Ones {
-            bitmaps: &self.bitmaps,
-            without: self.without,
-            blocks,
-            next,
-            stride: [0; STRIDE],
-            at: STRIDE,
-        };
-        ones.filter(|&id| self.between_rungs.iter().all(|(ladder, need)| ladder.value(id) >= *need))
+    fn ones(&self) -> Ones<'_> {
+        let blocks = self.bitmaps.iter().map(|bitmap| bitmap.len()).min().unwrap_or(0);
+        let (bitmaps, without) = (&self.bitmaps, self.without);
+        Ones { bitmaps, among: None, without, blocks, next: 0, stride: [0; STRIDE], at: STRIDE }
+    }
+
+    fn has_amounts(&self, id: NodeId) -> bool {
+        self.between_rungs.iter().all(|(ladder, need)| ladder.value(id) >= *need)
     }
 
     pub fn node(&self, id: NodeId) -> &'a Node {
@@ -142,24 +135,29 @@ impl<'a> Search<'a> {
     /// Of the first `most` fitting nodes that are within reach of the very first, the one that costs
     /// least. A tie goes to the faster node.
     pub fn cheapest<C: Ord>(&self, most: usize, cost: impl Fn(NodeId) -> C) -> Option<NodeId> {
-        let first = self.fitting().next()?.at();
         let speed = &self.index().performance;
-        let best_of = |search: &Self| {
-            let near = search.candidates_in(first..first + REACH.max(most)).filter(|&id| self.fits(id));
-            near.take(most).map(|id| (cost(id), Reverse(speed.value(id)), id)).min()
+        let score = |id| (cost(id), Reverse(speed.value(id)), id);
+        let mut walk = self.ones();
+        let first = walk.find(|&id| self.has_amounts(id) && self.fits(id))?;
+        walk.stop_near(first.at() + REACH.max(most));
+        let best_of = |walk: Ones<'_>, most| {
+            walk.filter(|&id| self.has_amounts(id) && self.fits(id)).take(most).map(score).min()
         };
-        let best = best_of(self)?;
+        let best = best_of(walk.clone(), most - 1).into_iter().chain([score(first)]).min()?;
         // The first few may all be slow ones.
         let faster = speed.level(best.1.0) + 1;
-        let challenger =
-            (faster <= speed.height()).then(|| best_of(&self.among(speed.rung(faster)))).flatten();
+        let challenger = (faster <= speed.height())
+            .then(|| best_of(walk.among(speed.rung(faster).as_slice()), most))
+            .flatten();
         challenger.into_iter().chain([best]).min().map(|(.., id)| id)
     }
 }
 
 /// The bits that are set in all of some bitmaps, and not in one more.
+#[derive(Clone)]
 struct Ones<'a> {
     bitmaps: &'a [&'a [Block]],
+    among: Option<&'a [Block]>,
     without: &'a [Block],
     blocks: usize,
     /// The block after those in `stride`.
@@ -168,23 +166,36 @@ struct Ones<'a> {
     at: usize,
 }
 
-impl Ones<'_> {
+/// With zeros past the end of the bitmap.
+fn stride_of(bitmap: &[Block], from: usize) -> [Block; STRIDE] {
+    let rest = bitmap.get(from..).unwrap_or_default();
+    rest.first_chunk().copied().unwrap_or_else(|| std::array::from_fn(|at| *rest.get(at).unwrap_or(&0)))
+}
+
+fn both(a: [Block; STRIDE], b: [Block; STRIDE]) -> [Block; STRIDE] {
+    std::array::from_fn(|at| a[at] & b[at])
+}
+
+impl<'a> Ones<'a> {
+    /// Ends the walk with the stride that holds `place`.
+    fn stop_near(&mut self, place: usize) {
+        self.blocks = self.blocks.min(place.div_ceil(Block::BITS as usize));
+    }
+
+    /// Narrows the rest of a walk that has begun.
+    fn among(self, bitmap: &'a [Block]) -> Self {
+        Self { stride: both(self.stride, stride_of(bitmap, self.next - STRIDE)), among: Some(bitmap), ..self }
+    }
+
     /// Moves to the next stride that has a bit set.
     fn advance(&mut self) -> Option<()> {
         while self.next < self.blocks {
             let from = self.next;
             self.next += STRIDE;
-            let mut stride = [Block::MAX; STRIDE];
-            for bitmap in self.bitmaps {
-                match bitmap[from..].first_chunk::<STRIDE>() {
-                    Some(blocks) => stride.iter_mut().zip(blocks).for_each(|(bits, block)| *bits &= block),
-                    None => (0..STRIDE).for_each(|at| stride[at] &= bitmap.get(from + at).unwrap_or(&0)),
-                }
+            let mut stride = stride_of(self.without, from).map(|block| !block);
+            for bitmap in self.bitmaps.iter().chain(&self.among) {
+                stride = both(stride, stride_of(bitmap, from));
             }
-            stride
-                .iter_mut()
-                .zip(self.without.get(from..).unwrap_or_default())
-                .for_each(|(bits, block)| *bits &= !block);
             if stride.iter().fold(0, |any, bits| any | bits) != 0 {
                 (self.stride, self.at) = (stride, 0);
                 return Some(());

@@ -51,7 +51,7 @@ impl Ledger {
     pub fn resize(&mut self, id: AllocationId, resize: &Resize) -> Result<Decision, Error> {
         let old =
             self.allocation(id).cloned().ok_or_else(|| Error::UnknownAllocation(id.to_string().into()))?;
-        let last = old.last_resize.as_ref().map(|last| (last.revision - 1, last.fingerprint));
+        let last = old.extra.last_resize.as_ref().map(|last| (last.revision - 1, last.fingerprint));
         if last == Some((resize.revision, resize.fingerprint)) {
             return Ok(Decision::Repeated(old, self.standing(id)));
         }
@@ -59,12 +59,12 @@ impl Ledger {
             return Err(Error::StaleRevision { id, revision: old.revision() });
         }
         let (targets, removed) = self.targets(&old, &resize.placements)?;
-        let more_pools = excess(&resize.pools, &old.pools);
+        let more_pools = excess(&resize.pools, &old.extra.pools);
         let grows = targets.iter().any(|target| target.grows(&old.placements[target.at]));
-        if old.revoked.is_some() && (grows || !more_pools.is_empty() || resize.add != Need::NoNode) {
+        if old.extra.revoked.is_some() && (grows || !more_pools.is_empty() || resize.add != Need::NoNode) {
             return Err(Error::Revoked(id));
         }
-        let pools = overlay(&old.pools, &resize.pools);
+        let pools = overlay(&old.extra.pools, &resize.pools);
         let grow = |kind| self.grow(&old, &targets, &removed, kind);
         let (Ok(mut placements), Ok(added)) = (grow(NotNow), self.meet(&resize.add, &more_pools)) else {
             return Ok(Decision::Rejected(Box::new(
@@ -76,28 +76,27 @@ impl Ledger {
         if pools.is_empty() && placements.iter().all(ResourceAllocated::is_nothing) {
             return Err(unfit("placements", "would leave nothing; release the allocation instead"));
         }
-        if *placements == *old.placements && pools == old.pools {
+        if *placements == *old.placements && pools == old.extra.pools {
             return Ok(Decision::Granted(old));
         }
-        let alerts = old.alerts.iter().filter(|alert| {
-            let of_holder =
-                alert.gpu.is_empty() && old.holder.as_ref().is_some_and(|holder| holder.node == alert.node);
+        let alerts = old.extra.alerts.iter().filter(|alert| {
+            let of_holder = alert.gpu.is_empty()
+                && old.extra.holder.as_ref().is_some_and(|holder| holder.node == alert.node);
             of_holder || placements.iter().any(|placement| alert.concerns(placement))
         });
-        let new = Arc::new(Allocation {
-            alerts: alerts.cloned().collect(),
-            placements: placements.into(),
-            pools,
-            last_resize: Some(Box::new(LastResize {
-                revision: old.revision() + 1,
-                fingerprint: resize.fingerprint,
-                vacated: removed.iter().map(|&at| old.placements[at].node.clone()).collect(),
-            })),
-            ..Allocation::clone(&old)
+        let last_resize = LastResize {
+            revision: old.revision() + 1,
+            fingerprint: resize.fingerprint,
+            vacated: removed.iter().map(|&at| old.placements[at].node.clone()).collect(),
+        };
+        let changed = old.with(|extra| {
+            (extra.alerts, extra.pools) = (alerts.cloned().collect(), pools);
+            extra.last_resize = Some(Box::new(last_resize));
         });
+        let new = Arc::new(Allocation { placements: placements.into(), ..changed });
         new.check_size()?;
         self.emit(Change::Allocation(AllocationChange::Resized, new.clone()));
-        old.alerts.iter().for_each(|alert| self.remove_if_departed(&alert.node));
+        old.extra.alerts.iter().for_each(|alert| self.remove_if_departed(&alert.node));
         Ok(Decision::Granted(new))
     }
 

@@ -2,8 +2,10 @@
 
 use std::time::Instant;
 
+use allotment_api::lazy::Encoded;
 use allotment_api::pb::{self, operation::Call};
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use prost::Message;
 use tonic::transport::Channel;
 
 use super::books::Books;
@@ -52,7 +54,7 @@ impl Transport {
                     let before = *sent;
                     calls.extend(batch.map(|operation| {
                         *sent += 1;
-                        call(channels[*sent % channels.len()].clone(), operation).boxed()
+                        call(channels[*sent % channels.len()].clone(), operation)
                     }));
                     *sent - before
                 }
@@ -99,11 +101,16 @@ impl Transport {
     }
 }
 
-async fn call(channel: Channel, operation: pb::Operation) -> Result<(u64, Answer), LiveError> {
-    let answer = match operation.call {
-        Some(Call::Request(call)) => Answer::to_request(wire::unary(channel, REQUEST, call).await?),
-        Some(Call::Release(call)) => Answer::to_release(wire::unary(channel, RELEASE, call).await?)?,
+/// A request is encoded first, since each layer of the call would copy its struct.
+fn call(channel: Channel, pb::Operation { tag, call }: pb::Operation) -> UnaryCall {
+    match call {
+        Some(Call::Request(call)) => {
+            let call = Encoded(call.encode_to_vec().into());
+            async move { Ok((tag, Answer::to_request(wire::unary(channel, REQUEST, call).await?))) }.boxed()
+        }
+        Some(Call::Release(call)) => {
+            async move { Ok((tag, Answer::to_release(wire::unary(channel, RELEASE, call).await?)?)) }.boxed()
+        }
         _ => unreachable!("the books make only requests and releases"),
-    };
-    Ok((operation.tag, answer))
+    }
 }

@@ -1,6 +1,7 @@
 //! The launcher service's answers, cut down to the fields that a generator reads. The tags are those of
 //! `launcher.proto` and `allocation.proto`.
 
+use allotment_api::lazy::{Encoded, next_item};
 use allotment_api::pb;
 use prost::Message;
 
@@ -14,16 +15,21 @@ pub enum Answer {
 }
 
 impl Answer {
-    /// Reads an encoded `Outcome`, and returns its tag too.
-    pub fn decode(outcome: &[u8]) -> Result<(u64, Self), LiveError> {
-        let outcome = Outcome::decode(outcome).map_err(|error| LiveError::Call(error.to_string()))?;
-        let answer = match outcome {
-            Outcome { request: Some(response), .. } => Self::to_request(response),
-            Outcome { release: Some(response), .. } => Self::to_release(response)?,
-            Outcome { failure: Some(failure), .. } => return Err(LiveError::Call(failure.message)),
-            _ => return Err(LiveError::Call("it answered a call that was not made".to_owned())),
-        };
-        Ok((outcome.tag, answer))
+    /// Hands each outcome of a `PipelineResponse` to `each`, with its tag.
+    pub fn decode_all(message: &Encoded, mut each: impl FnMut(u64, Self)) -> Result<(), LiveError> {
+        let (mut rest, garbled) =
+            (&*message.0, |error: prost::DecodeError| LiveError::Call(error.to_string()));
+        while let Some(item) = next_item(&mut rest).map_err(garbled)? {
+            let outcome = Outcome::decode(item).map_err(garbled)?;
+            let answer = match outcome {
+                Outcome { request: Some(response), .. } => Self::to_request(response),
+                Outcome { release: Some(response), .. } => Self::to_release(response)?,
+                Outcome { failure: Some(failure), .. } => return Err(LiveError::Call(failure.message)),
+                _ => return Err(LiveError::Call("it answered a call that was not made".to_owned())),
+            };
+            each(outcome.tag, answer);
+        }
+        Ok(())
     }
 
     pub(crate) fn to_request(response: RequestResourcesResponse) -> Self {

@@ -1,7 +1,7 @@
 //! The launchers' pipelined stream, in batches whose items are encoded and decoded one at a time.
 
-use allotment_api::{lazy::Items, pb};
-use prost::{Message, bytes::BytesMut};
+use allotment_api::lazy::{Encoded, ITEMS};
+use allotment_api::{Fields, pb};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Streaming, transport::Channel};
@@ -10,9 +10,8 @@ use super::{Answer, LiveError, wire};
 
 /// Sending never waits, so the caller bounds what it has in flight.
 pub struct Pipeline {
-    requests: mpsc::UnboundedSender<Items>,
-    responses: Streaming<Items>,
-    buffer: BytesMut,
+    requests: mpsc::UnboundedSender<Encoded>,
+    responses: Streaming<Encoded>,
 }
 
 impl Pipeline {
@@ -21,35 +20,33 @@ impl Pipeline {
     /// while the next is written.
     pub const BATCH: usize = 512;
     /// Holds a batch of usual requests.
-    pub const BUFFER_BYTES: usize = 64 * Self::BATCH;
+    const BUFFER_BYTES: usize = 64 * Self::BATCH;
 
     pub async fn open(channel: Channel) -> Result<Self, LiveError> {
         let (requests, outgoing) = mpsc::unbounded_channel();
         let responses = wire::streaming(channel, Self::PATH, UnboundedReceiverStream::new(outgoing)).await?;
-        Ok(Self { requests, responses, buffer: BytesMut::with_capacity(Self::BUFFER_BYTES) })
+        Ok(Self { requests, responses })
+    }
+
+    /// A message of the operations, and their number.
+    pub fn encode(operations: impl Iterator<Item = pb::Operation>) -> (Encoded, usize) {
+        let mut message = Fields::with_capacity(Self::BUFFER_BYTES);
+        let count = operations.map(|operation| message.message(ITEMS, &operation)).count();
+        (message.into(), count)
     }
 
     /// Sends the operations, if there are any, as one message, and counts them.
     pub fn send(&mut self, operations: impl Iterator<Item = pb::Operation>) -> usize {
-        let encode = |operation: pb::Operation| {
-            operation.encode_raw(&mut self.buffer);
-            self.buffer.split().freeze()
-        };
-        let items: Vec<_> = operations.map(encode).collect();
-        let count = items.len();
+        let (message, count) = Self::encode(operations);
         if count > 0 {
             // If the stream is gone, `receive` says why.
-            let _ = self.requests.send(Items { items });
+            let _ = self.requests.send(message);
         }
         count
     }
 
     /// Hands the next answers to `each`, with their tags. Cancelling it loses none.
-    pub async fn receive(&mut self, mut each: impl FnMut(u64, Answer)) -> Result<(), LiveError> {
-        for outcome in self.responses.message().await?.ok_or(LiveError::Closed)?.items {
-            let (tag, answer) = Answer::decode(&outcome)?;
-            each(tag, answer);
-        }
-        Ok(())
+    pub async fn receive(&mut self, each: impl FnMut(u64, Answer)) -> Result<(), LiveError> {
+        Answer::decode_all(&self.responses.message().await?.ok_or(LiveError::Closed)?, each)
     }
 }

@@ -105,7 +105,7 @@ impl World {
 
     fn holder(&mut self, books: &Auditor) -> Command {
         let id = self.allocation(books);
-        let holder = books.live.get(&id.number).and_then(|live| live.holder.as_ref());
+        let holder = books.live.get(&id.number).and_then(|live| live.extra.holder.as_ref());
         match self.dice.below(6) {
             5 => {
                 let node = holder.filter(|_| self.dice.percent(70)).map(|holder| holder.node.clone());

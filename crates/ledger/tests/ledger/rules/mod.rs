@@ -82,7 +82,7 @@ impl Rig {
     }
 
     fn alerts(&self, allocation: &Allocation) -> Vec<AlertKind> {
-        self.allocation(allocation.id).unwrap().alerts.iter().map(|alert| alert.kind).collect()
+        self.allocation(allocation.id).unwrap().extra.alerts.iter().map(|alert| alert.kind).collect()
     }
 
     /// Why allocations have ended since the last call.

@@ -117,18 +117,18 @@ impl Auditor {
             (Ended(LeaseExpired), Command::Tick) => self.lease_end(old).is_some_and(|end| end <= self.now),
             (Ended(WalltimeOver), Command::Tick) => self.walltime_end(old).is_some_and(|end| end <= self.now),
             (Revoked, Command::Revoke { .. } | Command::Tick) => {
-                expected.revoked = new.revoked.clone();
+                expected.extra.revoked = new.extra.revoked.clone();
                 let is_named = matches!(command, Command::Revoke { id, .. } if *id == old.id);
                 let is_stranded = nodes_of(old).any(|node| self.is_gone(&self.nodes[node]));
-                old.revoked.is_none() && new.revoked.is_some() && (is_named || is_stranded)
+                old.extra.revoked.is_none() && new.extra.revoked.is_some() && (is_named || is_stranded)
             }
             (LeaseExtended, Command::Renew(id, ttl)) => {
                 expected.ttl = *ttl;
                 *id == old.id && old.ttl.is_some() && *ttl > old.ttl
             }
             (Alerted, _) => {
-                expected.alerts = self.alerts(old).into();
-                expected.alerts != old.alerts
+                expected.extra.alerts = self.alerts(old).into();
+                expected.extra.alerts != old.extra.alerts
             }
             _ => false,
         };
@@ -227,17 +227,17 @@ impl Auditor {
     }
 
     fn is_held_on(&self, id: AllocationId, node: &Name) -> bool {
-        self.live(id).and_then(|live| live.holder.as_ref()).is_some_and(|holder| holder.node == *node)
+        self.live(id).and_then(|live| live.extra.holder.as_ref()).is_some_and(|holder| holder.node == *node)
     }
 
     fn pool_granted(&self, name: &Name) -> u64 {
-        let counts = self.live.values().flat_map(|live| live.pools.iter());
+        let counts = self.live.values().flat_map(|live| live.extra.pools.iter());
         counts.filter(|(pool, _)| *pool == name).map(|(_, count)| count.0).sum()
     }
 }
 
 /// Those of its placements, and its holder's.
 fn nodes_of(allocation: &Allocation) -> impl Iterator<Item = &Name> {
-    let holder = allocation.holder.iter().map(|holder| &holder.node);
+    let holder = allocation.extra.holder.iter().map(|holder| &holder.node);
     allocation.placements.iter().map(|placement| &placement.node).chain(holder)
 }

@@ -103,23 +103,19 @@ impl Auditor {
             priority,
             holder,
         } = request.clone();
-        let (granted_at, notice, revoked, alerts) =
-            (Time(self.now), self.settings.notice, None, self.alerts(allocation).into());
+        let (granted_at, notice, alerts) =
+            (Time(self.now), self.settings.notice, self.alerts(allocation).into());
+        let extra = Extra { pools, tags, priority, alerts, holder, ..Extra::default() }.into();
         let terms = Allocation {
-            pools,
             key,
             fingerprint,
             ttl,
             walltime,
             tenant,
             user,
-            tags,
-            priority,
             granted_at,
             notice,
-            revoked,
-            alerts,
-            holder,
+            extra,
             ..allocation.clone()
         };
         assert_eq!(*allocation, terms, "Atomic: the terms or the pools are not those asked for");

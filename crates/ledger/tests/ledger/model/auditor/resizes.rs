@@ -75,7 +75,7 @@ impl Auditor {
             return is(Answer::Failed(Error::UnknownAllocation(id.to_string().into())));
         };
         if old.revision() == resize.revision + 1
-            && old.last_resize.as_ref().unwrap().fingerprint == resize.fingerprint
+            && old.extra.last_resize.as_ref().unwrap().fingerprint == resize.fingerprint
         {
             return is(Answer::Decision(Decision::Repeated(old.clone(), self.renewal(id, None))));
         } else if old.revision() != resize.revision {
@@ -84,8 +84,8 @@ impl Auditor {
         let Some(wanted) = self.wanted(old, &resize.placements) else { return is_unfit() };
         let added = if let Need::Parts(set) = &resize.add { Some(&**set) } else { None };
         let more_pools: Vec<_> =
-            resize.pools.iter().filter(|(name, new)| new.0 > count(&old.pools, name)).collect();
-        if old.revoked.is_some()
+            resize.pools.iter().filter(|(name, new)| new.0 > count(&old.extra.pools, name)).collect();
+        if old.extra.revoked.is_some()
             && (added.is_some() || !more_pools.is_empty() || wanted.iter().any(Wanted::grows))
         {
             return is(Answer::Failed(Error::Revoked(id)));
@@ -94,7 +94,7 @@ impl Auditor {
         let pools_fit = |kind| {
             more_pools.iter().all(|(name, new)| {
                 let others =
-                    if kind == NotNow { self.pool_granted(name) - count(&old.pools, name) } else { 0 };
+                    if kind == NotNow { self.pool_granted(name) - count(&old.extra.pools, name) } else { 0 };
                 others + new.0 <= self.pools.get(*name).copied().unwrap_or(0)
             })
         };
@@ -117,7 +117,7 @@ impl Auditor {
             return None;
         }
 
-        let pools = overlay(&old.pools, &resize.pools, |count| count);
+        let pools = overlay(&old.extra.pools, &resize.pools, |count| count);
         if pools.is_empty() && added.is_none() && wanted.iter().all(holds_nothing) {
             return is_unfit();
         }
@@ -139,7 +139,7 @@ impl Auditor {
             None => assert_eq!(new, []),
         }
         let mut expected =
-            Allocation { placements: given.placements.clone(), pools, ..Allocation::clone(old) };
+            Allocation { placements: given.placements.clone(), ..old.with(|extra| extra.pools = pools) };
         let has_changed = expected != **old;
         if has_changed {
             let stays = |was: &&allotment_resources::ResourceAllocated| {
@@ -148,9 +148,9 @@ impl Auditor {
             let vacated =
                 old.placements.iter().filter(|was| !stays(was)).map(|was| was.node.clone()).collect();
             let (revision, fingerprint) = (old.revision() + 1, resize.fingerprint);
-            expected.last_resize =
+            expected.extra.last_resize =
                 Some(Box::new(allotment_ledger::LastResize { revision, fingerprint, vacated }));
-            expected.alerts = self.alerts(&expected).into();
+            expected.extra.alerts = self.alerts(&expected).into();
         }
         assert_eq!(**given, expected);
         has_changed.then(|| given.clone())

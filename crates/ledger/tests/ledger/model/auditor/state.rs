@@ -28,7 +28,12 @@ impl Auditor {
             assert_conserved(&pool.name, pool.stock, self.pools[&pool.name], self.pool_granted(&pool.name));
         }
         for live in self.live.values() {
-            assert_eq!(*live.alerts, self.alerts(live), "the holder of {} is not told what is so", live.id);
+            assert_eq!(
+                *live.extra.alerts,
+                self.alerts(live),
+                "the holder of {} is not told what is so",
+                live.id
+            );
         }
         let placements = || self.live.values().flat_map(|live| &live.placements);
         let cpu = placements().map(|placement| placement.cpu.0).sum();

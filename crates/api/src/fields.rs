@@ -1,0 +1,88 @@
+//! Writes a protobuf message field by field, in one pass and with nothing built first.
+
+use prost::Message;
+use prost::encoding::{WireType, encoded_len_varint};
+
+use crate::lazy::Encoded;
+
+/// A message that is being written. As in proto3, a field at its default is left out.
+#[derive(Debug, Default)]
+pub struct Fields(pub(crate) Vec<u8>);
+
+impl Fields {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self(Vec::with_capacity(bytes))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    fn varint(&mut self, mut value: u64) {
+        while value >= 0x80 {
+            self.0.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        self.0.push(value as u8);
+    }
+
+    fn key(&mut self, field: u32, kind: WireType) {
+        self.varint((field << 3 | kind as u32).into());
+    }
+
+    /// For any integer or enum, with a negative one extended to 64 bits.
+    #[inline]
+    pub fn number(&mut self, field: u32, value: u64) {
+        self.optional(field, (value != 0).then_some(value));
+    }
+
+    #[inline]
+    pub(crate) fn optional(&mut self, field: u32, value: Option<u64>) {
+        if let Some(value) = value {
+            self.key(field, WireType::Varint);
+            self.varint(value);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn text(&mut self, field: u32, text: &str) {
+        if !text.is_empty() {
+            self.key(field, WireType::LengthDelimited);
+            self.varint(text.len() as u64);
+            self.0.extend_from_slice(text.as_bytes());
+        }
+    }
+
+    /// A field whose content `write` gives.
+    #[inline]
+    pub fn nested(&mut self, field: u32, write: impl FnOnce(&mut Self)) {
+        self.key(field, WireType::LengthDelimited);
+        self.0.push(0);
+        let start = self.0.len();
+        write(self);
+        let length = self.0.len() - start;
+        if length < 0x80 {
+            self.0[start - 1] = length as u8;
+        } else {
+            // The length takes more than the byte that was kept for it.
+            self.varint(length as u64);
+            self.0.remove(start - 1);
+            self.0[start - 1..].rotate_right(encoded_len_varint(length as u64));
+        }
+    }
+
+    /// All the fields that `message` sets.
+    pub fn all_of(&mut self, message: &impl Message) {
+        message.encode_raw(&mut self.0);
+    }
+
+    pub fn message(&mut self, field: u32, message: &impl Message) {
+        self.nested(field, |fields| fields.all_of(message));
+    }
+}
+
+impl From<Fields> for Encoded {
+    fn from(fields: Fields) -> Self {
+        Self(fields.0.into())
+    }
+}

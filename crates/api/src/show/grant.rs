@@ -1,0 +1,187 @@
+//! The answer to a request, written straight from the ledger's types.
+//!
+//! Building a `pb::Allocation` first costs more than finding the node. The bytes are the same, and the
+//! numbers here are those of `allocation.proto` and `launcher.proto`.
+
+use allotment_ledger::{Allocation, AllocationId, Decision, Extra};
+use allotment_resources::{Count, NameMap, ResourceAllocated};
+
+use super::millis;
+use crate::{Fields, pb};
+
+impl Fields {
+    /// The fields of a `RequestResourcesResponse`.
+    pub fn decision(&mut self, decision: &Decision) {
+        match decision {
+            Decision::Granted(grant) if is_new(grant) => self.nested(1, |fields| fields.grant(grant)),
+            _ => self.all_of(&pb::RequestResourcesResponse::from(decision)),
+        }
+    }
+
+    fn grant(&mut self, grant: &Allocation) {
+        // By name, so that a new field cannot be forgotten here.
+        let Allocation {
+            id,
+            placements,
+            key,
+            tenant,
+            user,
+            granted_unix_ms,
+            ttl,
+            walltime,
+            notice,
+            extra,
+            key_digest: _,
+            fingerprint: _,
+            granted_at: _,
+        } = grant;
+        let Extra { pools, tags, priority, holder, revoked: _, alerts: _, last_resize: _ } = &**extra;
+        self.nested(1, |fields| fields.id(*id));
+        placements.iter().for_each(|placement| self.nested(2, |fields| fields.placement(placement)));
+        self.counts(3, pools);
+        self.number(4, id.number);
+        self.text(5, key);
+        self.text(6, tenant);
+        self.text(7, user);
+        for (key, value) in tags.iter() {
+            self.nested(8, |entry| {
+                [(1, key), (2, value)].into_iter().for_each(|(at, it)| entry.text(at, it))
+            });
+        }
+        self.number(9, *priority as u64);
+        self.number(10, *granted_unix_ms as u64);
+        self.optional(11, ttl.map(|ttl| millis(ttl) as u64));
+        self.optional(12, walltime.map(|walltime| millis(walltime) as u64));
+        self.number(13, millis(*notice) as u64);
+        self.message(14, &pb::Cost::from(grant.cost()));
+        holder.iter().for_each(|holder| self.message(18, &pb::Holder::from(&**holder)));
+    }
+
+    /// As its `Display` does.
+    fn id(&mut self, id: AllocationId) {
+        self.0.extend([20, 16, 12, 8, 4, 0].map(|bits| b"0123456789abcdef"[id.ledger as usize >> bits & 15]));
+        self.0.push(b'-');
+        self.0.extend_from_slice(itoa::Buffer::new().format(id.number).as_bytes());
+    }
+
+    fn placement(&mut self, placement: &ResourceAllocated) {
+        let ResourceAllocated {
+            node,
+            address,
+            processes,
+            cpu,
+            memory,
+            scratch,
+            bandwidth,
+            gpus,
+            resources,
+            image,
+            exclusive,
+            part,
+        } = placement;
+        self.text(1, node);
+        self.text(2, address);
+        self.number(3, (*processes).into());
+        self.number(4, cpu.0);
+        self.number(5, memory.0);
+        self.number(6, scratch.0);
+        self.number(7, bandwidth.0);
+        gpus.iter().for_each(|gpu| self.message(8, &pb::GpuAllocated::from(gpu)));
+        self.counts(9, resources);
+        self.text(10, image.as_deref().unwrap_or_default());
+        self.number(11, (*exclusive).into());
+        self.number(12, (*part).into());
+    }
+
+    fn counts(&mut self, field: u32, counts: &NameMap<Count>) {
+        for (name, count) in counts.iter() {
+            self.nested(field, |entry| {
+                entry.text(1, name);
+                entry.number(2, count.0);
+            });
+        }
+    }
+}
+
+/// Whether it is a real grant to which nothing has happened yet.
+fn is_new(grant: &Allocation) -> bool {
+    grant.id.number > 0
+        && grant.extra.revoked.is_none()
+        && grant.extra.alerts.is_empty()
+        && grant.extra.last_resize.is_none()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use allotment_ledger::Time;
+    use allotment_resources::{Bytes, GpuAllocated, GpuMillis, Holder, Mbps, Millicores};
+    use prost::Message;
+
+    use super::*;
+
+    #[test]
+    fn the_bytes_are_those_of_the_generated_code() {
+        let counts: NameMap<Count> = [("a".into(), Count(2)), ("b".into(), Count(0))].into_iter().collect();
+        let placement = ResourceAllocated {
+            node: "n".into(),
+            address: "10.0.0.1".into(),
+            processes: 3,
+            cpu: Millicores(1500),
+            memory: Bytes(1 << 40),
+            scratch: Bytes(128),
+            bandwidth: Mbps(127),
+            gpus: [GpuAllocated { id: "g".into(), millis: GpuMillis(250), ..Default::default() }].into(),
+            resources: counts.clone(),
+            image: Some("image".into()),
+            exclusive: true,
+            part: 4,
+        };
+        let holder = Holder {
+            node: "n".into(),
+            boot_id: "b".into(),
+            pid_namespace: 1,
+            mark: 2,
+            container_runtime: None,
+        };
+        let extra = Extra {
+            pools: counts,
+            tags: [("t".into(), "v".into()), ("u".into(), "".into())].into_iter().collect(),
+            priority: -5,
+            holder: Some(Box::new(holder)),
+            ..Extra::default()
+        };
+        // The counts give lengths of one, two and three bytes.
+        for placements in [0, 1, 500] {
+            let full = Allocation {
+                id: AllocationId { ledger: 0x0a_b0c1, number: 1 << 33 },
+                placements: vec![placement.clone(); placements].into(),
+                key: "key".into(),
+                key_digest: None,
+                fingerprint: 7,
+                tenant: "tenant".into(),
+                user: "user".into(),
+                granted_at: Time(9),
+                granted_unix_ms: 1 << 41,
+                ttl: Some(Duration::from_secs(60)),
+                walltime: Some(Duration::from_secs(3600)),
+                notice: Duration::from_secs(10),
+                extra: extra.clone().into(),
+            };
+            let plain = Allocation {
+                placements: vec![ResourceAllocated::default(); placements].into(),
+                ttl: None,
+                walltime: None,
+                extra: Extra::default().into(),
+                ..full.clone()
+            };
+            for grant in [full, plain] {
+                assert!(is_new(&grant));
+                let (decision, mut fields) = (Decision::Granted(grant.into()), Fields::default());
+                fields.decision(&decision);
+                assert_eq!(fields.0, pb::RequestResourcesResponse::from(&decision).encode_to_vec());
+            }
+        }
+    }
+}

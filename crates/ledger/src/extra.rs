@@ -1,0 +1,68 @@
+//! The part of an allocation that most do without. It takes no memory and one stored byte until it is used.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::LazyLock;
+
+use allotment_resources::{Count, Holder, Name, NameMap};
+use serde::{Deserialize, Serialize};
+
+use crate::{Alert, LastResize};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extra {
+    pub pools: NameMap<Count>,
+    pub tags: NameMap<Name>,
+    pub priority: i32,
+    /// The reason, once it is revoked.
+    pub revoked: Option<Name>,
+    /// Sorted.
+    pub alerts: Box<[Alert]>,
+    pub holder: Option<Box<Holder>>,
+    pub last_resize: Option<Box<LastResize>>,
+}
+
+static NONE: LazyLock<Extra> = LazyLock::new(Extra::default);
+
+/// Reads and writes as an [`Extra`].
+#[derive(Debug, Clone, Default, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SparseExtra(Option<Box<Extra>>);
+
+impl SparseExtra {
+    pub(crate) fn weight(&self) -> usize {
+        self.0.as_ref().map_or(0, |extra| {
+            let alerts = extra.alerts.iter().map(|it| size_of::<Alert>() + it.node.len() + it.gpu.len());
+            size_of::<Extra>()
+                + alerts.sum::<usize>()
+                + extra.revoked.as_ref().map_or(0, Name::len)
+                + extra.tags.weight(Name::len)
+                + extra.pools.weight(|_| 0)
+        })
+    }
+}
+
+impl From<Extra> for SparseExtra {
+    fn from(extra: Extra) -> Self {
+        Self((extra != *NONE).then(|| Box::new(extra)))
+    }
+}
+
+impl Deref for SparseExtra {
+    type Target = Extra;
+
+    fn deref(&self) -> &Extra {
+        self.0.as_deref().unwrap_or(&NONE)
+    }
+}
+
+impl DerefMut for SparseExtra {
+    fn deref_mut(&mut self) -> &mut Extra {
+        self.0.get_or_insert_default()
+    }
+}
+
+impl PartialEq for SparseExtra {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
