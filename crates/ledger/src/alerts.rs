@@ -1,11 +1,13 @@
-//! Tells holders what is wrong with the hardware under their grants.
+//! Tells holders what is wrong with the hardware under their grants, or that they leave it idle.
 
 use std::sync::Arc;
 
 use allotment_resources::Name;
 
 use crate::node::NodeId;
-use crate::{Alert, AlertKind, Allocation, AllocationChange, Change, Ledger, NodeRecord, NodeState};
+use crate::{
+    Alert, AlertKind, Allocation, AllocationChange, AllocationId, Change, Ledger, NodeRecord, NodeState,
+};
 
 impl Ledger {
     /// Brings the alerts of a node's allocations in line with its record.
@@ -19,6 +21,20 @@ impl Ledger {
                 self.emit(Change::Allocation(AllocationChange::Alerted, Arc::new(alerted)));
             }
         }
+    }
+
+    /// Raises or clears the idle alert of an allocation, if it is live.
+    pub fn set_idle(&mut self, id: AllocationId, idle: bool) {
+        let Some(allocation) = self.allocation(id) else { return };
+        let alert = Alert { node: Name::default(), kind: AlertKind::Idle, gpu: Name::default() };
+        let mut alerts = allocation.extra.alerts.to_vec();
+        match (alerts.binary_search(&alert), idle) {
+            (Err(at), true) => alerts.insert(at, alert),
+            (Ok(at), false) => drop(alerts.remove(at)),
+            _ => return,
+        }
+        let alerted = allocation.with(|extra| extra.alerts = alerts.into());
+        self.emit(Change::Allocation(AllocationChange::Alerted, Arc::new(alerted)));
     }
 }
 

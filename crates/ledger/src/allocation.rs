@@ -7,7 +7,7 @@ use std::time::Duration;
 use allotment_resources::{Cost, Name, ResourceAllocated};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Extra, KeyDigest, MAX_PLACEMENTS, SparseExtra, Time};
+use crate::{Error, Extra, KeyDigest, MAX_PLACEMENTS, Rule, SparseExtra, Time};
 
 /// Encoded. A message is filled to a quarter of gRPC's 4 MiB before its last item, which may be this large.
 const MAX_PLACEMENT_BYTES: usize = 2816 * 1024;
@@ -88,6 +88,16 @@ impl Allocation {
         self.extra.last_resize.as_ref().map_or(0, |last| last.revision)
     }
 
+    /// What its custom evaluators hold.
+    pub fn companions(&self) -> impl Iterator<Item = &ResourceAllocated> {
+        self.extra.rules.iter().filter_map(|rule| rule.companion.as_deref())
+    }
+
+    /// Whether it has a placement on the node. A companion is none.
+    pub fn is_placed_on(&self, node: &str) -> bool {
+        self.placements.iter().any(|placement| placement.node == node)
+    }
+
     /// See [`LastResize::vacated`].
     pub fn vacated(&self) -> &[Name] {
         self.extra.last_resize.as_ref().map_or(&[], |last| &last.vacated)
@@ -105,7 +115,8 @@ impl Allocation {
                 + placement.gpus.iter().map(|gpu| CARD + gpu.id.len()).sum::<usize>()
                 + placement.resources.weight(|_| 0)
         });
-        // One placement is bounded by the limits on a report.
+        let bytes = bytes.chain(self.extra.rules.iter().map(Rule::greatest_weight));
+        // One placement is bounded by the limits on a report, and its rules by those on a request.
         let fits = self.placements.len() <= 1
             || (self.placements.len() <= MAX_PLACEMENTS && bytes.sum::<usize>() <= MAX_PLACEMENT_BYTES);
         if fits { Ok(()) } else { Err(Error::TooLarge) }
@@ -138,9 +149,10 @@ impl Allocation {
     }
 }
 
-/// Trouble with the hardware under a placement.
+/// Trouble with the hardware under a placement, or with its use.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Alert {
+    /// Empty for an idle allocation.
     pub node: Name,
     pub kind: AlertKind,
     /// Empty unless the kind is about a GPU.
@@ -160,4 +172,5 @@ pub enum AlertKind {
     NodeRebooted,
     GpuMissing,
     GpuUnhealthy,
+    Idle,
 }

@@ -35,7 +35,11 @@ pub enum Error {
     StaleRevision { id: AllocationId, revision: u64 },
     #[error("{0} is revoked, so it can only shrink")]
     Revoked(AllocationId),
-    /// A change that does not fit the allocation that it is for.
+    #[error(
+        "{0:?} has no report: it has no rules, is not of this broker, or ended too long ago (`keep_reports`)"
+    )]
+    NoReport(Name),
+    /// A field that does not fit the allocation or the cluster that it is for.
     #[error("{field} {problem}")]
     Unfit { field: String, problem: String },
 }

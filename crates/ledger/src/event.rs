@@ -27,6 +27,8 @@ pub enum Change {
     PoolSet(Name, Count),
     PoolRemoved(Name, Count),
     MassSilence(bool),
+    /// The rule at this position has a new verdict. The allocation may have ended.
+    Judged(u8, Arc<Allocation>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,7 +72,7 @@ impl Event {
     pub fn weight(&self) -> usize {
         size_of::<Self>()
             + match &self.change {
-                Change::Allocation(_, allocation) => allocation.weight(),
+                Change::Allocation(_, allocation) | Change::Judged(_, allocation) => allocation.weight(),
                 Change::Node(_, record) => record.weight(),
                 Change::PoolSet(name, _) | Change::PoolRemoved(name, _) => name.len(),
                 Change::MassSilence(_) => 0,

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use allotment_resources::{Count, Holder, Name, NameMap};
 use serde::{Deserialize, Serialize};
 
-use crate::{Alert, LastResize};
+use crate::{Alert, LastResize, Rule};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extra {
@@ -19,6 +19,8 @@ pub struct Extra {
     pub alerts: Box<[Alert]>,
     pub holder: Option<Box<Holder>>,
     pub last_resize: Option<Box<LastResize>>,
+    #[serde(default)]
+    pub rules: Box<[Rule]>,
 }
 
 static NONE: LazyLock<Extra> = LazyLock::new(Extra::default);
@@ -37,6 +39,7 @@ impl SparseExtra {
                 + extra.revoked.as_ref().map_or(0, Name::len)
                 + extra.tags.weight(Name::len)
                 + extra.pools.weight(|_| 0)
+                + extra.rules.iter().map(Rule::weight).sum::<usize>()
         })
     }
 }

@@ -44,7 +44,11 @@ impl Ledger {
             return Err(Error::TooManyAllocations(self.settings.max_allocations));
         }
         let holder_node = request.holder.as_ref().map(|holder| self.known_node(&holder.node)).transpose()?;
-        let met = self.meet(&request.need, &request.pools);
+        let (mut met, mut rules) = (self.meet(&request.need, &request.pools), Box::default());
+        if !request.rules.is_empty() {
+            rules = self.start_rules(&request.rules)?;
+            met = self.accompany(&request.need, met, &mut rules);
+        }
         if !dry_run {
             self.learn(&request.need, &met);
         }
@@ -65,6 +69,7 @@ impl Ledger {
             priority: request.priority,
             alerts: lost.map_or_else(Box::default, |id| [alert(id)].into()),
             holder: request.holder.clone(),
+            rules,
             ..Extra::default()
         };
         let allocation = Arc::new(Allocation {

@@ -1,6 +1,7 @@
 //! The top type, which holds the rooms of the ledger and routes events to them.
 //!
-//! The commands live with their subjects: `grants`, `resize`, `leases`, `membership`, `silence` and `pools`.
+//! The commands live with their subjects: `grants`, `resize`, `leases`, `verdicts`, `membership`, `silence`
+//! and `pools`.
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use crate::placement::Mix;
 use crate::pools::Pools;
 use crate::silence::Silence;
 use crate::table::Table;
+use crate::verdicts::EndedProfiled;
 use crate::{
     Allocation, AllocationChange, AllocationId, Change, Event, Node, NodeChange, NodeRecord, ReplayError,
     Settings, Time, View,
@@ -32,6 +34,7 @@ pub struct Ledger {
     pub(crate) granted: u64,
     /// The live ones, by number.
     pub(crate) allocations: Table<Arc<Allocation>>,
+    pub(crate) ended_profiled: EndedProfiled,
     pub(crate) keys: Keys,
     pub(crate) leases: Leases,
     pub(crate) nodes: Nodes,
@@ -51,6 +54,7 @@ impl Ledger {
             unix_ms: 0,
             granted: 0,
             allocations: Table::default(),
+            ended_profiled: EndedProfiled::default(),
             keys: Keys::new(settings.keep_keys),
             leases: Leases::default(),
             nodes: Nodes::default(),
@@ -89,9 +93,15 @@ impl Ledger {
         self.allocations.get(id.number).filter(|allocation| allocation.id == id)
     }
 
+    /// The live allocations that have a placement on a node, oldest first.
+    pub fn allocations_on(&self, node: &str) -> Vec<Arc<Allocation>> {
+        let holders = self.nodes.find(node).into_iter().flat_map(|id| self.nodes.holders(id));
+        holders.map(|number| &self.allocations[number]).filter(|it| it.is_placed_on(node)).cloned().collect()
+    }
+
     /// How many records a snapshot would hold.
     pub fn records(&self) -> u64 {
-        (self.nodes.len() + self.allocations.len() + self.keys.ended.len()) as u64
+        (self.nodes.len() + self.allocations.len() + self.keys.ended.len() + self.ended_profiled.len()) as u64
     }
 
     /// Sets the time of the commands that follow. Nothing expires until [`tick`](Self::tick).
@@ -135,6 +145,7 @@ impl Ledger {
             mass_silence: self.silence.mass,
             nodes: self.nodes.table.clone(),
             allocations: self.allocations.clone(),
+            ended_profiled: self.ended_profiled.clone(),
             ended_keys: self.keys.ended.clone(),
             pools: self.pools.clone(),
         }
@@ -181,6 +192,10 @@ impl Ledger {
                 let live = self.allocations.get_mut(allocation.id.number);
                 *live.ok_or(ReplayError::UnknownAllocation(allocation.id))? = allocation.clone();
             }
+            Change::Judged(_, allocation) => match self.allocations.get_mut(allocation.id.number) {
+                Some(live) => *live = allocation.clone(),
+                None => self.ended_profiled.update(allocation),
+            },
             Change::Node(NodeChange::Removed, record) => {
                 let (id, old) = self.nodes.remove(record.name())?;
                 self.silence.forget(id, &old);
@@ -220,6 +235,9 @@ impl Ledger {
             self.keys.end(digest, used);
         }
         self.leases.stop(&allocation);
+        if !allocation.extra.rules.is_empty() {
+            self.ended_profiled.push(allocation, self.settings.keep_reports);
+        }
         Ok(())
     }
 

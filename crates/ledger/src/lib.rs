@@ -8,6 +8,7 @@
 mod alerts;
 mod allocation;
 mod codec;
+mod companions;
 mod error;
 mod event;
 mod extra;
@@ -29,6 +30,7 @@ mod silence;
 mod snapshot;
 mod table;
 mod time;
+mod verdicts;
 mod view;
 
 pub use allocation::{Alert, AlertKind, Allocation, AllocationId, LastResize};
@@ -46,10 +48,12 @@ pub use placement::{Policy, UnknownPolicy};
 pub use pools::Pool;
 pub use prefetch::prefetch_allocations;
 pub use rejection::{
-    Constraint, ConstraintCount, NearMiss, Rejection, RejectionKind, SetShortfall, Shortfall,
+    CompanionShortfall, Constraint, ConstraintCount, Intrusion, NearMiss, Rejection, RejectionKind,
+    SetShortfall, Shortfall,
 };
 pub use resize::{PlacementChange, Resize};
 pub use settings::{MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, Settings};
 pub use snapshot::SnapshotPiece;
 pub use time::Time;
+pub use verdicts::Rule;
 pub use view::{Amounts, Summary, View};

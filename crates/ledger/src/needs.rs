@@ -60,6 +60,9 @@ impl Ledger {
                 }
                 (rejection.constraints, rejection.near_miss) =
                     placement::explain(&self.nodes, demand, rejection.kind);
+                if rejection.kind == NotNow && rejection.near_miss.is_some() {
+                    rejection.intrusions = placement::intrusions(&self.nodes, [demand], true);
+                }
             }
             Need::Parts(set) => self.explain_set(set, &mut rejection),
         }
@@ -72,7 +75,16 @@ impl Ledger {
         if when_empty.is_some() {
             rejection.kind = Never;
         }
-        rejection.set = match if rejection.kind == Never { when_empty } else { misfit(NotNow) } {
+        let misfit = if rejection.kind == Never { when_empty } else { misfit(NotNow) };
+        if let Some(misfit) = misfit.filter(|_| rejection.kind == NotNow) {
+            let (parts, alone) = match misfit {
+                Misfit::Alone { part, .. } => (&set.parts[part..=part], true),
+                Misfit::Together | Misfit::SearchLimit => (&set.parts[..], false),
+            };
+            rejection.intrusions =
+                placement::intrusions(&self.nodes, parts.iter().map(|it| &it.demand), alone);
+        }
+        rejection.set = match misfit {
             None => None,
             Some(Misfit::Together) => Some(SetShortfall::Together),
             Some(Misfit::SearchLimit) => Some(SetShortfall::SearchLimit),

@@ -77,10 +77,14 @@ impl NodeRecord {
     pub fn weight(&self) -> usize {
         let names = |names: &[Name]| names.iter().map(|name| size_of::<Name>() + name.len()).sum::<usize>();
         let node = &*self.capacity;
-        let gpus = node
-            .gpus
-            .iter()
-            .map(|gpu| size_of_val(gpu) + 2 * gpu.id.len() + gpu.model.len() + names(&gpu.links));
+        let gpus = node.gpus.iter().map(|gpu| {
+            let intruders = gpu.intruders.iter().map(|it| size_of_val(it) + it.user.len() + it.command.len());
+            size_of_val(gpu)
+                + 2 * gpu.id.len()
+                + gpu.model.len()
+                + names(&gpu.links)
+                + intruders.sum::<usize>()
+        });
         size_of::<Self>()
             + size_of::<NodeCapacity>()
             + node.name.len()
@@ -88,6 +92,7 @@ impl NodeRecord {
             + self.drained.as_ref().map_or(0, Name::len)
             + gpus.sum::<usize>()
             + names(&node.images)
+            + names(&node.evaluator_images)
             + node.labels.weight(Name::len)
             + node.resources.weight(|_| 0)
     }
@@ -98,16 +103,18 @@ impl NodeRecord {
 pub struct Node {
     pub record: Arc<NodeRecord>,
     pub available: ResourceAvailable,
-    /// How many live allocations have a placement or their holder here.
+    /// How many live allocations have a placement, a companion or their holder here.
     pub allocations: usize,
 }
 
 impl Node {
-    /// What it has left now or, for `Never`, would have with no grants.
+    /// What it has left now or, for `Never`, would have with no grants and no intruders.
     pub(crate) fn offer(&self, kind: RejectionKind) -> Cow<'_, ResourceAvailable> {
         match kind {
             RejectionKind::NotNow => Cow::Borrowed(&self.available),
-            RejectionKind::Never => Cow::Owned(ResourceAvailable::new(self.record.capacity.clone())),
+            RejectionKind::Never => {
+                Cow::Owned(ResourceAvailable::new(self.record.capacity.without_intruders()))
+            }
         }
     }
 }

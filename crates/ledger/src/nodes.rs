@@ -150,7 +150,7 @@ impl Nodes {
         count: impl Fn(&mut ResourceAvailable, &ResourceAllocated) -> Result<(), ArithmeticError>,
         note: impl Fn(&mut HashSet<u64>, u64) -> bool,
     ) -> Result<(), ReplayError> {
-        for placement in &allocation.placements {
+        for placement in allocation.placements.iter().chain(allocation.companions()) {
             let id = self.known(&placement.node)?;
             let (node, holders) = (self.table.get_mut(id), &mut self.holders[id.at()]);
             count(&mut node.available, placement)?;

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use allotment_resources::Name;
-use allotment_resources::text::{format_bandwidth, format_millis, format_size};
+use allotment_resources::text::{format_bandwidth, format_millis, format_size, printable};
+use allotment_resources::{Intruder, Name};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RejectionKind {
@@ -24,6 +24,55 @@ pub struct Rejection {
     pub near_miss: Option<NearMiss>,
     pub pools: Vec<Shortfall<Name>>,
     pub set: Option<SetShortfall>,
+    /// Set where the job would be granted, or not be `Never`, without its custom rules.
+    pub companions: Option<CompanionShortfall>,
+    /// Some of those that keep cards from it. `Never` has none.
+    pub intrusions: Vec<Intrusion>,
+}
+
+/// What keeps the companions of custom rules from fitting.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum CompanionShortfall {
+    /// That of this rule does not fit even alone. The constraints and the near miss are its.
+    Alone(Name),
+    Together,
+    SearchLimit,
+}
+
+impl fmt::Display for CompanionShortfall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const EACH: &str = "the job and the evaluator of each custom rule fit alone";
+        match self {
+            Self::Alone(rule) => write!(f, "the evaluator of rule {} does not fit", printable(rule)),
+            Self::Together => write!(
+                f,
+                "{EACH}, but not together (an evaluator takes some CPU and its volume, and shares no node \
+                 that is held whole)"
+            ),
+            Self::SearchLimit => {
+                write!(f, "{EACH}, and the search for a way to fit them together stopped at its limit")
+            }
+        }
+    }
+}
+
+/// A process on a card for which it has no grant.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Intrusion {
+    pub node: Name,
+    pub gpu: Name,
+    pub intruder: Intruder,
+}
+
+impl fmt::Display for Intrusion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Intruder { pid, user, command } = &self.intruder;
+        write!(f, "GPU {} of {} by process {pid}", printable(&self.gpu), printable(&self.node))?;
+        if !command.is_empty() {
+            write!(f, " ({})", printable(command))?;
+        }
+        if user.is_empty() { Ok(()) } else { write!(f, " of user {}", printable(user)) }
+    }
 }
 
 /// What keeps a gang or a set of parts from fitting.
@@ -62,6 +111,9 @@ impl fmt::Display for SetShortfall {
 pub enum Constraint {
     Selector,
     Image,
+    /// This and the next are a companion's: its agent maps the rule's image, and it has the rule's label.
+    Evaluator,
+    InstanceType,
     /// It has a card of one of the models.
     GpuModel,
     Performance,
@@ -122,6 +174,8 @@ impl Constraint {
         Cow::Borrowed(match self {
             Self::Selector => "selector",
             Self::Image => "image",
+            Self::Evaluator => "evaluator",
+            Self::InstanceType => "instance_type",
             Self::GpuModel => "gpu_model",
             Self::Performance => "performance",
             Self::GpuCardMemory => "gpu_card_memory",
@@ -146,6 +200,10 @@ impl Constraint {
         match self {
             Self::Selector => Wording::Flag("does not match the selector", "do not match the selector"),
             Self::Image => Wording::Flag("lacks the image", "lack the image"),
+            Self::Evaluator => Wording::Flag("does not map its image", "do not map its image"),
+            Self::InstanceType => {
+                Wording::Flag("lacks its instance_type label", "lack its instance_type label")
+            }
             Self::GpuModel => Wording::Flag("has no GPU of that model", "have no GPU of that model"),
             Self::Ready => Wording::Flag("is silent", "are silent"),
             Self::Undrained => Wording::Flag("is drained", "are drained"),
@@ -184,7 +242,16 @@ impl Constraint {
 
 impl Rejection {
     pub(crate) fn new(kind: RejectionKind, nodes: usize) -> Self {
-        Self { kind, nodes, constraints: Vec::new(), near_miss: None, pools: Vec::new(), set: None }
+        Self {
+            kind,
+            nodes,
+            constraints: Vec::new(),
+            near_miss: None,
+            pools: Vec::new(),
+            set: None,
+            companions: None,
+            intrusions: Vec::new(),
+        }
     }
 
     fn free(&self, used_up_by_grants: bool) -> &'static str {
@@ -235,6 +302,7 @@ impl fmt::Display for Rejection {
         };
         let mut causes: Vec<String> = self.pools.iter().map(pool_in_words).collect();
         causes.extend(self.set.iter().map(ToString::to_string));
+        causes.extend(self.companions.iter().map(ToString::to_string));
         if self.nodes == 0 && !self.constraints.is_empty() {
             causes.push("no node is registered (start one with `allot agent`)".to_owned());
         } else if self.near_miss.is_some() && self.constraints.is_empty() {
@@ -271,6 +339,10 @@ impl fmt::Display for Rejection {
             });
             let nearest = if whole { "Nearest to holding them all" } else { "Nearest" };
             write!(f, ". {nearest}: {node}, which {}", lacks.join(" and "))?;
+        }
+        if !self.intrusions.is_empty() {
+            let uses: Vec<String> = self.intrusions.iter().map(ToString::to_string).collect();
+            write!(f, ". In use without a grant: {}", uses.join("; "))?;
         }
         Ok(())
     }

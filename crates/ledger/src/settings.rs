@@ -26,6 +26,8 @@ pub struct Settings {
     pub notice: Duration,
     /// How many keys of ended allocations are remembered. A retry of an older one is a new request.
     pub keep_keys: u64,
+    /// How many ended allocations that have rules are remembered, with their verdicts.
+    pub keep_reports: u64,
     /// Live ones. Each takes about half a kilobyte of memory.
     pub max_allocations: u64,
     pub policy: Policy,
@@ -39,6 +41,7 @@ impl Default for Settings {
             remove_ephemeral_after: Duration::from_secs(600),
             notice: Duration::from_secs(10),
             keep_keys: 1_000_000,
+            keep_reports: 10_000,
             max_allocations: 10_000_000,
             policy: Policy::default(),
         }

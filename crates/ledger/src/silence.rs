@@ -146,7 +146,15 @@ impl Ledger {
             // The machine may only be cut off, so its grants end as any others do, and it waits for them.
             NodeState::Lost => {
                 let reason = Name::from(format!("the ephemeral node {} is gone", record.name()));
-                self.nodes.holders(id).into_iter().for_each(|number| self.mark_revoked(number, &reason));
+                for number in self.nodes.holders(id) {
+                    let (live, name) = (&self.allocations[number], record.name());
+                    // A job goes on without its evaluator.
+                    if live.is_placed_on(name)
+                        || live.extra.holder.as_ref().is_some_and(|it| it.node == *name)
+                    {
+                        self.mark_revoked(number, &reason);
+                    }
+                }
             }
         }
         true

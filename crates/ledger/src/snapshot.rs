@@ -25,6 +25,7 @@ enum Record {
     Key(KeyDigest, KeyUse),
     #[serde(rename = "a")]
     Allocation(Arc<Allocation>),
+    EndedProfiled(Arc<Allocation>),
 }
 
 /// A decoded piece. Decoding is apart from restoring so that it can run on another thread.
@@ -46,7 +47,8 @@ impl View {
             .chain(self.nodes.by_id.values().map(|node| Record::Node(node.record.clone())))
             // Before the allocations, so that a live use of a key replaces an ended one.
             .chain(self.ended_keys.iter().map(|&(digest, used)| Record::Key(digest, used)))
-            .chain(self.allocations().cloned().map(Record::Allocation));
+            .chain(self.allocations().cloned().map(Record::Allocation))
+            .chain(self.ended_profiled().cloned().map(Record::EndedProfiled));
         let pieces = std::iter::repeat_with(move || codec::encode(&mut records, PIECE_BYTES));
         pieces.map_while(|(count, piece)| (count > 0).then_some(piece))
     }
@@ -71,6 +73,7 @@ impl Ledger {
                     self.nodes.occupy(&allocation, nodes::restore)?;
                     self.admit(&allocation)?;
                 }
+                Record::EndedProfiled(ended) => self.ended_profiled.push(ended, self.settings.keep_reports),
             }
         }
         Ok(())

@@ -10,6 +10,7 @@ use crate::keys::KeyUse;
 use crate::nodes::NodeTable;
 use crate::pools::Pools;
 use crate::table::Table;
+use crate::verdicts::EndedProfiled;
 use crate::{Allocation, KeyDigest, Node, NodeState, Pool, Time};
 
 /// Two views are equal when their stored state is, whatever their times.
@@ -23,6 +24,7 @@ pub struct View {
     pub(crate) granted: u64,
     pub(crate) nodes: NodeTable,
     pub(crate) allocations: Table<Arc<Allocation>>,
+    pub(crate) ended_profiled: EndedProfiled,
     pub(crate) ended_keys: imbl::Vector<(KeyDigest, KeyUse)>,
     pub(crate) pools: Pools,
 }
@@ -55,6 +57,11 @@ impl View {
         self.allocations.values_after(number)
     }
 
+    /// The newest ended allocations that have rules, in the order of their endings.
+    pub fn ended_profiled(&self) -> impl Iterator<Item = &Arc<Allocation>> {
+        self.ended_profiled.iter()
+    }
+
     /// By name.
     pub fn pools(&self) -> impl Iterator<Item = Pool> {
         self.pools.iter()
@@ -83,6 +90,7 @@ impl PartialEq for View {
         head(self) == head(other)
             && self.nodes().eq(other.nodes())
             && self.allocations().eq(other.allocations())
+            && self.ended_profiled().eq(other.ended_profiled())
             && self.ended_keys.iter().eq(&other.ended_keys)
             && self.pools().eq(other.pools())
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::card::{self, Card};
 use crate::links::Links;
 use crate::{
-    Bytes, Count, Demand, GpuAmount, GpuMillis, GpuRequest, Mbps, Millicores, Name, NameMap, NodeCapacity,
-    ResourceAllocated, Stock,
+    Bytes, Count, Demand, GpuAmount, GpuDevice, GpuMillis, GpuRequest, Mbps, Millicores, Name, NameMap,
+    NodeCapacity, ResourceAllocated, Stock,
 };
 
 /// An operation that would break conservation. It changed nothing.
@@ -138,14 +138,21 @@ impl ResourceAvailable {
 
     /// How much more a holder of a part of this card can take of it.
     pub fn growth_on_card(&self, id: &str) -> GpuMillis {
-        let shared =
-            self.capacity.gpus.iter().position(|gpu| gpu.id == id && !gpu.unhealthy && gpu.sharing.is_some());
-        shared.map_or(GpuMillis(0), |at| self.gpu[at].millis.free())
+        self.gpu.iter().find(|card| card.id == id).map_or(GpuMillis(0), Card::growth)
+    }
+
+    /// The cards that could serve `request` but for their intruders.
+    pub fn withheld<'a>(&'a self, request: &'a GpuRequest) -> impl Iterator<Item = &'a GpuDevice> {
+        let cards = self.gpu.iter().zip(&self.capacity.gpus);
+        cards
+            .filter(|(card, device)| card.withholds(request.amount) && request.accepts_model(device))
+            .map(|(_, device)| device)
     }
 
     fn is_of_kind(&self, demand: &Demand) -> bool {
         (demand.min_performance.0 == 0 || self.capacity.performance >= demand.min_performance)
             && demand.image.as_ref().is_none_or(|image| self.capacity.has_image(image))
+            && demand.evaluator.as_ref().is_none_or(|image| self.capacity.evaluator_images.contains(image))
             && demand.selector.as_ref().is_none_or(|selector| selector.matches(&self.capacity))
     }
 

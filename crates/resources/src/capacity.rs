@@ -1,5 +1,7 @@
 //! What a node offers, after the edge has checked it and turned its floats into integers.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Bytes, Count, Mbps, Millicores, Name, NameMap, Performance};
@@ -24,6 +26,9 @@ pub struct NodeCapacity {
     /// Without [`NAME_LABEL`].
     pub labels: NameMap<Name>,
     pub resources: NameMap<Count>,
+    /// Those of the custom rules that its agent can run. Sorted.
+    #[serde(default)]
+    pub evaluator_images: Box<[Name]>,
 }
 
 impl NodeCapacity {
@@ -37,6 +42,16 @@ impl NodeCapacity {
 
     pub fn gpu(&self, id: &str) -> Option<&GpuDevice> {
         self.gpus.iter().find(|device| device.id == id)
+    }
+
+    /// The node as it will be when every intruder has gone.
+    pub fn without_intruders(self: &Arc<Self>) -> Arc<Self> {
+        if self.gpus.iter().all(|device| device.intruders.is_empty()) {
+            return self.clone();
+        }
+        let mut cleared = Self::clone(self);
+        cleared.gpus.iter_mut().for_each(|device| device.intruders = Box::default());
+        Arc::new(cleared)
     }
 }
 
@@ -52,6 +67,18 @@ pub struct GpuDevice {
     /// The ids of the cards to which it has a fast link.
     pub links: Box<[Name]>,
     pub sharing: Option<GpuSharingConfig>,
+    /// While there are any, the card gets no new grants.
+    #[serde(default)]
+    pub intruders: Box<[Intruder]>,
+}
+
+/// A process that uses a card without a grant. Its texts may hold any character.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Intruder {
+    pub pid: u32,
+    /// This and the next are empty if the agent cannot see the process.
+    pub user: Name,
+    pub command: Name,
 }
 
 /// Lets a card be granted in parts.

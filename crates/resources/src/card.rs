@@ -14,6 +14,8 @@ pub struct Card {
     pub clients: u16,
     // The rest repeats the device, so that placement reads one cache line for a card.
     usable: bool,
+    /// Whether it would be usable but for its intruders.
+    intruded: bool,
     /// Zero when sharing is off.
     max_clients: u16,
     memory: Bytes,
@@ -25,14 +27,16 @@ impl Card {
             id: device.id.clone(),
             millis: Stock::new(GpuMillis::CARD),
             clients: 0,
-            usable: !device.unhealthy,
+            usable: !device.unhealthy && device.intruders.is_empty(),
+            intruded: !device.unhealthy && !device.intruders.is_empty(),
             max_clients: device.sharing.map_or(0, |sharing| sharing.max_shared_clients_per_gpu),
             memory: device.memory,
         }
     }
 
     pub(crate) fn missing(id: Name) -> Self {
-        Self { id, millis: Stock::default(), clients: 0, usable: false, max_clients: 0, memory: Bytes(0) }
+        let (millis, memory) = (Stock::default(), Bytes(0));
+        Self { id, millis, clients: 0, usable: false, intruded: false, max_clients: 0, memory }
     }
 
     pub fn is_missing(&self) -> bool {
@@ -42,6 +46,21 @@ impl Card {
     /// Whether it can be granted whole.
     pub fn is_idle(&self) -> bool {
         self.usable && self.clients == 0
+    }
+
+    /// Whether intruders keep some of it from being granted.
+    pub fn is_withheld(&self) -> bool {
+        self.intruded && self.millis.free().0 > 0
+    }
+
+    /// Whether it could give `amount` but for its intruders.
+    pub(crate) fn withholds(&self, amount: GpuAmount) -> bool {
+        self.intruded && Self { usable: true, ..self.clone() }.price(amount).is_some()
+    }
+
+    /// How much more the holder of a part can take, which needs no further slot.
+    pub(crate) fn growth(&self) -> GpuMillis {
+        if self.usable && self.max_clients > 0 { self.millis.free() } else { GpuMillis(0) }
     }
 
     /// Zero for a card that cannot be used.

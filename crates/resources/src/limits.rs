@@ -40,6 +40,26 @@ pub const MAX_IDS: usize = 10_000;
 /// In bytes, for one node's encoded report, so that a page with it fits a gRPC message.
 pub const MAX_REPORT: usize = 1 << 20;
 
+/// Of one card. A few names are enough to find whom to ask.
+pub const MAX_INTRUDERS: usize = 4;
+
+/// Of one request. This and the next six are SageMaker's, so that its configurations carry over.
+pub const MAX_RULES: usize = 20;
+/// In bytes, as are the next three.
+pub const MAX_RULE_NAME: usize = 256;
+pub const MAX_EVALUATOR_IMAGE: usize = 255;
+pub const MAX_LOCAL_PATH: usize = 4096;
+pub const MAX_S3_PATH: usize = 1024;
+pub const MAX_RULE_PARAMETERS: usize = 100;
+/// In bytes, for a parameter's key or value.
+pub const MAX_RULE_PARAMETER: usize = 256;
+/// In bytes, for the encoded rules of one request, which every event of its allocation repeats.
+pub const MAX_RULES_BYTES: usize = 128 * 1024;
+/// Of one verdict: room for each built-in rule.
+pub const MAX_VERDICT_PARTS: usize = 16;
+/// Of one allocation in one message: over eight minutes, at the default period.
+pub const MAX_SAMPLES: usize = 1000;
+
 /// In bytes; room for a list of some thousand node names.
 pub const MAX_SELECTOR: usize = 64 * 1024;
 /// Tests in one selector. Each costs a pass over a bitmap of the nodes; a list counts once.

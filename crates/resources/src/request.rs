@@ -1,12 +1,13 @@
 //! What a launcher asks for.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bytes, Count, GpuDevice, GpuMillis, Mbps, Millicores, Name, NameMap, Parts, Performance, Quantity,
-    Selector,
+    Bytes, Count, GpuDevice, GpuMillis, Mbps, Millicores, Name, NameMap, Parts, Performance,
+    ProfilerRuleConfiguration, Quantity, Selector,
 };
 
 /// A checked request: what it needs, and the terms on which it holds it.
@@ -25,6 +26,8 @@ pub struct ResourceRequest {
     pub tags: NameMap<Name>,
     pub priority: i32,
     pub holder: Option<Box<Holder>>,
+    /// With distinct names.
+    pub rules: Box<[Arc<ProfilerRuleConfiguration>]>,
 }
 
 /// What a request needs of nodes.
@@ -64,6 +67,8 @@ pub struct Demand {
     /// No count is zero.
     pub resources: NameMap<Count>,
     pub image: Option<Name>,
+    /// For a companion: the image that the node's agent must have mapped.
+    pub evaluator: Option<Name>,
     pub selector: Option<Selector>,
     pub min_performance: Performance,
     /// Takes all of an idle node; the amounts are then the least that it must have.
@@ -95,6 +100,7 @@ impl Demand {
             gpu,
             resources: self.resources.map(|count| count.times(processes)),
             image: self.image.clone(),
+            evaluator: self.evaluator.clone(),
             selector: None,
             min_performance: self.min_performance,
             exclusive: self.exclusive,

@@ -34,6 +34,9 @@ impl<'a> Filter<'a> {
         if let Some(image) = &demand.image {
             filter.among(Constraint::Image, index.with_image(image));
         }
+        if let Some(image) = &demand.evaluator {
+            filter.among(Constraint::Evaluator, index.with_evaluator(image));
+        }
         if let Some(gpu) = demand.gpu.as_ref().filter(|gpu| !gpu.models.is_empty()) {
             filter.among(Constraint::GpuModel, index.with_model(&gpu.models));
         }

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use super::ladder::{Ladder, NOBODY};
 use super::postings::Postings;
 use crate::node::NodeId;
-use crate::{MAX_RESOURCE_NAMES, Node, NodeRecord, NodeState};
+use crate::{MAX_RESOURCE_NAMES, Node, NodeRecord, NodeState, RejectionKind};
 
 // The steps of the ladders, chosen so that round amounts lie on rungs.
 const EIGHTH: u64 = 125;
@@ -33,6 +33,8 @@ pub(crate) struct Ladders {
     pub gpu_memory: Ladder,
     /// Like `gpu_millis`, of the cards that are in use.
     pub part_used: Ladder,
+    /// The cards of which intruders keep some from being granted.
+    pub withheld: Ladder,
     resources: HashMap<Name, Ladder>,
 }
 
@@ -48,6 +50,7 @@ impl Default for Ladders {
             gpu_shares: Ladder::new(1),
             gpu_memory: Ladder::new(SIZE_STEP),
             part_used: Ladder::new(EIGHTH),
+            withheld: Ladder::new(1),
             resources: HashMap::default(),
         }
     }
@@ -77,6 +80,7 @@ impl Ladders {
         self.gpu_shares.set(id, most(Card::spare_shares));
         self.gpu_memory.set(id, most(|card| card.spare_memory().0));
         self.part_used.set(id, most(|card| if card.clients > 0 { card.spare_millis().0 } else { 0 }));
+        self.withheld.set(id, cards.iter().filter(|card| card.is_withheld()).count() as u64);
     }
 
     fn clear(&mut self, id: NodeId, capacity: &NodeCapacity) {
@@ -133,6 +137,7 @@ pub(crate) struct Index {
     label_keys: Postings,
     label_values: HashMap<Name, Postings>,
     images: Postings,
+    evaluators: Postings,
     boots: Postings,
     /// In lower case.
     models: Postings,
@@ -159,6 +164,7 @@ impl Default for Index {
             label_keys: Postings::default(),
             label_values: HashMap::default(),
             images: Postings::default(),
+            evaluators: Postings::default(),
             boots: Postings::default(),
             models: Postings::default(),
             model_cards: HashMap::default(),
@@ -176,9 +182,10 @@ impl Index {
     pub fn insert(&mut self, id: NodeId, node: &Node) {
         let capacity = &node.record.capacity;
         self.free.set(id, &node.available);
-        self.total.set(id, &ResourceAvailable::new(capacity.clone()));
+        let empty = node.offer(RejectionKind::Never);
+        self.total.set(id, &empty);
         self.performance.set(id, capacity.performance.0);
-        self.card_memory.set(id, node.available.gpu().iter().map(|card| card.memory().0).max().unwrap_or(0));
+        self.card_memory.set(id, empty.gpu().iter().map(|card| card.memory().0).max().unwrap_or(0));
         self.all.set(id, true);
         self.without_gpus.set(id, capacity.gpus.is_empty());
         self.update_flags(id, node);
@@ -230,6 +237,7 @@ impl Index {
             }
         }
         capacity.images.iter().for_each(|image| change(&mut self.images, image, id));
+        capacity.evaluator_images.iter().for_each(|image| change(&mut self.evaluators, image, id));
         capacity.gpus.iter().for_each(|gpu| change(&mut self.models, &Self::model_key(&gpu.model), id));
     }
 
@@ -285,6 +293,15 @@ impl Index {
 
     pub fn with_image(&self, image: &Name) -> Cow<'_, FixedBitSet> {
         self.images.any_of(std::slice::from_ref(image))
+    }
+
+    pub fn with_evaluator(&self, image: &Name) -> Cow<'_, FixedBitSet> {
+        self.evaluators.any_of(std::slice::from_ref(image))
+    }
+
+    /// Those that some node maps, in no order.
+    pub fn evaluator_images(&self) -> impl Iterator<Item = &Name> {
+        self.evaluators.names()
     }
 
     pub fn in_boot(&self, boot_id: &Name) -> Cow<'_, FixedBitSet> {

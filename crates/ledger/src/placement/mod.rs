@@ -1,9 +1,11 @@
 //! Where a demand goes: filter the nodes over an index, then let a policy choose among those that fit.
 
+mod companions;
 mod explain;
 mod filter;
 mod gang;
 mod index;
+mod intrusions;
 mod ladder;
 mod policy;
 mod postings;
@@ -13,9 +15,11 @@ mod set;
 
 use allotment_resources::{Demand, ResourceAllocated};
 
+pub(crate) use companions::Companions;
 pub(crate) use explain::{explain, shortfalls};
 use filter::Filter;
 pub(crate) use index::Index;
+pub(crate) use intrusions::{intrusions, note_intrusions};
 pub(crate) use policy::Mix;
 pub use policy::{Policy, UnknownPolicy};
 use search::Search;

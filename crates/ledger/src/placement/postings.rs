@@ -1,4 +1,4 @@
-//! Which nodes have a label, an image or a GPU model.
+//! Which nodes have a label, an image, an evaluator or a GPU model.
 
 use std::borrow::Cow;
 
@@ -35,6 +35,11 @@ pub(super) struct Postings(HashMap<Name, Members>);
 impl Postings {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// In no order.
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.0.keys()
     }
 
     pub fn insert(&mut self, name: &Name, id: NodeId) {

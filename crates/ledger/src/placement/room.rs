@@ -87,6 +87,21 @@ impl<'a> Room<'a> {
         counts.iter().map(take).collect()
     }
 
+    /// Counts a placement that is known to fit.
+    pub fn hold(&mut self, placement: &ResourceAllocated) {
+        self.left_on(placement).restore(placement);
+    }
+
+    /// Undoes `hold`.
+    pub fn let_go(&mut self, placement: &ResourceAllocated) {
+        self.left_on(placement).add_back(placement).expect("it was held");
+    }
+
+    fn left_on(&mut self, placement: &ResourceAllocated) -> &mut ResourceAvailable {
+        let id = self.nodes.find(&placement.node).expect("it was just placed there");
+        self.used.entry(id).or_insert_with(|| self.nodes[id].offer(self.kind).into_owned())
+    }
+
     /// Gives a placement as much more of its CPU range as is left.
     pub fn top_up(&mut self, placement: &mut ResourceAllocated, demand: &Demand) {
         if let Some(left) = self.nodes.find(&placement.node).and_then(|id| self.used.get_mut(&id)) {

@@ -10,11 +10,11 @@ use crate::node::NodeId;
 use crate::nodes::Nodes;
 
 /// Looks at a node, in one search: some milliseconds, during which no other call is decided.
-const STEPS: usize = 100_000;
+pub(super) const STEPS: usize = 100_000;
 /// What trying one value of the `within` label costs beside its nodes: a pass over the index.
-const STEPS_PER_GROUP: usize = 40;
+pub(super) const STEPS_PER_GROUP: usize = 40;
 /// For each part, in the exhaustive search. It also bounds the depth of recursion.
-const CANDIDATES: usize = 32;
+pub(super) const CANDIDATES: usize = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Misfit {
@@ -28,7 +28,15 @@ pub(crate) enum Misfit {
 
 /// The placements, part by part.
 pub(crate) fn fit(nodes: &Nodes, set: &Parts, kind: RejectionKind) -> Result<Vec<ResourceAllocated>, Misfit> {
-    let mut room = Room::new(nodes, kind);
+    fit_in(Room::new(nodes, kind), set, &mut { STEPS })
+}
+
+/// Like `fit`, in what is left of `room` and of `steps`.
+pub(super) fn fit_in(
+    mut room: Room<'_>,
+    set: &Parts,
+    steps: &mut usize,
+) -> Result<Vec<ResourceAllocated>, Misfit> {
     let mut counts = Counts::new();
     for (at, part) in set.parts.iter().enumerate() {
         counts = gang::fit(&room, part).map_err(|most| Misfit::Alone { part: at, most })?;
@@ -38,11 +46,12 @@ pub(crate) fn fit(nodes: &Nodes, set: &Parts, kind: RejectionKind) -> Result<Vec
         placements.iter_mut().for_each(|placement| room.top_up(placement, &part.demand));
         return Ok(placements);
     }
-    let mut search = Backtrack::new(&set.parts);
+    let mut search = Backtrack::new(&set.parts, *steps);
     let found = match &set.within {
         None => search.run(&room),
         Some(label) => search.run_within(&room, label),
     };
+    *steps = search.steps;
     found.ok_or(if search.cut_short { Misfit::SearchLimit } else { Misfit::Together })
 }
 
@@ -58,12 +67,12 @@ struct Backtrack<'p> {
 }
 
 impl<'p> Backtrack<'p> {
-    fn new(parts: &'p [Part]) -> Self {
+    fn new(parts: &'p [Part], steps: usize) -> Self {
         let mut parts: Vec<_> = parts.iter().enumerate().collect();
         parts.sort_by_key(|(_, Part { demand, .. })| {
             std::cmp::Reverse((demand.exclusive, demand.gpu.is_some(), demand.cpu.min, demand.memory))
         });
-        Self { parts, steps: STEPS, cut_short: false }
+        Self { parts, steps, cut_short: false }
     }
 
     fn spend(&mut self, steps: usize) -> Option<()> {

@@ -13,7 +13,7 @@ impl Ledger {
         &self,
         old: &Allocation,
         resize: &Resize,
-        short_node: impl Fn(RejectionKind) -> Option<NearMiss>,
+        short_node: impl Fn(RejectionKind) -> Option<Box<Rejection>>,
     ) -> Rejection {
         let more_pools = excess(&resize.pools, &old.extra.pools);
         // The total can exceed a pool, though the difference alone would not.
@@ -28,12 +28,8 @@ impl Ledger {
         } else {
             (NotNow, self.pools.shortfalls(&more_pools, NotNow))
         };
-        match added.filter(|added| added.kind == kind) {
-            Some(added) => Rejection { pools, ..*added },
-            None => {
-                Rejection { pools, near_miss: short_node(kind), ..Rejection::new(kind, self.nodes.len()) }
-            }
-        }
+        let of_nodes = added.filter(|added| added.kind == kind).or_else(|| short_node(kind));
+        Rejection { pools, ..of_nodes.map_or_else(|| Rejection::new(kind, self.nodes.len()), |it| *it) }
     }
 
     /// All of the placements afterwards. What the change adds back counts towards what it takes.
@@ -44,13 +40,14 @@ impl Ledger {
         targets: &[Target],
         removed: &[usize],
         kind: RejectionKind,
-    ) -> Result<Vec<ResourceAllocated>, NearMiss> {
+    ) -> Result<Vec<ResourceAllocated>, Box<Rejection>> {
         let start = |Target { node, .. }: &Target| {
             let node = &self.nodes[*node];
-            let available = match kind {
-                NotNow => node.available.clone(),
-                Never => ResourceAvailable::new(node.record.capacity.clone()),
-            };
+            let mut available = node.offer(kind).into_owned();
+            if kind == Never {
+                let here = old.companions().filter(|companion| companion.node == *node.record.name());
+                here.for_each(|companion| available.restore(companion));
+            }
             (node.record.name(), available)
         };
         let mut left: HashMap<&Name, ResourceAvailable> = targets.iter().map(start).collect();
@@ -80,19 +77,31 @@ impl Ledger {
         old: &ResourceAllocated,
         target: &Target,
         kind: RejectionKind,
-    ) -> Result<ResourceAllocated, NearMiss> {
+    ) -> Result<ResourceAllocated, Box<Rejection>> {
         let (kept, more) = (target.kept(old), target.more(old));
         let mut shortfalls = placement::shortfalls(&self.nodes, target.node, &more, kind, left);
+        let mut intrusions = Vec::new();
+        if let Some(gpu) = more.gpu.as_ref().filter(|_| shortfalls.iter().any(is_of_cards)) {
+            placement::note_intrusions(&mut intrusions, &old.node, left.withheld(gpu));
+        }
         if let ([part], [was]) = (&*target.placement.gpus, &*kept.gpus) {
             let (need, offered) = (part.millis.0 - was.millis.0, left.growth_on_card(&part.id).0);
-            shortfalls.extend((offered < need).then_some(Shortfall {
-                of: Constraint::GpuMillis,
-                need,
-                offered,
-            }));
+            if offered < need {
+                shortfalls.push(Shortfall { of: Constraint::GpuMillis, need, offered });
+                placement::note_intrusions(
+                    &mut intrusions,
+                    &old.node,
+                    left.capacity().gpu(&part.id).into_iter(),
+                );
+            }
         }
         let Some(added) = left.minimum(&more).filter(|_| shortfalls.is_empty()) else {
-            return Err(NearMiss { node: old.node.clone(), shortfalls });
+            let near_miss = Some(NearMiss { node: old.node.clone(), shortfalls });
+            return Err(Box::new(Rejection {
+                near_miss,
+                intrusions,
+                ..Rejection::new(kind, self.nodes.len())
+            }));
         };
         let gpus = target.placement.gpus.iter().chain(&added.gpus).cloned().collect();
         let grown = ResourceAllocated { gpus, ..target.placement.clone() };
@@ -100,4 +109,9 @@ impl Ledger {
         left.restore(&grown);
         Ok(grown)
     }
+}
+
+/// A resize asks for whole cards or a fraction of one.
+fn is_of_cards(shortfall: &Shortfall<Constraint>) -> bool {
+    matches!(shortfall.of, Constraint::Gpus | Constraint::GpuMillis)
 }

@@ -10,7 +10,9 @@ use allotment_resources::{
 };
 
 use crate::RejectionKind::NotNow;
-use crate::{Allocation, AllocationChange, AllocationId, Change, Decision, Error, LastResize, Ledger};
+use crate::{
+    AlertKind, Allocation, AllocationChange, AllocationId, Change, Decision, Error, LastResize, Ledger,
+};
 use target::Target;
 
 /// What an allocation is to become.
@@ -82,7 +84,9 @@ impl Ledger {
         let alerts = old.extra.alerts.iter().filter(|alert| {
             let of_holder = alert.gpu.is_empty()
                 && old.extra.holder.as_ref().is_some_and(|holder| holder.node == alert.node);
-            of_holder || placements.iter().any(|placement| alert.concerns(placement))
+            of_holder
+                || alert.kind == AlertKind::Idle
+                || placements.iter().chain(old.companions()).any(|placement| alert.concerns(placement))
         });
         let last_resize = LastResize {
             revision: old.revision() + 1,

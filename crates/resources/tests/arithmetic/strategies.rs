@@ -54,6 +54,7 @@ prop_compose! {
             images: images.into_iter().map(Name::from).collect(),
             labels: labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
             resources,
+            evaluator_images: Box::default(),
         })
     }
 }
