@@ -67,7 +67,8 @@ impl Filter {
 
     /// As if it were on `more_nodes` too.
     fn passes_on(&self, allocation: &Allocation, more_nodes: &[Name]) -> bool {
-        let mut nodes = allocation.placements.iter().map(|placement| &placement.node).chain(more_nodes);
+        let taken = allocation.placements.iter().chain(allocation.companions());
+        let mut nodes = taken.map(|placement| &placement.node).chain(more_nodes);
         let order = |id: &AllocationId| (id.number, id.ledger);
         (self.nodes.is_empty() || nodes.any(|node| self.has_node(node)))
             && self.ids().is_none_or(|ids| ids.binary_search_by_key(&order(&allocation.id), order).is_ok())
@@ -90,9 +91,55 @@ impl Filter {
             Change::Allocation(AllocationChange::Resized, resized) => {
                 self.passes_on(resized, resized.vacated())
             }
-            Change::Allocation(_, allocation) => self.passes_allocation(allocation),
+            Change::Allocation(_, allocation) | Change::Judged(_, allocation) => {
+                self.passes_allocation(allocation)
+            }
             Change::Node(_, node) => self.passes_node(node),
             Change::PoolSet(..) | Change::PoolRemoved(..) | Change::MassSilence(_) => self.is_empty(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allotment_ledger::{Ledger, Settings};
+    use allotment_resources::{RuleStatus, Verdict};
+    use prost::Message;
+
+    use super::*;
+    use crate::Fields;
+    use crate::pb::{event::Subject, request_resources_response::Result as Answer};
+
+    #[test]
+    fn a_companion_and_a_verdict_reach_the_holder_and_those_who_watch_the_evaluators_node() {
+        let mut ledger = Ledger::new(1 << 40, Settings::default());
+        for (name, cpu_cores, evaluator_images) in [("a", 4, vec![]), ("b", 1, vec!["judge".to_owned()])] {
+            let node =
+                pb::NodeCapacity { name: name.into(), cpu_cores, evaluator_images, ..Default::default() };
+            ledger.report(check::node(&node).unwrap()).unwrap();
+        }
+        let profiler_rules = vec![pb::ProfilerRuleConfiguration {
+            rule_configuration_name: "check".into(),
+            rule_evaluator_image: "judge".into(),
+            ..Default::default()
+        }];
+        let request = pb::ResourceRequest { cpu_millis: Some(2000), profiler_rules, ..Default::default() };
+        let mut fields = Fields::default();
+        fields.decision(&ledger.request(&check::request(&request).unwrap(), false).unwrap());
+        let answer = pb::RequestResourcesResponse::decode(&fields.0[..]).unwrap().result;
+        let Some(Answer::Allocation(granted)) = answer else { panic!("not granted: {answer:?}") };
+        assert_eq!(granted.profiler_rules, request.profiler_rules);
+        assert_eq!(granted.companions[0].placement.as_ref().unwrap().node, "b");
+
+        ledger.judge(1, 0, Verdict { status: RuleStatus::Error, ..Verdict::default() });
+        let event = ledger.take_events().pop().unwrap();
+        let passes = |node: &str| {
+            let filter = pb::Filter { nodes: vec![node.to_owned()], ..Default::default() };
+            Filter::new(Some(&filter)).unwrap().passes(&event.change)
+        };
+        assert_eq!(["a", "b", "c"].map(passes), [true, true, false]);
+        let verdict = pb::Verdict { status: pb::RuleStatus::Error.into(), ..granted.verdicts[0].clone() };
+        let judgement = pb::Judgement { allocation_id: granted.id, verdict: Some(verdict) };
+        assert_eq!(pb::Event::from(&event).subject, Some(Subject::Judgement(judgement)));
     }
 }

@@ -45,6 +45,7 @@ impl From<Error> for Failure {
             Error::NodeInUse { .. } | Error::PoolInUse { .. } => {
                 (Code::FailedPrecondition, ErrorReason::InUse)
             }
+            Error::NoReport(_) => (Code::NotFound, ErrorReason::NoReport),
             Error::Unfit { field, problem } => return Invalid { field, problem }.into(),
             Error::StaleRevision { .. } => (Code::Aborted, ErrorReason::StaleRevision),
             Error::Revoked(_) => (Code::FailedPrecondition, ErrorReason::Revoked),

@@ -2,6 +2,7 @@
 
 mod job;
 mod node;
+mod profile;
 mod request;
 mod resize;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 use allotment_resources::limits::{MAX_COUNT, MAX_DURATION, MAX_ENTRIES, MAX_NAME, MAX_TEXT};
 use allotment_resources::{Count, Name, NameMap, Selector};
 pub use node::node;
+pub use profile::{rule, rules, samples, verdict};
 pub use request::request;
 pub use resize::resize;
 
@@ -87,7 +89,12 @@ pub fn text(field: impl Display, text: &str) -> Checked<Name> {
 }
 
 pub fn optional_name(field: impl Display, text: &str) -> Checked<Name> {
-    let name = no_longer(&field, text, MAX_NAME)?;
+    name_of_at_most(field, text, MAX_NAME)
+}
+
+/// It may be empty.
+fn name_of_at_most(field: impl Display, text: &str, most: usize) -> Checked<Name> {
+    let name = no_longer(&field, text, most)?;
     // Nearly every name is, and that is quick to see.
     if text.bytes().fold(true, |plain, byte| plain & byte.is_ascii_graphic()) {
         return Ok(name);
@@ -102,7 +109,15 @@ pub fn optional_name(field: impl Display, text: &str) -> Checked<Name> {
 }
 
 pub fn name(field: impl Display, text: &str) -> Checked<Name> {
-    if text.is_empty() { Err(Invalid::new(field, "must not be empty")) } else { optional_name(field, text) }
+    required(field, text, MAX_NAME)
+}
+
+fn required(field: impl Display, text: &str, most: usize) -> Checked<Name> {
+    if text.is_empty() {
+        Err(Invalid::new(field, "must not be empty"))
+    } else {
+        name_of_at_most(field, text, most)
+    }
 }
 
 pub fn names(field: &str, texts: &[String], most: usize) -> Checked<Vec<Name>> {

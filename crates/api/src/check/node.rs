@@ -1,19 +1,23 @@
 //! Checks a `NodeCapacity`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allotment_ledger::{AgentIdentity, NodeReport};
 use allotment_resources::limits::{
-    MAX_BYTES, MAX_CLIENTS_PER_GPU, MAX_CPU_MILLIS, MAX_GPUS, MAX_IMAGES, MAX_LABELS, MAX_MBPS,
-    MAX_PERFORMANCE, MAX_REPORT,
+    MAX_BYTES, MAX_CLIENTS_PER_GPU, MAX_CPU_MILLIS, MAX_ENTRIES, MAX_EVALUATOR_IMAGE, MAX_GPUS, MAX_IMAGES,
+    MAX_INTRUDERS, MAX_LABELS, MAX_MBPS, MAX_NAME, MAX_PERFORMANCE, MAX_REPORT,
 };
 use allotment_resources::{
-    Bytes, GpuDevice, GpuSharingConfig, GpuSharingStrategy, Mbps, Millicores, NAME_LABEL, Name, NameMap,
-    NodeCapacity, Performance,
+    BUILTIN, Bytes, GpuDevice, GpuSharingConfig, GpuSharingStrategy, Intruder, Mbps, Millicores, NAME_LABEL,
+    Name, NameMap, NodeCapacity, Performance,
 };
 use prost::Message;
 
-use super::{Checked, Invalid, Within, at_most, counts, in_range, name, names, optional_name, scaled, texts};
+use super::{
+    Checked, Invalid, Within, at_most, counts, in_range, name, names, no_longer, optional_name, required,
+    scaled, texts,
+};
 use crate::pb;
 
 const GIB: u64 = 1 << 30;
@@ -44,6 +48,7 @@ pub fn node(node: &pb::NodeCapacity) -> Checked<NodeReport> {
         images: images.into(),
         labels: labels(node)?,
         resources: counts("resources", &node.resources)?,
+        evaluator_images: evaluator_images(&node.evaluator_images)?,
         name,
     };
     if node.encoded_len() > MAX_REPORT {
@@ -52,6 +57,21 @@ pub fn node(node: &pb::NodeCapacity) -> Checked<NodeReport> {
     }
     let agent = node.agent.as_ref().map(agent).transpose().within("agent")?.unwrap_or_default();
     Ok(NodeReport { capacity: Arc::new(capacity), ephemeral: node.ephemeral, agent })
+}
+
+fn evaluator_images(images: &[String]) -> Checked<Box<[Name]>> {
+    at_most("evaluator_images", images.len(), MAX_ENTRIES)?;
+    let checked = images.iter().enumerate().map(|(at, image)| {
+        let field = format_args!("evaluator_images[{at}]");
+        if image == BUILTIN {
+            return Err(Invalid::new(
+                field,
+                "is `builtin`, which stands for the broker's own rules; rename it",
+            ));
+        }
+        required(field, image, MAX_EVALUATOR_IMAGE)
+    });
+    Ok(checked.collect::<Checked<BTreeSet<_>>>()?.into_iter().collect())
 }
 
 fn performance(relative: f64) -> Checked<Performance> {
@@ -112,6 +132,9 @@ fn device(
             format_args!("repeats {id:?}; list a card once, and set its sharing"),
         ));
     }
+    at_most("intruders", gpu.intruders.len(), MAX_INTRUDERS)?;
+    let intruders = gpu.intruders.iter().enumerate();
+    let intruders = intruders.map(|(at, one)| intruder(one).within(format_args!("intruders[{at}]")));
     Ok(GpuDevice {
         id,
         index: in_range("index", gpu.index, 0..=i32::MAX as u64)? as u32,
@@ -120,6 +143,16 @@ fn device(
         unhealthy: gpu.unhealthy,
         links: names("links", &gpu.links, MAX_GPUS)?.into(),
         sharing: gpu.sharing.as_ref().map(sharing).transpose().within("sharing")?.unwrap_or(shared),
+        intruders: intruders.collect::<Checked<_>>()?,
+    })
+}
+
+/// Any character will do, or a user could have a node's report refused by the name of a program.
+fn intruder(intruder: &pb::Intruder) -> Checked<Intruder> {
+    Ok(Intruder {
+        pid: intruder.pid,
+        user: no_longer(&"user", &intruder.user, MAX_NAME)?,
+        command: no_longer(&"command", &intruder.command, MAX_NAME)?,
     })
 }
 
@@ -139,4 +172,24 @@ fn sharing(sharing: &pb::GpuSharingConfig) -> Checked<Option<GpuSharingConfig>> 
     let clients =
         in_range("max_shared_clients_per_gpu", sharing.max_shared_clients_per_gpu, 1..=MAX_CLIENTS_PER_GPU)?;
     Ok(Some(GpuSharingConfig { gpu_sharing_strategy, max_shared_clients_per_gpu: clients as u16 }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_card_has_a_few_intruders_whose_programs_may_have_any_name() {
+        let intruder = pb::Intruder { pid: 7, user: String::new(), command: " x\n".into() };
+        let card = |count| pb::GpuDevice {
+            id: "g".into(),
+            intruders: vec![intruder.clone(); count],
+            ..Default::default()
+        };
+        let report = |count| {
+            node(&pb::NodeCapacity { name: "n".into(), gpus: vec![card(count)], ..Default::default() })
+        };
+        assert_eq!(pb::GpuDevice::from(&report(4).unwrap().capacity.gpus[0]), card(4));
+        assert_eq!(report(5).unwrap_err().field, "gpus[0].intruders");
+    }
 }

@@ -10,7 +10,7 @@ use allotment_resources::{
 
 use super::{
     Checked, Invalid, Within, counts, duration, fingerprint, in_range, job, known, name, names,
-    optional_name, scaled, selector, texts,
+    optional_name, rules, scaled, selector, texts,
 };
 use crate::pb;
 
@@ -40,6 +40,7 @@ pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
         user: optional_name("user", &request.user)?,
         tags: texts("tags", &request.tags, MAX_ENTRIES)?,
         priority: request.priority,
+        rules: rules("profiler_rules", &request.profiler_rules)?,
         fingerprint: if request.key.is_empty() { 0 } else { fingerprint(request) },
     })
 }
@@ -98,6 +99,7 @@ pub(super) fn demand(request: &pb::ResourceRequest) -> Checked<Demand> {
         gpu: request.gpu.as_ref().map(gpu).transpose().within("gpu")?.flatten(),
         resources: counts("resources", &request.resources)?,
         image: Some(optional_name("image", &request.image)?).filter(|image| !image.is_empty()),
+        evaluator: None,
         selector: selector(&request.selector)?,
         min_performance: Performance(performance),
         exclusive: request.exclusive,

@@ -1,7 +1,8 @@
 //! Allocations, rejections and renewals.
 
 use allotment_ledger::{
-    Alert, AlertKind, Allocation, Decision, Rejection, RejectionKind, Renewal, SetShortfall,
+    Alert, AlertKind, Allocation, CompanionShortfall, Decision, Rejection, RejectionKind, Renewal,
+    SetShortfall,
 };
 use allotment_resources::{ContainerRuntime, Cost, GpuAllocated, Holder, ResourceAllocated};
 
@@ -10,6 +11,11 @@ use crate::pb::{self, request_resources_response::Result as Answer};
 
 impl From<&Allocation> for pb::Allocation {
     fn from(allocation: &Allocation) -> Self {
+        let rules = &allocation.extra.rules;
+        let companions = rules.iter().filter_map(|rule| {
+            let placement = Some(rule.companion.as_deref()?.into());
+            Some(pb::Companion { rule: string(&rule.configuration.rule_configuration_name), placement })
+        });
         Self {
             id: if allocation.id.number == 0 { String::new() } else { allocation.id.to_string() },
             placements: allocation.placements.iter().map(Into::into).collect(),
@@ -30,6 +36,10 @@ impl From<&Allocation> for pb::Allocation {
             alerts: allocation.extra.alerts.iter().map(Into::into).collect(),
             holder: allocation.extra.holder.as_deref().map(Into::into),
             revision: allocation.revision(),
+            profiler_rules: rules.iter().map(|rule| rule.configuration.as_ref().into()).collect(),
+            verdicts: rules.iter().map(|rule| (&rule.verdict).into()).collect(),
+            companions: companions.collect(),
+            used: None,
         }
     }
 }
@@ -103,6 +113,7 @@ impl From<&Alert> for pb::Alert {
             AlertKind::NodeRebooted => pb::AlertKind::NodeRebooted,
             AlertKind::GpuMissing => pb::AlertKind::GpuMissing,
             AlertKind::GpuUnhealthy => pb::AlertKind::GpuUnhealthy,
+            AlertKind::Idle => pb::AlertKind::Idle,
         };
         Self { kind: kind.into(), node: string(&alert.node), gpu_id: string(&alert.gpu) }
     }
@@ -136,10 +147,21 @@ impl From<&Rejection> for pb::Rejection {
             }
             _ => (None, None),
         };
+        let intrusions = rejection.intrusions.iter().map(|it| pb::Intrusion {
+            node: string(&it.node),
+            gpu_id: string(&it.gpu),
+            intruder: Some((&it.intruder).into()),
+        });
         Self {
             processes,
             part,
-            search_limit_reached: rejection.set == Some(SetShortfall::SearchLimit),
+            search_limit_reached: rejection.set == Some(SetShortfall::SearchLimit)
+                || rejection.companions == Some(CompanionShortfall::SearchLimit),
+            rule: match &rejection.companions {
+                Some(CompanionShortfall::Alone(rule)) => string(rule),
+                _ => String::new(),
+            },
+            intrusions: intrusions.collect(),
             kind: kind.into(),
             message: rejection.to_string(),
             nodes: int(rejection.nodes),

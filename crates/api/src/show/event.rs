@@ -13,6 +13,7 @@ pub fn event_type(change: &Change) -> EventType {
         Change::Allocation(AllocationChange::LeaseExtended, _) => EventType::LeaseExtended,
         Change::Allocation(AllocationChange::Alerted, _) => EventType::Alerted,
         Change::Allocation(AllocationChange::Resized, _) => EventType::Resized,
+        Change::Judged(..) => EventType::Judged,
         Change::Node(NodeChange::Joined, _) => EventType::NodeJoined,
         Change::Node(NodeChange::Updated, _) => EventType::NodeUpdated,
         Change::Node(NodeChange::Rebooted, _) => EventType::NodeRebooted,
@@ -46,6 +47,10 @@ impl From<&Event> for pb::Event {
     fn from(event: &Event) -> Self {
         let subject = match &event.change {
             Change::Allocation(_, allocation) => Some(Subject::Allocation(allocation.as_ref().into())),
+            Change::Judged(at, allocation) => Some(Subject::Judgement(pb::Judgement {
+                allocation_id: allocation.id.to_string(),
+                verdict: allocation.extra.rules.get(usize::from(*at)).map(|rule| (&rule.verdict).into()),
+            })),
             Change::Node(_, record) => Some(Subject::Node(record.as_ref().into())),
             Change::PoolSet(name, capacity) | Change::PoolRemoved(name, capacity) => {
                 Some(Subject::Pool(pb::Pool {

@@ -35,7 +35,8 @@ impl Fields {
             fingerprint: _,
             granted_at: _,
         } = grant;
-        let Extra { pools, tags, priority, holder, revoked: _, alerts: _, last_resize: _ } = &**extra;
+        let Extra { pools, tags, priority, holder, revoked: _, alerts: _, last_resize: _, rules: _ } =
+            &**extra;
         self.nested(1, |fields| fields.id(*id));
         placements.iter().for_each(|placement| self.nested(2, |fields| fields.placement(placement)));
         self.counts(3, pools);
@@ -103,12 +104,13 @@ impl Fields {
     }
 }
 
-/// Whether it is a real grant to which nothing has happened yet.
+/// Whether it is a real grant without rules, to which nothing has happened yet.
 fn is_new(grant: &Allocation) -> bool {
     grant.id.number > 0
         && grant.extra.revoked.is_none()
         && grant.extra.alerts.is_empty()
         && grant.extra.last_resize.is_none()
+        && grant.extra.rules.is_empty()
 }
 
 #[cfg(test)]

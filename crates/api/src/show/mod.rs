@@ -4,6 +4,7 @@ mod allocation;
 mod event;
 mod grant;
 mod node;
+mod profile;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,7 +1,7 @@
 //! Nodes and pools.
 
 use allotment_ledger::{Amounts, Node, NodeRecord, NodeState, Pool};
-use allotment_resources::{GpuDevice, GpuMillis, Performance, ResourceAvailable};
+use allotment_resources::{GpuDevice, GpuMillis, Intruder, Performance, ResourceAvailable};
 
 use super::{counts, int, strategy, string, texts};
 use crate::pb;
@@ -40,6 +40,7 @@ impl From<&NodeRecord> for pb::Node {
             gpus: node.gpus.iter().map(Into::into).collect(),
             relative_performance: node.performance.0 as f64 / Performance::REFERENCE.0 as f64,
             images: node.images.iter().map(string).collect(),
+            evaluator_images: node.evaluator_images.iter().map(string).collect(),
             labels: texts(&node.labels),
             machine: Some(pb::Machine {
                 host: string(&record.agent.host),
@@ -75,7 +76,14 @@ impl From<&GpuDevice> for pb::GpuDevice {
                 gpu_sharing_strategy: strategy(sharing.gpu_sharing_strategy),
                 max_shared_clients_per_gpu: sharing.max_shared_clients_per_gpu.into(),
             }),
+            intruders: gpu.intruders.iter().map(Into::into).collect(),
         }
+    }
+}
+
+impl From<&Intruder> for pb::Intruder {
+    fn from(intruder: &Intruder) -> Self {
+        Self { pid: intruder.pid, user: string(&intruder.user), command: string(&intruder.command) }
     }
 }
 

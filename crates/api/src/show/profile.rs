@@ -1,0 +1,70 @@
+//! Profiler rules, verdicts and samples.
+
+use allotment_resources::{GpuSample, ProfilerRuleConfiguration, RuleStatus, Sample, Verdict};
+
+use super::{int, string, texts};
+use crate::pb;
+
+impl From<&ProfilerRuleConfiguration> for pb::ProfilerRuleConfiguration {
+    fn from(rule: &ProfilerRuleConfiguration) -> Self {
+        Self {
+            rule_configuration_name: string(&rule.rule_configuration_name),
+            rule_evaluator_image: string(&rule.rule_evaluator_image),
+            rule_parameters: texts(&rule.rule_parameters),
+            instance_type: string(&rule.instance_type),
+            volume_size_in_gb: rule.volume_size_in_gb as i32,
+            local_path: string(&rule.local_path),
+            s3_output_path: string(&rule.s3_output_path),
+        }
+    }
+}
+
+impl From<RuleStatus> for pb::RuleStatus {
+    fn from(status: RuleStatus) -> Self {
+        match status {
+            RuleStatus::InProgress => Self::InProgress,
+            RuleStatus::NoIssuesFound => Self::NoIssuesFound,
+            RuleStatus::IssuesFound => Self::IssuesFound,
+            RuleStatus::Error => Self::Error,
+            RuleStatus::Stopping => Self::Stopping,
+            RuleStatus::Stopped => Self::Stopped,
+        }
+    }
+}
+
+impl From<&Verdict> for pb::Verdict {
+    fn from(verdict: &Verdict) -> Self {
+        Self {
+            name: string(&verdict.name),
+            status: pb::RuleStatus::from(verdict.status).into(),
+            message: string(&verdict.message),
+            advice: string(&verdict.advice),
+            parts: verdict.parts.iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl From<&Sample> for pb::Sample {
+    fn from(sample: &Sample) -> Self {
+        Self {
+            unix_ms: sample.unix_ms,
+            cpu_millis: sample.cpu.map(|cpu| int(cpu.0)),
+            memory_bytes: sample.memory.map(|bytes| int(bytes.0)),
+            read_bytes_per_second: sample.read.map(|bytes| int(bytes.0)),
+            write_bytes_per_second: sample.written.map(|bytes| int(bytes.0)),
+            io_wait_millis: sample.io_wait.map(Into::into),
+            processes: sample.processes.map(|count| count.try_into().unwrap_or(i32::MAX)),
+            gpus: sample.gpus.iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl From<&GpuSample> for pb::GpuSample {
+    fn from(gpu: &GpuSample) -> Self {
+        Self {
+            id: string(&gpu.id),
+            millis: gpu.busy.map(|busy| busy.0 as i32),
+            memory_bytes: gpu.memory.map(|bytes| int(bytes.0)),
+        }
+    }
+}
