@@ -6,6 +6,9 @@
 mod config;
 mod decider;
 mod engine;
+mod profiling;
+mod reports;
+mod routes;
 mod server;
 mod services;
 
@@ -15,12 +18,16 @@ use std::sync::Arc;
 
 pub use config::{Config, ConfigError, LogFormat};
 use decider::Decider;
-use engine::Engine;
 pub use engine::RunError;
+use engine::{Engine, Follower};
+use profiling::Profiling;
+use reports::Reports;
+pub use reports::{ReportsError, S3Settings};
 use services::Services;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -39,12 +46,17 @@ pub enum StartError {
     Thread(std::io::Error),
     #[error(transparent)]
     Ledger(#[from] RunError),
+    #[error(transparent)]
+    Reports(#[from] ReportsError),
 }
 
 impl StartError {
     /// Whether the fault is in the settings, and not in the machine or the data.
     pub fn is_bad_input(&self) -> bool {
-        matches!(self, Self::Config(_) | Self::Address { .. })
+        match self {
+            Self::Reports(error) => error.is_bad_input(),
+            _ => matches!(self, Self::Config(_) | Self::Address { .. }),
+        }
     }
 }
 
@@ -52,6 +64,7 @@ impl StartError {
 pub struct Broker {
     engine: Arc<Engine>,
     writer: engine::Writer,
+    profiling: Arc<Profiling>,
     decider: Decider,
     listener: TcpListener,
     address: SocketAddr,
@@ -60,6 +73,7 @@ pub struct Broker {
 impl Broker {
     pub async fn start(config: &Config, data_dir: &Path) -> Result<Self, StartError> {
         let settings = config.settings()?;
+        let rules = config.profiling(settings.heartbeat_period())?;
         let listen = || config.listen.clone();
         let addresses: Vec<_> = tokio::net::lookup_host(&config.listen)
             .await
@@ -67,9 +81,16 @@ impl Broker {
             .collect();
         // With a handler, a limit on file size fails the write like a full disk, and does not kill us.
         let _ = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()));
-        let (data_dir, keep_events) = (data_dir.to_owned(), config.keep_events);
-        let opening = tokio::task::spawn_blocking(move || Engine::open(&data_dir, settings, keep_events));
-        let (engine, writer) = opening.await.map_err(|_| RunError::Panicked)??;
+        let (data_dir, owned) = (data_dir.to_owned(), config.clone());
+        let opening = tokio::task::spawn_blocking(move || -> Result<_, StartError> {
+            let (engine, writer) = Engine::open(&data_dir, settings, owned.keep_events)?;
+            let reports =
+                Reports::open(&data_dir, owned.report_root.as_deref(), &owned.s3, owned.keep_reports)?;
+            let profiling = Profiling::new(rules, engine.clone(), reports);
+            profiling.reset(&engine.first_view());
+            Ok((engine, writer, profiling))
+        });
+        let (engine, writer, profiling) = opening.await.map_err(|_| RunError::Panicked)??;
         // Only now, so that a client of several brokers is refused at once during a long replay.
         let bound = server::listen(&addresses).and_then(|listener| Ok((listener.local_addr()?, listener)));
         let (address, listener) = bound.map_err(|cause| StartError::Listen { address: listen(), cause })?;
@@ -77,7 +98,7 @@ impl Broker {
             tracing::warn!("anyone who can reach {address} can read and change the ledger");
         }
         let decider = Decider::start().map_err(StartError::Thread)?;
-        Ok(Self { engine, writer, decider, listener, address })
+        Ok(Self { engine, writer, profiling, decider, listener, address })
     }
 
     pub fn local_addr(&self) -> SocketAddr {
@@ -86,17 +107,21 @@ impl Broker {
 
     /// Serves until `shutdown`, then answers the calls in progress and closes the journal.
     pub async fn run(self, shutdown: CancellationToken) -> Result<(), RunError> {
-        let Self { engine, writer, decider, listener, .. } = self;
-        let mut writer = tokio::task::spawn_blocking(move || writer.run());
+        let Self { engine, writer, profiling, decider, listener, .. } = self;
+        let follower = profiling.clone();
+        let mut writer = tokio::task::spawn_blocking(move || writer.run(&*follower));
         // Also when this future is dropped, or the runtime would wait for the writer for ever.
         let closing = engine.close_on_drop();
         let stopping = shutdown.child_token();
         let _ends_streams = stopping.clone().drop_guard();
-        let services = Services::new(engine.clone(), decider.handle(), stopping.clone());
+        let services = Services::new(engine.clone(), profiling.clone(), decider.handle(), stopping.clone());
+        // A task of its own, so that judging never delays the clock.
+        let profiling = AbortOnDropHandle::new(tokio::spawn(profiling.run()));
         let ended = tokio::select! {
             ended = &mut writer => Some(ended),
             () = server::serve(listener, engine.clone(), services, stopping) => None,
             never = engine.keep_time() => match never {},
+            _ = profiling => Some(Ok(Err(RunError::Panicked))),
         };
         drop(closing);
         match ended {

@@ -62,9 +62,13 @@ impl Alarms {
                 bells.get(&subject).into_iter().flatten().for_each(|bell| bell.ring(event.seq..=event.seq))
             };
             match &event.change {
-                Change::Allocation(_, allocation) => {
+                Change::Allocation(_, allocation) | Change::Judged(_, allocation) => {
                     ring(Subject::Allocation(allocation.id.number));
-                    let nodes = allocation.placements.iter().map(|placement| &placement.node);
+                    let nodes = allocation
+                        .placements
+                        .iter()
+                        .chain(allocation.companions())
+                        .map(|placement| &placement.node);
                     nodes.chain(allocation.vacated()).for_each(|node| ring(Subject::Node(node.clone())));
                 }
                 Change::Node(_, node) => ring(Subject::Node(node.name().clone())),

@@ -18,8 +18,9 @@ impl Clock {
         Self { start, run: Duration::ZERO, read_at: Instant::now() }
     }
 
-    /// `slowest_commit` is of those that have been in progress since the last call.
-    pub fn advance(&mut self, ledger: &mut Ledger, slowest_commit: Duration) {
+    /// `slowest_commit` is of those that have been in progress since the last call. Says whether there
+    /// was a pause.
+    pub fn advance(&mut self, ledger: &mut Ledger, slowest_commit: Duration) -> bool {
         let now = Instant::now();
         let gap = now - std::mem::replace(&mut self.read_at, now);
         let paused = gap > PAUSE || slowest_commit > PAUSE;
@@ -31,5 +32,6 @@ impl Clock {
         if paused {
             ledger.resume();
         }
+        paused
     }
 }

@@ -58,6 +58,11 @@ impl Liveness {
         self.pulses.get(node).is_some_and(|pulse| pulse.is_of(session))
     }
 
+    /// Whether the agent process `instance` is the one whose beats keep the node ready.
+    pub fn is_agent(&self, node: &str, instance: &Name) -> bool {
+        self.pulses.get(node).is_some_and(|pulse| pulse.instance == *instance)
+    }
+
     /// When another agent process, whose stream is still open, last spoke for the node. A stream that
     /// names no instance is a process of its own.
     pub fn rival(&self, node: &str, session: &Session, instance: Option<&Name>) -> Option<Time> {

@@ -16,8 +16,8 @@ mod writer;
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::{Duration, Instant};
 
 pub(crate) use alarms::{Alarm, Subject};
 use allotment_journal::{Head, Journal, SqliteJournal};
@@ -30,7 +30,7 @@ use log::Log;
 pub(crate) use log::{Ticket, Unavailable};
 use snapshots::Snapshots;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
-pub(crate) use writer::Writer;
+pub(crate) use writer::{Follower, Writer};
 
 /// Operations that may wait for their turn or for the disk. Further ones wait unread in their sockets,
 /// so that heartbeats and renewals, which need no place, are never behind more than this much work.
@@ -77,6 +77,7 @@ pub(crate) struct Engine {
     core: Mutex<Core>,
     log: Arc<Log>,
     places: Arc<Semaphore>,
+    resumed: RwLock<Instant>,
 }
 
 /// A caller's share of [`IN_FLIGHT`], or none for a call that must get through under any load.
@@ -99,10 +100,16 @@ impl Engine {
             log: Arc::new(Log::new(ledger.seq(), ledger.now())),
             core: Mutex::new(Core::new(ledger, &head, keep_events)),
             places: Arc::new(Semaphore::new(IN_FLIGHT)),
+            resumed: RwLock::new(Instant::now()),
             keep_events,
             settings,
         });
         Ok((engine.clone(), Writer::new(engine, Box::new(journal), dir)))
+    }
+
+    /// The state as it was restored, for use before the writer runs. It blocks.
+    pub fn first_view(&self) -> View {
+        self.core.blocking_lock().ledger.view()
     }
 
     /// Waits until there is room for this many operations.
@@ -128,7 +135,9 @@ impl Engine {
         let slowest_commit = self.log.take_slowest_commit()?;
         // A panic may leave the ledger half changed, so it is treated like a failed write.
         let _guard = self.log.fail_on_panic();
-        core.clock.advance(&mut core.ledger, slowest_commit);
+        if core.clock.advance(&mut core.ledger, slowest_commit) {
+            self.note_resumed();
+        }
         self.liveness.set_time(core.ledger.now());
         let result = job(core);
         let events = core.ledger.take_events();
@@ -171,6 +180,15 @@ impl Engine {
             self.log.set_health(self.is_healthy());
             if more { tokio::task::yield_now().await } else { tokio::time::sleep(tick).await }
         }
+    }
+
+    /// When the broker last started, or came out of a pause. It is exact within a turn.
+    pub fn resumed(&self) -> Instant {
+        *self.resumed.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn note_resumed(&self) {
+        *self.resumed.write().unwrap_or_else(PoisonError::into_inner) = Instant::now();
     }
 
     pub fn is_healthy(&self) -> bool {

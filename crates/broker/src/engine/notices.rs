@@ -26,6 +26,6 @@ pub(super) fn log(event: &Event) {
             warn!("most nodes are silent, so none is declared lost; check the broker's network");
         }
         Change::MassSilence(false) => info!("most nodes are heard again"),
-        Change::Allocation(..) | Change::PoolSet(..) | Change::PoolRemoved(..) => {}
+        Change::Allocation(..) | Change::Judged(..) | Change::PoolSet(..) | Change::PoolRemoved(..) => {}
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allotment_journal::{Batch, Commit, Error, Journal};
-use allotment_ledger::{Event, Ledger, encode_some_events};
+use allotment_ledger::{Event, Ledger, View, encode_some_events};
 
 use super::log::Round;
 use super::{Core, Engine, RunError, notices, replay};
@@ -17,6 +17,14 @@ const TRIM_EVERY: Duration = Duration::from_millis(20);
 const RECOVER_EVERY: Duration = Duration::from_secs(1);
 /// A batch is the unit in which history is read back and deleted.
 const BATCH_BYTES: usize = 192 * 1024;
+
+/// State beside the ledger that follows what is committed. Its methods hold up every reply.
+pub(crate) trait Follower {
+    /// The ledger has been built from the journal.
+    fn reset(&self, view: &View);
+    /// Before the replies that rest on `events` go out.
+    fn follow(&self, events: &[Event]);
+}
 
 pub(crate) struct Writer {
     engine: Arc<Engine>,
@@ -30,14 +38,14 @@ impl Writer {
     }
 
     /// Blocks until the engine is closed, or the journal proves damaged.
-    pub fn run(mut self) -> Result<(), RunError> {
+    pub fn run(mut self, follower: &impl Follower) -> Result<(), RunError> {
         let log = self.engine.log.clone();
         let _guard = log.fail_on_panic();
         loop {
             let patience = if self.journal.head().untrimmed { TRIM_EVERY } else { STORE_TIME_EVERY };
             if let Some(round) = log.next_round(patience) {
                 let last = round.last;
-                match self.commit(round) {
+                match self.commit(round, follower) {
                     Ok(()) if last => return Ok(()),
                     Ok(()) => continue,
                     Err(error) => {
@@ -46,13 +54,13 @@ impl Writer {
                     }
                 }
             }
-            if !self.recover()? {
+            if !self.recover(follower)? {
                 return Ok(());
             }
         }
     }
 
-    fn commit(&mut self, round: Round) -> Result<(), Error> {
+    fn commit(&mut self, round: Round, follower: &impl Follower) -> Result<(), Error> {
         let Round { events, time, chunk, .. } = round;
         let last_seq = self.journal.head().last_seq + events.len() as u64;
         let batches = batches(&events);
@@ -70,6 +78,7 @@ impl Writer {
             batches.iter().map(|batch| batch.payload.len()).sum(),
         );
         self.engine.holdings.follow(&events);
+        follower.follow(&events);
         self.engine.log.committed(last_seq);
         events.iter().for_each(notices::log);
         Ok(())
@@ -77,7 +86,7 @@ impl Writer {
 
     /// The ledger in memory is ahead of the disk, so it is built again from what the journal holds.
     /// False if the engine closed first.
-    fn recover(&mut self) -> Result<bool, RunError> {
+    fn recover(&mut self, follower: &impl Follower) -> Result<bool, RunError> {
         let engine = &self.engine;
         // Frees its memory before the new one needs as much.
         engine.core.blocking_lock().ledger = Ledger::new(engine.ledger_id, engine.settings.clone());
@@ -99,6 +108,8 @@ impl Writer {
         engine.liveness.clear();
         engine.holdings.reset(&ledger.view());
         engine.feed.restart(head);
+        follower.reset(&ledger.view());
+        engine.note_resumed();
         engine.log.reopen(ledger.seq(), ledger.now());
         *core = Core::new(ledger, &head, engine.keep_events);
         tracing::info!("the journal can be written again");

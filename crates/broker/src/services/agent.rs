@@ -11,7 +11,7 @@ use allotment_resources::Name;
 use prost::Message;
 use tonic::{Request, Status, Streaming};
 
-use super::{Replies, Reply, Services};
+use super::{Replies, Reply, Services, profile};
 use crate::VERSION;
 use crate::engine::{Engine, Place, Session};
 
@@ -33,6 +33,14 @@ impl AgentService for Services {
                 outlet.send(stream.take(&beat).await?).await?;
             }
             Ok(())
+        })
+    }
+
+    type ProfileStream = Replies<pb::ProfileResponse>;
+
+    async fn profile(&self, call: Request<Streaming<pb::ProfileRequest>>) -> Reply<Self::ProfileStream> {
+        self.stream(|outlet| {
+            profile::run(self.engine.clone(), self.profiling.clone(), call.into_inner(), outlet)
         })
     }
 }

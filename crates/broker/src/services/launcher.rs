@@ -7,8 +7,9 @@ use prost::Message;
 use tonic::{Request, Response, Streaming};
 
 use super::operation::{self, Renew};
-use super::{Replies, Reply, Services, allocation_id, pipeline};
+use super::{Replies, Reply, Services, allocation_id, pipeline, samples};
 use crate::engine::Place;
+use crate::profiling::Source;
 
 /// Only a test rig has more agents on one machine.
 const MAX_FOUND: usize = 64;
@@ -19,7 +20,7 @@ impl LauncherService for Services {
         let (request, dry_run) = {
             let call = pb::RequestResourcesRequest::decode(&*call.into_inner().0)
                 .map_err(|error| Invalid::new("request", error))?;
-            (operation::check_request(&call)?, call.dry_run)
+            (operation::check_request(&call, &self.profiling)?, call.dry_run)
         };
         let decision = self.engine.call(|ledger| ledger.request(&request, dry_run)).await?;
         let mut response = Fields::with_capacity(operation::GRANT_BYTES);
@@ -29,7 +30,7 @@ impl LauncherService for Services {
 
     async fn release(&self, call: Request<pb::ReleaseRequest>) -> Reply<pb::ReleaseResponse> {
         let id = allocation_id("id", &call.get_ref().id)?;
-        Ok(Response::new(self.engine.call(|ledger| operation::release(ledger, id)).await??))
+        Ok(Response::new(operation::released(self.profiling.release(id).await?)?))
     }
 
     async fn renew(&self, call: Request<pb::RenewRequest>) -> Reply<pb::RenewResponse> {
@@ -65,16 +66,42 @@ impl LauncherService for Services {
             self.engine.call(|ledger| (ledger.allocation(id).cloned(), ledger.now())).await?;
         let allocation = allocation.ok_or_else(|| Failure::from(Error::UnknownAllocation(text.into())))?;
         Ok(Response::new(pb::GetAllocationResponse {
-            allocation: Some(allocation.as_ref().into()),
+            allocation: Some(pb::Allocation {
+                used: self.profiling.used(id.number),
+                ..allocation.as_ref().into()
+            }),
             walltime_left_ms: allocation.walltime_left(now).map(millis),
         }))
+    }
+
+    async fn push_samples(&self, call: Request<pb::PushSamplesRequest>) -> Reply<pb::PushSamplesResponse> {
+        let call = call.into_inner();
+        let ((node, samples), id) = (samples::check_call(&call)?, allocation_id("id", &call.id)?);
+        let allocation = self.engine.call(|ledger| ledger.allocation(id).cloned()).await?;
+        let allocation = allocation.ok_or_else(|| Failure::from(Error::UnknownAllocation(call.id.into())))?;
+        let share = samples::share(allocation, node, &samples)?;
+        self.profiling.take_samples(&share, Source::Launcher, samples);
+        Ok(Response::new(pb::PushSamplesResponse {}))
+    }
+
+    async fn get_report(&self, call: Request<pb::GetReportRequest>) -> Reply<pb::GetReportResponse> {
+        let call = call.into_inner();
+        let id = check::name("id", &call.id)?;
+        let id = id.parse().map_err(|_| Failure::from(Error::NoReport(id)))?;
+        Ok(Response::new(self.profiling.report(id, call.with_files).await?))
     }
 
     type PipelineStream = Replies<Encoded>;
 
     async fn pipeline(&self, call: Request<Streaming<Encoded>>) -> Reply<Self::PipelineStream> {
         self.stream(|outlet| {
-            pipeline::run(self.engine.clone(), self.decider.clone(), call.into_inner(), outlet)
+            pipeline::run(
+                self.engine.clone(),
+                self.profiling.clone(),
+                self.decider.clone(),
+                call.into_inner(),
+                outlet,
+            )
         })
     }
 }

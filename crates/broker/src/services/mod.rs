@@ -6,6 +6,8 @@ mod operation;
 mod operator;
 mod pages;
 mod pipeline;
+mod profile;
+mod samples;
 mod watch;
 
 use std::sync::Arc;
@@ -19,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status};
 
 use crate::engine::{Engine, Unavailable};
+use crate::profiling::Profiling;
 
 /// By weight, which is more than the encoded size. With one more item, a message is under gRPC's 4 MiB.
 const MESSAGE_WEIGHT: usize = 1 << 20;
@@ -28,6 +31,7 @@ type Replies<T> = ReceiverStream<Result<T, Status>>;
 
 pub(crate) struct Services {
     engine: Arc<Engine>,
+    profiling: Arc<Profiling>,
     stopping: CancellationToken,
     watchers: Arc<Semaphore>,
     decider: Handle,
@@ -44,8 +48,13 @@ impl<T> Outlet<T> {
 }
 
 impl Services {
-    pub fn new(engine: Arc<Engine>, decider: Handle, stopping: CancellationToken) -> Self {
-        Self { engine, decider, stopping, watchers: Arc::new(Semaphore::new(watch::MAX_WATCHERS)) }
+    pub fn new(
+        engine: Arc<Engine>,
+        profiling: Arc<Profiling>,
+        decider: Handle,
+        stopping: CancellationToken,
+    ) -> Self {
+        Self { engine, profiling, decider, stopping, watchers: Arc::new(Semaphore::new(watch::MAX_WATCHERS)) }
     }
 
     /// Runs `work` until it ends, its caller goes or the broker stops. Its error ends the stream.

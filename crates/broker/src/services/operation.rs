@@ -4,21 +4,28 @@ use std::time::Duration;
 
 use allotment_api::check::{self, Within};
 use allotment_api::{Failure, Invalid, pb};
-use allotment_ledger::{AllocationId, Ledger, Released, Renewal};
+use allotment_ledger::{Error, Ledger, Released, Renewal};
 use allotment_resources::ResourceRequest;
 use allotment_resources::limits::MAX_IDS;
+
+use crate::profiling::Profiling;
 
 /// The usual size of an answer that grants.
 pub(super) const GRANT_BYTES: usize = 192;
 
-pub(super) fn check_request(call: &pb::RequestResourcesRequest) -> Result<Box<ResourceRequest>, Invalid> {
+pub(super) fn check_request(
+    call: &pb::RequestResourcesRequest,
+    profiling: &Profiling,
+) -> Result<Box<ResourceRequest>, Invalid> {
     let request =
         call.request.as_ref().ok_or_else(|| Invalid::new("request", "must be set; {} asks for one CPU"))?;
-    check::request(request).map(Box::new).within("request")
+    let mut request = check::request(request).map(Box::new).within("request")?;
+    profiling.admit(&mut request).within("request")?;
+    Ok(request)
 }
 
-pub(super) fn release(ledger: &mut Ledger, id: AllocationId) -> Result<pb::ReleaseResponse, Failure> {
-    Ok(pb::ReleaseResponse { already_ended: ledger.release(id)? == Released::Already })
+pub(super) fn released(outcome: Result<Released, Error>) -> Result<pb::ReleaseResponse, Failure> {
+    Ok(pb::ReleaseResponse { already_ended: outcome? == Released::Already })
 }
 
 pub(super) struct Renew {

@@ -77,7 +77,8 @@ impl OperatorService for Services {
             Invalid::new("page_token", "is not one that a listing gave; leave it empty to start")
         })?;
         let view = self.engine.view().await?;
-        let page = pages::allocations(&view, after, size, &filter);
+        let mut page = pages::allocations(&view, after, size, &filter);
+        page.items.iter_mut().for_each(|shown| shown.used = self.profiling.used(shown.fencing_token));
         let next_page_token = page.next.map(|number| number.to_string()).unwrap_or_default();
         Ok(Response::new(pb::ListAllocationsResponse {
             allocations: page.items,

@@ -20,6 +20,7 @@ use tonic::{Status, Streaming};
 use super::operation::{self, Renew};
 use super::{MESSAGE_WEIGHT, Outlet, allocation_id};
 use crate::engine::{Engine, Ticket};
+use crate::profiling::Profiling;
 
 const MAX_OPERATIONS: usize = 4096;
 /// Operations of one stream that are read and not yet answered. Past it, the stream is not read.
@@ -54,6 +55,7 @@ struct Turn<T> {
 
 pub(super) async fn run(
     engine: Arc<Engine>,
+    profiling: Arc<Profiling>,
     decider: Handle,
     incoming: Streaming<Encoded>,
     outlet: Outlet<Encoded>,
@@ -61,7 +63,7 @@ pub(super) async fn run(
     let (checked, to_decide) = mpsc::channel(CHECKED_AHEAD);
     // The window bounds it.
     let (decided, mut to_answer) = mpsc::unbounded_channel();
-    let reading = AbortOnDropHandle::new(tokio::spawn(read(incoming, checked)));
+    let reading = AbortOnDropHandle::new(tokio::spawn(read(profiling, incoming, checked)));
     let deciding = AbortOnDropHandle::new(decider.spawn(decide(engine, to_decide, decided)));
     while let Some((turn, ticket)) = to_answer.recv().await {
         ticket.durable().await?;
@@ -72,7 +74,11 @@ pub(super) async fn run(
     reading.await.map_err(fault)?
 }
 
-async fn read(mut incoming: Streaming<Encoded>, checked: mpsc::Sender<Turn<Checked>>) -> Result<(), Status> {
+async fn read(
+    profiling: Arc<Profiling>,
+    mut incoming: Streaming<Encoded>,
+    checked: mpsc::Sender<Turn<Checked>>,
+) -> Result<(), Status> {
     let window = Arc::new(Semaphore::new(WINDOW));
     let (mut unread, mut ended) = (Unread::default(), None);
     loop {
@@ -92,7 +98,7 @@ async fn read(mut incoming: Streaming<Encoded>, checked: mpsc::Sender<Turn<Check
         if let Some(ended) = ended.take_if(|_| unread.operations == 0) {
             return ended;
         }
-        let mut turn = unread.next_turn();
+        let mut turn = unread.next_turn(&profiling);
         turn.window = window.clone().acquire_many_owned(turn.cost.min(WINDOW) as u32).await.ok();
         if checked.send(turn).await.is_err() {
             return Ok(());
@@ -119,14 +125,14 @@ impl Unread {
         Ok(())
     }
 
-    fn next_turn(&mut self) -> Turn<Checked> {
+    fn next_turn(&mut self, profiling: &Profiling) -> Turn<Checked> {
         let (mut operations, mut cost) = (Vec::with_capacity(self.operations.min(TURN)), 0);
         while cost < TURN
             && let Some(message) = self.messages.front_mut()
         {
             let mut rest = &**message;
             if let Ok(Some(item)) = next_item(&mut rest) {
-                let (tag, checked) = Checked::decode(item);
+                let (tag, checked) = Checked::decode(item, profiling);
                 cost += if let Checked::Renew(renew) = &checked { renew.count() } else { 1 };
                 operations.push((tag, checked));
             }
@@ -168,20 +174,22 @@ async fn answer(turn: Turn<Decided>, outlet: &Outlet<Encoded>) -> Result<(), Sta
 
 impl Checked {
     /// With its tag.
-    fn decode(item: &[u8]) -> (u64, Self) {
+    fn decode(item: &[u8], profiling: &Profiling) -> (u64, Self) {
         let mut operation = pb::Operation::default();
         let decoded = operation.merge(item).map_err(|error| Invalid::new("operations", error).into());
-        let checked = decoded.and_then(|()| Self::new(&mut operation.call));
+        let checked = decoded.and_then(|()| Self::new(&mut operation.call, profiling));
         (operation.tag, checked.unwrap_or_else(|failure| Self::Failed(Box::new(failure))))
     }
 
-    fn new(call: &mut Option<Call>) -> Result<Self, Failure> {
+    fn new(call: &mut Option<Call>, profiling: &Profiling) -> Result<Self, Failure> {
         Ok(
             match call
                 .as_mut()
                 .ok_or_else(|| Invalid::new("call", "must be a request, a release or a renewal"))?
             {
-                Call::Request(call) => Self::Request(operation::check_request(call)?, call.dry_run),
+                Call::Request(call) => {
+                    Self::Request(operation::check_request(call, profiling)?, call.dry_run)
+                }
                 Call::Release(call) => Self::Release(allocation_id("id", &call.id)?),
                 Call::Renew(call) => Self::Renew(Renew::check(std::mem::take(call))?),
             },
@@ -193,7 +201,7 @@ impl Checked {
             Self::Request(request, dry_run) => {
                 ledger.request(&request, dry_run).map(Decided::Request).map_err(Into::into)
             }
-            Self::Release(id) => operation::release(ledger, id).map(Decided::Release),
+            Self::Release(id) => operation::released(ledger.release(id)).map(Decided::Release),
             Self::Renew(renew) => Ok(Decided::Renew(renew.decide(ledger))),
             Self::Failed(failure) => Ok(Decided::Failed(failure)),
         };

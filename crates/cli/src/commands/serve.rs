@@ -4,18 +4,21 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use allotment_broker::{Broker, Config, LogFormat};
 use allotment_ledger::Policy;
-use allotment_resources::text::parse_duration;
+use allotment_profiler::parse_rule;
+use allotment_resources::{ProfilerRuleConfiguration, text::parse_duration};
 
 use crate::{dirs, exit::bad_input, flags, logging, signals};
 
 const EXAMPLES: &str = "\
-Each flag is also a key of the configuration file, as in `suspect_after = \"30s\"`, and flags win. RUST_LOG \
-filters the log. SIGTERM or Ctrl-C stops the broker cleanly.
+Each flag is also a key of the configuration file, as in `suspect_after = \"30s\"`, and flags win. The S3 \
+secret has no flag: set s3_secret_access_key in the file, or AWS_SECRET_ACCESS_KEY. RUST_LOG filters the \
+log. SIGTERM or Ctrl-C stops the broker cleanly.
 
 Examples:
   allot serve
   allot serve --listen 0.0.0.0:7411 --data-dir /var/lib/allotment    # for a network that you trust
-  allot serve --config /etc/allotment/broker.toml --log-format json";
+  allot serve --config /etc/allotment/broker.toml --log-format json
+  allot serve --default-rules IdleAllocation --revoke-idle-after 2h  # flag idle grants, then take them back";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -74,6 +77,84 @@ pub struct BrokerArgs {
     /// The log's format: text or json [default: text]
     #[arg(long, value_name = "FORMAT")]
     log_format: Option<LogFormat>,
+
+    #[command(flatten)]
+    profiling: ProfilingArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Usage and reports")]
+struct ProfilingArgs {
+    /// The time between samples of an allocation that has rules [default: 500ms]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    sample_every: Option<Duration>,
+
+    /// A built-in rule for every allocation; repeat for several
+    #[arg(long, alias = "default-rule", value_name = "NAME[:K=V,…]", value_parser = parse_rule)]
+    default_rules: Vec<ProfilerRuleConfiguration>,
+
+    /// The most allocations whose rules are judged at one time [default: 10000]
+    #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true)]
+    max_profiled: Option<u64>,
+
+    /// Revoke an allocation that stays idle this long [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    revoke_idle_after: Option<Duration>,
+
+    /// Warn its holder this long before [default: 10m, or half of that time if shorter]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    idle_warning: Option<Duration>,
+
+    /// The directory that holds every report [default: reports, in the data directory]
+    #[arg(long, value_name = "DIR")]
+    report_root: Option<PathBuf>,
+
+    /// How many ended allocations keep their verdicts and reports [default: 10000]
+    #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true)]
+    keep_reports: Option<u64>,
+
+    /// Allow uploads of reports under this s3://BUCKET/PREFIX; repeat for several
+    #[arg(long, alias = "s3-prefix", value_name = "URL", value_parser = flags::text)]
+    s3_prefixes: Vec<String>,
+
+    /// The S3 server [default: Amazon's]
+    #[arg(long, value_name = "URL", value_parser = flags::text)]
+    s3_endpoint: Option<String>,
+
+    /// The region of the buckets
+    #[arg(long, value_name = "NAME", value_parser = flags::text)]
+    s3_region: Option<String>,
+
+    /// The key that signs uploads [default: AWS_ACCESS_KEY_ID]
+    #[arg(long, value_name = "ID", value_parser = flags::text)]
+    s3_access_key_id: Option<String>,
+
+    /// Get credentials from the cloud's metadata service [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    s3_instance_credentials: Option<bool>,
+}
+
+impl ProfilingArgs {
+    /// A repeated flag replaces the file's whole list.
+    fn apply(self, config: &mut Config) {
+        config.sample_every = self.sample_every.unwrap_or(config.sample_every);
+        if !self.default_rules.is_empty() {
+            config.default_rules = self.default_rules;
+        }
+        config.max_profiled = self.max_profiled.unwrap_or(config.max_profiled);
+        config.revoke_idle_after = self.revoke_idle_after.or(config.revoke_idle_after);
+        config.idle_warning = self.idle_warning.or(config.idle_warning);
+        config.report_root = self.report_root.or(config.report_root.take());
+        config.keep_reports = self.keep_reports.unwrap_or(config.keep_reports);
+        let s3 = &mut config.s3;
+        if !self.s3_prefixes.is_empty() {
+            s3.prefixes = self.s3_prefixes;
+        }
+        s3.endpoint = self.s3_endpoint.or(s3.endpoint.take());
+        s3.region = self.s3_region.or(s3.region.take());
+        s3.access_key_id = self.s3_access_key_id.or(s3.access_key_id.take());
+        s3.instance_credentials = self.s3_instance_credentials.unwrap_or(s3.instance_credentials);
+    }
 }
 
 impl BrokerArgs {
@@ -94,6 +175,7 @@ impl BrokerArgs {
         config.max_allocations = self.max_allocations.unwrap_or(config.max_allocations);
         config.policy = self.policy.unwrap_or(config.policy);
         config.log_format = self.log_format.unwrap_or(config.log_format);
+        self.profiling.apply(&mut config);
         Ok(config)
     }
 }

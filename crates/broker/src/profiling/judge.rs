@@ -1,0 +1,124 @@
+//! Brings sessions' verdicts to the ledger, and sees the sessions of ended allocations out.
+//!
+//! Nothing is tried again here. After a failed write, every session comes on the docket anew.
+
+use std::convert::Infallible;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use allotment_ledger::{AllocationId, Ledger};
+use allotment_resources::{RuleStatus, Verdict};
+use tokio::sync::{Notify, Semaphore};
+
+use super::Profiling;
+use super::session::Session;
+use crate::engine::{Place, Unavailable};
+
+/// Allocations to a turn at the ledger: about a millisecond's work.
+const TURN: usize = 128;
+/// For one docket. A long one gets longer turns, so that no number of pipelines can outrun it.
+const MOST_TURNS: usize = 16;
+/// Reports that are written at once after endings, which leaves the disk to the journal.
+const WRITERS: usize = 4;
+
+enum Case {
+    Session(Arc<Session>),
+    /// There was no room for its session.
+    TurnedAway(AllocationId),
+}
+
+#[derive(Default)]
+pub(super) struct Docket {
+    cases: Mutex<Vec<Case>>,
+    filled: Notify,
+}
+
+impl Docket {
+    fn cases(&self) -> MutexGuard<'_, Vec<Case>> {
+        self.cases.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn push(&self, case: Case) {
+        self.cases().push(case);
+        self.filled.notify_one();
+    }
+
+    pub fn add(&self, session: &Arc<Session>) {
+        if !session.queued.swap(true, Ordering::AcqRel) {
+            self.push(Case::Session(session.clone()));
+        }
+    }
+
+    pub fn turn_away(&self, id: AllocationId) {
+        self.push(Case::TurnedAway(id));
+    }
+}
+
+impl Profiling {
+    pub(super) async fn keep_judging(self: &Arc<Self>) -> Infallible {
+        let writers = Arc::new(Semaphore::new(WRITERS));
+        loop {
+            self.docket.filled.notified().await;
+            let (cases, mut ended) = (std::mem::take(&mut *self.docket.cases()), Vec::new());
+            for case in &cases {
+                if let Case::Session(session) = case {
+                    session.queued.store(false, Ordering::Release);
+                    if session.state().settle() {
+                        ended.push(session.clone());
+                    }
+                    tokio::task::coop::consume_budget().await;
+                }
+            }
+            if self.record(&cases).await.is_ok() {
+                ended.into_iter().for_each(|session| self.see_out(session, &writers));
+            }
+        }
+    }
+
+    async fn record(&self, cases: &[Case]) -> Result<(), Unavailable> {
+        let mut tickets = Vec::new();
+        for some in cases.chunks(TURN.max(cases.len().div_ceil(MOST_TURNS))) {
+            let record = |ledger: &mut Ledger| {
+                for case in some {
+                    match case {
+                        Case::Session(session) => session.state().record(ledger),
+                        Case::TurnedAway(id) => self.stop_rules(ledger, *id),
+                    }
+                }
+            };
+            tickets.push(self.engine.decide(Place::default(), record).await?.1);
+        }
+        for ticket in tickets {
+            ticket.durable().await?;
+        }
+        Ok(())
+    }
+
+    fn stop_rules(&self, ledger: &mut Ledger, id: AllocationId) {
+        let Ok(allocation) = ledger.profiled(id).map(|(allocation, _)| allocation.clone()) else { return };
+        let most = self.settings.max_profiled;
+        let verdict = Verdict {
+            status: RuleStatus::Stopped,
+            message: format!("The broker was at its limit of {most} profiled allocation(s).").into(),
+            advice: "Ask the operator to raise `max_profiled`.".into(),
+            ..Verdict::default()
+        };
+        for (at, rule) in allocation.extra.rules.iter().enumerate() {
+            if !rule.verdict.status.is_final() {
+                ledger.judge(id.number, at, verdict.clone());
+            }
+        }
+    }
+
+    fn see_out(self: &Arc<Self>, session: Arc<Session>, writers: &Arc<Semaphore>) {
+        if session.stored.initialized() || !self.has_files(&session) {
+            return self.retire(&session);
+        }
+        let (profiling, writers) = (self.clone(), writers.clone());
+        tokio::spawn(async move {
+            let _turn = writers.acquire().await;
+            profiling.store(&session).await;
+            profiling.retire(&session);
+        });
+    }
+}

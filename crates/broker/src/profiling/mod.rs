@@ -1,0 +1,152 @@
+//! Usage, and the rules that judge it.
+//!
+//! Samples live here and nowhere else. Every allocation that is sampled has a [`meters`] entry with its
+//! latest usage, and one that has rules has a [`session`] too. Sessions follow the committed events, and
+//! what they find goes back to the ledger through [`judge`].
+
+mod companions;
+mod evaluation;
+mod idle;
+mod judge;
+mod meters;
+mod release;
+mod report;
+mod session;
+mod sessions;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use allotment_api::check::Within;
+use allotment_api::{Invalid, pb};
+use allotment_ledger::{Allocation, Event, View};
+use allotment_resources::{
+    Name, Need, ProfilerRuleConfiguration, ResourceAllocated, ResourceRequest, Sample,
+};
+use companions::Companions;
+pub(crate) use companions::{Introduced, Line};
+pub(crate) use idle::IdlePolicy;
+use judge::Docket;
+use meters::Meters;
+use sessions::Sessions;
+
+use crate::engine::{Engine, Follower};
+use crate::reports::Reports;
+
+pub(crate) struct Settings {
+    pub sample_period: Duration,
+    /// The longest time between an agent's messages.
+    pub report_period: Duration,
+    pub default_rules: Box<[Arc<ProfilerRuleConfiguration>]>,
+    pub max_profiled: usize,
+    pub idle: Option<IdlePolicy>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    Agent,
+    Launcher,
+}
+
+/// The part of an allocation that is on one node.
+pub(crate) struct Share {
+    pub allocation: Arc<Allocation>,
+    pub node: Name,
+    pub placements: Vec<ResourceAllocated>,
+}
+
+impl Share {
+    pub fn new(allocation: Arc<Allocation>, node: Name) -> Self {
+        let placements = allocation.placements.iter().filter(|it| it.node == node).cloned().collect();
+        Self { allocation, node, placements }
+    }
+}
+
+pub(crate) struct Profiling {
+    pub settings: Settings,
+    engine: Arc<Engine>,
+    reports: Arc<Reports>,
+    meters: Meters,
+    sessions: Sessions,
+    companions: Companions,
+    docket: Docket,
+}
+
+impl Profiling {
+    /// It knows of no allocation until it is [`reset`](Follower::reset).
+    pub fn new(settings: Settings, engine: Arc<Engine>, reports: Arc<Reports>) -> Arc<Self> {
+        Arc::new(Self {
+            meters: Meters::new(settings.report_period),
+            sessions: Sessions::default(),
+            companions: Companions::default(),
+            docket: Docket::default(),
+            settings,
+            engine,
+            reports,
+        })
+    }
+
+    pub async fn run(self: Arc<Self>) -> Infallible {
+        tokio::select! {
+            never = self.keep_judging() => never,
+            never = self.keep_sweeping() => never,
+            never = self.reports.run() => never,
+        }
+    }
+
+    /// Refuses a rule whose report has nowhere to go, and adds the operator's rules.
+    #[inline]
+    pub fn admit(&self, request: &mut ResourceRequest) -> Result<(), Invalid> {
+        for (at, rule) in request.rules.iter().enumerate() {
+            self.reports.check(rule).within(format_args!("profiler_rules[{at}]"))?;
+        }
+        if !self.settings.default_rules.is_empty() && !matches!(request.need, Need::NoNode) {
+            let is_named = |name: &Name| request.rules.iter().any(|own| own.rule_configuration_name == *name);
+            let defaults = self.settings.default_rules.iter();
+            let added = defaults.filter(|rule| !is_named(&rule.rule_configuration_name));
+            request.rules = request.rules.iter().chain(added).cloned().collect();
+        }
+        Ok(())
+    }
+
+    /// `samples` are oldest first.
+    pub fn take_samples(&self, share: &Share, source: Source, mut samples: Vec<Sample>) {
+        if !self.meters.read(share, source, &samples, Instant::now()) {
+            return;
+        }
+        let Some(session) = self.sessions.get(share.allocation.id) else { return };
+        let now = unix_ms();
+        samples.iter_mut().filter(|sample| sample.unix_ms == 0).for_each(|sample| sample.unix_ms = now);
+        let mut judged = false;
+        for sample in samples {
+            judged |= session.state().push(&share.node, sample);
+        }
+        if judged {
+            self.docket.add(&session);
+        }
+        self.companions.wake_evaluators(&share.allocation);
+    }
+
+    /// What the allocation with this number uses, if it has been sampled lately.
+    pub fn used(&self, number: u64) -> Option<pb::Usage> {
+        self.meters.used(number, Instant::now())
+    }
+}
+
+impl Follower for Profiling {
+    fn reset(&self, view: &View) {
+        self.match_sessions(view);
+        let warned = view.allocations().filter(|allocation| idle::is_warned(allocation));
+        warned.for_each(|allocation| self.meters.note_old_warning(allocation));
+        self.companions.wake_all();
+    }
+
+    fn follow(&self, events: &[Event]) {
+        events.iter().for_each(|event| self.follow_event(event));
+    }
+}
+
+fn unix_ms() -> i64 {
+    allotment_api::millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+}

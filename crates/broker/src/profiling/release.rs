@@ -1,0 +1,70 @@
+//! The add-back of an allocation that has rules, which makes its verdicts final first.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use allotment_ledger::{AllocationId, Error, Released};
+use allotment_resources::text::format_duration;
+use allotment_resources::{Name, RuleStatus};
+use tokio::time::timeout_at;
+
+use super::Profiling;
+use super::session::Session;
+use crate::engine::Unavailable;
+
+/// For the last word of custom evaluators. It is half of the time after which a client gives up.
+const LAST_WORD: Duration = Duration::from_secs(15);
+
+type Outcome = Result<Result<Released, Error>, Unavailable>;
+
+impl Profiling {
+    pub async fn release(self: &Arc<Self>, id: AllocationId) -> Outcome {
+        match self.sessions.get(id) {
+            None => self.engine.call(|ledger| ledger.release(id)).await,
+            // Boxed, so that other releases do not carry its state.
+            Some(session) => Box::pin(self.release_judged(session)).await,
+        }
+    }
+
+    async fn release_judged(self: &Arc<Self>, session: Arc<Session>) -> Outcome {
+        if session.releasing.swap(true, Ordering::AcqRel) {
+            return self.conclude(&session).await;
+        }
+        // It goes on if the caller gives up, or the allocation would be left live with its rules ended.
+        let profiling = self.clone();
+        let releasing = tokio::spawn(async move {
+            let outcome = profiling.conclude(&session).await;
+            session.releasing.store(false, Ordering::Release);
+            outcome
+        });
+        releasing.await.map_err(|_| Unavailable::Stopping)?
+    }
+
+    /// Each step is safe to repeat, and to take in several calls at once.
+    async fn conclude(&self, session: &Session) -> Outcome {
+        let (closed, evaluated, allocation) = {
+            let mut state = session.state();
+            (state.close(), state.evaluated.clone(), state.allocation.clone())
+        };
+        if !evaluated.is_cancelled() {
+            self.companions.wake_evaluators(&allocation);
+            self.engine.call(|ledger| session.state().record(ledger)).await?;
+            if timeout_at((closed + LAST_WORD).into(), evaluated.cancelled()).await.is_err() {
+                let limit = format_duration(LAST_WORD);
+                let silent = |node: &Name| format!("The evaluator on {node} did not answer within {limit}.");
+                session.state().dismiss_evaluators(
+                    RuleStatus::Error,
+                    silent,
+                    "See the log of that node's agent.",
+                );
+            }
+        }
+        self.engine.call(|ledger| session.state().record(ledger)).await?;
+        self.store(session).await;
+        let outcome = self.engine.call(|ledger| ledger.release(session.id)).await?;
+        // So that the caller's next grant finds its room.
+        self.retire(session);
+        Ok(outcome)
+    }
+}
