@@ -142,6 +142,7 @@ impl Ledger {
             let target = Target::new(at, node, placement, change, &self.nodes[node].available);
             targets.push(target.map_err(|(field, problem)| unfit(field, problem.to_owned()))?);
         }
+        removed.sort_unstable();
         Ok((targets, removed))
     }
 }

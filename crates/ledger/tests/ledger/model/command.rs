@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use allotment_ledger::*;
-use allotment_resources::{Count, Name, ResourceRequest};
+use allotment_resources::{Count, Name, ResourceRequest, Verdict};
 
 #[derive(Debug)]
 pub enum Command {
@@ -23,6 +23,12 @@ pub enum Command {
         id: AllocationId,
         force: bool,
     },
+    Judge {
+        number: u64,
+        rule: usize,
+        verdict: Verdict,
+    },
+    SetIdle(AllocationId, bool),
     Report(NodeReport),
     /// Unchanged heartbeats, which the ledger learns of only when it asks.
     Beat(Vec<Name>),
@@ -79,6 +85,14 @@ impl Command {
             Self::RemovePool(name) => ledger.remove_pool(name).map(done),
             Self::ProcessesEnded { id, node } => {
                 ledger.processes_ended(*id, |name| name == node);
+                Ok(Answer::Done)
+            }
+            Self::Judge { number, rule, verdict } => {
+                ledger.judge(*number, *rule, verdict.clone());
+                Ok(Answer::Done)
+            }
+            Self::SetIdle(id, idle) => {
+                ledger.set_idle(*id, *idle);
                 Ok(Answer::Done)
             }
             Self::Leave(name) => {

@@ -20,7 +20,11 @@ const GANGS: &str = "Pack-on-many Spread-on-many PerNode-on-many within-on-many 
     parts-on-one-node NotNow:Processes Never:Processes NotNow:Together Never:Together";
 const RESIZES: &str = "resize:Granted resize:Repeated resize:NotNow resize:Never resize:Revoked resize:added \
     resized-in-deficit resized-while-drained resized-while-revoked resized-with-alerts";
-const CONSTRAINTS: &str = "selector image gpu_model performance gpu_card_memory ready undrained not_held \
+const PROFILING: &str = "Judged judged-after-ending Idle companion companion-beside-job companion-of-gang \
+    companion-of-pools companion-of-exclusive resized-with-companion companions:NotNow:Alone \
+    companions:Never:Alone companions:NotNow:Together companions:Never:Together intrusion";
+const CONSTRAINTS: &str = "selector image evaluator instance_type \
+    gpu_model performance gpu_card_memory ready undrained not_held \
     exclusive gpus gpu_millis gpu_shares gpu_memory resource:fpga cpu memory scratch bandwidth";
 
 #[derive(Default)]
@@ -40,6 +44,10 @@ impl Coverage {
                 self.0.insert(variant(rejection.kind));
                 self.0
                     .extend(rejection.set.iter().map(|set| format!("{:?}:{}", rejection.kind, variant(set))));
+                let companions = rejection.companions.iter();
+                self.0
+                    .extend(companions.map(|it| format!("companions:{:?}:{}", rejection.kind, variant(it))));
+                self.note_if(!rejection.intrusions.is_empty(), "intrusion");
                 self.note_if(!rejection.pools.is_empty(), "pool-short");
                 let failed = rejection.constraints.iter().filter(|count| count.nodes_failing > 0);
                 self.0.extend(failed.map(|count| count.constraint.name().into_owned()));
@@ -64,6 +72,10 @@ impl Coverage {
                     self.note_if(record.departed, "departed");
                     let deficit = ledger.node(record.name()).map(|node| Amounts::deficit(&node.available));
                     self.note_if(deficit.unwrap_or_default() != Amounts::default(), "deficit");
+                }
+                Change::Judged(_, judged) => {
+                    let is_live = ledger.allocation(judged.id).is_some();
+                    self.0.insert(if is_live { "Judged" } else { "judged-after-ending" }.to_owned());
                 }
                 change @ Change::MassSilence(_) => self.0.extend([format!("{change:?}")]),
                 change => self.0.extend([variant(change)]),
@@ -107,6 +119,15 @@ impl Coverage {
     fn note_allocation(&mut self, allocation: &Allocation) {
         self.0.extend(allocation.extra.alerts.iter().map(|alert| variant(alert.kind)));
         self.note_if(allocation.placements.is_empty(), "pools-alone");
+        for companion in allocation.companions() {
+            let placements = &allocation.placements;
+            self.0.insert("companion".to_owned());
+            self.note_if(allocation.is_placed_on(&companion.node), "companion-beside-job");
+            self.note_if(placements.len() > 1, "companion-of-gang");
+            self.note_if(placements.is_empty(), "companion-of-pools");
+            self.note_if(placements.iter().any(|placed| placed.exclusive), "companion-of-exclusive");
+            self.note_if(allocation.revision() > 0, "resized-with-companion");
+        }
         for placement in &allocation.placements {
             self.note_if(placement.exclusive, "exclusive-grant");
             self.note_if(!placement.exclusive && placement.gpus.len() > 1, "whole-cards");
@@ -120,7 +141,7 @@ impl Coverage {
 
     pub fn assert_complete(&self) {
         self.assert_has(
-            [EVENTS, ANSWERS, SITUATIONS, GANGS, RESIZES, CONSTRAINTS]
+            [EVENTS, ANSWERS, SITUATIONS, GANGS, RESIZES, PROFILING, CONSTRAINTS]
                 .into_iter()
                 .flat_map(str::split_whitespace),
         );

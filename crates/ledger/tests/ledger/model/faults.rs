@@ -1,5 +1,7 @@
 //! Shows that the auditor can fail, by making the ledger act as if it had small bugs.
 
+use std::sync::Arc;
+
 use allotment_ledger::{PlacementChange, Time};
 use allotment_resources::{Demand, Layout, Need, Part, ResourceRequest};
 
@@ -43,7 +45,7 @@ fn swap(part: &mut Part, from: Layout, to: Layout) {
 
 #[test]
 fn the_auditor_notices_each_fault() {
-    let faults: [(&str, Fault); 12] = [
+    let faults: [(&str, Fault); 15] = [
         ("a byte too few is taken", |command| with_demand(command, |demand| demand.memory.0 &= !1)),
         ("selectors are ignored", |command| with_demand(command, |demand| demand.selector = None)),
         ("preferences are ignored", |command| {
@@ -59,6 +61,17 @@ fn the_auditor_notices_each_fault() {
         ("gangs cross labels", |command| with_parts(command, |part| part.within = None)),
         ("a resize keeps its memory", |command| with_changes(command, |change| change.memory = None)),
         ("pools are left out", |command| with_request(command, |request| request.pools = Default::default())),
+        ("companions get no volume", |command| {
+            with_request(command, |request| {
+                request.rules.iter_mut().for_each(|rule| Arc::make_mut(rule).volume_size_in_gb = 0)
+            })
+        }),
+        ("verdicts are dropped", |command| {
+            matches!(command, Command::Judge { .. }).then_some(Command::Snapshot)
+        }),
+        ("an idle alert never clears", |command| {
+            matches!(command, Command::SetIdle(_, false)).then_some(Command::Snapshot)
+        }),
         ("a restart gives no grace", |command| {
             matches!(command, Command::Restart { .. }).then_some(Command::Snapshot)
         }),

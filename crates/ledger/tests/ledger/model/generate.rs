@@ -1,6 +1,6 @@
 //! Random nodes and requests. Many amounts are one unit off a round one, where an index could slip.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use allotment_ledger::{Allocation, PlacementChange, Resize};
 use allotment_resources::*;
@@ -11,8 +11,9 @@ pub const POOLS: [&str; 2] = ["matlab", "vpn"];
 const GIB: u64 = 1 << 30;
 const MODELS: [&str; 3] = ["T4", "A100", "l4"];
 const IMAGES: [&str; 2] = ["cuda", "debian"];
+const EVALUATORS: [&str; 2] = ["judge", "lint"];
 const RESOURCES: [&str; 2] = ["fpga", "nic"];
-const LABELS: [&str; 3] = ["zone", "disk", "spot"];
+const LABELS: [&str; 4] = ["zone", "disk", "spot", "instance_type"];
 const VALUES: [&str; 3] = ["a", "b", "c"];
 
 pub struct Dice {
@@ -73,6 +74,7 @@ impl Dice {
                 index,
                 links,
                 unhealthy: self.percent(8),
+                intruders: self.intruders(8),
                 ..card.clone()
             }
         });
@@ -86,6 +88,7 @@ impl Dice {
             bandwidth: Mbps(self.near(&[0, 1, 10], 1000)),
             performance: Performance(self.pick(&[500, 1000, 1000, 1010, 2000])),
             images: self.some(60, &IMAGES).into(),
+            evaluator_images: self.some(45, &EVALUATORS).into(),
             labels: self.some(60, &LABELS).into_iter().map(|key| (key, self.pick(&VALUES).into())).collect(),
             resources: self.counts(50, &RESOURCES, &[0, 1, 3, 9]),
         }
@@ -100,14 +103,57 @@ impl Dice {
         GpuDevice { model: self.pick(&MODELS).into(), memory, sharing, ..GpuDevice::default() }
     }
 
+    pub fn intruders(&mut self, chance: usize) -> Box<[Intruder]> {
+        let count = self.maybe(chance, |dice| dice.pick(&[1, 1, 2])).unwrap_or(0);
+        (0..count)
+            .map(|at| Intruder { pid: 7000 + at, user: "eve".into(), command: "miner".into() })
+            .collect()
+    }
+
+    fn rules(&mut self, need: &Need) -> Box<[Arc<ProfilerRuleConfiguration>]> {
+        // As for sets, the auditor would take too long over a gang's companions in a large cluster.
+        let may_be_custom = self.nodes <= 100 || !matches!(need, Need::Parts(_));
+        let count = self.maybe(30, |dice| dice.pick(&[1, 1, 2, 3])).unwrap_or(0);
+        let rule = |at| {
+            let image = self.maybe(if may_be_custom { 70 } else { 0 }, |dice| dice.pick(&EVALUATORS));
+            Arc::new(ProfilerRuleConfiguration {
+                rule_configuration_name: format!("r{at}").into(),
+                rule_evaluator_image: image.unwrap_or(BUILTIN).into(),
+                instance_type: self.maybe(15, |dice| dice.pick(&VALUES)).unwrap_or_default().into(),
+                volume_size_in_gb: self.pick(&[0, 0, 0, 0, 5, 6, 60]),
+                ..ProfilerRuleConfiguration::default()
+            })
+        };
+        (0..count).map(rule).collect()
+    }
+
+    pub fn verdict(&mut self) -> Verdict {
+        use RuleStatus::*;
+        let status =
+            self.pick(&[InProgress, Stopping, IssuesFound, IssuesFound, NoIssuesFound, Error, Stopped]);
+        Verdict { status, message: self.pick(&["", "seen"]).into(), ..Verdict::default() }
+    }
+
     pub fn duration(&mut self) -> Duration {
         Duration::from_secs(self.pick(&[1, 2, 5, 20]))
     }
 
     pub fn request(&mut self) -> ResourceRequest {
         let pools = self.counts(12, &POOLS, &[1, 1, 2, 5]);
+        let mut need = if pools.is_empty() || self.percent(70) { self.need() } else { Need::NoNode };
+        let rules = self.rules(&need);
+        // Or few jobs would compete with their companions.
+        if let Need::Node(demand) = &mut need
+            && !rules.is_empty()
+            && self.percent(50)
+        {
+            let scratch = Bytes(self.pick(&[0, 5, 10]) * GIB);
+            let cpu = CpuRange { min: Millicores(self.pick(&[1, 4, 9]) * 1000), max: Millicores(9000) };
+            *demand = Demand { cpu, scratch, exclusive: self.percent(40), ..Demand::default() };
+        }
         ResourceRequest {
-            need: if pools.is_empty() || self.percent(70) { self.need() } else { Need::NoNode },
+            rules,
+            need,
             pools,
             key: self.maybe(50, |dice| format!("k{}", dice.below(60)).into()).unwrap_or_default(),
             fingerprint: self.rng.random(),
@@ -159,7 +205,7 @@ impl Dice {
             demand = Demand {
                 cpu,
                 gpu,
-                exclusive: self.percent(8),
+                exclusive: self.percent(14),
                 preferred_nodes: demand.preferred_nodes,
                 ..Demand::default()
             };
@@ -170,7 +216,7 @@ impl Dice {
                 gpu.amount = GpuAmount::Cards { count: 1, min_memory: Bytes(0) };
             }
         }
-        let within = self.maybe(20, Self::label);
+        let within = self.maybe(35, Self::label);
         for label in within.iter().chain(set_within) {
             let terms = demand.selector.take().into_iter().chain([Selector::Has(label.clone())]);
             demand.selector = Some(Selector::And(terms.collect()));
@@ -243,6 +289,7 @@ impl Dice {
             gpu: self.maybe(40, Self::gpu_request),
             resources: self.counts(6, &RESOURCES, &[1, 2, 9]),
             image: self.maybe(10, |dice| dice.pick(&IMAGES).into()),
+            evaluator: None,
             selector: self.maybe(20, |dice| dice.selector(2)),
             min_performance: Performance(self.maybe(10, |dice| dice.near(&[1, 2], 1000)).unwrap_or(0)),
             exclusive: self.percent(5),

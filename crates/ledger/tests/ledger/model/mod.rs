@@ -74,6 +74,7 @@ fn run(seed: u64, shape: &Shape, coverage: &mut Coverage, fault: Fault) -> Resul
         remove_ephemeral_after: Duration::from_secs(6),
         notice: Duration::from_secs(seed % 3),
         keep_keys: 5,
+        keep_reports: 3,
         max_allocations: if seed % 7 == 6 { 6 } else { 10_000 },
         policy: Policy::ALL[seed as usize % Policy::ALL.len()],
     };

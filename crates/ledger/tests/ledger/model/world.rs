@@ -64,13 +64,14 @@ impl World {
     }
 
     pub fn next(&mut self, books: &Auditor) -> Command {
-        let command = self.planned.pop_front().unwrap_or_else(|| match self.dice.below(122) {
+        let command = self.planned.pop_front().unwrap_or_else(|| match self.dice.below(132) {
             0..42 => self.request(),
             42..60 => self.holder(books),
             60..70 => self.agent(),
             70..80 => self.operator(books),
             80..83 => self.broker(),
             83..100 => self.wait(books),
+            100..110 => self.profiler(books),
             _ => self.resize(books),
         });
         match &command {
@@ -117,6 +118,17 @@ impl World {
         }
     }
 
+    fn profiler(&mut self, books: &Auditor) -> Command {
+        let id = self.allocation(books);
+        if self.dice.percent(30) {
+            return Command::SetIdle(id, self.dice.percent(65));
+        }
+        let profiled = books.live.values().filter(|live| !live.extra.rules.is_empty());
+        let numbers = profiled.chain(&books.ended_profiled).map(|it| it.id.number).chain([id.number]);
+        let number = self.dice.pick(&numbers.collect::<Vec<_>>());
+        Command::Judge { number, rule: self.dice.pick(&[0, 0, 0, 1, 2]), verdict: self.dice.verdict() }
+    }
+
     fn resize(&mut self, books: &Auditor) -> Command {
         if self.last_resize.is_none() || self.dice.percent(88) {
             let id = self.allocation(books);
@@ -133,7 +145,7 @@ impl World {
         let Machine { report, is_up } = &mut self.machines[at];
         let name = report.capacity.name.clone();
         let mut capacity = NodeCapacity::clone(&report.capacity);
-        match dice.below(12) {
+        match dice.below(14) {
             0 | 1 => capacity = dice.capacity(name),
             2 => capacity.gpus = capacity.gpus[capacity.gpus.len() / 2..].into(),
             3 => capacity.gpus.iter_mut().for_each(|gpu| gpu.unhealthy = dice.percent(30)),
@@ -148,6 +160,7 @@ impl World {
             }
             7 => *is_up = false,
             8 => report.ephemeral = dice.percent(25),
+            9 | 10 => capacity.gpus.iter_mut().for_each(|gpu| gpu.intruders = dice.intruders(40)),
             _ => *is_up = true,
         }
         report.capacity = Arc::new(capacity);

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn gpu_node(cards: u32, clients: Option<u16>) -> NodeCapacity {
+pub fn gpu_node(cards: u32, clients: Option<u16>) -> NodeCapacity {
     let sharing = clients.map(|max_shared_clients_per_gpu| GpuSharingConfig {
         gpu_sharing_strategy: GpuSharingStrategy::TimeSharing,
         max_shared_clients_per_gpu,
@@ -15,15 +15,15 @@ fn gpus(amount: GpuAmount) -> ResourceRequest {
     asking(Demand { gpu: Some(GpuRequest { amount, models: Box::default() }), ..Demand::default() })
 }
 
-fn cards(count: u64) -> ResourceRequest {
+pub fn cards(count: u64) -> ResourceRequest {
     gpus(GpuAmount::Cards { count, min_memory: Bytes(0) })
 }
 
-fn fraction(millis: u64) -> ResourceRequest {
+pub fn fraction(millis: u64) -> ResourceRequest {
     gpus(GpuAmount::Fraction(GpuMillis(millis)))
 }
 
-fn ids(allocation: &Allocation) -> Vec<&str> {
+pub fn ids(allocation: &Allocation) -> Vec<&str> {
     allocation.placements[0].gpus.iter().map(|gpu| gpu.id.as_str()).collect()
 }
 

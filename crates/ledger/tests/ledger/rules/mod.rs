@@ -1,11 +1,14 @@
 //! The rules at the edges, one named example each, on a ledger with the default settings and virtual time.
 
+mod companions;
 mod gangs;
 mod gpus;
 mod grants;
+mod intruders;
 mod leases;
 mod nodes;
 mod resizes;
+mod verdicts;
 
 use std::ops::{Deref, DerefMut};
 use std::{sync::Arc, time::Duration};
@@ -142,4 +145,26 @@ fn cores(cores: u64) -> ResourceRequest {
 
 fn leased(seconds: u64) -> ResourceRequest {
     ResourceRequest { ttl: Some(secs(seconds)), ..cores(1) }
+}
+
+fn rule(name: &str, image: &str) -> ProfilerRuleConfiguration {
+    ProfilerRuleConfiguration {
+        rule_configuration_name: name.into(),
+        rule_evaluator_image: image.into(),
+        ..ProfilerRuleConfiguration::default()
+    }
+}
+
+fn with_rules(
+    request: ResourceRequest,
+    rules: impl IntoIterator<Item = ProfilerRuleConfiguration>,
+) -> ResourceRequest {
+    ResourceRequest { rules: rules.into_iter().map(Arc::new).collect(), ..request }
+}
+
+/// So many processes, each of which needs what `request` does.
+fn gang_of(processes: u64, request: ResourceRequest) -> ResourceRequest {
+    let Need::Node(demand) = request.need.clone() else { panic!("it is not for one node") };
+    let parts = Parts { parts: vec![Part { processes, ..demand.into() }], within: None };
+    ResourceRequest { need: Need::Parts(Box::new(parts)), ..request }
 }

@@ -93,6 +93,9 @@ impl Auditor {
                     == (&report.capacity, &report.agent, report.ephemeral)
                     && (node.state, node.departed) == (NodeState::Ready, false)
             }),
+            Command::SetIdle(id, _) => {
+                self.live(*id).is_none_or(|live| *live.extra.alerts == self.alerts(live))
+            }
             Command::Leave(name) => record(name)
                 .is_none_or(|node| node.state != NodeState::Ready && node.departed == node.ephemeral),
             Command::Drain(name) => record(name).is_some_and(|node| node.drained.is_some()),

@@ -90,7 +90,9 @@ impl Auditor {
             // A node is suspect for at least a heartbeat period, in which a mass silence can show.
             let was_suspect_a_while = self.now >= node.in_state_since + ms(self.settings.suspect_after) / 3;
             assert!(!(self.is_due_lost(node) && was_suspect_a_while), "{name} should be lost");
-            let all_revoked = node.grants.keys().all(|number| self.live[number].extra.revoked.is_some());
+            let holders = node.grants.keys().map(|number| &self.live[number]);
+            let mut working = holders.filter(|live| super::work_nodes(live).any(|node| node == name));
+            let all_revoked = working.all(|live| live.extra.revoked.is_some());
             assert!(!self.is_gone(node) || all_revoked, "the holders on {name} should be told to stop");
         }
     }

@@ -7,14 +7,18 @@ use super::Seen;
 
 /// Each constraint of a demand, with how much it needs. One that is no amount needs 1.
 pub(super) fn needs(demand: &Demand, kind: RejectionKind) -> Vec<(Constraint, u64)> {
-    let now = kind == RejectionKind::NotNow;
+    let (now, is_companion) = (kind == RejectionKind::NotNow, demand.evaluator.is_some());
     let mut needs = vec![
         (Constraint::Cpu, demand.cpu.min.0),
         (Constraint::Memory, demand.memory.0),
         (Constraint::Scratch, demand.scratch.0),
         (Constraint::Bandwidth, demand.bandwidth.0),
         (Constraint::Performance, demand.min_performance.0),
-        (Constraint::Selector, demand.selector.is_some().into()),
+        (
+            if is_companion { Constraint::InstanceType } else { Constraint::Selector },
+            demand.selector.is_some().into(),
+        ),
+        (Constraint::Evaluator, is_companion.into()),
         (Constraint::Image, demand.image.is_some().into()),
         (Constraint::Ready, now.into()),
         (Constraint::Undrained, now.into()),
@@ -37,10 +41,11 @@ pub(super) fn needs(demand: &Demand, kind: RejectionKind) -> Vec<(Constraint, u6
     needs
 }
 
-/// A node with its grants or, to judge `Never`, without them.
+/// A node with its grants and intruders or, to judge `Never`, without them.
 pub(super) struct Offer<'a> {
     pub record: &'a NodeRecord,
     grants: Vec<&'a ResourceAllocated>,
+    heeds_intruders: bool,
 }
 
 /// Which cards count towards an amount of GPU.
@@ -55,7 +60,15 @@ pub(super) enum Cards {
 impl<'a> Offer<'a> {
     pub fn new(node: &'a Seen, kind: RejectionKind) -> Self {
         let grants = node.grants.values().flatten().filter(|_| kind == RejectionKind::NotNow).collect();
-        Self { record: &node.record, grants }
+        Self { record: &node.record, grants, heeds_intruders: kind == RejectionKind::NotNow }
+    }
+
+    pub fn heeding_intruders(self, heeds_intruders: bool) -> Self {
+        Self { heeds_intruders, ..self }
+    }
+
+    pub fn is_intruded(&self, card: &GpuDevice) -> bool {
+        self.heeds_intruders && !card.intruders.is_empty()
     }
 
     /// With those of `more` that are on this node granted too.
@@ -92,7 +105,12 @@ impl<'a> Offer<'a> {
             Constraint::Resource(name) => count(&node.resources, name)
                 .saturating_sub(self.granted(|grant| count(&grant.resources, name))),
             Constraint::Performance => node.performance.0,
-            Constraint::Selector => demand.selector.iter().all(|selector| holds(selector, node)).into(),
+            Constraint::Evaluator => {
+                demand.evaluator.iter().all(|it| node.evaluator_images.contains(it)).into()
+            }
+            Constraint::Selector | Constraint::InstanceType => {
+                demand.selector.iter().all(|selector| holds(selector, node)).into()
+            }
             Constraint::Image => demand.image.iter().all(|image| node.images.contains(image)).into(),
             Constraint::Ready => (self.record.state == NodeState::Ready).into(),
             Constraint::Undrained => self.record.drained.is_none().into(),
@@ -111,6 +129,7 @@ impl<'a> Offer<'a> {
         let (millis, slots) = self.on_card(&card.id);
         let (spare, clients) = (1000 - millis, clients(card));
         match constraint {
+            _ if self.is_intruded(card) => 0,
             Constraint::Gpus => (slots == 0).into(),
             _ if slots >= clients => 0,
             Constraint::GpuMillis => spare,

@@ -5,12 +5,15 @@
 
 mod answers;
 mod clocks;
+mod companions;
 mod fit;
 mod gangs;
+mod intrusions;
 mod requests;
 mod resizes;
 mod sets;
 mod state;
+mod verdicts;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -42,6 +45,9 @@ pub struct Auditor {
     pools: BTreeMap<Name, u64>,
     /// The newest ended allocations that had a key, oldest first.
     ended: VecDeque<Arc<Allocation>>,
+    /// The same, of those that had rules.
+    pub ended_profiled: VecDeque<Arc<Allocation>>,
+    idle: BTreeSet<u64>,
     /// The time up to which each holder was promised its lease.
     promised: BTreeMap<u64, u64>,
     resumed: u64,
@@ -62,7 +68,16 @@ impl Auditor {
         match command {
             Command::Request { request, dry_run } => self.check_request(request, *dry_run, answer, events),
             Command::Resize(id, resize) => self.check_resize(*id, resize, answer, events),
+            Command::Judge { number, rule, verdict } => self.check_verdict(*number, *rule, verdict, events),
             _ => self.check_answer(command, answer),
+        }
+        if let Answer::Decision(Decision::Rejected(rejection)) = answer {
+            self.check_intrusions(command, rejection);
+        }
+        if let Command::SetIdle(id, idle) = command
+            && self.live(*id).is_some()
+        {
+            _ = if *idle { self.idle.insert(id.number) } else { self.idle.remove(&id.number) };
         }
         if matches!(answer, Answer::Failed(_) | Answer::Refused(_) | Answer::Released(Released::Already)) {
             assert_eq!(events, [], "Atomic: a refused or repeated command changed something");
@@ -89,6 +104,8 @@ impl Auditor {
                 self.may_change_allocation(command, *change, allocation)
             }
             Change::Node(change, record) => self.may_change_node(command, *change, record),
+            // `check_verdict` has judged it.
+            Change::Judged(..) => matches!(command, Command::Judge { .. }),
             Change::PoolSet(name, count) => {
                 matches!(command, Command::SetPool(n, c) if (n, *c) == (name, count.0))
             }
@@ -119,7 +136,7 @@ impl Auditor {
             (Revoked, Command::Revoke { .. } | Command::Tick) => {
                 expected.extra.revoked = new.extra.revoked.clone();
                 let is_named = matches!(command, Command::Revoke { id, .. } if *id == old.id);
-                let is_stranded = nodes_of(old).any(|node| self.is_gone(&self.nodes[node]));
+                let is_stranded = work_nodes(old).any(|node| self.is_gone(&self.nodes[node]));
                 old.extra.revoked.is_none() && new.extra.revoked.is_some() && (is_named || is_stranded)
             }
             (LeaseExtended, Command::Renew(id, ttl)) => {
@@ -172,6 +189,10 @@ impl Auditor {
     fn follow(&mut self, change: &Change) {
         match change {
             Change::Allocation(change, allocation) => self.follow_allocation(*change, allocation),
+            Change::Judged(_, judged) => {
+                let mut known = self.live.values_mut().chain(&mut self.ended_profiled);
+                *known.find(|known| known.id == judged.id).unwrap() = judged.clone();
+            }
             Change::Node(NodeChange::Removed, record) => drop(self.nodes.remove(&record.capacity.name)),
             Change::Node(change, record) => {
                 let node = self.nodes.entry(record.capacity.name.clone()).or_insert_with(|| Seen {
@@ -201,7 +222,8 @@ impl Auditor {
         let before = self.live.get(&number).map_or(&[][..], |old| &old.placements);
         for name in before.iter().map(|placement| &placement.node).chain(nodes_of(allocation)) {
             let node = self.nodes.get_mut(name).expect("a grant is on a known node");
-            let here = allocation.placements.iter().filter(|placement| !has_ended && placement.node == *name);
+            let taken = allocation.placements.iter().chain(companions_of(allocation));
+            let here = taken.filter(|placement| !has_ended && placement.node == *name);
             let here: Vec<_> = here.cloned().collect();
             if has_ended || nodes_of(allocation).all(|node| node != name) {
                 node.grants.remove(&number);
@@ -215,6 +237,10 @@ impl Auditor {
             self.ended.extend((!allocation.key.is_empty()).then(|| allocation.clone()));
             if self.ended.len() as u64 > self.settings.keep_keys {
                 self.ended.pop_front();
+            }
+            self.ended_profiled.extend((!allocation.extra.rules.is_empty()).then(|| allocation.clone()));
+            if self.ended_profiled.len() as u64 > self.settings.keep_reports {
+                self.ended_profiled.pop_front();
             }
         } else {
             self.live.insert(number, allocation.clone());
@@ -236,8 +262,17 @@ impl Auditor {
     }
 }
 
-/// Those of its placements, and its holder's.
+fn companions_of(allocation: &Allocation) -> impl Iterator<Item = &ResourceAllocated> {
+    allocation.extra.rules.iter().flat_map(|rule| rule.companion.as_deref())
+}
+
+/// All on which it counts.
 fn nodes_of(allocation: &Allocation) -> impl Iterator<Item = &Name> {
+    work_nodes(allocation).chain(companions_of(allocation).map(|companion| &companion.node))
+}
+
+/// Those of its placements, and its holder's.
+fn work_nodes(allocation: &Allocation) -> impl Iterator<Item = &Name> {
     let holder = allocation.extra.holder.iter().map(|holder| &holder.node);
     allocation.placements.iter().map(|placement| &placement.node).chain(holder)
 }

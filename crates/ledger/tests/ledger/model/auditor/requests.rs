@@ -9,7 +9,7 @@ use super::{Answer, Auditor};
 
 impl Auditor {
     pub(super) fn check_request(
-        &self,
+        &mut self,
         request: &ResourceRequest,
         dry_run: bool,
         answer: &Answer,
@@ -19,6 +19,8 @@ impl Auditor {
         let mut expected_changes = Vec::new();
         if let Some(expected) = self.answer_without_placing(request) {
             assert_eq!(*answer, expected, "Once, Bounded");
+        } else if self.refuses_image(request, answer) || self.blames_companions(request, answer) {
+            // Those two have judged it.
         } else if let (Need::Parts(set), Answer::Decision(Decision::Rejected(rejection))) =
             (&request.need, answer)
         {
@@ -32,7 +34,8 @@ impl Auditor {
             let Answer::Decision(Decision::Granted(allocation)) = answer else {
                 panic!("Complete: it fits, and the answer is {answer:?}");
             };
-            self.check_grant(request, allocation);
+            self.check_companions(request, allocation);
+            self.beside_companions(allocation, |books| books.check_grant(request, allocation));
             assert_eq!(allocation.id, Self::id(if dry_run { 0 } else { self.last_number + 1 }));
             expected_changes.extend(
                 (!dry_run).then(|| Change::Allocation(AllocationChange::Granted, allocation.clone())),
@@ -66,7 +69,7 @@ impl Auditor {
         })
     }
 
-    fn fits(&self, request: &ResourceRequest, kind: RejectionKind) -> bool {
+    pub(super) fn fits(&self, request: &ResourceRequest, kind: RejectionKind) -> bool {
         self.short_pools(request, kind).is_empty()
             && match &request.need {
                 Need::NoNode => true,
@@ -75,12 +78,12 @@ impl Auditor {
             }
     }
 
-    fn has_node(&self, demand: &Demand, kind: RejectionKind) -> bool {
+    pub(super) fn has_node(&self, demand: &Demand, kind: RejectionKind) -> bool {
         let needs = needs(demand, kind);
         self.nodes.values().any(|node| Offer::new(node, kind).meets(&needs, demand))
     }
 
-    fn short_pools(&self, request: &ResourceRequest, kind: RejectionKind) -> Vec<Shortfall<Name>> {
+    pub(super) fn short_pools(&self, request: &ResourceRequest, kind: RejectionKind) -> Vec<Shortfall<Name>> {
         let pools = request.pools.iter().map(|(name, need)| {
             let granted = if kind == NotNow { self.pool_granted(name) } else { 0 };
             let offered = self.pools.get(name).map_or(0, |capacity| capacity.saturating_sub(granted));
@@ -102,10 +105,12 @@ impl Auditor {
             tags,
             priority,
             holder,
+            rules: _,
         } = request.clone();
         let (granted_at, notice, alerts) =
             (Time(self.now), self.settings.notice, self.alerts(allocation).into());
-        let extra = Extra { pools, tags, priority, alerts, holder, ..Extra::default() }.into();
+        let rules = allocation.extra.rules.clone();
+        let extra = Extra { pools, tags, priority, alerts, holder, rules, ..Extra::default() }.into();
         let terms = Allocation {
             key,
             fingerprint,
@@ -146,7 +151,11 @@ impl Auditor {
         let Need::Node(demand) = &request.need else {
             return assert_eq!((&rejection.constraints[..], &rejection.near_miss), (&[][..], &None));
         };
+        self.check_constraints(demand, rejection);
+    }
 
+    pub(super) fn check_constraints(&self, demand: &Demand, rejection: &Rejection) {
+        let kind = rejection.kind;
         let needs = needs(demand, kind);
         let offers: Vec<_> = self.nodes.values().map(|node| Offer::new(node, kind)).collect();
         let counts = needs.iter().cloned().map(|(constraint, need)| {
@@ -184,7 +193,7 @@ pub(super) fn expected_placement(
     given: &ResourceAllocated,
 ) -> ResourceAllocated {
     let node = &*offer.record.capacity;
-    let healthy = node.gpus.iter().filter(|card| !card.unhealthy);
+    let healthy = node.gpus.iter().filter(|card| !card.unhealthy && !offer.is_intruded(card));
     let base = ResourceAllocated {
         node: node.name.clone(),
         address: node.address.clone(),

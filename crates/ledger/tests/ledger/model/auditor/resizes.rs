@@ -25,7 +25,7 @@ type Amount<'a> = Box<dyn Fn(&ResourceAllocated) -> u64 + 'a>;
 
 impl Wanted<'_> {
     /// The amounts that rise, each with the node's capacity.
-    fn rising(&self, node: &NodeCapacity) -> Vec<(Amount<'_>, u64)> {
+    fn rising(&self, node: &NodeCapacity, kind: RejectionKind) -> Vec<(Amount<'_>, u64)> {
         let mut amounts: Vec<(Amount, u64)> = vec![
             (Box::new(|placed| placed.cpu.0), node.cpu.0),
             (Box::new(|placed| placed.memory.0), node.memory.0),
@@ -36,8 +36,10 @@ impl Wanted<'_> {
             amounts.push((Box::new(|placed| count(&placed.resources, name)), count(&node.resources, name)));
         }
         for gpu in &self.new.gpus {
+            let is_usable =
+                |card: &&GpuDevice| !card.unhealthy && (kind == Never || card.intruders.is_empty());
             let is_shared =
-                node.gpus.iter().any(|card| card.id == gpu.id && !card.unhealthy && card.sharing.is_some());
+                node.gpus.iter().filter(is_usable).any(|card| card.id == gpu.id && card.sharing.is_some());
             let millis = |placed: &ResourceAllocated| {
                 placed.gpus.iter().filter(|held| held.id == gpu.id).map(|held| held.millis.0).sum()
             };
@@ -48,7 +50,7 @@ impl Wanted<'_> {
     }
 
     fn grows(&self) -> bool {
-        self.more_cards.is_some() || !self.rising(&NodeCapacity::default()).is_empty()
+        self.more_cards.is_some() || !self.rising(&NodeCapacity::default(), Never).is_empty()
     }
 }
 
@@ -159,7 +161,7 @@ impl Auditor {
     /// The node, with the allocation as it is to be. For `Never`, nothing else is on it.
     fn afterwards<'a>(
         &'a self,
-        old: &Allocation,
+        old: &'a Allocation,
         node: &Name,
         all: &'a [Wanted],
         kind: RejectionKind,
@@ -167,6 +169,8 @@ impl Auditor {
         let node = &self.nodes[node];
         let others = node.grants.iter().filter(|&(&number, _)| kind == NotNow && number != old.id.number);
         Offer::new(node, Never)
+            .heeding_intruders(kind == NotNow)
+            .less(super::companions_of(old))
             .less(others.flat_map(|(_, placed)| placed))
             .less(all.iter().map(|one| &one.new))
     }
@@ -178,7 +182,7 @@ impl Auditor {
         !one.grows()
             || (is_open
                 && one
-                    .rising(&offer.record.capacity)
+                    .rising(&offer.record.capacity, kind)
                     .iter()
                     .all(|(amount, most)| offer.granted(amount) <= *most)
                 && one.more_cards.iter().all(|demand| offer.meets(&needs(demand, Never), demand)))

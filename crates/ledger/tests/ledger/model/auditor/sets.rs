@@ -16,7 +16,7 @@ type Mix = Vec<u64>;
 
 impl Auditor {
     pub(super) fn set_fits(&self, set: &Parts, kind: RejectionKind) -> bool {
-        self.misfit_alone(set, kind).is_none() && (set.parts.len() == 1 || self.fit_together(set, kind))
+        self.misfit_alone(set, kind).is_none() && (set.parts.len() == 1 || self.fit_together(set, &[], kind))
     }
 
     fn misfit_alone(&self, set: &Parts, kind: RejectionKind) -> Option<SetShortfall> {
@@ -28,7 +28,7 @@ impl Auditor {
     }
 
     /// Whether the ledger has an excuse for not knowing: the set is not tiny, or its parts vie for cards.
-    fn search_may_stop(&self, set: &Parts, kind: RejectionKind) -> bool {
+    pub(super) fn search_may_stop(&self, set: &Parts, kind: RejectionKind) -> bool {
         let want_cards = set.parts.iter().filter(|part| part.demand.gpu.is_some()).count();
         let is_large = self.nodes.len() > 3 && set.parts.iter().map(|part| part.processes).sum::<u64>() > 5;
         set.parts.len() > 1 && (want_cards > 1 || is_large) && self.misfit_alone(set, kind).is_none()
@@ -57,7 +57,10 @@ impl Auditor {
         }
     }
 
-    fn fit_together(&self, set: &Parts, kind: RejectionKind) -> bool {
+    /// The set's label does not bind the `companions`.
+    pub(super) fn fit_together(&self, set: &Parts, companions: &[Part], kind: RejectionKind) -> bool {
+        let bound = set.parts.len();
+        let set = &Parts { parts: [&set.parts, companions].concat(), within: set.within.clone() };
         let nodes: Vec<_> =
             self.nodes.values().map(|node| (node, mixes(node, kind, &set.parts, &[]))).collect();
         // Each way to choose a value for each part's label, and last for the set's.
@@ -71,12 +74,12 @@ impl Auditor {
         let goal: Mix = set.parts.iter().map(|part| part.processes).collect();
         choices.iter().any(|choice| {
             let mut reached = BTreeSet::from([vec![0; goal.len()]]);
-            for (node, mixes) in
-                nodes.iter().filter(|(node, _)| value(node, &set.within) == choice[goal.len()])
-            {
-                let is_within = |mix: &&Mix| {
-                    (0..goal.len()).all(|at| mix[at] == 0 || value(node, &set.parts[at].within) == choice[at])
+            for (node, mixes) in &nodes {
+                let may_take = |at: usize| {
+                    value(node, &set.parts[at].within) == choice[at]
+                        && (at >= bound || value(node, &set.within) == choice[goal.len()])
                 };
+                let is_within = |mix: &&Mix| (0..goal.len()).all(|at| mix[at] == 0 || may_take(at));
                 let sums = |mix| reached.iter().filter_map(move |so_far| add(&set.parts, so_far, mix));
                 reached = mixes.iter().filter(is_within).flat_map(|mix: &Mix| sums(&mix[..])).collect();
                 if reached.contains(&goal) {

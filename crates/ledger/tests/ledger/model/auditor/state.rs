@@ -15,6 +15,7 @@ impl Auditor {
             view.allocations().eq(self.live.values()),
             "Gapless: the allocations are not those of the events"
         );
+        assert!(view.ended_profiled().eq(&self.ended_profiled), "Bounded: not the newest that had rules");
         let records = self.nodes.values().map(|node| &node.record);
         assert!(
             view.nodes().map(|node| &node.record).eq(records),
@@ -35,7 +36,7 @@ impl Auditor {
                 live.id
             );
         }
-        let placements = || self.live.values().flat_map(|live| &live.placements);
+        let placements = || self.nodes.values().flat_map(|node| node.grants.values().flatten());
         let cpu = placements().map(|placement| placement.cpu.0).sum();
         let gpu = placements().flat_map(|placement| &placement.gpus).map(|gpu| gpu.millis.0).sum();
         let summary = view.summary();
@@ -45,7 +46,7 @@ impl Auditor {
         );
     }
 
-    /// What is wrong with the hardware under an allocation.
+    /// What is wrong with the hardware under an allocation, or with its use.
     pub(super) fn alerts(&self, allocation: &Allocation) -> Vec<Alert> {
         let mut alerts = Vec::new();
         for name in super::nodes_of(allocation) {
@@ -62,6 +63,8 @@ impl Auditor {
                 raise(card.is_some_and(|card| card.unhealthy), AlertKind::GpuUnhealthy, &gpu.id);
             }
         }
+        let idle = Alert { node: "".into(), kind: AlertKind::Idle, gpu: "".into() };
+        alerts.extend(self.idle.contains(&allocation.id.number).then_some(idle));
         alerts.sort();
         alerts.dedup();
         alerts
