@@ -24,7 +24,8 @@ impl Ledger {
             Some(at) => Err(Error::Unfit {
                 field: format!("request.profiler_rules[{at}].rule_evaluator_image"),
                 problem: format!(
-                    "is {:?}, which no node maps to a command (`allot agent --evaluator` does); choose from: {}",
+                    "is {:?}, which no node maps to a command (`allot agent --evaluator` does); \
+                     choose from: {}",
                     rules[at].rule_evaluator_image,
                     self.evaluator_choices(),
                 ),

@@ -67,8 +67,8 @@ pub struct Demand {
     /// No count is zero.
     pub resources: NameMap<Count>,
     pub image: Option<Name>,
-    /// For a companion: the image that the node's agent must have mapped.
-    pub evaluator: Option<Name>,
+    /// For a companion: the image that the node's agent must have mapped. Boxed, as jobs have none.
+    pub evaluator: Option<Box<Name>>,
     pub selector: Option<Selector>,
     pub min_performance: Performance,
     /// Takes all of an idle node; the amounts are then the least that it must have.

@@ -36,7 +36,7 @@ impl ProfilerRuleConfiguration {
         (!self.is_builtin()).then(|| Demand {
             cpu: CpuRange::exactly(COMPANION_CPU),
             scratch: Bytes(u64::from(self.volume_size_in_gb) * GIB),
-            evaluator: Some(self.rule_evaluator_image.clone()),
+            evaluator: Some(Box::new(self.rule_evaluator_image.clone())),
             selector: (!self.instance_type.is_empty()).then(of_type),
             ..Demand::default()
         })

@@ -16,7 +16,7 @@ fn demand(rule: &ProfilerRuleConfiguration) -> Option<Demand> {
     (rule.rule_evaluator_image != "builtin").then(|| Demand {
         cpu: CpuRange { min: Millicores(100), max: Millicores(100) },
         scratch: Bytes(u64::from(rule.volume_size_in_gb) << 30),
-        evaluator: Some(rule.rule_evaluator_image.clone()),
+        evaluator: Some(rule.rule_evaluator_image.clone().into()),
         selector: (!rule.instance_type.is_empty()).then_some(selector),
         ..Demand::default()
     })
