@@ -33,6 +33,12 @@ impl Mark {
         carry(self.0 + 1)
     }
 
+    /// That of the holder whose work this process is.
+    pub fn of_work(pid: i32) -> Option<Self> {
+        let value = carried(&procfs::process::Process::new(pid).ok()?).ok()??;
+        (MARKS.contains(&value) && value % 2 == 1).then(|| Self(value - 1))
+    }
+
     pub fn has_supervisor(self, process: Process) -> bool {
         process.open().is_some_and(|process| carried(&process).is_ok_and(|value| value == Some(self.0)))
     }

@@ -26,7 +26,7 @@ use crate::{
     grant::News,
     keeper,
     link::{Link, Order, Plan, Report, THIS_PROGRAM},
-    processes,
+    part, processes,
     signals::{Signals, suffer},
     sys,
     tree::{Tree, has_ended, kill_time},
@@ -158,6 +158,7 @@ impl<'a> Run<'a> {
         fcntl_setfd(&theirs, FdFlags::empty())?;
         let mut command = Command::new(THIS_PROGRAM);
         command.arg0(keeper::NAME).arg(theirs.as_raw_fd().to_string());
+        command.args(part::keeper_arguments(&grant.allocation().id, &work));
         sys::prepare(&mut command, sys::Birth::default());
         let keeper = command.spawn()?;
         drop(theirs);

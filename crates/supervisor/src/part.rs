@@ -1,0 +1,36 @@
+//! How a supervisor shows in its command line, which every user can read. An agent learns from the keeper's
+//! whose work its descendants are, also where it may not read their environment.
+
+use std::ffi::OsString;
+
+use crate::{Work, keeper, witness};
+
+const NODE_VARIABLE: &str = "ALLOT_NODE";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Part<'a> {
+    /// Its parent is the wrapper.
+    Keeper {
+        allocation: Option<&'a str>,
+        node: Option<&'a str>,
+    },
+    Witness,
+}
+
+impl<'a> Part<'a> {
+    pub fn of(mut arguments: impl Iterator<Item = &'a str>) -> Option<Self> {
+        match arguments.next()? {
+            // The first argument is the link to the wrapper.
+            keeper::NAME => Some(Self::Keeper { allocation: arguments.nth(1), node: arguments.next() }),
+            witness::NAME => Some(Self::Witness),
+            _ => None,
+        }
+    }
+}
+
+/// Those that follow the link.
+pub(crate) fn keeper_arguments(allocation: &str, work: &Work) -> impl Iterator<Item = OsString> {
+    let node =
+        work.variables.iter().find(|(name, _)| name == NODE_VARIABLE).and_then(|(_, node)| node.clone());
+    std::iter::once(allocation.into()).chain(node.map(Into::into))
+}
