@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use allotment_resources::text::printable;
 
+use crate::EvaluatorError;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot report this node: {}", printable(.0))]
@@ -15,6 +17,9 @@ pub enum Error {
          --gpus 0 to offer none"
     )]
     VisibleDevices { entry: String, problem: &'static str },
+
+    #[error(transparent)]
+    Evaluator(#[from] EvaluatorError),
 
     #[error("cannot measure {}: {cause}; give --scratch-dir a directory, or set --scratch", dir.display())]
     Scratch { dir: PathBuf, cause: io::Error },
@@ -59,7 +64,11 @@ impl Error {
     pub fn is_bad_input(&self) -> bool {
         matches!(
             self,
-            Self::Invalid(_) | Self::VisibleDevices { .. } | Self::Scratch { .. } | Self::Unacceptable(_)
+            Self::Invalid(_)
+                | Self::Evaluator(_)
+                | Self::VisibleDevices { .. }
+                | Self::Scratch { .. }
+                | Self::Unacceptable(_)
         )
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::transport::Endpoint;
+use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status, Streaming};
 
 use crate::Error;
@@ -38,15 +38,24 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(24 * 3600);
 /// How long shutting down may take. A broker that misses the farewell notices the silence.
 const FAREWELL: Duration = Duration::from_secs(2);
 
+/// `connection` is given the connection on which a broker has accepted the node, for as long as that lasts.
 pub async fn run(
     brokers: &Brokers,
     reports: watch::Receiver<pb::NodeCapacity>,
     holders: Holders,
+    connection: watch::Sender<Option<Channel>>,
     state_dir: &Path,
     shutdown: &CancellationToken,
 ) -> Result<(), Error> {
-    let mut heart =
-        Heart { reports, holders, state_dir, shutdown, standing: Standing::Starting, answered: false };
+    let mut heart = Heart {
+        reports,
+        holders,
+        connection,
+        state_dir,
+        shutdown,
+        standing: Standing::Starting,
+        answered: false,
+    };
     let overdue = async {
         shutdown.cancelled().await;
         sleep(FAREWELL).await;
@@ -88,6 +97,7 @@ impl From<Status> for End {
 struct Heart<'a> {
     reports: watch::Receiver<pb::NodeCapacity>,
     holders: Holders,
+    connection: watch::Sender<Option<Channel>>,
     state_dir: &'a Path,
     shutdown: &'a CancellationToken,
     standing: Standing,
@@ -109,6 +119,7 @@ impl Heart<'_> {
         for endpoint in endpoints.iter().cycle() {
             let patience = if failures < endpoints.len() { PATIENCE } else { LONG_PATIENCE };
             let Err(end) = self.converse(endpoint, patience).await;
+            self.connection.send_replace(None);
             let cause = match end {
                 End::Lost(cause) if !self.shutdown.is_cancelled() => cause,
                 End::Lost(_) | End::Shutdown => break,
@@ -144,7 +155,8 @@ impl Heart<'_> {
         // Queued first, since a broker may hold back its headers until it has something to say.
         send(&beats, self.beat())?;
         let (mut answers, mut answer) = within(patience, async {
-            let call = AgentServiceClient::new(channel).heartbeat(ReceiverStream::new(outgoing)).await;
+            let call =
+                AgentServiceClient::new(channel.clone()).heartbeat(ReceiverStream::new(outgoing)).await;
             let mut answers = call?.into_inner();
             next(&mut answers).await.map(|answer| (answers, answer))
         })
@@ -153,6 +165,9 @@ impl Heart<'_> {
 
         loop {
             let period = self.heed(endpoint, &answer)?;
+            if self.standing == Standing::Accepted && self.connection.borrow().is_none() {
+                self.connection.send_replace(Some(channel.clone()));
+            }
             self.holders.answer_for(answer.held);
             // A little early, to be within the period, and unevenly, to spread a cluster's beats.
             let due = sent + period.mul_f64(rand::random_range(0.9..1.0));

@@ -62,6 +62,11 @@ impl Identity {
         &self.state_dir
     }
 
+    /// One for each node, since the state directory may be shared.
+    pub fn evaluators_dir(&self, name: &str) -> PathBuf {
+        self.state_dir.join(file_name(name)).with_extension("evaluators")
+    }
+
     /// Each call makes a new instance.
     pub fn to_report(&self, machine: &Machine) -> pb::AgentIdentity {
         pb::AgentIdentity {

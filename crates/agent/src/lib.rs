@@ -2,24 +2,31 @@
 
 mod detect;
 mod error;
+mod evaluators;
 mod gpu;
 mod heartbeat;
 mod holders;
 mod identity;
 mod report;
+mod usage;
 
 use allotment_api::pb;
 use allotment_client::Brokers;
 use allotment_supervisor::Machine;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub use error::Error;
+pub use evaluators::{EvaluatorError, EvaluatorOptions, Mapping};
 pub use gpu::GpuOptions;
 pub use report::Options;
+pub use usage::SamplingOptions;
 
+use evaluators::Evaluators;
 use holders::Holders;
 use identity::Identity;
 use report::Reporter;
+use usage::Profiling;
 
 /// An agent that knows its node and holds its identity, and has not spoken to a broker yet.
 #[derive(Debug)]
@@ -32,6 +39,7 @@ pub struct Agent {
 impl Agent {
     /// Looks at the machine, checks the report, and only then touches the state directory. It blocks.
     pub fn new(options: Options) -> Result<Self, Error> {
+        options.evaluators.check()?;
         let state_dir = options.state_dir.clone();
         let mut reporter = Reporter::new(options)?;
         let identity = Identity::claim(&state_dir, &reporter.report().name)?;
@@ -52,11 +60,19 @@ impl Agent {
     /// Reports until `shutdown`, and then says that it is leaving. It waits for a broker for as long
     /// as that takes, and fails only when one refuses the node for good.
     pub async fn run(self, brokers: Brokers, shutdown: CancellationToken) -> Result<(), Error> {
-        let reports = self.reporter.keep_current()?;
+        let Options { sampling, evaluators, .. } = self.reporter.options().clone();
+        let (driver, scratch) = (self.reporter.driver(), self.identity.evaluators_dir(self.name()));
+        let (report, reports) = self.reporter.keep_current()?;
         if self.machine.pid_namespace == 0 {
             tracing::warn!("/proc hides other users' processes, so `allot run` takes leases on this node");
         }
+        let (connection, connections) = watch::channel(None);
+        let evaluators = Evaluators::new(evaluators, scratch);
+        let profiling = Profiling::start(sampling, &self.machine, driver, report, evaluators, connections)?;
         let holders = Holders::watch(self.machine)?;
-        heartbeat::run(&brokers, reports, holders, self.identity.state_dir(), &shutdown).await
+        let state_dir = self.identity.state_dir();
+        let outcome = heartbeat::run(&brokers, reports, holders, connection, state_dir, &shutdown).await;
+        profiling.stop().await;
+        outcome
     }
 }

@@ -10,9 +10,9 @@ use allotment_resources::limits::MAX_CPU_MILLIS;
 use allotment_resources::text::{format_bandwidth, format_millis, format_size, printable};
 use tokio::sync::watch;
 
-use crate::Error;
 use crate::detect::{self, Link};
-use crate::gpu::{GpuOptions, Gpus, Offer};
+use crate::gpu::{Driver, GpuOptions, Gpus, Offer};
+use crate::{Error, EvaluatorOptions, SamplingOptions};
 
 /// Limits change rarely, and looking reads some dozens of small files.
 const DETECTION_PERIOD: Duration = Duration::from_secs(10);
@@ -43,6 +43,8 @@ pub struct Options {
     pub labels: BTreeMap<String, String>,
     pub resources: BTreeMap<String, u64>,
     pub gpus: GpuOptions,
+    pub sampling: SamplingOptions,
+    pub evaluators: EvaluatorOptions,
 }
 
 /// The part of a report that can change while the agent runs.
@@ -106,6 +108,7 @@ impl Reporter {
             ephemeral: options.ephemeral,
             relative_performance: options.performance.unwrap_or(1.0),
             images: options.images.clone(),
+            evaluator_images: options.evaluators.mappings.iter().map(|mapped| mapped.image.clone()).collect(),
             resources: options.resources.iter().map(|(name, count)| (name.clone(), signed(*count))).collect(),
             gpu_sharing: options.gpus.sharing,
             ..Default::default()
@@ -121,21 +124,32 @@ impl Reporter {
         &self.report
     }
 
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    pub fn driver(&self) -> Driver {
+        self.gpus.driver()
+    }
+
     pub fn sign(&mut self, agent: pb::AgentIdentity) {
         self.report.agent = Some(agent);
     }
 
     /// Detects again and again, until the receiver is dropped. The machine and its GPUs each have a thread,
     /// which nothing waits for, so a hung file system or driver stops neither the heartbeats nor the exit.
-    pub fn keep_current(self) -> Result<watch::Receiver<pb::NodeCapacity>, Error> {
+    pub fn keep_current(
+        self,
+    ) -> Result<(watch::Sender<pb::NodeCapacity>, watch::Receiver<pb::NodeCapacity>), Error> {
         let Self { options, reading, gpus, report } = self;
         let (sender, receiver) = watch::channel(report);
         if let Some(interval) = gpus.interval() {
             let (sender, labels) = (sender.clone(), options.labels.clone());
             spawn("gpus", move || follow_gpus(gpus, interval, &labels, &sender))?;
         }
+        let kept = sender.clone();
         spawn("detection", move || follow_machine(reading, &options, &sender))?;
-        Ok(receiver)
+        Ok((kept, receiver))
     }
 
     fn update(&mut self, reading: Reading) {
@@ -194,7 +208,12 @@ fn publish(sender: &watch::Sender<pb::NodeCapacity>, change: impl FnOnce(&mut pb
 /// The operator's `labels` go over those that describe the GPUs.
 fn write_gpus(report: &mut pb::NodeCapacity, offer: &Offer, labels: &BTreeMap<String, String>) {
     report.gpu_available = !offer.devices.is_empty();
-    report.gpus.clone_from(&offer.devices);
+    // Intruders are the sampler's to say.
+    for last in std::mem::replace(&mut report.gpus, offer.devices.clone()) {
+        if let Some(device) = report.gpus.iter_mut().find(|device| device.id == last.id) {
+            device.intruders = last.intruders;
+        }
+    }
     report.labels = offer.labels.clone().into_iter().chain(labels.clone()).collect();
 }
 
@@ -215,6 +234,7 @@ fn blame_flag(invalid: Invalid) -> Error {
         ["network_bandwidth_gbps"] => "--bandwidth",
         ["relative_performance"] => "--performance",
         ["images", ..] => "--image",
+        ["evaluator_images", ..] => "--evaluator",
         ["labels", ..] => "--label",
         ["resources", ..] => "--resource",
         ["gpus", _, "model"] => "--gpu-model",

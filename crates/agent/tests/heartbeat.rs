@@ -62,6 +62,16 @@ impl AgentService for Script {
             .map_err(|_| Status::unavailable("over"))?;
         Ok(Response::new(stream.into()))
     }
+
+    type ProfileStream = UnboundedReceiverStream<Result<pb::ProfileResponse, Status>>;
+
+    /// As a broker from before profiling does, which must not disturb the heartbeats.
+    async fn profile(
+        &self,
+        _: Request<Streaming<pb::ProfileRequest>>,
+    ) -> Result<Response<Self::ProfileStream>, Status> {
+        Err(Status::unimplemented(""))
+    }
 }
 
 /// A port of our own, which refuses connections until it is served.

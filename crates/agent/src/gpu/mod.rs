@@ -1,6 +1,7 @@
 //! Which GPUs the node offers: what NVML finds, narrowed and overridden by what the operator says.
 
 mod errand;
+mod gauge;
 mod model;
 mod nvml;
 mod pick;
@@ -14,7 +15,9 @@ use allotment_api::pb;
 use allotment_resources::limits::MAX_GPUS;
 use allotment_resources::text::printable;
 
+pub use self::gauge::{Driver, Gauge};
 use self::nvml::Outage;
+pub use self::nvml::{Client, Load};
 use self::pick::{Miss, Pick};
 use self::survey::{Card, Survey};
 use crate::Error;
@@ -105,6 +108,11 @@ impl Gpus {
     /// The time between calls of `refresh`, unless nothing can change.
     pub fn interval(&self) -> Option<Duration> {
         self.survey.as_ref().map(|_| self.options.probe_interval.unwrap_or(PROBE_INTERVAL))
+    }
+
+    pub fn driver(&self) -> Driver {
+        let library = self.survey.as_ref().map(|survey| survey.library.clone()).unwrap_or_default();
+        Driver { library, probe_interval: self.options.probe_interval.unwrap_or(PROBE_INTERVAL) }
     }
 
     pub fn refresh(&mut self) {
@@ -248,6 +256,7 @@ impl Gpus {
                 unhealthy: card.fault.is_some(),
                 links: Vec::new(),
                 sharing: sharing(id).or(sharing(&card.id)),
+                intruders: Vec::new(),
             })
         };
         let product = &card.shape.product;

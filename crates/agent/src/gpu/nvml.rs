@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
 
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, P2pCapabilitiesIndex, P2pStatus};
-use nvml_wrapper::enums::device::SampleValue;
+use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::structs::device::FieldId;
@@ -27,6 +28,9 @@ const EVENTS_PER_PROBE: usize = 256;
 const EVENT_WAIT_MS: u32 = 1;
 /// `NVML_NVLINK_MAX_LINKS`, which the wrapper does not export.
 const LINKS_PER_CARD: u32 = 18;
+
+/// The driver samples between once and six times a second, so a shorter window may hold no sample.
+const UTILISATION_WINDOW: Duration = Duration::from_secs(1);
 
 /// Fields that are zero on a sound card. The wrapper has no other way to read row remapping.
 const FAULT_FIELDS: [(u32, &str); 3] = [
@@ -60,6 +64,27 @@ pub struct Probe {
     pub fault: Option<String>,
     /// The first critical Xid since the last probe.
     pub xid: Option<u64>,
+}
+
+/// What a card or an instance is doing. What is unset, it does not tell.
+#[derive(Debug, Clone, Default)]
+pub struct Load {
+    /// In thousandths.
+    pub busy: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub clients: Option<Vec<Client>>,
+}
+
+/// A process that has a context on a card.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Client {
+    /// Most drivers give the host's, also to a caller in a container.
+    pub pid: u32,
+    /// False if it only draws.
+    pub computes: bool,
+    /// In thousandths of the whole card.
+    pub busy: Option<u32>,
+    pub memory_bytes: Option<u64>,
 }
 
 /// Why NVML tells nothing.
@@ -107,6 +132,21 @@ impl Library {
         };
         let fault = fault.unwrap_or_else(|error| Some(error.to_string()));
         Ok(Probe { xid: self.critical_xid(&id, &device), id, shape, fault })
+    }
+
+    /// Of the card at `index`, or of its instance. It fails if neither is `id`.
+    pub fn load(&self, index: u32, id: &str) -> Result<Load, NvmlError> {
+        let card = self.nvml.device_by_index(index)?;
+        if card.uuid()? == id {
+            return load(&card);
+        }
+        let mut instances =
+            (0..card.mig_device_count()?).filter_map(|slot| card.mig_device_by_index(slot).ok());
+        load(
+            &instances
+                .find(|instance| instance.uuid().is_ok_and(|uuid| uuid == id))
+                .ok_or(NvmlError::NotFound)?,
+        )
     }
 
     fn events(&self) -> MutexGuard<'_, BTreeMap<String, EventSet<'static>>> {
@@ -205,6 +245,53 @@ fn fault(device: &Device) -> Result<Option<&'static str>, NvmlError> {
     // The volatile count starts again at a reset, so a card that was mended returns.
     let errors = optional(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile))?;
     Ok(errors.is_some_and(|errors| errors > 0).then_some("it has uncorrected ECC errors, and needs a reset"))
+}
+
+fn load(device: &Device) -> Result<Load, NvmlError> {
+    let busy = optional(device.utilization_rates())?.map(|rates| rates.gpu.min(100) * 10);
+    let mut clients = clients(device)?;
+    if let Some(clients) = clients.as_deref_mut().filter(|clients| !clients.is_empty()) {
+        match busy {
+            Some(0) => clients.iter_mut().for_each(|client| client.busy = Some(0)),
+            Some(_) => divide_time(device, clients),
+            None => {}
+        }
+    }
+    Ok(Load { busy, memory_bytes: optional(device.memory_info())?.map(|memory| memory.used), clients })
+}
+
+fn clients(device: &Device) -> Result<Option<Vec<Client>>, NvmlError> {
+    let Some(mut computing) = optional(device.running_compute_processes())? else { return Ok(None) };
+    computing.extend(optional(device.mps_running_compute_processes())?.into_iter().flatten());
+    let drawing = optional(device.running_graphics_processes())?.unwrap_or_default();
+    // A process can be on several lists, each time with all of its memory.
+    let mut clients = BTreeMap::new();
+    for (list, computes) in [(computing, true), (drawing, false)] {
+        for process in list {
+            let memory_bytes = match process.used_gpu_memory {
+                UsedGpuMemory::Used(bytes) => Some(bytes),
+                UsedGpuMemory::Unavailable => None,
+            };
+            let pid = process.pid;
+            clients.entry(pid).or_insert(Client { pid, computes, busy: None, memory_bytes });
+        }
+    }
+    Ok(Some(clients.into_values().collect()))
+}
+
+/// For a card that is busy. NVML leaves out idle processes, so if it names none of `clients`, it does
+/// not know who is at work.
+fn divide_time(device: &Device, clients: &mut [Client]) {
+    let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(UTILISATION_WINDOW);
+    let samples = device.process_utilization_stats(since.as_micros() as u64).unwrap_or_default();
+    let mean = |pid| {
+        let own = samples.iter().filter(|sample| sample.pid == pid && sample.sm_util <= 100);
+        let (sum, count) = own.fold((0, 0), |(sum, count), sample| (sum + 10 * sample.sm_util, count + 1));
+        u32::checked_div(sum, count).unwrap_or(0)
+    };
+    if clients.iter().any(|client| mean(client.pid) > 0) {
+        clients.iter_mut().for_each(|client| client.busy = Some(mean(client.pid)));
+    }
 }
 
 /// A question that this card, driver or user cannot ask says nothing about the card's health.

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use allotment_resources::limits::MAX_GPUS;
@@ -50,7 +50,7 @@ type Census = Result<(Arc<Library>, Result<u32, Outage>), Outage>;
 pub struct Survey {
     path: Option<PathBuf>,
     timeout: Duration,
-    library: Option<Arc<Library>>,
+    pub library: Arc<OnceLock<Arc<Library>>>,
     census: Errand<Census>,
     /// By index.
     probes: Vec<Errand<Result<Probe, NvmlError>>>,
@@ -68,7 +68,7 @@ impl Survey {
         Self {
             path,
             timeout,
-            library: None,
+            library: Arc::default(),
             census: Errand::default(),
             probes: Vec::new(),
             wiring: Errand::default(),
@@ -96,14 +96,14 @@ impl Survey {
 
     /// Tries to load the library until that works, since a driver may come up after the agent.
     fn count(&mut self) -> Result<(Arc<Library>, u32), Outage> {
-        let (library, path) = (self.library.clone(), self.path.clone());
+        let (library, path) = (self.library.get().cloned(), self.path.clone());
         self.census.start(move || {
             let library = library.map_or_else(|| Library::open(path.as_deref()).map(Arc::new), Ok)?;
             let count = library.count();
             Ok((library, count))
         });
         let (library, count) = self.census.finish(self.deadline()).value().ok_or(Outage::Silent)??;
-        self.library = Some(library.clone());
+        self.library.get_or_init(|| library.clone());
         Ok((library, count?.min(MAX_GPUS as u32)))
     }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use allotment_agent::{Agent, GpuOptions, Options};
+use allotment_agent::{Agent, EvaluatorOptions, GpuOptions, Mapping, Options, SamplingOptions};
 use allotment_api::pb;
 use allotment_broker::LogFormat;
 use allotment_resources::limits::{MAX_CLIENTS_PER_GPU, MAX_GPUS};
@@ -109,6 +109,19 @@ pub struct NodeArgs {
     /// How long a GPU may take to answer a probe before it counts as unhealthy [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = period)]
     gpu_probe_timeout: Option<Duration>,
+    /// A program that may use a GPU without a grant, beside display servers and NVIDIA's daemons. Repeat it
+    /// for more
+    #[arg(long, value_name = "NAME", value_parser = program, conflicts_with = "no_sampling")]
+    gpu_ignore_process: Vec<String>,
+    /// Measure no allocation's usage, and look for no process that uses a GPU without a grant
+    #[arg(long)]
+    no_sampling: bool,
+    /// Run COMMAND for custom profiler rules that name IMAGE. Repeat it for more
+    #[arg(long, value_name = "IMAGE=COMMAND")]
+    evaluator: Vec<Mapping>,
+    /// How long an evaluator may take to read or to exit before it counts as hung, up to 12s [default: 10s]
+    #[arg(long, value_name = "DURATION", value_parser = period)]
+    evaluator_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -167,6 +180,8 @@ pub fn prepare(args: NodeArgs) -> anyhow::Result<Agent> {
             probe_interval: args.gpu_probe_interval,
             probe_timeout: args.gpu_probe_timeout,
         },
+        sampling: SamplingOptions { off: args.no_sampling, gpu_daemons: args.gpu_ignore_process },
+        evaluators: EvaluatorOptions { mappings: args.evaluator, timeout: args.evaluator_timeout },
     };
     Agent::new(options).map_err(failure)
 }
@@ -200,6 +215,11 @@ fn card_sharing(text: &str) -> Result<(String, pb::GpuSharingConfig), String> {
 fn library(text: &str) -> Result<PathBuf, &'static str> {
     let path = std::path::absolute(text).ok().filter(|path| path.is_file());
     path.ok_or("there is no such file; give the path of libnvidia-ml.so.1")
+}
+
+fn program(text: &str) -> Result<String, &'static str> {
+    let name = Some(text.trim()).filter(|name| !name.is_empty() && !name.contains('/'));
+    name.map(str::to_owned).ok_or("expected a program's name without its directory, such as Xorg")
 }
 
 fn cards(text: &str) -> Result<u16, String> {
