@@ -1,0 +1,22 @@
+//! Rules over usage, and their reports.
+//!
+//! Internal to Allotment. Nothing here does I/O or reads a clock. A [`Profile`] gathers the samples of an
+//! allocation's nodes into readings, which its rules judge and its history keeps for the [`Report`].
+
+mod configuration;
+mod gather;
+mod grant;
+mod history;
+mod judge;
+mod parameters;
+mod profile;
+mod reading;
+mod report;
+mod rules;
+mod window;
+mod words;
+
+pub use configuration::{RuleError, check_builtin, parse_rule};
+pub use profile::Profile;
+pub use report::{Report, Subject, UsageSummary};
+pub use rules::idle_allocation::is_idle;
