@@ -16,7 +16,7 @@ use tokio::sync::watch;
 
 use crate::Error;
 
-/// Soon enough that nobody waits for the resources, and a look at a supervised holder is two small reads.
+/// Soon enough that nobody waits for the resources, and a look at a supervised holder is mostly a clock.
 const PERIOD: Duration = Duration::from_millis(500);
 
 /// The heartbeat's end of the thread that looks, which stops when this is dropped.
@@ -61,7 +61,8 @@ enum State {
     /// In another pid namespace, of which this agent can say nothing.
     Invisible,
     Unknown,
-    Supervised(Process),
+    /// With its CPU time when it was last found to be a supervisor.
+    Supervised(Process, Option<Duration>),
     /// Its work has had SIGTERM, and gets SIGKILL from this moment on.
     Abandoned(Moment),
     Ended,
@@ -114,7 +115,8 @@ impl Lookout {
 
     /// Gives the allocations of which nothing is left.
     fn look(&mut self) -> BTreeSet<String> {
-        let doubtful: Vec<_> = self.cases.iter_mut().filter(|(_, case)| case.is_in_doubt()).collect();
+        let doubtful: Vec<_> =
+            self.cases.iter_mut().filter_map(|(id, case)| case.is_in_doubt().then_some((id, case))).collect();
         if !doubtful.is_empty() {
             // Twice, because one pass misses a process that forks and exits as the pass goes by.
             let passes = Census::take().and_then(|first| Ok([first, Census::take()?]));
@@ -132,10 +134,16 @@ impl Lookout {
 }
 
 impl Case {
-    fn is_in_doubt(&self) -> bool {
+    fn is_in_doubt(&mut self) -> bool {
         match self.state {
             State::Invisible | State::Ended => false,
-            State::Supervised(witness) => !self.mark.has_supervisor(witness),
+            State::Supervised(witness, checked) => {
+                // It can neither exit nor change its mark without running.
+                let cpu = witness.cpu_time();
+                let stands = (cpu.is_some() && cpu == checked) || self.mark.has_supervisor(witness);
+                self.state = State::Supervised(witness, cpu.filter(|_| stands));
+                !stands
+            }
             State::Unknown | State::Abandoned(_) => true,
         }
     }
@@ -144,7 +152,7 @@ impl Case {
         if let Some(&witness) =
             second.supervisors(self.mark).iter().chain(first.supervisors(self.mark)).next()
         {
-            self.state = State::Supervised(witness);
+            self.state = State::Supervised(witness, None);
             return;
         }
         let work = second.work(self.mark);

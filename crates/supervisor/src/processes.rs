@@ -1,7 +1,8 @@
 //! Processes as /proc shows them.
 
-use std::{collections::HashMap, ffi::OsStr};
+use std::{collections::HashMap, ffi::OsStr, time::Duration};
 
+use nix::{time::ClockId, unistd};
 use procfs::process::{Stat, all_processes};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
@@ -22,6 +23,11 @@ impl Process {
         process.stat().is_ok_and(|stat| Self::of(&stat) == self && runs(&stat)).then_some(process)
     }
 
+    /// That of whichever process has its id.
+    pub fn cpu_time(self) -> Option<Duration> {
+        CpuClock::of(self.pid)?.read()
+    }
+
     /// With SIGCONT, since a stopped process handles no signal.
     pub fn terminate(self) {
         self.signal(Signal::TERM);
@@ -37,6 +43,21 @@ impl Process {
             // One that may not be signalled is waited for.
             let _ = kill_process(pid, signal);
         }
+    }
+}
+
+/// The CPU time of all of a process's threads. Any user may read it, at a tenth of the cost of a file, and
+/// while it stands still the process has done nothing.
+#[derive(Debug, Clone, Copy)]
+pub struct CpuClock(ClockId);
+
+impl CpuClock {
+    pub fn of(pid: i32) -> Option<Self> {
+        ClockId::pid_cpu_clock_id(unistd::Pid::from_raw(pid)).ok().map(Self)
+    }
+
+    pub fn read(self) -> Option<Duration> {
+        self.0.now().ok().map(Duration::from)
     }
 }
 

@@ -1,12 +1,10 @@
-//! Every read of /proc. Each is one small file, or a clock.
+//! Every read of /proc. Most are one small file.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::time::Duration;
 
 use allotment_supervisor::ALLOCATION_VARIABLE;
-use nix::time::ClockId;
-use nix::unistd::{Pid, User};
+use nix::unistd::User;
 use procfs::FromRead;
 use procfs::process::{Io, Process, Stat};
 
@@ -27,20 +25,6 @@ pub fn pids() -> io::Result<Vec<i32>> {
         pids.extend(entry?.file_name().to_str().and_then(|name| name.parse::<i32>().ok()));
     }
     Ok(pids)
-}
-
-/// The CPU time of all of a process's threads. Any user may read it, at a tenth of the cost of a file.
-#[derive(Debug, Clone, Copy)]
-pub struct CpuClock(ClockId);
-
-impl CpuClock {
-    pub fn of(pid: i32) -> Option<Self> {
-        ClockId::pid_cpu_clock_id(Pid::from_raw(pid)).ok().map(Self)
-    }
-
-    pub fn read(self) -> Option<Duration> {
-        self.0.now().ok().map(Duration::from)
-    }
 }
 
 /// The kernel gives such a file whole to the first read.

@@ -6,11 +6,11 @@
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
-use allotment_supervisor::{Mark, Part};
+use allotment_supervisor::{CpuClock, Mark, Part};
 use foldhash::{HashMap, HashSet};
 use procfs::process::{Stat, StatFlags};
 
-use super::proc::{self, CpuClock};
+use super::proc;
 use super::tally::{Claim, Counts, Tally};
 
 /// A sleeping process can still lose memory to the kernel, and a kernel thread its id to a process.
