@@ -10,6 +10,7 @@ mod invalid;
 mod jobs;
 mod jobs_files;
 mod jobs_invalid;
+mod profiling;
 mod promises;
 mod resize;
 mod run;

@@ -58,7 +58,7 @@ fn next_step(meter: &Meter, policy: Option<IdlePolicy>, resumed: Instant, now: I
     match meter.warning {
         Warning::None => (until >= since + (policy.revoke_after - policy.warning)).then_some(Step::Warn),
         Warning::Since(warned) if warned >= since => {
-            (until >= warned + policy.warning).then_some(Step::Revoke)
+            (until >= (warned + policy.warning).max(since + policy.revoke_after)).then_some(Step::Revoke)
         }
         Warning::Since(_) | Warning::Old => Some(Step::Clear),
         Warning::Spent => None,
