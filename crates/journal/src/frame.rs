@@ -11,14 +11,18 @@
 //! | 8 | ledger time in milliseconds |
 //!
 //! The first two fields keep their place in every format, so that a newer record is told from a
-//! damaged one.
+//! damaged one. The payload of a [`Kind::PackedBatch`] is its length in 4 bytes, then an LZ4 block.
 
 use std::fmt::Display;
+
+use lz4_flex::block::{compress_prepend_size, decompress_size_prepended};
 
 use crate::error::Fault;
 use crate::{Batch, FORMAT_VERSION, SnapshotChunk};
 
 const CHECKSUM_LEN: usize = size_of::<u32>();
+/// A smaller batch takes one page either way. Larger ones pack to under half, and each byte is written twice.
+const WORTH_PACKING: usize = 2048;
 
 /// The numbers are stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,6 +32,7 @@ pub(crate) enum Kind {
     LastChunk = 3,
     /// A store's own bookkeeping.
     State = 4,
+    PackedBatch = 5,
 }
 
 /// Who wrote a record, and when.
@@ -47,8 +52,11 @@ pub(crate) struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    pub fn of_batch(batch: &'a Batch, stamp: Stamp) -> Self {
-        Self { kind: Kind::Batch, stamp, seq: batch.first_seq, number: batch.count, payload: &batch.payload }
+    pub fn encode_batch(batch: &Batch, stamp: Stamp) -> Vec<u8> {
+        let packed = (batch.payload.len() >= WORTH_PACKING).then(|| compress_prepend_size(&batch.payload));
+        let (kind, payload) =
+            packed.as_ref().map_or((Kind::Batch, &batch.payload), |it| (Kind::PackedBatch, it));
+        Frame { kind, stamp, seq: batch.first_seq, number: batch.count, payload }.encode()
     }
 
     pub fn of_chunk(chunk: &'a SnapshotChunk, stamp: Stamp) -> Self {
@@ -85,7 +93,7 @@ impl<'a> Frame<'a> {
             return Err(Fault::Newer(version.into()));
         }
         let [kind] = take(&mut bytes).ok_or_else(short)?;
-        let kind = [Kind::Batch, Kind::Chunk, Kind::LastChunk, Kind::State]
+        let kind = [Kind::Batch, Kind::Chunk, Kind::LastChunk, Kind::State, Kind::PackedBatch]
             .into_iter()
             .find(|known| *known as u8 == kind)
             .ok_or_else(|| damaged("is of an unknown kind"))?;
@@ -100,7 +108,10 @@ impl<'a> Frame<'a> {
     pub fn decode_batch(bytes: &'a [u8], first_seq: u64) -> Result<Self, Fault> {
         let what = format_args!("the batch that starts at event {first_seq}");
         let frame = Self::decode(bytes, what)?;
-        if frame.kind != Kind::Batch || frame.seq != first_seq || frame.number == 0 {
+        if !matches!(frame.kind, Kind::Batch | Kind::PackedBatch)
+            || frame.seq != first_seq
+            || frame.number == 0
+        {
             return Err(Fault::Damaged(format!("another record stands in the place of {what}")));
         }
         Ok(frame)
@@ -121,8 +132,17 @@ impl<'a> Frame<'a> {
         self.seq + u64::from(self.number)
     }
 
-    pub fn to_batch(self) -> Batch {
-        Batch { first_seq: self.seq, count: self.number, payload: self.payload.to_vec() }
+    pub fn to_batch(self) -> Result<Batch, Fault> {
+        let payload = match self.kind {
+            Kind::PackedBatch => decompress_size_prepended(self.payload).map_err(|error| {
+                Fault::Damaged(format!(
+                    "the batch that starts at event {} cannot be unpacked ({error})",
+                    self.seq
+                ))
+            })?,
+            _ => self.payload.to_vec(),
+        };
+        Ok(Batch { first_seq: self.seq, count: self.number, payload })
     }
 
     pub fn to_chunk(self) -> SnapshotChunk {
@@ -155,16 +175,24 @@ mod tests {
 
     #[test]
     fn the_layout_is_fixed() {
-        let bytes = Frame::of_batch(&batch(), STAMP).encode();
+        let bytes = Frame::encode_batch(&batch(), STAMP);
         let body = b"\x01\0\x01\x02\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\x03\0\0\0\x09\0\0\0\0\0\0\0abc";
         assert_eq!(bytes, [&crc32fast::hash(body).to_le_bytes()[..], body].concat());
         let frame = Frame::decode_batch(&bytes, 7).unwrap();
-        assert_eq!((frame.to_batch(), frame.stamp, frame.next_seq()), (batch(), STAMP, 10));
+        assert_eq!((frame.to_batch(), frame.stamp, frame.next_seq()), (Ok(batch()), STAMP, 10));
+    }
+
+    #[test]
+    fn a_large_batch_is_packed_and_comes_back_whole() {
+        let large = Batch { payload: b"grant".repeat(WORTH_PACKING), ..batch() };
+        let bytes = Frame::encode_batch(&large, STAMP);
+        assert!(bytes.len() < large.payload.len() / 2);
+        assert_eq!(Frame::decode_batch(&bytes, 7).unwrap().to_batch(), Ok(large));
     }
 
     #[test]
     fn every_flipped_bit_and_every_cut_is_damage() {
-        let bytes = Frame::of_batch(&batch(), STAMP).encode();
+        let bytes = Frame::encode_batch(&batch(), STAMP);
         for bit in 0..bytes.len() * 8 {
             let mut flipped = bytes.clone();
             flipped[bit / 8] ^= 1 << (bit % 8);
@@ -177,7 +205,7 @@ mod tests {
 
     #[test]
     fn a_sound_record_of_a_later_format_is_newer() {
-        let mut bytes = Frame::of_batch(&batch(), STAMP).encode();
+        let mut bytes = Frame::encode_batch(&batch(), STAMP);
         bytes[CHECKSUM_LEN] += 1;
         seal(&mut bytes);
         assert_eq!(Frame::decode_batch(&bytes, 7), Err(Fault::Newer(2)));
@@ -190,6 +218,6 @@ mod tests {
         assert_eq!(Frame::decode_chunk(&bytes, 7, 3).unwrap().to_chunk(), chunk);
         assert!(Frame::decode_chunk(&bytes, 7, 2).is_err());
         assert!(Frame::decode_batch(&bytes, 7).is_err());
-        assert!(Frame::decode_batch(&Frame::of_batch(&batch(), STAMP).encode(), 8).is_err());
+        assert!(Frame::decode_batch(&Frame::encode_batch(&batch(), STAMP), 8).is_err());
     }
 }

@@ -94,10 +94,10 @@ impl Position {
         self.state.stamp.time_ms = self.state.stamp.time_ms.max(commit.time_ms);
         let mut insert = db.prepare_cached("INSERT INTO batches VALUES (?1, ?2)")?;
         for batch in commit.batches {
-            let frame = Frame::of_batch(batch, self.state.stamp);
-            insert.execute(params![key(batch.first_seq), frame.encode()])?;
-            self.last_seq = frame.next_seq() - 1;
-            self.trimmer.wrote(batch.payload.len());
+            let frame = Frame::encode_batch(batch, self.state.stamp);
+            insert.execute(params![key(batch.first_seq), frame])?;
+            self.last_seq = batch.first_seq + u64::from(batch.count) - 1;
+            self.trimmer.wrote(frame.len());
         }
         if let Some(chunk) = commit.snapshot {
             self.add_chunk(db, chunk)?;

@@ -64,11 +64,12 @@ impl Reader for Arc<Readers> {
             }
             let (mut batches, mut bytes) = (Vec::new(), 0);
             scan_batches(db, seq, last_seq, |frame| {
-                batches.push(frame.to_batch());
-                bytes += frame.payload.len() + size_of::<Batch>();
+                let batch = frame.to_batch();
+                bytes += batch.as_ref().map_or(max_bytes, |batch| batch.payload.len() + size_of::<Batch>());
+                batches.push(batch);
                 if bytes < max_bytes { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             })?;
-            Ok(Ok(batches))
+            batches.into_iter().collect::<Result<_, _>>().map(Ok)
         })?
     }
 

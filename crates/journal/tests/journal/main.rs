@@ -10,6 +10,8 @@ use std::fs;
 use std::path::Path;
 
 use allotment_journal::{Batch, Commit, Journal, SnapshotChunk, SqliteJournal};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 use tempfile::TempDir;
 
 const DATABASE: &str = "journal.db";
@@ -21,11 +23,11 @@ fn fresh() -> (TempDir, SqliteJournal) {
     (dir, journal)
 }
 
-/// A batch whose payload can be told from any other's, and found in a file.
+/// A batch whose payload can be told from any other's, and found in a file. It does not pack smaller.
 fn batch(first_seq: u64, count: u32, bytes: usize) -> Batch {
-    let word = format!("<batch {first_seq}>");
-    let mut payload = word.repeat(bytes.div_ceil(word.len())).into_bytes();
-    payload.truncate(bytes);
+    let mut payload = vec![0; bytes];
+    ChaCha8Rng::seed_from_u64(first_seq).fill(&mut payload[..]);
+    payload.iter_mut().zip(format!("<batch {first_seq}>").bytes()).for_each(|(byte, letter)| *byte = letter);
     Batch { first_seq, count, payload }
 }
 
