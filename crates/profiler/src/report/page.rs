@@ -150,20 +150,15 @@ fn table(report: &Report) -> Markup {
 
 fn configurations(report: &Report) -> Markup {
     html! {
-        div.card {
-            table.settings {
-                thead { tr { th { "Rule" } th { "Evaluator" } th { "Parameters" } } }
-                tbody {
-                    @for rule in &report.configurations {
-                        tr {
-                            th { (printable(&rule.rule_configuration_name)) }
-                            td { (printable(&rule.rule_evaluator_image)) }
-                            td {
-                                @for (key, value) in &rule.rule_parameters {
-                                    code { (printable(key)) "=" (printable(value)) } " "
-                                }
-                            }
-                        }
+        ul.card.settings {
+            @for rule in &report.configurations {
+                li {
+                    h3 {
+                        (printable(&rule.rule_configuration_name)) " "
+                        small { (printable(&rule.rule_evaluator_image)) }
+                    }
+                    @for (key, value) in &rule.rule_parameters {
+                        code { (printable(key)) "=" (printable(value)) }
                     }
                 }
             }

@@ -33,8 +33,8 @@ impl Frame {
         1.0 - amount as f64 / self.top as f64
     }
 
-    /// The line through one amount of each point, and the area below it. An amount holds for the whole of
-    /// its point's time, so `stepped` is exact; slopes read better for one that changes at every point.
+    /// The line through one amount of each point, and the area below it. A grant is `stepped`; slopes read
+    /// better for an amount that changes at every point.
     fn paths(&self, points: &[Point], amount: fn(&Point) -> u64, stepped: bool) -> (String, String) {
         let step = |a: &Point, b: &Point| b.elapsed_ms.saturating_sub(a.elapsed_ms);
         let mut steps: Vec<u64> = points.windows(2).map(|pair| step(&pair[0], &pair[1])).collect();

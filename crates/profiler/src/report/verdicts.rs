@@ -22,13 +22,15 @@ fn look(status: RuleStatus) -> (u8, &'static str, &'static str) {
 pub fn headline(rules: &[Verdict]) -> String {
     let with = |status| rules.iter().filter(move |rule| rule.status == status);
     let issues = |rule: &Verdict| rule.parts.iter().filter(|part| part.status == rule.status).count().max(1);
-    let fine = with(RuleStatus::NoIssuesFound).count();
+    let is_fine = |verdict: &Verdict| verdict.status == RuleStatus::NoIssuesFound;
     match with(RuleStatus::IssuesFound).map(issues).sum::<usize>() {
         0 if rules.is_empty() => "Usage".to_owned(),
         0 if rules.iter().any(|rule| !rule.status.is_final()) => "No issues so far".to_owned(),
-        0 if fine == rules.len() => "No issues found".to_owned(),
-        0 if fine == 0 => "No rule could judge".to_owned(),
-        0 => format!("No issues found by {fine} of {} rules", rules.len()),
+        0 if rules.iter().all(is_fine) => "No issues found".to_owned(),
+        0 if rules.iter().any(|rule| is_fine(rule) || rule.parts.iter().any(is_fine)) => {
+            "No issues found, but not every rule could judge".to_owned()
+        }
+        0 => "No rule could judge".to_owned(),
         found => format!("{} found", count(found as u64, "issue")),
     }
 }
@@ -53,7 +55,7 @@ fn prose(text: &str) -> Markup {
 }
 
 /// Verdicts that say the same share a row.
-fn row(alike: &[&Verdict], with_advice: bool) -> Markup {
+fn row(alike: &[&Verdict]) -> Markup {
     let verdict = alike[0];
     let (_, class, label) = look(verdict.status);
     let names: Vec<_> = alike.iter().map(|verdict| printable(&verdict.name)).collect();
@@ -63,7 +65,7 @@ fn row(alike: &[&Verdict], with_advice: bool) -> Markup {
             div {
                 h3 { (names.join(", ")) } " "
                 @if !verdict.message.is_empty() { p { (prose(&verdict.message)) } }
-                @if with_advice && !verdict.advice.is_empty() { p.advice { (prose(&verdict.advice)) } }
+                @if !verdict.advice.is_empty() { p.advice { (prose(&verdict.advice)) } }
             }
         }
     }
@@ -78,7 +80,7 @@ fn rows(verdicts: &[&Verdict]) -> Markup {
             None => groups.push(vec![verdict]),
         }
     }
-    html! { @for group in &groups { (row(group, true)) } }
+    html! { @for group in &groups { (row(group)) } }
 }
 
 /// The parts that found nothing are folded away, so that the plots stay near the findings.
@@ -88,7 +90,12 @@ pub fn render(rules: &[Verdict]) -> Markup {
             @let parts = ranked(&rule.parts);
             @let (found, rest) = parts.split_at(parts.partition_point(|part| part.status == RuleStatus::IssuesFound));
             section.card {
-                (row(&[rule], found.iter().all(|part| part.advice.is_empty())))
+                // Its status and its advice are those of the parts below it.
+                @if rule.status == RuleStatus::IssuesFound && found.iter().any(|part| !part.advice.is_empty()) {
+                    p.lead { b { (printable(&rule.name)) } ": " (prose(&rule.message)) }
+                } @else {
+                    (row(&[rule]))
+                }
                 (rows(found))
                 @if !rest.is_empty() {
                     details {

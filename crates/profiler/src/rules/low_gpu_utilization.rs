@@ -62,7 +62,7 @@ impl Rule for LowGpuUtilization {
             let low = ready().filter(|(_, window)| window.percentile(95) < self.threshold_p95).count();
             let others = match context.grant.cards.len() {
                 1 => String::new(),
-                all => format!(" Cards that low: {low} of {all}."),
+                all => format!(" That holds for {low} of the {all} cards."),
             };
             return Outcome::Found {
                 message: format!(

@@ -7,7 +7,7 @@ use allotment_resources::Millicores;
 use allotment_resources::text::{format_millis, format_size};
 
 use super::{Context, Outcome, Rule, Spec};
-use crate::grant::{CARD, Grant, PerCard};
+use crate::grant::{Grant, PerCard};
 use crate::parameters::{Kind, Parameter};
 use crate::reading::{Reading, Use};
 use crate::words::{list, millis, percent};
@@ -173,16 +173,14 @@ impl OverRequested {
         let round = |millis: u64| millis.max(1).next_multiple_of(FRACTION_STEP);
         let fraction = self.enough(peak.busy.max(by_memory), granted.millis, round)?;
         let time = percent(granted.percent_busy(peak.busy));
-        let of = match (grant.cards.len(), granted.millis) {
-            (1, CARD) => "its GPU's time".to_owned(),
-            (1, _) => "its part of a GPU's time".to_owned(),
-            (all, _) => format!("the time of one of its {all} GPUs"),
+        let of = match (grant.cards.len(), granted.is_part()) {
+            (1, false) => "its GPU".to_owned(),
+            (1, true) => "its part of a GPU".to_owned(),
+            (all, _) => format!("one of its {all} GPUs"),
         };
+        let by_memory = full.map(|full| format!(" ({} by memory)", percent(full))).unwrap_or_default();
         Some(Surplus {
-            used: match full {
-                Some(full) => format!("{time} of {of} with {} of that card's granted memory", percent(full)),
-                None => format!("{time} of {of}"),
-            },
+            used: format!("{time} of {of}{by_memory}"),
             flag: Some(format!("--gpus {}", format_millis(fraction))),
             caveat: match (full, granted.is_part()) {
                 (None, _) => {

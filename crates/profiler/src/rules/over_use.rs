@@ -3,7 +3,7 @@
 use allotment_resources::text::format_size;
 
 use super::{Context, Outcome, Rule, Spec};
-use crate::grant::{Card, Grant};
+use crate::grant::Grant;
 use crate::parameters::{Kind, Parameter};
 use crate::reading::Reading;
 use crate::words::{count, millis};
@@ -100,7 +100,7 @@ impl OverUse {
     fn excess(&self, limit: Limit, reading: &Reading, grant: &Grant) -> Option<Option<String>> {
         let nodes = reading.nodes.iter().map(|used| (used, &grant.nodes[used.node]));
         let cards = reading.cards.iter().map(|used| (used, &grant.cards[used.card]));
-        let parts = cards.filter(|(_, card)| Card::is_part(card));
+        let parts = cards.filter(|(_, card)| card.is_part());
         let measure = |at, used: Option<u64>, granted| Some(Measure { at, used: used?, granted });
         let sized = |m: &Measure| m.granted > 0;
         Some(match limit {
