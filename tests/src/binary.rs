@@ -20,6 +20,12 @@ fn build(kind: &str, name: &str) -> PathBuf {
     // Naming a test too selects the features of `cargo test --workspace`, so no dependency is built twice.
     cargo.args(["build", "--workspace", kind, name, "--test", "processes"]);
     cargo.arg("--message-format=json-render-diagnostics").current_dir(env!("CARGO_MANIFEST_DIR"));
+    // Cargo sets these for a test. A build script that watches them would run again, here and in the next build.
+    let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    for name in inherited.filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
+        cargo.env_remove(name);
+    }
     if !cfg!(debug_assertions) {
         cargo.arg("--release");
     }

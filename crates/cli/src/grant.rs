@@ -36,9 +36,19 @@ pub fn details(allocation: &pb::Allocation) -> String {
         ("walltime", allocation.walltime_ms.map(human::duration).unwrap_or_default()),
         ("cost", human::cost(allocation)),
         ("tags", human::pairs(&allocation.tags)),
+        ("rules", rules(allocation)),
         ("warning", human::troubles(allocation)),
     ]);
     format!("  {}", human::join("\n", [nodes, table::fields(&fields)]).replace('\n', "\n  "))
+}
+
+fn rules(allocation: &pb::Allocation) -> String {
+    let rule = |rule: &pb::ProfilerRuleConfiguration| {
+        let companion = allocation.companions.iter().find(|it| it.rule == rule.rule_configuration_name);
+        let node = companion.and_then(|it| it.placement.as_ref()).map(|it| format!("on {}", it.node));
+        human::with_aside(&rule.rule_configuration_name, &node.unwrap_or_default())
+    };
+    human::join(", ", allocation.profiler_rules.iter().map(rule))
 }
 
 fn one_node(placement: &pb::ResourceAllocated) -> Vec<(&'static str, String)> {

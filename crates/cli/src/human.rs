@@ -141,10 +141,21 @@ pub fn card(gpu: &pb::GpuAllocated) -> String {
 /// Whatever an allocation's holder should know: that it is revoked, and its alerts.
 pub fn troubles(allocation: &pb::Allocation) -> String {
     let alerts = allocation.alerts.iter().map(|alert| {
-        join(" ", [alert.kind().word_or_unknown() + ":", alert.node.clone(), alert.gpu_id.clone()])
+        join(": ", [alert.kind().word_or_unknown(), join(" ", [alert.node.clone(), alert.gpu_id.clone()])])
     });
     let revoked = when(allocation.revoked, &with_aside("revoked", &allocation.revoke_reason));
     join("; ", std::iter::once(revoked).chain(alerts))
+}
+
+/// `python (pid 4121, ada)`.
+pub fn intruder(intruder: &pb::Intruder) -> String {
+    join(
+        " ",
+        [
+            intruder.command.clone(),
+            format!("({})", join(", ", [format!("pid {}", intruder.pid), intruder.user.clone()])),
+        ],
+    )
 }
 
 /// `drained (new disks)`.

@@ -1,7 +1,7 @@
 //! The API's messages as `--json` prints them. The keys are the proto's field names.
 //!
 //! It differs from protobuf's own JSON so that scripts stay simple: every key is always there, 64-bit
-//! numbers are numbers, enums are lower-case words, and whatever is unset is `null`.
+//! numbers are numbers, enums are words, and whatever is unset is `null`.
 
 use std::collections::BTreeMap;
 
@@ -55,7 +55,7 @@ macro_rules! plain {
     )*};
 }
 
-plain!(bool, i32, i64, u64, f64, String, BTreeMap<String, String>, BTreeMap<String, i64>);
+plain!(bool, i32, i64, u32, u64, f64, String, BTreeMap<String, String>, BTreeMap<String, i64>);
 
 /// `field()` names an enum, which is read through its accessor.
 macro_rules! objects {
@@ -73,7 +73,8 @@ macro_rules! objects {
 objects! {
     Allocation {
         id, placements, pools, fencing_token, key, tenant, user, tags, priority, granted_unix_ms, ttl_ms,
-        walltime_ms, notice_ms, cost, revoked, revoke_reason, alerts, holder, revision
+        walltime_ms, notice_ms, cost, revoked, revoke_reason, alerts, holder, revision, profiler_rules, verdicts,
+        companions, used
     }
     Holder { node, boot_id, pid_namespace, mark, container_runtime() }
     ResourceAllocated {
@@ -85,14 +86,32 @@ objects! {
     Alert { kind(), node, gpu_id }
     Renewal { id, status(), ttl_ms, walltime_left_ms }
 
-    Rejection { kind(), message, nodes, constraints, near_miss, pools, processes, part, search_limit_reached }
+    ProfilerRuleConfiguration {
+        rule_configuration_name, rule_evaluator_image, rule_parameters, instance_type, volume_size_in_gb,
+        local_path, s3_output_path
+    }
+    Verdict { name, status(), message, advice, parts }
+    Judgement { allocation_id, verdict }
+    Companion { rule, placement }
+    Usage {
+        cpu_millis, memory_bytes, gpu_millis, gpu_memory_bytes, read_bytes_per_second, write_bytes_per_second,
+        idle_ms
+    }
+    UsageSummary { name, granted, mean, p95, peak }
+    Delivery { location, state(), error }
+
+    Rejection {
+        kind(), message, nodes, constraints, near_miss, pools, processes, part, search_limit_reached, rule,
+        intrusions
+    }
+    Intrusion { node, gpu_id, intruder }
     Constraint { name, nodes_failing, need, best }
     NearMiss { node, shortfalls }
     Shortfall { name, need, offered }
 
     Node {
         name, state(), drained, drain_reason, ephemeral, incarnation, address, capacity, available, deficit,
-        allocations, gpus, relative_performance, images, labels, machine
+        allocations, gpus, relative_performance, images, labels, machine, evaluator_images
     }
     Machine { host, boot_id, pid_namespace }
     Amounts { cpu_millis, memory_bytes, scratch_bytes, bandwidth_mbps, gpu_millis, resources }
@@ -100,7 +119,8 @@ objects! {
         cpu_millis, memory_bytes, scratch_bytes, bandwidth_mbps, gpu_millis, resources, gpus, held_exclusively
     }
     GpuAvailable { id, millis, clients, missing }
-    GpuDevice { id, index, model, memory_bytes, unhealthy, links, sharing }
+    GpuDevice { id, index, model, memory_bytes, unhealthy, links, sharing, intruders }
+    Intruder { pid, user, command }
     GpuSharingConfig { gpu_sharing_strategy(), max_shared_clients_per_gpu }
     Pool { name, capacity, available, deficit }
 

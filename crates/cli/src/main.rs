@@ -15,6 +15,7 @@ mod output;
 mod request_args;
 mod signals;
 mod table;
+mod verdicts;
 mod words;
 
 use std::process::ExitCode;

@@ -4,6 +4,7 @@ mod build;
 mod document;
 mod file;
 mod row;
+mod rules;
 mod spec;
 mod workflow;
 
@@ -133,6 +134,9 @@ mod tests {
             ("--processes 2 --cpus 1-2", "invalid --cpus"),
             ("--processes 2 --gpus 0.5", "invalid --gpus"),
             ("--directories 2", "--workflow"),
+            ("--rule Idle", "IdleAllocation"),
+            ("--rule OverUse:window=3", "patience"),
+            ("--rule OverUse --rule overuse", "invalid --rule"),
             ("--key=", "empty"),
             ("--memory 7E", "invalid --memory"),
             ("--pool p=0", "invalid --pool"),

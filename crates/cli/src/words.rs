@@ -29,6 +29,7 @@ macro_rules! words {
 words! {
     AlertKind "ALERT_KIND_",
     ContainerRuntime "CONTAINER_RUNTIME_",
+    DeliveryState "DELIVERY_STATE_",
     EndReason "END_REASON_",
     EventType "EVENT_TYPE_",
     GpuSharingStrategy "GPU_SHARING_STRATEGY_",
@@ -36,6 +37,13 @@ words! {
     RejectionKind "REJECTION_KIND_",
     RenewalStatus "RENEWAL_STATUS_",
     Role "ROLE_",
+}
+
+/// These are spelled as in SageMaker, whose rules they come from.
+impl Word for pb::RuleStatus {
+    fn word(self) -> Option<String> {
+        (self != Self::Unspecified).then(|| format!("{self:?}"))
+    }
 }
 
 fn all<W: Word>() -> impl Iterator<Item = (String, W)> {

@@ -82,6 +82,9 @@ pub enum Error {
     /// The allocation is revoked, so it cannot grow or be acquired again.
     #[error("{0}")]
     Revoked(String),
+    /// The allocation has no rules, or ended too long ago.
+    #[error("{0}")]
+    NoReport(String),
     /// This process lacks something, such as a thread. The message is the client's own.
     #[error("{0}")]
     Local(String),
@@ -107,6 +110,7 @@ impl Error {
             ErrorReason::OtherLedger => Self::OtherLedger(message),
             ErrorReason::StaleRevision => Self::StaleRevision(message),
             ErrorReason::Revoked => Self::Revoked(message),
+            ErrorReason::NoReport => Self::NoReport(message),
             _ if status.code() == Code::InvalidArgument => Self::Invalid(message),
             _ => Self::Unexpected(format!("{:?} {message}", status.code()).trim_end().to_owned()),
         }

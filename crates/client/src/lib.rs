@@ -39,9 +39,11 @@ mod launcher;
 mod lease;
 mod operator;
 mod pipeline;
+mod profile;
 mod request;
 mod resize;
 mod retry;
+mod rule;
 mod watch;
 
 pub use allotment_api::pb;
@@ -55,4 +57,5 @@ pub use lease::{Lease, Stop};
 pub use pipeline::{PipelineReceiver, PipelineSender};
 pub use request::Request;
 pub use resize::{Placement, Resize};
+pub use rule::Rule;
 pub use watch::{Position, Snapshot, Update, Watch, Watcher};

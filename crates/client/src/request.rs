@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Gang, Job, pb};
+use crate::{Gang, Job, Rule, pb};
 
 /// What to ask for. An omitted amount is one CPU and none of the rest.
 ///
@@ -206,6 +206,12 @@ impl Request {
     /// Higher is more urgent. It defaults to 0.
     pub fn priority(mut self, priority: i32) -> Self {
         self.0.priority = priority;
+        self
+    }
+
+    /// Adds a profiler rule.
+    pub fn rule(mut self, rule: Rule) -> Self {
+        self.0.profiler_rules.push(rule.into());
         self
     }
 

@@ -1,10 +1,15 @@
 //! The broker's side of a run: how long the grant is good for, news of it, and adding it back.
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    collections::HashSet,
+    convert::Infallible,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use allotment_client::{
     Client, Filter, Update, Watch,
-    pb::{self, AlertKind, EndReason, EventType, RenewalStatus, event::Subject},
+    pb::{self, AlertKind, EndReason, EventType, RenewalStatus, RuleStatus, event::Subject},
 };
 use serde::{Deserialize, Serialize};
 use tokio::{sync::mpsc::UnboundedSender, time::sleep};
@@ -20,6 +25,8 @@ const PAUSE: Duration = Duration::from_millis(500);
 /// How long an add-back is tried when an agent would make up for it, and when only the lease's end would.
 const HELD_PATIENCE: Duration = Duration::from_secs(2);
 const LEASED_PATIENCE: Duration = Duration::from_secs(10);
+/// Added when the add-back waits for verdicts. A hung evaluator takes 15 s, and the client's tries double.
+const JUDGING_PATIENCE: Duration = Duration::from_secs(20);
 
 const WALLTIME_OVER: &str = "its walltime is over";
 const REVOKED: &str = "it is revoked";
@@ -35,6 +42,8 @@ pub struct Grant {
     pub(crate) reaches_elsewhere: bool,
     lease: Option<Lease>,
     walltime_ends: Option<Moment>,
+    /// The rules of whose findings the user has heard.
+    told: Arc<Mutex<HashSet<String>>>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -62,6 +71,7 @@ pub struct AddBack {
     brokers: String,
     id: String,
     held: bool,
+    has_companions: bool,
 }
 
 fn duration(ms: i64) -> Duration {
@@ -74,16 +84,57 @@ impl Grant {
         let reaches_elsewhere = allocation.placements.iter().any(|placement| Some(&*placement.node) != node);
         let lease = allocation.ttl_ms.map(|ms| Lease { sent, period: duration(ms) });
         let walltime_ends = allocation.walltime_ms.map(|ms| sent + duration(ms));
-        Self { client, allocation, owned: true, reaches_elsewhere, lease, walltime_ends }
+        Self {
+            client,
+            allocation,
+            owned: true,
+            reaches_elsewhere,
+            lease,
+            walltime_ends,
+            told: Arc::default(),
+        }
     }
 
     /// Someone else's. Its lease is renewed all the same, since only a renewal proves that it lasts.
     pub fn joined(client: Client, allocation: pb::Allocation) -> Self {
-        Self { client, allocation, owned: false, reaches_elsewhere: false, lease: None, walltime_ends: None }
+        Self {
+            client,
+            allocation,
+            owned: false,
+            reaches_elsewhere: false,
+            lease: None,
+            walltime_ends: None,
+            told: Arc::default(),
+        }
     }
 
     pub fn allocation(&self) -> &pb::Allocation {
         &self.allocation
+    }
+
+    pub fn is_owned(&self) -> bool {
+        self.owned
+    }
+
+    /// A line for each finding that has not been given before. Only the owner hears, and not each rank
+    /// that has joined.
+    pub fn untold(&self, verdicts: &[pb::Verdict]) -> Vec<String> {
+        let mut told = self.told.lock().unwrap_or_else(PoisonError::into_inner);
+        let singly = verdicts.iter().filter(|_| self.owned).flat_map(|verdict| match &verdict.parts[..] {
+            [] => std::slice::from_ref(verdict),
+            parts => parts,
+        });
+        let line = |verdict: &pb::Verdict| {
+            let what = match verdict.status() {
+                RuleStatus::IssuesFound => "has found an issue",
+                RuleStatus::Error => "has failed",
+                _ => return None,
+            };
+            let pb::Verdict { name, message, advice, .. } = verdict;
+            let line = format!("the rule {name} {what}: {message} {advice}");
+            told.insert(name.clone()).then(|| line.trim_end().to_owned())
+        };
+        singly.filter_map(line).collect()
     }
 
     /// Makes sure that work may start, by a renewal unless the grant was asked for a moment ago, at `sent`.
@@ -126,6 +177,7 @@ impl Grant {
             brokers: self.client.brokers().to_string(),
             id: self.allocation.id.clone(),
             held: self.allocation.holder.is_some(),
+            has_companions: !self.allocation.companions.is_empty(),
         })
     }
 
@@ -160,6 +212,7 @@ impl Grant {
         loop {
             if let Ok(mut watcher) = self.client.watch(watch.clone()).await {
                 while let Ok(Some(update)) = watcher.next().await {
+                    self.untold(verdicts(&update)).into_iter().for_each(|finding| tell(News::Alert(finding)));
                     match standing(update) {
                         Ok(Some(alerts)) => {
                             let new = alerts.iter().filter(|&alert| !known.contains(alert));
@@ -179,6 +232,7 @@ impl Grant {
 impl AddBack {
     pub async fn send(&self) -> Result<(), String> {
         let patience = if self.held { HELD_PATIENCE } else { LEASED_PATIENCE };
+        let patience = patience + if self.has_companions { JUDGING_PATIENCE } else { Duration::ZERO };
         let brokers = self.brokers.parse().map_err(|error| format!("{error}"))?;
         let client = Client::builder(brokers).timeout(patience).first_contact_timeout(patience).build();
         match client.release(&self.id).await {
@@ -204,6 +258,14 @@ fn refusal(renewal: &pb::Renewal) -> Option<&'static str> {
         RenewalStatus::Revoked => Some(REVOKED),
         RenewalStatus::WalltimeOver => Some(WALLTIME_OVER),
         RenewalStatus::Unknown | RenewalStatus::Unspecified => Some(ENDED),
+    }
+}
+
+fn verdicts(update: &Update) -> &[pb::Verdict] {
+    match update {
+        Update::Snapshot(snapshot) => snapshot.allocations.first().map_or(&[], |it| &it.verdicts),
+        Update::Event(pb::Event { subject: Some(Subject::Judgement(it)), .. }) => it.verdict.as_slice(),
+        _ => &[],
     }
 }
 
@@ -239,6 +301,7 @@ fn describe(alert: &pb::Alert) -> String {
         AlertKind::NodeRebooted => format!("the node {node} has rebooted"),
         AlertKind::GpuMissing => format!("the GPU {gpu_id} of {node} is missing"),
         AlertKind::GpuUnhealthy => format!("the GPU {gpu_id} of {node} is unhealthy"),
+        AlertKind::Idle => "it is idle, and will be revoked unless it gets to work".to_owned(),
         AlertKind::Unspecified => format!("something is wrong with the node {node}"),
     }
 }

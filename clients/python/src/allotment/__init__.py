@@ -20,6 +20,7 @@ from allotment._errors import (
     LimitReached,
     Never,
     NodeRefused,
+    NoReport,
     NotNow,
     OtherLedger,
     Rejected,
@@ -35,7 +36,7 @@ from allotment._errors import (
 from allotment._heartbeats import AsyncHeartbeats
 from allotment._lease import AsyncLease
 from allotment._notice import Notice, NoticeKind
-from allotment._requests import Filter, Part, PlacementChange, Request, Resize
+from allotment._requests import Filter, Part, PlacementChange, Request, Resize, Rule
 from allotment._watch import AsyncWatcher, Position
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "LeaseLost",
     "LimitReached",
     "Never",
+    "NoReport",
     "NodeRefused",
     "NotNow",
     "Notice",
@@ -68,6 +70,7 @@ __all__ = [
     "Request",
     "Resize",
     "Revoked",
+    "Rule",
     "SeqGone",
     "SeqInFuture",
     "StaleRevision",

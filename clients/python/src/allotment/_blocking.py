@@ -70,7 +70,7 @@ class Lease(_Blocking[AsyncLease]):
 
     @property
     def allocation(self) -> pb.Allocation:
-        """What is granted, as last heard: resizes and alerts show here."""
+        """What is granted, as last heard: resizes, alerts and verdicts show here."""
         return self._twin.allocation
 
     @property
@@ -180,6 +180,8 @@ class Client(_Blocking[AsyncClient]):
     renew_all = _blocking(AsyncClient.renew_all)
     resize = _blocking(AsyncClient.resize)
     allocation = _blocking(AsyncClient.allocation)
+    push_samples = _blocking(AsyncClient.push_samples)
+    report = _blocking(AsyncClient.report)
     find_nodes = _blocking(AsyncClient.find_nodes)
     pipeline = _blocking(AsyncClient.pipeline)
     status = _blocking(AsyncClient.status)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from itertools import islice
 
 from typing_extensions import Self, Unpack
 
@@ -21,6 +22,8 @@ from allotment._watch import AsyncWatcher, Position
 
 # In seconds: twice the time for which a call is retried, and soon over once its holder is gone.
 _DEFAULT_TTL = 60
+# The most that the API takes.
+_SAMPLES_PER_CALL = 1000
 
 
 class AsyncClient:
@@ -149,6 +152,22 @@ class AsyncClient:
     async def allocation(self, id: str) -> pb.GetAllocationResponse:
         """A live allocation, and what is left of its walltime."""
         return await self._call(pb.GetAllocationRequest(id=id), pb.GetAllocationResponse)
+
+    async def push_samples(self, id: str, samples: Iterable[pb.Sample], *, node: str = "") -> None:
+        """Tells what an allocation uses, for work that the node's agent cannot see.
+
+        `node` is needed if it has several. Samples whose call had to be repeated may count twice.
+        """
+        remaining = iter(samples)
+        while some := list(islice(remaining, _SAMPLES_PER_CALL)):
+            await self._call(pb.PushSamplesRequest(id=id, node=node, samples=some), pb.PushSamplesResponse)
+
+    async def report(self, id: str, *, with_files: bool = False) -> pb.GetReportResponse:
+        """The usage of an allocation that has rules, and its verdicts, which add-back makes final.
+
+        `with_files` adds the report as JSON and as a page. Raises `NoReport`.
+        """
+        return await self._call(pb.GetReportRequest(id=id, with_files=with_files), pb.GetReportResponse)
 
     async def find_nodes(self, *, boot_id: str = "", host: str = "") -> list[pb.Node]:
         """The nodes whose agent runs in that boot, or else the one that has the host's name."""

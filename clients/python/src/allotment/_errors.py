@@ -107,6 +107,10 @@ class Revoked(AllotmentError):
     """A revoked allocation cannot grow."""
 
 
+class NoReport(AllotmentError):
+    """The allocation has no rules, or ended too long ago."""
+
+
 _BY_REASON: dict[str, type[AllotmentError]] = {
     "KEY_CONFLICT": KeyConflict,
     "ALREADY_ENDED": AlreadyEnded,
@@ -120,6 +124,7 @@ _BY_REASON: dict[str, type[AllotmentError]] = {
     "OTHER_LEDGER": OtherLedger,
     "STALE_REVISION": StaleRevision,
     "REVOKED": Revoked,
+    "NO_REPORT": NoReport,
 }
 
 

@@ -125,9 +125,11 @@ class Keeper:
                         lease._ended()
                 caught_up.set()
                 async for event in watcher:
-                    lease = self._leases.get(event.allocation.id)
+                    lease = self._leases.get(event.allocation.id or event.judgement.allocation_id)
                     if lease and event.type == pb.EVENT_TYPE_ENDED:
                         lease._ended(event.end_reason)
+                    elif lease and event.HasField("judgement"):
+                        lease._judged(event.judgement.verdict)
                     elif lease:
                         lease._update(event.allocation)
         except AllotmentError as error:

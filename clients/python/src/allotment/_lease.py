@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from copy import deepcopy
 
 from typing_extensions import Self, Unpack
 
@@ -13,7 +14,7 @@ from allotment import _units as units
 from allotment import pb
 from allotment._connection import Connection
 from allotment._errors import AllotmentError, LeaseLost, granted
-from allotment._notice import Notice, NoticeKind, of_alert
+from allotment._notice import Notice, NoticeKind, standing
 from allotment._retry import SILENCE
 from allotment._tasks import log, seen_through, wait_for
 
@@ -183,7 +184,7 @@ class AsyncLease:
         # The answer to a resize can overtake the watch.
         if allocation.revision >= self._allocation.revision:
             self._allocation = allocation
-            known, self._alerts = set(self._alerts), [of_alert(self.id, alert) for alert in allocation.alerts]
+            known, self._alerts = set(self._alerts), standing(allocation)
             for notice in self._alerts:
                 if notice not in known:
                     self._unread.append(notice)
@@ -191,6 +192,14 @@ class AsyncLease:
         if allocation.revoked:
             reason = allocation.revoke_reason
             self._lose(NoticeKind.REVOKED, f"it is revoked: {reason!r}" if reason else "it is revoked")
+
+    def _judged(self, verdict: pb.Verdict) -> None:
+        # A copy, since the holder may be reading the last one on another thread.
+        allocation = deepcopy(self._allocation)
+        for old in allocation.verdicts:
+            if old.name == verdict.name:
+                old.CopyFrom(verdict)
+        self._update(allocation)
 
     def _ended(self, reason: pb.EndReason = pb.END_REASON_UNSPECIFIED) -> None:
         self._lose(*_BY_END_REASON.get(reason, _ENDED))

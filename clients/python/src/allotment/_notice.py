@@ -24,19 +24,23 @@ class NoticeKind(Enum):
     NODE_REBOOTED = "node_rebooted"
     GPU_MISSING = "gpu_missing"
     GPU_UNHEALTHY = "gpu_unhealthy"
+    IDLE = "idle"
+    """It does next to nothing, and is revoked if that goes on."""
+    ISSUES_FOUND = "issues_found"
+    """One of its profiler rules has fired."""
     OTHER_ALERT = "other_alert"
     """Trouble with the hardware, of a kind that this release does not know."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Notice:
-    """The end of a lease, or trouble with the hardware under it."""
+    """The end of a lease, or trouble with the hardware under it or with its use."""
 
     kind: NoticeKind
     allocation_id: str
     message: str
     must_stop: bool = True
-    """False for trouble with the hardware: the grant stands, and what to do is your choice."""
+    """False for such trouble: the grant stands, and what to do is your choice."""
     node: str | None = None
     gpu_id: str | None = None
 
@@ -49,16 +53,30 @@ _ALERTS = {
     pb.ALERT_KIND_NODE_REBOOTED: (NoticeKind.NODE_REBOOTED, "node {node!r} has rebooted"),
     pb.ALERT_KIND_GPU_MISSING: (NoticeKind.GPU_MISSING, "GPU {gpu!r} of node {node!r} is missing"),
     pb.ALERT_KIND_GPU_UNHEALTHY: (NoticeKind.GPU_UNHEALTHY, "GPU {gpu!r} of node {node!r} is unhealthy"),
+    pb.ALERT_KIND_IDLE: (NoticeKind.IDLE, "it is idle, and will be revoked unless it gets to work"),
 }
 
 
-def of_alert(allocation_id: str, alert: pb.Alert) -> Notice:
+def standing(allocation: pb.Allocation) -> list[Notice]:
+    """Its alerts, and what its rules have found."""
+    found = [verdict for verdict in allocation.verdicts if verdict.status == pb.RULE_STATUS_ISSUES_FOUND]
+    alerts = [_of_alert(allocation.id, alert) for alert in allocation.alerts]
+    return alerts + [_of_verdict(allocation.id, verdict) for verdict in found]
+
+
+def _of_verdict(allocation_id: str, verdict: pb.Verdict) -> Notice:
+    finding = f"{verdict.message} {verdict.advice}".strip()
+    message = f"the rule {verdict.name!r} has found an issue: {finding!r}"
+    return Notice(kind=NoticeKind.ISSUES_FOUND, allocation_id=allocation_id, message=message, must_stop=False)
+
+
+def _of_alert(allocation_id: str, alert: pb.Alert) -> Notice:
     kind, message = _ALERTS.get(alert.kind, (NoticeKind.OTHER_ALERT, "node {node!r} has trouble"))
     return Notice(
         kind=kind,
         allocation_id=allocation_id,
         message=message.format(node=alert.node, gpu=alert.gpu_id),
         must_stop=False,
-        node=alert.node,
+        node=alert.node or None,
         gpu_id=alert.gpu_id or None,
     )

@@ -53,6 +53,20 @@ class Part(TypedDict, total=False):
     """A label, such as "rack", of which all the nodes have the same value."""
 
 
+class Rule(TypedDict, total=False):
+    """A profiler rule, with the fields of `ProfilerRuleConfiguration`."""
+
+    rule_configuration_name: str
+    """Names the verdict and, unless the parameter `rule_to_invoke` does, picks the built-in rule."""
+    rule_evaluator_image: str | None
+    """By default "builtin"."""
+    rule_parameters: Mapping[str, str | float] | None
+    instance_type: str | None
+    volume_size_in_gb: int | None
+    local_path: str | None
+    s3_output_path: str | None
+
+
 class Request(Part, total=False):
     """The keywords of `acquire`, `request` and `dry_run`."""
 
@@ -69,6 +83,8 @@ class Request(Part, total=False):
     """Your login name by default."""
     tags: Mapping[str, str] | None
     priority: int | None
+    profiler_rules: str | Sequence[str | Rule] | None
+    """Each is a built-in rule's name, or a `Rule`."""
 
 
 class PlacementChange(TypedDict, total=False):
@@ -200,6 +216,20 @@ def _part(keywords: Mapping[str, object], setters: Mapping[str, _Setter]) -> pb.
     return request
 
 
+def _rule(rule: str | Rule) -> pb.ProfilerRuleConfiguration:
+    keywords = {"rule_configuration_name": rule} if isinstance(rule, str) else rule
+    return _build(pb.ProfilerRuleConfiguration(rule_evaluator_image="builtin"), _RULE, keywords)
+
+
+def _rules(value: str | Sequence[str | Rule]) -> list[pb.ProfilerRuleConfiguration]:
+    return [_rule(rule) for rule in ([value] if isinstance(value, str | dict) else value)]
+
+
+_RULE: dict[str, _Setter] = {
+    **{name: _field(name) for name in Rule.__annotations__},
+    "rule_parameters": _field("rule_parameters", lambda each: {k: str(v) for k, v in dict(each).items()}),
+    "volume_size_in_gb": _field("volume_size_in_gb", units.count),
+}
 _AMOUNTS: dict[str, _Setter] = {
     "memory": _field("memory_bytes", units.size),
     "scratch": _field("scratch_bytes", units.size),
@@ -244,6 +274,7 @@ _REQUEST: dict[str, _Setter] = {
     "walltime": _field("walltime_ms", units.millis),
     "walltime_per_directory": _field("job.walltime.per_directory_ms", units.millis),
     "priority": _field("priority"),
+    "profiler_rules": _field("profiler_rules", _rules),
 }
 _CHANGE: dict[str, _Setter] = {
     "node": _field("node"),

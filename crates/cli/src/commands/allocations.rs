@@ -5,25 +5,31 @@ use std::process::ExitCode;
 use allotment_client::{Filter, pb};
 use allotment_resources::text::printable;
 
-use crate::{connect::ClientArgs, flags::FilterArgs, hint, human, json, output, table};
+use crate::{
+    connect::ClientArgs, flags::FilterArgs, hint, human, json, output, table, verdicts, words::Word,
+};
 
 const EXAMPLES: &str = "\
 The oldest comes first. An allocation on several nodes has a line with its totals, and then one for
-each node. A column with nothing in it is left out.
+each node. USED is what the agents last measured. A column with nothing in it is left out.
 
 Examples:
   allot allocations
   allot allocations --node gpu-01 --user ada
   allot allocations --tag job=build-17 --json";
 
-const HEADER: [&str; 19] = [
+const HEADER: [&str; 23] = [
     "ID",
     "NODE",
     "PART",
     "PROCESSES",
     "CPUS",
+    "USED CPUS",
     "MEMORY",
+    "USED MEMORY",
     "GPUS",
+    "USED GPUS",
+    "USED GPU MEMORY",
     "SCRATCH",
     "BANDWIDTH",
     "RESOURCES",
@@ -37,6 +43,9 @@ const HEADER: [&str; 19] = [
     "TAGS",
     "NOTES",
 ];
+
+/// A shorter pause is not worth a note.
+const IDLE_STEP_MS: i64 = 10_000;
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -90,29 +99,50 @@ fn rows(allocation: &pb::Allocation) -> Vec<Row> {
         allocation.walltime_ms.map(human::duration).unwrap_or_default(),
         human::cost(allocation),
         human::pairs(&allocation.tags),
-        human::join("; ", [human::when(exclusive, "exclusive"), human::troubles(allocation)]),
+        human::join(
+            "; ",
+            [human::when(exclusive, "exclusive"), human::troubles(allocation), waste(allocation)],
+        ),
     ];
     let gang = human::processes(placements) > 1;
-    let totals = [allocation.id.clone(), nodes, String::new()].into_iter().chain(amounts(placements, gang));
+    let totals = [allocation.id.clone(), nodes, String::new()].into_iter().chain(amounts(
+        placements,
+        gang,
+        allocation.used,
+    ));
     let parts = human::has_parts(allocation);
     let each = placements.chunks(1).filter(|_| several).map(|one| {
         let place = [String::new(), one[0].node.clone(), human::when(parts, &one[0].part.to_string())];
-        row(place.into_iter().chain(amounts(one, gang)))
+        row(place.into_iter().chain(amounts(one, gang, None)))
     });
     std::iter::once(row(totals.chain(terms))).chain(each).collect()
 }
 
-fn amounts(placements: &[pb::ResourceAllocated], gang: bool) -> [String; 7] {
-    let total = human::sum(placements);
+fn amounts(placements: &[pb::ResourceAllocated], gang: bool, used: Option<pb::Usage>) -> [String; 11] {
+    let (total, used) = (human::sum(placements), used.unwrap_or_default());
     [
         human::when(gang, &human::processes(placements).to_string()),
         human::nonzero(total.cpu_millis, human::millis),
+        used.cpu_millis.map(human::millis).unwrap_or_default(),
         human::nonzero(total.memory_bytes, human::size),
+        used.memory_bytes.map(human::size).unwrap_or_default(),
         human::nonzero(total.gpu_millis, human::millis),
+        used.gpu_millis.map(human::millis).unwrap_or_default(),
+        used.gpu_memory_bytes.map(human::size).unwrap_or_default(),
         human::nonzero(total.scratch_bytes, human::size),
         human::nonzero(total.bandwidth_mbps, human::bandwidth),
         human::pairs(&total.resources),
     ]
+}
+
+fn waste(allocation: &pb::Allocation) -> String {
+    let idle_ms = allocation.used.map_or(0, |used| used.idle_ms);
+    let idle =
+        human::nonzero(idle_ms - idle_ms % IDLE_STEP_MS, |ms| format!("idle for {}", human::duration(ms)));
+    let findings = allocation.verdicts.iter().filter(|verdict| verdicts::is_finding(verdict));
+    let findings =
+        findings.map(|verdict| format!("{}: {}", verdict.name, verdict.status().word_or_unknown()));
+    human::join("; ", std::iter::once(idle).chain(findings))
 }
 
 /// The cells past the last one given are empty.

@@ -12,6 +12,7 @@ mod pool;
 mod release;
 mod remove;
 mod renew;
+mod report;
 mod request;
 mod resize;
 mod revoke;
@@ -53,6 +54,8 @@ pub enum Command {
     Nodes(nodes::Args),
     /// List live allocations
     Allocations(allocations::Args),
+    /// Show what an allocation has used, and what its rules have found
+    Report(report::Args),
     /// Print each change to the ledger, one to a line
     Watch(watch::Args),
     /// Stop new grants on a node; its live ones stand
@@ -93,6 +96,7 @@ impl Command {
             Self::Status(args) => status::run(args).await,
             Self::Nodes(args) => nodes::run(args).await,
             Self::Allocations(args) => allocations::run(args).await,
+            Self::Report(args) => report::run(args).await,
             Self::Watch(args) => watch::run(args).await,
             Self::Drain(args) => drain::run(args).await,
             Self::Undrain(args) => undrain::run(args).await,

@@ -110,10 +110,14 @@ fn notes(node: &pb::Node, free: &pb::ResourceAvailable) -> String {
     let labelled = |label: &str, text: String| human::when(!text.is_empty(), &format!("{label}: {text}"));
     let unhealthy = node.gpus.iter().filter(|gpu| gpu.unhealthy).map(|gpu| gpu.id.clone());
     let missing = free.gpus.iter().filter(|gpu| gpu.missing).map(|gpu| gpu.id.clone());
+    let intruded = node.gpus.iter().flat_map(|gpu| {
+        gpu.intruders.iter().map(|intruder| format!("card {} by {}", gpu.index, human::intruder(intruder)))
+    });
     let notes = [
         labelled("deficit", node.deficit.as_ref().map(human::amounts).unwrap_or_default()),
         labelled("unhealthy GPU", human::join(", ", unhealthy)),
         labelled("missing GPU", human::join(", ", missing)),
+        labelled("used without a grant", human::join(", ", intruded)),
         labelled("drained", node.drain_reason.clone()),
         human::when(free.held_exclusively, "held exclusively"),
         human::when(node.ephemeral, "ephemeral"),

@@ -71,6 +71,7 @@ struct EventJson<'a> {
     node: Option<Json<'a, pb::Node>>,
     allocation: Option<Json<'a, pb::Allocation>>,
     pool: Option<Json<'a, pb::Pool>>,
+    judgement: Option<Json<'a, pb::Judgement>>,
 }
 
 #[derive(Serialize)]
@@ -134,11 +135,13 @@ fn event_json<'a>(event: &'a pb::Event, ledger_id: &'a str) -> EventJson<'a> {
         node: None,
         allocation: None,
         pool: None,
+        judgement: None,
     };
     match &event.subject {
         Some(Subject::Node(node)) => json.node = Some(Json(node)),
         Some(Subject::Allocation(allocation)) => json.allocation = Some(Json(allocation)),
         Some(Subject::Pool(pool)) => json.pool = Some(Json(pool)),
+        Some(Subject::Judgement(judgement)) => json.judgement = Some(Json(judgement)),
         None => {}
     }
     json
@@ -160,6 +163,7 @@ fn print_event(event: &pb::Event) -> anyhow::Result<()> {
         Some(Subject::Node(subject)) => node(subject),
         Some(Subject::Allocation(subject)) => allocation(subject, event.end_reason()),
         Some(Subject::Pool(subject)) => pool(subject),
+        Some(Subject::Judgement(subject)) => judgement(subject),
         None => String::new(),
     };
     print_columns(event.seq, &human::time(event.unix_ms), &event.r#type().word_or_unknown(), &subject)
@@ -201,4 +205,10 @@ fn allocation(allocation: &pb::Allocation, end: pb::EndReason) -> String {
 
 fn pool(pool: &pb::Pool) -> String {
     format!("{}: capacity {}", pool.name, pool.capacity)
+}
+
+fn judgement(judgement: &pb::Judgement) -> String {
+    let verdict = judgement.verdict.clone().unwrap_or_default();
+    let rule = format!("{} {}", verdict.name, verdict.status().word_or_unknown());
+    format!("{}: {}", judgement.allocation_id, human::join("; ", [rule, verdict.message]))
 }

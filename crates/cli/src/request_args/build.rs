@@ -7,7 +7,7 @@ use super::spec::{Cpus, Gpus, Spec};
 use crate::{exit::bad_input, flags, output};
 
 /// The start of a field's path in the API's request, and the fields of [`Spec`] that can set it.
-const SOURCES: [(&str, &[&str]); 31] = [
+const SOURCES: [(&str, &[&str]); 32] = [
     ("cpu_millis", &["cpus"]),
     ("max_cpu_millis", &["cpus"]),
     ("memory_bytes", &["memory"]),
@@ -35,6 +35,7 @@ const SOURCES: [(&str, &[&str]); 31] = [
     ("parts", &["parts"]),
     ("ttl_ms", &["ttl"]),
     ("walltime_ms", &["walltime"]),
+    ("profiler_rules", &["rule", "profiler_rules"]),
     ("key", &["key"]),
     ("tags", &["tag"]),
     ("tenant", &["tenant"]),
@@ -105,6 +106,11 @@ impl Spec {
             with(request, flags::distinct(&self.name("tag"), self.tag.clone())?, |r, (k, v)| r.tag(k, v));
         request = with(request, &self.tenant, Request::tenant);
         request = with(request, &self.user, Request::user);
+        request = with(
+            request,
+            self.profiler_rules.iter().chain(&self.rule).map(|rule| rule.clone().into()),
+            Request::rule,
+        );
         Ok(with(request, self.priority, Request::priority))
     }
 

@@ -8,13 +8,15 @@ use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
 use super::{
     document::{Document, Entry, FileError, Value, nearest, present},
     row::{self, Dialect},
+    rules,
     spec::Spec,
 };
 
 /// As in the API.
 const MAX_PARTS: usize = 16;
 /// The keys that speak of a whole allocation, and so have no place in a part.
-const TERMS: [&str; 8] = ["pool", "ttl", "walltime", "key", "tag", "tenant", "user", "priority"];
+const TERMS: [&str; 10] =
+    ["pool", "ttl", "walltime", "key", "tag", "tenant", "user", "priority", "rule", "profiler_rules"];
 
 pub fn request(path: &Path) -> Result<Spec, FileError> {
     read(path, false)
@@ -53,6 +55,10 @@ impl Reader<'_> {
                 (Some(field), _) => (field, row::read(document, entry, field, Dialect::Flags)?),
                 (None, Some(flag)) => (flag.get_id().as_str(), self.flag(entry, flag)?),
                 (None, None) if entry.is("parts") && !is_part => ("parts", self.parts(entry)?),
+                (None, None) if entry.is("profiler_rules") => (
+                    "profiler_rules",
+                    Spec { profiler_rules: rules::tables(document, entry)?, ..Spec::default() },
+                ),
                 (None, None) => return Err(self.unknown(entry)),
             };
             if is_part && TERMS.contains(&field) {
@@ -109,7 +115,7 @@ impl Reader<'_> {
             (ArgAction::Append, Value::List(items)) => {
                 items.iter().map(|item| Ok((item, text(item)?))).collect::<Result<_, _>>()?
             }
-            (ArgAction::Append, Value::Table(pairs)) if shape.contains('=') => {
+            (ArgAction::Append, Value::Table(pairs)) if matches!(shape, "NAME=N" | "K=V") => {
                 let pair = |pair: &'e Entry| match &pair.key {
                     key if key.contains(['=', char::REPLACEMENT_CHARACTER]) => {
                         Err(document.error(pair, "cannot be a name: it has `=`, or is not UTF-8"))
@@ -139,7 +145,8 @@ impl Reader<'_> {
 
     fn unknown(&self, entry: &Entry) -> FileError {
         let flags = self.flags.get_arguments().map(|flag| flag.get_id().as_str());
-        let known = flags.chain(["memory_per_cpu_mb", "memory_per_gpu_mb", "resources", "parts"]);
+        let known =
+            flags.chain(["memory_per_cpu_mb", "memory_per_gpu_mb", "resources", "parts", "profiler_rules"]);
         let advice = match nearest(&entry.key, known) {
             _ if entry.is("parts") => "a part has no parts".to_owned(),
             _ if entry.is("action") || entry.is("default") => {

@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use allotment_client::pb::ProfilerRuleConfiguration;
 use allotment_resources::{
     Scaled,
     text::{TextError, parse_bandwidth, parse_cpus, parse_gpus, parse_size},
 };
 
+use super::rules;
 use crate::flags;
 
 const AMOUNTS: &str = "Amounts (in a job, for each process)";
@@ -155,6 +157,13 @@ pub struct Spec {
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = TERMS)]
     pub priority: Option<i32>,
 
+    /// A built-in rule to judge the usage, such as OverRequested or IdleAllocation:patience=600; repeatable
+    #[arg(long, value_name = "NAME[:K=V,…]", value_parser = rules::builtin, help_heading = TERMS)]
+    pub rule: Vec<ProfilerRuleConfiguration>,
+
+    #[arg(skip)]
+    pub profiler_rules: Vec<ProfilerRuleConfiguration>,
+
     #[arg(skip)]
     pub parts: Vec<Spec>,
 
@@ -197,7 +206,7 @@ impl Spec {
             cpus, memory, scratch, bandwidth, gpus, gpu_shares, gpu_memory, exclusive, processes,
             threads_per_process, gpus_per_process, memory_per_cpu, memory_per_gpu, spread, processes_per_node,
             within, directories, select, node, prefer, gpu_model, image, min_performance, ttl, walltime, key,
-            tenant, user, priority, parts;
+            tenant, user, priority, rule, profiler_rules, parts;
             resource, pool, tag
         );
     }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Client, Error, Filter, Update, Watch,
-    pb::{EventType, event::Subject},
+    pb::{EventType, Judgement, event::Subject},
 };
 
 /// The most ids that the API takes in one filter.
@@ -84,6 +84,9 @@ async fn watch(client: &Client, book: &Book, ids: &[String]) -> Result<(), Error
                 }
                 (_, Some(Subject::Allocation(allocation))) => {
                     book.modify(&allocation.id.clone(), |state| state.update(allocation, now));
+                }
+                (_, Some(Subject::Judgement(Judgement { allocation_id, verdict: Some(verdict) }))) => {
+                    book.modify(&allocation_id, |state| state.judged(verdict));
                 }
                 _ => {}
             },

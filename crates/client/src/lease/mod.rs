@@ -171,7 +171,8 @@ impl Lease {
         }
     }
 
-    /// Resolves when the allocation differs from `seen`, as after an alert, a resize or a revocation.
+    /// Resolves when the allocation differs from `seen`, as after an alert, a verdict, a resize or a
+    /// revocation.
     /// An ending is no such change: see [`stopped`](Self::stopped). It is cancel safe.
     pub async fn changed(&self, seen: &pb::Allocation) -> pb::Allocation {
         // It fails only when the sender is gone, and this guard holds one.

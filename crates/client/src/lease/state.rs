@@ -100,6 +100,12 @@ impl State {
         }
     }
 
+    pub fn judged(&mut self, verdict: pb::Verdict) {
+        if let Some(old) = self.allocation.verdicts.iter_mut().find(|old| old.name == verdict.name) {
+            *old = verdict;
+        }
+    }
+
     pub fn ended(&mut self, now: Instant) {
         self.advance(now);
         self.refuse(Stop::Ended);

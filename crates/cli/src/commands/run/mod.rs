@@ -3,16 +3,17 @@
 mod container;
 mod place;
 pub mod share;
+mod summary;
 
 use std::{ffi::OsString, io::Write, pin::pin, process::ExitCode, time::Duration};
 
-use allotment_client::{Answer, Client, pb};
+use allotment_client::{Answer, Client, Rule, pb};
 use allotment_resources::text::printable;
 use allotment_supervisor::{Exit, Grant, Machine, Mark, Moment, Work, Wrapper};
 use anyhow::Context;
 use tempfile::TempPath;
 
-use self::{container::Runtime, place::Here, share::Share};
+use self::{container::Runtime, place::Here, share::Share, summary::Summary};
 use crate::{
     connect::ClientArgs,
     exit::{self, bad_input},
@@ -29,6 +30,7 @@ agent here, it holds a lease, and is stopped if that cannot be renewed.
 Examples:
   allot run --cpus 4 --memory 16G -- make -j4
   allot run --gpus 1 --walltime 72h -- python train.py
+  allot run --cpus 8 --profile -- ./analyse
   allot run --pool matlab=1 -- matlab -batch fit
   allot run --processes 64 --any-node -- mpirun ./simulate
   allot run --allocation ID -- torchrun train.py
@@ -44,6 +46,7 @@ const LEASE_MS: i64 = 60_000;
 const LAST_CHANCE: Duration = Duration::from_secs(2);
 /// Makes a keyed request this run's alone, so that two runs never get one grant.
 const RUN_TAG: &str = "allot.run";
+const EVERY_RULE: &str = "ProfilerReport";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -63,6 +66,10 @@ pub struct Args {
     /// For a script that starts containers with $ALLOT_CONTAINER_ARGS: their runtime
     #[arg(long, value_name = "NAME", ignore_case = true)]
     container_runtime: Option<container::Kind>,
+
+    /// Sum up what was used when the command ends. Without other rules, it adds ProfilerReport
+    #[arg(long)]
+    profile: bool,
 
     /// Say whether it would be granted, and neither take nor run anything
     #[arg(long)]
@@ -105,14 +112,30 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn launch(args: Args) -> Result<Exit, Halt> {
-    let Args { any_node, allocation, part, container_runtime, dry_run, command, mut request, connection } =
-        args;
+    let Args {
+        any_node,
+        allocation,
+        part,
+        container_runtime,
+        profile,
+        dry_run,
+        command,
+        mut request,
+        connection,
+    } = args;
     request.load()?;
     let nodes = request.nodes().to_vec();
-    let request = pb::ResourceRequest::from(request.into_request()?);
+    let mut request = pb::ResourceRequest::from(request.into_request()?);
     if allocation.is_some() {
         check_only_a_node(&request, &nodes)?;
+    } else if profile && request.profiler_rules.is_empty() {
+        request.profiler_rules.push(Rule::builtin(EVERY_RULE).into());
     }
+    let summary = match (profile, connection.json) {
+        (false, _) => Summary::Findings,
+        (true, false) => Summary::Text,
+        (true, true) => Summary::Json,
+    };
     let name = format!("{:016x}", rand::random::<u64>());
     let runtime = Runtime::of(&command, container_runtime, &name);
     if let Some(runtime) = &runtime {
@@ -122,7 +145,7 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
     }
     let machine = Machine::this();
     let wrapper = Wrapper::new(&machine, |text| output::note(format_args!("allot: {}", printable(text))))?;
-    let launch = Launch { wrapper, client: connection.client(), machine, runtime, name, command };
+    let launch = Launch { wrapper, client: connection.client(), machine, runtime, name, command, summary };
     match allocation {
         Some(id) => launch.join(&id, nodes.first().map(String::as_str), part).await,
         None => launch.own(request, &Wish { nodes, any_node, dry_run, json: connection.json }).await,
@@ -159,9 +182,17 @@ struct Launch {
     /// Random.
     name: String,
     command: Vec<OsString>,
+    summary: Summary,
 }
 
 impl Launch {
+    async fn run(&self, work: Work, grant: Grant) -> Result<Exit, Halt> {
+        let exit = self.wrapper.run(work, grant.clone()).await?;
+        // A signal cuts only the summary short, and the status stays the command's.
+        let _ = self.wrapper.unless_signalled(self.summary.print(&self.client, &grant)).await;
+        Ok(exit)
+    }
+
     async fn join(&self, id: &str, node: Option<&str>, part: Option<u16>) -> Result<Exit, Halt> {
         let found = self.interruptible(self.client.allocation(id)).await??;
         let allocation = found.allocation.context("the broker's answer has no allocation")?;
@@ -171,7 +202,7 @@ impl Launch {
         self.interruptible(grant.confirm(Moment::now())).await???;
         let (mut work, _hostfile) = self.work(&allocation.id, &share)?;
         work.containers = self.runtime.as_ref().map(Runtime::containers_of_run);
-        Ok(self.wrapper.run(work, grant).await?)
+        self.run(work, grant).await
     }
 
     async fn own(&self, mut request: pb::ResourceRequest, wish: &Wish) -> Result<Exit, Halt> {
@@ -200,7 +231,7 @@ impl Launch {
             Ok(self.work(&allocation.id, &share)?)
         };
         match prepared.await {
-            Ok((work, _hostfile)) => Ok(self.wrapper.run(Work { mark, ..work }, grant).await?),
+            Ok((work, _hostfile)) => self.run(Work { mark, ..work }, grant).await,
             Err(halt) => {
                 self.wrapper.add_back(&grant).await;
                 Err(halt)
