@@ -1,24 +1,23 @@
-//! The one port: the gRPC services, health, reflection and `/healthz`.
+//! The one port: accepts connections, serves HTTP on each, and ends them.
+//!
+//! It uses hyper directly. Tonic's own server wraps each call in layers that the broker has no use for,
+//! and its loop spins when file descriptors run out.
 
-use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allotment_api::lazy::agent_service_server::{self, AgentServiceServer};
-use allotment_api::lazy::launcher_service_server::{self, LauncherServiceServer};
-use allotment_api::pb::operator_service_server::{self, OperatorServiceServer};
-use axum::http::StatusCode;
-use futures_util::Stream;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use tonic::service::Routes;
-use tonic::transport::Server;
-use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use crate::engine::Engine;
+use crate::routes::{Routes, report_health};
 use crate::services::Services;
 
 /// Room for the agents that reconnect together after a restart. The kernel may lower it.
@@ -52,84 +51,60 @@ pub(crate) async fn serve(
     stopping: CancellationToken,
 ) {
     let health = HealthReporter::new();
-    let serving = Server::builder()
-        .accept_http1(true)
-        .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
-        .http2_keepalive_timeout(Some(KEEPALIVE_TIMEOUT))
-        .max_concurrent_streams(MAX_STREAMS)
-        .add_routes(routes(&engine, &health, services))
-        .serve_with_incoming_shutdown(connections(listener), stopping.cancelled());
-    let out_of_patience = async {
-        stopping.cancelled().await;
+    let routes = Routes::new(&engine, &health, services);
+    let serving = async {
+        let mut connections = JoinSet::new();
+        while let Some(connection) = stopping.run_until_cancelled(accept(&listener)).await {
+            while connections.try_join_next().is_some() {}
+            // A token of its own, since each wait on a shared one takes its lock.
+            connections.spawn(converse(connection, routes.clone(), stopping.child_token()));
+        }
+        drop(listener);
         tracing::info!("stopping");
-        tokio::time::sleep(SHUTDOWN_GRACE).await;
+        let closed = async { while connections.join_next().await.is_some() {} };
+        let _ = tokio::time::timeout(SHUTDOWN_GRACE, closed).await;
     };
     tokio::select! {
         biased;
         never = report_health(&engine, &health) => match never {},
-        served = serving => served.unwrap_or_else(|error| tracing::error!(%error, "the server failed")),
-        () = out_of_patience => {}
+        () = serving => {}
     }
 }
 
-fn routes(engine: &Arc<Engine>, health: &HealthReporter, services: Services) -> Routes {
-    let services = Arc::new(services);
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(allotment_api::DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-    };
-    let engine = engine.clone();
-    let healthz = async move || match engine.is_healthy() {
-        true => (StatusCode::OK, "ok\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "the journal cannot be written\n"),
-    };
-    let health = tonic_health::server::HealthService::from_health_reporter(health.clone());
-    let routes = Routes::new(LauncherServiceServer::from_arc(services.clone()))
-        .add_service(AgentServiceServer::from_arc(services.clone()))
-        .add_service(OperatorServiceServer::from_arc(services))
-        .add_service(tonic_health::pb::health_server::HealthServer::new(health))
-        .add_service(reflection().build_v1().expect("the descriptors are compiled in"))
-        .add_service(reflection().build_v1alpha().expect("the descriptors are compiled in"));
-    let router = routes.into_axum_router().route("/healthz", axum::routing::get(healthz));
-    router.fallback(async || (StatusCode::NOT_FOUND, "not found\n")).into()
-}
-
-/// Tonic's own loop spins when file descriptors run out.
-fn connections(listener: TcpListener) -> impl Stream<Item = Result<TcpStream, Infallible>> {
-    futures_util::stream::unfold(listener, async |listener| {
-        loop {
-            match listener.accept().await {
-                Ok((connection, _)) => {
-                    // It fails only on a connection that is already closed.
-                    let _ = connection.set_nodelay(true);
-                    return Some((Ok(connection), listener));
-                }
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection; raise the limit on open files");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
+async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((connection, _)) => {
+                // It fails only on a connection that is already closed.
+                let _ = connection.set_nodelay(true);
+                return connection;
+            }
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection; raise the limit on open files");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
             }
         }
-    })
+    }
 }
 
-async fn report_health(engine: &Engine, reporter: &HealthReporter) -> Infallible {
-    let names = [
-        "",
-        agent_service_server::SERVICE_NAME,
-        launcher_service_server::SERVICE_NAME,
-        operator_service_server::SERVICE_NAME,
-    ];
-    let mut healthy = engine.health();
-    loop {
-        let status =
-            if *healthy.borrow_and_update() { ServingStatus::Serving } else { ServingStatus::NotServing };
-        for name in names {
-            reporter.set_service_status(name, status).await;
+async fn converse(connection: TcpStream, routes: Routes, stopping: CancellationToken) {
+    let mut http = Builder::new(TokioExecutor::new());
+    http.http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(KEEPALIVE_INTERVAL)
+        .keep_alive_timeout(KEEPALIVE_TIMEOUT)
+        .max_concurrent_streams(MAX_STREAMS)
+        .auto_date_header(false);
+    let mut serving = pin!(http.serve_connection(TokioIo::new(connection), routes));
+    let ended = match stopping.run_until_cancelled(&mut serving).await {
+        Some(ended) => ended,
+        None => {
+            serving.as_mut().graceful_shutdown();
+            serving.await
         }
-        healthy.changed().await.expect("the engine outlives this loop");
+    };
+    if let Err(error) = ended {
+        tracing::debug!(%error, "a connection failed");
     }
 }
