@@ -1,0 +1,131 @@
+//! The lines that an evaluator reads and writes, as docs/evaluators.md gives them. Keys may be added to them,
+//! and never changed or taken away.
+
+use allotment_api::pb::{self, RuleStatus};
+use allotment_resources::limits::MAX_TEXT;
+use allotment_resources::text::printable;
+use serde::Deserialize;
+use serde_json::json;
+
+/// Bytes of a bad line, enough to recognise it.
+const QUOTED: usize = 100;
+
+/// The first line of input.
+pub fn opening(evaluation: &pb::Evaluation, rule: &pb::ProfilerRuleConfiguration) -> String {
+    let granted = evaluation.granted.clone().unwrap_or_default();
+    let line = json!({
+        "allocation_id": evaluation.allocation_id,
+        "rule_configuration_name": evaluation.name,
+        "rule_parameters": rule.rule_parameters,
+        "volume_size_in_gb": rule.volume_size_in_gb,
+        "granted": {
+            "cpu_millis": granted.cpu_millis,
+            "memory_bytes": granted.memory_bytes,
+            "scratch_bytes": granted.scratch_bytes,
+            "bandwidth_mbps": granted.bandwidth_mbps,
+            "gpu_millis": granted.gpu_millis,
+            "resources": granted.resources,
+        },
+    });
+    format!("{line}\n")
+}
+
+pub fn sample(sample: &pb::Sample) -> String {
+    let gpu =
+        |gpu: &pb::GpuSample| json!({ "id": gpu.id, "millis": gpu.millis, "memory_bytes": gpu.memory_bytes });
+    let line = json!({
+        "unix_ms": sample.unix_ms,
+        "cpu_millis": sample.cpu_millis,
+        "memory_bytes": sample.memory_bytes,
+        "read_bytes_per_second": sample.read_bytes_per_second,
+        "write_bytes_per_second": sample.write_bytes_per_second,
+        "io_wait_millis": sample.io_wait_millis,
+        "processes": sample.processes,
+        "gpus": sample.gpus.iter().map(gpu).collect::<Vec<_>>(),
+    });
+    format!("{line}\n")
+}
+
+#[derive(Deserialize)]
+struct Said {
+    status: String,
+    message: Option<String>,
+    advice: Option<String>,
+}
+
+/// One line of output, which may be blank. An error goes on from "the evaluator".
+pub fn verdict(line: &[u8]) -> Result<Option<pb::Verdict>, String> {
+    let line = String::from_utf8_lossy(line);
+    let line = line.trim_start_matches('\u{feff}').trim();
+    if line.is_empty() {
+        return Ok(None);
+    }
+    let said: Said = serde_json::from_str(line).map_err(|_| {
+        let line = cut(line, QUOTED);
+        format!("wrote `{line}`, which is not a line of JSON with a status; logs go to standard error")
+    })?;
+    let status = match said.status.replace(['_', '-', ' '], "").to_ascii_lowercase().as_str() {
+        "noissuesfound" => RuleStatus::NoIssuesFound,
+        "issuesfound" => RuleStatus::IssuesFound,
+        "stopped" => RuleStatus::Stopped,
+        "error" => RuleStatus::Error,
+        _ => {
+            let status = cut(&said.status, QUOTED);
+            return Err(format!(
+                "gave the status `{status}`, and not NoIssuesFound, IssuesFound, Stopped or Error"
+            ));
+        }
+    };
+    let [message, advice] = [said.message, said.advice].map(|it| text(&it.unwrap_or_default()));
+    Ok(Some(pb::Verdict { status: status.into(), message, advice, ..Default::default() }))
+}
+
+pub fn error(message: &str) -> pb::Verdict {
+    pb::Verdict { status: RuleStatus::Error.into(), message: text(message), ..Default::default() }
+}
+
+/// As the broker takes it: on one line, and within its limit.
+pub fn text(text: &str) -> String {
+    cut(text, MAX_TEXT)
+}
+
+pub fn cut(text: &str, most: usize) -> String {
+    const MARK: &str = "…";
+    let mut text = printable(text.trim()).into_owned();
+    if text.len() > most {
+        text.truncate(text.floor_char_boundary(most - MARK.len()));
+        text.push_str(MARK);
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_verdict_is_read_however_it_is_spelled() {
+        for line in [
+            r#"{"status":"NoIssuesFound"}"#,
+            r#"{"status":"no_issues_found","message":null,"score":3}"#,
+            "\u{feff} {\"status\": \"NO_ISSUES_FOUND\"}\r",
+        ] {
+            assert_eq!(
+                verdict(line.as_bytes()).unwrap().unwrap().status(),
+                RuleStatus::NoIssuesFound,
+                "{line}"
+            );
+        }
+        assert_eq!(verdict(b" \r"), Ok(None));
+        assert!(verdict(br#"{"status":"fine"}"#).unwrap_err().contains("`fine`, and not NoIssuesFound"));
+    }
+
+    #[test]
+    fn texts_are_made_printable_and_then_cut() {
+        let line =
+            json!({ "status": "Stopped", "message": "a\n\x1b[2J", "advice": "é\x07".repeat(MAX_TEXT) });
+        let said = verdict(line.to_string().as_bytes()).unwrap().unwrap();
+        assert_eq!(said.message, "a\\n\\u{1b}[2J");
+        assert!(said.advice.len() <= MAX_TEXT && said.advice.ends_with('…'));
+    }
+}
