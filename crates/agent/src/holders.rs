@@ -149,9 +149,8 @@ impl Case {
     }
 
     fn settle(&mut self, id: &str, [first, second]: &[Census; 2]) {
-        if let Some(&witness) =
-            second.supervisors(self.mark).iter().chain(first.supervisors(self.mark)).next()
-        {
+        // The youngest, since the wrapper keeps waking for its connection, and a look at it then costs more.
+        if let Some(&witness) = second.supervisors(self.mark).last().or(first.supervisors(self.mark).last()) {
             self.state = State::Supervised(witness, None);
             return;
         }

@@ -1,4 +1,4 @@
-//! Every read of /proc. Most are one small file.
+//! The sampler's reads of /proc. Most are one small file.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
