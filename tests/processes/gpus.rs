@@ -3,13 +3,17 @@
 mod detection;
 mod grants;
 mod health;
+mod intruders;
+mod usage;
 
-use std::{fs, process::Command};
+use std::{fs, os::unix::process::CommandExt, process::Command};
 
 use allotment_tests::*;
 
 /// Under the name that the loader looks for.
 const LIBRARY: &str = "libnvidia-ml.so.1";
+
+const QUARTERS: &str = "--gpu-sharing time-sharing --max-clients-per-gpu 4";
 
 /// A broker, and a machine whose cards the test describes in the language of the stand-in.
 struct Rig {
@@ -18,7 +22,8 @@ struct Rig {
 
 impl Rig {
     async fn new(machine: &str) -> Self {
-        let rig = Self { broker: Broker::start("--suspect-after 3s --lost-after 1h").await };
+        let rig =
+            Self { broker: Broker::start("--suspect-after 3s --lost-after 1h --sample-every 50ms").await };
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/processes/gpus/nvml.c");
         let library = rig.broker.sandbox.path(LIBRARY);
         let built = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(library).status();
@@ -85,6 +90,25 @@ impl Rig {
     async fn alerts(&self, held: &pb::Allocation) -> Vec<(pb::AlertKind, String)> {
         let alerts = self.broker.allocation(&held.id).await.unwrap().alerts;
         alerts.into_iter().map(|alert| (alert.kind(), alert.gpu_id)).collect()
+    }
+}
+
+/// A process for a card to list, which waits under the name `program` until it is dropped.
+struct Client {
+    pid: u32,
+    _process: Process,
+}
+
+impl Client {
+    fn start(program: &str, allocation: Option<&pb::Allocation>) -> Self {
+        let mut command = Command::new("sleep");
+        command
+            .arg0(program)
+            .arg("600")
+            .env_clear()
+            .envs(allocation.map(|held| ("ALLOT_ALLOCATION", &held.id)));
+        let process = Process::spawn(&mut command);
+        Self { pid: process.id(), _process: process }
     }
 }
 

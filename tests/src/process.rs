@@ -42,6 +42,10 @@ impl Process {
         Self { child, command: format!("allot {}", args.join(" ")), stdout, stderr }
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn stdout(&self) -> String {
         read(&self.stdout)
     }

@@ -4,8 +4,6 @@ use allotment_tests::pb::RejectionKind;
 
 use super::*;
 
-const QUARTERS: &str = "--gpu-sharing time-sharing --max-clients-per-gpu 4";
-
 impl Rig {
     /// The one card that `allot request` gets with these flags, and the thousandths of it.
     async fn part(&self, flags: &str) -> (String, i64) {

@@ -7,7 +7,9 @@
 //   card    name; gib; lost: no handle either; error: what queries return; hang: queries block;
 //           plain: every optional query is unsupported; ecc, retiring, remapping, unmappable, recovery;
 //           xid: raised once in each probe; mig: MIG is on; slots: a mask of those with an instance;
-//           fabric: cards with the same one are NVLink peers; unplugged: its links are down
+//           fabric: cards with the same one are NVLink peers; unplugged: its links are down;
+//           busy: percent; used: MiB; undivided: it has no utilisation by process;
+//           computing, drawing, mps: processes, as PID:PERCENT:MIB between commas, on a split card in slot 0
 //
 // Each count of the cards adds a byte to the file NVML_ROUNDS, so that a test can wait for probes.
 
@@ -17,7 +19,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TIMEOUT = 10, LOST = 15 };
+enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15 };
 enum { LINE = 256, DRIVER = -1, SLOTS = 7, XID_EVENT = 8, NVLINK_CAPABILITY = 2 };
 
 // A handle is 16 * (N + 1), and one more than its slot on top of that for an instance.
@@ -123,8 +125,63 @@ struct memory { unsigned version; uint64_t total, reserved, free, used; };
 int nvmlDeviceGetMemoryInfo_v2(handle h, struct memory *memory) {
     uint64_t gib = slot(h) < 0 ? setting(card(h), "gib") : 10;
     memory->total = (gib ? gib : 80) << 30;
+    memory->used = setting(card(h), "used") << 20;
     // A split card tells its memory only to root.
     return slot(h) < 0 && setting(card(h), "mig") ? NO_PERMISSION : query(h);
+}
+
+int nvmlDeviceGetUtilizationRates(handle h, unsigned rates[2]) {
+    rates[0] = setting(card(h), "busy");
+    return setting(card(h), "mig") ? UNSUPPORTED : optional(h);
+}
+
+struct client { unsigned pid, percent, mib; };
+
+static unsigned clients(handle h, const char *key, struct client *found) {
+    char line[LINE];
+    unsigned count = 0;
+    const char *at = slot(h) <= 0 ? text(card(h), key, line) : NULL;
+    for (int length; at && sscanf(at, "%u:%u:%u%n", &found->pid, &found->percent, &found->mib, &length) == 3;) {
+        at = at[length] == ',' ? at + length + 1 : NULL;
+        found++, count++;
+    }
+    return count;
+}
+
+struct process { unsigned pid; uint64_t memory; unsigned gpu_instance, compute_instance; };
+
+static int processes(handle h, const char *key, unsigned *count, struct process *list) {
+    struct client found[LINE];
+    unsigned room = *count;
+    *count = clients(h, key, found);
+    if (*count > room) return TOO_SMALL;
+    for (unsigned i = 0; i < *count; i++) list[i] = (struct process){found[i].pid, (uint64_t)found[i].mib << 20, -1, -1};
+    return optional(h);
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(handle h, unsigned *count, struct process *list) {
+    return processes(h, "computing", count, list);
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(handle h, unsigned *count, struct process *list) {
+    return processes(h, "drawing", count, list);
+}
+
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(handle h, unsigned *count, struct process *list) {
+    return processes(h, "mps", count, list);
+}
+
+struct utilisation { unsigned pid; uint64_t time; unsigned sm, memory, encoder, decoder; };
+
+// Idle processes are left out, and to have none is an error.
+int nvmlDeviceGetProcessUtilization(handle h, struct utilisation *samples, unsigned *count, uint64_t since) {
+    struct client found[LINE];
+    unsigned listed = clients(h, "computing", found), room = samples ? *count : 0;
+    if (setting(card(h), "undivided") || setting(card(h), "mig")) return UNSUPPORTED;
+    *count = 0;
+    for (struct client *c = found; c < found + listed; c++)
+        if (c->percent && ++*count <= room) samples[*count - 1] = (struct utilisation){c->pid, since + 1, c->percent, 0, 0, 0};
+    return *count > room ? TOO_SMALL : *count ? query(h) : NOT_FOUND;
 }
 
 int nvmlDeviceGetMigMode(handle h, unsigned *current, unsigned *pending) {

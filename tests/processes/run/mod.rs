@@ -104,8 +104,10 @@ impl Site {
         fs::remove_file(self.sandbox.path("hold")).unwrap();
     }
 
+    /// Without their usage, which changes with every sample.
     async fn live(&self) -> Vec<pb::Allocation> {
-        self.allocation_pages(Default::default()).await.concat()
+        let listed = self.allocation_pages(Default::default()).await.concat();
+        listed.into_iter().map(|allocation| pb::Allocation { used: None, ..allocation }).collect()
     }
 
     async fn only(&self) -> pb::Allocation {
