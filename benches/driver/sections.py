@@ -37,6 +37,8 @@ class Sizes:
     many_nodes: int = 100_000
     allocations: int = 1_000_000
     agents: int = 10_000
+    sampled: int = 100
+    sampling_seconds: int = 30
     warm_up_cycles: int = 2_000_000
     soak_seconds: int = 600
     seeds: int = 10
@@ -50,6 +52,8 @@ TRIAL = Sizes(
     many_nodes=400,
     allocations=2_000,
     agents=50,
+    sampled=5,
+    sampling_seconds=3,
     warm_up_cycles=1,
     soak_seconds=6,
     seeds=1,
@@ -114,7 +118,13 @@ class Bench:
         return self._scale("agents", count=self.sizes.agents)
 
     def overload(self) -> Figures:
-        return self._scale("overload", warm_up=self.sizes.warm_up_cycles, duration=_duration(OVERLOAD_SECONDS))
+        return self._scale(
+            "overload", warm_up=self.sizes.warm_up_cycles, duration=_duration(OVERLOAD_SECONDS)
+        )
+
+    def sampling(self) -> Figures:
+        duration = _duration(self.sizes.sampling_seconds)
+        return self._scale("sampling", allocations=self.sizes.sampled, duration=duration)
 
     def packing(self) -> Figures:
         if self.openb is None:
@@ -191,6 +201,7 @@ SECTIONS: dict[str, Callable[[Bench], Figures]] = {
     "tails": Bench.tails,
     "agents": Bench.agents,
     "overload": Bench.overload,
+    "sampling": Bench.sampling,
     "packing": Bench.packing,
     "soak": Bench.soak,
 }

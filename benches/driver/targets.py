@@ -79,6 +79,12 @@ def _steady(results: Results) -> Verdict:
     return Verdict(f"{percent:.1f}%", percent <= 20)
 
 
+def _sampling(results: Results) -> Verdict:
+    sampling = results["sampling"]
+    words = "{core_percent:.1f}%; {unsampled_core_percent:.1f}% with `--no-sampling`"
+    return Verdict(words.format(**sampling), sampling["core_percent"] < 2)
+
+
 def _growth(early: float, late: float) -> Verdict:
     return Verdict(f"{early / 1e6:,.0f} MB, then {late / 1e6:,.0f} MB", late <= LEVEL * early)
 
@@ -161,6 +167,7 @@ TARGETS: list[tuple[str, str, Judge]] = [
     ("Ten minutes at the peak: disk", "levels off", partial(_soak, "disk_bytes")),
     ("Overload: memory", "does not grow", _overload_memory),
     ("Overload: heartbeats and renewals", "get through", _overload_liveness),
+    ("An agent that samples 100 allocations", "< 2% of a core", _sampling),
     ("`pack` against FGD, worst list", "within 0.5 points", partial(_worst_list, "pack", 0.5)),
     ("`tight` against FGD, mean of the lists", "ahead", _mean_list),
     ("`tight` against FGD, worst list", "within 0.3 points", partial(_worst_list, "tight", 0.3)),

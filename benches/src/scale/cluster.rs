@@ -17,7 +17,7 @@ use tonic::transport::{Channel, Endpoint};
 pub struct Place {
     /// The `allot` binary
     #[arg(long, value_name = "PATH")]
-    allot: PathBuf,
+    pub allot: PathBuf,
     /// Where to make the broker's temporary directory
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,

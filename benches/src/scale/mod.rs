@@ -1,5 +1,5 @@
 //! The broker at scale and under stress. Each measure starts a broker of its own, with the default
-//! configuration, and gives it the fleet and the workload of `allot bench`.
+//! configuration, and most give it the fleet and the workload of `allot bench`.
 
 mod agents;
 mod cluster;
@@ -9,6 +9,7 @@ mod large;
 mod latencies;
 mod overload;
 mod readers;
+mod sampling;
 mod sizes;
 mod soak;
 mod tails;
@@ -31,6 +32,8 @@ pub enum Command {
     Soak(soak::Args),
     /// Memory, heartbeats and renewals when far more is offered than the broker can take
     Overload(overload::Args),
+    /// What sampling many allocations costs a real agent
+    Sampling(sampling::Args),
 }
 
 pub async fn run(command: Command) -> Result<Value> {
@@ -41,6 +44,7 @@ pub async fn run(command: Command) -> Result<Value> {
         Command::Agents(args) => agents::run(args).await,
         Command::Soak(args) => soak::run(args).await,
         Command::Overload(args) => overload::run(args).await,
+        Command::Sampling(args) => sampling::run(args).await,
     })
     .await
 }

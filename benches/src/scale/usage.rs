@@ -1,4 +1,4 @@
-//! What a broker process takes of the machine.
+//! What a broker or an agent takes of the machine.
 
 use std::time::Duration;
 
@@ -10,7 +10,11 @@ pub struct Usage(Process);
 
 impl Usage {
     pub fn of(broker: &OwnBroker) -> Result<Self> {
-        Ok(Self(Process::new(broker.pid().context("the broker has ended")?.try_into()?)?))
+        Self::of_process(broker.pid().context("the broker has ended")?)
+    }
+
+    pub fn of_process(pid: u32) -> Result<Self> {
+        Ok(Self(Process::new(pid.try_into()?)?))
     }
 
     pub fn resident_bytes(&self) -> Result<u64> {
