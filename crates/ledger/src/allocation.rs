@@ -6,11 +6,15 @@ use std::time::Duration;
 
 use allotment_resources::{Cost, Name, ResourceAllocated};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::{Error, Extra, KeyDigest, MAX_PLACEMENTS, Rule, SparseExtra, Time};
 
 /// Encoded. A message is filled to a quarter of gRPC's 4 MiB before its last item, which may be this large.
 const MAX_PLACEMENT_BYTES: usize = 2816 * 1024;
+
+/// Nearly every allocation has one, which then lies beside the rest of it.
+pub type Placements = SmallVec<[ResourceAllocated; 1]>;
 
 /// Written as `3fa9c1-42`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -48,7 +52,7 @@ impl FromStr for AllocationId {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Allocation {
     pub id: AllocationId,
-    pub placements: Box<[ResourceAllocated]>,
+    pub placements: Placements,
     pub key: Name,
     pub key_digest: Option<KeyDigest>,
     pub fingerprint: u64,
@@ -74,7 +78,7 @@ pub struct LastResize {
 }
 
 // With its `Arc`, it just fits a size class of the allocator. The next is a fifth larger.
-const _: () = assert!(size_of::<Allocation>() <= 208);
+const _: () = assert!(size_of::<Allocation>() <= 368);
 
 impl Allocation {
     /// A copy with its extra part changed.

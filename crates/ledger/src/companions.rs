@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use allotment_resources::text::printable;
-use allotment_resources::{BUILTIN, Demand, Name, Need, ProfilerRuleConfiguration, ResourceAllocated};
+use allotment_resources::{BUILTIN, Demand, Name, Need, ProfilerRuleConfiguration};
 
 use crate::RejectionKind::{self, Never, NotNow};
 use crate::placement::{self, Companions, Misfit};
-use crate::{CompanionShortfall, Constraint, Error, Ledger, Rejection, Rule};
+use crate::{CompanionShortfall, Constraint, Error, Ledger, Placements, Rejection, Rule};
 
 /// Enough to spot a misspelling, in a message that still fits a gRPC trailer.
 const IMAGES_NAMED: usize = 8;
 
-type Met = Result<Box<[ResourceAllocated]>, Box<Rejection>>;
+type Met = Result<Placements, Box<Rejection>>;
 
 impl Ledger {
     /// The rules as a new allocation has them, but for their companions.
@@ -52,7 +52,7 @@ impl Ledger {
             return alone;
         }
         let companions = Companions::new(&self.nodes, need, &demands);
-        let now = match alone.map(|job| companions.fit(job.into())) {
+        let now = match alone.map(|job| companions.fit(job.into_vec())) {
             Ok(Ok((job, placed))) => {
                 custom.iter_mut().zip(placed).for_each(|(rule, it)| rule.companion = Some(Box::new(it)));
                 return Ok(job.into());

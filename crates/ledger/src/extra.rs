@@ -46,7 +46,10 @@ impl SparseExtra {
 
 impl From<Extra> for SparseExtra {
     fn from(extra: Extra) -> Self {
-        Self((extra != *NONE).then(|| Box::new(extra)))
+        let Extra { pools, tags, priority, revoked, alerts, holder, last_resize, rules } = &extra;
+        let is_used = !(pools.is_empty() && tags.is_empty() && alerts.is_empty() && rules.is_empty())
+            || (*priority != 0 || revoked.is_some() || holder.is_some() || last_resize.is_some());
+        Self(is_used.then(|| Box::new(extra)))
     }
 }
 

@@ -52,10 +52,11 @@ impl Ledger {
         if !dry_run {
             self.learn(&request.need, &met);
         }
-        let placements = match met {
+        let mut placements = match met {
             Ok(placements) => placements,
             Err(rejection) => return Ok(Decision::Rejected(rejection)),
         };
+        placements.shrink_to_fit();
         // Placements go only to ready nodes, but a holder's node may be lost.
         let lost = holder_node.filter(|&id| self.nodes[id].record.state == NodeState::Lost);
         let alert = |id| Alert {

@@ -33,7 +33,7 @@ mod time;
 mod verdicts;
 mod view;
 
-pub use allocation::{Alert, AlertKind, Allocation, AllocationId, LastResize};
+pub use allocation::{Alert, AlertKind, Allocation, AllocationId, LastResize, Placements};
 pub use codec::{decode_events, encode_some_events};
 pub use error::{Error, ReplayError};
 pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};

@@ -3,23 +3,19 @@
 use allotment_resources::{Count, Demand, Layout, NameMap, Need, Part, Parts, ResourceAllocated};
 
 use crate::placement::{self, Misfit};
-use crate::{Ledger, Rejection, RejectionKind, SetShortfall};
+use crate::{Ledger, Placements, Rejection, RejectionKind, SetShortfall};
 
 use RejectionKind::{Never, NotNow};
 
 impl Ledger {
     /// It takes nothing.
-    pub(crate) fn meet(
-        &self,
-        need: &Need,
-        pools: &NameMap<Count>,
-    ) -> Result<Box<[ResourceAllocated]>, Box<Rejection>> {
+    pub(crate) fn meet(&self, need: &Need, pools: &NameMap<Count>) -> Result<Placements, Box<Rejection>> {
         let placed = self.pools.shortfalls(pools, NotNow).is_empty().then(|| self.place(need)).flatten();
         placed.ok_or_else(|| Box::new(self.explain(need, pools)))
     }
 
     /// Lets the policies learn from a request for GPUs that some node could serve.
-    pub(crate) fn learn(&mut self, need: &Need, met: &Result<Box<[ResourceAllocated]>, Box<Rejection>>) {
+    pub(crate) fn learn(&mut self, need: &Need, met: &Result<Placements, Box<Rejection>>) {
         let Need::Node(demand @ Demand { gpu: Some(gpu), exclusive: false, .. }) = need else { return };
         let millis = match met {
             Ok(placements) => placements.first().map(ResourceAllocated::gpu_millis),
@@ -30,19 +26,19 @@ impl Ledger {
         }
     }
 
-    fn place(&self, need: &Need) -> Option<Box<[ResourceAllocated]>> {
+    fn place(&self, need: &Need) -> Option<Placements> {
         let on_one_node =
             |demand: &Demand| placement::place(&self.nodes, demand, self.settings.policy, &self.mix);
         match need {
-            Need::NoNode => Some(Box::default()),
-            Need::Node(demand) => Some(Box::new([on_one_node(demand)?])),
+            Need::NoNode => Some(Placements::new()),
+            Need::Node(demand) => Some([on_one_node(demand)?].into()),
             Need::Parts(set) => {
                 // A gang that fits one node is for the policy to place, like any other request.
                 if let [part @ Part { layout: Layout::Pack, .. }] = &set.parts[..]
                     && part.demand.preferred_nodes.len() <= 1
                     && let Some(all) = on_one_node(&part.demand.times(part.processes))
                 {
-                    return Some(Box::new([ResourceAllocated { processes: part.processes as u32, ..all }]));
+                    return Some([ResourceAllocated { processes: part.processes as u32, ..all }].into());
                 }
                 placement::fit_set(&self.nodes, set, NotNow).ok().map(Into::into)
             }

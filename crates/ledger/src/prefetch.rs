@@ -27,14 +27,12 @@ pub(crate) fn ahead(events: &[Event]) -> impl Iterator<Item = &Event> {
         _ => None,
     };
     events.iter().enumerate().map(move |(at, event)| {
-        allocation(at + 2 * AHEAD).inspect(|allocation| prefetch(*allocation));
-        allocation(at + AHEAD).inspect(|allocation| prefetch(&*allocation.placements));
+        allocation(at + AHEAD).inspect(|allocation| prefetch(*allocation));
         event
     })
 }
 
 /// For some dozens that are about to be read.
-pub fn prefetch_allocations<'a>(allocations: impl Iterator<Item = &'a Allocation> + Clone) {
-    allocations.clone().for_each(prefetch);
-    allocations.for_each(|allocation| prefetch(&*allocation.placements));
+pub fn prefetch_allocations<'a>(allocations: impl Iterator<Item = &'a Allocation>) {
+    allocations.for_each(prefetch);
 }

@@ -1,6 +1,7 @@
 //! Ledger time, and timers that run on it.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::hash::Hash;
 use std::ops::Add;
 use std::time::Duration;
@@ -33,27 +34,43 @@ impl Add<Duration> for Time {
 /// Renewals and heartbeats change only the value. The timer then fires early, and its owner works
 /// out the true deadline and sets it again, which is cheaper than moving it at each of them.
 pub(crate) struct Timers<K, V> {
-    queue: BTreeSet<(Time, K)>,
+    /// It keeps timers that were removed or moved, but never at its head. Most are removed long before
+    /// they are due, and finding each would cost more than sweeping them out together.
+    queue: BinaryHeap<Reverse<(Time, K)>>,
     entries: HashMap<K, (Time, V)>,
 }
 
-impl<K, V> Default for Timers<K, V> {
+impl<K: Ord, V> Default for Timers<K, V> {
     fn default() -> Self {
-        Self { queue: BTreeSet::new(), entries: HashMap::default() }
+        Self { queue: BinaryHeap::new(), entries: HashMap::default() }
     }
 }
 
 impl<K: Copy + Ord + Hash, V: Copy> Timers<K, V> {
     pub fn set(&mut self, key: K, at: Time, value: V) {
-        if let Some((old, _)) = self.entries.insert(key, (at, value)) {
-            self.queue.remove(&(old, key));
+        self.queue.push(Reverse((at, key)));
+        if self.entries.insert(key, (at, value)).is_some() {
+            self.drop_stale(key);
         }
-        self.queue.insert((at, key));
     }
 
     pub fn remove(&mut self, key: K) {
-        if let Some((at, _)) = self.entries.remove(&key) {
-            self.queue.remove(&(at, key));
+        if self.entries.remove(&key).is_some() {
+            self.drop_stale(key);
+        }
+    }
+
+    fn drop_stale(&mut self, changed: K) {
+        // By its capacity, which is what a sweep has to walk.
+        if self.queue.len() > 2 * self.entries.capacity() {
+            self.queue.clear();
+            self.queue.extend(self.entries.iter().map(|(&key, &(at, _))| Reverse((at, key))));
+        } else if self.queue.peek().is_some_and(|head| head.0.1 == changed) {
+            while let Some(&Reverse((at, key))) = self.queue.peek()
+                && self.entries.get(&key).is_none_or(|entry| entry.0 != at)
+            {
+                self.queue.pop();
+            }
         }
     }
 
@@ -62,16 +79,44 @@ impl<K: Copy + Ord + Hash, V: Copy> Timers<K, V> {
     }
 
     pub fn next(&self) -> Option<Time> {
-        self.queue.first().map(|&(at, _)| at)
+        self.queue.peek().map(|&Reverse((at, _))| at)
     }
 
     /// The earliest timer that is due. It stays until it is set again or removed.
     pub fn due(&self, now: Time) -> Option<(K, V)> {
-        let &(_, key) = self.queue.first().filter(|&&(at, _)| at <= now)?;
+        let &Reverse((_, key)) = self.queue.peek().filter(|&&Reverse((at, _))| at <= now)?;
         Some((key, self.entries[&key].1))
     }
 
     pub fn len(&self) -> usize {
-        self.queue.len()
+        self.entries.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn the_earliest_timer_is_always_a_live_one_and_stale_ones_do_not_pile_up() {
+        let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(1);
+        let (mut timers, mut live) = (Timers::default(), BTreeMap::new());
+        for _ in 0..20_000 {
+            let (key, at) = (rng.random_range(0..20), Time(rng.random_range(0..50)));
+            if rng.random() {
+                timers.set(key, at, ());
+                live.insert(key, at);
+            } else {
+                timers.remove(key);
+                live.remove(&key);
+            }
+            let earliest = live.iter().map(|(&key, &at)| (at, key)).min();
+            assert_eq!(timers.next().zip(timers.due(Time(50)).map(|(key, ())| key)), earliest);
+            assert!(timers.queue.len() < 200);
+        }
     }
 }

@@ -131,8 +131,8 @@ impl Grant {
                 _ => return None,
             };
             let pb::Verdict { name, message, advice, .. } = verdict;
-            let line = format!("the rule {name} {what}: {message} {advice}");
-            told.insert(name.clone()).then(|| line.trim_end().to_owned())
+            let advice = if advice.is_empty() { String::new() } else { format!(" (advice: {advice})") };
+            told.insert(name.clone()).then(|| format!("the rule {name} {what}: {message}{advice}"))
         };
         singly.filter_map(line).collect()
     }

@@ -20,7 +20,7 @@ impl LauncherService for Services {
         let (request, dry_run) = {
             let call = pb::RequestResourcesRequest::decode(&*call.into_inner().0)
                 .map_err(|error| Invalid::new("request", error))?;
-            (operation::check_request(&call, &self.profiling)?, call.dry_run)
+            (Box::new(operation::check_request(&call, &self.profiling)?), call.dry_run)
         };
         let decision = self.engine.call(|ledger| ledger.request(&request, dry_run)).await?;
         let mut response = Fields::with_capacity(operation::GRANT_BYTES);

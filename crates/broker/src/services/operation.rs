@@ -16,10 +16,10 @@ pub(super) const GRANT_BYTES: usize = 192;
 pub(super) fn check_request(
     call: &pb::RequestResourcesRequest,
     profiling: &Profiling,
-) -> Result<Box<ResourceRequest>, Invalid> {
+) -> Result<ResourceRequest, Invalid> {
     let request =
         call.request.as_ref().ok_or_else(|| Invalid::new("request", "must be set; {} asks for one CPU"))?;
-    let mut request = check::request(request).map(Box::new).within("request")?;
+    let mut request = check::request(request).within("request")?;
     profiling.admit(&mut request).within("request")?;
     Ok(request)
 }

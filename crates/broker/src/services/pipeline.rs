@@ -26,12 +26,13 @@ const MAX_OPERATIONS: usize = 4096;
 /// Operations of one stream that are read and not yet answered. Past it, the stream is not read.
 const WINDOW: usize = 8192;
 /// Operations to a turn at the ledger: enough to spread the turn's cost, and under a millisecond's work.
-const TURN: usize = 128;
+const TURN: usize = 256;
 /// Turns that may be checked ahead of the ledger, so that it does not wait for the reader.
 const CHECKED_AHEAD: usize = 4;
 
 enum Checked {
-    Request(Box<ResourceRequest>, bool),
+    /// Its place among the turn's requests, and whether it is a dry run.
+    Request(usize, bool),
     Release(AllocationId),
     Renew(Renew),
     Failed(Box<Failure>),
@@ -48,6 +49,8 @@ enum Decided {
 /// Operations that take one turn at the ledger, each with its tag.
 struct Turn<T> {
     operations: Vec<(u64, T)>,
+    /// Side by side, since another core reads them. Empty once they are decided.
+    requests: Vec<ResourceRequest>,
     /// Each renewed id counts as an operation.
     cost: usize,
     window: Option<OwnedSemaphorePermit>,
@@ -126,13 +129,15 @@ impl Unread {
     }
 
     fn next_turn(&mut self, profiling: &Profiling) -> Turn<Checked> {
-        let (mut operations, mut cost) = (Vec::with_capacity(self.operations.min(TURN)), 0);
+        let most = self.operations.min(TURN);
+        let (mut operations, mut requests, mut cost) =
+            (Vec::with_capacity(most), Vec::with_capacity(most), 0);
         while cost < TURN
             && let Some(message) = self.messages.front_mut()
         {
             let mut rest = &**message;
             if let Ok(Some(item)) = next_item(&mut rest) {
-                let (tag, checked) = Checked::decode(item, profiling);
+                let (tag, checked) = Checked::decode(item, profiling, &mut requests);
                 cost += if let Checked::Renew(renew) = &checked { renew.count() } else { 1 };
                 operations.push((tag, checked));
             }
@@ -140,7 +145,7 @@ impl Unread {
             self.messages.pop_front_if(|message| message.is_empty());
         }
         self.operations -= operations.len();
-        Turn { operations, cost, window: None }
+        Turn { operations, requests, cost, window: None }
     }
 }
 
@@ -149,11 +154,12 @@ async fn decide(
     mut checked: mpsc::Receiver<Turn<Checked>>,
     decided: mpsc::UnboundedSender<(Turn<Decided>, Ticket)>,
 ) -> Result<(), Status> {
-    while let Some(Turn { operations, cost, window }) = checked.recv().await {
-        let each =
-            |ledger: &mut Ledger| operations.into_iter().map(|(tag, it)| (tag, it.decide(ledger))).collect();
+    while let Some(Turn { operations, requests, cost, window }) = checked.recv().await {
+        let each = |ledger: &mut Ledger| {
+            operations.into_iter().map(|(tag, it)| (tag, it.decide(ledger, &requests))).collect()
+        };
         let (operations, ticket) = engine.decide(engine.place(cost).await, each).await?;
-        if decided.send((Turn { operations, cost, window }, ticket)).is_err() {
+        if decided.send((Turn { operations, requests: Vec::new(), cost, window }, ticket)).is_err() {
             break;
         }
     }
@@ -174,21 +180,26 @@ async fn answer(turn: Turn<Decided>, outlet: &Outlet<Encoded>) -> Result<(), Sta
 
 impl Checked {
     /// With its tag.
-    fn decode(item: &[u8], profiling: &Profiling) -> (u64, Self) {
+    fn decode(item: &[u8], profiling: &Profiling, requests: &mut Vec<ResourceRequest>) -> (u64, Self) {
         let mut operation = pb::Operation::default();
         let decoded = operation.merge(item).map_err(|error| Invalid::new("operations", error).into());
-        let checked = decoded.and_then(|()| Self::new(&mut operation.call, profiling));
+        let checked = decoded.and_then(|()| Self::new(&mut operation.call, profiling, requests));
         (operation.tag, checked.unwrap_or_else(|failure| Self::Failed(Box::new(failure))))
     }
 
-    fn new(call: &mut Option<Call>, profiling: &Profiling) -> Result<Self, Failure> {
+    fn new(
+        call: &mut Option<Call>,
+        profiling: &Profiling,
+        requests: &mut Vec<ResourceRequest>,
+    ) -> Result<Self, Failure> {
         Ok(
             match call
                 .as_mut()
                 .ok_or_else(|| Invalid::new("call", "must be a request, a release or a renewal"))?
             {
                 Call::Request(call) => {
-                    Self::Request(operation::check_request(call, profiling)?, call.dry_run)
+                    requests.push(operation::check_request(call, profiling)?);
+                    Self::Request(requests.len() - 1, call.dry_run)
                 }
                 Call::Release(call) => Self::Release(allocation_id("id", &call.id)?),
                 Call::Renew(call) => Self::Renew(Renew::check(std::mem::take(call))?),
@@ -196,10 +207,10 @@ impl Checked {
         )
     }
 
-    fn decide(self, ledger: &mut Ledger) -> Decided {
+    fn decide(self, ledger: &mut Ledger, requests: &[ResourceRequest]) -> Decided {
         let decided = match self {
-            Self::Request(request, dry_run) => {
-                ledger.request(&request, dry_run).map(Decided::Request).map_err(Into::into)
+            Self::Request(at, dry_run) => {
+                ledger.request(&requests[at], dry_run).map(Decided::Request).map_err(Into::into)
             }
             Self::Release(id) => operation::released(ledger.release(id)).map(Decided::Release),
             Self::Renew(renew) => Ok(Decided::Renew(renew.decide(ledger))),

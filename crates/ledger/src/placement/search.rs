@@ -106,7 +106,7 @@ impl<'a> Search<'a> {
     fn ones(&self) -> Ones<'_> {
         let blocks = self.bitmaps.iter().map(|bitmap| bitmap.len()).min().unwrap_or(0);
         let (bitmaps, without) = (&self.bitmaps, self.without);
-        Ones { bitmaps, among: None, without, blocks, next: 0, stride: [0; STRIDE], at: STRIDE }
+        Ones { bitmaps, among: None, without, blocks, strictest: 0, next: 0, stride: [0; STRIDE], at: STRIDE }
     }
 
     fn has_amounts(&self, id: NodeId) -> bool {
@@ -160,6 +160,8 @@ struct Ones<'a> {
     among: Option<&'a [Block]>,
     without: &'a [Block],
     blocks: usize,
+    /// Which of the bitmaps to try first.
+    strictest: usize,
     /// The block after those in `stride`.
     next: usize,
     stride: [Block; STRIDE],
@@ -174,6 +176,10 @@ fn stride_of(bitmap: &[Block], from: usize) -> [Block; STRIDE] {
 
 fn both(a: [Block; STRIDE], b: [Block; STRIDE]) -> [Block; STRIDE] {
     std::array::from_fn(|at| a[at] & b[at])
+}
+
+fn is_empty(stride: [Block; STRIDE]) -> bool {
+    stride.iter().fold(0, |any, bits| any | bits) == 0
 }
 
 impl<'a> Ones<'a> {
@@ -192,11 +198,19 @@ impl<'a> Ones<'a> {
         while self.next < self.blocks {
             let from = self.next;
             self.next += STRIDE;
-            let mut stride = stride_of(self.without, from).map(|block| !block);
-            for bitmap in self.bitmaps.iter().chain(&self.among) {
+            let mut stride = self.among.map_or([Block::MAX; STRIDE], |among| stride_of(among, from));
+            // The bitmap that ruled out the last stride is likely to rule out this one, and spare the others.
+            let (earlier, later) = self.bitmaps.split_at(self.strictest);
+            let ruled_out = later.iter().chain(earlier).position(|bitmap| {
                 stride = both(stride, stride_of(bitmap, from));
+                is_empty(stride)
+            });
+            if let Some(at) = ruled_out {
+                self.strictest = if at < later.len() { self.strictest + at } else { at - later.len() };
+                continue;
             }
-            if stride.iter().fold(0, |any, bits| any | bits) != 0 {
+            stride = both(stride, stride_of(self.without, from).map(|block| !block));
+            if !is_empty(stride) {
                 (self.stride, self.at) = (stride, 0);
                 return Some(());
             }
