@@ -61,12 +61,11 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     if matches!(command, Command::Serve(_) | Command::Up(_)) {
         huge_pages::postpone();
     }
-    let mut builder = if command.is_heavy() {
+    if command.is_heavy() || matches!(command, Command::Agent(_)) {
         raise_open_files_limit();
-        Builder::new_multi_thread()
-    } else {
-        Builder::new_current_thread()
-    };
+    }
+    let mut builder =
+        if command.is_heavy() { Builder::new_multi_thread() } else { Builder::new_current_thread() };
     let runtime = builder.enable_all().build().context("cannot start the runtime")?;
     let result = runtime.block_on(command.run());
     // A name lookup that hangs must not hold up the exit.
@@ -74,7 +73,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     result
 }
 
-/// Each agent and launcher takes a descriptor, and the usual soft limit is 1,024.
+/// Each connection takes a descriptor and each evaluator six, and the usual soft limit is 1,024.
 fn raise_open_files_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {

@@ -6,7 +6,10 @@ use allotment_resources::{Name, RuleStatus, Verdict};
 use crate::configuration::Plan;
 use crate::reading::Reading;
 use crate::rules::{Context, Outcome, Rule, Spec};
-use crate::words::clip;
+use crate::words::{clip, span};
+
+/// A gap is long from this fraction of the allocation's life. Past it, a peak is likely to have been missed.
+const LONG_GAP: u64 = 10;
 
 #[derive(Debug)]
 pub struct Judge {
@@ -35,8 +38,29 @@ impl Judge {
         self.rule.follow(origins);
     }
 
-    pub fn finish(&mut self, context: Context) {
-        let last = self.rule.judge(context);
+    /// Takes over a finding from before a restart.
+    pub fn inherit(&mut self, earlier: &Verdict) {
+        if earlier.status == RuleStatus::IssuesFound {
+            let (message, advice) = (earlier.message.to_string(), earlier.advice.to_string());
+            self.outcome = Some(Outcome::Found { message, advice });
+        }
+    }
+
+    pub fn finish(&mut self, context: Context, unseen_ms: u64) {
+        let mut last = self.rule.judge(context);
+        let life_ms =
+            context.history.samples.saturating_mul(context.history.period_ms).saturating_add(unseen_ms);
+        let is_void = unseen_ms > life_ms / LONG_GAP && self.rule.needs_whole_life(&last);
+        if let Outcome::Found { message, .. } | Outcome::Fine(message) = &mut last
+            && unseen_ms > 0
+        {
+            let gap = format!("No sample covers {} of its {}", span(unseen_ms), span(life_ms));
+            if is_void {
+                last = Outcome::TooFew(format!("Too few samples. {gap}, so its peak is unknown."));
+            } else {
+                *message = format!("{message} {gap}.");
+            }
+        }
         if last.is_found() || self.outcome.is_none() {
             self.outcome = Some(last);
         }

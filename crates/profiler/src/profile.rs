@@ -20,6 +20,7 @@ pub struct Profile {
     gather: Gather,
     history: History,
     entries: Vec<Entry>,
+    unseen_ms: u64,
     finished: bool,
 }
 
@@ -85,8 +86,22 @@ impl Profile {
             grant,
             history: History::new(period),
             entries: rules.into_iter().map(Entry::new).collect(),
+            unseen_ms: 0,
             finished: false,
         }
+    }
+
+    /// Keeps the findings among the parts of a verdict from before a restart. The other parts start again.
+    pub fn inherit(&mut self, rule: usize, earlier: &Verdict) {
+        for judge in self.entries[rule].judges() {
+            let name = judge.spec.name;
+            earlier.parts.iter().filter(|part| part.name == name).for_each(|part| judge.inherit(part));
+        }
+    }
+
+    /// Says, before [`finish`](Self::finish), how much of the allocation's life no sample covers.
+    pub fn set_unseen(&mut self, time: Duration) {
+        self.unseen_ms = time.as_millis().try_into().unwrap_or(u64::MAX);
     }
 
     /// Later samples are set against these placements.
@@ -158,7 +173,7 @@ impl Profile {
         let context = Context { grant: &self.grant, history: &self.history };
         for entry in &mut self.entries {
             let before = entry.verdict();
-            entry.judges().iter_mut().for_each(|judge| judge.finish(context));
+            entry.judges().iter_mut().for_each(|judge| judge.finish(context, self.unseen_ms));
             entry.changed |= entry.verdict() != before;
         }
     }

@@ -89,3 +89,23 @@ impl Verdict {
         size_of::<Self>() + self.name.len() + self.message.len() + self.advice.len() + parts
     }
 }
+
+impl Verdict {
+    /// Whether it is final, and so is each of its parts.
+    pub fn is_complete(&self) -> bool {
+        self.status.is_final() && self.parts.iter().all(Self::is_complete)
+    }
+
+    /// The same, with whatever is not final in it `Stopped`.
+    #[must_use]
+    pub fn stopped(&self, why: &str, advice: &str) -> Self {
+        if self.status.is_final() {
+            return Self {
+                parts: self.parts.iter().map(|part| part.stopped(why, advice)).collect(),
+                ..self.clone()
+            };
+        }
+        let (name, status) = (self.name.clone(), RuleStatus::Stopped);
+        Self { name, status, message: why.into(), advice: advice.into(), parts: Box::default() }
+    }
+}

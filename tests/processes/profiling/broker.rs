@@ -143,10 +143,31 @@ async fn after_a_restart_final_verdicts_stand_and_the_others_are_judged_anew() {
 
     assert_eq!(report(&broker, &ended).await, kept);
     assert_eq!(report(&broker, &live).await.samples, 0);
-    push(&broker, &live, vec![using(0); 2 * PLENTY]).await;
+    // So many that a slow restart is no long gap beside them.
+    push(&broker, &live, vec![using(0); 1000]).await;
     broker.release(&live).await.unwrap();
     let after = verdicts(&broker, &live).await;
     assert_eq!((&after[0], fired.status(), after[1].status()), (&fired, IssuesFound, NoIssuesFound));
+}
+
+#[tokio::test]
+async fn after_a_restart_a_report_keeps_its_findings_and_gives_no_advice_on_the_life_that_it_missed() {
+    let mut broker = one_node("").await;
+    let id = broker.grant(ruled(cores(4), [builtin("ProfilerReport", &[("patience", "3")])])).await.id;
+    push(&broker, &id, vec![using(0); 3]).await;
+    statuses_become(&broker, &id, &[IssuesFound]).await;
+    broker.kill();
+    // Longer than the least gap that counts.
+    tokio::time::sleep(std::time::Duration::from_millis(5100)).await;
+    broker.boot().await;
+    push(&broker, &id, vec![using(500); 4]).await;
+    broker.release(&id).await.unwrap();
+
+    let parts = verdicts(&broker, &id).await.remove(0).parts;
+    let (idle, over_requested) = (&parts[0], &parts[1]);
+    assert_eq!((idle.status(), over_requested.status(), &*over_requested.advice), (IssuesFound, Stopped, ""));
+    assert!(over_requested.message.contains("No sample covers"), "{over_requested:?}");
+    assert!(parts.iter().all(|part| part.status() != InProgress), "{parts:?}");
 }
 
 #[tokio::test]

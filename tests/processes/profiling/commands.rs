@@ -66,6 +66,15 @@ async fn bad_rules_are_refused_with_their_place_and_the_choices() {
 }
 
 #[tokio::test]
+async fn profiling_a_run_for_pools_alone_takes_no_node() {
+    let broker = Broker::start("").await;
+    broker.set_pool("licence", 1).await;
+    let mut command = broker.sandbox.command("run --pool licence=1 --profile -- /bin/true");
+    let run = Process::spawn(command.env("ALLOT_BROKER", broker.address()));
+    run.finish().await.exits(0).complains(&["ProfilerReport: Stopped"]);
+}
+
+#[tokio::test]
 async fn run_tells_the_holder_of_findings_and_keeps_the_commands_status_and_output() {
     let broker = Broker::start("").await;
     let _agent = FakeAgent::start(&broker, [node("a", 4)]).await;

@@ -19,8 +19,8 @@ pub use mapping::{EvaluatorError, EvaluatorOptions, Mapping};
 use session::{Input, Session};
 use tokio::sync::{Notify, Semaphore, mpsc};
 
-/// Each takes two processes and six descriptors, so these fit the usual limit of 1,024 with room to spare.
-const MAX_RUNNING: usize = 64;
+/// As many as a broker lists for a node. Their companions take over a hundred CPUs.
+const MAX_RUNNING: usize = 1024;
 
 /// Dropping it ends every evaluator.
 pub(crate) struct Evaluators {
@@ -168,8 +168,9 @@ mod tests {
     async fn one_past_the_limit_is_an_error_and_is_told_again_to_a_new_stream() {
         let scratch = tempfile::tempdir().unwrap();
         let mut evaluators = evaluators("sh -c 'cat >/dev/null'", &scratch);
-        evaluators.follow((0..=MAX_RUNNING).map(evaluation).collect());
-        assert!(only_message(&mut evaluators).await.contains("64 evaluators already"));
+        evaluators.slots.forget_permits(MAX_RUNNING - 2);
+        evaluators.follow((0..=2).map(evaluation).collect());
+        assert!(only_message(&mut evaluators).await.contains("1024 evaluators already"));
         assert_eq!((evaluators.results(false).len(), evaluators.results(true).len()), (0, 1));
     }
 

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allotment_ledger::{AllocationId, Ledger};
-use allotment_resources::{RuleStatus, Verdict};
 use tokio::sync::{Notify, Semaphore};
 
 use super::Profiling;
@@ -97,16 +96,13 @@ impl Profiling {
     fn stop_rules(&self, ledger: &mut Ledger, id: AllocationId) {
         let Ok(allocation) = ledger.profiled(id).map(|(allocation, _)| allocation.clone()) else { return };
         let most = self.settings.max_profiled;
-        let verdict = Verdict {
-            status: RuleStatus::Stopped,
-            message: format!("The broker was at its limit of {most} profiled allocation(s).").into(),
-            advice: "Ask the operator to raise `max_profiled`.".into(),
-            ..Verdict::default()
-        };
+        let why = format!("The broker was at its limit of {most} profiled allocation(s).");
         for (at, rule) in allocation.extra.rules.iter().enumerate() {
-            if !rule.verdict.status.is_final() {
-                ledger.judge(id.number, at, verdict.clone());
-            }
+            ledger.judge(
+                id.number,
+                at,
+                rule.verdict.stopped(&why, "Ask the operator to raise `max_profiled`."),
+            );
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod companions;
 mod evaluation;
+mod gaps;
 mod idle;
 mod judge;
 mod meters;
@@ -118,6 +119,7 @@ impl Profiling {
         let Some(session) = self.sessions.get(share.allocation.id) else { return };
         let now = unix_ms();
         samples.iter_mut().filter(|sample| sample.unix_ms == 0).for_each(|sample| sample.unix_ms = now);
+        session.state().gaps.hear(source, Instant::now());
         let mut judged = false;
         for sample in samples {
             judged |= session.state().push(&share.node, sample);

@@ -12,6 +12,7 @@ use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 use super::evaluation::Evaluation;
+use super::gaps::Gaps;
 use super::unix_ms;
 
 const RESTARTED: &str =
@@ -37,6 +38,7 @@ pub(super) struct State {
     /// Cancelled once there are none.
     pub evaluated: CancellationToken,
     pub sampled: bool,
+    pub gaps: Gaps,
     /// Its verdicts were final when it was opened, so an earlier broker may have stored its report.
     pub inherited: bool,
     /// One for each rule.
@@ -81,7 +83,7 @@ impl Session {
     pub fn new(allocation: &Arc<Allocation>, period: Duration) -> Self {
         let rules = &allocation.extra.rules;
         let standings: Vec<_> = (rules.iter())
-            .map(|rule| Standing { verdict: rule.verdict.clone(), fixed: rule.verdict.status.is_final() })
+            .map(|rule| Standing { verdict: rule.verdict.clone(), fixed: rule.verdict.is_complete() })
             .collect();
         let open = rules.iter().enumerate().filter(|(_, rule)| !rule.verdict.status.is_final());
         let state = State {
@@ -89,6 +91,7 @@ impl Session {
             evaluations: open.filter_map(|(at, rule)| Evaluation::new(at, rule)).collect(),
             evaluated: CancellationToken::new(),
             sampled: false,
+            gaps: Gaps::new(period, Instant::now()),
             inherited: standings.iter().all(|standing| standing.fixed),
             standings,
             profile: None,
@@ -172,6 +175,8 @@ impl State {
     pub fn close(&mut self) -> Instant {
         if self.closed.is_none() {
             self.ended_unix_ms.get_or_insert_with(unix_ms);
+            let unseen = self.gaps.total(Instant::now());
+            self.profile().set_unseen(unseen);
             self.profile().finish();
             self.take_verdicts();
             for evaluation in &mut self.evaluations {
@@ -205,7 +210,7 @@ impl State {
     /// The allocation ended under an earlier broker, which took its samples along.
     pub fn abandon(&mut self) {
         for standing in &mut self.standings {
-            standing.set_unless_final(RuleStatus::Stopped, RESTARTED, "");
+            standing.verdict = standing.verdict.stopped(RESTARTED, "");
             standing.fixed = true;
         }
         self.end(unix_ms());
@@ -235,7 +240,9 @@ impl State {
 
 pub(super) fn new_profile(allocation: &Allocation, period: Duration) -> Profile {
     let rules = allocation.extra.rules.iter().map(|rule| &*rule.configuration);
-    Profile::new(rules, &allocation.placements, period)
+    let mut profile = Profile::new(rules, &allocation.placements, period);
+    allocation.extra.rules.iter().enumerate().for_each(|(at, rule)| profile.inherit(at, &rule.verdict));
+    profile
 }
 
 pub(super) fn subject(allocation: &Allocation, ended_unix_ms: Option<i64>) -> Subject {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use allotment_ledger::{Allocation, AllocationChange, AllocationId, Change, Event, View};
 use dashmap::DashMap;
@@ -44,7 +45,7 @@ impl Profiling {
 
     fn follow_change(&self, change: AllocationChange, allocation: &Arc<Allocation>, unix_ms: i64) {
         match change {
-            AllocationChange::Granted => self.open_if_room(allocation),
+            AllocationChange::Granted => _ = self.open_if_room(allocation),
             AllocationChange::Resized => self.update(allocation),
             AllocationChange::Ended(_) => {
                 if let Some(session) = self.sessions.get(allocation.id) {
@@ -66,12 +67,12 @@ impl Profiling {
         }
     }
 
-    fn open_if_room(&self, allocation: &Arc<Allocation>) {
-        if self.sessions.len() < self.settings.max_profiled {
-            self.open(allocation);
-        } else {
+    fn open_if_room(&self, allocation: &Arc<Allocation>) -> Option<Arc<Session>> {
+        if self.sessions.len() >= self.settings.max_profiled {
             self.docket.turn_away(allocation.id);
+            return None;
         }
+        Some(self.open(allocation))
     }
 
     fn open(&self, allocation: &Arc<Allocation>) -> Arc<Session> {
@@ -102,9 +103,12 @@ impl Profiling {
         let is_new = |allocation: &&Arc<Allocation>| {
             !allocation.extra.rules.is_empty() && self.sessions.get(allocation.id).is_none()
         };
-        view.allocations().filter(is_new).for_each(|allocation| self.open_if_room(allocation));
+        for allocation in view.allocations().filter(is_new) {
+            let age = Duration::from_millis((unix_ms() - allocation.granted_unix_ms).try_into().unwrap_or(0));
+            self.open_if_room(allocation).inspect(|session| session.state().gaps.add(age));
+        }
         for allocation in view.ended_profiled().filter(is_new) {
-            if allocation.extra.rules.iter().any(|rule| !rule.verdict.status.is_final()) {
+            if allocation.extra.rules.iter().any(|rule| !rule.verdict.is_complete()) {
                 let session = self.open(allocation);
                 session.state().abandon();
                 self.docket.add(&session);

@@ -52,6 +52,11 @@ pub trait Rule: Debug + Send + Sync {
     /// What the readings so far show.
     fn judge(&self, context: Context) -> Outcome;
 
+    /// Whether `outcome` speaks of the allocation's whole life, so that a long gap in the samples voids it.
+    fn needs_whole_life(&self, _outcome: &Outcome) -> bool {
+        false
+    }
+
     /// The grant was resized, and `origins` has the old position of each card.
     fn follow(&mut self, _origins: &[Option<usize>]) {}
 }

@@ -255,6 +255,10 @@ impl Rule for OverRequested {
         }
     }
 
+    fn needs_whole_life(&self, _: &Outcome) -> bool {
+        true
+    }
+
     fn follow(&mut self, origins: &[Option<usize>]) {
         self.cards.follow(origins);
     }

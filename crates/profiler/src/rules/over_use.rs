@@ -155,6 +155,10 @@ impl Rule for OverUse {
         self.streaks.iter().any(|streak| streak.finding.is_some())
     }
 
+    fn needs_whole_life(&self, outcome: &Outcome) -> bool {
+        !outcome.is_found()
+    }
+
     fn judge(&self, context: Context) -> Outcome {
         let limits = || Limit::ALL.into_iter().zip(&self.streaks);
         let (findings, mut advice): (Vec<_>, Vec<_>) =

@@ -113,3 +113,18 @@ fn a_resize_moves_the_limits_and_keeps_what_is_known_of_the_cards_that_stay() {
     run.profile.resize(&[placement]);
     expect(run.finish(), IssuesFound, "1 of 2 GPUs");
 }
+
+#[test]
+fn a_long_gap_voids_claims_about_the_peak_and_a_short_one_is_mentioned() {
+    let judge = |rule, cpu, unseen| {
+        let mut run = Run::new(rule, &[grant(4000, GIB, &[])]);
+        run.push("a", times(200, using(cpu, MIB, &[])));
+        run.profile.set_unseen(Duration::from_secs(unseen));
+        run.finish()
+    };
+    expect(judge("OverRequested", 10, 10), IssuesFound, "No sample covers 10s of its 1m50s");
+    expect(judge("OverRequested", 10, 20), Stopped, "peak is unknown");
+    expect(judge("OverUse", 10, 20), Stopped, "peak is unknown");
+    expect(judge("OverUse", 8000, 20), IssuesFound, "No sample covers");
+    expect(judge("IdleAllocation", 2000, 20), NoIssuesFound, "No sample covers");
+}
