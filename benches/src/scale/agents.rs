@@ -1,7 +1,7 @@
 //! Many agents, each on its own connection, that all lose their broker at once.
 //!
 //! A real agent needs threads and a state directory, so these only keep to its timing, which is that of
-//! `crates/agent/src/heartbeat.rs`.
+//! `heartbeat.rs` and `usage/link.rs` in `crates/agent`.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -19,7 +19,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, sleep_until, timeout, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Streaming, transport::Endpoint};
+use tonic::Streaming;
+use tonic::transport::{Channel, Endpoint};
 
 use super::cluster::{Place, endpoint};
 use super::usage::Usage;
@@ -172,15 +173,36 @@ impl Agent {
         let (mut answers, mut period) = timeout(patience, first).await.ok()??;
         self.answered = true;
         self.accepted.send((self.number, connecting)).ok()?;
-        loop {
-            let due = sent + period.mul_f64(rand::random_range(0.9..1.0));
-            tokio::select! {
-                _ = answers.message() => return None,
-                () = sleep_until(due.into()) => {}
+        let beating = async {
+            loop {
+                let due = sent + period.mul_f64(rand::random_range(0.9..1.0));
+                tokio::select! {
+                    _ = answers.message() => return None,
+                    () = sleep_until(due.into()) => {}
+                }
+                sent = Instant::now();
+                beats.try_send(self.beat.clone()).ok()?;
+                period = timeout(period.max(PATIENCE), next_period(&mut answers)).await.ok()??;
             }
-            sent = Instant::now();
-            beats.try_send(self.beat.clone()).ok()?;
-            period = timeout(period.max(PATIENCE), next_period(&mut answers)).await.ok()??;
+        };
+        tokio::select! {
+            ended = beating => ended,
+            ended = self.report_usage(broker) => ended,
+        }
+    }
+
+    /// As a node with no grants does.
+    async fn report_usage(&self, mut broker: AgentServiceClient<Channel>) -> Option<Infallible> {
+        let node = &self.beat.nodes[0];
+        let instance = node.agent.as_ref()?.instance.clone();
+        let report = pb::ProfileRequest { node: node.name.clone(), instance, ..Default::default() };
+        let (reports, outgoing) = mpsc::channel(1);
+        reports.try_send(report.clone()).ok()?;
+        let mut orders = broker.profile(ReceiverStream::new(outgoing)).await.ok()?.into_inner();
+        loop {
+            let period = orders.message().await.ok()??.report_period_ms;
+            sleep(Duration::from_millis(period.unsigned_abs())).await;
+            reports.try_send(report.clone()).ok()?;
         }
     }
 }
