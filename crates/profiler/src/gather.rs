@@ -66,6 +66,19 @@ impl Gather {
         self.queues.iter().flatten().any(|queue| queue.len() >= MIN_BACKLOG)
     }
 
+    /// How many rounds a node with nothing queued is behind the others, apart from the one that is under way.
+    pub fn lag(&self, node: usize) -> usize {
+        if self.queues[node].as_ref().is_none_or(|queue| !queue.is_empty())
+            || self.awaited == self.heard.len()
+        {
+            return 0;
+        }
+        // They all wait for the same round, so the first that has any stands for them.
+        let ahead =
+            self.heard.iter().filter_map(|&other| self.queues[other].as_ref()?.len().checked_sub(1)).next();
+        ahead.filter(|&rounds| rounds >= MIN_BACKLOG).unwrap_or(0)
+    }
+
     /// Takes the nodes that have nothing queued for silent.
     pub fn stop_waiting(&mut self) {
         self.heard.retain(|&node| self.queues[node].take_if(|queue| queue.is_empty()).is_none());

@@ -51,7 +51,7 @@ impl Judge {
         let life_ms =
             context.history.samples.saturating_mul(context.history.period_ms).saturating_add(unseen_ms);
         let is_void = unseen_ms > life_ms / LONG_GAP && self.rule.needs_whole_life(&last);
-        if let Outcome::Found { message, .. } | Outcome::Fine(message) = &mut last
+        if let Outcome::Found { message, .. } | Outcome::Fine(message) | Outcome::TooFew(message) = &mut last
             && unseen_ms > 0
         {
             let gap = format!("No sample covers {} of its {}", span(unseen_ms), span(life_ms));

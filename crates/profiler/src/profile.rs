@@ -129,6 +129,18 @@ impl Profile {
         newest
     }
 
+    /// Call it before a sample that was taken just now. Its node has then missed the rounds that wait for
+    /// it, and would otherwise stay that far behind for good.
+    pub fn catch_up(&mut self, node: &Name) {
+        let lag =
+            self.grant.find_node(node).filter(|_| !self.finished).map_or(0, |node| self.gather.lag(node));
+        for _ in 0..lag {
+            self.gather.stop_waiting();
+            let Some(round) = self.gather.pop() else { return };
+            self.observe(round);
+        }
+    }
+
     fn observe(&mut self, round: Round) -> Sample {
         let reading = Reading::new(round, &self.grant);
         self.history.push(&reading, &self.grant);

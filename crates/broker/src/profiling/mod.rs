@@ -120,6 +120,10 @@ impl Profiling {
         let now = unix_ms();
         samples.iter_mut().filter(|sample| sample.unix_ms == 0).for_each(|sample| sample.unix_ms = now);
         session.state().gaps.hear(source, Instant::now());
+        // An agent sends each sample as it takes it, and keeps none through an outage.
+        if source == Source::Agent && samples.len() == 1 {
+            session.state().catch_up(&share.node);
+        }
         let mut judged = false;
         for sample in samples {
             judged |= session.state().push(&share.node, sample);

@@ -130,6 +130,10 @@ impl State {
         self.allocation = allocation.clone();
     }
 
+    pub fn catch_up(&mut self, node: &Name) {
+        self.profile.iter_mut().for_each(|profile| profile.catch_up(node));
+    }
+
     /// Says whether a verdict changed.
     pub fn push(&mut self, node: &Name, sample: Sample) -> bool {
         if self.closed.is_some() || self.ended {

@@ -99,6 +99,9 @@ impl Reports {
         let bad_root = |problem| ReportsError::Setting { key: "report_root", problem };
         let root = real(report_root.unwrap_or(&data_dir.join(DEFAULT_ROOT)))
             .map_err(|cause| bad_root(format!("cannot be used: {cause}")))?;
+        if root.exists() && !root.is_dir() {
+            return Err(bad_root(format!("is {root:?}, which is not a directory; name one")));
+        }
         let own = data_dir.join(archive::DIRECTORY);
         if own.starts_with(&root) || root.starts_with(&own) {
             return Err(bad_root(format!(

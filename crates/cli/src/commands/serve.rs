@@ -97,7 +97,7 @@ struct ProfilingArgs {
     #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true)]
     max_profiled: Option<u64>,
 
-    /// Revoke an allocation that stays idle this long [default: never]
+    /// Revoke an allocation that stays idle this long; without it, none is
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     revoke_idle_after: Option<Duration>,
 

@@ -24,12 +24,15 @@ pub fn builtin(text: &str) -> Result<ProfilerRuleConfiguration, RuleError> {
 pub fn tables(document: &Document, entry: &Entry) -> Result<Vec<ProfilerRuleConfiguration>, FileError> {
     match &entry.value {
         Value::List(rules) => rules.iter().map(|rule| table(document, rule)).collect(),
-        Value::Table(_) => Ok(vec![table(document, entry)?]),
+        Value::Table(_) | Value::Text(_) => Ok(vec![table(document, entry)?]),
         _ => Err(document.error(entry, "takes a list; in TOML, start each rule with [[profiler_rules]]")),
     }
 }
 
 fn table(document: &Document, entry: &Entry) -> Result<ProfilerRuleConfiguration, FileError> {
+    if let Value::Text(text) = &entry.value {
+        return builtin(text).map_err(|cause| document.refuse(entry, text, cause));
+    }
     let entries = document.table(entry)?;
     if let Some(unknown) = entries.iter().find(|entry| !KEYS.iter().any(|key| entry.is(key))) {
         let advice = nearest(&unknown.key, KEYS).map_or_else(

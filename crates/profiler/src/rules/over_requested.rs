@@ -251,7 +251,7 @@ impl Rule for OverRequested {
             None if ready.is_empty() => {
                 Outcome::NotApplicable("No CPU, memory or GPU is granted.".to_owned())
             }
-            None => Outcome::Fine("The request fits its peak use.".to_owned()),
+            None => Outcome::Fine("At its peak, it left no large part of the grant unused.".to_owned()),
         }
     }
 

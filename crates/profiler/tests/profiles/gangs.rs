@@ -35,6 +35,15 @@ fn batches_from_one_node_after_another_line_up() {
 }
 
 #[test]
+fn a_node_that_returns_from_an_outage_joins_the_present_round() {
+    let mut run = Run::new("OverallSystemUsage", &gang(2, &grant(2000, 0, &[])));
+    run.push("n0", (1..=30).map(|cpu| using(cpu, 0, &[])));
+    run.profile.catch_up(&"n1".into());
+    assert_eq!(run.profile.push(&"n1".into(), using(1000, 0, &[])).unwrap().cpu, Some(Millicores(1030)));
+    assert_eq!(run.report().samples, 30);
+}
+
+#[test]
 fn a_silent_node_neither_stalls_the_others_nor_passes_for_idle() {
     let placements = gang(2, &grant(2000, 0, &[]));
     assert_eq!(Run::new("OverUse", &placements).push("n0", times(65, using(3000, 0, &[]))), IssuesFound);
