@@ -33,10 +33,10 @@ def save(plot: Plot, results: Results, path: Path) -> None:
 def throughput(figure: Figure, results: Results) -> None:
     few, many = (results["stream"][side][0]["nodes"] for side in ("allot", "allot_large"))
     sides = {
-        "floor": "The floor",
         "allot": f"Allotment, {few:,} nodes",
         "allot_large": f"Allotment, {many:,} nodes",
-        "redis": "Redis and Lua",
+        "redis_packed": "Redis, on packed strings",
+        "redis": "Redis, on hashes",
     }
     rates = [results.median("stream", side, CYCLES) for side in sides]
     axes = figure.subplots()

@@ -19,8 +19,8 @@ REDIS_SETTINGS = [(256, 16), (64, 64), (16, 256), (4, 1024), (16, 1024)]
 SLURM_CLIENTS = [2, 8, 32]
 # Long enough for a phase to meet a snapshot.
 TAILS_SECONDS = 8
-# Longer than the silence that makes a node suspect.
-OVERLOAD_SECONDS = 20
+# Several times the silence that makes a node suspect, and long enough for slow growth to show.
+OVERLOAD_SECONDS = 60
 POLICIES = ["pack", "tight", "best-fit", "first-fit", "spread"]
 NODE_LIST = "openb_node_list_gpu_node.csv"
 POD_LIST_PREFIX = "openb_pod_list_"
@@ -79,6 +79,7 @@ class Bench:
             floor=lambda: self._floor("stream"),
             redis=lambda: self._redis(connections, pipeline, self.sizes.seconds),
             allot=lambda: self._allot("stream"),
+            redis_packed=lambda: self._redis(connections, pipeline, self.sizes.seconds, "packed"),
             allot_large=lambda: self._allot("stream", nodes=self.sizes.many_nodes),
         )
 
@@ -104,7 +105,8 @@ class Bench:
         return {"clusters": [self._scale("sizes", nodes=nodes) for nodes in counts]}
 
     def large(self) -> Figures:
-        return self._scale("large", nodes=self.sizes.many_nodes, allocations=self.sizes.allocations)
+        count = self.sizes.allocations
+        return self._scale("large", nodes=self.sizes.many_nodes, allocations=count, cycles=3 * count)
 
     def tails(self) -> Figures:
         def at_half_the_peak() -> Figures:
@@ -159,8 +161,9 @@ class Bench:
         duration = _duration(self.sizes.seconds)
         return {"mode": mode, "concurrency": concurrency or IN_FLIGHT[mode], "duration": duration}
 
-    def _redis(self, connections: int, pipeline: int, seconds: float) -> Figures:
+    def _redis(self, connections: int, pipeline: int, seconds: float, scripts: str = "hashes") -> Figures:
         flags = {
+            "scripts": scripts,
             "redis-server": self.peers.program("redis-server"),
             "connections": connections,
             "pipeline": pipeline,

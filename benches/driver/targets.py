@@ -55,7 +55,11 @@ def _rejection_beside_small(results: Results) -> Verdict:
 
 def _tail(key: str, results: Results) -> Verdict:
     rounds = results["tails"]["rounds"]
-    return _ratio(column(rounds, key), column(rounds, "quiet_p99_ms"), lambda ratio: ratio <= 3)
+    quiet = column(rounds, "quiet_p99_ms")
+    # Other work on the machine would raise the baseline, and so make the target easy.
+    if max(quiet) > 2 * min(quiet):
+        raise Missing("the quiet rounds disagree")
+    return _ratio(column(rounds, key), quiet, lambda ratio: ratio <= 3)
 
 
 def _resident(results: Results) -> Verdict:
@@ -136,8 +140,13 @@ def _tight_speed(results: Results) -> Verdict:
 TARGETS: list[tuple[str, str, Judge]] = [
     (
         "Cycles/s on the stream, 1,000 nodes",
-        "≥ 3 times Redis",
+        "≥ 3 times Redis on hashes",
         _sides("stream", "allot", "redis", CYCLES, lambda ratio: ratio >= 3),
+    ),
+    (
+        "The same",
+        "≥ 3 times Redis on packed strings",
+        _sides("stream", "allot", "redis_packed", CYCLES, lambda ratio: ratio >= 3),
     ),
     (
         "Cycles/s by unary calls",

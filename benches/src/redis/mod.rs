@@ -21,8 +21,8 @@ use connection::Connection;
 
 /// As in the run of `allot bench` that it is compared with.
 const NODES: usize = 1000;
-/// Each node's fields. They hold 128 grants, so that none is refused with up to 128,000 in flight.
-const CAPACITY: [(&str, &str); 2] = [("cpu", "256000"), ("memory", "524288")];
+/// Each node's millicores and MiB. They hold 128 grants, so that none is refused with up to 128,000 in flight.
+const CAPACITY: [&str; 2] = ["256000", "524288"];
 const CPU_MILLIS: &str = "2000";
 const MEMORY_MIB: &str = "4096";
 /// Durable, and otherwise as fast as it goes: no snapshots, and no rewriting of the file.
@@ -48,10 +48,39 @@ pub struct Args {
     pipeline: NonZeroUsize,
     #[arg(long, value_parser = parse_duration, default_value = "4s")]
     duration: Duration,
+    #[arg(long, default_value = "hashes")]
+    scripts: Scripts,
+}
+
+/// How the scripts store amounts.
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Scripts {
+    /// As Redis's own tools can read them
+    Hashes,
+    /// As binary strings, which takes the fewest commands
+    Packed,
+}
+
+impl Scripts {
+    fn sources(self) -> [&'static str; 3] {
+        match self {
+            Self::Hashes => [
+                include_str!("hashes/node.lua"),
+                include_str!("hashes/grant.lua"),
+                include_str!("hashes/release.lua"),
+            ],
+            Self::Packed => [
+                include_str!("packed/node.lua"),
+                include_str!("packed/grant.lua"),
+                include_str!("packed/release.lua"),
+            ],
+        }
+    }
 }
 
 /// The scripts' digests, and the nodes' keys.
 struct Allocator {
+    node: String,
     grant: String,
     release: String,
     nodes: Vec<String>,
@@ -66,7 +95,7 @@ pub async fn run(args: Args) -> anyhow::Result<Value> {
     let (mut server, _) = peer::start(command.arg("--dir").arg(directory.path()), "Ready to accept").await?;
 
     let mut control = Connection::open(address).await?;
-    let allocator = Allocator::install(&mut control).await?;
+    let allocator = Allocator::install(&mut control, args.scripts).await?;
     let mut connections = Vec::new();
     for _ in 0..args.connections.get() {
         connections.push(Connection::open(address).await?);
@@ -88,14 +117,15 @@ pub async fn run(args: Args) -> anyhow::Result<Value> {
 }
 
 impl Allocator {
-    async fn install(redis: &mut Connection) -> anyhow::Result<Self> {
+    async fn install(redis: &mut Connection, scripts: Scripts) -> anyhow::Result<Self> {
         let nodes: Vec<_> = (0..NODES).map(|number| format!("n{number}")).collect();
-        let [(cpu, millis), (memory, mib)] = CAPACITY;
-        nodes.iter().for_each(|node| redis.queue(&["HSET", node, cpu, millis, memory, mib]));
-        redis.expect(NODES, "2").await?;
-        let grant = redis.call(&["SCRIPT", "LOAD", include_str!("grant.lua")]).await?;
-        let release = redis.call(&["SCRIPT", "LOAD", include_str!("release.lua")]).await?;
-        Ok(Self { grant, release, nodes })
+        let [node, grant, release] = scripts.sources();
+        let node = redis.call(&["SCRIPT", "LOAD", node]).await?;
+        let grant = redis.call(&["SCRIPT", "LOAD", grant]).await?;
+        let release = redis.call(&["SCRIPT", "LOAD", release]).await?;
+        nodes.iter().for_each(|key| redis.queue(&["EVALSHA", &node, "1", key, CAPACITY[0], CAPACITY[1]]));
+        redis.expect(NODES, &CAPACITY.join(" ")).await?;
+        Ok(Self { node, grant, release, nodes })
     }
 
     /// Grants the `depth` allocations from `first` on, releases them, and so on until the time is up.
@@ -126,10 +156,8 @@ impl Allocator {
     }
 
     async fn check_all_is_free(&self, redis: &mut Connection) -> anyhow::Result<()> {
-        for (field, capacity) in CAPACITY {
-            self.nodes.iter().for_each(|node| redis.queue(&["HGET", node, field]));
-            redis.expect(NODES, capacity).await?;
-        }
+        self.nodes.iter().for_each(|key| redis.queue(&["EVALSHA", &self.node, "1", key]));
+        redis.expect(NODES, &CAPACITY.join(" ")).await?;
         ensure!(redis.call(&["DBSIZE"]).await? == NODES.to_string(), "Redis still holds allocations");
         Ok(())
     }

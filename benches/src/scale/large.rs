@@ -30,14 +30,20 @@ pub struct Args {
     /// A node holds about 15 at most
     #[arg(long, default_value_t = 1_000_000)]
     allocations: usize,
+    /// Before memory is read: enough to fill the kept keys, and for snapshots to meet the load
+    #[arg(long, default_value_t = 3_000_000)]
+    cycles: usize,
     /// For timing grants, and again for rejections
     #[arg(long, default_value = "2s", value_parser = parse_duration)]
     duration: Duration,
 }
 
-pub async fn run(Args { place, nodes, allocations, duration }: Args) -> Result<Value> {
+pub async fn run(Args { place, nodes, allocations, cycles, duration }: Args) -> Result<Value> {
     let mut cluster = Cluster::empty(place.start(None).await?, nodes, duration).await?;
-    cluster.fill(|books| books.live.len() + books.in_flight >= allocations).await?;
+    let enough = |books: &Books| books.live.len() + books.in_flight >= allocations;
+    cluster.fill(enough).await?;
+    churn(&mut cluster, cycles).await?;
+    cluster.fill(enough).await?;
     let live = cluster.books.live.len();
     ensure!(live == allocations, "only {live} allocations fit; raise --nodes");
     let first = Usage::of(&cluster.process)?;
@@ -75,6 +81,16 @@ pub async fn run(Args { place, nodes, allocations, duration }: Args) -> Result<V
     cluster.audit().await?;
     cluster.stop().await?;
     Ok(report)
+}
+
+/// Replaces random grants at the peak rate.
+async fn churn(cluster: &mut Cluster, cycles: usize) -> Result<()> {
+    let (mut calls, start) = (0..2 * cycles, Instant::now());
+    let next = |books: &mut Books| match calls.next()? % 2 {
+        0 => books.release(),
+        _ => Some(books.request(start)),
+    };
+    Ok(Transport::stream(&cluster.broker).await?.exhaust(&mut cluster.books, SETUP_WINDOW, next).await?)
 }
 
 /// The time from the kill to a new grant, while the nodes report again.

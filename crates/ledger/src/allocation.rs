@@ -8,7 +8,7 @@ use allotment_resources::{Cost, Name, ResourceAllocated};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Error, Extra, KeyDigest, MAX_PLACEMENTS, Rule, SparseExtra, Time};
+use crate::{Error, Extra, MAX_PLACEMENTS, Rule, SparseExtra, Time};
 
 /// Encoded. A message is filled to a quarter of gRPC's 4 MiB before its last item, which may be this large.
 const MAX_PLACEMENT_BYTES: usize = 2816 * 1024;
@@ -54,7 +54,6 @@ pub struct Allocation {
     pub id: AllocationId,
     pub placements: Placements,
     pub key: Name,
-    pub key_digest: Option<KeyDigest>,
     pub fingerprint: u64,
     pub tenant: Name,
     pub user: Name,
@@ -64,7 +63,7 @@ pub struct Allocation {
     pub ttl: Option<Duration>,
     pub walltime: Option<Duration>,
     /// As it was at the grant, since the holder plans by it.
-    pub notice: Duration,
+    pub notice_ms: u64,
     pub extra: SparseExtra,
 }
 
@@ -78,7 +77,7 @@ pub struct LastResize {
 }
 
 // With its `Arc`, it just fits a size class of the allocator. The next is a fifth larger.
-const _: () = assert!(size_of::<Allocation>() <= 368);
+const _: () = assert!(size_of::<Allocation>() <= 304);
 
 impl Allocation {
     /// A copy with its extra part changed.
@@ -115,7 +114,7 @@ impl Allocation {
             PLACEMENT
                 + placement.node.len()
                 + placement.address.len()
-                + placement.image.as_ref().map_or(0, Name::len)
+                + placement.image.as_deref().map_or(0, Name::len)
                 + placement.gpus.iter().map(|gpu| CARD + gpu.id.len()).sum::<usize>()
                 + placement.resources.weight(|_| 0)
         });
@@ -140,7 +139,7 @@ impl Allocation {
             size_of::<ResourceAllocated>()
                 + placement.node.len()
                 + placement.address.len()
-                + placement.image.as_ref().map_or(0, Name::len)
+                + placement.image.as_deref().map_or(0, Name::len)
                 + placement.gpus.iter().map(|gpu| size_of_val(gpu) + gpu.id.len()).sum::<usize>()
                 + placement.resources.weight(|_| 0)
         });

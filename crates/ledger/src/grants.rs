@@ -77,7 +77,6 @@ impl Ledger {
             id: AllocationId::new(self.id, if dry_run { 0 } else { self.granted + 1 }),
             placements,
             key: request.key.clone(),
-            key_digest: digest,
             fingerprint: request.fingerprint,
             tenant: request.tenant.clone(),
             user: request.user.clone(),
@@ -85,7 +84,7 @@ impl Ledger {
             granted_unix_ms: self.unix_ms,
             ttl: request.ttl,
             walltime: request.walltime,
-            notice: self.settings.notice,
+            notice_ms: self.settings.notice.as_millis() as u64,
             extra: extra.into(),
         });
         allocation.check_size()?;

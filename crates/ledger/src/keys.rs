@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::Allocation;
 
@@ -10,12 +11,15 @@ const SHARDS: usize = 256;
 
 /// Stands for a tenant and a key, in 16 bytes whatever their length.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct KeyDigest(u64, u64);
+pub(crate) struct KeyDigest(u64, u64);
 
 impl KeyDigest {
     pub(crate) fn new(tenant: &str, key: &str) -> Self {
         // No text holds the byte 0xff, so the two cannot run into each other.
-        let hash = blake3::hash(&[tenant.as_bytes(), &[0xff], key.as_bytes()].concat());
+        let mut text = SmallVec::<[u8; 128]>::from_slice(tenant.as_bytes());
+        text.push(0xff);
+        text.extend_from_slice(key.as_bytes());
+        let hash = blake3::hash(&text);
         let (words, _) = hash.as_bytes().as_chunks::<8>();
         Self(u64::from_le_bytes(words[0]), u64::from_le_bytes(words[1]))
     }
@@ -35,7 +39,7 @@ pub(crate) struct KeyUse {
 impl KeyUse {
     pub fn of(allocation: &Allocation) -> Option<(KeyDigest, Self)> {
         let used = Self { number: allocation.id.number, fingerprint: allocation.fingerprint };
-        Some((allocation.key_digest?, used))
+        (!allocation.key.is_empty()).then(|| (KeyDigest::new(&allocation.tenant, &allocation.key), used))
     }
 }
 
@@ -55,8 +59,20 @@ impl Keys {
         self.shards[digest.shard()].get(&digest).copied()
     }
 
+    /// Of two uses of a key, the later one stays.
     pub fn insert(&mut self, digest: KeyDigest, used: KeyUse) {
-        self.shards[digest.shard()].insert(digest, used);
+        let shard = &mut self.shards[digest.shard()];
+        // Removals use up a table's room too, and it would then double though it holds no more than before.
+        if shard.len() == shard.capacity() {
+            let mut fresh =
+                HashMap::with_capacity_and_hasher(shard.len() + shard.len() / 4, Default::default());
+            fresh.extend(shard.drain());
+            *shard = fresh;
+        }
+        let known = shard.entry(digest).or_insert(used);
+        if known.number < used.number {
+            *known = used;
+        }
     }
 
     /// Queues a known key to be forgotten.

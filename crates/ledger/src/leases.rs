@@ -55,7 +55,7 @@ impl Leases {
         let lease =
             allocation.ttl.map(|ttl| (renewed_to.max(self.grace_from + ttl), EndReason::LeaseExpired));
         let (at, reason) = walltime.into_iter().chain(lease).min_by_key(|&(at, _)| at)?;
-        Some((at + allocation.notice, reason))
+        Some((at + Duration::from_millis(allocation.notice_ms), reason))
     }
 }
 

@@ -39,7 +39,7 @@ pub use error::{Error, ReplayError};
 pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};
 pub use extra::{Extra, SparseExtra};
 pub use grants::{Decision, Released, Revocation};
-pub use keys::KeyDigest;
+use keys::KeyDigest;
 pub use leases::Renewal;
 pub use ledger::Ledger;
 pub use membership::Refusal;

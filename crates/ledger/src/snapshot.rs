@@ -39,16 +39,19 @@ impl SnapshotPiece {
 
 impl View {
     /// The encoded pieces, of which there is at least one.
-    pub fn snapshot(&self) -> impl Iterator<Item = Vec<u8>> {
-        let Self { seq, now, granted, mass_silence, .. } = *self;
+    ///
+    /// It lets go of what it has encoded, the allocations early, since the ledger ends them meanwhile.
+    pub fn snapshot(self) -> impl Iterator<Item = Vec<u8>> {
+        let pools: Vec<_> = self.pools().map(|pool| Record::Pool(pool.name, pool.stock.capacity)).collect();
+        let profiled: Vec<_> = self.ended_profiled().cloned().map(Record::EndedProfiled).collect();
+        let Self { seq, now, granted, mass_silence, nodes, allocations, ended_keys, .. } = self;
         let mut records = std::iter::once(Record::Head { seq, now, granted, mass_silence })
-            .chain(self.pools().map(|pool| Record::Pool(pool.name, pool.stock.capacity)))
+            .chain(pools)
             // In the order of the table, which is the order in which placement tries them.
-            .chain(self.nodes.by_id.values().map(|node| Record::Node(node.record.clone())))
-            // Before the allocations, so that a live use of a key replaces an ended one.
-            .chain(self.ended_keys.iter().map(|&(digest, used)| Record::Key(digest, used)))
-            .chain(self.allocations().cloned().map(Record::Allocation))
-            .chain(self.ended_profiled().cloned().map(Record::EndedProfiled));
+            .chain(nodes.by_id.into_values().map(|node| Record::Node(node.record)))
+            .chain(allocations.into_values().map(Record::Allocation))
+            .chain(ended_keys.into_iter().map(|(digest, used)| Record::Key(digest, used)))
+            .chain(profiled);
         let pieces = std::iter::repeat_with(move || codec::encode(&mut records, PIECE_BYTES));
         pieces.map_while(|(count, piece)| (count > 0).then_some(piece))
     }

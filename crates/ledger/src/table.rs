@@ -191,6 +191,19 @@ impl<V: Clone> Table<V> {
     }
 }
 
+impl<V: Clone + 'static> Table<V> {
+    /// Lets go of each page as it passes, so that what the table's copies have dropped can be freed.
+    pub fn into_values(self) -> impl Iterator<Item = V> {
+        fn values<V: Clone + 'static>(tree: Arc<Tree<V>>) -> Box<dyn Iterator<Item = V>> {
+            match Arc::unwrap_or_clone(tree) {
+                Tree::Leaf(page) => Box::new(page.items.into_iter()),
+                Tree::Branch(page) => Box::new(page.items.into_iter().flat_map(values)),
+            }
+        }
+        values(self.root)
+    }
+}
+
 impl<V: Clone> std::ops::Index<u64> for Table<V> {
     type Output = V;
 
@@ -230,6 +243,7 @@ mod tests {
             }
         }
         assert!(copies.iter().all(|(table, map)| table.values().eq(map.values())));
+        assert!(copies.into_iter().all(|(table, map)| table.into_values().eq(map.into_values())));
         map.keys().for_each(|&key| _ = table.remove(key));
         assert!(table.root.is_empty());
     }

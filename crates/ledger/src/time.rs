@@ -61,8 +61,8 @@ impl<K: Copy + Ord + Hash, V: Copy> Timers<K, V> {
     }
 
     fn drop_stale(&mut self, changed: K) {
-        // By its capacity, which is what a sweep has to walk.
-        if self.queue.len() > 2 * self.entries.capacity() {
+        // A sweep has to walk the whole capacity.
+        if self.queue.len() > self.entries.len() + self.entries.capacity() / 2 {
             self.queue.clear();
             self.queue.extend(self.entries.iter().map(|(&key, &(at, _))| Reverse((at, key))));
         } else if self.queue.peek().is_some_and(|head| head.0.1 == changed) {

@@ -19,7 +19,7 @@ pub struct ResourceAllocated {
     /// Distinct cards.
     pub gpus: Box<[GpuAllocated]>,
     pub resources: NameMap<Count>,
-    pub image: Option<Name>,
+    pub image: Option<Box<Name>>,
     /// Keeps others off the node even if it grows.
     pub exclusive: bool,
     /// Which of the request's parts it serves.

@@ -205,7 +205,7 @@ impl ResourceAvailable {
         if !self.can_fulfill(demand) {
             return None;
         }
-        let image = demand.image.clone();
+        let image = demand.image.clone().map(Box::new);
         if demand.exclusive {
             return Some(ResourceAllocated { image, exclusive: true, ..self.all() });
         }

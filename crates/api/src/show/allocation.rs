@@ -29,7 +29,7 @@ impl From<&Allocation> for pb::Allocation {
             granted_unix_ms: allocation.granted_unix_ms,
             ttl_ms: allocation.ttl.map(millis),
             walltime_ms: allocation.walltime.map(millis),
-            notice_ms: millis(allocation.notice),
+            notice_ms: int(allocation.notice_ms),
             cost: Some(allocation.cost().into()),
             revoked: allocation.extra.revoked.is_some(),
             revoke_reason: allocation.extra.revoked.as_ref().map(string).unwrap_or_default(),
@@ -70,7 +70,7 @@ impl From<&Holder> for pb::Holder {
 impl From<&Allocation> for pb::Held {
     fn from(allocation: &Allocation) -> Self {
         let holder = allocation.extra.holder.as_deref().map(Into::into);
-        Self { allocation_id: allocation.id.to_string(), holder, notice_ms: millis(allocation.notice) }
+        Self { allocation_id: allocation.id.to_string(), holder, notice_ms: int(allocation.notice_ms) }
     }
 }
 
@@ -86,7 +86,7 @@ impl From<&ResourceAllocated> for pb::ResourceAllocated {
             bandwidth_mbps: int(placement.bandwidth.0),
             gpus: placement.gpus.iter().map(Into::into).collect(),
             resources: counts(&placement.resources),
-            image: placement.image.as_ref().map(string).unwrap_or_default(),
+            image: placement.image.as_deref().map(string).unwrap_or_default(),
             exclusive: placement.exclusive,
             part: placement.part as i32,
         }

@@ -4,7 +4,7 @@
 //! numbers here are those of `allocation.proto` and `launcher.proto`.
 
 use allotment_ledger::{Allocation, AllocationId, Decision, Extra};
-use allotment_resources::{Count, NameMap, ResourceAllocated};
+use allotment_resources::{Count, Name, NameMap, ResourceAllocated};
 
 use super::millis;
 use crate::{Fields, pb};
@@ -29,9 +29,8 @@ impl Fields {
             granted_unix_ms,
             ttl,
             walltime,
-            notice,
+            notice_ms,
             extra,
-            key_digest: _,
             fingerprint: _,
             granted_at: _,
         } = grant;
@@ -53,7 +52,7 @@ impl Fields {
         self.number(10, *granted_unix_ms as u64);
         self.optional(11, ttl.map(|ttl| millis(ttl) as u64));
         self.optional(12, walltime.map(|walltime| millis(walltime) as u64));
-        self.number(13, millis(*notice) as u64);
+        self.number(13, *notice_ms);
         self.message(14, &pb::Cost::from(grant.cost()));
         holder.iter().for_each(|holder| self.message(18, &pb::Holder::from(&**holder)));
     }
@@ -89,7 +88,7 @@ impl Fields {
         self.number(7, bandwidth.0);
         gpus.iter().for_each(|gpu| self.message(8, &pb::GpuAllocated::from(gpu)));
         self.counts(9, resources);
-        self.text(10, image.as_deref().unwrap_or_default());
+        self.text(10, image.as_deref().map_or("", Name::as_str));
         self.number(11, (*exclusive).into());
         self.number(12, (*part).into());
     }
@@ -136,7 +135,7 @@ mod tests {
             bandwidth: Mbps(127),
             gpus: [GpuAllocated { id: "g".into(), millis: GpuMillis(250), ..Default::default() }].into(),
             resources: counts.clone(),
-            image: Some("image".into()),
+            image: Some(Box::new("image".into())),
             exclusive: true,
             part: 4,
         };
@@ -160,7 +159,6 @@ mod tests {
                 id: AllocationId { ledger: 0x0a_b0c1, number: 1 << 33 },
                 placements: vec![placement.clone(); placements].into(),
                 key: "key".into(),
-                key_digest: None,
                 fingerprint: 7,
                 tenant: "tenant".into(),
                 user: "user".into(),
@@ -168,7 +166,7 @@ mod tests {
                 granted_unix_ms: 1 << 41,
                 ttl: Some(Duration::from_secs(60)),
                 walltime: Some(Duration::from_secs(3600)),
-                notice: Duration::from_secs(10),
+                notice_ms: 10_000,
                 extra: extra.clone().into(),
             };
             let plain = Allocation {

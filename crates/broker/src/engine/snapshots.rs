@@ -41,7 +41,7 @@ impl Snapshots {
         let (view, log, generation) = (ledger.view(), log.clone(), log.generation());
         match std::thread::Builder::new()
             .name("snapshot".into())
-            .spawn(move || encode(&view, &log, generation))
+            .spawn(move || encode(view, &log, generation))
         {
             Ok(thread) => (self.seq, self.encoding) = (ledger.seq(), Some(thread)),
             Err(error) => tracing::warn!(%error, "cannot start a snapshot"),
@@ -49,17 +49,16 @@ impl Snapshots {
     }
 }
 
-fn encode(view: &View, log: &Log, generation: u64) {
-    tracing::debug!(seq = view.seq, "a snapshot began");
+fn encode(view: View, log: &Log, generation: u64) {
+    let seq = view.seq;
+    tracing::debug!(seq, "a snapshot began");
     // On Linux it applies to this thread alone. If it fails, calls are only a little slower.
     let _ = rustix::process::nice(NICENESS);
     let mut pieces = (0..).zip(view.snapshot()).peekable();
     while let Some((index, payload)) = pieces.next() {
-        if !log
-            .offer(generation, SnapshotChunk { seq: view.seq, index, last: pieces.peek().is_none(), payload })
-        {
+        if !log.offer(generation, SnapshotChunk { seq, index, last: pieces.peek().is_none(), payload }) {
             return;
         }
     }
-    tracing::debug!(seq = view.seq, "a snapshot is written");
+    tracing::debug!(seq, "a snapshot is written");
 }

@@ -4,13 +4,14 @@
 //! a level. A change of amount flips one bit on each rung that it crosses. The amounts that people ask
 //! for mostly lie on a rung; for the others, the rung below is a superset, and the column settles it.
 
-use fixedbitset::FixedBitSet;
+use fixedbitset::{Block, FixedBitSet};
 
 use crate::node::NodeId;
 
 const LEVELS_PER_DOUBLING: u64 = 4;
 /// Up to here, each unit is a level.
 const LINEAR: u64 = 2 * LEVELS_PER_DOUBLING;
+const BLOCK: usize = Block::BITS as usize;
 
 pub(super) static NOBODY: FixedBitSet = FixedBitSet::new();
 
@@ -19,13 +20,15 @@ pub(crate) struct Ladder {
     /// The step between the lowest rungs.
     unit: u64,
     values: Vec<u64>,
+    /// The most in each block of a bitmap, which settles a whole block where the nodes are alike.
+    ceilings: Vec<u64>,
     /// `rungs[n]` holds the nodes at level n + 1 or above. Level 0 is "none", and level 1 is "some".
     rungs: Vec<FixedBitSet>,
 }
 
 impl Ladder {
     pub const fn new(unit: u64) -> Self {
-        Self { unit, values: Vec::new(), rungs: Vec::new() }
+        Self { unit, values: Vec::new(), ceilings: Vec::new(), rungs: Vec::new() }
     }
 
     pub fn value(&self, id: NodeId) -> u64 {
@@ -52,9 +55,16 @@ impl Ladder {
             return;
         }
         if self.values.len() <= id.at() {
-            self.values.resize(id.at() + 1, 0);
+            self.ceilings.resize(id.at() / BLOCK + 1, 0);
+            self.values.resize(self.ceilings.len() * BLOCK, 0);
         }
         self.values[id.at()] = value;
+        let (block, ceiling) = (self.block(id.at() / BLOCK), self.ceilings[id.at() / BLOCK]);
+        if value > ceiling {
+            self.ceilings[id.at() / BLOCK] = value;
+        } else if old == ceiling && !block.contains(&old) {
+            self.ceilings[id.at() / BLOCK] = block.iter().copied().fold(0, u64::max);
+        }
         let (from, to) = (self.level(old), self.level(value));
         if self.rungs.len() < to {
             self.rungs.resize(to, FixedBitSet::new());
@@ -64,6 +74,14 @@ impl Ladder {
         } else {
             self.rungs[to..from].iter_mut().for_each(|rung| rung.remove(id.at()));
         }
+    }
+
+    fn block(&self, block: usize) -> &[u64] {
+        &self.values[block * BLOCK..][..BLOCK]
+    }
+
+    pub fn ceiling(&self, block: usize) -> u64 {
+        self.ceilings.get(block).copied().unwrap_or(0)
     }
 
     /// The nodes at `level`, which is not 0, or above.
@@ -81,8 +99,14 @@ impl Ladder {
         let level = self.level(need);
         let mut nodes = self.rung(level).clone();
         if !self.is_exact(need) {
-            for at in self.rung(level).difference(self.rung(level + 1)) {
-                nodes.set(at, self.values[at] >= need);
+            let above = self.rung(level + 1).as_slice();
+            for (block, bits) in nodes.as_mut_slice().iter_mut().enumerate() {
+                if self.ceiling(block) < need {
+                    *bits = 0;
+                } else if above.get(block) != Some(bits) {
+                    let has = |bits: Block, &value: &u64| bits << 1 | Block::from(value >= need);
+                    *bits = self.block(block).iter().rfold(0, has);
+                }
             }
         }
         nodes
@@ -91,9 +115,18 @@ impl Ladder {
     /// The first of `nodes` that has the most, unless none of them has any.
     pub fn best_among(&self, nodes: &FixedBitSet) -> Option<NodeId> {
         let reached = self.rungs.partition_point(|rung| !rung.is_disjoint(nodes));
-        let mut top = self.rungs[..reached].last()?.clone();
-        top.intersect_with(nodes);
-        top.ones().min_by_key(|&at| std::cmp::Reverse(self.values[at])).map(|at| NodeId(at as u32))
+        let top = self.rungs[..reached].last()?.as_slice().iter().zip(nodes.as_slice());
+        let (mut most, mut best) = (0, None);
+        for (block, mut bits) in top.map(|(rung, nodes)| rung & nodes).enumerate() {
+            while bits != 0 && self.ceiling(block) > most {
+                let at = block * BLOCK + bits.trailing_zeros() as usize;
+                bits &= bits - 1;
+                if self.values[at] > most {
+                    (most, best) = (self.values[at], Some(NodeId(at as u32)));
+                }
+            }
+        }
+        best
     }
 }
 
@@ -102,14 +135,34 @@ impl PartialEq for Ladder {
     fn eq(&self, other: &Self) -> bool {
         let mut ids = (0..self.values.len().max(other.values.len())).map(|at| NodeId(at as u32));
         let mut levels = 1..=self.height().max(other.height());
-        ids.all(|id| self.value(id) == other.value(id))
-            && levels.all(|level| self.rung(level).ones().eq(other.rung(level).ones()))
+        ids.all(|id| {
+            (self.value(id), self.ceiling(id.at() / BLOCK))
+                == (other.value(id), other.ceiling(id.at() / BLOCK))
+        }) && levels.all(|level| self.rung(level).ones().eq(other.rung(level).ones()))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn it_answers_as_a_walk_over_the_values_would() {
+        use rand::{RngExt, SeedableRng};
+        let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(1);
+        let (mut ladder, mut values) = (Ladder::new(1), [0; 200]);
+        for _ in 0..3000 {
+            let at = rng.random_range(0..values.len());
+            values[at] = if rng.random_ratio(1, 20) { rng.random_range(0..90) } else { 65 };
+            ladder.set(NodeId(at as u32), values[at]);
+            let need = rng.random_range(60..90);
+            assert!(ladder.at_least(need).ones().eq((0..values.len()).filter(|&at| values[at] >= need)));
+            let nodes: FixedBitSet = (0..values.len()).filter(|_| rng.random()).collect();
+            let best =
+                nodes.ones().filter(|&at| values[at] > 0).min_by_key(|&at| std::cmp::Reverse(values[at]));
+            assert_eq!(ladder.best_among(&nodes).map(NodeId::at), best);
+        }
+    }
 
     #[test]
     fn levels_rise_by_single_steps_and_common_amounts_lie_on_rungs() {

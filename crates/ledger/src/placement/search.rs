@@ -106,7 +106,17 @@ impl<'a> Search<'a> {
     fn ones(&self) -> Ones<'_> {
         let blocks = self.bitmaps.iter().map(|bitmap| bitmap.len()).min().unwrap_or(0);
         let (bitmaps, without) = (&self.bitmaps, self.without);
-        Ones { bitmaps, among: None, without, blocks, strictest: 0, next: 0, stride: [0; STRIDE], at: STRIDE }
+        Ones {
+            bitmaps,
+            among: None,
+            between_rungs: &self.between_rungs,
+            without,
+            blocks,
+            strictest: 0,
+            next: 0,
+            stride: [0; STRIDE],
+            at: STRIDE,
+        }
     }
 
     fn has_amounts(&self, id: NodeId) -> bool {
@@ -158,6 +168,7 @@ impl<'a> Search<'a> {
 struct Ones<'a> {
     bitmaps: &'a [&'a [Block]],
     among: Option<&'a [Block]>,
+    between_rungs: &'a [(&'a Ladder, u64)],
     without: &'a [Block],
     blocks: usize,
     /// Which of the bitmaps to try first.
@@ -210,6 +221,10 @@ impl<'a> Ones<'a> {
                 continue;
             }
             stride = both(stride, stride_of(self.without, from).map(|block| !block));
+            for (ladder, need) in self.between_rungs {
+                stride =
+                    std::array::from_fn(|at| if ladder.ceiling(from + at) < *need { 0 } else { stride[at] });
+            }
             if !is_empty(stride) {
                 (self.stride, self.at) = (stride, 0);
                 return Some(());

@@ -149,8 +149,8 @@ proptest! {
         prop_assert_eq!(&most, &node.clone().subtract_request(&demand).ok());
         if let Some(least) = least {
             prop_assert_eq!(
-                (least.cpu, least.memory, least.scratch, least.bandwidth, &least.resources, &least.image),
-                (demand.cpu.min, demand.memory, demand.scratch, demand.bandwidth, &demand.resources, &demand.image)
+                (least.cpu, least.memory, least.scratch, least.bandwidth, &least.resources, least.image.as_deref()),
+                (demand.cpu.min, demand.memory, demand.scratch, demand.bandwidth, &demand.resources, demand.image.as_ref())
             );
             let cpu = Millicores(demand.cpu.max.0.min(balance(node.capacity(), &grants)[0] as u64));
             prop_assert_eq!(most, Some(ResourceAllocated { cpu, ..least }));

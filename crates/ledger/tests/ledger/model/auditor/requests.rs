@@ -119,7 +119,7 @@ impl Auditor {
             tenant,
             user,
             granted_at,
-            notice,
+            notice_ms: notice.as_millis() as u64,
             extra,
             ..allocation.clone()
         };
@@ -198,7 +198,7 @@ pub(super) fn expected_placement(
         node: node.name.clone(),
         address: node.address.clone(),
         processes: 1,
-        image: demand.image.clone(),
+        image: demand.image.clone().map(Box::new),
         exclusive: demand.exclusive,
         ..ResourceAllocated::default()
     };
