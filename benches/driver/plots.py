@@ -5,6 +5,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from .results import Results, column
 from .targets import CYCLES, FGD, KINDS
@@ -55,6 +56,10 @@ def sizes(figure: Figure, results: Results) -> None:
     for kind, label in KINDS.items():
         micros = [cluster["pipelined_us"][kind] for cluster in clusters]
         axes.loglog(column(clusters, "nodes"), micros, marker="o", label=label)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:,.0f}")
+        axis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.set(xlabel="Nodes", ylabel="Microseconds for a decision")
     figure.legend(loc="outside right upper", frameon=False)
 

@@ -23,6 +23,8 @@ const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 const STREAM_CONCURRENCY: u32 = 4096;
 /// Unary calls are bound by their own cost well before this many.
 const UNARY_CONCURRENCY: u32 = 256;
+/// The share of `--rate` that a broker which keeps up answers, with the last calls still under way.
+const RATE_REACHED: f64 = 0.9;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -106,7 +108,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Options { nodes: args.nodes as usize, mode, concurrency, duration: args.duration, rate: args.rate };
     let interrupt = crate::signals::shutdown()?;
     let announce = |phase| match phase {
-        Phase::Registering => note(format_args!("Registering {} nodes…", options.nodes)),
+        Phase::Registering => {
+            note(format_args!("Registering {}…", crate::human::plural(options.nodes, "node")))
+        }
         Phase::Filling => note("Filling them to 70%…"),
         Phase::Measuring => note(format_args!("Measuring for {}…", format_duration(options.duration))),
         Phase::Checking => note("Checking that the ledger balances…"),
@@ -120,6 +124,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         report.map_err(Into::into).and_then(|report| stopped.map(|()| report))?
     };
     let summary = summarise(report, &options, args.mode);
+    let answered = (summary.cycles + summary.rejected) as f64 / summary.seconds;
+    if let Some(rate) = args.rate.filter(|&rate| answered < RATE_REACHED * f64::from(rate)) {
+        note(format_args!(
+            "warning: --rate {rate} was not reached, so the latencies are mostly the wait to be sent"
+        ));
+    }
     if args.json { print_json(&summary) } else { print_text(&summary) }?;
     Ok(ExitCode::SUCCESS)
 }
