@@ -31,12 +31,16 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(1500);
 
 /// Between beats while the broker finds out whether the name is free.
 const CLAIM_PERIOD: Duration = Duration::from_millis(500);
-/// Bounds on the period that a broker can set, so that a wrong one neither spins nor overflows.
-const SHORTEST_PERIOD: Duration = Duration::from_millis(5);
-const LONGEST_PERIOD: Duration = Duration::from_secs(24 * 3600);
 
 /// How long shutting down may take. A broker that misses the farewell notices the silence.
 const FAREWELL: Duration = Duration::from_secs(2);
+
+/// A period that the broker set, within bounds, so that a wrong one neither spins nor overflows.
+pub(crate) fn bounded_period(ms: i64) -> Duration {
+    const SHORTEST: Duration = Duration::from_millis(5);
+    const LONGEST: Duration = Duration::from_secs(24 * 3600);
+    Duration::from_millis(ms.try_into().unwrap_or(0)).clamp(SHORTEST, LONGEST)
+}
 
 /// `connection` is given the connection on which a broker has accepted the node, for as long as that lasts.
 pub async fn run(
@@ -196,8 +200,7 @@ impl Heart<'_> {
 
     /// Returns the time until the next beat.
     fn heed(&mut self, endpoint: &Endpoint, answer: &pb::HeartbeatResponse) -> Result<Duration, End> {
-        let period = Duration::from_millis(answer.period_ms.try_into().unwrap_or(0));
-        let period = period.clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
+        let period = bounded_period(answer.period_ms);
         let report = self.reports.borrow();
         let node = printable(&report.name);
         match answer.refusals.first() {

@@ -65,7 +65,7 @@ impl AgentService for Script {
 
     type ProfileStream = UnboundedReceiverStream<Result<pb::ProfileResponse, Status>>;
 
-    /// As a broker from before profiling does, which must not disturb the heartbeats.
+    /// A broker without this call answers so, which must not disturb the heartbeats.
     async fn profile(
         &self,
         _: Request<Streaming<pb::ProfileRequest>>,

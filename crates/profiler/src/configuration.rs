@@ -2,11 +2,12 @@
 //!
 //! Names match in any letter case, with or without `_` and `-`.
 
+use allotment_resources::text::clip;
 use allotment_resources::{BUILTIN, Name, ProfilerRuleConfiguration};
 
 use crate::parameters::{Kind, Values};
 use crate::rules::{ALL, Spec, profiler_report};
-use crate::words::{clip, list};
+use crate::words::list;
 
 const RULE_TO_INVOKE: &str = "rule_to_invoke";
 /// In bytes: enough of a user's text to recognise it by.

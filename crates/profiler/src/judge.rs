@@ -1,12 +1,13 @@
 //! Runs one rule, and turns what it finds into a verdict that never goes back on a finding.
 
 use allotment_resources::limits::MAX_TEXT;
+use allotment_resources::text::clip;
 use allotment_resources::{Name, RuleStatus, Verdict};
 
 use crate::configuration::Plan;
 use crate::reading::Reading;
 use crate::rules::{Context, Outcome, Rule, Spec};
-use crate::words::{clip, span};
+use crate::words::span;
 
 /// A gap is long from this fraction of the allocation's life. Past it, a peak is likely to have been missed.
 const LONG_GAP: u64 = 10;

@@ -39,11 +39,3 @@ pub fn list<T: AsRef<str>>(items: impl IntoIterator<Item = T>, last_joint: &str)
         [rest @ .., last] => format!("{} {last_joint} {last}", rest.join(", ")),
     }
 }
-
-/// At most `limit` bytes, with an ellipsis where it is cut.
-pub fn clip(text: &str, limit: usize) -> String {
-    if text.len() <= limit {
-        return text.to_owned();
-    }
-    format!("{}…", &text[..text.floor_char_boundary(limit - '…'.len_utf8())])
-}

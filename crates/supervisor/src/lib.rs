@@ -35,7 +35,7 @@ pub use link::Work;
 pub use machine::Machine;
 pub use mark::{Census, Mark};
 pub use part::Part;
-pub use processes::{CpuClock, Process};
+pub use processes::{CpuClock, Process, runs};
 pub use signals::Exit;
 pub use wrapper::{ALLOCATION_VARIABLE, Wrapper};
 

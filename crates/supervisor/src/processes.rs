@@ -62,7 +62,7 @@ impl CpuClock {
 }
 
 /// A process whose first thread has exited shows as a zombie while its other threads run.
-pub(crate) fn runs(stat: &Stat) -> bool {
+pub fn runs(stat: &Stat) -> bool {
     !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1
 }
 

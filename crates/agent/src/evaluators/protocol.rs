@@ -3,7 +3,7 @@
 
 use allotment_api::pb::{self, RuleStatus};
 use allotment_resources::limits::MAX_TEXT;
-use allotment_resources::text::printable;
+use allotment_resources::text::{clip, printable};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -90,13 +90,7 @@ pub fn text(text: &str) -> String {
 }
 
 pub fn cut(text: &str, most: usize) -> String {
-    const MARK: &str = "…";
-    let mut text = printable(text.trim()).into_owned();
-    if text.len() > most {
-        text.truncate(text.floor_char_boundary(most - MARK.len()));
-        text.push_str(MARK);
-    }
-    text
+    clip(&printable(text.trim()), most)
 }
 
 #[cfg(test)]

@@ -7,10 +7,8 @@ use allotment_api::pb;
 use foldhash::HashMap;
 
 use super::tally::Claim;
+use crate::heartbeat::bounded_period;
 
-/// Bounds on the periods that a broker can set, so that a wrong one neither spins nor overflows.
-const SHORTEST_PERIOD: Duration = Duration::from_millis(5);
-const LONGEST_PERIOD: Duration = Duration::from_secs(24 * 3600);
 /// The broker lists no more than this.
 const MAX_GRANTS: usize = 4096;
 
@@ -25,13 +23,10 @@ pub struct Orders {
 
 impl Orders {
     pub fn after(last: Option<&Self>, response: &mut pb::ProfileResponse) -> Self {
-        let period = |ms: i64| {
-            Duration::from_millis(ms.try_into().unwrap_or(0)).clamp(SHORTEST_PERIOD, LONGEST_PERIOD)
-        };
         let standing = last.filter(|_| !response.has_grants).map(|last| last.grants.clone());
         Self {
-            sample_period: period(response.sample_period_ms),
-            report_period: period(response.report_period_ms),
+            sample_period: bounded_period(response.sample_period_ms),
+            report_period: bounded_period(response.report_period_ms),
             grants: standing.unwrap_or_else(|| Arc::new(Grants::new(std::mem::take(&mut response.grants)))),
             heard: Instant::now(),
         }

@@ -64,9 +64,8 @@ impl Entry {
         Counts { cpu_ns: ticks * (1_000_000_000 / procfs::ticks_per_second()), read, written }
     }
 
-    /// A process whose first thread has exited shows as a zombie while its other threads run.
     fn runs(&self) -> bool {
-        !matches!(self.stat.state, 'Z' | 'X') || self.stat.num_threads > 1
+        allotment_supervisor::runs(&self.stat)
     }
 
     fn read_storage(&mut self) {

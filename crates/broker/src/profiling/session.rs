@@ -54,7 +54,7 @@ pub(super) struct State {
 
 struct Standing {
     verdict: Verdict,
-    /// It rests on samples that this session has not seen, so not even its text may change.
+    /// It rests on samples that were not seen here, so not even its text may change.
     fixed: bool,
 }
 

@@ -33,6 +33,14 @@ pub enum TextError {
     CalendarUnit,
 }
 
+/// At most `limit` bytes, with an ellipsis where it is cut.
+pub fn clip(text: &str, limit: usize) -> String {
+    if text.len() <= limit {
+        return text.to_owned();
+    }
+    format!("{}…", &text[..text.floor_char_boundary(limit - '…'.len_utf8())])
+}
+
 /// Escapes the characters with which a text could steer a terminal, break a line or reorder one.
 pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(steers) {
