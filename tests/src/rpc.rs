@@ -118,7 +118,10 @@ impl Rpc {
     /// The status of `GET /healthz`, and whether the gRPC health service says that it is serving.
     pub async fn health(&self) -> (u16, bool) {
         let mut socket = TcpStream::connect(&self.address).await.unwrap();
-        socket.write_all(b"GET /healthz HTTP/1.1\r\nHost: allot\r\nConnection: close\r\n\r\n").await.unwrap();
+        socket
+            .write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+            .await
+            .unwrap();
         let mut response = String::new();
         soon("/healthz", socket.read_to_string(&mut response)).await.unwrap();
         let grpc = HealthClient::new(self.channel()).check(HealthCheckRequest::default()).await.unwrap();

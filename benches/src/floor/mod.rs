@@ -13,7 +13,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use allotment_client::Brokers;
+use allotment_client::{Brokers, Endpoint};
 use allotment_resources::text::parse_duration;
 use anyhow::{Context, ensure};
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -21,7 +21,6 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tokio::{process::Command, sync::mpsc};
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::Endpoint;
 
 use crate::peer::{self, Tally};
 use pb::{Calls, floor_client::FloorClient};

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use allotment_api::pb::{self, EventType, agent_service_client::AgentServiceClient};
 use allotment_api::pb::{event::Subject, operator_service_client::OperatorServiceClient};
+use allotment_client::{Channel, Endpoint};
 use allotment_resources::text::parse_duration;
 use allotment_sim::bench::fleet;
 use anyhow::{Result, bail, ensure};
@@ -20,7 +21,6 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, sleep_until, timeout, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
-use tonic::transport::{Channel, Endpoint};
 
 use super::cluster::{Place, endpoint};
 use super::usage::Usage;

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient};
+use allotment_client::{Channel, Endpoint};
 use allotment_sim::bench::books::{Books, Tally, Totals};
 use allotment_sim::bench::{
     self, Log, Mode, OwnBroker, audit, fleet, transport::Transport, workload::Workload,
 };
 use allotment_sim::live::{EmptyBroker, Heartbeats};
 use anyhow::{Result, ensure};
-use tonic::transport::{Channel, Endpoint};
 
 /// Which broker to measure, and on which disk.
 #[derive(clap::Args)]

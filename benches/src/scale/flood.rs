@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use allotment_api::lazy::Encoded;
 use allotment_api::pb::{self, operation::Call};
+use allotment_client::Endpoint;
 use allotment_sim::bench::workload::Workload;
 use allotment_sim::live::{Answer, Pipeline, wire};
 use anyhow::{Result, bail};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_stream::{Stream, wrappers::UnboundedReceiverStream};
-use tonic::transport::Endpoint;
 
 /// At this fraction of the workload's amounts every request fits, and costs the broker a write.
 const SHRINK: i64 = 250;

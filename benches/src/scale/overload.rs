@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use allotment_api::pb::{self, agent_service_client::AgentServiceClient};
 use allotment_api::pb::{RenewalStatus, launcher_service_client::LauncherServiceClient};
+use allotment_client::Channel;
 use allotment_resources::text::parse_duration;
 use allotment_sim::bench::{fleet, workload::Workload};
 use anyhow::{Context, Result, ensure};
@@ -12,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::sleep_until;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Streaming, transport::Channel};
+use tonic::Streaming;
 
 use super::cluster::{Cluster, Place, ask, endpoint, granted};
 use super::latencies::percentile_ms;

@@ -2,10 +2,11 @@
 //! decodes them on another machine's cores.
 
 use allotment_api::pb;
+use allotment_client::Channel;
 use allotment_sim::live::wire;
 use anyhow::{Context, Result};
 use prost::{Message, bytes::Bytes};
-use tonic::{Streaming, transport::Channel};
+use tonic::Streaming;
 
 pub const NODES: &str = "/allot.v1.OperatorService/ListNodes";
 pub const ALLOCATIONS: &str = "/allot.v1.OperatorService/ListAllocations";

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use allotment_api::pb::operator_service_client::OperatorServiceClient;
 use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient};
+use allotment_client::Channel;
 use allotment_resources::text::parse_duration;
 use allotment_sim::bench::OwnBroker;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
-use tonic::transport::Channel;
 
 use super::cluster::{Place, endpoint};
 use super::usage::Usage;

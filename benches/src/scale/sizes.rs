@@ -69,7 +69,7 @@ async fn dry_runs(cluster: &mut Cluster, kind: Kind, duration: Duration) -> Resu
             sent += pipeline.send((0..DRY_RUNS).map(|_| operation()));
         }
         if answered == sent {
-            return Ok(start.elapsed() / answered.try_into()?);
+            return Ok(start.elapsed() / u32::try_from(answered)?);
         }
         pipeline.receive(|_, _| answered += 1).await?;
     }

@@ -28,6 +28,6 @@ impl Usage {
     /// Of all its threads, in the kernel too.
     pub fn cpu_time(&self) -> Result<Duration> {
         let stat = self.0.stat()?;
-        Ok(Duration::from_secs(stat.utime + stat.stime) / procfs::ticks_per_second().try_into()?)
+        Ok(Duration::from_secs(stat.utime + stat.stime) / u32::try_from(procfs::ticks_per_second())?)
     }
 }

@@ -55,6 +55,9 @@ pub enum Error {
     )]
     Refused { message: String, state_dir: PathBuf },
 
+    #[error("the broker refused this agent: {}; a node gets a credential of its own with --join TOKEN", printable(.0))]
+    Denied(String),
+
     #[error("the broker cannot accept this node's report: {}", printable(.0))]
     Unacceptable(String),
 }

@@ -5,14 +5,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use allotment_api::pb::{self, agent_service_client::AgentServiceClient};
-use allotment_client::Brokers;
+use allotment_client::{Brokers, Channel, Endpoint};
 use allotment_resources::text::printable;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status, Streaming};
 
 use crate::Error;
@@ -44,7 +43,7 @@ pub(crate) fn bounded_period(ms: i64) -> Duration {
 
 /// `connection` is given the connection on which a broker has accepted the node, for as long as that lasts.
 pub async fn run(
-    brokers: &Brokers,
+    brokers: watch::Receiver<Brokers>,
     reports: watch::Receiver<pb::NodeCapacity>,
     holders: Holders,
     connection: watch::Sender<Option<Channel>>,
@@ -83,6 +82,8 @@ enum Standing {
 enum End {
     /// This address is of no use at the moment.
     Lost(String),
+    /// The broker does not accept the agent's credential.
+    Denied(String),
     Shutdown,
     Fatal(Error),
 }
@@ -91,6 +92,7 @@ impl From<Status> for End {
     fn from(status: Status) -> Self {
         match status.code() {
             Code::InvalidArgument => Self::Fatal(Error::Unacceptable(status.message().to_owned())),
+            Code::Unauthenticated | Code::PermissionDenied => Self::Denied(status.message().to_owned()),
             _ if std::error::Error::source(&status).is_some() => Self::Lost(root_cause(&status)),
             code if status.message().is_empty() => Self::Lost(code.description().to_owned()),
             _ => Self::Lost(status.message().to_owned()),
@@ -112,34 +114,42 @@ struct Heart<'a> {
 impl Heart<'_> {
     /// Tries each address in turn. It pauses after a round of failures, and after losing a broker,
     /// so that a whole cluster does not arrive at the next one at once.
-    async fn go_round(&mut self, brokers: &Brokers) -> Result<(), Error> {
+    async fn go_round(&mut self, mut latest: watch::Receiver<Brokers>) -> Result<(), Error> {
         let backoff = ExponentialBuilder::new()
             .with_min_delay(FIRST_PAUSE)
             .with_max_delay(LONGEST_PAUSE)
             .without_max_times()
             .with_jitter();
-        let endpoints = brokers.endpoints();
+        let mut endpoints = latest.borrow_and_update().endpoints();
         let (mut pauses, mut failures) = (backoff.build(), 0);
-        for endpoint in endpoints.iter().cycle() {
+        let mut ever_answered = false;
+        for turn in 0.. {
+            if latest.has_changed().unwrap_or(false) {
+                endpoints = latest.borrow_and_update().endpoints();
+            }
+            let endpoint = &endpoints[turn % endpoints.len()];
             let patience = if failures < endpoints.len() { PATIENCE } else { LONG_PATIENCE };
             let Err(end) = self.converse(endpoint, patience).await;
             self.connection.send_replace(None);
+            ever_answered |= self.answered;
             let cause = match end {
-                End::Lost(cause) if !self.shutdown.is_cancelled() => cause,
-                End::Lost(_) | End::Shutdown => break,
+                End::Denied(cause) if !ever_answered => return Err(Error::Denied(cause)),
+                // A working agent holds on, since the fault may be a file that its operator is about to mend.
+                End::Lost(cause) | End::Denied(cause) if !self.shutdown.is_cancelled() => cause,
+                End::Lost(_) | End::Denied(_) | End::Shutdown => break,
                 End::Fatal(error) => return Err(error),
             };
             failures += 1;
             if std::mem::take(&mut self.answered) {
                 tracing::warn!(
                     "lost the broker at {}, and will keep trying: {}",
-                    address(endpoint),
+                    endpoint.address(),
                     printable(&cause)
                 );
                 self.standing = Standing::Unheard;
                 (pauses, failures) = (backoff.build(), 0);
             } else if self.standing == Standing::Starting && failures == endpoints.len() {
-                tracing::warn!("waiting for a broker at {brokers}: {}", printable(&cause));
+                tracing::warn!("waiting for a broker at {}: {}", *latest.borrow(), printable(&cause));
                 self.standing = Standing::Unheard;
             }
             if failures.is_multiple_of(endpoints.len()) {
@@ -206,7 +216,7 @@ impl Heart<'_> {
         match answer.refusals.first() {
             None => {
                 if std::mem::replace(&mut self.standing, Standing::Accepted) != Standing::Accepted {
-                    let broker = address(endpoint);
+                    let broker = endpoint.address();
                     tracing::info!("reporting {node} to the broker at {broker}: {}", describe(&report));
                 }
                 Ok(period)
@@ -253,10 +263,6 @@ async fn next(answers: &mut Streaming<pb::HeartbeatResponse>) -> Result<pb::Hear
 
 async fn within<T>(patience: Duration, work: impl Future<Output = T>) -> Result<T, End> {
     timeout(patience, work).await.map_err(|_| End::Lost(format!("no answer within {patience:?}")))
-}
-
-fn address(endpoint: &Endpoint) -> &str {
-    endpoint.uri().authority().map_or("", |authority| authority.as_str())
 }
 
 /// The outer layers say only "transport error".

@@ -67,6 +67,10 @@ impl Identity {
         self.state_dir.join(file_name(name)).with_extension("evaluators")
     }
 
+    pub fn credentials_dir(&self, name: &str) -> PathBuf {
+        self.evaluators_dir(name).with_extension("credentials")
+    }
+
     /// Each call makes a new instance.
     pub fn to_report(&self, machine: &Machine) -> pb::AgentIdentity {
         pb::AgentIdentity {

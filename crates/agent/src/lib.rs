@@ -52,14 +52,24 @@ impl Agent {
         &self.capacity().name
     }
 
+    /// Where the node keeps what it gets by joining.
+    pub fn credentials_dir(&self) -> std::path::PathBuf {
+        self.identity.credentials_dir(self.name())
+    }
+
     /// The first report.
     pub fn capacity(&self) -> &pb::NodeCapacity {
         self.reporter.report()
     }
 
     /// Reports until `shutdown`, and then says that it is leaving. It waits for a broker for as long
-    /// as that takes, and fails only when one refuses the node for good.
-    pub async fn run(self, brokers: Brokers, shutdown: CancellationToken) -> Result<(), Error> {
+    /// as that takes, and fails only when one refuses the node for good. Each new connection is to the
+    /// `brokers` of that moment.
+    pub async fn run(
+        self,
+        brokers: watch::Receiver<Brokers>,
+        shutdown: CancellationToken,
+    ) -> Result<(), Error> {
         let Options { sampling, evaluators, .. } = self.reporter.options().clone();
         let (driver, scratch) = (self.reporter.driver(), self.identity.evaluators_dir(self.name()));
         let (report, reports) = self.reporter.keep_current()?;
@@ -71,7 +81,7 @@ impl Agent {
         let profiling = Profiling::start(sampling, &self.machine, driver, report, evaluators, connections)?;
         let holders = Holders::watch(self.machine)?;
         let state_dir = self.identity.state_dir();
-        let outcome = heartbeat::run(&brokers, reports, holders, connection, state_dir, &shutdown).await;
+        let outcome = heartbeat::run(brokers, reports, holders, connection, state_dir, &shutdown).await;
         profiling.stop().await;
         outcome
     }

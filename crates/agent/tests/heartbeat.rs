@@ -112,7 +112,9 @@ impl Running {
             Options { name: Some("n1".into()), state_dir: state_dir.path().into(), ..Default::default() };
         let agent = Agent::new(options).unwrap();
         let report = agent.capacity().clone();
-        let task = tokio::spawn(agent.run(addresses.join(",").parse().unwrap(), shutdown.clone()));
+        let task = tokio::spawn(
+            agent.run(tokio::sync::watch::channel(addresses.join(",").parse().unwrap()).1, shutdown.clone()),
+        );
         Self { task, shutdown, report, state_dir }
     }
 

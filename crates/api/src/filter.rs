@@ -16,6 +16,8 @@ pub struct Filter {
     tenant: Name,
     user: Name,
     tags: NameMap<Name>,
+    /// The only tenant that the caller may see. Unlike `tenant`, it holds no node or pool back.
+    confined_to: Option<Name>,
 }
 
 impl Filter {
@@ -39,7 +41,13 @@ impl Filter {
             tenant: check::optional_name("tenant", &filter.tenant)?,
             user: check::optional_name("user", &filter.user)?,
             tags: check::texts("tags", &filter.tags, MAX_ENTRIES)?,
+            confined_to: None,
         })
+    }
+
+    #[must_use]
+    pub fn confined_to(self, tenant: Name) -> Self {
+        Self { confined_to: Some(tenant), ..self }
     }
 
     /// The only allocations that can pass, oldest first, if the filter names them.
@@ -73,6 +81,7 @@ impl Filter {
         (self.nodes.is_empty() || nodes.any(|node| self.has_node(node)))
             && self.ids().is_none_or(|ids| ids.binary_search_by_key(&order(&allocation.id), order).is_ok())
             && (self.tenant.is_empty() || self.tenant == allocation.tenant)
+            && self.confined_to.as_ref().is_none_or(|tenant| *tenant == allocation.tenant)
             && (self.user.is_empty() || self.user == allocation.user)
             && self.tags.iter().all(|(key, value)| allocation.extra.tags.get(key) == Some(value))
     }

@@ -13,7 +13,8 @@ const DOMAIN: &str = "allot.v1";
 const REASON_PREFIX: &str = "ERROR_REASON_";
 
 /// A call that was refused and changed nothing.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
 pub struct Failure {
     code: Code,
     reason: ErrorReason,
@@ -24,6 +25,10 @@ pub struct Failure {
 impl Failure {
     pub fn new(code: Code, reason: ErrorReason, message: String) -> Self {
         Self { code, reason, message, invalid: None }
+    }
+
+    pub fn code(&self) -> Code {
+        self.code
     }
 }
 

@@ -1,30 +1,41 @@
 //! The broker daemon: the engine that makes decisions durable, and the services in front of it.
 //!
-//! Internal to Allotment. A call goes one way: a service checks it, the [`engine`] decides it on the
-//! ledger, and the reply waits until the writer has committed every event that it rests on.
+//! Internal to Allotment. A call goes one way: [`access`] admits it, a service checks it, the [`engine`]
+//! decides it on the ledger, and the reply waits until the writer has committed every event that it rests on.
 
+mod access;
 mod config;
+mod counters;
+mod dashboard;
 mod decider;
 mod engine;
+mod listeners;
+mod metrics;
 mod profiling;
+mod reload;
 mod reports;
 mod routes;
+mod seats;
 mod server;
 mod services;
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use access::table::paths;
+pub use access::{AccessError, AccessSettings};
+use access::{Gate, Trust};
 pub use config::{Config, ConfigError, LogFormat};
 use decider::Decider;
 pub use engine::RunError;
 use engine::{Engine, Follower};
+use listeners::Listeners;
 use profiling::Profiling;
+pub use reload::Reloader;
 use reports::Reports;
 pub use reports::{ReportsError, S3Settings};
 use services::Services;
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -36,6 +47,12 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub enum StartError {
     #[error(transparent)]
     Config(#[from] ConfigError),
+    #[error(transparent)]
+    Access(#[from] AccessError),
+    #[error(
+        "cannot listen on the socket {path:?}: {cause}; check its directory, and that no other broker uses it"
+    )]
+    Socket { path: PathBuf, cause: std::io::Error },
     #[error("cannot listen on {address:?}: {cause}; give --listen a host and a port, such as 127.0.0.1:7411")]
     Address { address: String, cause: std::io::Error },
     #[error(
@@ -55,19 +72,17 @@ impl StartError {
     pub fn is_bad_input(&self) -> bool {
         match self {
             Self::Reports(error) => error.is_bad_input(),
-            _ => matches!(self, Self::Config(_) | Self::Address { .. }),
+            _ => matches!(self, Self::Config(_) | Self::Access(_) | Self::Address { .. }),
         }
     }
 }
 
 /// A broker that has restored its ledger and holds its port.
 pub struct Broker {
-    engine: Arc<Engine>,
+    shared: Arc<Reloader>,
     writer: engine::Writer,
-    profiling: Arc<Profiling>,
     decider: Decider,
-    listener: TcpListener,
-    address: SocketAddr,
+    listeners: Listeners,
 }
 
 impl Broker {
@@ -79,47 +94,59 @@ impl Broker {
             .await
             .map_err(|cause| StartError::Address { address: listen(), cause })?
             .collect();
+        let gate = Gate::new(Trust::load(&config.access, &addresses, data_dir)?);
         // With a handler, a limit on file size fails the write like a full disk, and does not kill us.
         let _ = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()));
-        let (data_dir, owned) = (data_dir.to_owned(), config.clone());
+        let (dir, owned) = (data_dir.to_owned(), config.clone());
         let opening = tokio::task::spawn_blocking(move || -> Result<_, StartError> {
-            let (engine, writer) = Engine::open(&data_dir, settings, owned.keep_events)?;
-            let reports =
-                Reports::open(&data_dir, owned.report_root.as_deref(), &owned.s3, owned.keep_reports)?;
+            let (engine, writer) = Engine::open(&dir, settings, owned.keep_events)?;
+            let reports = Reports::open(&dir, owned.report_root.as_deref(), &owned.s3, owned.keep_reports)?;
             let profiling = Profiling::new(rules, engine.clone(), reports);
             profiling.reset(&engine.first_view());
             Ok((engine, writer, profiling))
         });
         let (engine, writer, profiling) = opening.await.map_err(|_| RunError::Panicked)??;
         // Only now, so that a client of several brokers is refused at once during a long replay.
-        let bound = server::listen(&addresses).and_then(|listener| Ok((listener.local_addr()?, listener)));
-        let (address, listener) = bound.map_err(|cause| StartError::Listen { address: listen(), cause })?;
-        if !address.ip().is_loopback() {
-            tracing::warn!("anyone who can reach {address} can read and change the ledger");
-        }
-        let decider = Decider::start().map_err(StartError::Thread)?;
-        Ok(Self { engine, writer, profiling, decider, listener, address })
+        let listeners =
+            Listeners::bind(&addresses).map_err(|cause| StartError::Listen { address: listen(), cause })?;
+        let (first, address, data_dir) = (config.clone(), listeners.address, data_dir.to_owned());
+        let shared = Arc::new(Reloader { first, address, data_dir, gate, engine, profiling });
+        let mut broker =
+            Self { shared, writer, decider: Decider::start().map_err(StartError::Thread)?, listeners };
+        config.access.socket.iter().try_for_each(|path| broker.listen_on_socket(path))?;
+        Ok(broker)
     }
 
     pub fn local_addr(&self) -> SocketAddr {
-        self.address
+        self.listeners.address
+    }
+
+    /// Its callers are known by their user, and the broker's own user is an operator.
+    pub fn listen_on_socket(&mut self, path: &Path) -> Result<(), StartError> {
+        self.listeners.add_socket(path).map_err(|cause| StartError::Socket { path: path.to_owned(), cause })
+    }
+
+    pub fn reloader(&self) -> Arc<Reloader> {
+        self.shared.clone()
     }
 
     /// Serves until `shutdown`, then answers the calls in progress and closes the journal.
     pub async fn run(self, shutdown: CancellationToken) -> Result<(), RunError> {
-        let Self { engine, writer, profiling, decider, listener, .. } = self;
+        let Self { shared, writer, decider, listeners } = self;
+        let Reloader { engine, profiling, gate, .. } = &*shared;
         let follower = profiling.clone();
         let mut writer = tokio::task::spawn_blocking(move || writer.run(&*follower));
         // Also when this future is dropped, or the runtime would wait for the writer for ever.
         let closing = engine.close_on_drop();
         let stopping = shutdown.child_token();
         let _ends_streams = stopping.clone().drop_guard();
-        let services = Services::new(engine.clone(), profiling.clone(), decider.handle(), stopping.clone());
+        let services =
+            Services::new(shared.first.demo, gate, engine, profiling, decider.handle(), stopping.clone());
         // A task of its own, so that judging never delays the clock.
-        let profiling = AbortOnDropHandle::new(tokio::spawn(profiling.run()));
+        let profiling = AbortOnDropHandle::new(tokio::spawn(profiling.clone().run()));
         let ended = tokio::select! {
             ended = &mut writer => Some(ended),
-            () = server::serve(listener, engine.clone(), services, stopping) => None,
+            () = server::serve(listeners, services, stopping) => None,
             never = engine.keep_time() => match never {},
             _ = profiling => Some(Ok(Err(RunError::Panicked))),
         };

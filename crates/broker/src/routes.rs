@@ -1,40 +1,51 @@
-//! What the one port answers: the gRPC services, health, reflection and `/healthz`.
+//! What the broker answers: the gRPC services, health, reflection, metrics and the dashboard.
 
 use std::convert::Infallible;
+use std::future::ready;
 use std::sync::Arc;
 
+use allotment_api::Failure;
 use allotment_api::lazy::agent_service_server::{self, AgentServiceServer};
 use allotment_api::lazy::launcher_service_server::{self, LauncherServiceServer};
+use allotment_api::pb::access_service_server::AccessServiceServer;
 use allotment_api::pb::operator_service_server::{self, OperatorServiceServer};
 use axum::Router;
+use axum::response::IntoResponse;
 use futures_util::TryFutureExt;
 use hyper::body::Incoming;
-use hyper::{Request, Response, StatusCode};
+use hyper::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use hyper::{HeaderMap, Request, Response, StatusCode};
 use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service};
+use tonic::{Code, Status};
 use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, HealthService};
 
+use crate::access::{Peer, table};
 use crate::engine::Engine;
 use crate::services::Services;
+use crate::{dashboard, metrics};
 
 #[derive(Clone)]
 pub(crate) struct Routes {
+    services: Arc<Services>,
     /// Apart from the router, whose work for a call is as much as the ledger's.
     launcher: LauncherServiceServer<Services>,
     others: Router,
 }
 
+/// The routes as one connection sees them.
+pub(crate) struct Guarded(Routes, Arc<Peer>);
+
 impl Routes {
-    pub fn new(engine: &Arc<Engine>, health: &HealthReporter, services: Services) -> Self {
-        let services = Arc::new(services);
+    pub fn new(health: &HealthReporter, services: &Arc<Services>) -> Self {
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(allotment_api::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        let engine = engine.clone();
+        let engine = services.engine.clone();
         let healthz = async move || match engine.is_healthy() {
             true => (StatusCode::OK, "ok\n"),
             false => (StatusCode::SERVICE_UNAVAILABLE, "the journal cannot be written\n"),
@@ -42,31 +53,74 @@ impl Routes {
         let health = HealthService::from_health_reporter(health.clone());
         let others = tonic::service::Routes::new(AgentServiceServer::from_arc(services.clone()))
             .add_service(OperatorServiceServer::from_arc(services.clone()))
+            .add_service(AccessServiceServer::from_arc(services.clone()))
             .add_service(tonic_health::pb::health_server::HealthServer::new(health))
             .add_service(reflection().build_v1().expect("the descriptors are compiled in"))
             .add_service(reflection().build_v1alpha().expect("the descriptors are compiled in"))
             .into_axum_router()
             .route("/healthz", axum::routing::get(healthz))
-            .fallback(async || (StatusCode::NOT_FOUND, "not found\n"))
+            .merge(metrics::router(services))
+            .merge(dashboard::router(services))
             // This prepares the handlers once, and not for each call.
             .with_state(());
-        Self { launcher: LauncherServiceServer::from_arc(services), others }
+        Self {
+            services: services.clone(),
+            launcher: LauncherServiceServer::from_arc(services.clone()),
+            others,
+        }
+    }
+
+    pub fn for_peer(self, peer: Arc<Peer>) -> Guarded {
+        Guarded(self, peer)
     }
 }
 
-impl hyper::service::Service<Request<Incoming>> for Routes {
+impl hyper::service::Service<Request<Incoming>> for Guarded {
     type Response = Response<Body>;
     type Error = Infallible;
     type Future = BoxFuture<Response<Body>, Infallible>;
 
     /// Both services are always ready.
     fn call(&self, request: Request<Incoming>) -> Self::Future {
+        let (Self(Routes { services, launcher, others }, peer), (mut head, body)) =
+            (self, request.into_parts());
+        let answer = |response| -> Self::Future { Box::pin(ready(Ok(response))) };
+        let Some(need) = table::need(head.uri.path()) else {
+            return answer((StatusCode::NOT_FOUND, "not found\n").into_response().map(Body::new));
+        };
+        match services.gate.admit(peer, &head, need) {
+            Ok(caller) => head.extensions.insert(caller),
+            Err(failure) => {
+                services.counters.turned_away(failure.code());
+                return answer(refusal(&head.headers, failure));
+            }
+        };
+        let request = Request::from_parts(head, body);
         if request.uri().path().split('/').nth(1) == Some(launcher_service_server::SERVICE_NAME) {
-            self.launcher.clone().call(request)
+            launcher.clone().call(request)
         } else {
-            Box::pin(self.others.clone().call(request).map_ok(|response| response.map(Body::new)))
+            Box::pin(others.clone().call(request).map_ok(|response| response.map(Body::new)))
         }
     }
+}
+
+pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+fn refusal(headers: &HeaderMap, failure: Failure) -> Response<Body> {
+    if is_grpc(headers) {
+        return Status::from(failure).into_http();
+    }
+    let text = format!("{failure}\n");
+    let response = match failure.code() {
+        Code::Unauthenticated => {
+            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], text).into_response()
+        }
+        Code::PermissionDenied => (StatusCode::FORBIDDEN, text).into_response(),
+        _ => (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "1")], text).into_response(),
+    };
+    response.map(Body::new)
 }
 
 pub(crate) async fn report_health(engine: &Engine, reporter: &HealthReporter) -> Infallible {

@@ -1,110 +1,145 @@
-//! The one port: accepts connections, serves HTTP on each, and ends them.
+//! Accepts connections, serves HTTP on each, and ends them.
 //!
 //! It uses hyper directly. Tonic's own server wraps each call in layers that the broker has no use for,
 //! and its loop spins when file descriptors run out.
 
 use std::io;
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tonic_health::server::HealthReporter;
 
-use crate::engine::Engine;
+use crate::access::{Peer, Source, Trust, may_log};
+use crate::listeners::{Accepted, Listeners};
 use crate::routes::{Routes, report_health};
+use crate::seats::Seat;
 use crate::services::Services;
 
-/// Room for the agents that reconnect together after a restart. The kernel may lower it.
-const BACKLOG: u32 = 16_384;
-/// Long enough for other connections to close and free a file descriptor.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A connection whose peer has vanished is closed within the sum of these.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(60);
 /// On one connection. Further calls wait in the client.
 const MAX_STREAMS: u32 = 4096;
+/// Of a request's line and headers. A browser's take about a kilobyte, and cookies of other local servers more.
+const MAX_HEADER_BYTES: u32 = 64 << 10;
 /// For calls in progress. A client that has stopped reading would hold a clean stop up for ever.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+/// The first byte that a TLS client sends.
+const TLS_HANDSHAKE: u8 = 0x16;
 
-/// Binds the first of `addresses` that is free.
-pub(crate) fn listen(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
-    let bind = |&address: &SocketAddr| {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    let none = Err(io::ErrorKind::AddrNotAvailable.into());
-    addresses.iter().fold(none, |bound, address| bound.or_else(|_| bind(address)))
-}
+/// Boxed, so that hyper is compiled once.
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-pub(crate) async fn serve(
-    listener: TcpListener,
-    engine: Arc<Engine>,
-    services: Services,
-    stopping: CancellationToken,
-) {
+pub(crate) async fn serve(listeners: Listeners, services: Arc<Services>, stopping: CancellationToken) {
     let health = HealthReporter::new();
-    let routes = Routes::new(&engine, &health, services);
+    let routes = Routes::new(&health, &services);
     let serving = async {
         let mut connections = JoinSet::new();
-        while let Some(connection) = stopping.run_until_cancelled(accept(&listener)).await {
+        while let Some(accepted) = stopping.run_until_cancelled(listeners.accept()).await {
             while connections.try_join_next().is_some() {}
-            // A token of its own, since each wait on a shared one takes its lock.
-            connections.spawn(converse(connection, routes.clone(), stopping.child_token()));
+            let trust = services.gate.trust();
+            if let Some(seat) = services.seats.take(accepted.who(), &trust.settings) {
+                // A token of its own, since each wait on a shared one takes its lock.
+                connections.spawn(converse(accepted, seat, trust, routes.clone(), stopping.child_token()));
+            }
         }
-        drop(listener);
+        drop(listeners);
         tracing::info!("stopping");
         let closed = async { while connections.join_next().await.is_some() {} };
-        let _ = tokio::time::timeout(SHUTDOWN_GRACE, closed).await;
+        let _ = timeout(SHUTDOWN_GRACE, closed).await;
     };
     tokio::select! {
         biased;
-        never = report_health(&engine, &health) => match never {},
+        never = report_health(&services.engine, &health) => match never {},
         () = serving => {}
     }
 }
 
-async fn accept(listener: &TcpListener) -> TcpStream {
-    loop {
-        match listener.accept().await {
-            Ok((connection, _)) => {
-                // It fails only on a connection that is already closed.
-                let _ = connection.set_nodelay(true);
-                return connection;
-            }
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a connection; raise the limit on open files");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
+async fn converse(
+    accepted: Accepted,
+    _seat: Seat,
+    trust: Arc<Trust>,
+    routes: Routes,
+    stopping: CancellationToken,
+) {
+    let (who, patience) = (accepted.who(), trust.settings.handshake_timeout);
+    let deadline = Instant::now() + patience;
+    // Boxed, so that a connection does not keep the handshake's memory.
+    let (stream, source) = match stopping
+        .run_until_cancelled(timeout_at(deadline, Box::pin(shake_hands(accepted, trust))))
+        .await
+    {
+        Some(Ok(Ok(opened))) => opened,
+        Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData && may_log() => {
+            return tracing::warn!(from = %who, "a TLS handshake failed: {error}");
         }
-    }
-}
-
-async fn converse(connection: TcpStream, routes: Routes, stopping: CancellationToken) {
+        _ => return,
+    };
+    let peer = Peer::new(source);
     let mut http = Builder::new(TokioExecutor::new());
+    http.http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(patience)
+        .max_buf_size(MAX_HEADER_BYTES as usize);
     http.http2()
         .timer(TokioTimer::new())
         .keep_alive_interval(KEEPALIVE_INTERVAL)
         .keep_alive_timeout(KEEPALIVE_TIMEOUT)
         .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(MAX_HEADER_BYTES)
         .auto_date_header(false);
-    let mut serving = pin!(http.serve_connection(TokioIo::new(connection), routes));
-    let ended = match stopping.run_until_cancelled(&mut serving).await {
+    let mut serving = pin!(http.serve_connection(TokioIo::new(stream), routes.for_peer(peer.clone())));
+    // Strangers may not sit on connections.
+    let outstays = async {
+        sleep_until(deadline).await;
+        if peer.is_known() {
+            std::future::pending().await
+        }
+    };
+    let ended = tokio::select! {
+        biased;
+        ended = &mut serving => Some(ended),
+        () = stopping.cancelled() => None,
+        () = outstays => None,
+    };
+    let ended = match ended {
         Some(ended) => ended,
         None => {
             serving.as_mut().graceful_shutdown();
-            serving.await
+            timeout(SHUTDOWN_GRACE, serving).await.unwrap_or(Ok(()))
         }
     };
     if let Err(error) = ended {
         tracing::debug!(%error, "a connection failed");
     }
+}
+
+/// A plain connection to a broker that has TLS is served too, so that it can be told what is wrong, and so
+/// that probes need no certificate. The gate lets it use only the paths that need nothing.
+async fn shake_hands(accepted: Accepted, trust: Arc<Trust>) -> io::Result<(Box<dyn Stream>, Source)> {
+    let (stream, ip) = match accepted {
+        Accepted::Unix(stream, uid) => {
+            return Ok((Box::new(stream), tokio::task::spawn_blocking(move || Source::unix(uid)).await?));
+        }
+        Accepted::Tcp(stream, ip) => (stream, ip),
+    };
+    let mut first = [0];
+    if let Some(tls) = &trust.tls
+        && stream.peek(&mut first).await? == 1
+        && first == [TLS_HANDSHAKE]
+    {
+        let stream = TlsAcceptor::from(tls.server.clone()).accept(stream).await?;
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        return Ok((Box::new(stream), Source::Tls(ip, chain)));
+    }
+    Ok((Box::new(stream), Source::Plain(ip)))
 }

@@ -1,24 +1,95 @@
 //! The flags of every command that talks to a broker.
 
-use allotment_client::{Brokers, Client};
+use std::path::PathBuf;
+
+use allotment_client::{Brokers, Client, Settings};
+use clap::error::ErrorKind;
+use clap::{ArgMatches, Args, Command, FromArgMatches};
+
+use crate::exit::bad_input;
 
 /// The variable that stands in for `--broker`.
 pub const BROKER_VARIABLE: &str = "ALLOT_BROKER";
 
-#[derive(clap::Args)]
+// The client library reads the other variables, so that a flag wins over each way of giving a credential.
+#[derive(Args)]
 #[command(next_help_heading = "Connection and output")]
-pub struct ClientArgs {
-    /// The broker's address, or several to try in turn
-    #[arg(long = "broker", env = BROKER_VARIABLE, value_name = "ADDR[,ADDR…]", default_value_t, global = true)]
-    pub brokers: Brokers,
+pub struct Flags {
+    /// The broker's address, or several to try in turn [default: that of `allot login`, or else 127.0.0.1:7411]
+    #[arg(long, env = BROKER_VARIABLE, value_name = "ADDR[,ADDR…]", global = true)]
+    broker: Option<Brokers>,
+
+    /// A file that holds a token. ALLOT_TOKEN may hold the token itself
+    #[arg(long, value_name = "FILE", global = true)]
+    token_file: Option<PathBuf>,
+
+    /// The authority of the broker's certificate, if no token names it
+    #[arg(long, value_name = "FILE", global = true)]
+    tls_ca: Option<PathBuf>,
+
+    /// A client certificate, in place of a token
+    #[arg(long, value_name = "FILE", global = true)]
+    tls_cert: Option<PathBuf>,
+
+    /// Its key [default: in the same file]
+    #[arg(long, value_name = "FILE", global = true)]
+    tls_key: Option<PathBuf>,
 
     /// Print JSON, for programs
     #[arg(long, global = true)]
     pub json: bool,
 }
 
+impl Flags {
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings::default();
+        (settings.broker, settings.token_file) = (self.broker.clone(), self.token_file.clone());
+        (settings.tls_ca, settings.tls_cert) = (self.tls_ca.clone(), self.tls_cert.clone());
+        settings.tls_key.clone_from(&self.tls_key);
+        settings
+    }
+}
+
+/// The flags, with the environment and the files taken in.
+pub struct ClientArgs {
+    pub brokers: Brokers,
+    pub json: bool,
+}
+
 impl ClientArgs {
     pub fn client(&self) -> Client {
         Client::new(self.brokers.clone())
+    }
+}
+
+/// These addresses, with the credentials that the environment and the files have for them.
+pub fn with_credentials(brokers: &Brokers) -> anyhow::Result<Brokers> {
+    let mut settings = Settings::default();
+    settings.broker = Some(brokers.clone());
+    settings.resolve().map_err(bad_input)
+}
+
+impl FromArgMatches for ClientArgs {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let flags = Flags::from_arg_matches(matches)?;
+        let brokers = flags.settings().resolve();
+        Ok(Self {
+            brokers: brokers.map_err(|error| clap::Error::raw(ErrorKind::Io, error))?,
+            json: flags.json,
+        })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|updated| *self = updated)
+    }
+}
+
+impl Args for ClientArgs {
+    fn augment_args(command: Command) -> Command {
+        Flags::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Flags::augment_args_for_update(command)
     }
 }

@@ -2,14 +2,12 @@
 
 use std::{env, fs};
 
-use allotment_client::Brokers;
+use allotment_client::{Brokers, Settings};
 use allotment_resources::text::printable;
-
-use crate::connect::BROKER_VARIABLE;
 
 /// `allot ARGUMENTS`, with `--broker` where the command would otherwise go to another one.
 pub fn command(arguments: &str, brokers: &Brokers) -> String {
-    let implied = env::var(BROKER_VARIABLE).map_or(Ok(Brokers::default()), |text| text.parse());
+    let implied = Settings::default().resolve();
     if implied.as_ref() == Ok(brokers) {
         format!("{} {arguments}", program())
     } else {
@@ -24,7 +22,7 @@ pub fn quoted(text: &str) -> String {
 }
 
 /// `allot` if that runs this program, and else its path, as under `cargo run`.
-fn program() -> String {
+pub fn program() -> String {
     let on_path = env::var_os("PATH")
         .and_then(|path| env::split_paths(&path).find_map(|dir| fs::canonicalize(dir.join("allot")).ok()));
     match env::current_exe() {

@@ -2,14 +2,16 @@
 
 use std::{
     fmt,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     str::FromStr,
+    sync::Arc,
     time::Duration,
 };
 
-use tonic::transport::{Endpoint, Uri};
+use allotment_access::tls;
+use tonic::transport::{self, ClientTlsConfig, Uri};
 
-use crate::retry::SILENCE;
+use crate::{Credentials, Endpoint, retry::SILENCE};
 
 /// Where a broker listens unless it is told otherwise.
 const DEFAULT_PORT: u16 = 7411;
@@ -18,9 +20,27 @@ const MAX_ADDRESSES: usize = 64;
 /// Longer than the default heartbeat period, so that thousands of agents add no pings.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
-/// One or more broker addresses, written `HOST[:PORT][,HOST[:PORT]…]`. The default is `127.0.0.1:7411`.
+/// One or more broker addresses, written `HOST[:PORT][,HOST[:PORT]…]`, and the credentials for them. The
+/// default is `127.0.0.1:7411`, with none.
+///
+/// The credentials decide whether an address means TLS, unless it starts with `http://` or `https://`.
+/// `unix:PATH` is a broker's socket. Two lists are equal if their addresses are.
+#[derive(Debug, Clone)]
+pub struct Brokers {
+    addresses: Vec<Address>,
+    credentials: Arc<Credentials>,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Brokers(Vec<Uri>);
+enum Address {
+    /// An IPv6 host has its brackets.
+    Tcp {
+        tls: Option<bool>,
+        host: String,
+        port: u16,
+    },
+    Unix(String),
+}
 
 /// Why a text is not a list of broker addresses.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -39,24 +59,81 @@ pub enum BrokersError {
     #[error("the port of {0:?} is not a number from 1 to 65535")]
     Port(String),
     /// This entry is a URL of a kind that the client does not speak.
-    #[error("{0:?} is not plain gRPC; write HOST:PORT or http://HOST:PORT")]
+    #[error("{0:?} has an unknown scheme; write HOST:PORT, https://HOST:PORT, http://HOST:PORT or unix:PATH")]
     Scheme(String),
 }
 
 impl Brokers {
+    /// Replaces the credentials.
+    #[must_use]
+    pub fn with_credentials(self, credentials: Credentials) -> Self {
+        Self { credentials: credentials.into(), ..self }
+    }
+
+    /// Whether every address is reached over TLS.
+    pub fn has_tls(&self) -> bool {
+        self.addresses.iter().all(|address| self.is_tls(address))
+    }
+
     /// One endpoint for each address, in order, with no Nagle delay, a connect timeout and HTTP/2
     /// keepalive. They are for callers of the generated clients in [`pb`](crate::pb).
     pub fn endpoints(&self) -> Vec<Endpoint> {
-        let endpoint = |uri: &Uri| {
-            Endpoint::from(uri.clone())
-                .tcp_nodelay(true)
-                .connect_timeout(SILENCE)
-                .http2_keep_alive_interval(KEEPALIVE)
-                .keep_alive_timeout(KEEPALIVE)
+        let endpoint = |address: &Address| {
+            let inner =
+                self.transport(address).expect("addresses and credentials are checked when they are made");
+            let (inner, authorization) =
+                (inner.tcp_nodelay(true).connect_timeout(SILENCE), self.credentials.authorization.clone());
+            Endpoint { address: address.to_string(), inner, authorization }.keep_alive(KEEPALIVE)
         };
-        self.0.iter().map(endpoint).collect()
+        self.addresses.iter().map(endpoint).collect()
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let place = |address: &Address| match address {
+            Address::Tcp { host, port, .. } => (host.to_ascii_lowercase(), *port),
+            Address::Unix(path) => (path.clone(), 0),
+        };
+        self.addresses
+            .iter()
+            .map(place)
+            .any(|ours| other.addresses.iter().any(|theirs| place(theirs) == ours))
+    }
+
+    fn is_tls(&self, address: &Address) -> bool {
+        let Address::Tcp { tls, host, .. } = address else { return false };
+        let is_loopback = host.eq_ignore_ascii_case("localhost")
+            || bare(host).parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        tls.unwrap_or_else(|| self.credentials.ask_for_tls(is_loopback))
+    }
+
+    fn transport(&self, address: &Address) -> Result<transport::Endpoint, transport::Error> {
+        match address {
+            Address::Tcp { host, port, .. } if self.is_tls(address) => {
+                let config = ClientTlsConfig::new().domain_name(bare(host));
+                let config =
+                    self.credentials.identity.iter().cloned().fold(config, ClientTlsConfig::identity);
+                transport::Endpoint::from_shared(format!("https://{host}:{port}"))?
+                    .tls_config_with_verifier(config, Arc::new(self.credentials.anchor()))
+            }
+            Address::Tcp { host, port, .. } => {
+                transport::Endpoint::from_shared(format!("http://{host}:{port}"))
+            }
+            Address::Unix(path) => transport::Endpoint::from_shared(format!("unix://{path}")),
+        }
     }
 }
+
+fn bare(host: &str) -> &str {
+    host.trim_matches(['[', ']'])
+}
+
+impl PartialEq for Brokers {
+    fn eq(&self, other: &Self) -> bool {
+        self.addresses == other.addresses
+    }
+}
+
+impl Eq for Brokers {}
 
 impl Default for Brokers {
     fn default() -> Self {
@@ -66,9 +143,11 @@ impl Default for Brokers {
 
 impl From<SocketAddr> for Brokers {
     fn from(address: SocketAddr) -> Self {
-        // A URI has no place for an IPv6 scope.
-        let address = SocketAddr::new(address.ip(), address.port());
-        Self(vec![format!("http://{address}").parse().expect("a socket address is a URI's authority")])
+        let host = if address.is_ipv6() { format!("[{}]", address.ip()) } else { address.ip().to_string() };
+        Self {
+            addresses: vec![Address::Tcp { tls: None, host, port: address.port() }],
+            credentials: Arc::default(),
+        }
     }
 }
 
@@ -77,21 +156,32 @@ impl FromStr for Brokers {
 
     fn from_str(text: &str) -> Result<Self, BrokersError> {
         let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-        let uris = entries.take(MAX_ADDRESSES + 1).map(parse_address).collect::<Result<Vec<_>, _>>()?;
-        match uris.len() {
+        let addresses = entries.take(MAX_ADDRESSES + 1).map(parse_address).collect::<Result<Vec<_>, _>>()?;
+        match addresses.len() {
             0 => Err(BrokersError::Empty),
-            1..=MAX_ADDRESSES => Ok(Self(uris)),
+            1..=MAX_ADDRESSES => Ok(Self { addresses, credentials: Arc::default() }),
             _ => Err(BrokersError::TooMany),
         }
     }
 }
 
-fn parse_address(entry: &str) -> Result<Uri, BrokersError> {
+fn parse_address(entry: &str) -> Result<Address, BrokersError> {
     let malformed = || BrokersError::Malformed(entry.to_owned());
-    let address = match entry.split_once("://") {
-        None => entry,
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => rest.trim_end_matches('/'),
-        Some(_) => return Err(BrokersError::Scheme(entry.to_owned())),
+    // `unix:7411` is a host and a port.
+    let socket = entry.strip_prefix("unix:").filter(|rest| rest.parse::<u16>().is_err());
+    if let Some(path) =
+        socket.map(|rest| rest.strip_prefix("//").unwrap_or(rest)).or(entry.starts_with('/').then_some(entry))
+    {
+        return std::path::absolute(path)
+            .map(|path| Address::Unix(path.to_string_lossy().into()))
+            .map_err(|_| malformed());
+    }
+    let (tls, address) = match entry.split_once("://") {
+        None => (None, entry),
+        Some((scheme, rest)) => match scheme.to_ascii_lowercase().as_str() {
+            "http" | "https" => (Some(scheme.len() == "https".len()), rest.trim_end_matches('/')),
+            _ => return Err(BrokersError::Scheme(entry.to_owned())),
+        },
     };
     let (host, port) = match address.rsplit_once(':') {
         Some((host, port)) if !address.ends_with(']') => (host, port.parse().ok().filter(|&port| port != 0)),
@@ -103,12 +193,25 @@ fn parse_address(entry: &str) -> Result<Uri, BrokersError> {
     }
     let port = port.ok_or_else(|| BrokersError::Port(entry.to_owned()))?;
     let uri: Uri = format!("http://{host}:{port}").parse().map_err(|_| malformed())?;
-    if uri.host() == Some(host) { Ok(uri) } else { Err(malformed()) }
+    let is_host = uri.host() == Some(host) && tls::is_host(bare(host));
+    is_host.then(|| Address::Tcp { tls, host: host.to_owned(), port }).ok_or_else(malformed)
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp { tls: None, host, port } => write!(f, "{host}:{port}"),
+            Self::Tcp { tls: Some(tls), host, port } => {
+                write!(f, "{}://{host}:{port}", if *tls { "https" } else { "http" })
+            }
+            Self::Unix(path) => write!(f, "unix:{path}"),
+        }
+    }
 }
 
 impl fmt::Display for Brokers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let addresses: Vec<_> = self.0.iter().filter_map(Uri::authority).map(|at| at.as_str()).collect();
+        let addresses: Vec<_> = self.addresses.iter().map(Address::to_string).collect();
         f.write_str(&addresses.join(","))
     }
 }
@@ -122,12 +225,28 @@ mod tests {
         for (text, shown) in [
             ("head", "head:7411"),
             (" a:1, b:2 ,", "a:1,b:2"),
-            ("HTTP://10.0.0.1:80/", "10.0.0.1:80"),
+            ("HTTP://10.0.0.1:80/", "http://10.0.0.1:80"),
+            ("https://a", "https://a:7411"),
+            ("/run/a.sock,unix:///b,unix:/c,unix:1", "unix:/run/a.sock,unix:/b,unix:/c,unix:1"),
             ("[::1],[::1]:9", "[::1]:7411,[::1]:9"),
         ] {
             assert_eq!(text.parse::<Brokers>().unwrap().to_string(), shown);
         }
         assert_eq!("127.0.0.1".parse(), Ok(Brokers::default()));
+    }
+
+    #[test]
+    fn a_token_leaves_the_machine_without_tls_only_if_the_address_says_so() {
+        let has_tls = |address: &str, token: &str| {
+            address
+                .parse::<Brokers>()
+                .unwrap()
+                .with_credentials(Credentials::new().token(token).unwrap())
+                .has_tls()
+        };
+        let (plain, pinned) = ("own-token", &allotment_access::token::generate(Some(b"authority")));
+        assert!(has_tls("head", plain) && has_tls("localhost", pinned));
+        assert!(!has_tls("http://head", plain) && !has_tls("[::1]", plain) && !has_tls("/socket", pinned));
     }
 
     #[test]
@@ -139,7 +258,7 @@ mod tests {
         for text in ["a:", "a:0", "a:65536", "a:http"] {
             assert_eq!(refusal(text), BrokersError::Port(text.to_owned()));
         }
-        assert_eq!(refusal("https://a"), BrokersError::Scheme("https://a".to_owned()));
+        assert_eq!(refusal("ftp://a"), BrokersError::Scheme("ftp://a".to_owned()));
         assert_eq!(refusal(" , "), BrokersError::Empty);
         assert_eq!(refusal(&"a,".repeat(MAX_ADDRESSES + 1)), BrokersError::TooMany);
     }

@@ -9,13 +9,10 @@ use std::{
 };
 
 use tokio::time::{Instant, sleep, timeout};
-use tonic::{
-    Status,
-    transport::{Channel, Endpoint},
-};
+use tonic::Status;
 
 use crate::{
-    Brokers, Error,
+    Brokers, Channel, Endpoint, Error, Settings, SettingsError,
     lease::Keeper,
     retry::{Limits, Miss, SILENCE, Schedule},
 };
@@ -73,8 +70,7 @@ impl ClientBuilder {
     /// Makes the client, which connects at its first call.
     pub fn build(self) -> Client {
         // Pings find a dead broker under a quiet stream, which has no call to time out.
-        let vigilant =
-            |endpoint: Endpoint| endpoint.http2_keep_alive_interval(SILENCE).keep_alive_timeout(SILENCE);
+        let vigilant = |endpoint: Endpoint| endpoint.keep_alive(SILENCE);
         Client(Arc::new(Shared {
             endpoints: self.brokers.endpoints().into_iter().map(vigilant).collect(),
             settings: self,
@@ -89,6 +85,11 @@ impl Client {
     /// A client with the default settings. It connects at its first call.
     pub fn new(brokers: Brokers) -> Self {
         Self::builder(brokers).build()
+    }
+
+    /// A client of the broker that the environment or a `client.toml` names, as [`Settings::resolve`] finds it.
+    pub fn from_env() -> Result<Self, SettingsError> {
+        Settings::default().resolve().map(Self::new)
     }
 
     /// Starts from the default settings.
@@ -177,8 +178,10 @@ impl Client {
                     }
                 },
             };
-            tracing::debug!(address = %endpoints[turn % endpoints.len()].uri(), "{}", miss.cause());
-            self.move_on(turn);
+            tracing::debug!(address = %endpoints[turn % endpoints.len()].address(), "{}", miss.cause());
+            if !matches!(miss, Miss::Busy(_)) {
+                self.move_on(turn);
+            }
             match schedule.after(&miss, began.elapsed()) {
                 Some(Duration::ZERO) => {}
                 Some(pause) => sleep(pause).await,
@@ -188,10 +191,11 @@ impl Client {
     }
 
     pub(crate) fn unreachable(&self, miss: &Miss, outcome_unknown: bool) -> Error {
-        Error::Unreachable {
-            brokers: self.brokers().clone(),
-            cause: miss.cause().to_owned(),
-            outcome_unknown,
+        let (brokers, cause) = (self.brokers().clone(), miss.cause().to_owned());
+        match miss {
+            Miss::Untrusted(_) if !outcome_unknown => Error::Tls { brokers, cause },
+            Miss::Busy(_) if !outcome_unknown => Error::RateLimited(cause),
+            _ => Error::Unreachable { brokers, cause, outcome_unknown },
         }
     }
 

@@ -43,6 +43,30 @@ pub enum Error {
         /// A broker may have acted on the call. Repeat it, a request with the same key, to find out.
         outcome_unknown: bool,
     },
+    /// The TLS handshake failed, so nothing was sent.
+    #[error("cannot trust the broker at {brokers}: {cause}")]
+    #[non_exhaustive]
+    Tls {
+        /// The addresses that were tried.
+        brokers: Brokers,
+        /// How the last attempt failed, and what to do.
+        cause: String,
+    },
+    /// The call has no credential, or one that is unknown, expired or revoked.
+    #[error("{0}")]
+    Unauthenticated(String),
+    /// The caller's role does not allow the call, or the allocation is another's.
+    #[error("{0}")]
+    PermissionDenied(String),
+    /// The caller stayed over its rate for as long as the client tried.
+    #[error("{0}")]
+    RateLimited(String),
+    /// The broker's settings do not provide for the call.
+    #[error("{0}")]
+    NotConfigured(String),
+    /// Another token has the name.
+    #[error("{0}")]
+    NameTaken(String),
     /// A value is out of range or contradicts another. Nothing changed.
     #[error("{0}")]
     Invalid(String),
@@ -61,7 +85,7 @@ pub enum Error {
     /// There is no such pool.
     #[error("{0}")]
     UnknownPool(String),
-    /// The node or pool has grants.
+    /// The node or pool has grants, or a ready node has the name that was to join.
     #[error("{0}")]
     InUse(String),
     /// One of the broker's limits is reached.
@@ -111,6 +135,11 @@ impl Error {
             ErrorReason::StaleRevision => Self::StaleRevision(message),
             ErrorReason::Revoked => Self::Revoked(message),
             ErrorReason::NoReport => Self::NoReport(message),
+            ErrorReason::Unauthenticated => Self::Unauthenticated(message),
+            ErrorReason::PermissionDenied => Self::PermissionDenied(message),
+            ErrorReason::RateLimited => Self::RateLimited(message),
+            ErrorReason::NotConfigured => Self::NotConfigured(message),
+            ErrorReason::NameTaken => Self::NameTaken(message),
             _ if status.code() == Code::InvalidArgument => Self::Invalid(message),
             _ => Self::Unexpected(format!("{:?} {message}", status.code()).trim_end().to_owned()),
         }

@@ -5,7 +5,7 @@
 //!
 //! # async fn work(_: &str) {}
 //! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
-//! let client = Client::new("127.0.0.1:7411".parse()?);
+//! let client = Client::from_env()?;
 //! let lease = client.acquire(&Request::new().cpus(4).memory_bytes(8 << 30)).await?.into_result()?;
 //! let allocation = lease.allocation();
 //! tokio::select! {
@@ -19,6 +19,9 @@
 //!
 //! The [`Lease`] renews itself. [`Client::request`] gives a grant with no guard.
 //!
+//! [`Client::from_env`] finds the broker and the credentials as the command line does: see [`Settings`].
+//! [`Client::new`] takes [`Brokers`] and their [`Credentials`] from the program alone.
+//!
 //! # Retries
 //!
 //! Every call is safe to repeat, so the client repeats it until a broker answers. It leaves a silent
@@ -30,8 +33,11 @@
 
 #![warn(missing_docs)]
 
+mod access;
 mod brokers;
+mod channel;
 mod client;
+mod credentials;
 mod error;
 mod filter;
 mod job;
@@ -44,11 +50,15 @@ mod request;
 mod resize;
 mod retry;
 mod rule;
+mod settings;
+mod verify;
 mod watch;
 
 pub use allotment_api::pb;
 pub use brokers::{Brokers, BrokersError};
+pub use channel::{Channel, Endpoint};
 pub use client::{Client, ClientBuilder};
+pub use credentials::{Credentials, SettingsError};
 pub use error::{Error, Rejected};
 pub use filter::{Filter, NodeFilter};
 pub use job::{Gang, Job};
@@ -58,4 +68,5 @@ pub use pipeline::{PipelineReceiver, PipelineSender};
 pub use request::Request;
 pub use resize::{Placement, Resize};
 pub use rule::Rule;
+pub use settings::Settings;
 pub use watch::{Position, Snapshot, Update, Watch, Watcher};

@@ -4,6 +4,8 @@ use std::{error::Error as StdError, io, iter, time::Duration};
 
 use tonic::{Code, Status};
 
+use crate::{pb::ErrorReason, verify};
+
 /// How long an address may stay silent at first. A healthy broker answers in milliseconds.
 pub(crate) const SILENCE: Duration = Duration::from_secs(2);
 /// Patience stops doubling here, so that a watcher still finds a broker that comes back.
@@ -18,6 +20,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 pub(crate) enum Miss {
     /// No connection was made, so nothing was sent.
     Refused(String),
+    /// The same, for a failed TLS handshake.
+    Untrusted(String),
+    /// The caller is over its rate, and the call did nothing.
+    Busy(String),
     /// Nothing came back in time.
     Silent,
     /// The connection broke, or the broker cannot serve.
@@ -30,6 +36,9 @@ impl Miss {
         // Only a status that the transport made has a source.
         let causes = || iter::successors(status.source(), |&cause| cause.source());
         let Some(root) = causes().last() else {
+            if allotment_api::error_reason(status) == ErrorReason::RateLimited {
+                return Some(Self::Busy(status.message().to_owned()));
+            }
             let passing = matches!(status.code(), Code::Unavailable | Code::Cancelled);
             return passing.then(|| Self::Broken(status.message().to_owned()));
         };
@@ -39,7 +48,9 @@ impl Miss {
         Some(if causes().any(timed_out) {
             Self::Silent
         } else if causes().any(|cause| cause.is::<tonic::ConnectError>()) {
-            Self::Refused(root.to_string())
+            causes()
+                .find_map(verify::explain)
+                .map_or_else(|| Self::Refused(root.to_string()), Self::Untrusted)
         } else {
             Self::Broken(root.to_string())
         })
@@ -47,7 +58,7 @@ impl Miss {
 
     pub fn cause(&self) -> &str {
         match self {
-            Self::Refused(cause) | Self::Broken(cause) => cause,
+            Self::Refused(cause) | Self::Untrusted(cause) | Self::Busy(cause) | Self::Broken(cause) => cause,
             Self::Silent => "it does not answer",
         }
     }
@@ -70,6 +81,7 @@ pub(crate) struct Schedule {
     pause: Duration,
     silence_this_round: bool,
     only_refused: bool,
+    may_have_arrived: bool,
 }
 
 impl Schedule {
@@ -82,6 +94,7 @@ impl Schedule {
             pause: FIRST_PAUSE,
             silence_this_round: false,
             only_refused: true,
+            may_have_arrived: false,
         }
     }
 
@@ -94,7 +107,8 @@ impl Schedule {
     pub fn after(&mut self, miss: &Miss, spent: Duration) -> Option<Duration> {
         self.misses += 1;
         self.silence_this_round |= *miss == Miss::Silent;
-        self.only_refused &= matches!(miss, Miss::Refused(_));
+        self.only_refused &= matches!(miss, Miss::Refused(_) | Miss::Untrusted(_));
+        self.may_have_arrived |= matches!(miss, Miss::Silent | Miss::Broken(_));
         let mut pause = Duration::ZERO;
         if self.misses.is_multiple_of(self.addresses) {
             pause = jittered(self.pause);
@@ -110,7 +124,7 @@ impl Schedule {
     }
 
     pub fn may_have_arrived(&self) -> bool {
-        !self.only_refused
+        self.may_have_arrived
     }
 }
 

@@ -14,6 +14,9 @@ pub struct Event {
     pub time: Time,
     pub unix_ms: i64,
     pub change: Change,
+    /// Who caused it. Empty for the broker itself.
+    #[serde(default)]
+    pub actor: Name,
 }
 
 /// Each carries the whole of its subject, as it is afterwards or as it last was. So a watcher's

@@ -41,6 +41,7 @@ pub struct Ledger {
     pub(crate) silence: Silence,
     pub(crate) pools: Pools,
     pub(crate) mix: Mix,
+    actor: Name,
     outbox: Vec<Event>,
 }
 
@@ -61,6 +62,7 @@ impl Ledger {
             silence: Silence::default(),
             pools: Pools::default(),
             mix: Mix::default(),
+            actor: Name::default(),
             outbox: Vec::new(),
             settings,
         }
@@ -130,8 +132,22 @@ impl Ledger {
         }
     }
 
+    /// Names who gives the commands that follow, until their events are taken.
+    pub fn act_for(&mut self, actor: &Name) {
+        self.actor.clone_from(actor);
+    }
+
+    /// Timers that are set run out first, so a shorter silence starts to count once agents have heard of it.
+    /// How much is kept of ended allocations cannot change.
+    pub fn configure(&mut self, settings: Settings) -> &Settings {
+        let Settings { keep_keys, keep_reports, .. } = self.settings;
+        self.settings = Settings { keep_keys, keep_reports, ..settings };
+        &self.settings
+    }
+
     /// The events of the commands since the last call. They are applied, and have yet to be stored.
     pub fn take_events(&mut self) -> Vec<Event> {
+        self.actor = Name::default();
         std::mem::take(&mut self.outbox)
     }
 
@@ -160,7 +176,13 @@ impl Ledger {
     }
 
     pub(crate) fn emit(&mut self, change: Change) {
-        let event = Event { seq: self.seq + 1, time: self.now, unix_ms: self.unix_ms, change };
+        let event = Event {
+            seq: self.seq + 1,
+            time: self.now,
+            unix_ms: self.unix_ms,
+            change,
+            actor: self.actor.clone(),
+        };
         self.apply(&event).expect("the ledger decides only what it can apply");
         self.outbox.push(event);
     }

@@ -8,11 +8,11 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use allotment_api::pb::{self, agent_service_client::AgentServiceClient};
+use allotment_client::Channel;
 use allotment_resources::text::printable;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::orders::Orders;

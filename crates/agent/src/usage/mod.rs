@@ -15,10 +15,10 @@ mod table;
 mod tally;
 
 use allotment_api::pb;
+use allotment_client::Channel;
 use allotment_supervisor::Machine;
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
-use tonic::transport::Channel;
 
 use self::link::Link;
 use self::sampler::Sampler;

@@ -15,7 +15,7 @@ use allotment_resources::limits::{MAX_COUNT, MAX_DURATION, MAX_ENTRIES, MAX_NAME
 use allotment_resources::{Count, Name, NameMap, Selector};
 pub use node::node;
 pub use profile::{rule, rules, samples, verdict};
-pub use request::request;
+pub use request::{DEFAULT_TENANT, request};
 pub use resize::resize;
 
 /// A field whose value cannot be used.

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::pb;
 
-const DEFAULT_TENANT: Name = Name::new_inline("default");
+pub const DEFAULT_TENANT: Name = Name::new_inline("default");
 /// A mark below this is exact as a double, and so in JSON.
 const MARKS: u64 = 1 << 52;
 const NO_CPU: CpuRange = CpuRange { min: Millicores(0), max: Millicores(0) };

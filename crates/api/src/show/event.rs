@@ -71,6 +71,7 @@ impl From<&Event> for pb::Event {
             unix_ms: event.unix_ms,
             subject,
             end_reason: end_reason.into(),
+            actor: if event.actor.is_empty() { "broker".to_owned() } else { string(&event.actor) },
         }
     }
 }

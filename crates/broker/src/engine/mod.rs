@@ -22,6 +22,7 @@ use std::time::{Duration, Instant};
 pub(crate) use alarms::{Alarm, Subject};
 use allotment_journal::{Head, Journal, SqliteJournal};
 use allotment_ledger::{Ledger, ReplayError, Settings, View};
+use arc_swap::ArcSwap;
 use clock::Clock;
 pub(crate) use feed::{Feed, ReadError};
 use holdings::Holdings;
@@ -69,7 +70,7 @@ impl Core {
 
 pub(crate) struct Engine {
     pub ledger_id: u64,
-    pub settings: Settings,
+    settings: ArcSwap<Settings>,
     pub feed: Feed,
     pub liveness: Liveness,
     pub holdings: Holdings,
@@ -102,9 +103,18 @@ impl Engine {
             places: Arc::new(Semaphore::new(IN_FLIGHT)),
             resumed: RwLock::new(Instant::now()),
             keep_events,
-            settings,
+            settings: ArcSwap::from_pointee(settings),
         });
         Ok((engine.clone(), Writer::new(engine, Box::new(journal), dir)))
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.load_full()
+    }
+
+    pub async fn configure(&self, settings: Settings) {
+        let ledger = &mut self.core.lock().await.ledger;
+        self.settings.store(Arc::new(ledger.configure(settings).clone()));
     }
 
     /// The state as it was restored, for use before the writer runs. It blocks.
@@ -167,9 +177,9 @@ impl Engine {
 
     /// Drives the timers and the snapshots. Its steady beat is also how the clock knows of no pause.
     pub async fn keep_time(&self) -> Infallible {
-        // A heartbeat's time is that of the last tick, so ticks must be short beside its period.
-        let tick = LONGEST_TICK.min(self.settings.heartbeat_period() / 4);
         loop {
+            // A heartbeat's time is that of the last tick, so ticks must be short beside its period.
+            let tick = LONGEST_TICK.min(self.settings().heartbeat_period() / 4);
             let ticked = self.turn(Place::default(), |Core { ledger, snapshots, .. }| {
                 // Before the tick, whose events have yet to reach the log.
                 snapshots.start_if_due(ledger, &self.log);

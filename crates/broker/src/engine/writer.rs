@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allotment_journal::{Batch, Commit, Error, Journal};
-use allotment_ledger::{Event, Ledger, View, encode_some_events};
+use allotment_ledger::{Event, Ledger, Settings, View, encode_some_events};
 
 use super::log::Round;
 use super::{Core, Engine, RunError, notices, replay};
@@ -89,13 +89,14 @@ impl Writer {
     fn recover(&mut self, follower: &impl Follower) -> Result<bool, RunError> {
         let engine = &self.engine;
         // Frees its memory before the new one needs as much.
-        engine.core.blocking_lock().ledger = Ledger::new(engine.ledger_id, engine.settings.clone());
-        let ledger = loop {
+        engine.core.blocking_lock().ledger =
+            Ledger::new(engine.ledger_id, Settings::clone(&engine.settings()));
+        let mut ledger = loop {
             if engine.log.closes_within(RECOVER_EVERY) {
                 return Ok(false);
             }
             let recovered = self.journal.recover().map_err(RunError::from);
-            match recovered.and_then(|()| replay::replay(&*self.journal, &engine.settings, &self.dir)) {
+            match recovered.and_then(|()| replay::replay(&*self.journal, &engine.settings(), &self.dir)) {
                 Ok(ledger) => break ledger,
                 Err(RunError::Journal(error @ Error::Storage { .. })) => {
                     tracing::debug!(%error, "still failing")
@@ -105,6 +106,7 @@ impl Writer {
         };
         let head = self.journal.head();
         let mut core = engine.core.blocking_lock();
+        ledger.configure(Settings::clone(&engine.settings()));
         engine.liveness.clear();
         engine.holdings.reset(&ledger.view());
         engine.feed.restart(head);

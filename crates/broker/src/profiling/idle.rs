@@ -67,11 +67,11 @@ fn next_step(meter: &Meter, policy: Option<IdlePolicy>, resumed: Instant, now: I
 
 impl Profiling {
     pub(super) async fn keep_sweeping(self: &Arc<Self>) -> Infallible {
-        let period = match self.settings.idle {
-            Some(policy) => self.settings.report_period.min(policy.warning / SWEEPS_PER_WARNING),
-            None => self.meters.fresh,
-        };
         loop {
+            let period = match self.settings().idle {
+                Some(policy) => self.settings().report_period.min(policy.warning / SWEEPS_PER_WARNING),
+                None => self.meters.fresh,
+            };
             let profiling = self.clone();
             let due = tokio::task::spawn_blocking(move || profiling.sweep()).await.unwrap_or_default();
             for some in due.chunks(TURN) {
@@ -88,7 +88,7 @@ impl Profiling {
     fn sweep(&self) -> Vec<u64> {
         let (resumed, now, mut due) = (self.engine.resumed(), Instant::now(), Vec::new());
         self.meters.by_number.retain(|&number, meter| {
-            let step = next_step(meter, self.settings.idle, resumed, now);
+            let step = next_step(meter, self.settings().idle, resumed, now);
             due.extend(step.map(|_| number));
             step.is_some() || !meter.is_stale(now)
         });
@@ -115,7 +115,7 @@ impl Profiling {
     fn take_step(&self, ledger: &mut Ledger, number: u64) -> Option<Step> {
         let (id, revision, step) = {
             let meter = self.meters.by_number.get(&number)?;
-            let step = next_step(&meter, self.settings.idle, self.engine.resumed(), Instant::now())?;
+            let step = next_step(&meter, self.settings().idle, self.engine.resumed(), Instant::now())?;
             (meter.id, meter.revision, step)
         };
         let Some(allocation) = ledger.allocation(id) else {
@@ -127,7 +127,7 @@ impl Profiling {
             Step::Warn => ledger.set_idle(id, true),
             Step::Clear => ledger.set_idle(id, false),
             Step::Revoke => {
-                let idle = format_duration(self.settings.idle?.revoke_after);
+                let idle = format_duration(self.settings().idle?.revoke_after);
                 ledger.revoke(id, &format!("idle for {idle}").into(), false).ok()?;
                 tracing::info!(allocation = %id, "an idle allocation is revoked");
             }

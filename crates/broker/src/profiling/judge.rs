@@ -95,7 +95,7 @@ impl Profiling {
 
     fn stop_rules(&self, ledger: &mut Ledger, id: AllocationId) {
         let Ok(allocation) = ledger.profiled(id).map(|(allocation, _)| allocation.clone()) else { return };
-        let most = self.settings.max_profiled;
+        let most = self.settings().max_profiled;
         let why = format!("The broker was at its limit of {most} profiled allocation(s).");
         for (at, rule) in allocation.extra.rules.iter().enumerate() {
             ledger.judge(

@@ -25,6 +25,7 @@ use allotment_ledger::{Allocation, Event, View};
 use allotment_resources::{
     Name, Need, ProfilerRuleConfiguration, ResourceAllocated, ResourceRequest, Sample,
 };
+use arc_swap::ArcSwap;
 use companions::Companions;
 pub(crate) use companions::{Introduced, Line};
 pub(crate) use idle::IdlePolicy;
@@ -65,7 +66,7 @@ impl Share {
 }
 
 pub(crate) struct Profiling {
-    pub settings: Settings,
+    settings: ArcSwap<Settings>,
     engine: Arc<Engine>,
     reports: Arc<Reports>,
     meters: Meters,
@@ -82,10 +83,20 @@ impl Profiling {
             sessions: Sessions::default(),
             companions: Companions::default(),
             docket: Docket::default(),
-            settings,
+            settings: ArcSwap::from_pointee(settings),
             engine,
             reports,
         })
+    }
+
+    pub fn settings(&self) -> arc_swap::Guard<Arc<Settings>> {
+        self.settings.load()
+    }
+
+    /// The periods stay, since the histories and the meters count by them.
+    pub fn configure(&self, settings: Settings) {
+        let Settings { sample_period, report_period, .. } = **self.settings();
+        self.settings.store(Arc::new(Settings { sample_period, report_period, ..settings }));
     }
 
     pub async fn run(self: Arc<Self>) -> Infallible {
@@ -102,9 +113,10 @@ impl Profiling {
         for (at, rule) in request.rules.iter().enumerate() {
             self.reports.check(rule).within(format_args!("profiler_rules[{at}]"))?;
         }
-        if !self.settings.default_rules.is_empty() && !matches!(request.need, Need::NoNode) {
+        let settings = self.settings();
+        if !settings.default_rules.is_empty() && !matches!(request.need, Need::NoNode) {
             let is_named = |name: &Name| request.rules.iter().any(|own| own.rule_configuration_name == *name);
-            let defaults = self.settings.default_rules.iter();
+            let defaults = settings.default_rules.iter();
             let added = defaults.filter(|rule| !is_named(&rule.rule_configuration_name));
             request.rules = request.rules.iter().chain(added).cloned().collect();
         }

@@ -4,37 +4,42 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use allotment_ledger::{AllocationId, Error, Released};
+use allotment_api::Failure;
+use allotment_ledger::{AllocationId, Ledger, Released};
 use allotment_resources::text::format_duration;
 use allotment_resources::{Name, RuleStatus};
 use tokio::time::timeout_at;
 
 use super::Profiling;
 use super::session::Session;
+use crate::access::Caller;
 use crate::engine::Unavailable;
 
 /// For the last word of custom evaluators. It is half of the time after which a client gives up.
 const LAST_WORD: Duration = Duration::from_secs(15);
 
-type Outcome = Result<Result<Released, Error>, Unavailable>;
+type Outcome = Result<Result<Released, Failure>, Unavailable>;
 
 impl Profiling {
-    pub async fn release(self: &Arc<Self>, id: AllocationId) -> Outcome {
+    pub async fn release(self: &Arc<Self>, caller: &Caller, id: AllocationId) -> Outcome {
         match self.sessions.get(id) {
-            None => self.engine.call(|ledger| ledger.release(id)).await,
+            None => self.engine.call(|ledger| release(ledger, caller, id)).await,
             // Boxed, so that other releases do not carry its state.
-            Some(session) => Box::pin(self.release_judged(session)).await,
+            Some(session) => Box::pin(self.release_judged(caller.clone(), session)).await,
         }
     }
 
-    async fn release_judged(self: &Arc<Self>, session: Arc<Session>) -> Outcome {
+    async fn release_judged(self: &Arc<Self>, caller: Caller, session: Arc<Session>) -> Outcome {
+        if let Err(failure) = caller.may_change(&session.state().allocation) {
+            return Ok(Err(failure));
+        }
         if session.releasing.swap(true, Ordering::AcqRel) {
-            return self.conclude(&session).await;
+            return self.conclude(&caller, &session).await;
         }
         // It goes on if the caller gives up, or the allocation would be left live with its rules ended.
         let profiling = self.clone();
         let releasing = tokio::spawn(async move {
-            let outcome = profiling.conclude(&session).await;
+            let outcome = profiling.conclude(&caller, &session).await;
             session.releasing.store(false, Ordering::Release);
             outcome
         });
@@ -42,7 +47,7 @@ impl Profiling {
     }
 
     /// Each step is safe to repeat, and to take in several calls at once.
-    async fn conclude(&self, session: &Session) -> Outcome {
+    async fn conclude(&self, caller: &Caller, session: &Session) -> Outcome {
         let (closed, evaluated, allocation) = {
             let mut state = session.state();
             (state.close(), state.evaluated.clone(), state.allocation.clone())
@@ -62,9 +67,15 @@ impl Profiling {
         }
         self.engine.call(|ledger| session.state().record(ledger)).await?;
         self.store(session).await;
-        let outcome = self.engine.call(|ledger| ledger.release(session.id)).await?;
+        let outcome = self.engine.call(|ledger| release(ledger, caller, session.id)).await?;
         // So that the caller's next grant finds its room.
         self.retire(session);
         Ok(outcome)
     }
+}
+
+fn release(ledger: &mut Ledger, caller: &Caller, id: AllocationId) -> Result<Released, Failure> {
+    caller.may_change_live(ledger, id)?;
+    ledger.act_for(&caller.name);
+    Ok(ledger.release(id)?)
 }

@@ -7,12 +7,13 @@ use tonic::Status;
 
 use super::Profiling;
 use super::session::{Session, new_profile, subject};
+use crate::access::Caller;
 use crate::engine::Unavailable;
 
 impl Profiling {
     /// Not if nobody asked for a report and there is nothing to tell, as with most grants of a busy pipeline.
     pub(super) fn has_files(&self, session: &Session) -> bool {
-        let (state, defaults) = (session.state(), &self.settings.default_rules);
+        let (state, defaults) = (session.state(), &self.settings().default_rules);
         state.sampled || state.allocation.extra.rules.iter().any(|it| !defaults.contains(&it.configuration))
     }
 
@@ -32,7 +33,12 @@ impl Profiling {
         session.stored.get_or_init(store).await;
     }
 
-    pub async fn report(&self, id: AllocationId, with_files: bool) -> Result<pb::GetReportResponse, Status> {
+    pub async fn report(
+        &self,
+        caller: &Caller,
+        id: AllocationId,
+        with_files: bool,
+    ) -> Result<pb::GetReportResponse, Status> {
         let session = self.sessions.get(id);
         if let Some(session) = &session {
             session.state().settle();
@@ -45,6 +51,7 @@ impl Profiling {
             ledger.profiled(id).map(|(allocation, ended)| (allocation.clone(), ended))
         };
         let (allocation, ended) = self.engine.call(look).await?.map_err(Failure::from)?;
+        caller.may_read(&allocation)?;
         let known = match session.as_ref().map(|session| session.state().report()) {
             Some(report) if report.samples > 0 => Some(report),
             unsampled => self.reports.load(id).await.or(unsampled),
@@ -53,7 +60,7 @@ impl Profiling {
         // With neither a session nor files, nothing is on its way.
         deliveries.retain(|delivery| known.is_some() || delivery.state() != pb::DeliveryState::Pending);
         let mut report = known.unwrap_or_else(|| {
-            new_profile(&allocation, self.settings.sample_period)
+            new_profile(&allocation, self.settings().sample_period)
                 .report(subject(&allocation, None), Vec::new())
         });
         report.set_verdicts(allocation.extra.rules.iter().map(|rule| rule.verdict.clone()).collect());

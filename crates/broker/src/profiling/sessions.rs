@@ -68,7 +68,7 @@ impl Profiling {
     }
 
     fn open_if_room(&self, allocation: &Arc<Allocation>) -> Option<Arc<Session>> {
-        if self.sessions.len() >= self.settings.max_profiled {
+        if self.sessions.len() >= self.settings().max_profiled {
             self.docket.turn_away(allocation.id);
             return None;
         }
@@ -76,7 +76,7 @@ impl Profiling {
     }
 
     fn open(&self, allocation: &Arc<Allocation>) -> Arc<Session> {
-        let session = Arc::new(Session::new(allocation, self.settings.sample_period));
+        let session = Arc::new(Session::new(allocation, self.settings().sample_period));
         self.companions.add(allocation, &session);
         self.sessions.by_number.insert(allocation.id.number, session.clone());
         self.sessions.count.fetch_add(1, Ordering::Release);

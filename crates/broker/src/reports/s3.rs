@@ -161,8 +161,7 @@ fn word(key: &'static str, value: &str) -> Result<String, ReportsError> {
 
 fn builder(settings: &S3Settings) -> Result<AmazonS3Builder, ReportsError> {
     // It fails only if a provider is in place already.
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, and builds with a C compiler alone")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = rustls::crypto::CryptoProvider::clone(&allotment_access::tls::provider()).install_default();
     let mut builder = with_credentials(settings)?;
     if let Some(region) = settings.region.clone().or_else(|| variable(&["AWS_REGION", "AWS_DEFAULT_REGION"]))
     {

@@ -13,6 +13,7 @@ use tonic::{Request, Status, Streaming};
 
 use super::{Replies, Reply, Services, profile};
 use crate::VERSION;
+use crate::access::{Caller, Lane};
 use crate::engine::{Engine, Place, Session};
 
 /// Of each list in a beat or in its answer.
@@ -25,10 +26,14 @@ impl AgentService for Services {
     type HeartbeatStream = Replies<pb::HeartbeatResponse>;
 
     async fn heartbeat(&self, call: Request<Streaming<HeartbeatRequest>>) -> Reply<Self::HeartbeatStream> {
-        let mut incoming = call.into_inner();
-        let mut stream =
-            Stream { engine: self.engine.clone(), session: Session::default(), claims: HashMap::new() };
-        self.stream(|outlet| async move {
+        let (caller, mut incoming) = Caller::of(call);
+        let mut stream = Stream {
+            engine: self.engine.clone(),
+            caller: caller.clone(),
+            session: Session::default(),
+            claims: HashMap::new(),
+        };
+        self.stream(caller, |outlet| async move {
             while let Some(beat) = incoming.message().await? {
                 outlet.send(stream.take(&beat).await?).await?;
             }
@@ -39,14 +44,16 @@ impl AgentService for Services {
     type ProfileStream = Replies<pb::ProfileResponse>;
 
     async fn profile(&self, call: Request<Streaming<pb::ProfileRequest>>) -> Reply<Self::ProfileStream> {
-        self.stream(|outlet| {
-            profile::run(self.engine.clone(), self.profiling.clone(), call.into_inner(), outlet)
+        let (caller, incoming) = Caller::of(call);
+        self.stream(caller.clone(), |outlet| {
+            profile::run(self.engine.clone(), self.profiling.clone(), caller, incoming, outlet)
         })
     }
 }
 
 struct Stream {
     engine: Arc<Engine>,
+    caller: Caller,
     session: Session,
     /// When this stream first claimed each name that another agent has.
     claims: HashMap<Name, Time>,
@@ -61,10 +68,15 @@ struct News {
 
 impl Stream {
     async fn take(&mut self, beat: &HeartbeatRequest) -> Result<pb::HeartbeatResponse, Status> {
+        self.caller.pace(Lane::Upkeep, 1).await;
         let (names, news) = self.check(beat).map_err(|invalid| with_versions(invalid, &beat.version))?;
+        // The rest of a beat concerns only nodes that this stream has reported.
+        news.iter().try_for_each(|news| self.caller.may_speak_for(&news.report.capacity.name))?;
+        let actor = self.caller.name.clone();
         let (engine, mut refusals, mut tickets) = (self.engine.clone(), Vec::new(), Vec::new());
         for some in news.chunks(TURN) {
             let report = |ledger: &mut Ledger| {
+                ledger.act_for(&actor);
                 refusals.extend(some.iter().filter_map(|news| self.report(ledger, news)))
             };
             tickets.push(engine.decide(Place::default(), report).await?.1);
@@ -72,19 +84,24 @@ impl Stream {
         let speaks_for = |node: &Name| engine.liveness.speaks_for(node, &self.session);
         for some in beat.ended.chunks(TURN) {
             let ids = some.iter().filter_map(|id| id.parse().ok());
-            let add_back = |ledger: &mut Ledger| ids.for_each(|id| ledger.processes_ended(id, speaks_for));
+            let add_back = |ledger: &mut Ledger| {
+                ledger.act_for(&actor);
+                ids.for_each(|id| ledger.processes_ended(id, speaks_for));
+            };
             tickets.push(engine.decide(Place::default(), add_back).await?.1);
         }
         for some in beat.leaving.chunks(TURN) {
             let ours = some.iter().filter(|name| engine.liveness.speaks_for(name, &self.session));
-            tickets.push(
-                engine.decide(Place::default(), |ledger| ours.for_each(|name| ledger.leave(name))).await?.1,
-            );
+            let leave = |ledger: &mut Ledger| {
+                ledger.act_for(&actor);
+                ours.for_each(|name| ledger.leave(name));
+            };
+            tickets.push(engine.decide(Place::default(), leave).await?.1);
         }
         for ticket in tickets {
             ticket.durable().await?;
         }
-        let period_ms = millis(engine.settings.heartbeat_period());
+        let period_ms = millis(engine.settings().heartbeat_period());
         Ok(pb::HeartbeatResponse {
             period_ms,
             refusals,

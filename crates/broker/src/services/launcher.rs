@@ -8,6 +8,7 @@ use tonic::{Request, Response, Streaming};
 
 use super::operation::{self, Renew};
 use super::{Replies, Reply, Services, allocation_id, pipeline, samples};
+use crate::access::Caller;
 use crate::engine::Place;
 use crate::profiling::Source;
 
@@ -17,31 +18,41 @@ const MAX_FOUND: usize = 64;
 #[tonic::async_trait]
 impl LauncherService for Services {
     async fn request_resources(&self, call: Request<Encoded>) -> Reply<Encoded> {
+        let (caller, Encoded(call)) = Caller::of(call);
         let (request, dry_run) = {
-            let call = pb::RequestResourcesRequest::decode(&*call.into_inner().0)
-                .map_err(|error| Invalid::new("request", error))?;
-            (Box::new(operation::check_request(&call, &self.profiling)?), call.dry_run)
+            let mut call =
+                pb::RequestResourcesRequest::decode(call).map_err(|error| Invalid::new("request", error))?;
+            (Box::new(operation::check_request(&mut call, &caller, &self.profiling)?), call.dry_run)
         };
-        let decision = self.engine.call(|ledger| ledger.request(&request, dry_run)).await?;
+        let decision = self.command(&caller, |ledger| ledger.request(&request, dry_run)).await?;
+        self.counters.decided(&decision, dry_run);
         let mut response = Fields::with_capacity(operation::GRANT_BYTES);
-        response.decision(&decision.map_err(Failure::from)?);
+        response.decision(&decision);
         Ok(Response::new(response.into()))
     }
 
     async fn release(&self, call: Request<pb::ReleaseRequest>) -> Reply<pb::ReleaseResponse> {
-        let id = allocation_id("id", &call.get_ref().id)?;
-        Ok(Response::new(operation::released(self.profiling.release(id).await?)?))
+        let (caller, call) = Caller::of(call);
+        let id = allocation_id("id", &call.id)?;
+        Ok(Response::new(operation::released(self.profiling.release(&caller, id).await??)))
     }
 
     async fn renew(&self, call: Request<pb::RenewRequest>) -> Reply<pb::RenewResponse> {
-        let renew = Renew::check(call.into_inner())?;
-        Ok(Response::new(self.engine.call_in(Place::default(), |ledger| renew.decide(ledger)).await?))
+        let (caller, call) = Caller::of(call);
+        let renew = Renew::check(call)?;
+        Ok(Response::new(
+            self.engine.call_in(Place::default(), |ledger| renew.decide(ledger, &caller)).await?,
+        ))
     }
 
     async fn resize(&self, call: Request<pb::ResizeRequest>) -> Reply<pb::ResizeResponse> {
-        let (resize, id) = (check::resize(call.get_ref())?, allocation_id("id", &call.get_ref().id)?);
-        let decision = self.engine.call(|ledger| ledger.resize(id, &resize)).await?;
-        Ok(Response::new((&decision.map_err(Failure::from)?).into()))
+        let (caller, call) = Caller::of(call);
+        let (resize, id) = (check::resize(&call)?, allocation_id("id", &call.id)?);
+        let resize = |ledger: &mut Ledger| -> Result<_, Failure> {
+            caller.may_change_live(ledger, id)?;
+            Ok(ledger.resize(id, &resize)?)
+        };
+        Ok(Response::new((&self.command(&caller, resize).await?).into()))
     }
 
     async fn find_nodes(&self, call: Request<pb::FindNodesRequest>) -> Reply<pb::FindNodesResponse> {
@@ -60,11 +71,13 @@ impl LauncherService for Services {
         &self,
         call: Request<pb::GetAllocationRequest>,
     ) -> Reply<pb::GetAllocationResponse> {
-        let text = &call.get_ref().id;
+        let (caller, call) = Caller::of(call);
+        let text = &call.id;
         let id = allocation_id("id", text)?;
         let (allocation, now) =
             self.engine.call(|ledger| (ledger.allocation(id).cloned(), ledger.now())).await?;
         let allocation = allocation.ok_or_else(|| Failure::from(Error::UnknownAllocation(text.into())))?;
+        caller.may_read(&allocation)?;
         Ok(Response::new(pb::GetAllocationResponse {
             allocation: Some(pb::Allocation {
                 used: self.profiling.used(id.number),
@@ -75,33 +88,27 @@ impl LauncherService for Services {
     }
 
     async fn push_samples(&self, call: Request<pb::PushSamplesRequest>) -> Reply<pb::PushSamplesResponse> {
-        let call = call.into_inner();
+        let (caller, call) = Caller::of(call);
         let ((node, samples), id) = (samples::check_call(&call)?, allocation_id("id", &call.id)?);
         let allocation = self.engine.call(|ledger| ledger.allocation(id).cloned()).await?;
         let allocation = allocation.ok_or_else(|| Failure::from(Error::UnknownAllocation(call.id.into())))?;
+        caller.may_change(&allocation)?;
         let share = samples::share(allocation, node, &samples)?;
         self.profiling.take_samples(&share, Source::Launcher, samples);
         Ok(Response::new(pb::PushSamplesResponse {}))
     }
 
     async fn get_report(&self, call: Request<pb::GetReportRequest>) -> Reply<pb::GetReportResponse> {
-        let call = call.into_inner();
+        let (caller, call) = Caller::of(call);
         let id = check::name("id", &call.id)?;
         let id = id.parse().map_err(|_| Failure::from(Error::NoReport(id)))?;
-        Ok(Response::new(self.profiling.report(id, call.with_files).await?))
+        Ok(Response::new(self.profiling.report(&caller, id, call.with_files).await?))
     }
 
     type PipelineStream = Replies<Encoded>;
 
     async fn pipeline(&self, call: Request<Streaming<Encoded>>) -> Reply<Self::PipelineStream> {
-        self.stream(|outlet| {
-            pipeline::run(
-                self.engine.clone(),
-                self.profiling.clone(),
-                self.decider.clone(),
-                call.into_inner(),
-                outlet,
-            )
-        })
+        let (caller, incoming) = Caller::of(call);
+        self.stream(caller.clone(), |outlet| pipeline::run(self, caller, incoming, outlet))
     }
 }

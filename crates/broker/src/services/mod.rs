@@ -1,6 +1,8 @@
-//! The three gRPC services. Each checks a call, hands it to the engine and converts the result.
+//! The gRPC services. Each checks a call, hands it to the engine and converts the result.
 
+mod access;
 mod agent;
+mod backup;
 mod launcher;
 mod operation;
 mod operator;
@@ -13,15 +15,18 @@ mod watch;
 use std::sync::Arc;
 
 use allotment_api::{Failure, check};
-use allotment_ledger::AllocationId;
+use allotment_ledger::{AllocationId, Ledger};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status};
 
+use crate::access::{Caller, Gate};
+use crate::counters::Counters;
 use crate::engine::{Engine, Unavailable};
 use crate::profiling::Profiling;
+use crate::seats::Seats;
 
 /// By weight, which is more than the encoded size. With one more item, a message is under gRPC's 4 MiB.
 const MESSAGE_WEIGHT: usize = 1 << 20;
@@ -30,9 +35,14 @@ type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = ReceiverStream<Result<T, Status>>;
 
 pub(crate) struct Services {
-    engine: Arc<Engine>,
-    profiling: Arc<Profiling>,
-    stopping: CancellationToken,
+    /// The cluster is made up, and the dashboard says so.
+    pub demo: bool,
+    pub gate: Arc<Gate>,
+    pub engine: Arc<Engine>,
+    pub profiling: Arc<Profiling>,
+    pub seats: Seats,
+    pub counters: Arc<Counters>,
+    pub stopping: CancellationToken,
     watchers: Arc<Semaphore>,
     decider: Handle,
 }
@@ -49,16 +59,45 @@ impl<T> Outlet<T> {
 
 impl Services {
     pub fn new(
-        engine: Arc<Engine>,
-        profiling: Arc<Profiling>,
+        demo: bool,
+        gate: &Arc<Gate>,
+        engine: &Arc<Engine>,
+        profiling: &Arc<Profiling>,
         decider: Handle,
         stopping: CancellationToken,
-    ) -> Self {
-        Self { engine, profiling, decider, stopping, watchers: Arc::new(Semaphore::new(watch::MAX_WATCHERS)) }
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            demo,
+            gate: gate.clone(),
+            engine: engine.clone(),
+            profiling: profiling.clone(),
+            seats: Seats::default(),
+            counters: Arc::default(),
+            watchers: Arc::new(Semaphore::new(watch::MAX_WATCHERS)),
+            decider,
+            stopping,
+        })
     }
 
-    /// Runs `work` until it ends, its caller goes or the broker stops. Its error ends the stream.
-    fn stream<T, F>(&self, work: impl FnOnce(Outlet<T>) -> F) -> Reply<Replies<T>>
+    pub fn open_watches(&self) -> usize {
+        watch::MAX_WATCHERS - self.watchers.available_permits()
+    }
+
+    /// Runs one operation, whose events name the caller.
+    async fn command<T, E: Into<Failure>>(
+        &self,
+        caller: &Caller,
+        job: impl FnOnce(&mut Ledger) -> Result<T, E>,
+    ) -> Result<T, Status> {
+        let acting = |ledger: &mut Ledger| {
+            ledger.act_for(&caller.name);
+            job(ledger)
+        };
+        Ok(self.engine.call(acting).await?.map_err(Into::into)?)
+    }
+
+    /// Runs `work` until it ends, its caller goes or is dismissed, or the broker stops. Its error ends the stream.
+    fn stream<T, F>(&self, caller: Caller, work: impl FnOnce(Outlet<T>) -> F) -> Reply<Replies<T>>
     where
         T: Send + 'static,
         F: Future<Output = Result<(), Status>> + Send + 'static,
@@ -69,6 +108,7 @@ impl Services {
         tokio::spawn(async move {
             let ended = tokio::select! {
                 ended = work => ended,
+                failure = caller.dismissed() => Err(failure.into()),
                 () = sender.closed() => Ok(()),
                 () = stopping.cancelled() => Err(Unavailable::Stopping.into()),
             };

@@ -4,28 +4,31 @@ use std::time::Duration;
 
 use allotment_api::check::{self, Within};
 use allotment_api::{Failure, Invalid, pb};
-use allotment_ledger::{Error, Ledger, Released, Renewal};
+use allotment_ledger::{Ledger, Released, Renewal};
 use allotment_resources::ResourceRequest;
 use allotment_resources::limits::MAX_IDS;
 
+use crate::access::Caller;
 use crate::profiling::Profiling;
 
 /// The usual size of an answer that grants.
 pub(super) const GRANT_BYTES: usize = 192;
 
 pub(super) fn check_request(
-    call: &pb::RequestResourcesRequest,
+    call: &mut pb::RequestResourcesRequest,
+    caller: &Caller,
     profiling: &Profiling,
-) -> Result<ResourceRequest, Invalid> {
+) -> Result<ResourceRequest, Failure> {
     let request =
-        call.request.as_ref().ok_or_else(|| Invalid::new("request", "must be set; {} asks for one CPU"))?;
+        call.request.as_mut().ok_or_else(|| Invalid::new("request", "must be set; {} asks for one CPU"))?;
+    caller.sign(request, call.dry_run)?;
     let mut request = check::request(request).within("request")?;
     profiling.admit(&mut request).within("request")?;
     Ok(request)
 }
 
-pub(super) fn released(outcome: Result<Released, Error>) -> Result<pb::ReleaseResponse, Failure> {
-    Ok(pb::ReleaseResponse { already_ended: outcome? == Released::Already })
+pub(super) fn released(outcome: Released) -> pb::ReleaseResponse {
+    pb::ReleaseResponse { already_ended: outcome == Released::Already }
 }
 
 pub(super) struct Renew {
@@ -45,9 +48,12 @@ impl Renew {
         self.ids.len()
     }
 
-    pub fn decide(self, ledger: &mut Ledger) -> pb::RenewResponse {
+    /// Another's allocation is unknown to the caller.
+    pub fn decide(self, ledger: &mut Ledger, caller: &Caller) -> pb::RenewResponse {
+        ledger.act_for(&caller.name);
         let renew = |id: String| {
-            let renewal = id.parse().map_or(Renewal::Unknown, |id| ledger.renew(id, self.ttl));
+            let own = id.parse().ok().filter(|&id| caller.may_change_live(ledger, id).is_ok());
+            let renewal = own.map_or(Renewal::Unknown, |id| ledger.renew(id, self.ttl));
             (id, renewal).into()
         };
         pb::RenewResponse { renewals: self.ids.into_iter().map(renew).collect() }

@@ -1,22 +1,17 @@
 //! `OperatorService`.
 
 use allotment_api::pb::operator_service_server::OperatorService;
-use allotment_api::{Failure, Filter, Invalid, check, pb};
-use allotment_ledger::{Error, Ledger, Node, Released, Revocation};
+use allotment_api::{Failure, Invalid, check, pb};
+use allotment_ledger::{Error, Node, Released, Revocation};
 use allotment_resources::Count;
 use allotment_resources::limits::MAX_COUNT;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Code, Request, Response};
 
 use super::watch::{MAX_WATCHERS, Watcher};
-use super::{Replies, Reply, Services, allocation_id, ledger_id, pages};
+use super::{Replies, Reply, Services, allocation_id, backup, ledger_id, pages};
 use crate::VERSION;
+use crate::access::Caller;
 use crate::engine::Unavailable;
-
-impl Services {
-    async fn command<T>(&self, job: impl FnOnce(&mut Ledger) -> Result<T, Error>) -> Result<T, Status> {
-        Ok(self.engine.call(job).await?.map_err(Failure::from)?)
-    }
-}
 
 #[tonic::async_trait]
 impl OperatorService for Services {
@@ -40,13 +35,16 @@ impl OperatorService for Services {
             capacity: Some((&summary.capacity).into()),
             granted: Some((&summary.granted).into()),
             mass_silence,
-            policy: self.engine.settings.policy.to_string(),
+            policy: self.engine.settings().policy.to_string(),
         }))
     }
 
     async fn get_node(&self, call: Request<pb::GetNodeRequest>) -> Reply<pb::GetNodeResponse> {
-        let name = check::name("name", &call.get_ref().name)?;
-        let node = self.command(|ledger| ledger.node(&name).cloned().ok_or(Error::UnknownNode(name))).await?;
+        let (caller, call) = Caller::of(call);
+        let name = check::name("name", &call.name)?;
+        let node = self
+            .command(&caller, |ledger| ledger.node(&name).cloned().ok_or(Error::UnknownNode(name)))
+            .await?;
         Ok(Response::new(pb::GetNodeResponse { node: Some((&node).into()) }))
     }
 
@@ -70,8 +68,8 @@ impl OperatorService for Services {
         &self,
         call: Request<pb::ListAllocationsRequest>,
     ) -> Reply<pb::ListAllocationsResponse> {
-        let call = call.into_inner();
-        let (size, filter) = (pages::size(call.page_size)?, Filter::new(call.filter.as_ref())?);
+        let (caller, call) = Caller::of(call);
+        let (size, filter) = (pages::size(call.page_size)?, caller.filter(call.filter.as_ref())?);
         let after = if call.page_token.is_empty() { Ok(0) } else { call.page_token.parse() };
         let after = after.map_err(|_| {
             Invalid::new("page_token", "is not one that a listing gave; leave it empty to start")
@@ -99,57 +97,68 @@ impl OperatorService for Services {
             let message = format!("{MAX_WATCHERS} watches are open, the most allowed; close some");
             Failure::new(Code::ResourceExhausted, pb::ErrorReason::LimitReached, message)
         })?;
-        let watcher = Watcher::new(self.engine.clone(), call.into_inner()).await?;
-        self.stream(|outlet| async move {
+        let (caller, call) = Caller::of(call);
+        let watcher = Watcher::new(self.engine.clone(), &caller, call).await?;
+        self.stream(caller, |outlet| async move {
             let _seat = seat;
             watcher.run(outlet).await
         })
     }
 
     async fn drain(&self, call: Request<pb::DrainRequest>) -> Reply<pb::DrainResponse> {
-        let call = call.into_inner();
+        let (caller, call) = Caller::of(call);
         let (name, reason) = (check::name("node", &call.node)?, check::text("reason", &call.reason)?);
-        let node = self.command(|ledger| ledger.drain(&name, &reason).cloned()).await?;
+        let node = self.command(&caller, |ledger| ledger.drain(&name, &reason).cloned()).await?;
         Ok(Response::new(pb::DrainResponse { node: Some((&node).into()) }))
     }
 
     async fn undrain(&self, call: Request<pb::UndrainRequest>) -> Reply<pb::UndrainResponse> {
-        let name = check::name("node", &call.get_ref().node)?;
-        let node = self.command(|ledger| ledger.undrain(&name).cloned()).await?;
+        let (caller, call) = Caller::of(call);
+        let name = check::name("node", &call.node)?;
+        let node = self.command(&caller, |ledger| ledger.undrain(&name).cloned()).await?;
         Ok(Response::new(pb::UndrainResponse { node: Some((&node).into()) }))
     }
 
     async fn remove_node(&self, call: Request<pb::RemoveNodeRequest>) -> Reply<pb::RemoveNodeResponse> {
-        let call = call.into_inner();
+        let (caller, call) = Caller::of(call);
         let name = check::name("node", &call.node)?;
-        let ended = self.command(|ledger| ledger.remove_node(&name, call.force)).await?;
+        let ended = self.command(&caller, |ledger| ledger.remove_node(&name, call.force)).await?;
         Ok(Response::new(pb::RemoveNodeResponse { allocations_ended: ended as i64 }))
     }
 
     async fn revoke(&self, call: Request<pb::RevokeRequest>) -> Reply<pb::RevokeResponse> {
-        let call = call.into_inner();
+        let (caller, call) = Caller::of(call);
         let (reason, id) = (check::text("reason", &call.reason)?, allocation_id("id", &call.id)?);
-        Ok(Response::new(match self.command(|ledger| ledger.revoke(id, &reason, call.force)).await? {
-            Revocation::Revoked(held) => {
-                pb::RevokeResponse { allocation: Some(held.as_ref().into()), already_ended: false }
-            }
-            Revocation::Ended(when) => {
-                pb::RevokeResponse { allocation: None, already_ended: when == Released::Already }
-            }
-        }))
+        Ok(Response::new(
+            match self.command(&caller, |ledger| ledger.revoke(id, &reason, call.force)).await? {
+                Revocation::Revoked(held) => {
+                    pb::RevokeResponse { allocation: Some(held.as_ref().into()), already_ended: false }
+                }
+                Revocation::Ended(when) => {
+                    pb::RevokeResponse { allocation: None, already_ended: when == Released::Already }
+                }
+            },
+        ))
     }
 
     async fn set_pool(&self, call: Request<pb::SetPoolRequest>) -> Reply<pb::SetPoolResponse> {
-        let call = call.into_inner();
+        let (caller, call) = Caller::of(call);
         let name = check::name("name", &call.name)?;
         let capacity = Count(check::in_range("capacity", call.capacity, 0..=MAX_COUNT)?);
-        let pool = self.command(|ledger| ledger.set_pool(&name, capacity)).await?;
+        let pool = self.command(&caller, |ledger| ledger.set_pool(&name, capacity)).await?;
         Ok(Response::new(pb::SetPoolResponse { pool: Some(pool.into()) }))
     }
 
     async fn remove_pool(&self, call: Request<pb::RemovePoolRequest>) -> Reply<pb::RemovePoolResponse> {
-        let name = check::name("name", &call.get_ref().name)?;
-        self.command(|ledger| ledger.remove_pool(&name)).await?;
+        let (caller, call) = Caller::of(call);
+        let name = check::name("name", &call.name)?;
+        self.command(&caller, |ledger| ledger.remove_pool(&name)).await?;
         Ok(Response::new(pb::RemovePoolResponse {}))
+    }
+
+    type BackupStream = Replies<pb::BackupResponse>;
+
+    async fn backup(&self, call: Request<pb::BackupRequest>) -> Reply<Self::BackupStream> {
+        self.stream(Caller::of(call).0, |outlet| backup::run(self.engine.clone(), outlet))
     }
 }

@@ -12,13 +12,14 @@ use allotment_resources::ResourceRequest;
 use futures_util::FutureExt;
 use prost::Message;
 use prost::bytes::{Buf, Bytes};
-use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 
 use super::operation::{self, Renew};
-use super::{MESSAGE_WEIGHT, Outlet, allocation_id};
+use super::{MESSAGE_WEIGHT, Outlet, Services, allocation_id};
+use crate::access::{Caller, Lane};
+use crate::counters::Counters;
 use crate::engine::{Engine, Ticket};
 use crate::profiling::Profiling;
 
@@ -56,28 +57,33 @@ struct Turn<T> {
     window: Option<OwnedSemaphorePermit>,
 }
 
-pub(super) async fn run(
-    engine: Arc<Engine>,
-    profiling: Arc<Profiling>,
-    decider: Handle,
+pub(super) fn run(
+    services: &Services,
+    caller: Caller,
     incoming: Streaming<Encoded>,
     outlet: Outlet<Encoded>,
-) -> Result<(), Status> {
+) -> impl Future<Output = Result<(), Status>> + use<> {
+    let Services { engine, profiling, counters, decider, .. } = services;
     let (checked, to_decide) = mpsc::channel(CHECKED_AHEAD);
     // The window bounds it.
     let (decided, mut to_answer) = mpsc::unbounded_channel();
-    let reading = AbortOnDropHandle::new(tokio::spawn(read(profiling, incoming, checked)));
-    let deciding = AbortOnDropHandle::new(decider.spawn(decide(engine, to_decide, decided)));
-    while let Some((turn, ticket)) = to_answer.recv().await {
-        ticket.durable().await?;
-        answer(turn, &outlet).await?;
+    let reading =
+        AbortOnDropHandle::new(tokio::spawn(read(caller.clone(), profiling.clone(), incoming, checked)));
+    let deciding = decide(caller, engine.clone(), counters.clone(), to_decide, decided);
+    let deciding = AbortOnDropHandle::new(decider.spawn(deciding));
+    async move {
+        while let Some((turn, ticket)) = to_answer.recv().await {
+            ticket.durable().await?;
+            answer(turn, &outlet).await?;
+        }
+        let fault = |_| Status::unavailable("the broker met a fault; repeat the calls, with the same keys");
+        deciding.await.map_err(fault)??;
+        reading.await.map_err(fault)?
     }
-    let fault = |_| Status::unavailable("the broker met a fault; repeat the calls, with the same keys");
-    deciding.await.map_err(fault)??;
-    reading.await.map_err(fault)?
 }
 
 async fn read(
+    caller: Caller,
     profiling: Arc<Profiling>,
     mut incoming: Streaming<Encoded>,
     checked: mpsc::Sender<Turn<Checked>>,
@@ -101,7 +107,8 @@ async fn read(
         if let Some(ended) = ended.take_if(|_| unread.operations == 0) {
             return ended;
         }
-        let mut turn = unread.next_turn(&profiling);
+        let mut turn = unread.next_turn(&caller, &profiling);
+        caller.pace(Lane::Calls, turn.operations.len()).await;
         turn.window = window.clone().acquire_many_owned(turn.cost.min(WINDOW) as u32).await.ok();
         if checked.send(turn).await.is_err() {
             return Ok(());
@@ -128,7 +135,7 @@ impl Unread {
         Ok(())
     }
 
-    fn next_turn(&mut self, profiling: &Profiling) -> Turn<Checked> {
+    fn next_turn(&mut self, caller: &Caller, profiling: &Profiling) -> Turn<Checked> {
         let most = self.operations.min(TURN);
         let (mut operations, mut requests, mut cost) =
             (Vec::with_capacity(most), Vec::with_capacity(most), 0);
@@ -137,7 +144,7 @@ impl Unread {
         {
             let mut rest = &**message;
             if let Ok(Some(item)) = next_item(&mut rest) {
-                let (tag, checked) = Checked::decode(item, profiling, &mut requests);
+                let (tag, checked) = Checked::decode(item, caller, profiling, &mut requests);
                 cost += if let Checked::Renew(renew) = &checked { renew.count() } else { 1 };
                 operations.push((tag, checked));
             }
@@ -150,13 +157,19 @@ impl Unread {
 }
 
 async fn decide(
+    caller: Caller,
     engine: Arc<Engine>,
+    counters: Arc<Counters>,
     mut checked: mpsc::Receiver<Turn<Checked>>,
     decided: mpsc::UnboundedSender<(Turn<Decided>, Ticket)>,
 ) -> Result<(), Status> {
     while let Some(Turn { operations, requests, cost, window }) = checked.recv().await {
         let each = |ledger: &mut Ledger| {
-            operations.into_iter().map(|(tag, it)| (tag, it.decide(ledger, &requests))).collect()
+            ledger.act_for(&caller.name);
+            operations
+                .into_iter()
+                .map(|(tag, it)| (tag, it.decide(ledger, &caller, &counters, &requests)))
+                .collect()
         };
         let (operations, ticket) = engine.decide(engine.place(cost).await, each).await?;
         if decided.send((Turn { operations, requests: Vec::new(), cost, window }, ticket)).is_err() {
@@ -180,15 +193,21 @@ async fn answer(turn: Turn<Decided>, outlet: &Outlet<Encoded>) -> Result<(), Sta
 
 impl Checked {
     /// With its tag.
-    fn decode(item: &[u8], profiling: &Profiling, requests: &mut Vec<ResourceRequest>) -> (u64, Self) {
+    fn decode(
+        item: &[u8],
+        caller: &Caller,
+        profiling: &Profiling,
+        requests: &mut Vec<ResourceRequest>,
+    ) -> (u64, Self) {
         let mut operation = pb::Operation::default();
         let decoded = operation.merge(item).map_err(|error| Invalid::new("operations", error).into());
-        let checked = decoded.and_then(|()| Self::new(&mut operation.call, profiling, requests));
+        let checked = decoded.and_then(|()| Self::new(&mut operation.call, caller, profiling, requests));
         (operation.tag, checked.unwrap_or_else(|failure| Self::Failed(Box::new(failure))))
     }
 
     fn new(
         call: &mut Option<Call>,
+        caller: &Caller,
         profiling: &Profiling,
         requests: &mut Vec<ResourceRequest>,
     ) -> Result<Self, Failure> {
@@ -198,7 +217,7 @@ impl Checked {
                 .ok_or_else(|| Invalid::new("call", "must be a request, a release or a renewal"))?
             {
                 Call::Request(call) => {
-                    requests.push(operation::check_request(call, profiling)?);
+                    requests.push(operation::check_request(call, caller, profiling)?);
                     Self::Request(requests.len() - 1, call.dry_run)
                 }
                 Call::Release(call) => Self::Release(allocation_id("id", &call.id)?),
@@ -207,13 +226,22 @@ impl Checked {
         )
     }
 
-    fn decide(self, ledger: &mut Ledger, requests: &[ResourceRequest]) -> Decided {
+    fn decide(
+        self,
+        ledger: &mut Ledger,
+        caller: &Caller,
+        counters: &Counters,
+        requests: &[ResourceRequest],
+    ) -> Decided {
         let decided = match self {
             Self::Request(at, dry_run) => {
-                ledger.request(&requests[at], dry_run).map(Decided::Request).map_err(Into::into)
+                let decision = ledger.request(&requests[at], dry_run);
+                decision.inspect(|it| counters.decided(it, dry_run)).map(Decided::Request).map_err(Into::into)
             }
-            Self::Release(id) => operation::released(ledger.release(id)).map(Decided::Release),
-            Self::Renew(renew) => Ok(Decided::Renew(renew.decide(ledger))),
+            Self::Release(id) => caller
+                .may_change_live(ledger, id)
+                .and_then(|()| Ok(Decided::Release(operation::released(ledger.release(id)?)))),
+            Self::Renew(renew) => Ok(Decided::Renew(renew.decide(ledger, caller))),
             Self::Failed(failure) => Ok(Decided::Failed(failure)),
         };
         decided.unwrap_or_else(|failure| Decided::Failed(Box::new(failure)))

@@ -11,6 +11,7 @@ use prost::Message;
 use tonic::{Status, Streaming};
 
 use super::{MESSAGE_WEIGHT, Outlet};
+use crate::access::{Caller, Lane};
 use crate::engine::Engine;
 use crate::profiling::{Introduced, Line, Profiling, Share, Source};
 
@@ -22,13 +23,16 @@ const REST: Duration = Duration::from_millis(20);
 pub(super) async fn run(
     engine: Arc<Engine>,
     profiling: Arc<Profiling>,
+    caller: Caller,
     mut incoming: Streaming<pb::ProfileRequest>,
     outlet: Outlet<pb::ProfileResponse>,
 ) -> Result<(), Status> {
     let Some(first) = incoming.message().await? else { return Ok(()) };
+    caller.may_speak_for(&first.node)?;
     let mut stream = Stream::open(engine, profiling, &first)?;
     let mut asked = Some(first);
     loop {
+        caller.pace(Lane::Calls, 1).await;
         let response = stream.answer(asked).await?;
         let rest = response.has_grants;
         outlet.send(response).await?;
@@ -107,8 +111,8 @@ impl Stream {
             self.line.take_result(id, verdict, exited);
         }
         let mut response = pb::ProfileResponse {
-            sample_period_ms: millis(self.profiling.settings.sample_period),
-            report_period_ms: millis(self.profiling.settings.report_period),
+            sample_period_ms: millis(self.profiling.settings().sample_period),
+            report_period_ms: millis(self.profiling.settings().report_period),
             has_grants: grants.is_some(),
             grants: grants.unwrap_or_default(),
             evaluations: Vec::new(),

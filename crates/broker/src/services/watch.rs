@@ -15,6 +15,7 @@ use tonic::{Code, Status};
 
 use super::pages::{self, MAX_PAGE};
 use super::{Outlet, ledger_id};
+use crate::access::Caller;
 use crate::engine::{Alarm, Engine, ReadError, Subject};
 
 /// Enough for every running job of a large cluster to watch its own allocation.
@@ -45,8 +46,8 @@ pub(super) struct Watcher {
 }
 
 impl Watcher {
-    pub async fn new(engine: Arc<Engine>, call: pb::WatchRequest) -> Result<Self, Status> {
-        let filter = Filter::new(call.filter.as_ref())?;
+    pub async fn new(engine: Arc<Engine>, caller: &Caller, call: pb::WatchRequest) -> Result<Self, Status> {
+        let filter = caller.filter(call.filter.as_ref())?;
         check::at_most("types", call.types.len(), MAX_ENTRIES)?;
         let types: Vec<EventType> =
             call.types.iter().map(|&number| check::known("types", number)).collect::<Result<_, _>>()?;

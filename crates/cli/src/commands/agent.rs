@@ -10,26 +10,35 @@ use allotment_broker::LogFormat;
 use allotment_resources::limits::{MAX_CLIENTS_PER_GPU, MAX_GPUS};
 use allotment_resources::text::{parse_bandwidth, parse_cpus, parse_size};
 use clap::{ValueEnum, value_parser};
+use tokio::sync::watch;
 
-use crate::connect::ClientArgs;
+use super::join::NodeCredential;
+use crate::connect::Flags;
 use crate::exit::bad_input;
 use crate::flags::{counted, distinct, pair, period, text};
+use crate::signals::{self, Hangups};
+use crate::systemd;
 
 #[derive(clap::Args)]
-#[command(after_help = "With --json, the log is JSON.
+#[command(
+    after_help = "With --json, the log is JSON. SIGHUP reads the credentials again, for the next connection.
 
 Examples:
-  allot agent --broker head:7411
+  allot agent --broker head:7411 --join TOKEN
   allot agent --cpus 30 --memory 120G --label rack=r7 --resource fpga=2
   allot agent --gpus 4 --gpu-model A100 --gpu-memory 80G
   allot agent --gpu-sharing time-sharing --max-clients-per-gpu 8 --share-gpu 0=off
   allot agent --share-gpu 3=mps:4
-  allot agent --ephemeral --scratch-dir /mnt/local    # a cloud VM")]
+  allot agent --ephemeral --scratch-dir /mnt/local    # a cloud VM"
+)]
 pub struct Args {
     #[command(flatten, next_help_heading = "This machine")]
     node: NodeArgs,
+    /// Get the node a certificate with this join token, unless it has one that the broker accepts
+    #[arg(long, env = "ALLOT_JOIN_TOKEN", hide_env_values = true, value_name = "TOKEN", conflicts_with_all = ["token_file", "tls_cert"])]
+    join: Option<String>,
     #[command(flatten)]
-    client: ClientArgs,
+    client: Flags,
 }
 
 // A hyphen is let through to the amounts' parsers, which say what is wrong with a negative one.
@@ -146,7 +155,28 @@ impl Sharing {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     crate::logging::init(if args.client.json { LogFormat::Json } else { LogFormat::Text });
     let agent = prepare(args.node)?;
-    agent.run(args.client.brokers, crate::signals::shutdown()?).await.map_err(failure)?;
+    let (shutdown, mut hangups) = (signals::shutdown()?, Hangups::catch()?);
+    let credential = NodeCredential::new(args.client.settings(), &agent);
+    let (latest, brokers) = watch::channel(credential.brokers()?);
+    // A broker that is down is no reason for the machine's boot to wait.
+    systemd::ready();
+    if let Some(token) = args.join.as_deref().filter(|token| !token.is_empty()) {
+        let Some(joined) = shutdown.run_until_cancelled(credential.join(token)).await else {
+            return Ok(ExitCode::SUCCESS);
+        };
+        joined?;
+        latest.send_replace(credential.brokers()?);
+    }
+    let stopping = shutdown.clone();
+    tokio::spawn(async move {
+        while hangups.next(&stopping).await.is_some() {
+            systemd::reloading(async {
+                credential.brokers().map(|brokers| latest.send_replace(brokers)).map(|_| Vec::new())
+            })
+            .await;
+        }
+    });
+    agent.run(brokers, shutdown).await.map_err(failure)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -8,6 +8,7 @@ use allotment_sim::bench::{self, Options, OwnBroker, Phase, Report, Target};
 use anyhow::Context;
 use serde::Serialize;
 
+use crate::connect;
 use crate::exit::bad_input;
 use crate::output::{note, print_json, print_line};
 
@@ -56,6 +57,9 @@ pub struct Args {
     /// system's temporary directory, or /var/tmp if that is in memory]
     #[arg(long, value_name = "DIR", conflicts_with = "broker")]
     data_dir: Option<PathBuf>,
+    /// Secure the broker that it starts, with TLS and a token
+    #[arg(long, conflicts_with = "broker")]
+    tls: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -116,9 +120,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Phase::Checking => note("Checking that the ledger balances…"),
     };
     let report = if let Some(brokers) = &args.broker {
-        bench::run(&options, Target::Other(brokers), &interrupt, announce).await?
+        bench::run(&options, Target::Other(&connect::with_credentials(brokers)?), &interrupt, announce)
+            .await?
     } else {
-        let broker = start_broker(args.data_dir).await?;
+        let broker = start_broker(args.data_dir, args.tls).await?;
         let report = bench::run(&options, Target::Own(&broker), &interrupt, announce).await;
         let stopped = broker.stop().await.context("cannot remove the bench's broker and its directory");
         report.map_err(Into::into).and_then(|report| stopped.map(|()| report))?
@@ -134,9 +139,15 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn start_broker(parent: Option<PathBuf>) -> anyhow::Result<OwnBroker> {
+async fn start_broker(parent: Option<PathBuf>, tls: bool) -> anyhow::Result<OwnBroker> {
     let program = std::env::current_exe().context("cannot find this program, to start a broker")?;
-    let broker = match OwnBroker::start(&program, &parent.unwrap_or_else(OwnBroker::default_parent)).await {
+    let parent = parent.unwrap_or_else(OwnBroker::default_parent);
+    let started = if tls {
+        OwnBroker::start_secured(&program, &parent).await
+    } else {
+        OwnBroker::start(&program, &parent).await
+    };
+    let broker = match started {
         Err(error @ bench::SpawnError::Directory { .. }) => return Err(bad_input(error)),
         started => started?,
     };

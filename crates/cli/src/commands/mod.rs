@@ -2,11 +2,17 @@
 
 mod agent;
 mod allocations;
+mod backup;
 mod bench;
+mod cert;
 mod completions;
+mod demo;
 mod drain;
 mod each;
 mod env;
+mod init;
+mod join;
+mod login;
 mod nodes;
 mod pool;
 mod release;
@@ -15,14 +21,18 @@ mod renew;
 mod report;
 mod request;
 mod resize;
+mod restore;
 mod revoke;
 mod run;
 mod serve;
 mod simulate;
 mod status;
+mod token;
+mod top;
 mod undrain;
 mod up;
 mod watch;
+mod whoami;
 
 use std::process::ExitCode;
 
@@ -35,6 +45,10 @@ pub enum Command {
     Serve(serve::Args),
     /// Report this machine to a broker, and keep it registered
     Agent(agent::Args),
+    /// Make the certificates and first tokens of a broker that other machines can reach
+    Init(init::Args),
+    /// Keep a broker's address and a token for later commands
+    Login(login::Args),
     /// Run a command in resources that are added back when it has ended
     Run(run::Args),
     /// Print the variables that describe this node's share of an allocation
@@ -50,9 +64,11 @@ pub enum Command {
     Resize(resize::Args),
     /// Sum up the broker and its cluster
     Status(status::Args),
-    /// List nodes, and what they have free
+    /// Show the cluster live, in the terminal
+    Top(top::Args),
+    /// List nodes and what they have free, or show one with its history
     Nodes(nodes::Args),
-    /// List live allocations
+    /// List live allocations, or show one with its history
     Allocations(allocations::Args),
     /// Show what an allocation has used, and what its rules have found
     Report(report::Args),
@@ -68,6 +84,16 @@ pub enum Command {
     Revoke(revoke::Args),
     /// Manage cluster-wide pools, such as licences
     Pool(pool::Args),
+    /// Make, list and revoke tokens
+    Token(token::Args),
+    /// Make and revoke client certificates
+    Cert(cert::Args),
+    /// Say whom the broker takes you for
+    Whoami(whoami::Args),
+    /// Copy the ledger of a live broker into a file
+    Backup(backup::Args),
+    /// Make a new data directory from a backup
+    Restore(restore::Args),
     /// Replay a trace through the real ledger, or through a live broker
     Simulate(simulate::Args),
     /// Measure how many durable grants and add-backs a broker does
@@ -103,6 +129,14 @@ impl Command {
             Self::Remove(args) => remove::run(args).await,
             Self::Revoke(args) => revoke::run(args).await,
             Self::Pool(args) => pool::run(args).await,
+            Self::Init(args) => init::run(args),
+            Self::Login(args) => login::run(args).await,
+            Self::Token(args) => token::run(args).await,
+            Self::Cert(args) => cert::run(args).await,
+            Self::Whoami(args) => whoami::run(args).await,
+            Self::Top(args) => top::run(args).await,
+            Self::Backup(args) => backup::run(args).await,
+            Self::Restore(args) => restore::run(args).await,
             Self::Simulate(args) => simulate::run(args).await,
             Self::Bench(args) => bench::run(args).await,
             Self::Completions(args) => completions::run(args),

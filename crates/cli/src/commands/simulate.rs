@@ -136,7 +136,7 @@ async fn through_broker(
     brokers: &Brokers,
 ) -> anyhow::Result<(String, Vec<Outcome>)> {
     let arrivals = Arrivals::new(trace, args.load, 1).map_err(bad_input)?;
-    let broker = LiveBroker::connect(brokers).await?;
+    let broker = LiveBroker::connect(&crate::connect::with_credentials(brokers)?).await?;
     let policy = printable(broker.policy()).into_owned();
     if let Some(asked) = args.policy.filter(|asked| asked.to_string() != policy) {
         return Err(bad_input(format!(

@@ -1,20 +1,30 @@
 //! `allot up`: a broker and this machine's agent, in one process.
 
 use std::{
+    fs::Permissions,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::unix::fs::PermissionsExt,
     process::ExitCode,
     time::Duration,
 };
 
-use allotment_client::{Brokers, Client, pb};
+use allotment_broker::{Broker, Config};
+use allotment_client::{Brokers, Client, Settings, pb};
 use allotment_resources::text::printable;
+use anyhow::Context;
+use tempfile::TempDir;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     agent::{self, NodeArgs},
     serve::{self, BrokerArgs},
 };
-use crate::{hint, human, logging, output, signals, table};
+use crate::{
+    hint, human, logging, output,
+    signals::{self, Hangups},
+    systemd, table,
+};
 
 const EXAMPLES: &str = "\
 The ledger is kept on disk, so grants outlive a restart. SIGTERM or Ctrl-C stops both cleanly.
@@ -22,7 +32,8 @@ The ledger is kept on disk, so grants outlive a restart. SIGTERM or Ctrl-C stops
 Examples:
   allot up
   allot up --cpus 8 --memory 16G              # offer only a part of this machine
-  allot up --listen 0.0.0.0:7411              # let other machines join, on a network that you trust";
+  allot up --demo                             # a made-up cluster, to look at the dashboard
+  allot up --config /etc/allot/broker/allot.toml    # let other machines join, after `allot init`";
 
 /// The node joins within milliseconds of its agent's start.
 const POLL: Duration = Duration::from_millis(20);
@@ -30,6 +41,10 @@ const POLL: Duration = Duration::from_millis(20);
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
+    /// Fill a throwaway broker with a simulated cluster and moving load, in place of this machine
+    #[arg(long, conflicts_with_all = ["data_dir", "config", "NodeArgs"])]
+    demo: bool,
+
     #[command(flatten)]
     broker: BrokerArgs,
 
@@ -38,15 +53,24 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let config = args.broker.into_config()?;
+    let config = args.broker.clone().into_config()?;
     logging::init(config.log_format);
-    let broker = serve::start(&config).await?;
+    if args.demo {
+        return super::demo::run(config).await;
+    }
+    let hangups = Hangups::catch()?;
+    let mut broker = serve::start(&config).await?;
     let agent = agent::prepare(args.node)?;
+    let secured = config.access.authenticates() || config.access.tls_cert.is_some();
+    let private = secured.then(|| private_socket(&mut broker)).transpose()?;
+    let own = private.as_ref().map_or_else(|| reachable(broker.local_addr()).into(), |(_, own)| own.clone());
     let shutdown = signals::shutdown()?;
+    serve::keep_reloading(args.broker, &broker, hangups, shutdown.clone());
     logging::announce(config.log_format, broker.local_addr());
+    systemd::ready();
 
-    let brokers = Brokers::from(reachable(broker.local_addr()));
-    let greeting = tokio::spawn(greet(brokers.clone(), agent.name().to_owned()));
+    let way_in = WayIn::of(&config, broker.local_addr());
+    let greeting = tokio::spawn(greet(own.clone(), way_in, agent.name().to_owned()));
     // Whichever ends first stops the other. A signal goes to the agent, which needs the broker to leave.
     let stop_broker = CancellationToken::new();
     let (served, reported) = tokio::join!(
@@ -56,7 +80,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         },
         async {
             let _then = stop_broker.clone().drop_guard();
-            let reported = agent.run(brokers, shutdown.clone()).await;
+            let reported = agent.run(watch::channel(own).1, shutdown.clone()).await;
             greeting.abort();
             reported
         },
@@ -66,8 +90,43 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// For the broker's own agent, which needs no credential there. It lasts as long as the directory.
+fn private_socket(broker: &mut Broker) -> anyhow::Result<(TempDir, Brokers)> {
+    let dir = tempfile::Builder::new().prefix("allot-").permissions(Permissions::from_mode(0o700)).tempdir();
+    let dir = dir.context("cannot make a temporary directory; check TMPDIR")?;
+    let socket = dir.path().join("socket");
+    broker.listen_on_socket(&socket)?;
+    Ok((
+        dir,
+        format!("unix:{}", socket.display())
+            .parse()
+            .context("cannot use the temporary directory; check TMPDIR")?,
+    ))
+}
+
+/// How a user of this machine reaches the broker.
+struct WayIn {
+    brokers: Brokers,
+    dashboard: String,
+}
+
+impl WayIn {
+    fn of(config: &Config, address: SocketAddr) -> Self {
+        let (address, scheme) =
+            (reachable(address), if config.access.tls_cert.is_some() { "https" } else { "http" });
+        let socket =
+            config.access.socket.as_ref().and_then(|path| format!("unix:{}", path.display()).parse().ok());
+        // That of `allot login`, which has the credentials.
+        let known = Settings::default().resolve().ok().filter(|_| config.access.authenticates());
+        Self {
+            brokers: socket.or(known).unwrap_or_else(|| address.into()),
+            dashboard: format!("{scheme}://{address}/"),
+        }
+    }
+}
+
 /// A wildcard is an address to listen on, not one to call.
-fn reachable(mut address: SocketAddr) -> SocketAddr {
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
     match address.ip() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
@@ -77,8 +136,8 @@ fn reachable(mut address: SocketAddr) -> SocketAddr {
 }
 
 /// Says what to type next, once that will work.
-async fn greet(brokers: Brokers, name: String) {
-    let client = Client::new(brokers.clone());
+async fn greet(own: Brokers, WayIn { brokers, dashboard }: WayIn, name: String) {
+    let client = Client::new(own);
     let node = loop {
         match client.node(&name).await {
             Ok(node) if node.state() == pb::NodeState::Ready => break node,
@@ -98,7 +157,7 @@ async fn greet(brokers: Brokers, name: String) {
     let capacity = node.capacity.as_ref().map(human::amounts).unwrap_or_default();
     // The broker serves whether or not anyone reads this.
     let _ = output::print_line(format_args!(
-        "\nAllotment is up. This machine is the node {}, with {}.\n\nIn another terminal:\n{}\n\nCtrl-C stops it.",
+        "\nAllotment is up. This machine is the node {}, with {}.\nThe dashboard is at {dashboard}\n\nIn another terminal:\n{}\n\nCtrl-C stops it.",
         printable(&name),
         printable(&capacity),
         table::fields(&steps),

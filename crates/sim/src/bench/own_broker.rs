@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{io, process::Stdio};
 
-use allotment_client::Brokers;
+use allotment_access::Setup;
+use allotment_client::{Brokers, Credentials};
 use allotment_resources::text::printable;
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use tempfile::TempDir;
@@ -16,11 +17,17 @@ use tokio::sync::mpsc;
 pub enum SpawnError {
     #[error("cannot make a directory in {}: {cause}; choose another with --data-dir", printable(&.parent.to_string_lossy()))]
     Directory { parent: PathBuf, cause: io::Error },
+    #[error("cannot set up TLS: {0}")]
+    Tls(String),
     #[error("cannot start a broker: {0}")]
     Process(io::Error),
     #[error("the broker stopped before it listened: {}", printable(.0))]
     Exited(String),
 }
+
+const ANY_PORT: &str = "127.0.0.1:0";
+/// Inside the directory of a broker that has TLS.
+const SECRETS: &str = "access";
 
 /// `allot serve` with the default configuration, on a temporary directory.
 pub struct OwnBroker {
@@ -40,15 +47,29 @@ impl OwnBroker {
         Self::start_with_log(program, parent, None).await
     }
 
+    /// As `allot init` sets one up. Its caller has an operator's token.
+    pub async fn start_secured(program: &Path, parent: &Path) -> Result<Self, SpawnError> {
+        let directory = directory_in(parent)?;
+        let failed = |error: &dyn std::error::Error| SpawnError::Tls(error.to_string());
+        let setup = Setup::create(&directory.path().join(SECRETS), &["127.0.0.1".to_owned()], ANY_PORT);
+        let token = setup.map_err(|error| failed(&error))?.operator_token;
+        let credentials = Credentials::new().token(&token).map_err(|error| failed(&error))?;
+        let (child, brokers) = serve(program, ANY_PORT, directory.path(), None).await?;
+        Ok(Self {
+            child,
+            brokers: brokers.with_credentials(credentials),
+            program: program.to_owned(),
+            directory,
+        })
+    }
+
     pub async fn start_with_log(
         program: &Path,
         parent: &Path,
         log: Option<Log<'_>>,
     ) -> Result<Self, SpawnError> {
-        let directory = std::fs::create_dir_all(parent)
-            .and_then(|()| TempDir::with_prefix_in("allot-bench-", parent))
-            .map_err(|cause| SpawnError::Directory { parent: parent.to_owned(), cause })?;
-        let (child, brokers) = serve(program, "127.0.0.1:0", directory.path(), log).await?;
+        let directory = directory_in(parent)?;
+        let (child, brokers) = serve(program, ANY_PORT, directory.path(), log).await?;
         Ok(Self { child, brokers, program: program.to_owned(), directory })
     }
 
@@ -96,6 +117,12 @@ impl OwnBroker {
     }
 }
 
+fn directory_in(parent: &Path) -> Result<TempDir, SpawnError> {
+    std::fs::create_dir_all(parent)
+        .and_then(|()| TempDir::with_prefix_in("allot-bench-", parent))
+        .map_err(|cause| SpawnError::Directory { parent: parent.to_owned(), cause })
+}
+
 /// Returns once the broker listens.
 async fn serve(
     program: &Path,
@@ -105,6 +132,9 @@ async fn serve(
 ) -> Result<(Child, Brokers), SpawnError> {
     let mut command = Command::new(program);
     command.args(["serve", "--listen", listen, "--data-dir"]).arg(directory);
+    if let Some(config) = Some(Setup::config_in(&directory.join(SECRETS))).filter(|config| config.exists()) {
+        command.arg("--config").arg(config);
+    }
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"ALLOT_") || name == "RUST_LOG" {
             command.env_remove(name);

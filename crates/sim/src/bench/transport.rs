@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use allotment_api::lazy::Encoded;
 use allotment_api::pb::{self, operation::Call};
+use allotment_client::Channel;
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use prost::Message;
-use tonic::transport::Channel;
 
 use super::books::Books;
 use crate::live::{Answer, EmptyBroker, LiveError, Pipeline, wire};

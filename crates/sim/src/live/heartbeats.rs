@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use allotment_api::pb;
+use allotment_client::Channel;
 use prost::{Message, bytes::Bytes};
 use tokio::{sync::mpsc, task::JoinSet};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::{Streaming, transport::Channel};
+use tonic::Streaming;
 
 use super::{LiveError, wire};
 

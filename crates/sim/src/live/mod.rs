@@ -6,9 +6,9 @@ mod pipeline;
 pub mod wire;
 
 use allotment_api::pb::{self, operator_service_client::OperatorServiceClient};
-use allotment_client::Brokers;
+use allotment_client::{Brokers, Channel, Endpoint};
 use allotment_resources::text::printable;
-use tonic::transport::{Channel, Endpoint};
+use tonic::Code;
 
 pub use answer::{Answer, Grant};
 pub use heartbeats::Heartbeats;
@@ -54,7 +54,21 @@ impl EmptyBroker {
     pub async fn connect(brokers: &Brokers) -> Result<Self, LiveError> {
         for endpoint in brokers.endpoints() {
             let channel = endpoint.connect_lazy();
-            let Ok(Ok(status)) = tokio::time::timeout(FIRST_ANSWER, status(&channel)).await else { continue };
+            let mut operator = OperatorServiceClient::new(channel.clone());
+            let status = match tokio::time::timeout(
+                FIRST_ANSWER,
+                operator.get_status(pb::GetStatusRequest {}),
+            )
+            .await
+            {
+                Ok(Ok(status)) => status.into_inner(),
+                Ok(Err(refusal))
+                    if matches!(refusal.code(), Code::Unauthenticated | Code::PermissionDenied) =>
+                {
+                    return Err(refusal.into());
+                }
+                _ => continue,
+            };
             if status.nodes > 0 {
                 return Err(LiveError::HasNodes(status.nodes));
             }
@@ -73,14 +87,9 @@ impl EmptyBroker {
     }
 
     pub async fn status(&self) -> Result<pb::GetStatusResponse, LiveError> {
-        status(&self.channel).await
+        Ok(self.operator().get_status(pb::GetStatusRequest {}).await?.into_inner())
     }
 }
 
 /// As long as every client command waits for a silent address.
 const FIRST_ANSWER: std::time::Duration = std::time::Duration::from_secs(2);
-
-async fn status(channel: &Channel) -> Result<pb::GetStatusResponse, LiveError> {
-    let mut operator = OperatorServiceClient::new(channel.clone());
-    Ok(operator.get_status(pb::GetStatusRequest::default()).await?.into_inner())
-}

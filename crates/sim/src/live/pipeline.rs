@@ -2,9 +2,10 @@
 
 use allotment_api::lazy::{Encoded, ITEMS};
 use allotment_api::{Fields, pb};
+use allotment_client::Channel;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Streaming, transport::Channel};
+use tonic::Streaming;
 
 use super::{Answer, LiveError, wire};
 

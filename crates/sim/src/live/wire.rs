@@ -1,10 +1,11 @@
 //! Calls with messages of the caller's choosing, so that a generator which shares its cores with the
 //! broker encodes once what it repeats and decodes only what it reads.
 
+use allotment_client::Channel;
 use futures_util::Stream;
 use prost::Message;
 use tonic::codegen::http::uri::PathAndQuery;
-use tonic::{Request, Streaming, client::Grpc, transport::Channel};
+use tonic::{Request, Streaming, client::Grpc};
 use tonic_prost::ProstCodec;
 
 use super::LiveError;

@@ -1,23 +1,33 @@
 //! `allot serve`: run a broker. `allot up` shares its flags and its start.
 
+mod access;
+
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use allotment_broker::{Broker, Config, LogFormat};
 use allotment_ledger::Policy;
 use allotment_profiler::parse_rule;
 use allotment_resources::{ProfilerRuleConfiguration, text::parse_duration};
+use tokio_util::sync::CancellationToken;
 
-use crate::{dirs, exit::bad_input, flags, logging, signals};
+use self::access::AccessArgs;
+use crate::{
+    dirs,
+    exit::bad_input,
+    flags, logging,
+    signals::{self, Hangups},
+    systemd,
+};
 
 const EXAMPLES: &str = "\
 Each flag is also a key of the configuration file, as in `suspect_after = \"30s\"`, and flags win. The S3 \
 secret has no flag: set s3_secret_access_key in the file, or AWS_SECRET_ACCESS_KEY. RUST_LOG filters the \
-log. SIGTERM or Ctrl-C stops the broker cleanly.
+log. SIGTERM or Ctrl-C stops the broker cleanly, and SIGHUP reloads its files.
 
 Examples:
   allot serve
-  allot serve --listen 0.0.0.0:7411 --data-dir /var/lib/allotment    # for a network that you trust
-  allot serve --config /etc/allotment/broker.toml --log-format json
+  allot serve --config /etc/allot/broker/allot.toml                  # on a network, after `allot init`
+  allot serve --socket /run/allot/allot.sock                         # for the users of this machine
   allot serve --default-rules IdleAllocation --revoke-idle-after 2h  # flag idle grants, then take them back";
 
 #[derive(clap::Args)]
@@ -27,7 +37,7 @@ pub struct Args {
     broker: BrokerArgs,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Broker")]
 pub struct BrokerArgs {
     /// The address to serve on; port 0 takes a free one [default: 127.0.0.1:7411]
@@ -79,10 +89,13 @@ pub struct BrokerArgs {
     log_format: Option<LogFormat>,
 
     #[command(flatten)]
+    access: AccessArgs,
+
+    #[command(flatten)]
     profiling: ProfilingArgs,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Usage and reports")]
 struct ProfilingArgs {
     /// The time between samples of an allocation that has rules [default: 500ms]
@@ -175,20 +188,32 @@ impl BrokerArgs {
         config.max_allocations = self.max_allocations.unwrap_or(config.max_allocations);
         config.policy = self.policy.unwrap_or(config.policy);
         config.log_format = self.log_format.unwrap_or(config.log_format);
+        config.access = self.access.over(config.access);
         self.profiling.apply(&mut config);
         Ok(config)
     }
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let config = args.broker.into_config()?;
+    let (config, hangups) = (args.broker.clone().into_config()?, Hangups::catch()?);
     logging::init(config.log_format);
     let broker = start(&config).await?;
     // Until here a signal simply ends the program, so that a long replay can be interrupted.
     let shutdown = signals::shutdown()?;
+    keep_reloading(args.broker, &broker, hangups, shutdown.clone());
     logging::announce(config.log_format, broker.local_addr());
+    systemd::ready();
     broker.run(shutdown).await?;
     Ok(ExitCode::SUCCESS)
+}
+
+pub fn keep_reloading(args: BrokerArgs, broker: &Broker, mut hangups: Hangups, shutdown: CancellationToken) {
+    let reloader = broker.reloader();
+    tokio::spawn(async move {
+        while hangups.next(&shutdown).await.is_some() {
+            systemd::reloading(async { Ok(reloader.reload(&args.clone().into_config()?).await?) }).await;
+        }
+    });
 }
 
 pub async fn start(config: &Config) -> anyhow::Result<Broker> {

@@ -1,20 +1,19 @@
-//! The broker's settings, and the TOML file that holds them.
+//! The broker's settings, and the bounds on each.
 
-use std::collections::{BTreeMap, HashSet};
-use std::fmt::Display;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+mod file;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allotment_ledger::{Policy, Settings};
-use allotment_profiler::parse_rule;
 use allotment_resources::ProfilerRuleConfiguration;
 use allotment_resources::limits::MAX_DURATION;
-use allotment_resources::text::{format_duration, parse_duration};
-use toml::{Spanned, Value};
+use allotment_resources::text::format_duration;
 
+use crate::access::AccessSettings;
 use crate::profiling::{self, IdlePolicy};
 use crate::reports::S3Settings;
 
@@ -32,8 +31,8 @@ const LONGEST_REPORT_PERIOD: Duration = Duration::from_secs(5);
 const MIN_IDLE_WARNING: Duration = Duration::from_millis(100);
 /// Time for a person to see the warning and act.
 const USUAL_IDLE_WARNING: Duration = Duration::from_secs(600);
-/// The key whose value no message may show.
-const SECRET: &str = "s3_secret_access_key";
+/// Any less, and a busy machine could not connect.
+const MIN_HANDSHAKE: Duration = Duration::from_millis(100);
 
 /// See [`Settings`] for what most of these risk.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -65,6 +64,9 @@ pub struct Config {
     pub report_root: Option<PathBuf>,
     pub keep_reports: u64,
     pub s3: S3Settings,
+    pub access: AccessSettings,
+    /// The cluster is made up. It is no key of the file.
+    pub demo: bool,
 }
 
 impl Default for Config {
@@ -90,6 +92,8 @@ impl Default for Config {
             report_root: None,
             keep_reports: settings.keep_reports,
             s3: S3Settings::default(),
+            access: AccessSettings::default(),
+            demo: false,
         }
     }
 }
@@ -126,130 +130,7 @@ pub enum ConfigError {
     RepeatedRule(String),
 }
 
-type Setter = fn(&mut Config, &str) -> Result<(), String>;
-
-fn parsed<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
-    text.trim().parse().map_err(|error: T::Err| error.to_string())
-}
-
-fn count(text: &str) -> Result<u64, String> {
-    parsed(text).map_err(|_| "expected a whole number, such as 1000000".to_owned())
-}
-
-fn duration(text: &str) -> Result<Duration, String> {
-    parse_duration(text).map_err(|error| error.to_string())
-}
-
-fn rule(text: &str) -> Result<ProfilerRuleConfiguration, String> {
-    parse_rule(text).map_err(|error| error.to_string())
-}
-
-const KEYS: &[(&str, Setter)] = &[
-    ("listen", |config, text| parsed(text).map(|value| config.listen = value)),
-    ("data_dir", |config, text| parsed(text).map(|value| config.data_dir = Some(value))),
-    ("suspect_after", |config, text| duration(text).map(|value| config.suspect_after = value)),
-    ("lost_after", |config, text| duration(text).map(|value| config.lost_after = Some(value))),
-    ("remove_ephemeral_after", |config, text| {
-        duration(text).map(|value| config.remove_ephemeral_after = value)
-    }),
-    ("notice", |config, text| duration(text).map(|value| config.notice = value)),
-    ("keep_events", |config, text| count(text).map(|value| config.keep_events = value)),
-    ("keep_keys", |config, text| count(text).map(|value| config.keep_keys = value)),
-    ("max_allocations", |config, text| count(text).map(|value| config.max_allocations = value)),
-    ("policy", |config, text| parsed(text).map(|value| config.policy = value)),
-    ("log_format", |config, text| parsed(text).map(|value| config.log_format = value)),
-    ("sample_every", |config, text| duration(text).map(|value| config.sample_every = value)),
-    ("default_rules", |config, text| rule(text).map(|value| config.default_rules.push(value))),
-    ("max_profiled", |config, text| count(text).map(|value| config.max_profiled = value)),
-    ("revoke_idle_after", |config, text| duration(text).map(|value| config.revoke_idle_after = Some(value))),
-    ("idle_warning", |config, text| duration(text).map(|value| config.idle_warning = Some(value))),
-    ("report_root", |config, text| parsed(text).map(|value| config.report_root = Some(value))),
-    ("keep_reports", |config, text| count(text).map(|value| config.keep_reports = value)),
-    ("s3_prefixes", |config, text| parsed(text).map(|value| config.s3.prefixes.push(value))),
-    ("s3_endpoint", |config, text| parsed(text).map(|value| config.s3.endpoint = Some(value))),
-    ("s3_region", |config, text| parsed(text).map(|value| config.s3.region = Some(value))),
-    ("s3_access_key_id", |config, text| parsed(text).map(|value| config.s3.access_key_id = Some(value))),
-    (SECRET, |config, text| parsed(text).map(|value| config.s3.secret_access_key = Some(value))),
-    ("s3_instance_credentials", |config, text| {
-        parsed(&text.to_ascii_lowercase()).map(|value| config.s3.instance_credentials = value)
-    }),
-];
-/// The keys that take a list. Their setters are given one item at a time.
-const LISTS: &[&str] = &["default_rules", "s3_prefixes"];
-/// The keys that take true or false.
-const SWITCHES: &[&str] = &["s3_instance_credentials"];
-
 impl Config {
-    /// The defaults, overridden by a file. A relative path starts at the file's directory.
-    pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let mut text = String::new();
-        let read = std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
-        if read.map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })? as u64 > MAX_FILE_BYTES {
-            return Err(ConfigError::TooLarge(path.to_owned()));
-        }
-        let mut config = Self::parse(&text).map_err(|(at, problem)| {
-            let line = text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1;
-            ConfigError::Line { path: path.to_owned(), line, problem }
-        })?;
-        let resolve = |dir: PathBuf| match (dir.strip_prefix("~"), std::env::home_dir()) {
-            (Ok(inside), Some(home)) => home.join(inside),
-            _ => path.parent().unwrap_or(path).join(dir),
-        };
-        (config.data_dir, config.report_root) =
-            (config.data_dir.map(resolve), config.report_root.map(resolve));
-        Ok(config)
-    }
-
-    /// An error comes with its place in `text`.
-    fn parse(text: &str) -> Result<Self, (usize, String)> {
-        let entries: BTreeMap<Spanned<String>, Value> = toml::from_str(text).map_err(|error| {
-            let problem = format!("{}; a setting looks like notice = \"10s\"", error.message().trim());
-            (error.span().map_or(0, |span| span.start), problem)
-        })?;
-        let (mut config, mut seen) = (Self::default(), Vec::new());
-        for (key, value) in &entries {
-            let name = key.get_ref().to_ascii_lowercase().replace('-', "_");
-            let result = if seen.contains(&name) {
-                Err(format!("{name} is set twice"))
-            } else {
-                config.set(&name, value)
-            };
-            result.map_err(|problem| (key.span().start, problem))?;
-            seen.push(name);
-        }
-        Ok(config)
-    }
-
-    fn set(&mut self, key: &str, value: &Value) -> Result<(), String> {
-        match value {
-            Value::Array(items) if LISTS.contains(&key) => items.iter().try_for_each(|item| match item {
-                Value::String(_) => self.set_one(key, item),
-                _ => Err(format!("{key} holds {item}; each of its items is a text in quotes")),
-            }),
-            _ => self.set_one(key, value),
-        }
-    }
-
-    fn set_one(&mut self, key: &str, value: &Value) -> Result<(), String> {
-        let text = match value {
-            Value::Table(_) => {
-                return Err(format!(
-                    "[{}] is a section, and the file has none; remove that line",
-                    key.escape_debug()
-                ));
-            }
-            Value::String(text) => text.clone(),
-            other => other.to_string(),
-        };
-        let (_, set) = KEYS.iter().find(|(name, _)| *name == key).ok_or_else(|| unknown_key(key))?;
-        let shown = if key == SECRET { "not one text".to_owned() } else { format!("{text:?}") };
-        if value.is_array() || (value.is_bool() && !SWITCHES.contains(&key)) || text.trim().is_empty() {
-            return Err(format!("{key} is {shown}; give it one value, or remove the line for the default"));
-        }
-        set(self, &text).map_err(|problem| format!("{key} cannot be {shown}: {problem}"))
-    }
-
     pub(crate) fn settings(&self) -> Result<Settings, ConfigError> {
         let lost_after = self.lost_after.unwrap_or(Settings::default().lost_after.max(self.suspect_after));
         for (key, value, least, named) in [
@@ -257,6 +138,7 @@ impl Config {
             ("lost_after", lost_after, self.suspect_after, " (suspect_after)"),
             ("remove_ephemeral_after", self.remove_ephemeral_after, Duration::ZERO, ""),
             ("notice", self.notice, Duration::ZERO, ""),
+            ("handshake_timeout", self.access.handshake_timeout, MIN_HANDSHAKE, ""),
         ] {
             in_range(key, value, (least, named), (MAX_DURATION, ""))?;
         }
@@ -265,6 +147,8 @@ impl Config {
             ("max_allocations", self.max_allocations),
             ("max_profiled", self.max_profiled),
             ("keep_reports", self.keep_reports),
+            ("max_connections", self.access.max_connections),
+            ("max_connections_per_peer", self.access.max_connections_per_peer),
         ] {
             if value == 0 {
                 return Err(ConfigError::Range {
@@ -284,6 +168,23 @@ impl Config {
             policy: self.policy,
             keep_reports: self.keep_reports,
         })
+    }
+
+    /// The keys that cannot change while a broker runs, and differ in `other`.
+    pub(crate) fn fixed_keys_changed_in(&self, other: &Self) -> Vec<&'static str> {
+        let keys = [
+            ("listen", self.listen != other.listen),
+            ("data_dir", self.data_dir != other.data_dir),
+            ("socket", self.access.socket != other.access.socket),
+            ("log_format", self.log_format != other.log_format),
+            ("keep_events", self.keep_events != other.keep_events),
+            ("keep_keys", self.keep_keys != other.keep_keys),
+            ("keep_reports", self.keep_reports != other.keep_reports),
+            ("sample_every", self.sample_every != other.sample_every),
+            ("report_root", self.report_root != other.report_root),
+            ("s3_*", self.s3 != other.s3),
+        ];
+        keys.into_iter().filter_map(|(key, changed)| changed.then_some(key)).collect()
     }
 
     pub(crate) fn profiling(&self, heartbeat_period: Duration) -> Result<profiling::Settings, ConfigError> {
@@ -327,15 +228,4 @@ fn in_range(
     }
     let must_be = format!("from {}{of_least} to {}{of_most}", format_duration(least), format_duration(most));
     Err(ConfigError::Range { key, value: format_duration(value), must_be })
-}
-
-fn unknown_key(key: &str) -> String {
-    /// Below this Jaro-Winkler likeness, a suggestion misleads more than it helps.
-    const ALIKE: f64 = 0.75;
-    let names = || KEYS.iter().map(|&(name, _)| name);
-    let likeness = names().map(|name| (strsim::jaro_winkler(key, name), name));
-    match likeness.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|&(likeness, _)| likeness >= ALIKE) {
-        Some((_, name)) => format!("unknown key {key:?}; did you mean {name}?"),
-        None => format!("unknown key {key:?}; the keys are {}", names().collect::<Vec<_>>().join(", ")),
-    }
 }

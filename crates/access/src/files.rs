@@ -1,0 +1,53 @@
+//! Reading and writing the small files that hold secrets and certificates.
+
+use std::fs::{DirBuilder, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
+
+use crate::FileError;
+
+/// Holds the most tokens allowed, each with long names.
+const MAX_BYTES: u64 = 32 << 20;
+
+/// Who may read a new file.
+#[derive(Clone, Copy)]
+pub enum Readers {
+    Owner = 0o600,
+    Everyone = 0o644,
+}
+
+pub fn read(path: &Path) -> Result<String, FileError> {
+    let mut text = String::new();
+    match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
+        Ok(bytes) if bytes as u64 <= MAX_BYTES => Ok(text.trim_start_matches('\u{feff}').to_owned()),
+        Ok(_) => Err(FileError::new(path, format_args!("is over {MAX_BYTES} bytes; is it the right file?"))),
+        Err(error) => Err(FileError::new(path, format_args!("cannot be read as UTF-8 text: {error}"))),
+    }
+}
+
+/// Replaces the file whole, and returns once that is on disk.
+pub fn write(path: &Path, text: &str, readers: Readers) -> Result<(), FileError> {
+    let replace = || -> io::Result<()> {
+        let path = std::path::absolute(path)?;
+        let dir = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+        let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+        draft.write_all(text.as_bytes())?;
+        draft.as_file().set_permissions(Permissions::from_mode(readers as u32))?;
+        draft.as_file().sync_all()?;
+        draft.persist(&path)?;
+        File::open(dir)?.sync_all()
+    };
+    replace().map_err(|error| {
+        FileError::new(path, format_args!("cannot be written: {}; check its directory", error.kind()))
+    })
+}
+
+/// Only the last directory of the path is kept from others, and only if it is new.
+pub fn create_dir(dir: &Path, readers: Readers) -> Result<(), FileError> {
+    let mode = if matches!(readers, Readers::Owner) { 0o700 } else { 0o755 };
+    dir.parent()
+        .map_or(Ok(()), std::fs::create_dir_all)
+        .and_then(|()| DirBuilder::new().recursive(true).mode(mode).create(dir))
+        .map_err(|error| FileError::new(dir, format_args!("cannot be created: {error}")))
+}

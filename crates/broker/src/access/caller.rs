@@ -1,0 +1,174 @@
+//! A caller that has passed the gate, and what it may touch.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allotment_access::Rights;
+use allotment_access::token::Digest;
+use allotment_api::{Failure, Filter, pb};
+use allotment_ledger::{Allocation, AllocationId, Ledger};
+use allotment_resources::Name;
+use jiff::Timestamp;
+
+use super::{Gate, Lane, Peer, denied, unauthenticated};
+
+/// Timers do not follow a step of the wall clock, so an expiry is looked at this often.
+const EXPIRY_CHECK: Duration = Duration::from_secs(60);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Identity {
+    /// As events give it.
+    pub name: Name,
+    /// None for a stranger, on a path that needs nothing.
+    pub rights: Option<Rights>,
+    pub expires: Option<Timestamp>,
+}
+
+impl Identity {
+    pub fn new(name: impl Display, rights: Option<Rights>, expires: Option<Timestamp>) -> Arc<Self> {
+        Arc::new(Self { name: name.to_string().into(), rights, expires })
+    }
+
+    pub fn denied(&self, why: impl Display) -> Failure {
+        let role = self.rights.as_ref().map_or_else(|| "a stranger".to_owned(), Rights::to_string);
+        denied(format!("{} is {role}, {why}; ask an operator, or use another credential", self.name))
+    }
+}
+
+/// Each request carries one among its extensions.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    identity: Arc<Identity>,
+    gate: Arc<Gate>,
+    peer: Arc<Peer>,
+    token: Option<Digest>,
+}
+
+impl std::ops::Deref for Caller {
+    type Target = Identity;
+
+    fn deref(&self) -> &Identity {
+        &self.identity
+    }
+}
+
+impl Caller {
+    pub(super) fn new(
+        identity: Arc<Identity>,
+        gate: &Arc<Gate>,
+        peer: &Arc<Peer>,
+        token: Option<Digest>,
+    ) -> Self {
+        Self { identity, gate: gate.clone(), peer: peer.clone(), token }
+    }
+
+    pub fn of<T>(call: tonic::Request<T>) -> (Self, T) {
+        let (_, mut extensions, message) = call.into_parts();
+        (extensions.remove().expect("every request passes the gate"), message)
+    }
+
+    /// Resolves when its credential has expired, is revoked, or stands for something else.
+    pub async fn dismissed(&self) -> Failure {
+        let mut changed = self.gate.changed.subscribe();
+        loop {
+            match self.gate.trust.load().identify(&self.peer, self.token.as_ref()) {
+                Ok(identity) if identity == self.identity => {}
+                Ok(_) => {
+                    let message = "the caller's rights have changed; call again".to_owned();
+                    return Failure::new(tonic::Code::Unavailable, pb::ErrorReason::Unspecified, message);
+                }
+                Err(failure) => return unauthenticated(format!("the stream has ended: {failure}")),
+            }
+            match self.expires {
+                None => _ = changed.changed().await,
+                Some(expires) => {
+                    let left =
+                        Duration::try_from(Timestamp::now().duration_until(expires)).unwrap_or_default();
+                    _ = tokio::time::timeout(left.min(EXPIRY_CHECK), changed.changed()).await;
+                }
+            }
+        }
+    }
+
+    /// For the messages of a stream, which wait where calls are refused.
+    pub async fn pace(&self, lane: Lane, operations: usize) {
+        let rates = self.gate.trust.load().rates.clone();
+        rates.wait(&self.identity, lane, operations).await;
+    }
+
+    /// The tenant and the user, if it is a launcher.
+    fn launcher(&self) -> Option<(&Name, &Name)> {
+        if let Some(Rights::Launcher { tenant, user }) = &self.rights { Some((tenant, user)) } else { None }
+    }
+
+    /// Puts the request in the caller's name. A user that is only claimed, such as a login name, gives way.
+    pub fn sign(&self, request: &mut pb::ResourceRequest, dry_run: bool) -> Result<(), Failure> {
+        if !dry_run && self.rights == Some(Rights::Viewer) {
+            return Err(self.denied("and can make only dry runs"));
+        }
+        let Some((tenant, user)) = self.launcher() else { return Ok(()) };
+        self.check_tenant(&request.tenant)?;
+        if request.tenant.is_empty() {
+            request.tenant.push_str(tenant);
+        }
+        if !user.is_empty() {
+            request.user = user.to_string();
+        }
+        Ok(())
+    }
+
+    /// Checks a filter, and keeps other tenants' allocations from passing it.
+    pub fn filter(&self, filter: Option<&pb::Filter>) -> Result<Filter, Failure> {
+        let checked = Filter::new(filter)?;
+        let Some((tenant, _)) = self.launcher() else { return Ok(checked) };
+        self.check_tenant(filter.map_or("", |filter| &filter.tenant))?;
+        Ok(checked.confined_to(tenant.clone()))
+    }
+
+    fn check_tenant(&self, named: &str) -> Result<(), Failure> {
+        match self.launcher() {
+            Some((tenant, _)) if !named.is_empty() && named != tenant => {
+                Err(self.denied("and cannot name another tenant"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn may_read(&self, allocation: &Allocation) -> Result<(), Failure> {
+        match self.launcher() {
+            Some((tenant, _)) if allocation.tenant != *tenant => {
+                Err(self.denied(format_args!("and {} is another tenant's", allocation.id)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn may_change(&self, allocation: &Allocation) -> Result<(), Failure> {
+        self.may_read(allocation)?;
+        match self.launcher() {
+            Some((_, user)) if !user.is_empty() && allocation.user != *user => {
+                Err(self.denied(format_args!("and {} belongs to user {:?}", allocation.id, allocation.user)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Call it in the turn that makes the change. An id that is not live can come to no harm.
+    pub fn may_change_live(&self, ledger: &Ledger, id: AllocationId) -> Result<(), Failure> {
+        self.launcher().and_then(|_| ledger.allocation(id)).map_or(Ok(()), |live| self.may_change(live))
+    }
+
+    pub fn may_speak_for(&self, node: &str) -> Result<(), Failure> {
+        match &self.rights {
+            Some(rights) if rights.may_speak_for(node) => Ok(()),
+            _ => Err(self.denied(format_args!(
+                "and cannot speak for node {:?}",
+                allotment_resources::text::clip(node, NAME_SHOWN)
+            ))),
+        }
+    }
+}
+
+/// Of a name that has not been checked.
+const NAME_SHOWN: usize = allotment_resources::limits::MAX_NAME;

@@ -1,0 +1,108 @@
+//! Every path that the broker serves, and who may call it. A path that is not here is not served.
+
+use allotment_access::Rights;
+
+use super::Lane;
+use crate::dashboard;
+
+/// An operator meets every need.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    Nothing,
+    AnyRole,
+    /// A viewer, or a launcher, who sees no other tenant's allocations.
+    Reader,
+    Viewer,
+    Launcher,
+    Agent,
+    Join,
+    Operator,
+}
+
+impl Need {
+    pub fn is_met_by(self, rights: &Rights) -> bool {
+        matches!(
+            (self, rights),
+            (_, Rights::Operator)
+                | (Self::Nothing | Self::AnyRole, _)
+                | (Self::Reader | Self::Viewer, Rights::Viewer)
+                | (Self::Reader | Self::Launcher, Rights::Launcher { .. })
+                | (Self::Agent, Rights::Agent { .. })
+                | (Self::Join, Rights::Join { .. })
+        )
+    }
+
+    pub fn who(self) -> &'static str {
+        match self {
+            Self::Nothing | Self::AnyRole => "everyone",
+            Self::Reader => "viewers, launchers and operators",
+            Self::Viewer => "viewers and operators",
+            Self::Launcher => "launchers and operators",
+            Self::Agent => "agents and operators",
+            Self::Join => "join tokens and operators",
+            Self::Operator => "operators",
+        }
+    }
+}
+
+const RENEW: &str = "/allot.v1.LauncherService/Renew";
+
+/// The busiest come first.
+const PATHS: &[(&str, Need)] = &[
+    // A viewer may make a dry run.
+    ("/allot.v1.LauncherService/RequestResources", Need::Reader),
+    ("/allot.v1.LauncherService/Release", Need::Launcher),
+    (RENEW, Need::Launcher),
+    ("/allot.v1.LauncherService/Resize", Need::Launcher),
+    ("/allot.v1.LauncherService/FindNodes", Need::Reader),
+    ("/allot.v1.LauncherService/GetAllocation", Need::Reader),
+    ("/allot.v1.LauncherService/PushSamples", Need::Launcher),
+    ("/allot.v1.LauncherService/GetReport", Need::Reader),
+    ("/allot.v1.LauncherService/Pipeline", Need::Launcher),
+    ("/allot.v1.AgentService/Heartbeat", Need::Agent),
+    ("/allot.v1.AgentService/Profile", Need::Agent),
+    ("/allot.v1.OperatorService/GetStatus", Need::Reader),
+    ("/allot.v1.OperatorService/GetNode", Need::Reader),
+    ("/allot.v1.OperatorService/ListNodes", Need::Reader),
+    ("/allot.v1.OperatorService/ListAllocations", Need::Reader),
+    ("/allot.v1.OperatorService/ListPools", Need::Reader),
+    ("/allot.v1.OperatorService/Watch", Need::Reader),
+    ("/allot.v1.OperatorService/Drain", Need::Operator),
+    ("/allot.v1.OperatorService/Undrain", Need::Operator),
+    ("/allot.v1.OperatorService/RemoveNode", Need::Operator),
+    ("/allot.v1.OperatorService/Revoke", Need::Operator),
+    ("/allot.v1.OperatorService/SetPool", Need::Operator),
+    ("/allot.v1.OperatorService/RemovePool", Need::Operator),
+    ("/allot.v1.OperatorService/Backup", Need::Operator),
+    ("/allot.v1.AccessService/GetAuthority", Need::Nothing),
+    ("/allot.v1.AccessService/GetCaller", Need::AnyRole),
+    ("/allot.v1.AccessService/Join", Need::Join),
+    ("/allot.v1.AccessService/CreateToken", Need::Operator),
+    ("/allot.v1.AccessService/ListTokens", Need::Operator),
+    ("/allot.v1.AccessService/RevokeToken", Need::Operator),
+    ("/allot.v1.AccessService/IssueCertificate", Need::Operator),
+    ("/allot.v1.AccessService/RevokeCertificates", Need::Operator),
+    ("/grpc.health.v1.Health/Check", Need::Nothing),
+    ("/grpc.health.v1.Health/Watch", Need::Nothing),
+    ("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", Need::AnyRole),
+    ("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", Need::AnyRole),
+    ("/healthz", Need::Nothing),
+    ("/metrics", Need::Viewer),
+];
+
+fn rows() -> impl Iterator<Item = &'static (&'static str, Need)> {
+    PATHS.iter().chain(dashboard::PATHS)
+}
+
+/// Every path that a broker serves.
+pub fn paths() -> impl Iterator<Item = &'static str> {
+    rows().map(|&(path, _)| path)
+}
+
+pub(crate) fn need(path: &str) -> Option<Need> {
+    rows().find(|(known, _)| *known == path).map(|&(_, need)| need)
+}
+
+pub(super) fn lane(path: &str) -> Lane {
+    if path == RENEW { Lane::Upkeep } else { Lane::Calls }
+}

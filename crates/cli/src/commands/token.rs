@@ -1,0 +1,102 @@
+//! `allot token`: makes, lists and revokes tokens.
+
+use std::process::ExitCode;
+
+use allotment_client::pb;
+use allotment_resources::text::printable;
+use anyhow::bail;
+use serde_json::{Value, json};
+
+use crate::connect::ClientArgs;
+use crate::rights::{self, RightsArgs};
+use crate::{flags, human, output, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    connection: ClientArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Make a token, and print it once
+    #[command(after_help = "Examples:
+  allot token create ci --role launcher --tenant ci
+  allot token create alice --role launcher --tenant lab --user alice --expires 90d
+  allot token create prometheus --role viewer > prometheus.token
+  allot token create autoscaler --role join --nodes 'spot-*'")]
+    Create {
+        /// Its name in listings and events
+        #[arg(value_parser = flags::text)]
+        name: String,
+        #[command(flatten)]
+        rights: RightsArgs,
+    },
+    /// List the tokens, without their secrets
+    #[command(after_help = "Examples:\n  allot token list")]
+    List,
+    /// Refuse a token from now on, and end its open streams
+    #[command(after_help = "Examples:\n  allot token revoke ci")]
+    Revoke {
+        /// Its name, as `allot token list` shows it
+        #[arg(value_parser = flags::text)]
+        name: String,
+    },
+}
+
+pub async fn run(Args { action, connection }: Args) -> anyhow::Result<ExitCode> {
+    let client = connection.client();
+    match action {
+        Action::Create { name, rights } => {
+            let created = client.create_token(&name, rights.rights(&name)?, rights.expires).await?;
+            let token = created.token.unwrap_or_default();
+            if connection.json {
+                output::print_json(&json!({ "token": to_json(&token), "secret": created.secret }))?;
+            } else {
+                output::print_line(printable(&created.secret))?;
+                let role = rights::describe(token.rights.as_ref());
+                output::note(printable(&format!("token:{name} is {role}. It is not shown again.")));
+            }
+        }
+        Action::List => match client.tokens().await? {
+            tokens if connection.json => output::print_json(&tokens.iter().map(to_json).collect::<Vec<_>>())?,
+            tokens if tokens.is_empty() => output::note("There are no tokens."),
+            tokens => {
+                let rows: Vec<_> = tokens.into_iter().map(row).collect();
+                output::print_line(table::columns(
+                    ["NAME", "ROLE", "TENANT", "USER", "NODE", "EXPIRES"],
+                    &rows,
+                ))?;
+            }
+        },
+        Action::Revoke { name } => {
+            // A misspelt name must not pass for a revocation.
+            if !client.revoke_token(&name).await? {
+                bail!("no token has that name; `allot token list` shows the names");
+            }
+            match connection.json {
+                true => output::print_json(&json!({ "revoked": name }))?,
+                false => output::print_line(printable(&format!("Revoked token:{name}.")))?,
+            }
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn to_json(token: &pb::Token) -> Value {
+    rights::to_json(&token.name, token.rights.as_ref(), token.expires_unix_ms)
+}
+
+fn row(token: pb::Token) -> [String; 6] {
+    let (rights, expires) = (token.rights.unwrap_or_default(), token.expires_unix_ms.map(human::time));
+    [
+        token.name,
+        rights::role(&rights).to_owned(),
+        rights.tenant,
+        rights.user,
+        rights.node,
+        expires.unwrap_or_default(),
+    ]
+}

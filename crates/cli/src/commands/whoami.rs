@@ -1,0 +1,36 @@
+//! `allot whoami`: whom the broker takes this caller for.
+
+use std::process::ExitCode;
+
+use allotment_client::{Brokers, pb};
+use allotment_resources::text::printable;
+
+use crate::connect::ClientArgs;
+use crate::{human, output, rights};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  allot whoami
+  allot whoami --token-file ci.token --json")]
+pub struct Args {
+    #[command(flatten)]
+    connection: ClientArgs,
+}
+
+pub async fn run(Args { connection }: Args) -> anyhow::Result<ExitCode> {
+    print(&connection.client().caller().await?, &connection.brokers, connection.json)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn print(caller: &pb::GetCallerResponse, brokers: &Brokers, json: bool) -> anyhow::Result<()> {
+    if json {
+        return output::print_json(&rights::to_json(
+            &caller.name,
+            caller.rights.as_ref(),
+            caller.expires_unix_ms,
+        ));
+    }
+    let until = caller.expires_unix_ms.map(|end| format!(", until {}", human::time(end))).unwrap_or_default();
+    let role = rights::describe(caller.rights.as_ref());
+    output::print_line(printable(&format!("At {brokers}, {} is {role}{until}.", caller.name)))
+}

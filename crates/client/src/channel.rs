@@ -1,0 +1,70 @@
+//! Connections for the generated clients, which send the token with each call.
+
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tonic::body::Body;
+use tonic::codegen::Service;
+use tonic::codegen::http::{HeaderValue, Request, header::AUTHORIZATION};
+use tonic::transport;
+
+/// One broker, and how to reach it. See [`Brokers::endpoints`](crate::Brokers::endpoints).
+#[derive(Debug, Clone)]
+pub struct Endpoint {
+    pub(crate) address: String,
+    pub(crate) inner: transport::Endpoint,
+    pub(crate) authorization: Option<HeaderValue>,
+}
+
+/// A connection, for the generated clients in [`pb`](crate::pb). Clones share it.
+#[derive(Debug, Clone)]
+pub struct Channel {
+    inner: transport::Channel,
+    authorization: Option<HeaderValue>,
+}
+
+impl Endpoint {
+    /// As it was written.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Connects now.
+    pub async fn connect(&self) -> Result<Channel, transport::Error> {
+        Ok(Channel { inner: self.inner.connect().await?, authorization: self.authorization.clone() })
+    }
+
+    /// Connects at the first call.
+    pub fn connect_lazy(&self) -> Channel {
+        Channel { inner: self.inner.connect_lazy(), authorization: self.authorization.clone() }
+    }
+
+    /// Pings after this much quiet, and waits as long for the answer.
+    #[must_use]
+    pub fn keep_alive(self, period: Duration) -> Self {
+        Self { inner: self.inner.http2_keep_alive_interval(period).keep_alive_timeout(period), ..self }
+    }
+
+    /// Changes the transport's other settings.
+    #[must_use]
+    pub fn configure(self, change: impl FnOnce(transport::Endpoint) -> transport::Endpoint) -> Self {
+        Self { inner: change(self.inner), ..self }
+    }
+}
+
+impl Service<Request<Body>> for Channel {
+    type Response = <transport::Channel as Service<Request<Body>>>::Response;
+    type Error = transport::Error;
+    type Future = transport::channel::ResponseFuture;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        if let Some(value) = &self.authorization {
+            request.headers_mut().insert(AUTHORIZATION, value.clone());
+        }
+        self.inner.call(request)
+    }
+}
