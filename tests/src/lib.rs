@@ -18,6 +18,7 @@ mod rpc;
 mod s3;
 mod samples;
 mod sandbox;
+mod secured;
 mod wait;
 mod watcher;
 
@@ -34,5 +35,6 @@ pub use rustix::process::Signal;
 pub use s3::S3Server;
 pub use samples::*;
 pub use sandbox::{Sandbox, files_under};
+pub use secured::Secured;
 pub use wait::{eventually, soon};
 pub use watcher::Watcher;

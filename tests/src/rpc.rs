@@ -1,14 +1,12 @@
 //! One connection to a broker, with short forms of its calls. None of them retries.
 
 use allotment_api::error_reason;
+use allotment_client::{Brokers, Channel};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
-use tonic::{
-    Code, Status,
-    transport::{Channel, Endpoint},
-};
+use tonic::{Code, Status};
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
@@ -26,20 +24,27 @@ const STREAM_WINDOW: u32 = 65_535;
 /// Clones share the connection.
 #[derive(Clone)]
 pub struct Rpc {
+    brokers: Brokers,
     address: String,
     channel: Channel,
 }
 
 impl Rpc {
     pub fn connect(address: &str) -> Self {
-        let endpoint = Endpoint::from_shared(format!("http://{address}")).unwrap();
-        let channel = endpoint.timeout(PATIENCE).initial_stream_window_size(STREAM_WINDOW).connect_lazy();
-        Self { address: address.into(), channel }
+        Self::over(address.parse().unwrap())
+    }
+
+    /// To the first of them, with their credentials.
+    pub fn over(brokers: Brokers) -> Self {
+        let endpoint = brokers.endpoints().remove(0).keep_alive(PATIENCE).configure(|transport| {
+            transport.connect_timeout(PATIENCE).timeout(PATIENCE).initial_stream_window_size(STREAM_WINDOW)
+        });
+        Self { address: brokers.to_string(), channel: endpoint.connect_lazy(), brokers }
     }
 
     /// A connection of its own.
     pub fn another(&self) -> Self {
-        Self::connect(&self.address)
+        Self::over(self.brokers.clone())
     }
 
     pub fn address(&self) -> &str {

@@ -1,1 +1,40 @@
-//! Who may call a broker.
+//! Who may call a broker, and with what.
+
+mod browsers;
+mod credentials;
+mod joining;
+mod limits;
+mod network;
+mod reload;
+mod socket;
+mod table;
+mod tenants;
+
+use allotment_tests::*;
+use tonic::{Code, Status};
+
+async fn status(rpc: &Rpc) -> Result<pb::GetStatusResponse, Status> {
+    Ok(rpc.operator().get_status(pb::GetStatusRequest {}).await?.into_inner())
+}
+
+#[track_caller]
+fn assert_unauthenticated<T: std::fmt::Debug>(result: Result<T, Status>, cause: &str) {
+    assert!(
+        result.as_ref().is_err_and(|status| status.message().contains(cause)),
+        "{result:?} is not for `{cause}`"
+    );
+    assert_refused(result, Code::Unauthenticated, pb::ErrorReason::Unauthenticated);
+}
+
+#[track_caller]
+fn assert_denied<T: std::fmt::Debug>(result: Result<T, Status>) {
+    assert_refused(result, Code::PermissionDenied, pb::ErrorReason::PermissionDenied);
+}
+
+/// It trusts the authority of `broker`, and follows no proxy.
+fn web_client(broker: Option<&Secured>) -> reqwest::Client {
+    _ = Clone::clone(&*allotment_access::tls::provider()).install_default();
+    let pem = broker.map(|broker| std::fs::read(broker.sandbox.path("secrets/ca.crt")).unwrap());
+    let roots = pem.map(|pem| reqwest::Certificate::from_pem(&pem).unwrap());
+    reqwest::Client::builder().no_proxy().tls_certs_only(roots).build().unwrap()
+}

@@ -1,0 +1,138 @@
+//! Every RPC and route, with every role and with none.
+
+use std::collections::BTreeSet;
+
+use allotment_api::lazy::{Codec, Encoded};
+use allotment_tests::*;
+use prost::Message;
+use reqwest::{Method, StatusCode};
+use tonic::{Code, Request, client::Grpc};
+
+use super::web_client;
+
+/// Who gets in: an **o**perator, a **v**iewer, a **l**auncher, an **a**gent, a **j**oin token, a **s**tranger.
+const RPCS: &[(&str, &str)] = &[
+    ("allot.v1.AgentService/Heartbeat", "oa"),
+    ("allot.v1.AgentService/Profile", "oa"),
+    ("allot.v1.LauncherService/RequestResources", "ovl"),
+    ("allot.v1.LauncherService/Release", "ol"),
+    ("allot.v1.LauncherService/Renew", "ol"),
+    ("allot.v1.LauncherService/Resize", "ol"),
+    ("allot.v1.LauncherService/FindNodes", "ovl"),
+    ("allot.v1.LauncherService/GetAllocation", "ovl"),
+    ("allot.v1.LauncherService/PushSamples", "ol"),
+    ("allot.v1.LauncherService/GetReport", "ovl"),
+    ("allot.v1.LauncherService/Pipeline", "ol"),
+    ("allot.v1.OperatorService/GetStatus", "ovl"),
+    ("allot.v1.OperatorService/GetNode", "ovl"),
+    ("allot.v1.OperatorService/ListNodes", "ovl"),
+    ("allot.v1.OperatorService/ListAllocations", "ovl"),
+    ("allot.v1.OperatorService/ListPools", "ovl"),
+    ("allot.v1.OperatorService/Watch", "ovl"),
+    ("allot.v1.OperatorService/Drain", "o"),
+    ("allot.v1.OperatorService/Undrain", "o"),
+    ("allot.v1.OperatorService/RemoveNode", "o"),
+    ("allot.v1.OperatorService/Revoke", "o"),
+    ("allot.v1.OperatorService/SetPool", "o"),
+    ("allot.v1.OperatorService/RemovePool", "o"),
+    ("allot.v1.OperatorService/Backup", "o"),
+    ("allot.v1.AccessService/GetAuthority", "ovlajs"),
+    ("allot.v1.AccessService/GetCaller", "ovlaj"),
+    ("allot.v1.AccessService/Join", "oj"),
+    ("allot.v1.AccessService/CreateToken", "o"),
+    ("allot.v1.AccessService/ListTokens", "o"),
+    ("allot.v1.AccessService/RevokeToken", "o"),
+    ("allot.v1.AccessService/IssueCertificate", "o"),
+    ("allot.v1.AccessService/RevokeCertificates", "o"),
+    ("grpc.health.v1.Health/Check", "ovlajs"),
+    ("grpc.health.v1.Health/Watch", "ovlajs"),
+    ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", "ovlaj"),
+    ("grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", "ovlaj"),
+];
+
+const ROUTES: &[(Method, &str, &str)] =
+    &[(Method::GET, "/healthz", "ovlajs"), (Method::GET, "/metrics", "ov")];
+
+#[test]
+fn every_rpc_and_route_has_a_row() {
+    let rpcs: BTreeSet<_> = RPCS.iter().map(|(rpc, _)| format!("/{rpc}")).collect();
+    let mut defined = BTreeSet::new();
+    for descriptors in [
+        allotment_api::DESCRIPTORS,
+        tonic_health::pb::FILE_DESCRIPTOR_SET,
+        tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET,
+        tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET,
+    ] {
+        for file in prost_types::FileDescriptorSet::decode(descriptors).unwrap().file {
+            for service in &file.service {
+                let path = |method: &str| format!("/{}.{}/{method}", file.package(), service.name());
+                defined.extend(service.method.iter().map(|method| path(method.name())));
+            }
+        }
+    }
+    assert_eq!(rpcs, defined);
+    // The broker serves no path beside these.
+    let rows: BTreeSet<_> = rpcs.iter().map(String::as_str).chain(ROUTES.iter().map(|row| row.1)).collect();
+    assert_eq!(rows, allotment_broker::paths().collect());
+}
+
+/// Sends one empty message. Any answer but a refusal of the caller counts as `Ok`.
+async fn try_rpc(rpc: &Rpc, name: &str) -> Code {
+    let mut grpc = Grpc::new(rpc.channel());
+    grpc.ready().await.unwrap();
+    let (messages, path) = (tokio_stream::once(Encoded::default()), format!("/{name}").parse().unwrap());
+    match grpc.streaming(Request::new(messages), path, Codec::<Encoded, Encoded>::default()).await {
+        Err(status) if !matches!(status.code(), Code::InvalidArgument | Code::ResourceExhausted) => {
+            status.code()
+        }
+        _ => Code::Ok,
+    }
+}
+
+#[tokio::test]
+async fn each_role_gets_in_exactly_where_its_row_says() {
+    let broker = Secured::start("").await;
+    let mut tokens = vec![('o', broker.operator_token.clone()), ('j', broker.join_token.clone())];
+    let mut callers = vec![('s', Rpc::over(broker.brokers(broker.stranger()))), ('s', broker.another())];
+    for (letter, role) in [('o', "operator"), ('v', "viewer"), ('l', "launcher"), ('a', "agent")] {
+        tokens.push((letter, broker.token(&format!("{letter} --role {role}")).await));
+        callers.push((letter, broker.certificate(role, &format!("--role {role}")).await));
+    }
+    let revoked = broker.token("gone --role operator").await;
+    broker.operate("token revoke gone").await.exits(0);
+    tokens.push(('s', revoked));
+    callers.extend(tokens.iter().map(|(letter, token)| (*letter, broker.with_token(token))));
+
+    let expected = |allowed: &str, letter| match letter {
+        _ if allowed.contains(letter) => Code::Ok,
+        's' => Code::Unauthenticated,
+        _ => Code::PermissionDenied,
+    };
+    for (name, allowed) in RPCS {
+        for (letter, rpc) in &callers {
+            assert_eq!(try_rpc(rpc, name).await, expected(allowed, *letter), "{name} as {letter}");
+        }
+    }
+    let web = web_client(Some(&broker));
+    let tokens = tokens.iter().map(|(letter, token)| (*letter, "https", Some(token)));
+    for (letter, scheme, token) in
+        tokens.chain([('s', "https", None), ('s', "http", Some(&broker.operator_token))])
+    {
+        for (method, path, allowed) in ROUTES {
+            let request = web.request(method.clone(), format!("{scheme}://{}{path}", broker.address()));
+            let request = token.into_iter().fold(request, reqwest::RequestBuilder::bearer_auth);
+            let request = if method == Method::POST {
+                request.header("content-type", "application/json").body("{}")
+            } else {
+                request
+            };
+            let got = match request.send().await.unwrap().status() {
+                StatusCode::UNAUTHORIZED => Code::Unauthenticated,
+                StatusCode::FORBIDDEN => Code::PermissionDenied,
+                StatusCode::OK | StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY => Code::Ok,
+                other => panic!("{path} as {letter}: {other}"),
+            };
+            assert_eq!(got, expected(allowed, letter), "{path} as {letter}");
+        }
+    }
+}
