@@ -21,7 +21,7 @@ pub type Placements = SmallVec<[ResourceAllocated; 1]>;
 pub struct AllocationId {
     /// 24 bits of the ledger's id, so that an id from another ledger ends nothing in this one.
     pub ledger: u32,
-    /// Counts grants from 1, and is the fencing token. It is 0 in a dry run.
+    /// Counts grants from 1, with a jump at each restore, and is the fencing token. It is 0 in a dry run.
     pub number: u64,
 }
 

@@ -9,7 +9,7 @@ use crate::{Allocation, NodeRecord, Time};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
-    /// Counts from 1.
+    /// Counts from 1, or from the floor of a restore.
     pub seq: u64,
     pub time: Time,
     pub unix_ms: i64,

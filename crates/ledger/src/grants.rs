@@ -105,7 +105,7 @@ impl Ledger {
     ) -> Result<Option<AllocationId>, Error> {
         let Some(used) = digest.and_then(|digest| self.keys.get(digest)) else { return Ok(None) };
         let live = self.allocations.get(used.number).map(|allocation| allocation.id);
-        let (key, id) = (request.key.clone(), live.unwrap_or(AllocationId::new(self.id, used.number)));
+        let (key, id) = (request.key.clone(), self.id_of(used.number).unwrap_or_default());
         if used.fingerprint != request.fingerprint {
             return Err(Error::KeyConflict { key, id });
         }
@@ -148,7 +148,7 @@ impl Ledger {
         if let Some(allocation) = self.allocation(id).cloned() {
             self.end(allocation, reason);
             Ok(Released::Now)
-        } else if id == AllocationId::new(self.id, id.number) && (1..=self.granted).contains(&id.number) {
+        } else if self.id_of(id.number) == Some(id) {
             Ok(Released::Already)
         } else {
             Err(Error::UnknownAllocation(id.to_string().into()))

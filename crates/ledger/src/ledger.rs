@@ -9,6 +9,7 @@ use allotment_resources::{Name, ResourceAvailable};
 
 use crate::keys::{KeyUse, Keys};
 use crate::leases::Leases;
+use crate::lineage::Lineage;
 use crate::node::NodeId;
 use crate::nodes::{self, Nodes};
 use crate::placement::Mix;
@@ -32,6 +33,7 @@ pub struct Ledger {
     pub(crate) unix_ms: i64,
     /// The number of the last grant.
     pub(crate) granted: u64,
+    pub(crate) lineage: Lineage,
     /// The live ones, by number.
     pub(crate) allocations: Table<Arc<Allocation>>,
     pub(crate) ended_profiled: EndedProfiled,
@@ -54,6 +56,7 @@ impl Ledger {
             now: Time(0),
             unix_ms: 0,
             granted: 0,
+            lineage: Lineage::default(),
             allocations: Table::default(),
             ended_profiled: EndedProfiled::default(),
             keys: Keys::new(settings.keep_keys),
@@ -158,6 +161,7 @@ impl Ledger {
             seq: self.seq,
             now: self.now,
             granted: self.granted,
+            lineage: self.lineage.clone(),
             mass_silence: self.silence.mass,
             nodes: self.nodes.table.clone(),
             allocations: self.allocations.clone(),

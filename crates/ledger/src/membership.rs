@@ -38,7 +38,7 @@ impl Ledger {
         match self.nodes.find(new.name()) {
             Some(id) => self.report_again(id, new)?,
             None if self.nodes.len() >= MAX_NODES => return Err(Refusal::TooManyNodes),
-            None => self.emit_node(NodeChange::Joined, new),
+            None => self.emit_node(NodeChange::Joined, NodeRecord { drained: self.newcomers_drain(), ..new }),
         }
         Ok(())
     }

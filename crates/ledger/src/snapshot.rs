@@ -6,6 +6,7 @@ use allotment_resources::{Count, Name};
 use serde::{Deserialize, Serialize};
 
 use crate::keys::KeyUse;
+use crate::lineage::Restore;
 use crate::{Allocation, KeyDigest, Ledger, NodeRecord, ReplayError, Time, View, codec, nodes};
 
 /// A larger piece slows the commit that it joins.
@@ -26,6 +27,7 @@ enum Record {
     #[serde(rename = "a")]
     Allocation(Arc<Allocation>),
     EndedProfiled(Arc<Allocation>),
+    Restore(Restore),
 }
 
 /// A decoded piece. Decoding is apart from restoring so that it can run on another thread.
@@ -34,6 +36,16 @@ pub struct SnapshotPiece(Vec<Record>);
 impl SnapshotPiece {
     pub fn decode(bytes: &[u8]) -> Result<Self, ReplayError> {
         Ok(Self(rmp_serde::from_slice(bytes)?))
+    }
+
+    /// How many nodes it has.
+    pub fn nodes(&self) -> usize {
+        self.0.iter().filter(|record| matches!(record, Record::Node(_))).count()
+    }
+
+    /// How many live allocations it has.
+    pub fn allocations(&self) -> usize {
+        self.0.iter().filter(|record| matches!(record, Record::Allocation(_))).count()
     }
 }
 
@@ -44,8 +56,9 @@ impl View {
     pub fn snapshot(self) -> impl Iterator<Item = Vec<u8>> {
         let pools: Vec<_> = self.pools().map(|pool| Record::Pool(pool.name, pool.stock.capacity)).collect();
         let profiled: Vec<_> = self.ended_profiled().cloned().map(Record::EndedProfiled).collect();
-        let Self { seq, now, granted, mass_silence, nodes, allocations, ended_keys, .. } = self;
+        let Self { seq, now, granted, mass_silence, lineage, nodes, allocations, ended_keys, .. } = self;
         let mut records = std::iter::once(Record::Head { seq, now, granted, mass_silence })
+            .chain(Arc::unwrap_or_clone(lineage).into_iter().map(Record::Restore))
             .chain(pools)
             // In the order of the table, which is the order in which placement tries them.
             .chain(nodes.by_id.into_values().map(|node| Record::Node(node.record)))
@@ -65,6 +78,7 @@ impl Ledger {
                 Record::Head { seq, now, granted, mass_silence } => {
                     (self.seq, self.now, self.granted, self.silence.mass) = (seq, now, granted, mass_silence);
                 }
+                Record::Restore(restore) => Arc::make_mut(&mut self.lineage).push(restore),
                 Record::Pool(name, capacity) => self.pools.set(&name, capacity),
                 Record::Node(record) => self.put_node(&record),
                 Record::Key(digest, used) => {

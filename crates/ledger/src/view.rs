@@ -7,6 +7,7 @@ use std::sync::Arc;
 use allotment_resources::{Name, Quantity, ResourceAvailable, Stock};
 
 use crate::keys::KeyUse;
+use crate::lineage::Lineage;
 use crate::nodes::NodeTable;
 use crate::pools::Pools;
 use crate::table::Table;
@@ -22,6 +23,7 @@ pub struct View {
     pub now: Time,
     pub mass_silence: bool,
     pub(crate) granted: u64,
+    pub(crate) lineage: Lineage,
     pub(crate) nodes: NodeTable,
     pub(crate) allocations: Table<Arc<Allocation>>,
     pub(crate) ended_profiled: EndedProfiled,
@@ -88,6 +90,7 @@ impl PartialEq for View {
     fn eq(&self, other: &Self) -> bool {
         let head = |view: &Self| (view.id, view.seq, view.granted, view.mass_silence);
         head(self) == head(other)
+            && self.lineage == other.lineage
             && self.nodes().eq(other.nodes())
             && self.allocations().eq(other.allocations())
             && self.ended_profiled().eq(other.ended_profiled())

@@ -8,6 +8,7 @@ mod intruders;
 mod leases;
 mod nodes;
 mod resizes;
+mod restores;
 mod verdicts;
 
 use std::ops::{Deref, DerefMut};
