@@ -29,6 +29,13 @@ pub enum Error {
     )]
     Newer { dir: PathBuf, found: u32 },
 
+    #[error(
+        "the data directory {} already holds a ledger, which is left as it is; move the directory away, or \
+         give another --data-dir",
+        dir.display()
+    )]
+    Occupied { dir: PathBuf },
+
     /// The disk or the operating system refused, which says nothing against what is stored.
     #[error(
         "cannot use the data directory {}: {cause}; check its free space, its permissions and its disk",

@@ -2,6 +2,7 @@
 //!
 //! The journal stores bytes and numbers; what the bytes mean is the ledger's business.
 
+pub mod backup;
 mod error;
 mod frame;
 mod sqlite;
@@ -32,6 +33,30 @@ pub struct SnapshotChunk {
     pub payload: Vec<u8>,
 }
 
+impl SnapshotChunk {
+    /// Numbers the pieces of the snapshot as of `seq`, and marks the last.
+    pub fn all(seq: u64, pieces: impl Iterator<Item = Vec<u8>>) -> impl Iterator<Item = Self> {
+        let mut pieces = (0..).zip(pieces).peekable();
+        std::iter::from_fn(move || {
+            let (index, payload) = pieces.next()?;
+            Some(Self { seq, index, last: pieces.peek().is_none(), payload })
+        })
+    }
+}
+
+/// How a restored journal begins: with a state that no event of its own leads to.
+pub struct Seed<'a> {
+    /// The state stands as of this event, and the journal's first is the next.
+    pub seq: u64,
+    /// The least that the journal's is to be.
+    pub epoch: u64,
+    pub time_ms: u64,
+    /// The state's snapshot: at least one piece.
+    pub pieces: &'a mut dyn Iterator<Item = Vec<u8>>,
+    /// The first events.
+    pub batches: &'a [Batch],
+}
+
 /// What one sync makes durable: all of it or none.
 #[derive(Debug, Default)]
 pub struct Commit<'a> {
@@ -49,7 +74,7 @@ pub struct Commit<'a> {
 pub struct Head {
     /// Random, and fixed when the journal is created.
     pub ledger_id: u64,
-    /// The writer's term: one more at each opening.
+    /// The writer's term: one more at each opening, and raised by a seed.
     pub epoch: u64,
     /// The oldest event kept; `last_seq + 1` when there is none.
     pub oldest_seq: u64,
@@ -70,6 +95,9 @@ pub trait Journal: Send {
 
     /// Returns once the commit is on disk. After an error its outcome is unknown: call `recover`.
     fn commit(&mut self, commit: &Commit<'_>) -> Result<(), Error>;
+
+    /// Like `commit`, as the first write of a journal: all of it or none.
+    fn seed(&mut self, seed: Seed<'_>) -> Result<(), Error>;
 
     /// Settles what a failed commit left, and succeeds only once the journal can be written again.
     fn recover(&mut self) -> Result<(), Error>;

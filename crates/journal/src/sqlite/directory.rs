@@ -32,12 +32,20 @@ pub fn create(dir: &Path) -> io::Result<()> {
     dir.ancestors().skip(1).take(missing).try_for_each(sync)
 }
 
-/// Creates the database, unless the directory shows that it has had one.
-pub fn create_database_if_new(dir: &Path) -> Result<(), Fault> {
+/// Whether the directory shows that it has had a database.
+pub fn has_ledger(dir: &Path) -> io::Result<bool> {
     for name in [DATABASE, LOG, MARKER, HIGH_WATER] {
         if dir.join(name).try_exists()? {
-            return Ok(());
+            return Ok(true);
         }
+    }
+    Ok(false)
+}
+
+/// Creates the database, unless the directory shows that it has had one.
+pub fn create_database_if_new(dir: &Path) -> Result<(), Fault> {
+    if has_ledger(dir)? {
+        return Ok(());
     }
     let draft = dir.join(format!("{DATABASE}.new"));
     // SQLite takes an empty file for a new database, and discards any log that it finds beside one.
@@ -114,7 +122,7 @@ pub fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-fn publish(dir: &Path, draft: &Path, name: &str) -> io::Result<()> {
+pub fn publish(dir: &Path, draft: &Path, name: &str) -> io::Result<()> {
     sync(draft)?;
     fs::rename(draft, dir.join(name))?;
     sync(dir)

@@ -9,6 +9,7 @@ mod inspect;
 mod lock;
 mod position;
 mod reader;
+mod seed;
 mod state;
 mod trim;
 
@@ -23,7 +24,7 @@ use self::lock::Lock;
 use self::position::Position;
 use self::reader::Readers;
 use crate::error::Fault;
-use crate::{Commit, Error, Head, Journal, Reader};
+use crate::{Commit, Error, Head, Journal, Reader, Seed};
 
 /// The writer of one data directory. Dropping it closes its readers and releases the directory.
 #[derive(Debug)]
@@ -147,6 +148,17 @@ impl Journal for SqliteJournal {
             self.bound_log(commit).and_then(|()| self.write(commit)).map_err(|fault| fault.at(&self.dir))?;
         self.reach(position);
         Ok(())
+    }
+
+    fn seed(&mut self, seed: Seed<'_>) -> Result<(), Error> {
+        if self.unsettled {
+            return Err(Error::Unsettled);
+        }
+        if self.position.last_seq > 0 || self.position.state.snapshot.is_some() {
+            return Err(Error::Occupied { dir: self.dir.clone() });
+        }
+        self.unsettled = true;
+        self.write_seed(seed).map(|position| self.reach(position))
     }
 
     fn recover(&mut self) -> Result<(), Error> {

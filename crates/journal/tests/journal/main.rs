@@ -1,5 +1,6 @@
 //! The SQLite journal through its public interface, on real directories.
 
+mod backup;
 mod damage;
 mod failure;
 mod history;
