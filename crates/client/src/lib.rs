@@ -64,6 +64,7 @@ pub use filter::{Filter, NodeFilter};
 pub use job::{Gang, Job};
 pub use launcher::{Answer, Grant};
 pub use lease::{Lease, Stop};
+pub use operator::Backup;
 pub use pipeline::{PipelineReceiver, PipelineSender};
 pub use request::Request;
 pub use resize::{Placement, Resize};
