@@ -1,13 +1,48 @@
-//! The calls that an operator makes: list, drain, revoke and set pools.
+//! The calls that an operator makes: list, drain, revoke, set pools and take backups.
+
+use tonic::Streaming;
 
 use crate::{
     Client, Error, Filter, NodeFilter,
     error::required,
     pb::{self, operator_service_client::OperatorServiceClient as Stub},
     request::signed,
+    retry::Miss,
 };
 
+/// The bytes of a backup, as they arrive.
+#[derive(Debug)]
+pub struct Backup {
+    client: Client,
+    first: Option<pb::BackupResponse>,
+    rest: Streaming<pb::BackupResponse>,
+}
+
+impl Backup {
+    /// The next bytes of the file, or `None` at its end. After an error, take a new backup.
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>, Error> {
+        if let Some(first) = self.first.take() {
+            return Ok(Some(first.data));
+        }
+        let next = self.rest.message().await.map_err(|status| match Miss::of(&status) {
+            Some(miss) => self.client.unreachable(&miss, true),
+            None => Error::from_status(&status),
+        })?;
+        Ok(next.map(|response| response.data))
+    }
+}
+
 impl Client {
+    /// The ledger at one moment, as a file that `allot restore` reads.
+    pub async fn backup(&self) -> Result<Backup, Error> {
+        let attempt = async |to| {
+            let mut rest = Stub::new(to).backup(pb::BackupRequest {}).await?.into_inner();
+            Ok((rest.message().await?, rest))
+        };
+        let (first, rest) = self.retry(self.timeout(), attempt).await?;
+        Ok(Backup { client: self.clone(), first, rest })
+    }
+
     /// Sums up the broker and its cluster.
     pub async fn status(&self) -> Result<pb::GetStatusResponse, Error> {
         self.unary(pb::GetStatusRequest {}, async |to, m| Stub::new(to).get_status(m).await).await

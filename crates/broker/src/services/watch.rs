@@ -71,7 +71,14 @@ impl Watcher {
         let last_seq = snapshot.as_ref().map_or(last_seq, |view| view.seq);
         let next = match call.from_seq {
             0 => last_seq + 1,
-            from if from < oldest_seq => return Err(gone(from, oldest_seq)),
+            from if from < oldest_seq => {
+                let first_seq = engine.view().await?.first_seq();
+                return Err(if from < first_seq {
+                    replaced(from, oldest_seq)
+                } else {
+                    gone(from, oldest_seq)
+                });
+            }
             from if from > last_seq + 1 => {
                 let message = format!(
                     "event {from} is in the future, as the last is {last_seq}; start from an earlier one"
@@ -221,6 +228,15 @@ fn gone(seq: u64, oldest_seq: u64) -> Status {
     let message =
         format!("event {seq} is no longer kept, and the oldest is {oldest_seq}; start again from a snapshot");
     Failure::new(Code::OutOfRange, ErrorReason::SeqGone, message).into()
+}
+
+/// A restored ledger skips the numbers of the one before it, so even a watcher that names no ledger is told.
+fn replaced(seq: u64, oldest_seq: u64) -> Status {
+    let message = format!(
+        "history has changed: this ledger was restored from a backup and has no event {seq}, as its oldest is \
+         {oldest_seq}; start again from a snapshot"
+    );
+    Failure::new(Code::FailedPrecondition, ErrorReason::OtherLedger, message).into()
 }
 
 fn unreadable(error: ReadError, seq: u64) -> Status {

@@ -1,11 +1,150 @@
-//! `allot restore`.
+//! `allot restore`: a new ledger, in a data directory, from a backup.
 
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal, Read};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-#[derive(clap::Args)]
-#[command(after_help = "Examples:\n  allot restore")]
-pub struct Args {}
+use allotment_journal::backup::Header;
+use allotment_journal::{Batch, Journal, Seed, SqliteJournal};
+use allotment_ledger::{Ledger, Settings, Time, encode_some_events};
+use jiff::Timestamp;
+use serde_json::json;
 
-pub async fn run(_: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("not yet")
+use super::backup::{Checker, Contents, STANDARD};
+use crate::{dirs, exit::bad_input, flags, hint, human, output};
+
+const EXAMPLES: &str = "\
+Stop the old broker first, and run this as the user that runs the broker. The new ledger knows nothing of
+later grants, so its nodes start drained: `allot undrain --restored` opens them again.
+
+Examples:
+  allot restore ledger.backup --data-dir /var/lib/allot
+  allot restore - --json";
+
+/// Leaves 10^15 numbers below 2^53, up to which JSON's are exact. A clock reaches it in the year 2223.
+const HIGHEST_FLOOR: u64 = 8_000_000_000_000_000;
+/// A batch is the unit in which history is read back.
+const BATCH_BYTES: usize = 128 * 1024;
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// What `allot backup` wrote, or - for standard input
+    file: PathBuf,
+
+    /// The broker's data directory, which must hold no ledger [default: ~/.local/share/allotment/broker]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+
+    /// Number new grants and events above this, which must be more than any fencing token or event number
+    /// so far [default: the time, in microseconds since 1970]
+    #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true)]
+    numbers_above: Option<u64>,
+
+    /// Print JSON, for programs
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let dir = args.data_dir.map_or_else(dirs::data_dir, Ok)?;
+    let (mut ledger, header, contents) = load(&args.file)?;
+    let now = Timestamp::now();
+    let floor = floor(args.numbers_above, now, &header, ledger.highest_number()).map_err(bad_input)?;
+    ledger.advance(Time(header.time_ms), now.as_millisecond());
+    let drained = SqliteJournal::create(&dir, |journal| seed(journal, &mut ledger, floor))?;
+
+    let ledger_id = format!("{:016x}", ledger.id());
+    if args.json {
+        output::print_json(&json!({
+            "ledger_id": ledger_id, "numbers_above": floor, "nodes_drained": drained, "backup": contents,
+        }))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    output::print_line(format_args!("Restored {}", contents.describe()))?;
+    let (allot, dir) = (hint::program(), hint::quoted(&dir.to_string_lossy()));
+    output::note(format_args!(
+        "It is now ledger {ledger_id}, with {} drained, since it knows no later grants.\n\
+         Start the broker, with its usual settings:  {allot} serve --data-dir {dir}\n\
+         Once the work of those grants has stopped:  {allot} undrain --restored",
+        human::plural(drained, "node")
+    ));
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Builds the whole ledger before anything is written.
+fn load(file: &Path) -> anyhow::Result<(Ledger, Header, Contents)> {
+    let standard = file.as_os_str() == STANDARD;
+    let name = if standard { "standard input".to_owned() } else { format!("{file:?}") };
+    let unreadable = |error| bad_input(format_args!("cannot read {name}: {error}"));
+    let refused = |refusal| bad_input(format_args!("{name} {refusal}"));
+    let source: Box<dyn Read> = match standard {
+        true if io::stdin().is_terminal() => return Err(bad_input("give a file, or pipe a backup in")),
+        true => Box::new(io::stdin()),
+        false => Box::new(File::open(file).map_err(unreadable)?),
+    };
+    // The broker applies its own limits when it starts.
+    let settings = Settings { keep_keys: u64::MAX, keep_reports: u64::MAX, ..Settings::default() };
+    let (mut source, mut checker, mut ledger) = (BufReader::new(source), Checker::default(), None);
+    while let bytes @ [_, ..] = source.fill_buf().map_err(unreadable)? {
+        let fed = checker.feed(bytes, |header, piece| {
+            ledger.get_or_insert_with(|| Ledger::new(header.ledger_id, settings.clone())).restore(piece)
+        });
+        let length = fed.map(|()| bytes.len()).map_err(refused)?;
+        source.consume(length);
+    }
+    let (header, contents) = checker.finish().map_err(refused)?;
+    Ok((ledger.expect("a whole backup has a piece"), header, contents))
+}
+
+/// A number above all that any ledger of this line has used, which the backup alone cannot tell.
+///
+/// No ledger makes a million events in each second of its life, so none catches up with the clock.
+fn floor(given: Option<u64>, now: Timestamp, header: &Header, highest: u64) -> Result<u64, String> {
+    let allowed = highest.max(header.epoch + 1)..=HIGHEST_FLOOR;
+    if let Some(given) = given {
+        let problem = || format!("--numbers-above must be from {} to {HIGHEST_FLOOR}", allowed.start());
+        return allowed.contains(&given).then_some(given).ok_or_else(problem);
+    }
+    let floor = u64::try_from(now.as_microsecond()).ok();
+    floor.filter(|floor| allowed.contains(floor) && now.as_millisecond() >= header.unix_ms).ok_or_else(|| {
+        format!(
+            "the clock says {}, which cannot be right for a backup of {} with numbers up to {highest}, so \
+             fencing tokens could repeat; set the clock, or give --numbers-above",
+            human::time(now.as_millisecond()),
+            human::time(header.unix_ms)
+        )
+    })
+}
+
+/// Makes the ledger the journal's, and says how many nodes that drained.
+fn seed(
+    journal: &mut dyn Journal,
+    ledger: &mut Ledger,
+    floor: u64,
+) -> Result<usize, allotment_journal::Error> {
+    let start = ledger.start_over(journal.head().ledger_id, floor);
+    let (events, mut batches, mut done) = (ledger.take_events(), Vec::new(), 0);
+    while let Some(first) = events.get(done) {
+        let (count, payload) = encode_some_events(&events[done..], BATCH_BYTES);
+        batches.push(Batch { first_seq: first.seq, count: count as u32, payload });
+        done += count;
+    }
+    let (seq, time_ms) = (start.seq, start.now.0);
+    journal.seed(Seed { seq, epoch: floor, time_ms, pieces: &mut start.snapshot(), batches: &batches })?;
+    Ok(events.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_that_cannot_be_right_gives_no_floor() {
+        let header = Header { ledger_id: 1, epoch: 3, seq: 9, time_ms: 0, unix_ms: 5000 };
+        let at = |ms, highest| floor(None, Timestamp::from_millisecond(ms).unwrap(), &header, highest).ok();
+        assert_eq!(at(6000, 9), Some(6_000_000));
+        assert_eq!([at(4999, 9), at(6000, 6_000_001), at(9_000_000_000_000, 9), at(-1, 9)], [None; 4]);
+    }
 }
