@@ -13,9 +13,9 @@ use jiff::{Timestamp, tz::TimeZone};
 use crate::words::Word;
 
 /// Thousandths of a core or a card.
-const WHOLE: i64 = 1000;
+pub const WHOLE: i64 = 1000;
 /// As many as leave room for the rest of a line.
-const NODES_NAMED: usize = 4;
+const NAMED: usize = 4;
 
 pub fn millis(millis: i64) -> String {
     format_millis(millis.unsigned_abs())
@@ -37,6 +37,21 @@ pub fn duration(ms: i64) -> String {
 pub fn time(unix_ms: i64) -> String {
     let local = |at: Timestamp| at.to_zoned_datetime(TimeZone::system()).strftime("%F %T").to_string();
     Timestamp::from_millisecond(unix_ms).map(local).unwrap_or_default()
+}
+
+/// `45s`, `12m`, `3h20m`, `2d5h`: the larger a span, the coarser.
+pub fn age(ms: i64) -> String {
+    const SECOND: i64 = 1000;
+    const MINUTE: i64 = 60 * SECOND;
+    const HOUR: i64 = 60 * MINUTE;
+    const DAY: i64 = 24 * HOUR;
+    let step = match ms {
+        ..MINUTE => SECOND,
+        MINUTE..DAY => MINUTE,
+        DAY.. => HOUR,
+    };
+    // Two machines' clocks may differ.
+    duration(ms.max(0) / step * step)
 }
 
 /// `1 node`, `2 nodes`.
@@ -113,9 +128,13 @@ pub fn nodes(allocation: &pb::Allocation) -> BTreeSet<&str> {
 
 /// `a,b`, or `a,b,c,d and 60 more`.
 pub fn nodes_of(allocation: &pb::Allocation) -> String {
-    let nodes = nodes(allocation);
-    let more = nodes.len().saturating_sub(NODES_NAMED);
-    let named = join(",", nodes.into_iter().take(NODES_NAMED).map(str::to_owned));
+    some_of(nodes(allocation).into_iter())
+}
+
+/// The same for any names.
+pub fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
+    let more = names.len().saturating_sub(NAMED);
+    let named = join(",", names.take(NAMED).map(str::to_owned));
     named + &when(more > 0, &format!(" and {more} more"))
 }
 
@@ -156,6 +175,16 @@ pub fn intruder(intruder: &pb::Intruder) -> String {
             format!("({})", join(", ", [format!("pid {}", intruder.pid), intruder.user.clone()])),
         ],
     )
+}
+
+/// `ready`, or `ready,drained`.
+pub fn node_state(node: &pb::Node) -> String {
+    node.state().word_or_unknown() + &when(node.drained, ",drained")
+}
+
+/// A title, and its lines indented; or nothing without any.
+pub fn section(title: &str, lines: &str) -> String {
+    when(!lines.is_empty(), &format!("{title}\n  {}", lines.replace('\n', "\n  ")))
 }
 
 /// `drained (new disks)`.

@@ -1,22 +1,30 @@
 //! `allot allocations`: the live allocations.
 
+mod detail;
+
 use std::process::ExitCode;
 
 use allotment_client::{Filter, pb};
 use allotment_resources::text::printable;
 
+use super::watch::history;
 use crate::{
-    connect::ClientArgs, flags::FilterArgs, hint, human, json, output, table, verdicts, words::Word,
+    connect::ClientArgs,
+    flags::{self, FilterArgs},
+    hint, human, json, output, table, verdicts,
+    words::Word,
 };
 
 const EXAMPLES: &str = "\
 The oldest comes first. An allocation on several nodes has a line with its totals, and then one for
 each node. USED is what the agents last measured. A column with nothing in it is left out.
+With an ID, it shows that allocation in full, with its history, also if it has ended.
 
 Examples:
   allot allocations
   allot allocations --node gpu-01 --user ada
-  allot allocations --tag job=build-17 --json";
+  allot allocations --tag job=build-17 --json
+  allot allocations 3fa9c1-42";
 
 const HEADER: [&str; 23] = [
     "ID",
@@ -50,6 +58,14 @@ const IDLE_STEP_MS: i64 = 10_000;
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
+    /// Show this allocation in full
+    #[arg(value_name = "ID", value_parser = flags::text, id = history::SUBJECT)]
+    #[arg(conflicts_with_all = ["quiet", "FilterArgs"])]
+    allocation: Option<String>,
+
+    #[command(flatten)]
+    history: history::Args,
+
     /// Print only the ids
     #[arg(long, short, conflicts_with = "json")]
     quiet: bool,
@@ -62,6 +78,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if let Some(id) = &args.allocation {
+        return detail::show(id, &args.history, &args.connection).await;
+    }
     let filter = args.filter.into_filter()?;
     let allocations = args.connection.client().allocations(&filter).await?;
     if args.connection.json {
@@ -69,7 +88,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     } else if args.quiet {
         allocations.iter().try_for_each(|allocation| output::print_line(printable(&allocation.id)))?;
     } else if !allocations.is_empty() {
-        output::print_line(table::columns(HEADER, &allocations.iter().flat_map(rows).collect::<Vec<_>>()))?;
+        output::print_line(listing(&allocations))?;
     } else if filter == Filter::new() {
         let request = hint::command("request --cpus 1", &args.connection.brokers);
         output::note(format_args!("There are no live allocations. Ask for one with: {request}"));
@@ -77,6 +96,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         output::note("No live allocation passes the filters.");
     }
     Ok(ExitCode::SUCCESS)
+}
+
+pub(super) fn listing(allocations: &[pb::Allocation]) -> String {
+    table::columns(HEADER, &allocations.iter().flat_map(rows).collect::<Vec<_>>())
 }
 
 type Row = [String; HEADER.len()];
@@ -135,7 +158,7 @@ fn amounts(placements: &[pb::ResourceAllocated], gang: bool, used: Option<pb::Us
     ]
 }
 
-fn waste(allocation: &pb::Allocation) -> String {
+pub(super) fn waste(allocation: &pb::Allocation) -> String {
     let idle_ms = allocation.used.map_or(0, |used| used.idle_ms);
     let idle =
         human::nonzero(idle_ms - idle_ms % IDLE_STEP_MS, |ms| format!("idle for {}", human::duration(ms)));

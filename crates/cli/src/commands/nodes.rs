@@ -1,23 +1,24 @@
 //! `allot nodes`: each node's state, and what it has free.
 
+mod detail;
+
 use std::process::ExitCode;
 
 use allotment_client::{NodeFilter, pb};
 
-use crate::{
-    connect::ClientArgs,
-    flags, hint, human, json, output, table,
-    words::{self, Word},
-};
+use super::watch::history;
+use crate::{connect::ClientArgs, flags, hint, human, json, output, table, words};
 
 const EXAMPLES: &str = "\
 Amounts read FREE/TOTAL. A column with nothing in it is left out.
+With a NAME, it shows that node in full, with its history, also if it was removed.
 
 Examples:
   allot nodes
   allot nodes --state suspect
   allot nodes --select 'zone=a and not spot' --labels
-  allot nodes gpu-01 --json";
+  allot nodes gpu-01
+  allot nodes gpu-01 --history 100 --json";
 
 const HEADER: [&str; 11] = [
     "NAME",
@@ -36,8 +37,16 @@ const HEADER: [&str; 11] = [
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Only these nodes
-    #[arg(value_name = "NAME", value_parser = flags::text)]
+    /// Show this node in full
+    #[arg(value_name = "NAME", value_parser = flags::text, id = history::SUBJECT)]
+    #[arg(conflicts_with_all = ["names", "select", "state"])]
+    node: Option<String>,
+
+    #[command(flatten)]
+    history: history::Args,
+
+    /// List only this node; repeat for any of several
+    #[arg(long = "name", value_name = "NAME", value_parser = flags::text)]
     names: Vec<String>,
 
     /// Only nodes whose labels match, such as 'zone=a and not spot'; repeat for all of several
@@ -57,6 +66,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if let Some(name) = &args.node {
+        return detail::show(name, &args.history, &args.connection).await;
+    }
     let client = args.connection.client();
     let filter = NodeFilter::new()
         .selector(flags::combined_selector(args.select, &args.names))
@@ -93,7 +105,7 @@ fn row(node: &pb::Node, labels: bool) -> [String; HEADER.len()] {
         .map(|(name, total)| format!("{name}={}/{total}", free.resources.get(name).unwrap_or(&0)));
     [
         node.name.clone(),
-        node.state().word_or_unknown() + &human::when(node.drained, ",drained"),
+        human::node_state(node),
         node.allocations.to_string(),
         of(free.cpu_millis, capacity.cpu_millis, human::millis),
         of(free.memory_bytes, capacity.memory_bytes, human::size),
@@ -106,7 +118,7 @@ fn row(node: &pb::Node, labels: bool) -> [String; HEADER.len()] {
     ]
 }
 
-fn notes(node: &pb::Node, free: &pb::ResourceAvailable) -> String {
+pub(super) fn notes(node: &pb::Node, free: &pb::ResourceAvailable) -> String {
     let labelled = |label: &str, text: String| human::when(!text.is_empty(), &format!("{label}: {text}"));
     let unhealthy = node.gpus.iter().filter(|gpu| gpu.unhealthy).map(|gpu| gpu.id.clone());
     let missing = free.gpus.iter().filter(|gpu| gpu.missing).map(|gpu| gpu.id.clone());

@@ -34,7 +34,8 @@ pub async fn run(Args { connection }: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn describe(status: &pb::GetStatusResponse) -> String {
+/// `12 (11 ready, 1 lost)`.
+pub(super) fn nodes(status: &pb::GetStatusResponse) -> String {
     let states = [
         (status.nodes_ready, "ready"),
         (status.nodes_suspect, "suspect"),
@@ -43,8 +44,12 @@ fn describe(status: &pb::GetStatusResponse) -> String {
     ];
     let states =
         human::join(", ", states.map(|(count, state)| human::nonzero(count, |n| format!("{n} {state}"))));
+    human::with_aside(&status.nodes.to_string(), &states)
+}
+
+fn describe(status: &pb::GetStatusResponse) -> String {
     let events = match status.seq {
-        0 => "no events".to_owned(),
+        seq if seq < status.oldest_seq => "no events".to_owned(),
         seq => format!("events {} to {seq}", status.oldest_seq),
     };
     let capacity = status.capacity.clone().unwrap_or_default();
@@ -59,7 +64,7 @@ fn describe(status: &pb::GetStatusResponse) -> String {
     let mut fields = vec![
         ("broker", format!("{role}, version {}, policy {}", status.version, status.policy)),
         ("ledger", format!("{}, {events}", status.ledger_id)),
-        ("nodes", human::with_aside(&status.nodes.to_string(), &states)),
+        ("nodes", nodes(status)),
         ("allocations", status.allocations.to_string()),
         ("cpus", share(granted.cpu_millis, capacity.cpu_millis, human::millis)),
         ("memory", share(granted.memory_bytes, capacity.memory_bytes, human::size)),

@@ -1,5 +1,7 @@
 //! `allot watch`: the ledger's events, one to a line.
 
+pub(super) mod history;
+
 use std::process::ExitCode;
 
 use allotment_client::{
@@ -19,6 +21,7 @@ use crate::{
 };
 
 const EXAMPLES: &str = "\
+A line has the event's number, time and type, who caused it, and its subject.
 It starts with the next event. It waits out a restart of the broker, and resumes with no gap and no repeat.
 
 Examples:
@@ -67,6 +70,7 @@ struct EventJson<'a> {
     r#type: String,
     ledger_id: &'a str,
     unix_ms: i64,
+    actor: &'a str,
     end_reason: Option<String>,
     node: Option<Json<'a, pb::Node>>,
     allocation: Option<Json<'a, pb::Allocation>>,
@@ -131,6 +135,7 @@ fn event_json<'a>(event: &'a pb::Event, ledger_id: &'a str) -> EventJson<'a> {
         r#type: event.r#type().word_or_unknown(),
         ledger_id,
         unix_ms: event.unix_ms,
+        actor: &event.actor,
         end_reason: event.end_reason().word(),
         node: None,
         allocation: None,
@@ -158,28 +163,34 @@ fn snapshot_json<'a>(snapshot: &'a Snapshot, ledger_id: &'a str) -> SnapshotJson
     }
 }
 
-fn print_event(event: &pb::Event) -> anyhow::Result<()> {
-    let subject = match &event.subject {
+/// The event's subject in one line, which is yet to be made printable.
+pub(super) fn subject(event: &pb::Event) -> String {
+    match &event.subject {
         Some(Subject::Node(subject)) => node(subject),
         Some(Subject::Allocation(subject)) => allocation(subject, event.end_reason()),
         Some(Subject::Pool(subject)) => pool(subject),
         Some(Subject::Judgement(subject)) => judgement(subject),
         None => String::new(),
-    };
-    print_columns(event.seq, &human::time(event.unix_ms), &event.r#type().word_or_unknown(), &subject)
+    }
+}
+
+fn print_event(event: &pb::Event) -> anyhow::Result<()> {
+    let (time, kind) = (human::time(event.unix_ms), event.r#type().word_or_unknown());
+    print_columns(event.seq, &time, &kind, &event.actor, &subject(event))
 }
 
 fn print_snapshot(snapshot: &Snapshot) -> anyhow::Result<()> {
-    let print = |kind, subject: String| print_columns(snapshot.seq, SNAPSHOT, kind, &subject);
+    let print = |kind, subject: String| print_columns(snapshot.seq, SNAPSHOT, kind, "-", &subject);
     snapshot.nodes.iter().try_for_each(|subject| print("node", node(subject)))?;
     snapshot.pools.iter().try_for_each(|subject| print("pool", pool(subject)))?;
     let live = |subject| print("allocation", allocation(subject, pb::EndReason::Unspecified));
     snapshot.allocations.iter().try_for_each(live)
 }
 
-/// A stream cannot be measured first, so the widths are those of a time and of the usual types.
-fn print_columns(seq: u64, time: &str, kind: &str, subject: &str) -> anyhow::Result<()> {
-    output::print_line(format!("{seq:<6} {time:<19}  {kind:<14}  {}", printable(subject)).trim_end())
+/// A stream cannot be measured first, so the widths are those of a time and of the usual types and actors.
+fn print_columns(seq: u64, time: &str, kind: &str, actor: &str, subject: &str) -> anyhow::Result<()> {
+    let (actor, subject) = (printable(actor), printable(subject));
+    output::print_line(format!("{seq:<6} {time:<19}  {kind:<14}  {actor:<14}  {subject}").trim_end())
 }
 
 fn node(node: &pb::Node) -> String {

@@ -1,0 +1,120 @@
+//! The past events of one node or allocation, for `allot nodes NAME` and `allot allocations ID`.
+
+use std::collections::VecDeque;
+
+use allotment_client::{
+    Client, Error, Position, Update, Watch,
+    pb::{self, EventType, event::Subject},
+};
+use serde::Serialize;
+
+use super::{EventJson, event_json, subject};
+use crate::{human, table, words::Word};
+
+/// What clap calls the argument that names the node or the allocation.
+pub const SUBJECT: &str = "subject";
+/// They are all held in memory. `allot watch` has no limit.
+const MOST_SHOWN: i64 = 10_000;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Show at most this many of its events, the newest [default: 20]
+    #[arg(long, value_name = "N", requires = SUBJECT)]
+    #[arg(value_parser = clap::value_parser!(u16).range(0..=MOST_SHOWN))]
+    history: Option<u16>,
+}
+
+impl Args {
+    /// With the detail above them, they fit a tall window.
+    const USUAL: u16 = 20;
+
+    /// Reads every kept event that passes `watch`.
+    pub async fn read(&self, client: &Client, watch: Watch) -> Result<History, Error> {
+        let mut misses = 0;
+        loop {
+            // A busy broker deletes its oldest events while they are being asked for. After a second miss,
+            // each try starts further ahead of that.
+            let head_start = 2_u64.saturating_pow(misses) / 4;
+            let status = client.status().await?;
+            let from = (status.oldest_seq + head_start).min(status.seq + 1);
+            let mut history = History { ledger_id: status.ledger_id, from, ..History::default() };
+            match history.fill(client, watch.clone(), self.history.unwrap_or(Self::USUAL).into()).await {
+                Err(Error::SeqGone(_)) => misses += 1,
+                filled => return filled.map(|()| history),
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct History {
+    ledger_id: String,
+    /// The first event that was looked at.
+    from: u64,
+    /// Whether it goes back to the grant or the joining.
+    complete: bool,
+    omitted: u64,
+    newest: VecDeque<pb::Event>,
+    /// The last event that carries the node or the allocation.
+    pub last: Option<pb::Event>,
+}
+
+#[derive(Serialize)]
+pub struct HistoryJson<'a> {
+    complete: bool,
+    from_seq: u64,
+    omitted: u64,
+    events: Vec<EventJson<'a>>,
+}
+
+impl History {
+    async fn fill(&mut self, client: &Client, watch: Watch, most: usize) -> Result<(), Error> {
+        let start = Position::new(&self.ledger_id, self.from);
+        let mut watcher = client.watch(watch.resume(start).follow(false)).await?;
+        while let Some(Update::Event(event)) = watcher.next().await? {
+            if self.last.is_none() {
+                self.complete = matches!(event.r#type(), EventType::Granted | EventType::NodeJoined);
+            }
+            if !matches!(event.subject, Some(Subject::Judgement(_))) {
+                self.last = Some(event.clone());
+            }
+            self.newest.push_back(event);
+            if self.newest.len() > most {
+                self.newest.pop_front();
+                self.omitted += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// For a subject of which nothing was found.
+    pub fn searched(&self) -> String {
+        match self.from {
+            1 => "now or in the history".to_owned(),
+            from => format!("now or in the history that is kept, from event {from} on"),
+        }
+    }
+
+    pub fn json(&self) -> HistoryJson<'_> {
+        let events = self.newest.iter().map(|event| event_json(event, &self.ledger_id)).collect();
+        HistoryJson { complete: self.complete, from_seq: self.from, omitted: self.omitted, events }
+    }
+
+    pub fn describe(&self) -> String {
+        let row = |event: &pb::Event| {
+            let (seq, kind) = (event.seq.to_string(), event.r#type().word_or_unknown());
+            [seq, human::time(event.unix_ms), kind, event.actor.clone(), subject(event)]
+        };
+        let rows: Vec<_> = self.newest.iter().map(row).collect();
+        let lost =
+            format!("Its start is no longer kept: the broker's history begins at event {}.", self.from);
+        let omitted = format!("{} not shown; raise --history.", human::plural(self.omitted, "earlier event"));
+        let lines = [
+            human::when(!self.complete, &lost),
+            human::when(self.omitted > 0, &omitted),
+            human::when(!rows.is_empty(), &table::columns(["SEQ", "TIME", "EVENT", "BY", "WHAT"], &rows)),
+        ];
+        human::section("History", &human::join("\n", lines))
+    }
+}
