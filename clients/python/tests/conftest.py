@@ -12,8 +12,18 @@ from harness import BINARY, Broker, Relay, Threaded, address_of, node, reserve_p
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "serve(flags): the broker's flags")
+    config.addinivalue_line("markers", "secured: the broker has TLS, and asks for credentials")
     if not BINARY.is_file():
         raise pytest.UsageError(f"there is no {BINARY}; run `cargo build`, or set ALLOT_BIN")
+
+
+@pytest.fixture(autouse=True)
+def unconfigured(tmp_path, monkeypatch):
+    """No test meets the broker or the credentials of whoever runs it."""
+    for key in ["BROKER", "TOKEN", "TOKEN_FILE", "TLS_CA", "TLS_CERT", "TLS_KEY"]:
+        monkeypatch.delenv(f"ALLOT_{key}", raising=False)
+    monkeypatch.setenv("ALLOT_CLIENT_CONFIG", str(tmp_path / "user/client.toml"))
+    monkeypatch.setattr("allotment._settings.SYSTEM_FILE", tmp_path / "system/client.toml")
 
 
 @pytest.fixture
@@ -22,6 +32,9 @@ def broker(request, tmp_path, monkeypatch):
     with reserve_port() as port:
         broker = Broker(tmp_path, port, marker.args[0].split() if marker else [])
         monkeypatch.setenv("ALLOT_BROKER", broker.address)
+        if request.node.get_closest_marker("secured"):
+            broker.secure()
+        monkeypatch.chdir(tmp_path)
         try:
             broker.start()
             yield broker

@@ -1,6 +1,7 @@
 """A real broker, a relay in front of it, and the blocking client dressed as the asyncio one."""
 
 import asyncio
+import json
 import os
 import socket
 import subprocess
@@ -37,6 +38,11 @@ async def until(condition):
         await asyncio.sleep(0.02)
 
 
+def allot(*args, **env):
+    run = subprocess.run([BINARY, *args], env={**os.environ, **env}, stdout=subprocess.PIPE, check=True)
+    return run.stdout.decode().strip()
+
+
 def reserve_port():
     """A socket that never listens: it refuses connections, and keeps its port for a server that names it."""
     port = socket.socket()
@@ -55,8 +61,9 @@ class Broker:
     def __init__(self, directory, port, flags):
         self.directory, self.address, self.flags = directory, address_of(port), flags
         self.process = None
+        self.access = {}
 
-    def start(self, data="data"):
+    def spawn(self, data="data"):
         command = [
             BINARY,
             "serve",
@@ -67,8 +74,28 @@ class Broker:
             *self.flags,
         ]
         self.process = subprocess.Popen(command)
-        with allotment.Client(self.address, first_contact_timeout=PATIENCE) as client:
+
+    def start(self, data="data"):
+        self.spawn(data)
+        with allotment.Client(self.address, first_contact_timeout=PATIENCE, **self.access) as client:
             client.status()
+
+    def secure(self):
+        """Gives it the files of `allot init`, before it starts. `access` is then an operator's."""
+        made = json.loads(allot("init", "--json", "--host", "127.0.0.1", "--dir", self.directory / "keys"))
+        self.flags = [*self.flags, "--config", made["config"]]
+        self.tls_ca, self.access = made["tls_ca"], {"token": made["tokens"]["operator"]}
+
+    def operate(self, *args):
+        return allot(*args, "--broker", self.address, ALLOT_TOKEN=self.access["token"])
+
+    def token(self, name, *flags):
+        return self.operate("token", "create", name, *flags)
+
+    def certificate(self, name, *flags):
+        """The directory of a new client certificate."""
+        self.operate("cert", "create", name, "--out", self.directory / name, *flags)
+        return self.directory / name
 
     def kill(self):
         if self.process:
@@ -84,7 +111,7 @@ class Relay(grpc.GenericRpcHandler):
     """Passes calls on to a broker. It records them, and `on_reply` may hold up or lose a reply."""
 
     def __init__(self, broker):
-        self.calls = []
+        self.calls, self.tokens = [], []
         self.on_reply = lambda name, context: None
         self.upstream = grpc.insecure_channel(broker.address, [("grpc.enable_http_proxy", 0)])
         self.server = grpc.server(ThreadPoolExecutor(16), [self])
@@ -96,6 +123,7 @@ class Relay(grpc.GenericRpcHandler):
 
         def unary(request, context):
             self.calls.append((name, request))
+            self.tokens += [value for key, value in details.invocation_metadata if key == "authorization"]
             reply = self.upstream.unary_unary(details.method)(request)
             self.on_reply(name, context)
             return reply

@@ -108,12 +108,15 @@ def test_a_rejection_can_leave_a_worker_process():
 
 
 def test_addresses_are_read_as_people_write_them(monkeypatch):
-    assert _brokers.parse(" a:1, HTTP://b/ ,[::1]") == ("a:1", "b:7411", "[::1]:7411")
+    def read(brokers):
+        return ",".join(allotment.AsyncClient(brokers).brokers)
+
+    assert read(" a:1, HTTP://b/ ,[::1],https://c") == "a:1,http://b:7411,[::1]:7411,https://c:7411"
+    assert read("/run/a.sock,unix:///b,unix:/c,unix:1") == "unix:/run/a.sock,unix:/b,unix:/c,unix:1"
+    assert read(None) == "127.0.0.1:7411"
     monkeypatch.setenv("ALLOT_BROKER", "a,b:2")
-    assert _brokers.parse(None) == _brokers.parse(["a", "b:2"]) == ("a:7411", "b:2")
-    monkeypatch.delenv("ALLOT_BROKER")
-    assert _brokers.parse(None) == ("127.0.0.1:7411",)
-    for text in ["7411", "::1", "a b:1", "user@a:1", "a/path", "a:", "a:0", "a:65536", "https://a"]:
+    assert read(None) == read(["a", "b:2"]) == "a:7411,b:2"
+    for text in ["7411", "::1", "a b:1", "user@a:1", "a/path", "a:", "a:0", "a:65536", "ftp://a", "unix://"]:
         with pytest.raises(Invalid, match=re.escape(repr(text))):
             _brokers.parse(text)
 

@@ -15,6 +15,7 @@ from allotment._notice import Notice
 from allotment._requests import Filter
 from allotment._retry import FIRST_CONTACT_TIMEOUT, TIMEOUT
 from allotment._runner import Runner
+from allotment._settings import Access
 from allotment._units import Duration
 from allotment._watch import AsyncWatcher, Position
 
@@ -154,8 +155,9 @@ class Client(_Blocking[AsyncClient]):
         *,
         timeout: Duration | None = TIMEOUT,
         first_contact_timeout: Duration | None = FIRST_CONTACT_TIMEOUT,
+        **access: Unpack[Access],
     ) -> None:
-        twin = AsyncClient(brokers, timeout=timeout, first_contact_timeout=first_contact_timeout)
+        twin = AsyncClient(brokers, timeout=timeout, first_contact_timeout=first_contact_timeout, **access)
         super().__init__(twin, Runner())
 
     @property
@@ -169,6 +171,7 @@ class Client(_Blocking[AsyncClient]):
         return [Lease(lease, self._runner) for lease in leases]
 
     close = _blocking(AsyncClient.close)
+    caller = _blocking(AsyncClient.caller)
     acquire = _opening(AsyncClient.acquire, Lease, AsyncLease._abandon)
     adopt = _opening(AsyncClient.adopt, Lease, AsyncLease.detach)
     watch = _opening(AsyncClient.watch, Watcher, AsyncWatcher.close)

@@ -6,7 +6,7 @@ from itertools import islice
 
 from typing_extensions import Self, Unpack
 
-from allotment import _brokers, _pipeline, pb
+from allotment import _pipeline, _settings, pb
 from allotment import _requests as requests
 from allotment import _units as units
 from allotment._connection import Connection
@@ -16,6 +16,7 @@ from allotment._keeper import Keeper, chunks
 from allotment._lease import AsyncLease, check_renewed
 from allotment._requests import Filter, Request, Resize, reading
 from allotment._retry import FIRST_CONTACT_TIMEOUT, TIMEOUT
+from allotment._settings import Access
 from allotment._tasks import Opening, seen_through
 from allotment._units import Duration
 from allotment._watch import AsyncWatcher, Position
@@ -29,10 +30,12 @@ _SAMPLES_PER_CALL = 1000
 class AsyncClient:
     """A connection to a broker, for one event loop. It connects at its first call.
 
-    `brokers` is `HOST[:PORT]`, or several in a list or between commas. It defaults to `ALLOT_BROKER`, and
-    then to 127.0.0.1:7411. A call is repeated until a broker answers, for at most `timeout`. While every
-    address refuses the connection and none has ever answered, `first_contact_timeout` applies too: raise
-    it in a program that may start before its broker. None means no limit.
+    `brokers` is `HOST[:PORT]` or `unix:PATH`, or several in a list or between commas. What it and `access`
+    leave out comes from the environment, and then from the files that `allot login` writes.
+
+    A call is repeated until a broker answers, for at most `timeout`. While every address refuses the
+    connection and none has ever answered, `first_contact_timeout` applies too: raise it in a program that
+    may start before its broker. None means no limit.
     """
 
     def __init__(
@@ -41,12 +44,13 @@ class AsyncClient:
         *,
         timeout: Duration | None = TIMEOUT,
         first_contact_timeout: Duration | None = FIRST_CONTACT_TIMEOUT,
+        **access: Unpack[Access],
     ) -> None:
         with reading("timeout", timeout):
             total = units.seconds(timeout)
         with reading("first_contact_timeout", first_contact_timeout):
             first_contact = units.seconds(first_contact_timeout)
-        self._connection = Connection(_brokers.parse(brokers), total, first_contact)
+        self._connection = Connection(*_settings.resolve(brokers, access), total, first_contact)
         self._call = self._connection.call
         self._keeper = Keeper(self._connection)
         self._heartbeats: list[AsyncHeartbeats] = []
@@ -54,7 +58,7 @@ class AsyncClient:
     @property
     def brokers(self) -> tuple[str, ...]:
         """The addresses that this client tries."""
-        return self._connection.addresses
+        return tuple(map(str, self._connection.addresses))
 
     async def close(self) -> None:
         """Ends heartbeats and calls, and detaches the leases that are left: their work may still run."""
@@ -68,6 +72,10 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def caller(self) -> pb.GetCallerResponse:
+        """Whom the broker takes this client for, and with what rights."""
+        return await self._call(pb.GetCallerRequest(), pb.GetCallerResponse)
 
     # Leases, which the client renews and watches.
 

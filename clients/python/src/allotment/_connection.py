@@ -8,17 +8,27 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from allotment._errors import AllotmentError, Closed, Unreachable
-from allotment._retry import Miss, Schedule
+from allotment import pb
+from allotment._brokers import Address
+from allotment._credentials import Credentials
+from allotment._errors import AllotmentError, Closed, RateLimited, Unreachable, Untrusted
+from allotment._retry import Busy, Miss, Schedule, Unproven
 from allotment._tasks import log
-from allotment._transport import Channel, R
+from allotment._transport import NO_TLS, UNKNOWN_AUTHORITY, Channel, R
 
 _T = TypeVar("_T")
 
 
 class Connection:
-    def __init__(self, addresses: tuple[str, ...], timeout: float, first_contact_timeout: float) -> None:
+    def __init__(
+        self,
+        addresses: tuple[Address, ...],
+        credentials: Credentials,
+        timeout: float,
+        first_contact_timeout: float,
+    ) -> None:
         self.addresses = addresses
+        self._credentials = credentials
         self.timeout = timeout
         self._first_contact_timeout = first_contact_timeout
         self._answered = False
@@ -52,17 +62,19 @@ class Connection:
         )
         began = time.monotonic()
         while True:
-            channel = self._route()
+            channel, patience = self._route(), schedule.patience(time.monotonic() - began)
             try:
-                result = await attempt(channel, schedule.patience(time.monotonic() - began))
+                if channel.is_scout:
+                    await self._scout(channel, patience)
+                    continue
+                result = await attempt(channel, patience)
             except Miss as miss:
                 log.debug("%s: %s", channel.address, miss)
-                self._move_on(channel)
+                if not isinstance(miss, Busy):
+                    self._move_on(channel)
                 pause = schedule.after(miss, time.monotonic() - began)
                 if pause is None:
-                    error = Unreachable(f"cannot reach a broker at {','.join(self.addresses)}: {miss}")
-                    error.outcome_unknown = schedule.may_have_arrived
-                    raise error from None
+                    raise self._giving_up(miss, schedule.may_have_arrived) from None
             except AllotmentError:
                 self._answered = True
                 raise
@@ -80,10 +92,36 @@ class Connection:
         for channel in self._channels:
             channel.close()
 
+    async def _scout(self, channel: Channel, patience: float) -> None:
+        """Finds the authority that the token names, so that the next channel can be one with TLS."""
+        try:
+            answer = await channel.unary(pb.GetAuthorityRequest(), pb.GetAuthorityResponse, patience)
+        except Miss as miss:
+            miss.may_have_arrived = False
+            raise
+        except AllotmentError:
+            # Anybody may have written its text.
+            raise Unproven("it does not name its authority; check the address, or give tls_ca") from None
+        if not self._credentials.find_authority(answer.certificates):
+            raise Unproven(UNKNOWN_AUTHORITY if answer.tls else NO_TLS)
+        if self._channel is channel:
+            self._channel = None
+            channel.retire()
+
+    def _giving_up(self, miss: Miss, may_have_arrived: bool) -> AllotmentError:
+        brokers = ",".join(map(str, self.addresses))
+        if isinstance(miss, Busy) and not may_have_arrived:
+            return RateLimited(str(miss))
+        if isinstance(miss, Unproven) and not may_have_arrived:
+            return Untrusted(f"cannot trust the broker at {brokers}: {miss}")
+        error = Unreachable(f"cannot reach a broker at {brokers}: {miss}")
+        error.outcome_unknown = may_have_arrived
+        return error
+
     def _route(self) -> Channel:
         self.check_open()
         if self._channel is None:
-            self._channel = Channel(self.addresses[self._turn % len(self.addresses)])
+            self._channel = Channel(self.addresses[self._turn % len(self.addresses)], self._credentials)
             self._channels.add(self._channel)
         return self._channel
 

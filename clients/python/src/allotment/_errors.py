@@ -39,6 +39,30 @@ class Unreachable(AllotmentError):
     """For a request, the key with which to repeat it."""
 
 
+class Untrusted(AllotmentError):
+    """The broker did not prove itself, so neither the call nor a token was sent."""
+
+
+class Unauthenticated(AllotmentError):
+    """The call has no credential, or one that is unknown, expired or revoked."""
+
+
+class PermissionDenied(AllotmentError):
+    """The caller's role does not allow the call, or the allocation is another's."""
+
+
+class RateLimited(AllotmentError):
+    """The caller stayed over its rate for as long as the client tried. Nothing changed."""
+
+
+class NotConfigured(AllotmentError):
+    """The broker's settings do not provide for the call."""
+
+
+class NameTaken(AllotmentError):
+    """Another token has the name."""
+
+
 class LeaseLost(AllotmentError):
     """The work must stop, or must not start. `notice` says why."""
 
@@ -125,6 +149,11 @@ _BY_REASON: dict[str, type[AllotmentError]] = {
     "STALE_REVISION": StaleRevision,
     "REVOKED": Revoked,
     "NO_REPORT": NoReport,
+    "UNAUTHENTICATED": Unauthenticated,
+    "PERMISSION_DENIED": PermissionDenied,
+    "RATE_LIMITED": RateLimited,
+    "NOT_CONFIGURED": NotConfigured,
+    "NAME_TAKEN": NameTaken,
 }
 
 

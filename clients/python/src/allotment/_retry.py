@@ -23,9 +23,23 @@ _random = random.SystemRandom()
 class Miss(Exception):
     """An attempt that got no answer: the connection broke, or the broker cannot serve."""
 
+    may_have_arrived = True
+
 
 class Refused(Miss):
     """No connection was made, so nothing was sent."""
+
+    may_have_arrived = False
+
+
+class Unproven(Refused):
+    """The same, because the broker did not prove itself."""
+
+
+class Busy(Miss):
+    """The caller is over its rate, and the call did nothing."""
+
+    may_have_arrived = False
 
 
 class Silent(Miss):
@@ -48,6 +62,7 @@ class Schedule:
         self._patience = SILENCE
         self._pause = FIRST_PAUSE
         self._silence_this_round = False
+        self._only_refused = True
         self.may_have_arrived = False
 
     def patience(self, spent: float) -> float:
@@ -56,16 +71,18 @@ class Schedule:
 
     def after(self, miss: Miss, spent: float) -> float | None:
         """The pause before the next attempt, or None to give up."""
-        self._misses += 1
+        # A busy broker is asked again, so it gives no turn to the next address.
+        self._misses += not isinstance(miss, Busy)
         self._silence_this_round |= isinstance(miss, Silent)
-        self.may_have_arrived |= not isinstance(miss, Refused)
+        self._only_refused &= isinstance(miss, Refused)
+        self.may_have_arrived |= miss.may_have_arrived
         pause = 0.0
-        if self._misses % self._addresses == 0:
+        if isinstance(miss, Busy) or self._misses % self._addresses == 0:
             pause = jittered(self._pause)
             self._pause = min(2 * self._pause, LONGEST_PAUSE)
             if self._silence_this_round:
                 self._silence_this_round = False
                 self._patience = min(2 * self._patience, LONGEST_SILENCE)
-            if not self.may_have_arrived and spent + pause >= self._refused:
+            if self._only_refused and spent + pause >= self._refused:
                 return None
         return pause if spent + pause < self._total else None

@@ -14,10 +14,12 @@ from typing import Any, Generic, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from allotment._errors import Closed, from_status
-from allotment._retry import SILENCE, Miss, Refused, Silent
+from allotment._brokers import Address
+from allotment._credentials import Credentials
+from allotment._errors import Closed, RateLimited, from_status
+from allotment._retry import SILENCE, Busy, Miss, Refused, Silent, Unproven
 from allotment._tasks import wait_for
-from allotment.pb import agent_pb2, launcher_pb2, operator_pb2
+from allotment.pb import access_pb2, agent_pb2, launcher_pb2, operator_pb2
 
 R = TypeVar("R", bound=Message)
 
@@ -36,10 +38,27 @@ _OPTIONS = [
 ]
 # gRPC says only in words that a call never left. Any other wording counts as "may have arrived".
 _NOT_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
+UNKNOWN_AUTHORITY = (
+    "its certificate is not from an authority that this client trusts; check the address, and that the "
+    "token or the CA file is this cluster's"
+)
+NO_TLS = "it does not speak TLS; for a plain broker, give no token and no CA file"
+_OTHER_NAME = (
+    "its certificate is for other names; call it by one of those, or add the name with "
+    "`allot init --renew --host`"
+)
+# The same goes for why a handshake failed. The first that matches counts.
+_HANDSHAKES = {
+    "certificate has expired": "its certificate has expired; `allot init --renew` makes a new one",
+    "CERTIFICATE_VERIFY_FAILED": UNKNOWN_AUTHORITY,
+    "WRONG_VERSION_NUMBER": NO_TLS,
+    "is not in peer certificate": _OTHER_NAME,
+    "Hostname Verification Check failed": _OTHER_NAME,
+}
 # Each call has a response type of its own.
 _PATHS = {
     method.output_type.full_name: f"/{service.full_name}/{method.name}"
-    for module in (agent_pb2, launcher_pb2, operator_pb2)
+    for module in (access_pb2, agent_pb2, launcher_pb2, operator_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
@@ -48,9 +67,13 @@ _PATHS = {
 def _failure(status: grpc.RpcError) -> Exception:
     """A `Miss` if another attempt can help, and otherwise the broker's answer."""
     if status.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-        return from_status(status)
+        answer = from_status(status)
+        return Busy(str(answer)) if isinstance(answer, RateLimited) else answer
     details = status.details() or "the connection broke"
-    return Refused(details.split("last error: ")[-1]) if details.startswith(_NOT_SENT) else Miss(details)
+    if not details.startswith(_NOT_SENT):
+        return Miss(details)
+    cause = next((cause for words, cause in _HANDSHAKES.items() if words in details), None)
+    return Unproven(cause) if cause else Refused(details.split("last error: ")[-1])
 
 
 def _poster() -> Callable[..., None]:
@@ -67,16 +90,28 @@ def _poster() -> Callable[..., None]:
 class Channel:
     """A connection to one address. Once retired, it closes when its last call ends."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: Address, credentials: Credentials) -> None:
         self.address = address
         self.closed = False
-        self._grpc = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+        tls = credentials.means_tls(address)
+        # gRPC takes no verifier, so it must be handed the authority that a token names. A scout fetches
+        # that, without TLS and without the token.
+        self.is_scout = tls and credentials.fingerprint is not None
+        token = None if self.is_scout else credentials.token
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        if tls and not self.is_scout:
+            self._grpc = grpc.secure_channel(address.target, credentials.tls(), _OPTIONS)
+        else:
+            # gRPC would name a socket's path as the host, which HTTP/2 does not allow.
+            host = [("grpc.default_authority", "localhost")] if address.port is None else []
+            self._grpc = grpc.insecure_channel(address.target, [*_OPTIONS, *host])
         self._calls = 0
         self._retired = False
 
     async def unary(self, request: Message, response: type[R], patience: float) -> R:
         done, post = asyncio.Event(), _poster()
-        call = self._method(self._grpc.unary_unary, response).future(request.SerializeToString())
+        method = self._method(self._grpc.unary_unary, response)
+        call = method.future(request.SerializeToString(), metadata=self._metadata)
         self._calls += 1
         try:
             call.add_done_callback(lambda _: post(done.set))
@@ -89,13 +124,14 @@ class Channel:
             self._end(call)
 
     def server_stream(self, request: Message, response: type[R]) -> "Stream[R]":
-        call = self._method(self._grpc.unary_stream, response)(request.SerializeToString())
-        return self._stream(call, response)
+        method = self._method(self._grpc.unary_stream, response)
+        return self._stream(method(request.SerializeToString(), metadata=self._metadata), response)
 
     def duplex(self, requests: Iterable[Message], response: type[R]) -> "Stream[R]":
         """A thread of gRPC's takes the requests, so they may block."""
         encoded = (request.SerializeToString() for request in requests)
-        return self._stream(self._method(self._grpc.stream_stream, response)(encoded), response)
+        method = self._method(self._grpc.stream_stream, response)
+        return self._stream(method(encoded, metadata=self._metadata), response)
 
     def retire(self) -> None:
         self._retired = True
