@@ -2,7 +2,7 @@
 
 use std::fs::{DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use crate::FileError;
@@ -27,11 +27,21 @@ pub fn read(path: &Path) -> Result<String, FileError> {
 }
 
 /// Replaces the file whole, and returns once that is on disk.
+///
+/// A file of its directory's owner stays theirs, so that root does not lock a service out of its keys.
 pub fn write(path: &Path, text: &str, readers: Readers) -> Result<(), FileError> {
     let replace = || -> io::Result<()> {
         let path = std::path::absolute(path)?;
         let dir = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
         let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+        // A file that another user has planted in a shared directory must not draw a secret to them.
+        if let Ok(old) = std::fs::symlink_metadata(&path)
+            && old.uid() == dir.metadata()?.uid()
+            && old.uid() != draft.as_file().metadata()?.uid()
+        {
+            // Only root may.
+            let _ = fchown(draft.as_file(), Some(old.uid()), Some(old.gid()));
+        }
         draft.write_all(text.as_bytes())?;
         draft.as_file().set_permissions(Permissions::from_mode(readers as u32))?;
         draft.as_file().sync_all()?;
