@@ -33,6 +33,8 @@ use snapshots::Snapshots;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
 pub(crate) use writer::{Follower, Writer};
 
+use crate::metrics::Commits;
+
 /// Operations that may wait for their turn or for the disk. Further ones wait unread in their sockets,
 /// so that heartbeats and renewals, which need no place, are never behind more than this much work.
 const IN_FLIGHT: usize = 32_768;
@@ -74,6 +76,7 @@ pub(crate) struct Engine {
     pub feed: Feed,
     pub liveness: Liveness,
     pub holdings: Holdings,
+    pub commits: Commits,
     keep_events: u64,
     core: Mutex<Core>,
     log: Arc<Log>,
@@ -95,6 +98,7 @@ impl Engine {
         holdings.reset(&ledger.view());
         let engine = Arc::new(Self {
             holdings,
+            commits: Commits::default(),
             ledger_id: head.ledger_id,
             feed: Feed::new(head, journal.reader()?),
             liveness: Liveness::default(),
@@ -203,6 +207,16 @@ impl Engine {
 
     pub fn is_healthy(&self) -> bool {
         self.log.commit_age().is_ok_and(|age| age < HUNG_COMMIT)
+    }
+
+    /// How long the commit in progress has taken. Zero if there is none.
+    pub fn commit_age(&self) -> Duration {
+        self.log.commit_age().unwrap_or_default()
+    }
+
+    /// How often the ledger has been thrown away since the broker started.
+    pub fn failures(&self) -> u64 {
+        self.log.generation()
     }
 
     pub fn health(&self) -> watch::Receiver<bool> {

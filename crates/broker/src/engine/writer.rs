@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allotment_journal::{Batch, Commit, Error, Journal};
 use allotment_ledger::{Event, Ledger, Settings, View, encode_some_events};
@@ -63,20 +63,17 @@ impl Writer {
     fn commit(&mut self, round: Round, follower: &impl Follower) -> Result<(), Error> {
         let Round { events, time, chunk, .. } = round;
         let last_seq = self.journal.head().last_seq + events.len() as u64;
-        let batches = batches(&events);
+        let (began, batches) = (Instant::now(), batches(&events));
         self.journal.commit(&Commit {
             batches: &batches,
             time_ms: time.0,
             snapshot: chunk.as_ref(),
             keep_from: (last_seq + 1).saturating_sub(self.engine.keep_events),
         })?;
-        let events = Arc::new(events);
+        let (events, bytes) = (Arc::new(events), batches.iter().map(|batch| batch.payload.len()).sum());
+        self.engine.commits.note(&events, bytes, began.elapsed());
         // Watchers first, so that whoever has a reply can already read its event.
-        self.engine.feed.publish(
-            self.journal.head(),
-            &events,
-            batches.iter().map(|batch| batch.payload.len()).sum(),
-        );
+        self.engine.feed.publish(self.journal.head(), &events, bytes);
         self.engine.holdings.follow(&events);
         follower.follow(&events);
         self.engine.log.committed(last_seq);

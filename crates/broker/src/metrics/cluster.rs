@@ -1,0 +1,236 @@
+//! The cluster's figures, from one walk over a frozen copy of the ledger.
+
+use std::fmt;
+use std::ops::AddAssign;
+
+use allotment_ledger::{Allocation, Node, NodeState, View};
+use allotment_resources::{Card, GpuDevice, Name, Quantity, ResourceAvailable, Stock};
+
+use super::labels::{Labels, Sums};
+use super::page::Page;
+use crate::profiling::Profiling;
+
+/// The values of the label `resource`. Those that are sampled come first.
+const RESOURCES: [&str; 5] = ["cpu", "memory", "gpu", "scratch", "bandwidth"];
+const SAMPLED: usize = 3;
+
+/// Of [`RESOURCES`], in the ledger's units. Floats cannot overflow, and are exact up to 8 PiB.
+#[derive(Default, Clone, Copy)]
+struct Amounts([f64; 5]);
+
+#[derive(Default, Clone, Copy)]
+struct Account {
+    capacity: f64,
+    granted: f64,
+}
+
+#[derive(Default)]
+struct Holding {
+    allocations: f64,
+    granted: Amounts,
+}
+
+#[derive(Default)]
+pub(super) struct Names {
+    gpu_models: Labels,
+    named_resources: Labels,
+    pools: Labels,
+    tenants: Labels,
+}
+
+#[derive(Default)]
+pub(super) struct Cluster {
+    mass_silence: bool,
+    ready: f64,
+    suspect: f64,
+    lost: f64,
+    drained: f64,
+    capacity: Amounts,
+    granted: Amounts,
+    available: Amounts,
+    unhealthy_gpus: f64,
+    intruded_gpus: f64,
+    allocations: f64,
+    idle: f64,
+    used: Amounts,
+    sampled: Amounts,
+    gpu_models: Vec<(Name, Account)>,
+    named_resources: Vec<(Name, Account)>,
+    pools: Vec<(Name, Account)>,
+    tenants: Vec<(Name, Holding)>,
+}
+
+impl Cluster {
+    pub fn of(view: &View, profiling: &Profiling, names: &mut Names) -> Self {
+        let mut cluster = Self { mass_silence: view.mass_silence, ..Self::default() };
+        let (mut models, mut named) = (names.gpu_models.sums(), names.named_resources.sums());
+        for node in view.nodes() {
+            cluster.add_node(node);
+            cluster.add_cards(&node.available, &mut models);
+            node.available.resources().iter().for_each(|(name, &stock)| named.add(name, stock.into()));
+        }
+        let (mut pools, mut tenants) = (names.pools.sums(), names.tenants.sums());
+        view.pools().for_each(|pool| pools.add(&pool.name, pool.stock.into()));
+        for allocation in view.allocations() {
+            let granted = Amounts::granted_to(allocation);
+            tenants.add(&allocation.tenant, Holding { allocations: 1.0, granted });
+            cluster.add_allocation(allocation, granted, profiling);
+        }
+        Self {
+            gpu_models: models.finish(),
+            named_resources: named.finish(),
+            pools: pools.finish(),
+            tenants: tenants.finish(),
+            ..cluster
+        }
+    }
+
+    fn add_node(&mut self, Node { record, available, .. }: &Node) {
+        *match record.state {
+            NodeState::Ready => &mut self.ready,
+            NodeState::Suspect => &mut self.suspect,
+            NodeState::Lost => &mut self.lost,
+        } += 1.0;
+        self.drained += f64::from(record.drained.is_some());
+        let mut gpu = Account::default();
+        available.gpu().iter().for_each(|card| gpu += card.millis.into());
+        let ResourceAvailable { cpu, memory, scratch, bandwidth, .. } = *available;
+        let accounts = [cpu.into(), memory.into(), gpu, scratch.into(), bandwidth.into()];
+        self.capacity += Amounts(accounts.map(|it| it.capacity));
+        self.granted += Amounts(accounts.map(|it| it.granted));
+        if record.state == NodeState::Ready && record.drained.is_none() && !available.is_held_exclusively() {
+            let [cpu, memory, _, scratch, bandwidth] = accounts.map(|it| (it.capacity - it.granted).max(0.0));
+            let usable = devices(available).filter(|(_, device)| {
+                device.is_some_and(|device| !device.unhealthy && device.intruders.is_empty())
+            });
+            let gpu: u64 = usable.map(|(card, _)| card.millis.free().0).sum();
+            self.available += Amounts([cpu, memory, gpu as f64, scratch, bandwidth]);
+        }
+    }
+
+    fn add_cards(&mut self, available: &ResourceAvailable, models: &mut Sums<Account>) {
+        for (card, device) in devices(available) {
+            // What is granted of a card that has gone counts under no model.
+            models.add(device.map_or(&Name::default(), |device| &device.model), card.millis.into());
+            self.unhealthy_gpus += f64::from(device.is_some_and(|device| device.unhealthy));
+            self.intruded_gpus += f64::from(device.is_some_and(|device| !device.intruders.is_empty()));
+        }
+    }
+
+    fn add_allocation(&mut self, allocation: &Allocation, granted: Amounts, profiling: &Profiling) {
+        self.allocations += 1.0;
+        let Some(usage) = profiling.used(allocation.id.number) else { return };
+        self.idle += f64::from(usage.idle_ms > 0);
+        for (at, used) in [usage.cpu_millis, usage.memory_bytes, usage.gpu_millis].into_iter().enumerate() {
+            if let Some(used) = used {
+                self.used.0[at] += used as f64;
+                self.sampled.0[at] += granted.0[at];
+            }
+        }
+    }
+
+    pub fn write(&self, page: &mut Page) -> fmt::Result {
+        let states = [(["ready"], self.ready), (["suspect"], self.suspect), (["lost"], self.lost)];
+        page.gauges("allot_nodes", ["state"], "Registered nodes.", states)?;
+        page.gauge("allot_nodes_drained", "Nodes that an operator has drained, in any state.", self.drained)?;
+        let help = "1 while most nodes are silent, so that none is declared lost.";
+        page.gauge("allot_mass_silence", help, self.mass_silence)?;
+        page.gauge("allot_gpus_unhealthy", "Cards that fail their probe.", self.unhealthy_gpus)?;
+        page.gauge("allot_gpus_intruded", "Cards that a process uses without a grant.", self.intruded_gpus)?;
+        page.gauge("allot_allocations", "Live allocations.", self.allocations)?;
+        page.gauge("allot_allocations_idle", "Allocations whose samples show them idle.", self.idle)?;
+        let all = RESOURCES.len();
+        for (name, help, amounts, kinds) in [
+            ("allot_capacity", "What all nodes have", self.capacity, all),
+            ("allot_granted", "What is granted", self.granted, all),
+            ("allot_available", "What is free on nodes that take grants", self.available, all),
+            ("allot_used", "What the sampled allocations use", self.used, SAMPLED),
+            ("allot_sampled", "What is granted to the sampled allocations", self.sampled, SAMPLED),
+        ] {
+            let rows = amounts.in_base_units().take(kinds).map(|(resource, amount)| ([resource], amount));
+            let help = format!("{help}, in cores, bytes, cards or bytes a second.");
+            page.gauges(name, ["resource"], &help, rows)?;
+        }
+        for (stem, label, what, accounts, parts) in [
+            ("allot_gpu", "model", "Cards", &self.gpu_models, 1000.0),
+            (
+                "allot_named_resource",
+                "name",
+                "Units of the nodes' named resources",
+                &self.named_resources,
+                1.0,
+            ),
+            ("allot_pool", "pool", "Units of pools", &self.pools, 1.0),
+        ] {
+            let rows = |amount: fn(&Account) -> f64| {
+                accounts.iter().map(move |(name, account)| ([name.as_str()], amount(account) / parts))
+            };
+            page.gauges(&format!("{stem}_capacity"), [label], &format!("{what}."), rows(|it| it.capacity))?;
+            let help = format!("{what} that are granted.");
+            page.gauges(&format!("{stem}_granted"), [label], &help, rows(|it| it.granted))?;
+        }
+        let counts = self.tenants.iter().map(|(tenant, held)| ([tenant.as_str()], held.allocations));
+        page.gauges("allot_tenant_allocations", ["tenant"], "A tenant's live allocations.", counts)?;
+        let amounts = self.tenants.iter().flat_map(|(tenant, held)| {
+            held.granted.in_base_units().map(|(resource, amount)| ([tenant.as_str(), resource], amount))
+        });
+        let help = "What a tenant is granted, in cores, bytes, cards or bytes a second.";
+        page.gauges("allot_tenant_granted", ["tenant", "resource"], help, amounts)
+    }
+}
+
+/// Each card, with what its node reports of it. The two lists nearly always have one order.
+fn devices(available: &ResourceAvailable) -> impl Iterator<Item = (&Card, Option<&GpuDevice>)> {
+    let node = available.capacity();
+    available.gpu().iter().enumerate().map(|(at, card)| {
+        (card, node.gpus.get(at).filter(|device| device.id == card.id).or_else(|| node.gpu(&card.id)))
+    })
+}
+
+impl Amounts {
+    fn granted_to(allocation: &Allocation) -> Self {
+        let mut sum = Self::default();
+        for it in allocation.placements.iter().chain(allocation.companions()) {
+            let amounts = [it.cpu.0, it.memory.0, it.gpu_millis().0, it.scratch.0, it.bandwidth.0];
+            sum += Self(amounts.map(|amount| amount as f64));
+        }
+        sum
+    }
+
+    fn in_base_units(self) -> impl Iterator<Item = (&'static str, f64)> {
+        let [millicores, memory, gpu_millis, scratch, mbps] = self.0;
+        RESOURCES.into_iter().zip([
+            millicores / 1000.0,
+            memory,
+            gpu_millis / 1000.0,
+            scratch,
+            mbps * 1e6 / 8.0,
+        ])
+    }
+}
+
+impl<Q: Quantity> From<Stock<Q>> for Account {
+    fn from(stock: Stock<Q>) -> Self {
+        Self { capacity: stock.capacity.units() as f64, granted: stock.granted().units() as f64 }
+    }
+}
+
+impl AddAssign for Amounts {
+    fn add_assign(&mut self, more: Self) {
+        self.0.iter_mut().zip(more.0).for_each(|(sum, more)| *sum += more);
+    }
+}
+
+impl AddAssign for Account {
+    fn add_assign(&mut self, more: Self) {
+        self.capacity += more.capacity;
+        self.granted += more.granted;
+    }
+}
+
+impl AddAssign for Holding {
+    fn add_assign(&mut self, more: Self) {
+        self.allocations += more.allocations;
+        self.granted += more.granted;
+    }
+}

@@ -1,0 +1,94 @@
+//! What the writer has committed since the broker started.
+
+use std::fmt;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use allotment_api::{event_type, pb};
+use allotment_ledger::{AllocationChange, Change, Event};
+use prometheus_client::metrics::histogram::Histogram;
+
+use super::page::Page;
+
+/// From a sync on flash to the time at which a disk counts as hung.
+const SECONDS: [f64; 14] =
+    [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
+/// Up to all that may be in flight. A commit with none stores the time, or a part of a snapshot.
+const EVENTS: [f64; 10] = [0.0, 1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16_384.0, 65_536.0];
+/// More than the highest number of an event type or an end reason in the API.
+const KINDS: usize = 64;
+
+pub(crate) struct Commits {
+    seconds: Histogram,
+    events: Histogram,
+    totals: Mutex<Totals>,
+}
+
+#[derive(Clone)]
+struct Totals {
+    bytes: u64,
+    /// By their numbers in the API.
+    by_type: [u64; KINDS],
+    by_end_reason: [u64; KINDS],
+}
+
+impl Default for Commits {
+    fn default() -> Self {
+        let totals = Mutex::new(Totals { bytes: 0, by_type: [0; KINDS], by_end_reason: [0; KINDS] });
+        Self { seconds: Histogram::new(SECONDS), events: Histogram::new(EVENTS), totals }
+    }
+}
+
+impl Commits {
+    /// It takes its locks once for a commit, however many events that has.
+    pub fn note(&self, events: &[Event], bytes: usize, took: Duration) {
+        self.seconds.observe(took.as_secs_f64());
+        self.events.observe(events.len() as f64);
+        let mut totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        totals.bytes += bytes as u64;
+        for Event { change, .. } in events {
+            totals.by_type[event_type(change) as usize] += 1;
+            if let Change::Allocation(AllocationChange::Ended(reason), _) = change {
+                totals.by_end_reason[pb::EndReason::from(*reason) as usize] += 1;
+            }
+        }
+    }
+
+    pub(super) fn write(&self, page: &mut Page) -> fmt::Result {
+        let totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let types = named(&totals.by_type, "EVENT_TYPE_", pb::EventType::as_str_name);
+        page.counters("allot_events", "type", "Events committed.", types)?;
+        let reasons = named(&totals.by_end_reason, "END_REASON_", pb::EndReason::as_str_name);
+        page.counters("allot_allocations_ended", "reason", "Allocations that have ended.", reasons)?;
+        page.metric(
+            "allot_journal_commit_seconds",
+            "How long commits took, with their sync.",
+            &self.seconds,
+        )?;
+        page.metric("allot_journal_commit_events", "How many events shared a commit.", &self.events)?;
+        page.counter("allot_journal_event_bytes", "The size of the events, before packing.", totals.bytes)
+    }
+}
+
+/// Every kind that the API knows, also at zero: a rate needs a series to be there before it first moves.
+fn named<Kind: TryFrom<i32>>(
+    counts: &[u64; KINDS],
+    prefix: &str,
+    name: fn(&Kind) -> &'static str,
+) -> impl Iterator<Item = (String, u64)> {
+    (0..).zip(counts).skip(1).filter_map(move |(number, &count)| {
+        Some((name(&number.try_into().ok()?).strip_prefix(prefix)?.to_ascii_lowercase(), count))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kind_in_the_api_has_a_place() {
+        let is_known =
+            |number| pb::EventType::try_from(number).is_ok() || pb::EndReason::try_from(number).is_ok();
+        assert_eq!((KINDS as i32..10_000).find(|&number| is_known(number)), None);
+    }
+}
