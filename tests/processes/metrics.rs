@@ -196,9 +196,9 @@ async fn a_hung_journal_holds_no_scrape_up_and_fails_both_health_checks() {
     broker.faults().set_disk(Disk::Stalled);
     let outage = async {
         broker.faults().struck().await;
-        // The sync that was struck may be one that only stores the time, so the grant may still be on its way.
-        let unread = async || Some(Scrape::of(&broker).await).filter(|it| it.named("allot_nodes").is_empty());
-        eventually("a scrape that does not wait", unread).await.has(&[("allot_ledger_readable", 0.0)]);
+        let waiting = Scrape::of(&broker).await;
+        assert!(!waiting.series.contains_key("allot_allocations"), "it shows a grant that is not on disk");
+        waiting.has(&[("allot_ledger_readable", 0.0)]);
         broker.health_becomes(false).await;
         let hung = Scrape::of(&broker).await;
         hung.has(&[("allot_journal_healthy", 0.0), ("allot_journal_failures_total", 0.0)]);
