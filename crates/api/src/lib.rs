@@ -5,9 +5,11 @@
 pub mod check;
 mod fields;
 mod filter;
+pub mod json;
 pub mod lazy;
 mod show;
 mod status;
+pub mod words;
 
 pub use check::Invalid;
 pub use fields::Fields;
