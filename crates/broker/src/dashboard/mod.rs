@@ -1,14 +1,137 @@
-//! The dashboard.
+//! The dashboard: a page, and the JSON routes that it reads.
+//!
+//! The routes call the gRPC services in the name of the caller, so a tenant sees no more here than there.
+
+mod assets;
+mod calls;
+mod events;
+mod fit;
+mod history;
 
 use std::sync::Arc;
 
-use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Router, middleware};
+use tonic::{Code, Status};
 
+use self::history::History;
+use crate::access::Caller;
 use crate::access::table::Need;
 use crate::services::Services;
 
-pub(crate) const PATHS: &[(&str, Need)] = &[];
+/// Room for the longest name, reason and selector, even if every byte is escaped.
+const MAX_BODY_BYTES: usize = 64 << 10;
+/// Trusted types make the browser refuse to read any text as markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; frame-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'; \
+    require-trusted-types-for 'script'";
 
-pub(crate) fn router(_services: &Arc<Services>) -> Router {
-    Router::new()
+/// One list gives both the access table's rows and the router, so that they cannot differ.
+macro_rules! routes {
+    (files: [$($file:literal),* $(,)?], calls: [$($path:literal, $need:ident, $handler:expr;)*]) => {
+        pub(crate) const PATHS: &[(&str, Need)] =
+            &[$(($path, Need::$need),)* $((concat!("/dashboard/", $file), Need::Nothing),)*];
+
+        fn routes() -> Router<Arc<Services>> {
+            Router::new()
+                $(.route($path, $handler))*
+                $(.route(
+                    concat!("/dashboard/", $file),
+                    get(async || assets::file($file, include_str!(concat!("page/", $file)))),
+                ))*
+        }
+    };
+}
+
+routes! {
+    files: [
+        "base.css", "panels.css", "icon.svg", "report.html",
+        "allocations.js", "api.js", "charts.js", "detail.js", "dom.js", "feed.js", "fit.js", "format.js",
+        "layout.js", "list.js", "main.js", "map.js", "store.js", "stream.js", "summary.js", "tiles.js",
+    ],
+    calls: [
+        "/", Nothing, get(async || assets::file("index.html", include_str!("page/index.html")));
+        "/api/caller", AnyRole, get(calls::caller);
+        "/api/status", Reader, get(calls::status);
+        "/api/history", Reader, get(history::read);
+        "/api/events", Reader, get(events::follow);
+        "/api/allocations", Reader, get(calls::allocations);
+        "/api/report", Reader, get(calls::report);
+        "/api/fit", Reader, post(fit::ask);
+        "/api/drain", Operator, post(calls::drain);
+        "/api/undrain", Operator, post(calls::undrain);
+        "/api/revoke", Operator, post(calls::revoke);
+    ]
+}
+
+pub(crate) fn router(services: &Arc<Services>) -> Router {
+    routes()
+        .layer(Extension(History::start(services)))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(middleware::map_response(guard))
+        .with_state(services.clone())
+}
+
+async fn guard(mut response: Response) -> Response {
+    for (name, value) in [
+        (CONTENT_SECURITY_POLICY, POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (REFERRER_POLICY, "no-referrer"),
+        // The files are small, and must match the broker that serves them.
+        (CACHE_CONTROL, "no-store"),
+    ] {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}
+
+/// A call as it would have come through the gate.
+fn call<T>(caller: Caller, message: T) -> tonic::Request<T> {
+    let mut call = tonic::Request::new(message);
+    call.extensions_mut().insert(caller);
+    call
+}
+
+type Answer = Result<Response, Refusal>;
+
+fn json(value: impl serde::Serialize) -> Answer {
+    Ok(axum::Json(value).into_response())
+}
+
+/// A service's error, as a status and a line of text like those of the gate.
+struct Refusal(Status);
+
+impl<E: Into<Status>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl Refusal {
+    fn status(&self) -> StatusCode {
+        match self.0.code() {
+            Code::InvalidArgument => StatusCode::BAD_REQUEST,
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Code::PermissionDenied => StatusCode::FORBIDDEN,
+            Code::NotFound => StatusCode::NOT_FOUND,
+            Code::FailedPrecondition | Code::AlreadyExists | Code::Aborted => StatusCode::CONFLICT,
+            Code::OutOfRange | Code::DataLoss => StatusCode::GONE,
+            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.status(), format!("{}\n", self.0.message())).into_response()
+    }
+}
+
+fn now_unix_ms() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
 }

@@ -1,0 +1,110 @@
+//! The routes that each stand for one unary call.
+
+use std::sync::Arc;
+
+use allotment_api::json::Json;
+use allotment_api::lazy::launcher_service_server::LauncherService;
+use allotment_api::pb;
+use allotment_api::pb::access_service_server::AccessService;
+use allotment_api::pb::operator_service_server::OperatorService;
+use axum::Extension;
+use axum::extract::{Query, State};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Answer, call, json};
+use crate::access::Caller;
+use crate::services::Services;
+
+pub(super) type Broker = State<Arc<Services>>;
+pub(super) type Who = Extension<Caller>;
+
+pub(super) async fn caller(State(services): Broker, Extension(caller): Who) -> Answer {
+    let caller = services.get_caller(call(caller, pb::GetCallerRequest {})).await?;
+    json(json!({ "caller": Json(caller.get_ref()), "demo": services.demo }))
+}
+
+pub(super) async fn status(State(services): Broker, Extension(caller): Who) -> Answer {
+    json(Json(services.get_status(call(caller, pb::GetStatusRequest {})).await?.get_ref()))
+}
+
+#[derive(Deserialize)]
+pub(super) struct Ids {
+    /// With commas between them.
+    ids: String,
+}
+
+/// Those that are live, with their usage, which events do not carry.
+pub(super) async fn allocations(
+    State(services): Broker,
+    Extension(caller): Who,
+    Query(Ids { ids }): Query<Ids>,
+) -> Answer {
+    let filter =
+        pb::Filter { allocation_ids: ids.split(',').map(str::to_owned).collect(), ..Default::default() };
+    let request = pb::ListAllocationsRequest { filter: Some(filter), ..Default::default() };
+    json(Json(&services.list_allocations(call(caller, request)).await?.get_ref().allocations))
+}
+
+#[derive(Deserialize)]
+pub(super) struct Report {
+    id: String,
+}
+
+pub(super) async fn report(
+    State(services): Broker,
+    Extension(caller): Who,
+    Query(Report { id }): Query<Report>,
+) -> Answer {
+    let report = services.get_report(call(caller, pb::GetReportRequest { id, with_files: true })).await?;
+    let report = report.get_ref();
+    json(json!({ "allocation": Json(&report.allocation), "ended": report.ended, "html": report.html }))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Drain {
+    node: String,
+    #[serde(default)]
+    reason: String,
+}
+
+pub(super) async fn drain(
+    State(services): Broker,
+    Extension(caller): Who,
+    axum::Json(Drain { node, reason }): axum::Json<Drain>,
+) -> Answer {
+    json(Json(&services.drain(call(caller, pb::DrainRequest { node, reason })).await?.get_ref().node))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Undrain {
+    node: String,
+}
+
+pub(super) async fn undrain(
+    State(services): Broker,
+    Extension(caller): Who,
+    axum::Json(Undrain { node }): axum::Json<Undrain>,
+) -> Answer {
+    json(Json(&services.undrain(call(caller, pb::UndrainRequest { node })).await?.get_ref().node))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Revoke {
+    id: String,
+    #[serde(default)]
+    reason: String,
+    #[serde(default)]
+    force: bool,
+}
+
+pub(super) async fn revoke(
+    State(services): Broker,
+    Extension(caller): Who,
+    axum::Json(Revoke { id, reason, force }): axum::Json<Revoke>,
+) -> Answer {
+    json(Json(services.revoke(call(caller, pb::RevokeRequest { id, reason, force })).await?.get_ref()))
+}

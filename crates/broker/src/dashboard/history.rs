@@ -1,0 +1,175 @@
+//! The cluster's totals over the last day, in memory, so that a page opens with its charts drawn.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use allotment_ledger::{Amounts, View};
+use axum::Extension;
+use axum::extract::Query;
+use serde::{Deserialize, Serialize};
+
+use super::{Answer, json, now_unix_ms};
+use crate::profiling::Profiling;
+use crate::services::Services;
+
+const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
+/// A point walks every node, so the next waits this many times as long: at most 0.5% of a core.
+const REST_FACTOR: u32 = 200;
+/// A walk that was held up, as by a pause of the machine, must not stop the charts for long.
+const LONGEST_PERIOD: Duration = Duration::from_secs(30);
+/// Ten minutes, at the shortest period.
+const RECENT_POINTS: usize = 600;
+/// Of the points before those, one a minute is kept, for a day.
+const OLD_POINTS: usize = 24 * 60;
+const OLD_STEP_MS: i64 = 60_000;
+/// Past it, usage is not summed, since the ledger copies the pages that it changes while a view is held.
+const MAX_SUMMED: usize = 50_000;
+
+#[derive(Clone, Copy, Default, Serialize)]
+struct Totals<T> {
+    cpu_millis: T,
+    memory_bytes: T,
+    gpu_millis: T,
+}
+
+impl From<Amounts> for Totals<u64> {
+    fn from(amounts: Amounts) -> Self {
+        Self { cpu_millis: amounts.cpu, memory_bytes: amounts.memory, gpu_millis: amounts.gpu }
+    }
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+struct Point {
+    unix_ms: i64,
+    capacity: Totals<u64>,
+    granted: Totals<u64>,
+    /// By the allocations that are sampled.
+    used: Totals<Option<i64>>,
+}
+
+impl Point {
+    fn of(view: &View, profiling: &Profiling) -> Self {
+        let (summary, mut used) = (view.summary(), Totals::<Option<i64>>::default());
+        let add = |sum: Option<i64>, more| sum.into_iter().chain(more).reduce(i64::saturating_add);
+        if summary.allocations <= MAX_SUMMED {
+            for usage in view.allocations().filter_map(|live| profiling.used(live.id.number)) {
+                used.cpu_millis = add(used.cpu_millis, usage.cpu_millis);
+                used.memory_bytes = add(used.memory_bytes, usage.memory_bytes);
+                used.gpu_millis = add(used.gpu_millis, usage.gpu_millis);
+            }
+        }
+        Self {
+            unix_ms: now_unix_ms(),
+            capacity: summary.capacity.into(),
+            granted: summary.granted.into(),
+            used,
+        }
+    }
+}
+
+/// Both are oldest first.
+#[derive(Default)]
+struct Points {
+    old: VecDeque<Point>,
+    recent: VecDeque<Point>,
+}
+
+impl Points {
+    fn push(&mut self, point: Point) {
+        // After the clock has stepped back, the points from its future would never be passed.
+        for points in [&mut self.recent, &mut self.old] {
+            points.truncate(points.partition_point(|earlier| earlier.unix_ms < point.unix_ms));
+        }
+        self.recent.push_back(point);
+        if self.recent.len() > RECENT_POINTS
+            && let Some(aged) = self.recent.pop_front()
+            && self.old.back().is_none_or(|last| aged.unix_ms - last.unix_ms >= OLD_STEP_MS)
+        {
+            self.old.push_back(aged);
+            self.old.drain(..self.old.len().saturating_sub(OLD_POINTS));
+        }
+    }
+
+    fn after(&self, unix_ms: i64) -> Vec<Point> {
+        self.old.iter().chain(&self.recent).filter(|point| point.unix_ms > unix_ms).copied().collect()
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct History(Arc<Mutex<Points>>);
+
+impl History {
+    /// It is kept until the broker stops.
+    pub fn start(services: &Arc<Services>) -> Self {
+        let history = Self::default();
+        let keeping = history.clone().keep(services.clone());
+        tokio::spawn(services.stopping.clone().run_until_cancelled_owned(keeping));
+        history
+    }
+
+    async fn keep(self, services: Arc<Services>) {
+        loop {
+            let mut rest = SHORTEST_PERIOD;
+            if let Ok(view) = services.engine.view().await {
+                let (history, profiling) = (self.clone(), services.profiling.clone());
+                let walk = tokio::task::spawn_blocking(move || {
+                    let began = Instant::now();
+                    let point = Point::of(&view, &profiling);
+                    history.points().push(point);
+                    began.elapsed()
+                });
+                rest = (walk.await.unwrap_or_default() * REST_FACTOR).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
+            }
+            tokio::time::sleep(rest).await;
+        }
+    }
+
+    fn points(&self) -> MutexGuard<'_, Points> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct After {
+    #[serde(default)]
+    after_unix_ms: i64,
+}
+
+pub(super) async fn read(Extension(history): Extension<History>, Query(query): Query<After>) -> Answer {
+    let points = history.points().after(query.after_unix_ms);
+    json(points)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DAY_MS: i64 = 24 * 3_600_000;
+
+    fn two_days() -> Points {
+        let mut points = Points::default();
+        (1000..=2 * DAY_MS)
+            .step_by(1000)
+            .for_each(|unix_ms| points.push(Point { unix_ms, ..Point::default() }));
+        points
+    }
+
+    #[test]
+    fn a_day_is_kept_and_its_last_minutes_by_the_second() {
+        let points = two_days();
+        let all = points.after(0);
+        assert_eq!(all.len(), OLD_POINTS + RECENT_POINTS);
+        assert!((DAY_MS - 660_000..DAY_MS).contains(&all[0].unix_ms));
+        assert_eq!(points.after(2 * DAY_MS - 60_000).len(), 60);
+    }
+
+    #[test]
+    fn points_stay_in_order_when_the_clock_steps_back() {
+        let (mut points, unix_ms) = (two_days(), 2 * DAY_MS - 3_600_000);
+        points.push(Point { unix_ms, ..Point::default() });
+        let all = points.after(0);
+        assert!(all.is_sorted_by_key(|point| point.unix_ms));
+        assert_eq!(all.last().unwrap().unix_ms, unix_ms);
+    }
+}

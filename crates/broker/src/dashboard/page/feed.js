@@ -1,0 +1,110 @@
+// The newest events.
+
+import { $, h, matcher } from "./dom.js";
+import { amounts, clock, holder, nodesOf, pairs, troubles, verdictWords, words } from "./format.js";
+import { List } from "./list.js";
+import { memo, totalOf } from "./store.js";
+
+/** `allot watch` has the rest. */
+const MAX_EVENTS = 2000;
+const TONES = {
+  granted: "info",
+  resized: "info",
+  revoked: "bad",
+  alerted: "warn",
+  node_joined: "good",
+  node_ready: "good",
+  node_suspect: "warn",
+  node_rebooted: "warn",
+  node_drained: "warn",
+  node_lost: "bad",
+  mass_silence_began: "bad",
+};
+
+function describe({ type, end_reason, node, allocation, pool, judgement }) {
+  const plain = { title: words(type), tone: TONES[type] ?? "quiet", subject: "", notes: [] };
+  if (allocation) {
+    const taken = [amounts(totalOf(allocation.placements)), ...pairs(allocation.pools)]
+      .filter(Boolean)
+      .join(", ");
+    const why = [
+      allocation.revoke_reason,
+      ...(type === "alerted" ? troubles(allocation).map(([, text]) => text) : []),
+    ];
+    const notes = [
+      ...why,
+      holder(allocation),
+      `${taken} on ${nodesOf(allocation)}`,
+      ...pairs(allocation.tags),
+    ];
+    const ending = end_reason && {
+      title: words(end_reason),
+      tone: end_reason === "released" ? "quiet" : "warn",
+    };
+    return { ...plain, ...ending, subject: allocation.id, kind: "allocation", notes };
+  }
+  if (judgement) {
+    const [{ allocation_id: subject, verdict }, [tone, title]] = [judgement, verdictWords(judgement.verdict)];
+    return { title, tone, subject, kind: "allocation", notes: [verdict.name, verdict.message] };
+  }
+  if (node)
+    return { ...plain, subject: node.name, kind: "node", notes: [node.drain_reason, amounts(node.capacity)] };
+  return pool ? { ...plain, subject: pool.name, notes: [`capacity ${pool.capacity}`] } : plain;
+}
+
+/** Worked out only for events that are shown or searched. */
+function entry(event) {
+  if (!event.entry) {
+    const { notes, ...rest } = describe(event);
+    const note = [...notes, `by ${event.actor}`].filter(Boolean).join(" · ");
+    event.entry = {
+      ...rest,
+      note,
+      text: `${event.type} ${rest.title} ${rest.subject} ${note}`.toLowerCase(),
+    };
+  }
+  return event.entry;
+}
+
+function cells(event) {
+  const { title, tone, subject, note } = entry(event);
+  const notes = Object.assign(h("small", note), { title: note });
+  return [h("span", h(`b.${tone}`, title), " ", h("code", subject)), h("small", clock(event.unix_ms)), notes];
+}
+
+export class Feed {
+  /** Oldest first. */
+  #events = [];
+  #chosen = memo();
+
+  constructor(detail) {
+    const open = (event) =>
+      entry(event).kind && detail.open(entry(event).kind, entry(event).subject, event.allocation);
+    this.list = new List($("event-list"), { key: ({ seq }) => seq, cells, open });
+  }
+
+  get lastSeq() {
+    return this.#events.at(-1)?.seq ?? 0;
+  }
+
+  add(events) {
+    if (events.length) this.#events = this.#events.concat(events).slice(-MAX_EVENTS);
+  }
+
+  clear() {
+    this.#events = [];
+  }
+
+  draw() {
+    const [filter, kind] = [$("event-filter"), $("event-kind").value];
+    const isOfKind = (event) =>
+      kind === "trouble" ? ["warn", "bad"].includes(entry(event).tone) : event.type.startsWith(kind);
+    const chosen = this.#chosen([this.#events, filter.value, kind], () => {
+      const matches = matcher(filter);
+      return this.#events
+        .filter((event) => isOfKind(event) && (!matches || matches(entry(event).text)))
+        .reverse();
+    });
+    this.list.show(chosen, this.#events.length ? "No recent event matches." : "Nothing has happened yet.");
+  }
+}

@@ -1,0 +1,133 @@
+// Follows the broker's events, and knows whether the page is live.
+
+import { Refusal, get, send, sleep } from "./api.js";
+import { Cluster, store } from "./store.js";
+
+/** The broker sends a line at least every two seconds. */
+const SILENCE_MS = 7000;
+const RETRY_MS = 1000;
+/** Between snapshots, the page rests this many times as long as the last one took. */
+const REST_FACTOR = 4;
+const LEAST_REST_MS = 2000;
+/** Where events do not tell of every grant, the nodes' totals are read again this often. */
+const REFRESH_MS = 10_000;
+/** A stream that has lasted this long has seen the end of a flood. */
+const CALM_MS = 3000;
+/** How many earlier events the feed starts with. */
+const RECALLED = 200;
+/** By the name of the browser's error. */
+const CAUSES = { TypeError: "it cannot be reached", TimeoutError: "it has stopped answering" };
+
+async function* lines(query, connection = new AbortController()) {
+  // Only waiting counts, since the page may itself be too busy to read.
+  const patiently = (promise) => {
+    const timer = setTimeout(() => connection.abort(new DOMException("silence", "TimeoutError")), SILENCE_MS);
+    return promise.finally(() => clearTimeout(timer));
+  };
+  try {
+    const response = await patiently(send("events", query, { signal: connection.signal }));
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    for (let rest = "", read; !(read = await patiently(reader.read())).done;) {
+      const texts = read.value.split("\n");
+      texts[0] = rest + texts[0];
+      rest = texts.pop();
+      for (const line of texts.map((text) => JSON.parse(text))) {
+        if (line.type === "error") throw new Refusal(line.status, line.message);
+        yield line;
+      }
+    }
+  } finally {
+    connection.abort();
+  }
+}
+
+export class Follower {
+  /** `connecting`, `live`, `flooded`, `unhealthy` or `lost`. */
+  state = "connecting";
+  cause = "";
+  heardAt = null;
+  /** Where to resume; without one, it takes a snapshot. */
+  #position = null;
+  #ledger = null;
+  #restMs = LEAST_REST_MS;
+  #connection = new AbortController();
+
+  constructor(feed) {
+    this.feed = feed;
+    // A browser has six connections to a host, which tabs out of view must not use up.
+    document.addEventListener("visibilitychange", () => document.hidden && this.#connection.abort());
+  }
+
+  /** `greet` runs before each new start. Returns the refusal that only another credential can mend. */
+  async run(greet) {
+    for (;;) {
+      while (document.hidden)
+        await new Promise((shown) => document.addEventListener("visibilitychange", shown, { once: true }));
+      try {
+        if (this.state !== "live" && this.state !== "flooded") await greet();
+        await this.#follow();
+      } catch (error) {
+        if (error.status === 401 || error.status === 403) return error;
+        // Another ledger, or events that are no longer kept.
+        if (error.status === 409 || error.status === 410) this.#position = null;
+        else if (error.name !== "AbortError") this.#become("lost", CAUSES[error.name] ?? error.message);
+        await sleep(RETRY_MS);
+      }
+    }
+  }
+
+  async #follow() {
+    this.#connection = new AbortController();
+    const fresh = new Cluster();
+    let began = performance.now();
+    for await (const line of lines(this.#position ?? {}, this.#connection)) {
+      if (line.type === "flood") {
+        this.#position = null;
+        this.#become("flooded");
+        return sleep(this.#restMs);
+      }
+      [store.skewMs, this.heardAt] = [line.unix_ms - Date.now(), line.unix_ms];
+      if (line.snapshot) {
+        fresh.load(line.snapshot);
+        if (!line.snapshot.last) continue;
+        this.#restMs = Math.max(LEAST_REST_MS, REST_FACTOR * (performance.now() - began));
+        await this.#adopt(fresh, line);
+        began = performance.now();
+      }
+      if (line.type === "update") {
+        for (const event of line.events) store.cluster.apply(event);
+        this.feed.add(line.events);
+        this.#position = { ledger_id: line.ledger_id, from_seq: line.next_seq };
+      }
+      const age = performance.now() - began;
+      if (line.healthy === false) this.#become("unhealthy");
+      else this.#become(this.state === "flooded" && age < CALM_MS ? "flooded" : "live");
+      const seesAll = store.rights.role !== "launcher" && !store.cluster.isPartial;
+      if (!seesAll && age > Math.max(REFRESH_MS, this.#restMs)) {
+        this.#position = null;
+        return;
+      }
+    }
+    throw new Error("it closed the connection");
+  }
+
+  async #adopt(cluster, { ledger_id, next_seq }) {
+    const status = await get("status");
+    for (const { id, used } of store.cluster.allocations.values()) {
+      if (used && cluster.allocations.has(id)) cluster.allocations.get(id).used = used;
+    }
+    Object.assign(store, { cluster, massSilence: status.mass_silence });
+    if (ledger_id !== this.#ledger) this.feed.clear();
+    this.#ledger = ledger_id;
+    const from_seq = Math.max(1, status.oldest_seq, next_seq - RECALLED, this.feed.lastSeq + 1);
+    if (from_seq >= next_seq) return;
+    for await (const { events = [] } of lines({ ledger_id, from_seq, no_follow: true })) {
+      this.feed.add(events.filter(({ seq }) => seq < next_seq));
+    }
+  }
+
+  #become(state, cause = "") {
+    Object.assign(this, { state, cause });
+    store.changed();
+  }
+}
