@@ -1,8 +1,9 @@
 //! Trace replay and load generation, on the real ledger or against a live broker.
 //!
-//! Internal to Allotment: `allot simulate` and `allot bench` are its interface.
+//! Internal to Allotment: `allot simulate`, `allot bench` and `allot up --demo` are its interface.
 
 pub mod bench;
+pub mod demo;
 pub mod live;
 pub mod openb;
 mod table;

@@ -1,0 +1,192 @@
+//! What the demo's tenants ask for, and how much of it they use.
+
+use std::ops::Range;
+
+use allotment_api::pb;
+use rand::RngExt;
+use rand::seq::IndexedRandom;
+use rand_chacha::ChaCha8Rng;
+
+pub(super) const POOL: (&str, i64) = ("solver-licences", 8);
+/// Long beside a tick, so that a busy machine loses no lease.
+const LEASE_MS: i64 = 30_000;
+/// Samples before a rule judges, so that findings come within seconds.
+const PATIENCE: &str = "8";
+
+/// One kind of job. Amounts are those of each process.
+pub(super) struct Kind {
+    name: &'static str,
+    tenant: &'static str,
+    users: &'static [&'static str],
+    /// How many run at a usual time.
+    pub usual: f64,
+    /// In ticks.
+    pub life: Range<u64>,
+    selector: &'static str,
+    cores: &'static [i64],
+    gib_per_core: i64,
+    gpu_millis: &'static [i32],
+    /// Unless this is empty, it is a gang of one of these sizes.
+    processes: &'static [i64],
+    licensed: bool,
+    profiled: bool,
+    /// The odds that its holder has walked away.
+    idle_odds: f64,
+}
+
+const BUILD: Kind = Kind {
+    name: "build",
+    tenant: "ci",
+    users: &["runner-1", "runner-2", "runner-3"],
+    usual: 34.0,
+    life: 8..30,
+    selector: "class=cpu",
+    cores: &[4, 8, 16],
+    gib_per_core: 2,
+    gpu_millis: &[0],
+    processes: &[],
+    licensed: false,
+    profiled: false,
+    idle_odds: 0.0,
+};
+
+const TRAINING: Kind = Kind { life: 25..90, gib_per_core: 8, profiled: true, ..BUILD };
+
+/// The largest come first, so that they find room.
+pub(super) const KINDS: [Kind; 8] = [
+    Kind {
+        name: "pretrain",
+        tenant: "language",
+        users: &["trainer"],
+        usual: 2.0,
+        selector: "class=h100",
+        cores: &[12],
+        gpu_millis: &[1000],
+        processes: &[16, 24],
+        ..TRAINING
+    },
+    Kind {
+        name: "finetune",
+        tenant: "vision",
+        users: &["sweep", "nightly"],
+        usual: 20.0,
+        selector: "class in (a100, h100)",
+        cores: &[8, 16, 24],
+        gpu_millis: &[1000, 2000, 2000, 4000],
+        idle_odds: 0.12,
+        ..TRAINING
+    },
+    Kind {
+        name: "cfd",
+        tenant: "physics",
+        users: &["solver"],
+        usual: 3.0,
+        life: 20..60,
+        cores: &[4],
+        gib_per_core: 3,
+        processes: &[24, 32, 48],
+        licensed: true,
+        ..BUILD
+    },
+    Kind {
+        name: "assemble",
+        tenant: "genomics",
+        users: &["pipeline"],
+        usual: 8.0,
+        selector: "class=mem",
+        cores: &[16, 32],
+        gib_per_core: 20,
+        ..TRAINING
+    },
+    Kind {
+        name: "serve",
+        tenant: "inference",
+        users: &["autoscaler"],
+        usual: 34.0,
+        life: 20..80,
+        selector: "class in (l4, t4)",
+        cores: &[2, 4],
+        gib_per_core: 4,
+        gpu_millis: &[250, 500, 500, 750],
+        ..BUILD
+    },
+    Kind {
+        name: "notebook",
+        tenant: "research",
+        users: &["guest-1", "guest-2", "guest-3", "guest-4"],
+        usual: 8.0,
+        life: 60..240,
+        selector: "class in (l4, t4)",
+        cores: &[2, 4],
+        gpu_millis: &[250, 500],
+        idle_odds: 0.45,
+        ..TRAINING
+    },
+    BUILD,
+    Kind { name: "test", usual: 14.0, life: 4..12, cores: &[2, 4], ..BUILD },
+];
+
+impl Kind {
+    pub fn request(&self, number: u64, rng: &mut ChaCha8Rng) -> pb::ResourceRequest {
+        let (cores, gpu_millis) = (pick(self.cores, rng), pick(self.gpu_millis, rng));
+        let processes = self.processes.choose(rng).map(|&count| pb::processes::Count::PerSubmission(count));
+        let rule = pb::ProfilerRuleConfiguration {
+            rule_configuration_name: "IdleAllocation".to_owned(),
+            rule_evaluator_image: "builtin".to_owned(),
+            rule_parameters: [("patience".to_owned(), PATIENCE.to_owned())].into(),
+            ..Default::default()
+        };
+        let at_the_end = pb::ProfilerRuleConfiguration {
+            rule_configuration_name: "OverRequested".to_owned(),
+            ..rule.clone()
+        };
+        pb::ResourceRequest {
+            cpu_millis: Some(cores * 1000),
+            memory_bytes: (cores * self.gib_per_core) << 30,
+            gpu: (gpu_millis > 0).then(|| pb::GpuRequest {
+                count: gpu_millis / 1000,
+                millis: gpu_millis % 1000,
+                ..Default::default()
+            }),
+            selector: self.selector.to_owned(),
+            pools: self.licensed.then(|| (POOL.0.to_owned(), 1)).into_iter().collect(),
+            job: processes.is_some().then(|| pb::Resources {
+                processes: Some(pb::Processes { count: processes }),
+                ..Default::default()
+            }),
+            ttl_ms: Some(LEASE_MS),
+            walltime_ms: processes.is_some().then_some(4 * 3_600_000),
+            tenant: self.tenant.to_owned(),
+            user: pick(self.users, rng).to_owned(),
+            tags: [("job".to_owned(), format!("{}-{number}", self.name))].into(),
+            profiler_rules: if self.profiled { vec![rule, at_the_end] } else { Vec::new() },
+            ..Default::default()
+        }
+    }
+
+    /// The part of its grant that a job keeps busy.
+    pub fn effort(&self, rng: &mut ChaCha8Rng) -> f64 {
+        if rng.random_bool(self.idle_odds) { 0.0 } else { rng.random_range(0.45..0.92) }
+    }
+}
+
+fn pick<T: Copy>(choices: &[T], rng: &mut ChaCha8Rng) -> T {
+    choices[rng.random_range(0..choices.len())]
+}
+
+pub(super) fn sample(placement: &pb::ResourceAllocated, effort: f64, rng: &mut ChaCha8Rng) -> pb::Sample {
+    let mut busy = |granted: f64| granted * effort * rng.random_range(0.88..1.08);
+    // An idle holder keeps its memory.
+    let filled = |granted: i64| Some((granted as f64 * (0.3 + effort / 2.0)) as i64);
+    let card = |card: &pb::GpuAllocated| pb::GpuSample {
+        id: card.id.clone(),
+        millis: Some(busy(card.millis.into()) as i32),
+        memory_bytes: filled(card.memory_bytes),
+    };
+    pb::Sample {
+        gpus: placement.gpus.iter().map(card).collect(),
+        cpu_millis: Some(busy(placement.cpu_millis as f64) as i64),
+        memory_bytes: filled(placement.memory_bytes),
+        ..Default::default()
+    }
+}
