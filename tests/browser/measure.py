@@ -1,0 +1,75 @@
+"""measure.py ALLOT [FLAGS]: times the page in Chromium while `allot bench FLAGS` loads its broker."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from chrome import launch
+from playwright.sync_api import sync_playwright
+
+BINARY = sys.argv[1]
+SECONDS = 20
+# From each key to the frame after it, and every task that held the page up for 50 ms or more.
+OBSERVE = """() => {
+  Object.assign(window, { keys: [], stalls: [] });
+  addEventListener("keydown", ({ timeStamp }) =>
+    requestAnimationFrame(() => setTimeout(() => keys.push(performance.now() - timeStamp))));
+  new PerformanceObserver((list) => stalls.push(...list.getEntries().map((task) => task.duration)))
+    .observe({ type: "longtask" });
+}"""
+
+
+def measure(page, address):
+    began = time.monotonic()
+    page.goto(f"http://{address}/")
+    page.wait_for_function("() => /[1-9]/.test(document.getElementById('node-count').textContent)", timeout=0)
+    figures = {"load_seconds": round(time.monotonic() - began, 1)}
+    page.evaluate(OBSERVE)
+    page.locator("#map").focus()
+    end = time.monotonic() + SECONDS
+    while time.monotonic() < end:
+        page.keyboard.press("ArrowRight")
+        page.wait_for_timeout(100)
+    keys, stalls = sorted(page.evaluate("keys")), page.evaluate("stalls")
+    return figures | {
+        **{name: page.inner_text(f"#{name}") for name in ["node-count", "allocation-count", "link"]},
+        "key_p50_ms": round(keys[len(keys) // 2]),
+        "key_p95_ms": round(keys[len(keys) * 95 // 100]),
+        "longest_task_ms": max(stalls, default=None),
+        "heap_mib": page.evaluate("performance.memory.usedJSHeapSize") >> 20,
+    }
+
+
+def wait_until_full(address):
+    def allocations():
+        status = subprocess.check_output([BINARY, "status", "--json", "--broker", address])
+        return json.loads(status)["allocations"]
+
+    before = 0
+    while not 0 < (now := allocations()) <= before * 1.01:
+        before = now
+        time.sleep(3)
+
+
+with tempfile.TemporaryDirectory() as directory, sync_playwright() as playwright:
+    log = Path(directory, "log")
+    serve = [BINARY, "serve", "--listen", "127.0.0.1:0", "--data-dir", f"{directory}/data"]
+    with log.open("w") as output:
+        processes = [subprocess.Popen([*serve, "--suspect-after", "1m"], stderr=output)]
+    try:
+        while "listening on" not in log.read_text():
+            assert processes[0].poll() is None, log.read_text()
+            time.sleep(0.1)
+        address = log.read_text().split("listening on ")[1].split()[0]
+        bench = [BINARY, "bench", "--broker", address, "--duration", "10m", *sys.argv[2:]]
+        processes.append(subprocess.Popen(bench))
+        wait_until_full(address)
+        page = launch(playwright).new_page(viewport={"width": 1440, "height": 1250})
+        print(json.dumps(measure(page, address)))
+    finally:
+        for process in processes:
+            with process:
+                process.kill()
