@@ -50,8 +50,31 @@ const RPCS: &[(&str, &str)] = &[
     ("grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", "ovlaj"),
 ];
 
-const ROUTES: &[(Method, &str, &str)] =
-    &[(Method::GET, "/healthz", "ovlajs"), (Method::GET, "/metrics", "ov")];
+const ROUTES: &[(Method, &str, &str)] = &[
+    (Method::GET, "/healthz", "ovlajs"),
+    (Method::GET, "/metrics", "ov"),
+    (Method::GET, "/", "ovlajs"),
+    (Method::GET, "/api/caller", "ovlaj"),
+    (Method::GET, "/api/status", "ovl"),
+    (Method::GET, "/api/history", "ovl"),
+    (Method::GET, "/api/events", "ovl"),
+    (Method::GET, "/api/allocations", "ovl"),
+    (Method::GET, "/api/report", "ovl"),
+    (Method::POST, "/api/fit", "ovl"),
+    (Method::POST, "/api/drain", "o"),
+    (Method::POST, "/api/undrain", "o"),
+    (Method::POST, "/api/revoke", "o"),
+];
+
+/// With a row for each of the dashboard's files, which hold nothing of the cluster.
+fn routes() -> Vec<(Method, &'static str, &'static str)> {
+    let is_file = |path: &&str| {
+        path.starts_with("/dashboard/")
+            && [".js", ".css", ".svg", ".html"].iter().any(|kind| path.ends_with(kind))
+    };
+    let files = allotment_broker::paths().filter(is_file).map(|path| (Method::GET, path, "ovlajs"));
+    ROUTES.iter().cloned().chain(files).collect()
+}
 
 #[test]
 fn every_rpc_and_route_has_a_row() {
@@ -72,7 +95,7 @@ fn every_rpc_and_route_has_a_row() {
     }
     assert_eq!(rpcs, defined);
     // The broker serves no path beside these.
-    let rows: BTreeSet<_> = rpcs.iter().map(String::as_str).chain(ROUTES.iter().map(|row| row.1)).collect();
+    let rows: BTreeSet<_> = rpcs.iter().map(String::as_str).chain(routes().iter().map(|row| row.1)).collect();
     assert_eq!(rows, allotment_broker::paths().collect());
 }
 
@@ -118,7 +141,7 @@ async fn each_role_gets_in_exactly_where_its_row_says() {
     for (letter, scheme, token) in
         tokens.chain([('s', "https", None), ('s', "http", Some(&broker.operator_token))])
     {
-        for (method, path, allowed) in ROUTES {
+        for (method, path, allowed) in &routes() {
             let request = web.request(method.clone(), format!("{scheme}://{}{path}", broker.address()));
             let request = token.into_iter().fold(request, reqwest::RequestBuilder::bearer_auth);
             let request = if method == Method::POST {

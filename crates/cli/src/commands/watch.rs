@@ -15,7 +15,7 @@ use crate::{
     connect::ClientArgs,
     flags::{self, FilterArgs},
     human,
-    json::Json,
+    json::{EventJson, Json},
     logging, output,
     words::{self, Word},
 };
@@ -65,20 +65,6 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct EventJson<'a> {
-    seq: u64,
-    r#type: String,
-    ledger_id: &'a str,
-    unix_ms: i64,
-    actor: &'a str,
-    end_reason: Option<String>,
-    node: Option<Json<'a, pb::Node>>,
-    allocation: Option<Json<'a, pb::Allocation>>,
-    pool: Option<Json<'a, pb::Pool>>,
-    judgement: Option<Json<'a, pb::Judgement>>,
-}
-
-#[derive(Serialize)]
 struct SnapshotJson<'a> {
     seq: u64,
     r#type: &'a str,
@@ -117,7 +103,7 @@ async fn print_all(mut watcher: Watcher, json: bool) -> anyhow::Result<()> {
     while let Some(update) = watcher.next().await? {
         let ledger_id = || watcher.position().map(|position| position.ledger_id).unwrap_or_default();
         match update {
-            Update::Event(event) if json => output::print_json(&event_json(&event, &ledger_id()))?,
+            Update::Event(event) if json => output::print_json(&EventJson::new(&event, &ledger_id()))?,
             Update::Event(event) => print_event(&event)?,
             Update::Snapshot(snapshot) if json => {
                 output::print_json(&snapshot_json(&snapshot, &ledger_id()))?
@@ -127,29 +113,6 @@ async fn print_all(mut watcher: Watcher, json: bool) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-fn event_json<'a>(event: &'a pb::Event, ledger_id: &'a str) -> EventJson<'a> {
-    let mut json = EventJson {
-        seq: event.seq,
-        r#type: event.r#type().word_or_unknown(),
-        ledger_id,
-        unix_ms: event.unix_ms,
-        actor: &event.actor,
-        end_reason: event.end_reason().word(),
-        node: None,
-        allocation: None,
-        pool: None,
-        judgement: None,
-    };
-    match &event.subject {
-        Some(Subject::Node(node)) => json.node = Some(Json(node)),
-        Some(Subject::Allocation(allocation)) => json.allocation = Some(Json(allocation)),
-        Some(Subject::Pool(pool)) => json.pool = Some(Json(pool)),
-        Some(Subject::Judgement(judgement)) => json.judgement = Some(Json(judgement)),
-        None => {}
-    }
-    json
 }
 
 fn snapshot_json<'a>(snapshot: &'a Snapshot, ledger_id: &'a str) -> SnapshotJson<'a> {

@@ -8,7 +8,7 @@ use allotment_client::{
 };
 use serde::Serialize;
 
-use super::{EventJson, event_json, subject};
+use super::{EventJson, subject};
 use crate::{human, table, words::Word};
 
 /// What clap calls the argument that names the node or the allocation.
@@ -97,7 +97,7 @@ impl History {
     }
 
     pub fn json(&self) -> HistoryJson<'_> {
-        let events = self.newest.iter().map(|event| event_json(event, &self.ledger_id)).collect();
+        let events = self.newest.iter().map(|event| EventJson::new(event, &self.ledger_id)).collect();
         HistoryJson { complete: self.complete, from_seq: self.from, omitted: self.omitted, events }
     }
 
