@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use allotment_api::{check, pb};
+use allotment_api::{Invalid, check, pb};
 use allotment_resources::Name;
 use jiff::Timestamp;
 use toml_edit::{DocumentMut, Item, Table, TableLike, value};
@@ -86,6 +86,17 @@ impl CredentialsFile {
     }
 }
 
+/// Names are logged and stored, so a token that is pasted in the place of one is refused, and not shown.
+pub fn credential_name(field: &str, text: &str) -> Result<Name, Invalid> {
+    if crate::token::is_among(text) {
+        return Err(Invalid::new(
+            field,
+            "looks like a token's secret; give the name that `allot token list` shows",
+        ));
+    }
+    check::name(field, text)
+}
+
 fn read(document: &DocumentMut) -> Result<Credentials, String> {
     let (mut credentials, mut names) = (Credentials::default(), HashMap::new());
     for (section, entries) in document.iter() {
@@ -95,10 +106,11 @@ fn read(document: &DocumentMut) -> Result<Credentials, String> {
         })?;
         check::at_most(section, entries.len(), MAX_TOKENS).map_err(|invalid| invalid.to_string())?;
         for (name, item) in entries.iter() {
+            let name =
+                credential_name("a name", name).map_err(|invalid| format!("in {section}, {invalid}"))?;
             let within = |problem| format!("in {section}.{name:?}, {problem}");
-            let name = check::name("the name", name).map_err(|invalid| within(invalid.to_string()))?;
             if section == REVOKED {
-                credentials.revoked.insert(name, time("the value", item).map_err(within)?);
+                credentials.revoked.insert(name.clone(), time("the value", item).map_err(within)?);
                 continue;
             }
             let token = token(item).map_err(within)?;

@@ -12,7 +12,7 @@ pub mod tls;
 pub mod token;
 
 pub use authority::{Authority, Issued, NewKey, YEAR};
-pub use credentials::{Credentials, CredentialsFile, MAX_TOKENS, TokenEntry};
+pub use credentials::{Credentials, CredentialsFile, MAX_TOKENS, TokenEntry, credential_name};
 pub use rights::Rights;
 pub use setup::Setup;
 pub use subject::Subject;

@@ -84,13 +84,18 @@ impl Setup {
         dir.join(CONFIG)
     }
 
-    /// Gives the broker a new certificate. Without `hosts`, it is for those of the old one.
+    /// Gives the broker a new certificate. It is for `hosts` and those of the old one, whose clients must go on working.
     pub fn renew(dir: &Path, hosts: &[String]) -> Result<(), FileError> {
         let (authority, path) = (Authority::load(&dir.join(CA), &dir.join(CA_KEY))?, dir.join(CERTIFICATE));
-        let hosts = if hosts.is_empty() { tls::hosts(&tls::certificates(&path)?[0]) } else { hosts.to_vec() };
-        let issued = authority
-            .issue_to_server(&hosts, SERVER_LIFETIME)
-            .map_err(|error| FileError::new(&path, error))?;
+        let mut all = if path.exists() || hosts.is_empty() {
+            tls::hosts(&tls::certificates(&path)?[0])
+        } else {
+            Vec::new()
+        };
+        all.retain(|old| !hosts.contains(old));
+        all.extend_from_slice(hosts);
+        let issued =
+            authority.issue_to_server(&all, SERVER_LIFETIME).map_err(|error| FileError::new(&path, error))?;
         files::write(&dir.join(KEY), &issued.key, Readers::Owner)?;
         files::write(&path, &issued.certificate, Readers::Everyone)
     }

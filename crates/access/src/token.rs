@@ -41,3 +41,10 @@ pub fn is_cut(token: &str) -> bool {
     let whole = |rest: &str| rest.len() == 2 * SECRET_BYTES || pin(token).is_some();
     token.strip_prefix(PREFIX).is_some_and(|rest| !whole(rest))
 }
+
+/// Whether the text holds what looks like a secret of ours.
+pub fn is_among(text: &str) -> bool {
+    text.split(PREFIX)
+        .skip(1)
+        .any(|rest| rest.bytes().take_while(u8::is_ascii_hexdigit).count() >= SECRET_BYTES)
+}

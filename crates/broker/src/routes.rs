@@ -21,10 +21,13 @@ use tonic::{Code, Status};
 use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, HealthService};
 
-use crate::access::{Peer, table};
+use crate::access::{Checked, Peer, table};
 use crate::engine::Engine;
 use crate::services::Services;
 use crate::{dashboard, metrics};
+
+/// For the services that strangers can call. Room for a message is set aside before it arrives.
+const SMALL_MESSAGE: usize = 32 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Routes {
@@ -53,8 +56,13 @@ impl Routes {
         let health = HealthService::from_health_reporter(health.clone());
         let others = tonic::service::Routes::new(AgentServiceServer::from_arc(services.clone()))
             .add_service(OperatorServiceServer::from_arc(services.clone()))
-            .add_service(AccessServiceServer::from_arc(services.clone()))
-            .add_service(tonic_health::pb::health_server::HealthServer::new(health))
+            .add_service(
+                AccessServiceServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE),
+            )
+            .add_service(
+                tonic_health::pb::health_server::HealthServer::new(health)
+                    .max_decoding_message_size(SMALL_MESSAGE),
+            )
             .add_service(reflection().build_v1().expect("the descriptors are compiled in"))
             .add_service(reflection().build_v1alpha().expect("the descriptors are compiled in"))
             .into_axum_router()
@@ -88,14 +96,15 @@ impl hyper::service::Service<Request<Incoming>> for Guarded {
         let Some(need) = table::need(head.uri.path()) else {
             return answer((StatusCode::NOT_FOUND, "not found\n").into_response().map(Body::new));
         };
-        match services.gate.admit(peer, &head, need) {
-            Ok(caller) => head.extensions.insert(caller),
+        let caller = match services.gate.admit(peer, &head, need) {
+            Ok(caller) => caller,
             Err(failure) => {
                 services.counters.turned_away(failure.code());
                 return answer(refusal(&head.headers, failure));
             }
         };
-        let request = Request::from_parts(head, body);
+        head.extensions.insert(caller.clone());
+        let request = Request::from_parts(head, Checked::new(body, caller));
         if request.uri().path().split('/').nth(1) == Some(launcher_service_server::SERVICE_NAME) {
             launcher.clone().call(request)
         } else {

@@ -25,8 +25,12 @@ impl Client {
     }
 
     /// With a join token, gets a node's certificate. The request and the certificate are in PEM.
-    pub async fn join(&self, node: &str, signing_request: &str) -> Result<String, Error> {
-        let call = pb::JoinRequest { node: node.to_owned(), signing_request: signing_request.to_owned() };
+    pub async fn join(&self, node: &str, agent_id: &str, signing_request: &str) -> Result<String, Error> {
+        let call = pb::JoinRequest {
+            node: node.to_owned(),
+            agent_id: agent_id.to_owned(),
+            signing_request: signing_request.to_owned(),
+        };
         Ok(self.unary(call, async |channel, call| service(channel).join(call).await).await?.certificate)
     }
 

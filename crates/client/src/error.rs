@@ -85,7 +85,7 @@ pub enum Error {
     /// There is no such pool.
     #[error("{0}")]
     UnknownPool(String),
-    /// The node or pool has grants, or a ready node has the name that was to join.
+    /// The node or pool has grants, or another machine has the name that was to join.
     #[error("{0}")]
     InUse(String),
     /// One of the broker's limits is reached.

@@ -35,6 +35,29 @@ async fn revoking_a_token_ends_its_streams_and_outlasts_a_restart() {
 }
 
 #[tokio::test]
+async fn a_call_that_began_before_a_revocation_cannot_be_finished_after_it() {
+    let broker = Secured::start("").await;
+    let rpc = broker.with_token(&broker.token("doomed --role operator").await);
+    let (mut grpc, (body, messages)) =
+        (tonic::client::Grpc::new(rpc.channel()), tokio::sync::mpsc::channel(1));
+    grpc.ready().await.unwrap();
+    let messages = tonic::Request::new(tokio_stream::wrappers::ReceiverStream::new(messages));
+    let (path, codec) = (
+        "/allot.v1.OperatorService/SetPool".parse().unwrap(),
+        allotment_api::lazy::Codec::<_, pb::SetPoolResponse>::default(),
+    );
+    let (late, ()) = tokio::join!(biased; grpc.client_streaming(messages, path, codec), async {
+        // On the same connection, so the broker has seen the other call's headers.
+        status(&rpc).await.unwrap();
+        broker.operate("token revoke doomed").await.exits(0);
+        body.send(pb::SetPoolRequest { name: "p".into(), capacity: 1 }).await.unwrap();
+        drop(body);
+    });
+    assert_unauthenticated(late, "revoked");
+    assert_eq!(broker.as_operator().status().await.seq, 0);
+}
+
+#[tokio::test]
 async fn a_credential_that_expires_loses_its_streams_and_is_refused() {
     let broker = Secured::start("").await;
     let token = broker.with_token(&broker.token("t --role viewer --expires 3s").await);
@@ -117,7 +140,9 @@ async fn no_token_is_stored_or_logged() {
     );
     agent.says("reporting n").await;
     broker.run_with(&made, "request --cpus 0.1").await.exits(0);
-    broker.operate(&format!("token revoke {made}")).await.exits(1);
+    for slip in ["token revoke", "cert revoke", "token create --role viewer"] {
+        broker.operate(&format!("{slip} {made}")).await.exits(2);
+    }
     broker.operate("token revoke made").await.exits(0);
     broker.run_with(&made, "status").await.exits(1);
     let listed = broker.operate("token list --json").await.exits(0).prints(&["\"operator\""]).stdout;

@@ -10,7 +10,7 @@ async fn a_join_token_serves_many_machines_within_its_pattern_until_it_is_revoke
     let agent = |name: &str, dir: &str| {
         broker.spawn(&format!("agent --name {name} --state-dir {dir} --join {token}"))
     };
-    let (first, _second) = (agent("spot-1", "1"), agent("spot-2", "2"));
+    let (first, second) = (agent("spot-1", "1"), agent("spot-2", "2"));
     operator.node_becomes("spot-1", Ready).await;
     operator.node_becomes("spot-2", Ready).await;
     let mut actors: Vec<_> =
@@ -19,7 +19,12 @@ async fn a_join_token_serves_many_machines_within_its_pattern_until_it_is_revoke
     assert_eq!(actors, ["cert:spot-1", "cert:spot-2"]);
 
     agent("head", "3").finish().await.exits(1).complains(&["spot-*", "does not match"]);
-    agent("spot-2", "3").finish().await.exits(1).complains(&["is ready"]);
+    agent("spot-2", "3").finish().await.exits(1).complains(&["another machine's"]);
+    // A node that is only stopped goes to no other machine, and its own may join anew.
+    second.terminate().await.exits(0);
+    agent("spot-2", "3").finish().await.exits(1).complains(&["another machine's"]);
+    broker.operate("cert revoke spot-2").await.exits(0);
+    agent("spot-2", "2").says("reporting spot-2").await;
     broker.operate("token revoke scaler").await.exits(0);
     agent("spot-3", "3").finish().await.exits(1).complains(&["revoked"]);
 

@@ -65,6 +65,24 @@ async fn a_stranger_cannot_keep_a_connection_and_a_caller_can() {
 }
 
 #[tokio::test]
+async fn a_stranger_gets_few_and_small_calls() {
+    let broker = Secured::start("--handshake-timeout 1h").await;
+    let check = async |bytes| {
+        let call = tonic_health::pb::HealthCheckRequest { service: "x".repeat(bytes) };
+        tonic_health::pb::health_client::HealthClient::new(broker.channel())
+            .check(call)
+            .await
+            .err()
+            .map(|it| it.code())
+    };
+    assert_eq!((check(1000).await, check(2000).await), (Some(Code::NotFound), Some(Code::OutOfRange)));
+    for _ in 2..256 {
+        assert_eq!(check(0).await, None);
+    }
+    assert_eq!(check(0).await, Some(Code::ResourceExhausted));
+}
+
+#[tokio::test]
 async fn headers_past_their_limit_are_refused() {
     let broker = Broker::start("").await;
     for (bytes, served) in [(60 << 10, true), (1 << 20, false)] {
@@ -89,6 +107,7 @@ async fn a_caller_over_its_rate_holds_up_neither_others_nor_its_own_renewals() {
     assert_refused(refusal, Code::ResourceExhausted, pb::ErrorReason::RateLimited);
     assert_eq!(busy.renew(&id, None).await.status(), pb::RenewalStatus::Renewed);
     status(&operator).await.unwrap();
+    assert_eq!(busy.health().await, (200, true));
 
     // The library waits its turn, and so does a stream.
     let client = Client::new(broker.brokers(Credentials::new().token(&token).unwrap()));

@@ -68,8 +68,14 @@ impl Machine {
         Process::spawn(self.enter().args(["sh", "-c", script])).finish().await.exits(0)
     }
 
+    fn command(&self, args: &str) -> Command {
+        let mut command = self.enter();
+        command.arg(self.sandbox.command("").get_program()).args(args.split_whitespace());
+        command
+    }
+
     fn spawn(&self, args: &str) -> Process {
-        Process::spawn(self.enter().arg(self.sandbox.command("").get_program()).args(args.split_whitespace()))
+        Process::spawn(&mut self.command(args))
     }
 
     async fn run(&self, args: &str) -> Output {
@@ -83,12 +89,17 @@ async fn an_agent_and_a_launcher_join_over_tls_with_the_commands_that_init_print
     let (worker, laptop) = (head.neighbour(2).await, head.neighbour(3).await);
     let printed = head.run(&format!("init --host {HEAD}")).await.exits(0).stdout;
     let commands: Vec<_> =
-        printed.lines().filter_map(|line| Some(line.strip_prefix("  ")?.split_once(' ')?.1)).collect();
+        printed.lines().filter_map(|line| Some(line.strip_prefix("  ")?.rsplit_once("allot ")?.1)).collect();
     let [serve, agent, as_operator, as_launcher] = commands[..] else { panic!("{printed}") };
 
     let mut broker = head.spawn(serve);
     broker.listening().await;
-    let mut agent = worker.spawn(&format!("{agent} --name worker"));
+    let (_, join) = printed.split_once("ALLOT_JOIN_TOKEN=").unwrap();
+    let mut agent = Process::spawn(
+        worker
+            .command(&format!("{agent} --name worker"))
+            .env("ALLOT_JOIN_TOKEN", join.split(' ').next().unwrap()),
+    );
     agent.says("reporting worker").await;
     head.run(as_operator).await.exits(0);
     laptop.run(&format!("status --broker {HEAD}")).await.exits(1).complains(&["allot login"]);

@@ -62,6 +62,9 @@ async fn only_the_owner_or_an_operator_ends_an_allocation() {
         .await
         .exits(1)
         .complains(&["belongs to user \"54321\""]);
+    let token = run_as(&broker, 0, "token create t --role launcher").await.exits(0).stdout;
+    let by_token = Process::spawn(broker.command(&format!("release {first}")).env("ALLOT_TOKEN", token));
+    by_token.finish().await.exits(1).complains(&["another tenant's"]);
     run_as(&broker, ONE, "drain n").await.exits(1).complains(&["for operators"]);
     run_as(&broker, ONE, &format!("release {first}")).await.exits(0);
     run_as(&broker, ADMIN, &format!("release {second}")).await.exits(0);

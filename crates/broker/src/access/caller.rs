@@ -11,7 +11,7 @@ use allotment_ledger::{Allocation, AllocationId, Ledger};
 use allotment_resources::Name;
 use jiff::Timestamp;
 
-use super::{Gate, Lane, Peer, denied, unauthenticated};
+use super::{Gate, Lane, Peer, denied};
 
 /// Timers do not follow a step of the wall clock, so an expiry is looked at this often.
 const EXPIRY_CHECK: Duration = Duration::from_secs(60);
@@ -43,6 +43,8 @@ pub(crate) struct Caller {
     gate: Arc<Gate>,
     peer: Arc<Peer>,
     token: Option<Digest>,
+    /// That of the trust which admitted it.
+    version: u64,
 }
 
 impl std::ops::Deref for Caller {
@@ -59,8 +61,9 @@ impl Caller {
         gate: &Arc<Gate>,
         peer: &Arc<Peer>,
         token: Option<Digest>,
+        version: u64,
     ) -> Self {
-        Self { identity, gate: gate.clone(), peer: peer.clone(), token }
+        Self { identity, gate: gate.clone(), peer: peer.clone(), token, version }
     }
 
     pub fn of<T>(call: tonic::Request<T>) -> (Self, T) {
@@ -68,17 +71,25 @@ impl Caller {
         (extensions.remove().expect("every request passes the gate"), message)
     }
 
-    /// Resolves when its credential has expired, is revoked, or stands for something else.
+    /// Fails when its credential has expired, is revoked, or stands for something else.
+    pub(super) fn still_stands(&self) -> Result<(), Failure> {
+        let trust = self.gate.trust.load();
+        if trust.version == self.version && self.expires.is_none_or(|end| Timestamp::now() < end) {
+            return Ok(());
+        }
+        if trust.identify(&self.peer, self.token.as_ref())? == self.identity {
+            return Ok(());
+        }
+        let message = "the caller's rights have changed; call again".to_owned();
+        Err(Failure::new(tonic::Code::Unavailable, pb::ErrorReason::Unspecified, message))
+    }
+
+    /// Resolves when it no longer stands.
     pub async fn dismissed(&self) -> Failure {
         let mut changed = self.gate.changed.subscribe();
         loop {
-            match self.gate.trust.load().identify(&self.peer, self.token.as_ref()) {
-                Ok(identity) if identity == self.identity => {}
-                Ok(_) => {
-                    let message = "the caller's rights have changed; call again".to_owned();
-                    return Failure::new(tonic::Code::Unavailable, pb::ErrorReason::Unspecified, message);
-                }
-                Err(failure) => return unauthenticated(format!("the stream has ended: {failure}")),
+            if let Err(failure) = self.still_stands() {
+                return failure;
             }
             match self.expires {
                 None => _ = changed.changed().await,

@@ -3,6 +3,7 @@
 //! Every request passes [`Gate::admit`], which looks its path up in the [`table`]. What depends on the
 //! subject of a call, such as its tenant or its node, the services ask of the [`Caller`].
 
+mod body;
 mod browser;
 mod caller;
 mod peer;
@@ -18,6 +19,7 @@ use allotment_access::{CredentialsFile, FileError};
 use allotment_api::Failure;
 use allotment_api::pb::ErrorReason;
 use arc_swap::ArcSwap;
+pub(crate) use body::Checked;
 pub(crate) use caller::Caller;
 use caller::Identity;
 use hyper::header::AUTHORIZATION;
@@ -56,23 +58,26 @@ impl Gate {
         let token = request.headers.get(AUTHORIZATION).map(|value| bearer(value.as_bytes()));
         let identity = match trust.identify(peer, token.as_ref()) {
             Ok(identity) => identity,
+            Err(_) if need == Need::Nothing => {
+                peer.count_strangers_call()?;
+                return Ok(Caller::new(peer.stranger.clone(), self, peer, token, trust.version));
+            }
             Err(failure) => {
-                trust.rates.take(&peer.stranger, Lane::Calls)?;
-                if need == Need::Nothing {
-                    return Ok(Caller::new(peer.stranger.clone(), self, peer, token));
-                }
                 peer.note_refusal(&failure);
                 return Err(failure);
             }
         };
         peer.note_known();
         let path = request.uri.path();
-        trust.rates.take(&identity, table::lane(path))?;
+        // A health check must tell of the broker, and not of its caller's other work.
+        if need != Need::Nothing {
+            trust.rates.take(&identity, table::lane(path))?;
+        }
         if !identity.rights.as_ref().is_some_and(|rights| need.is_met_by(rights)) {
             let call = path.rsplit('/').next().unwrap_or(path);
             return Err(identity.denied(format_args!("and {call} is for {}", need.who())));
         }
-        Ok(Caller::new(identity, self, peer, token))
+        Ok(Caller::new(identity, self, peer, token, trust.version))
     }
 
     /// Keeps others from changing the trust meanwhile.

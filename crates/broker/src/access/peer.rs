@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allotment_access::tls::Certificate;
@@ -10,6 +10,9 @@ use allotment_api::Failure;
 use nix::unistd::{Group, Uid, User, getgrouplist};
 
 use super::Identity;
+
+/// On a connection that has shown no credential, and so is soon closed. The dashboard's page takes 21.
+const STRANGERS_CALLS: u32 = 256;
 
 pub(crate) enum Source {
     Plain(IpAddr),
@@ -45,6 +48,7 @@ pub(crate) struct Peer {
     judged: Mutex<Option<(u64, Judgement)>>,
     known: AtomicBool,
     logged: AtomicBool,
+    strangers_calls: AtomicU32,
 }
 
 impl Peer {
@@ -54,7 +58,14 @@ impl Peer {
             _ => "anonymous".to_owned(),
         };
         let (stranger, judged) = (Identity::new(name, None, None), Mutex::new(None));
-        Arc::new(Self { source, stranger, judged, known: false.into(), logged: false.into() })
+        Arc::new(Self {
+            source,
+            stranger,
+            judged,
+            known: false.into(),
+            logged: false.into(),
+            strangers_calls: 0.into(),
+        })
     }
 
     /// Verifying a chain takes as long as several calls, so it is done once for each version.
@@ -71,6 +82,19 @@ impl Peer {
 
     pub(super) fn note_known(&self) {
         self.known.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn count_strangers_call(&self) -> Result<(), Failure> {
+        if self.is_known() || self.strangers_calls.fetch_add(1, Ordering::Relaxed) < STRANGERS_CALLS {
+            return Ok(());
+        }
+        let message =
+            format!("a connection without credentials may make {STRANGERS_CALLS} calls; connect again");
+        Err(Failure::new(
+            tonic::Code::ResourceExhausted,
+            allotment_api::pb::ErrorReason::RateLimited,
+            message,
+        ))
     }
 
     pub(super) fn note_refusal(&self, failure: &Failure) {

@@ -40,7 +40,8 @@ impl Default for AccessSettings {
             credentials: None,
             socket: None,
             socket_operators: Vec::new(),
-            socket_tenant: allotment_api::check::DEFAULT_TENANT.to_string(),
+            // Not the default tenant, or its launchers could end what these users hold.
+            socket_tenant: "local".to_owned(),
             insecure: false,
             allowed_hosts: Vec::new(),
             // The agents of 100,000 nodes, and as many running commands.

@@ -17,7 +17,7 @@ use super::tls::Tls;
 use super::{AccessError, AccessSettings, Identity, Peer, Source, unauthenticated};
 
 pub(crate) struct Trust {
-    version: u64,
+    pub(super) version: u64,
     pub settings: AccessSettings,
     pub tls: Option<Arc<Tls>>,
     pub issuer: Option<Arc<Authority>>,

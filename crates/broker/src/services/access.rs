@@ -3,11 +3,11 @@
 use std::ops::Bound;
 use std::time::Duration;
 
-use allotment_access::{Rights, Subject, TokenEntry, YEAR, token};
+use allotment_access::{Rights, Subject, TokenEntry, YEAR, credential_name, token};
 use allotment_api::check::{self, Within};
 use allotment_api::pb::{self, ErrorReason, access_service_server::AccessService};
 use allotment_api::{Failure, Invalid};
-use allotment_ledger::{Ledger, NodeState};
+use allotment_ledger::{NodeRecord, NodeState};
 use allotment_resources::Name;
 use jiff::Timestamp;
 use tonic::{Code, Request, Response};
@@ -44,12 +44,14 @@ impl AccessService for Services {
         if !caller.rights.as_ref().is_some_and(|rights| rights.may_join_as(&node)) {
             return Err(caller.denied(format_args!("and {node:?} does not match")).into());
         }
-        // Or any machine that has the token could get the credential of one that is at work.
-        let is_ready =
-            |ledger: &mut Ledger| ledger.node(&node).is_some_and(|it| it.record.state == NodeState::Ready);
-        if self.engine.call(is_ready).await? {
+        // Or any machine that has the token could get the credential of another.
+        let is_anothers = |record: &NodeRecord| {
+            record.state != NodeState::Lost
+                && (record.agent.id.is_empty() || record.agent.id != call.agent_id)
+        };
+        if self.engine.call(|ledger| ledger.node(&node).is_some_and(|it| is_anothers(&it.record))).await? {
             let message = format!(
-                "node {node:?} is ready; give each machine a name of its own, or wait until that node is silent"
+                "node {node:?} is another machine's until it is lost or removed; give each machine a name of its own"
             );
             return Err(Failure::new(Code::FailedPrecondition, ErrorReason::InUse, message).into());
         }
@@ -61,7 +63,7 @@ impl AccessService for Services {
 
     async fn create_token(&self, call: Request<pb::CreateTokenRequest>) -> Reply<pb::CreateTokenResponse> {
         let (caller, call) = Caller::of(call);
-        let (name, rights) = (check::name("name", &call.name)?, rights(call.rights)?);
+        let (name, rights) = (credential_name("name", &call.name)?, rights(call.rights)?);
         let expires =
             check::duration("lifetime_ms", call.lifetime_ms)?.map(|lifetime| Timestamp::now() + lifetime);
         let trust = self.authenticating()?;
@@ -97,10 +99,9 @@ impl AccessService for Services {
 
     async fn revoke_token(&self, call: Request<pb::RevokeTokenRequest>) -> Reply<pb::RevokeTokenResponse> {
         let (caller, call) = Caller::of(call);
-        let name = check::name("name", &call.name)?;
+        let name = credential_name("name", &call.name)?;
         self.authenticating()?;
         let existed = self.gate.edit(move |file, _| Ok(file.remove_token(&call.name))).await?;
-        // Otherwise the name may be a secret, pasted by mistake.
         if existed {
             tracing::info!(token = name.as_str(), by = caller.name.as_str(), "a token is revoked");
         }
@@ -112,7 +113,7 @@ impl AccessService for Services {
         call: Request<pb::IssueCertificateRequest>,
     ) -> Reply<pb::IssueCertificateResponse> {
         let (caller, call) = Caller::of(call);
-        let (name, rights) = (check::name("name", &call.name)?, rights(call.rights)?);
+        let (name, rights) = (credential_name("name", &call.name)?, rights(call.rights)?);
         match &rights {
             Rights::Join { .. } => {
                 return Err(Invalid::new("rights.role", "is join, which only a token can be").into());
@@ -136,7 +137,7 @@ impl AccessService for Services {
         call: Request<pb::RevokeCertificatesRequest>,
     ) -> Reply<pb::RevokeCertificatesResponse> {
         let (caller, call) = Caller::of(call);
-        let name = check::name("name", &call.name)?;
+        let name = credential_name("name", &call.name)?;
         self.authenticating()?;
         let revoking = self.gate.edit(move |file, before| {
             let earlier = before.revoked.get(call.name.as_str()).copied().unwrap_or_default();

@@ -11,13 +11,14 @@ mod pipeline;
 mod profile;
 mod samples;
 mod watch;
+mod watch_seats;
 
 use std::sync::Arc;
 
 use allotment_api::{Failure, check};
 use allotment_ledger::{AllocationId, Ledger};
 use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status};
@@ -43,7 +44,7 @@ pub(crate) struct Services {
     pub seats: Seats,
     pub counters: Arc<Counters>,
     pub stopping: CancellationToken,
-    watchers: Arc<Semaphore>,
+    watchers: Arc<watch_seats::WatchSeats>,
     decider: Handle,
 }
 
@@ -73,14 +74,14 @@ impl Services {
             profiling: profiling.clone(),
             seats: Seats::default(),
             counters: Arc::default(),
-            watchers: Arc::new(Semaphore::new(watch::MAX_WATCHERS)),
+            watchers: Arc::default(),
             decider,
             stopping,
         })
     }
 
     pub fn open_watches(&self) -> usize {
-        watch::MAX_WATCHERS - self.watchers.available_permits()
+        self.watchers.open()
     }
 
     /// Runs one operation, whose events name the caller.

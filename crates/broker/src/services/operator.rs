@@ -1,13 +1,13 @@
 //! `OperatorService`.
 
 use allotment_api::pb::operator_service_server::OperatorService;
-use allotment_api::{Failure, Invalid, check, pb};
+use allotment_api::{Invalid, check, pb};
 use allotment_ledger::{Error, Node, Released, Revocation};
 use allotment_resources::Count;
 use allotment_resources::limits::MAX_COUNT;
-use tonic::{Code, Request, Response};
+use tonic::{Request, Response};
 
-use super::watch::{MAX_WATCHERS, Watcher};
+use super::watch::Watcher;
 use super::{Replies, Reply, Services, allocation_id, backup, ledger_id, pages};
 use crate::VERSION;
 use crate::access::Caller;
@@ -93,11 +93,8 @@ impl OperatorService for Services {
     type WatchStream = Replies<pb::WatchResponse>;
 
     async fn watch(&self, call: Request<pb::WatchRequest>) -> Reply<Self::WatchStream> {
-        let seat = self.watchers.clone().try_acquire_owned().map_err(|_| {
-            let message = format!("{MAX_WATCHERS} watches are open, the most allowed; close some");
-            Failure::new(Code::ResourceExhausted, pb::ErrorReason::LimitReached, message)
-        })?;
         let (caller, call) = Caller::of(call);
+        let seat = self.watchers.take(&caller)?;
         let watcher = Watcher::new(self.engine.clone(), &caller, call).await?;
         self.stream(caller, |outlet| async move {
             let _seat = seat;

@@ -18,8 +18,6 @@ use super::{Outlet, ledger_id};
 use crate::access::Caller;
 use crate::engine::{Alarm, Engine, ReadError, Subject};
 
-/// Enough for every running job of a large cluster to watch its own allocation.
-pub(super) const MAX_WATCHERS: usize = 100_000;
 /// A snapshot keeps an old state in memory, so its reader may not stall for ever.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(120);
 /// How often a watcher whose filter passes nothing learns where it could resume.

@@ -34,7 +34,8 @@ Examples:
 pub struct Args {
     #[command(flatten, next_help_heading = "This machine")]
     node: NodeArgs,
-    /// Get the node a certificate with this join token, unless it has one that the broker accepts
+    /// Get the node a certificate with this join token, unless it has one that the broker accepts. Prefer
+    /// the variable, which `ps` does not show
     #[arg(long, env = "ALLOT_JOIN_TOKEN", hide_env_values = true, value_name = "TOKEN", conflicts_with_all = ["token_file", "tls_cert"])]
     join: Option<String>,
     #[command(flatten)]

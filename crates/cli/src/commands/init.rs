@@ -32,7 +32,7 @@ pub struct Args {
     /// The address that the broker is to serve on
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:7411", value_parser = flags::text, conflicts_with = "renew")]
     listen: String,
-    /// Replace only the broker's certificate. Without --host, it keeps its names
+    /// Replace only the broker's certificate. It keeps its names, and gains those of --host
     #[arg(long)]
     renew: bool,
     /// Print JSON, for programs
@@ -79,7 +79,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     output::print_line(format_args!(
         "The broker's certificate is for {}.\n\
          \nStart the broker:\n  {here} serve --config {}\n\
-         \nAdd each node:\n  allot agent --broker {broker} --join {join_token}\n\
+         \nAdd each node:\n  ALLOT_JOIN_TOKEN={join_token} allot agent --broker {broker}\n\
          \nBecome its operator, on any machine:\n  allot login --broker {broker} {operator_token}\n\
          \nOr a launcher, of the tenant \"default\":\n  allot login --broker {broker} {launcher_token}\n\
          \nKeep these tokens: the broker has only their hashes. `allot token create` makes more.",

@@ -17,12 +17,19 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub struct NodeCredential {
     flags: Settings,
     node: String,
+    agent_id: String,
     path: PathBuf,
 }
 
 impl NodeCredential {
     pub fn new(flags: Settings, agent: &Agent) -> Self {
-        Self { flags, node: agent.name().to_owned(), path: agent.credentials_dir().join(stored::SETTINGS) }
+        let agent_id = agent.capacity().agent.as_ref().map(|it| it.id.clone()).unwrap_or_default();
+        Self {
+            flags,
+            agent_id,
+            node: agent.name().to_owned(),
+            path: agent.credentials_dir().join(stored::SETTINGS),
+        }
     }
 
     /// What the node got by joining stands in for the user's own login.
@@ -60,7 +67,7 @@ impl NodeCredential {
             }
         }
         let (client, NewKey { key, signing_request }) = (Client::new(brokers.clone()), NewKey::generate()?);
-        let certificate = client.join(&self.node, &signing_request).await?;
+        let certificate = client.join(&self.node, &self.agent_id, &signing_request).await?;
         stored::save(&self.path, &client, tls_ca, Some(certificate + &key)).await?;
         tracing::info!("{} has joined, and has a certificate of its own", printable(&self.node));
         Ok(())

@@ -46,7 +46,7 @@ fn report(renewal: pb::Renewal) -> Report<TimeLeft> {
         RenewalStatus::Renewed => None,
         RenewalStatus::Revoked => Some("it is revoked; stop its work, then release it"),
         RenewalStatus::WalltimeOver => Some("its walltime is over; stop its work, then release it"),
-        RenewalStatus::Unknown => Some("it has ended, or never was; stop its work"),
+        RenewalStatus::Unknown => Some("it has ended, never was, or is another's; stop its work"),
         RenewalStatus::Unspecified => Some("the broker refuses; stop its work"),
     };
     let lease = match ttl_ms {

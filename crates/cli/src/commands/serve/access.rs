@@ -43,7 +43,7 @@ pub struct AccessArgs {
     #[arg(long, alias = "socket-operator", value_name = "USER", value_parser = flags::text)]
     socket_operators: Vec<String>,
 
-    /// The tenant of its other users; {user} gives each their own [default: default]
+    /// The tenant of its other users; {user} gives each their own [default: local]
     #[arg(long, value_name = "NAME", value_parser = flags::text)]
     socket_tenant: Option<String>,
 
