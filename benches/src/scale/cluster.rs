@@ -104,13 +104,13 @@ impl Cluster {
                 Ok((took, None))
             }
             Some(Rejection(rejection)) => Ok((took, Some(rejection))),
-            None => anyhow::bail!("the broker gave neither a grant nor a rejection"),
+            _ => anyhow::bail!("the broker gave neither a grant nor a rejection"),
         }
     }
 }
 
 pub async fn ask(channel: &Channel, request: pb::ResourceRequest) -> Result<pb::RequestResourcesResponse> {
-    let call = pb::RequestResourcesRequest { request: Some(request), dry_run: false };
+    let call = pb::RequestResourcesRequest { request: Some(request), dry_run: false, wait: None };
     Ok(LauncherServiceClient::new(channel.clone()).request_resources(call).await?.into_inner())
 }
 
@@ -118,7 +118,7 @@ pub async fn ask(channel: &Channel, request: pb::ResourceRequest) -> Result<pb::
 pub fn granted(response: pb::RequestResourcesResponse) -> Option<String> {
     match response.result? {
         pb::request_resources_response::Result::Allocation(allocation) => Some(allocation.id),
-        pb::request_resources_response::Result::Rejection(_) => None,
+        _ => None,
     }
 }
 

@@ -94,7 +94,7 @@ impl Flood {
         for amount in amounts.into_iter().chain(&mut request.cpu_millis).chain(&mut request.max_cpu_millis) {
             *amount /= SHRINK;
         }
-        Call::Request(pb::RequestResourcesRequest { request: Some(request), dry_run: false })
+        Call::Request(pb::RequestResourcesRequest { request: Some(request), dry_run: false, wait: None })
     }
 
     fn record(&mut self, outcomes: &Encoded) -> Result<()> {

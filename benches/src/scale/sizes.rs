@@ -60,7 +60,7 @@ async fn dry_runs(cluster: &mut Cluster, kind: Kind, duration: Duration) -> Resu
         let request = Some(kind.request(&mut cluster.books.workload, cluster.nodes.len()));
         pb::Operation {
             tag: 0,
-            call: Some(Call::Request(pb::RequestResourcesRequest { request, dry_run: true })),
+            call: Some(Call::Request(pb::RequestResourcesRequest { request, dry_run: true, wait: None })),
         }
     };
     let (start, mut sent, mut answered) = (Instant::now(), 0, 0);

@@ -1,6 +1,8 @@
 //! What a listing or a watch lets through.
 
-use allotment_ledger::{Allocation, AllocationChange, AllocationId, Change, NodeRecord};
+use allotment_ledger::{
+    Allocation, AllocationChange, AllocationId, Change, EVERY_TENANT, NodeRecord, Waiting,
+};
 use allotment_resources::limits::{MAX_ENTRIES, MAX_IDS};
 use allotment_resources::{Name, NameMap};
 
@@ -80,10 +82,28 @@ impl Filter {
         let order = |id: &AllocationId| (id.number, id.ledger);
         (self.nodes.is_empty() || nodes.any(|node| self.has_node(node)))
             && self.ids().is_none_or(|ids| ids.binary_search_by_key(&order(&allocation.id), order).is_ok())
-            && (self.tenant.is_empty() || self.tenant == allocation.tenant)
-            && self.confined_to.as_ref().is_none_or(|tenant| *tenant == allocation.tenant)
-            && (self.user.is_empty() || self.user == allocation.user)
-            && self.tags.iter().all(|(key, value)| allocation.extra.tags.get(key) == Some(value))
+            && self.passes_owner(&allocation.tenant, &allocation.user, &allocation.extra.tags)
+    }
+
+    fn passes_owner(&self, tenant: &Name, user: &Name, tags: &NameMap<Name>) -> bool {
+        (self.tenant.is_empty() || self.tenant == *tenant)
+            && self.confined_to.as_ref().is_none_or(|only| only == tenant)
+            && (self.user.is_empty() || self.user == *user)
+            && self.tags.iter().all(|(key, value)| tags.get(key) == Some(value))
+    }
+
+    pub fn passes_waiting(&self, Waiting { request, .. }: &Waiting) -> bool {
+        self.nodes.is_empty()
+            && self.ids.is_none()
+            && self.passes_owner(&request.tenant, &request.user, &request.tags)
+    }
+
+    /// For its quota and its account.
+    pub fn passes_tenant(&self, tenant: &Name) -> bool {
+        let as_owner = self.passes_owner(tenant, &Name::default(), &NameMap::default());
+        self.nodes.is_empty()
+            && self.ids.is_none()
+            && (as_owner || (tenant == EVERY_TENANT && self.is_empty()))
     }
 
     pub fn passes_node(&self, node: &NodeRecord) -> bool {
@@ -104,6 +124,8 @@ impl Filter {
                 self.passes_allocation(allocation)
             }
             Change::Node(_, node) => self.passes_node(node),
+            Change::Queued(waiting) | Change::Departed(_, waiting) => self.passes_waiting(waiting),
+            Change::Quota(tenant, _) | Change::Used(tenant, _) => self.passes_tenant(tenant),
             Change::PoolSet(..) | Change::PoolRemoved(..) | Change::MassSilence(_) => self.is_empty(),
         }
     }

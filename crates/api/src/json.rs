@@ -71,7 +71,7 @@ objects! {
     Allocation {
         id, placements, pools, fencing_token, key, tenant, user, tags, priority, granted_unix_ms, ttl_ms,
         walltime_ms, notice_ms, cost, revoked, revoke_reason, alerts, holder, revision, profiler_rules, verdicts,
-        companions, used
+        companions, used, preemptible, borrowed, waiting_id, waited_ms, uncollected
     }
     Holder { node, boot_id, pid_namespace, mark, container_runtime() }
     ResourceAllocated {
@@ -99,7 +99,7 @@ objects! {
 
     Rejection {
         kind(), message, nodes, constraints, near_miss, pools, processes, part, search_limit_reached, rule,
-        intrusions
+        intrusions, quota, behind, timed_out
     }
     Intrusion { node, gpu_id, intruder }
     Constraint { name, nodes_failing, need, best }
@@ -121,9 +121,22 @@ objects! {
     GpuSharingConfig { gpu_sharing_strategy(), max_shared_clients_per_gpu }
     Pool { name, capacity, available, deficit }
 
+    WaitingRequest {
+        id, key, tenant, user, tags, priority, queued_unix_ms, wait, walltime_ms, preemptible, asked, pools,
+        processes, reason(), why, place, estimated_start_unix_ms, reserved_nodes
+    }
+    Wait { timeout_ms, for_nodes }
+    Quota {
+        cpu_millis, memory_bytes, scratch_bytes, bandwidth_mbps, gpu_millis, resources, pools, allocations, waiting,
+        max_priority, default_walltime_ms, max_walltime_ms, cpu_millis_per_gpu, memory_bytes_per_gpu, weight, borrow
+    }
+    Tenant { name, quota, in_force, held, borrowed, share }
+    Holdings { amounts, pools, allocations }
+    UsageRecord { tenant, period, cpu_hours_granted, gpu_hours_granted, cpu_hours_used, gpu_hours_used, grants }
+
     GetStatusResponse {
         seq, role(), ledger_id, oldest_seq, version, policy, nodes, nodes_ready, nodes_suspect, nodes_lost,
-        nodes_drained, allocations, capacity, granted, mass_silence
+        nodes_drained, allocations, capacity, granted, mass_silence, waiting, queue_policy
     }
     GetCallerResponse { name, rights, expires_unix_ms }
     Rights { role(), tenant, user, node }
@@ -145,6 +158,10 @@ pub struct EventJson<'a> {
     allocation: Option<Json<'a, pb::Allocation>>,
     pool: Option<Json<'a, pb::Pool>>,
     judgement: Option<Json<'a, pb::Judgement>>,
+    departure: Option<String>,
+    waiting: Option<Json<'a, pb::WaitingRequest>>,
+    tenant: Option<Json<'a, pb::Tenant>>,
+    usage: Option<Json<'a, pb::UsageRecord>>,
 }
 
 impl<'a> EventJson<'a> {
@@ -160,12 +177,19 @@ impl<'a> EventJson<'a> {
             allocation: None,
             pool: None,
             judgement: None,
+            departure: event.departure().word(),
+            waiting: None,
+            tenant: None,
+            usage: None,
         };
         match &event.subject {
             Some(Subject::Node(node)) => json.node = Some(Json(node)),
             Some(Subject::Allocation(allocation)) => json.allocation = Some(Json(allocation)),
             Some(Subject::Pool(pool)) => json.pool = Some(Json(pool)),
             Some(Subject::Judgement(judgement)) => json.judgement = Some(Json(judgement)),
+            Some(Subject::Waiting(waiting)) => json.waiting = Some(Json(waiting)),
+            Some(Subject::Tenant(tenant)) => json.tenant = Some(Json(tenant)),
+            Some(Subject::Usage(usage)) => json.usage = Some(Json(usage)),
             None => {}
         }
         json

@@ -42,7 +42,9 @@ impl From<Invalid> for Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let (code, reason) = match error {
-            Error::KeyConflict { .. } => (Code::AlreadyExists, ErrorReason::KeyConflict),
+            Error::KeyConflict { .. } | Error::KeyWaits { .. } => {
+                (Code::AlreadyExists, ErrorReason::KeyConflict)
+            }
             Error::AlreadyEnded { .. } => (Code::FailedPrecondition, ErrorReason::AlreadyEnded),
             Error::UnknownAllocation(_) => (Code::NotFound, ErrorReason::UnknownAllocation),
             Error::UnknownNode(_) => (Code::NotFound, ErrorReason::UnknownNode),
@@ -50,13 +52,18 @@ impl From<Error> for Failure {
             Error::NodeInUse { .. } | Error::PoolInUse { .. } => {
                 (Code::FailedPrecondition, ErrorReason::InUse)
             }
+            Error::NotWaiting(_) => (Code::NotFound, ErrorReason::NotWaiting),
+            Error::Cancelled(_) => (Code::Aborted, ErrorReason::Cancelled),
+            Error::Abandoned(_) => (Code::Aborted, ErrorReason::Abandoned),
             Error::NoReport(_) => (Code::NotFound, ErrorReason::NoReport),
             Error::Unfit { field, problem } => return Invalid { field, problem }.into(),
             Error::StaleRevision { .. } => (Code::Aborted, ErrorReason::StaleRevision),
             Error::Revoked(_) => (Code::FailedPrecondition, ErrorReason::Revoked),
-            Error::TooManyAllocations(_) | Error::TooManyPools | Error::TooLarge => {
-                (Code::ResourceExhausted, ErrorReason::LimitReached)
-            }
+            Error::TooManyAllocations(_)
+            | Error::TooManyPools
+            | Error::TooManyWaiting(_)
+            | Error::TooManyTenants
+            | Error::TooLarge => (Code::ResourceExhausted, ErrorReason::LimitReached),
         };
         Self::new(code, reason, error.to_string())
     }

@@ -27,6 +27,7 @@ words! {
     CallerRole "CALLER_ROLE_",
     ContainerRuntime "CONTAINER_RUNTIME_",
     DeliveryState "DELIVERY_STATE_",
+    Departure "DEPARTURE_",
     EndReason "END_REASON_",
     EventType "EVENT_TYPE_",
     GpuSharingStrategy "GPU_SHARING_STRATEGY_",
@@ -34,6 +35,8 @@ words! {
     RejectionKind "REJECTION_KIND_",
     RenewalStatus "RENEWAL_STATUS_",
     Role "ROLE_",
+    Period "PERIOD_",
+    WaitReason "WAIT_REASON_",
 }
 
 /// These are spelled as in SageMaker, whose rules they come from.

@@ -150,6 +150,9 @@ impl Broker {
             never = engine.keep_time() => match never {},
             _ = profiling => Some(Ok(Err(RunError::Panicked))),
         };
+        if ended.is_none() {
+            shared.profiling.record_use_now().await;
+        }
         drop(closing);
         match ended {
             Some(ended) => ended,

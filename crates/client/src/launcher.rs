@@ -72,7 +72,7 @@ impl Client {
         if !keyed && !dry_run {
             request.key = format!("{:032x}", rand::random::<u128>());
         }
-        let message = pb::RequestResourcesRequest { request: Some(request), dry_run };
+        let message = pb::RequestResourcesRequest { request: Some(request), dry_run, wait: None };
         let (sent, response) =
             self.timed(message, async |to, m| Stub::new(to).request_resources(m).await).await?;
         let answer = match required(response.result, "allocation or rejection")? {
@@ -82,6 +82,12 @@ impl Client {
                 renewal: response.renewal,
             }),
             request_resources_response::Result::Rejection(rejection) => Answer::Rejected(rejection),
+            request_resources_response::Result::Waiting(waiting) => {
+                return Err(Error::KeyConflict(format!(
+                    "the key is that of the waiting request {}",
+                    waiting.id
+                )));
+            }
         };
         Ok((sent, answer))
     }

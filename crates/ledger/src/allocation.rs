@@ -91,6 +91,16 @@ impl Allocation {
         self.extra.last_resize.as_ref().map_or(0, |last| last.revision)
     }
 
+    /// Whether it came from the queue, and its client has yet to learn of it.
+    pub fn is_uncollected(&self) -> bool {
+        self.extra.waited.is_some_and(|waited| !waited.collected)
+    }
+
+    /// The priority with which it grows. What is borrowed stands behind everyone.
+    pub(crate) fn rank(&self) -> i32 {
+        if self.extra.borrowed { i32::MIN } else { self.extra.priority }
+    }
+
     /// What its custom evaluators hold.
     pub fn companions(&self) -> impl Iterator<Item = &ResourceAllocated> {
         self.extra.rules.iter().filter_map(|rule| rule.companion.as_deref())

@@ -2,7 +2,7 @@
 
 use allotment_resources::{ArithmeticError, Name};
 
-use crate::{AllocationId, MAX_PLACEMENTS, MAX_POOLS};
+use crate::{AllocationId, MAX_PLACEMENTS, MAX_POOLS, MAX_TENANTS, WaitingId};
 
 /// A command that was refused. It changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -39,6 +39,22 @@ pub enum Error {
         "{0:?} has no report: it has no rules, is not of this broker, or ended too long ago (`keep_reports`)"
     )]
     NoReport(Name),
+    #[error(
+        "key {key:?} belongs to a different request, which waits as {id}; use a new key for a new request"
+    )]
+    KeyWaits { key: Name, id: WaitingId },
+    #[error("{0:?} is not waiting, and has no live grant; `allot queue` lists the waiting requests")]
+    NotWaiting(Name),
+    #[error("the waiting request {0} was cancelled")]
+    Cancelled(WaitingId),
+    #[error(
+        "the waiting request {0} lost its place, as its client was away for longer than `wait_grace`; ask again"
+    )]
+    Abandoned(WaitingId),
+    #[error("{0} requests are waiting, the most allowed; try later, or raise `max_waiting`")]
+    TooManyWaiting(u64),
+    #[error("there are {MAX_TENANTS} tenants, the most allowed; use one that is known")]
+    TooManyTenants,
     /// A field that does not fit the allocation or the cluster that it is for.
     #[error("{field} {problem}")]
     Unfit { field: String, problem: String },
@@ -59,6 +75,8 @@ pub enum ReplayError {
     UnknownPool(Name),
     #[error("a record names {0}, which is not live")]
     UnknownAllocation(AllocationId),
+    #[error("a record names {0}, which is not waiting")]
+    NotWaiting(WaitingId),
     #[error("{0} is granted twice")]
     Duplicate(AllocationId),
     #[error("a grant does not add up: {0}")]

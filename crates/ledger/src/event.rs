@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allotment_resources::{Count, Name};
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocation, NodeRecord, Time};
+use crate::{Allocation, Departure, Hours, NodeRecord, Quota, Time, Waiting};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
@@ -32,6 +32,13 @@ pub enum Change {
     MassSilence(bool),
     /// The rule at this position has a new verdict. The allocation may have ended.
     Judged(u8, Arc<Allocation>),
+    /// It leaves by a grant that names it, or else by the next of these.
+    Queued(Arc<Waiting>),
+    Departed(Departure, Arc<Waiting>),
+    /// A tenant's is set or removed.
+    Quota(Name, Option<Arc<Quota>>),
+    /// What a tenant's allocations were measured to use, since the last of these.
+    Used(Name, Box<Hours>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +51,7 @@ pub enum AllocationChange {
     LeaseExtended,
     Alerted,
     Resized,
+    Collected,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +63,7 @@ pub enum EndReason {
     Forced,
     NodeRemoved,
     ProcessesEnded,
+    NotCollected,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,7 +86,14 @@ impl Event {
             + match &self.change {
                 Change::Allocation(_, allocation) | Change::Judged(_, allocation) => allocation.weight(),
                 Change::Node(_, record) => record.weight(),
-                Change::PoolSet(name, _) | Change::PoolRemoved(name, _) => name.len(),
+                Change::PoolSet(name, _) | Change::PoolRemoved(name, _) | Change::Used(name, _) => name.len(),
+                Change::Queued(waiting) | Change::Departed(_, waiting) => waiting.weight(),
+                Change::Quota(name, quota) => {
+                    name.len()
+                        + quota
+                            .as_ref()
+                            .map_or(0, |quota| quota.limits.len() * allotment_resources::limits::MAX_NAME)
+                }
                 Change::MassSilence(_) => 0,
             }
     }

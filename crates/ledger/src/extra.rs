@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use allotment_resources::{Count, Holder, Name, NameMap};
 use serde::{Deserialize, Serialize};
 
-use crate::{Alert, LastResize, Rule};
+use crate::{Alert, LastResize, Rule, Waited};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extra {
@@ -21,6 +21,14 @@ pub struct Extra {
     pub last_resize: Option<Box<LastResize>>,
     #[serde(default)]
     pub rules: Box<[Rule]>,
+    /// These two have a lease, and may be revoked for a waiting request.
+    #[serde(default)]
+    pub preemptible: bool,
+    /// It is beyond its tenant's quota.
+    #[serde(default)]
+    pub borrowed: bool,
+    #[serde(default)]
+    pub waited: Option<Waited>,
 }
 
 static NONE: LazyLock<Extra> = LazyLock::new(Extra::default);
@@ -46,9 +54,22 @@ impl SparseExtra {
 
 impl From<Extra> for SparseExtra {
     fn from(extra: Extra) -> Self {
-        let Extra { pools, tags, priority, revoked, alerts, holder, last_resize, rules } = &extra;
+        let Extra {
+            pools,
+            tags,
+            priority,
+            revoked,
+            alerts,
+            holder,
+            last_resize,
+            rules,
+            preemptible,
+            borrowed,
+            waited,
+        } = &extra;
         let is_used = !(pools.is_empty() && tags.is_empty() && alerts.is_empty() && rules.is_empty())
-            || (*priority != 0 || revoked.is_some() || holder.is_some() || last_resize.is_some());
+            || (*priority != 0 || revoked.is_some() || holder.is_some() || last_resize.is_some())
+            || (*preemptible || *borrowed || waited.is_some());
         Self(is_used.then(|| Box::new(extra)))
     }
 }

@@ -1,12 +1,14 @@
 //! Granting requests, and ending or revoking the grants.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use allotment_resources::{Name, ResourceRequest};
 
+use crate::admission::{Offer, Place};
 use crate::{
     Alert, AlertKind, Allocation, AllocationChange, AllocationId, Change, EndReason, Error, Extra, KeyDigest,
-    Ledger, NodeState, Rejection, Renewal,
+    Ledger, NodeState, Rejection, RejectionKind, Renewal, Wait, Waited, Waiting,
 };
 
 /// The answer to a request.
@@ -16,6 +18,8 @@ pub enum Decision {
     /// The call was made before, so this is its earlier result, with how the allocation stands now.
     Repeated(Arc<Allocation>, Renewal),
     Rejected(Box<Rejection>),
+    /// With why, unless it is about to be granted.
+    Waiting(Arc<Waiting>, Option<Box<Rejection>>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,29 +38,79 @@ pub enum Revocation {
 impl Ledger {
     /// Grants all of `request` or none. A dry run changes nothing, and its grant has the number 0.
     pub fn request(&mut self, request: &ResourceRequest, dry_run: bool) -> Result<Decision, Error> {
+        self.ask(request, dry_run, None)
+    }
+
+    /// Like `request`, but what cannot start now joins the queue. The request has a key.
+    pub fn request_or_wait(&mut self, request: &ResourceRequest, wait: Wait) -> Result<Decision, Error> {
+        self.meet_user(request);
+        self.ask(request, false, Some(wait))
+    }
+
+    fn ask(
+        &mut self,
+        request: &ResourceRequest,
+        dry_run: bool,
+        wait: Option<Wait>,
+    ) -> Result<Decision, Error> {
+        self.settle();
         let digest = (!request.key.is_empty()).then(|| KeyDigest::new(&request.tenant, &request.key));
         if let Some(id) = self.earlier_grant(request, digest)? {
-            // The holder counts its lease from this call, as it cannot tell which try was granted.
-            let renewal = if dry_run { self.standing(id) } else { self.renew(id, None) };
-            return Ok(Decision::Repeated(self.allocations[id.number].clone(), renewal));
+            return Ok(self.repeat(id, dry_run));
         }
-        if self.allocations.len() as u64 >= self.settings.max_allocations {
-            return Err(Error::TooManyAllocations(self.settings.max_allocations));
+        if let Some(waiting) =
+            digest.filter(|_| !self.queue.is_empty()).and_then(|digest| self.queue.with_key(digest)).cloned()
+        {
+            return match waiting.request.fingerprint == request.fingerprint {
+                true if dry_run => Ok(self.still_waits(waiting)),
+                true => self.collect(waiting.id),
+                false => Err(Error::KeyWaits { key: request.key.clone(), id: waiting.id }),
+            };
         }
-        let holder_node = request.holder.as_ref().map(|holder| self.known_node(&holder.node)).transpose()?;
-        let (mut met, mut rules) = (self.meet(&request.need, &request.pools), Box::default());
-        if !request.rules.is_empty() {
-            rules = self.start_rules(&request.rules)?;
-            met = self.accompany(&request.need, met, &mut rules);
+        let quota = self.tenants.quota(&request.tenant);
+        let request = quota.map_or(Cow::Borrowed(request), |quota| quota.complete(request));
+        if let Some(quota) = quota {
+            let forbidden = quota.forbids(request.priority, request.walltime);
+            if !forbidden.is_empty() {
+                return Ok(Decision::Rejected(self.over_quota(&request, forbidden)));
+            }
         }
-        if !dry_run {
-            self.learn(&request.need, &met);
-        }
-        let mut placements = match met {
-            Ok(placements) => placements,
-            Err(rejection) => return Ok(Decision::Rejected(rejection)),
+        let rejection = match self.admit_request(&request, Place::Last, true)? {
+            Ok(offer) => return self.grant(&request, offer, None, dry_run).map(Decision::Granted),
+            Err(miss) => self.explain_miss(&request, miss),
         };
+        match wait.filter(|wait| {
+            rejection.kind == RejectionKind::NotNow || (wait.for_nodes && rejection.quota.is_none())
+        }) {
+            Some(wait) => self.enqueue(request.into_owned(), wait),
+            None => {
+                if !dry_run {
+                    self.learn(&request.need, Err(&rejection));
+                }
+                Ok(Decision::Rejected(rejection))
+            }
+        }
+    }
+
+    /// The holder counts its lease from this call, as it cannot tell which try was granted.
+    pub(crate) fn repeat(&mut self, id: AllocationId, dry_run: bool) -> Decision {
+        let renewal = if dry_run { self.standing(id) } else { self.renew(id, None) };
+        Decision::Repeated(self.allocations[id.number].clone(), renewal)
+    }
+
+    pub(crate) fn grant(
+        &mut self,
+        request: &ResourceRequest,
+        offer: Offer,
+        waiting: Option<&Arc<Waiting>>,
+        dry_run: bool,
+    ) -> Result<Arc<Allocation>, Error> {
+        let Offer { mut placements, rules, borrowed } = offer;
+        if !dry_run {
+            self.learn(&request.need, Ok(&placements));
+        }
         placements.shrink_to_fit();
+        let holder_node = request.holder.as_ref().and_then(|holder| self.nodes.find(&holder.node));
         // Placements go only to ready nodes, but a holder's node may be lost.
         let lost = holder_node.filter(|&id| self.nodes[id].record.state == NodeState::Lost);
         let alert = |id| Alert {
@@ -71,6 +125,9 @@ impl Ledger {
             alerts: lost.map_or_else(Box::default, |id| [alert(id)].into()),
             holder: request.holder.clone(),
             rules,
+            preemptible: request.preemptible,
+            borrowed,
+            waited: waiting.map(|it| Waited { id: it.id, queued_at: it.queued_at, collected: false }),
             ..Extra::default()
         };
         let allocation = Arc::new(Allocation {
@@ -95,7 +152,7 @@ impl Ledger {
                 self.silence.look_again(id, self.now);
             }
         }
-        Ok(Decision::Granted(allocation))
+        Ok(allocation)
     }
 
     fn earlier_grant(

@@ -26,6 +26,8 @@ pub(crate) struct Leases {
     /// By allocation number. The value is the time up to which the lease was renewed.
     pub timers: Timers<u64, Time>,
     pub grace_from: Time,
+    /// How long a grant from the queue waits to be collected.
+    pub wait_grace: Duration,
 }
 
 impl Leases {
@@ -37,7 +39,7 @@ impl Leases {
     }
 
     pub fn stop(&mut self, allocation: &Allocation) {
-        if allocation.ttl.is_some() || allocation.walltime.is_some() {
+        if is_timed(allocation) {
             self.timers.remove(allocation.id.number);
         }
     }
@@ -52,14 +54,36 @@ impl Leases {
     fn ending(&self, allocation: &Allocation, renewed_to: Time) -> Option<(Time, EndReason)> {
         let walltime =
             allocation.walltime.map(|time| (allocation.granted_at + time, EndReason::WalltimeOver));
-        let lease =
-            allocation.ttl.map(|ttl| (renewed_to.max(self.grace_from + ttl), EndReason::LeaseExpired));
-        let (at, reason) = walltime.into_iter().chain(lease).min_by_key(|&(at, _)| at)?;
-        Some((at + Duration::from_millis(allocation.notice_ms), reason))
+        let with_notice =
+            |(at, reason): (Time, _)| (at + Duration::from_millis(allocation.notice_ms), reason);
+        let lease = match allocation.is_uncollected() {
+            true => {
+                Some((allocation.granted_at.max(self.grace_from) + self.wait_grace, EndReason::NotCollected))
+            }
+            false => allocation
+                .ttl
+                .map(|ttl| (renewed_to.max(self.grace_from + ttl), EndReason::LeaseExpired))
+                .map(with_notice),
+        };
+        walltime.map(with_notice).into_iter().chain(lease).min_by_key(|&(at, _)| at)
     }
 }
 
+pub(crate) fn is_timed(allocation: &Allocation) -> bool {
+    allocation.ttl.is_some() || allocation.walltime.is_some() || allocation.is_uncollected()
+}
+
 impl Ledger {
+    /// When its resources return at the latest. A lease counts only once it cannot be renewed.
+    pub(crate) fn ends_by(&self, allocation: &Allocation) -> Option<Time> {
+        if allocation.extra.revoked.is_some() {
+            return Some(self.leases.ending(allocation, self.leases.timers.value(allocation.id.number)?)?.0);
+        }
+        allocation
+            .walltime
+            .map(|walltime| allocation.granted_at + walltime + Duration::from_millis(allocation.notice_ms))
+    }
+
     /// What a renewal for the lease's period would answer.
     pub(crate) fn standing(&self, id: AllocationId) -> Renewal {
         let Some(allocation) = self.allocation(id) else { return Renewal::Unknown };
@@ -70,9 +94,15 @@ impl Ledger {
         }
     }
 
-    /// Renews a lease for `ttl`, or for its period. A longer `ttl` becomes the period.
+    /// Renews a lease for `ttl`, or for its period. A longer `ttl` becomes the period. It collects a grant
+    /// from the queue, whose lease starts only then.
     pub fn renew(&mut self, id: AllocationId, ttl: Option<Duration>) -> Renewal {
         let standing = self.standing(id);
+        if matches!(standing, Renewal::Renewed { .. }) && self.allocations[id.number].is_uncollected() {
+            let collected = self.allocations[id.number]
+                .with(|extra| extra.waited.iter_mut().for_each(|waited| waited.collected = true));
+            self.emit(Change::Allocation(AllocationChange::Collected, Arc::new(collected)));
+        }
         let Renewal::Renewed { ttl: Some(period), walltime_left } = standing else { return standing };
         let ttl = ttl.unwrap_or(period);
         if ttl > period {

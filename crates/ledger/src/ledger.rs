@@ -1,21 +1,23 @@
 //! The top type, which holds the rooms of the ledger and routes events to them.
 //!
-//! The commands live with their subjects: `grants`, `resize`, `leases`, `verdicts`, `membership`, `silence`
-//! and `pools`.
+//! The commands live with their subjects: `grants`, `resize`, `leases`, `verdicts`, `membership`, `silence`,
+//! `pools`, `queue` and `tenants`.
 
 use std::sync::Arc;
 
 use allotment_resources::{Name, ResourceAvailable};
 
 use crate::keys::{KeyUse, Keys};
-use crate::leases::Leases;
+use crate::leases::{self, Leases};
 use crate::lineage::Lineage;
 use crate::node::NodeId;
 use crate::nodes::{self, Nodes};
 use crate::placement::Mix;
 use crate::pools::Pools;
+use crate::queue::Queue;
 use crate::silence::Silence;
 use crate::table::Table;
+use crate::tenants::{Tally, Tenants};
 use crate::verdicts::EndedProfiled;
 use crate::{
     Allocation, AllocationChange, AllocationId, Change, Event, Node, NodeChange, NodeRecord, ReplayError,
@@ -23,7 +25,7 @@ use crate::{
 };
 
 /// So that a million leases that run out together do not hold up requests for long.
-const TIMERS_PER_TICK: usize = 1024;
+pub(crate) const TIMERS_PER_TICK: usize = 1024;
 
 pub struct Ledger {
     pub(crate) id: u64,
@@ -43,7 +45,9 @@ pub struct Ledger {
     pub(crate) silence: Silence,
     pub(crate) pools: Pools,
     pub(crate) mix: Mix,
-    actor: Name,
+    pub(crate) queue: Queue,
+    pub(crate) tenants: Tenants,
+    pub(crate) actor: Name,
     outbox: Vec<Event>,
 }
 
@@ -60,11 +64,13 @@ impl Ledger {
             allocations: Table::default(),
             ended_profiled: EndedProfiled::default(),
             keys: Keys::new(settings.keep_keys),
-            leases: Leases::default(),
+            leases: Leases { wait_grace: settings.wait_grace, ..Leases::default() },
             nodes: Nodes::default(),
             silence: Silence::default(),
             pools: Pools::default(),
             mix: Mix::default(),
+            queue: Queue::default(),
+            tenants: Tenants::new(settings.share_half_life),
             actor: Name::default(),
             outbox: Vec::new(),
             settings,
@@ -106,7 +112,11 @@ impl Ledger {
 
     /// How many records a snapshot would hold.
     pub fn records(&self) -> u64 {
-        (self.nodes.len() + self.allocations.len() + self.keys.ended.len() + self.ended_profiled.len()) as u64
+        (self.nodes.len()
+            + self.allocations.len()
+            + self.keys.ended.len()
+            + self.ended_profiled.len()
+            + self.queue.waiting.len()) as u64
     }
 
     /// Sets the time of the commands that follow. Nothing expires until [`tick`](Self::tick).
@@ -120,9 +130,10 @@ impl Ledger {
         self.silence.grace_from = self.now;
     }
 
-    /// When [`tick`](Self::tick) next has work. It may be now: one tick does a bounded amount.
+    /// When [`tick`](Self::tick) or [`tick_queue`](Self::tick_queue) next has work. It may be now: one tick does a bounded amount.
     pub fn next_tick(&self) -> Option<Time> {
-        self.leases.timers.next().into_iter().chain(self.silence.timers.next()).min()
+        let timers = [self.leases.timers.next(), self.silence.timers.next(), self.queue.timers.next()];
+        timers.into_iter().flatten().chain(self.has_queue_work().then_some(self.now)).min()
     }
 
     /// Ends what has run out, and notices silence. `last_heard` tells of the unchanged heartbeats that
@@ -144,6 +155,12 @@ impl Ledger {
     /// How much is kept of ended allocations cannot change.
     pub fn configure(&mut self, settings: Settings) -> &Settings {
         let Settings { keep_keys, keep_reports, .. } = self.settings;
+        if settings.queue_policy != self.settings.queue_policy {
+            self.queue.reorder(settings.queue_policy);
+        }
+        (self.leases.wait_grace, self.tenants.books.calendar.half_life) =
+            (settings.wait_grace, settings.share_half_life);
+        self.queue.cluster_changed();
         self.settings = Settings { keep_keys, keep_reports, ..settings };
         &self.settings
     }
@@ -168,6 +185,9 @@ impl Ledger {
             ended_profiled: self.ended_profiled.clone(),
             ended_keys: self.keys.ended.clone(),
             pools: self.pools.clone(),
+            waiting: self.queue.waiting.clone(),
+            pace: self.queue.pace,
+            books: self.tenants.books.clone(),
         }
     }
 
@@ -198,10 +218,13 @@ impl Ledger {
         }
         self.seq = event.seq;
         self.now = self.now.max(event.time);
+        self.tenants.set_clock(self.now, event.unix_ms);
         match &event.change {
             Change::Allocation(AllocationChange::Granted, allocation) => {
                 self.pools.subtract(&allocation.extra.pools)?;
                 self.nodes.occupy(allocation, ResourceAvailable::subtract)?;
+                self.queue.answer(allocation)?;
+                self.tenants.hold(allocation, self.now, true);
                 self.admit(allocation)?;
             }
             Change::Allocation(AllocationChange::Ended(_), allocation) => self.dismiss(allocation.id)?,
@@ -213,10 +236,25 @@ impl Ledger {
                 // Unchecked, since what it keeps may be part of a deficit.
                 self.pools.restore(&new.extra.pools)?;
                 self.nodes.occupy(new, nodes::restore)?;
+                self.tenants.let_go(&old, self.now);
+                self.tenants.hold(new, self.now, false);
+                self.queue.exit(&old);
+                self.queue.enter(new);
             }
-            Change::Allocation(_, allocation) => {
+            Change::Allocation(change, allocation) => {
                 let live = self.allocations.get_mut(allocation.id.number);
-                *live.ok_or(ReplayError::UnknownAllocation(allocation.id))? = allocation.clone();
+                let old = std::mem::replace(
+                    live.ok_or(ReplayError::UnknownAllocation(allocation.id))?,
+                    allocation.clone(),
+                );
+                match change {
+                    AllocationChange::Revoked => self.queue.changed(allocation),
+                    AllocationChange::Collected => {
+                        self.leases.stop(&old);
+                        self.leases.start(allocation, self.now);
+                    }
+                    _ => {}
+                }
             }
             Change::Judged(_, allocation) => match self.allocations.get_mut(allocation.id.number) {
                 Some(live) => *live = allocation.clone(),
@@ -230,6 +268,16 @@ impl Ledger {
             Change::PoolSet(name, capacity) => self.pools.set(name, *capacity),
             Change::PoolRemoved(name, _) => self.pools.remove(name),
             Change::MassSilence(began) => self.silence.set_mass(*began, self.now),
+            Change::Queued(waiting) => self.queue.insert(waiting, self.settings.queue_policy, self.now),
+            Change::Departed(why, waiting) => self.queue.depart(waiting, *why)?,
+            Change::Quota(tenant, quota) => self.tenants.set_quota(tenant, quota.as_ref()),
+            Change::Used(tenant, used) => self.tenants.add_used(tenant, **used, self.now),
+        }
+        if matches!(
+            event.change,
+            Change::Node(..) | Change::PoolSet(..) | Change::PoolRemoved(..) | Change::Quota(..)
+        ) {
+            self.queue.cluster_changed();
         }
         Ok(())
     }
@@ -249,6 +297,7 @@ impl Ledger {
             self.keys.insert(digest, used);
         }
         self.leases.start(allocation, self.now);
+        self.queue.enter(allocation);
         Ok(())
     }
 
@@ -261,6 +310,9 @@ impl Ledger {
             self.keys.end(digest, used);
         }
         self.leases.stop(&allocation);
+        self.tenants.let_go(&allocation, self.now);
+        self.queue.exit(&allocation);
+        self.queue.learn_from_end(&allocation, self.now);
         if !allocation.extra.rules.is_empty() {
             self.ended_profiled.push(allocation, self.settings.keep_reports);
         }
@@ -274,7 +326,21 @@ impl Ledger {
     pub fn cross_check(&self) {
         self.nodes.cross_check(self.allocations.values());
         self.silence.cross_check(&self.nodes);
-        let timed = self.allocations.values().filter(|live| live.ttl.is_some() || live.walltime.is_some());
+        self.cross_check_queue();
+        for account in self.tenants.books.accounts.values() {
+            let (mut held, mut borrowed) = <(Tally, Tally)>::default();
+            for live in self.allocations.values().filter(|live| live.tenant == account.tenant) {
+                held.add(&Tally::of(live));
+                borrowed.add(&if live.extra.borrowed { Tally::of(live) } else { Tally::default() });
+            }
+            assert_eq!(
+                (&account.held, &account.borrowed),
+                (&held, &borrowed),
+                "the holdings of {}",
+                account.tenant
+            );
+        }
+        let timed = self.allocations.values().filter(|live| leases::is_timed(live));
         assert_eq!(self.leases.timers.len(), timed.count(), "timers of allocations");
         for (digest, used) in self.allocations.values().filter_map(|live| KeyUse::of(live)) {
             assert_eq!(self.keys.get(digest), Some(used), "the key of a live allocation");

@@ -5,6 +5,7 @@
 //! in replay. The types that derive `Serialize` are stored field by field, in order: add fields at the
 //! end, with `#[serde(default)]`, and never rename a variant.
 
+mod admission;
 mod alerts;
 mod allocation;
 mod codec;
@@ -24,12 +25,14 @@ mod nodes;
 mod placement;
 mod pools;
 mod prefetch;
+mod queue;
 mod rejection;
 mod resize;
 mod settings;
 mod silence;
 mod snapshot;
 mod table;
+mod tenants;
 mod time;
 mod verdicts;
 mod view;
@@ -49,13 +52,20 @@ pub use node::{AgentIdentity, Node, NodeRecord, NodeReport, NodeState};
 pub use placement::{Policy, UnknownPolicy};
 pub use pools::Pool;
 pub use prefetch::prefetch_allocations;
+pub use queue::{
+    Ahead, Cancelled, Departure, Listed, Listing, QueuePolicy, UnknownQueuePolicy, Wait, Waited, Waiting,
+    WaitingId,
+};
 pub use rejection::{
     CompanionShortfall, Constraint, ConstraintCount, Intrusion, NearMiss, Rejection, RejectionKind,
     SetShortfall, Shortfall,
 };
 pub use resize::{PlacementChange, Resize};
-pub use settings::{MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, Settings};
+pub use settings::{MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, MAX_TENANTS, Settings};
 pub use snapshot::SnapshotPiece;
+pub use tenants::{
+    DAY_MS, EVERY_TENANT, Excess, Hours, KEEP_DAYS, OverQuota, Quota, Resource, Standing, Tally, Totals,
+};
 pub use time::Time;
 pub use verdicts::Rule;
 pub use view::{Amounts, Summary, View};

@@ -60,6 +60,15 @@ impl Ledger {
         (1..=last).contains(&number).then(|| AllocationId::new(ledger, number))
     }
 
+    /// Whether it is an id of this ledger or of one before it, whatever its number.
+    pub(crate) fn is_of_lineage(&self, id: AllocationId) -> bool {
+        self.lineage
+            .iter()
+            .map(|restore| restore.from)
+            .chain([self.id])
+            .any(|ledger| AllocationId::new(ledger, id.number) == id)
+    }
+
     /// A node that turns up soon after a restore may have joined the old ledger after the backup, and have
     /// grants of it. After a longer silence, the old ledger too would have given the node up.
     pub(crate) fn newcomers_drain(&self) -> Option<Name> {

@@ -15,7 +15,7 @@ impl Ledger {
     }
 
     /// Lets the policies learn from a request for GPUs that some node could serve.
-    pub(crate) fn learn(&mut self, need: &Need, met: &Result<Placements, Box<Rejection>>) {
+    pub(crate) fn learn(&mut self, need: &Need, met: Result<&Placements, &Rejection>) {
         let Need::Node(demand @ Demand { gpu: Some(gpu), exclusive: false, .. }) = need else { return };
         let millis = match met {
             Ok(placements) => placements.first().map(ResourceAllocated::gpu_millis),
@@ -26,7 +26,7 @@ impl Ledger {
         }
     }
 
-    fn place(&self, need: &Need) -> Option<Placements> {
+    pub(crate) fn place(&self, need: &Need) -> Option<Placements> {
         let on_one_node =
             |demand: &Demand| placement::place(&self.nodes, demand, self.settings.policy, &self.mix);
         match need {
@@ -45,7 +45,7 @@ impl Ledger {
         }
     }
 
-    fn explain(&self, need: &Need, pools: &NameMap<Count>) -> Rejection {
+    pub(crate) fn explain(&self, need: &Need, pools: &NameMap<Count>) -> Rejection {
         let pools_could = self.pools.shortfalls(pools, Never).is_empty();
         let mut rejection = Rejection::new(if pools_could { NotNow } else { Never }, self.nodes.len());
         match need {

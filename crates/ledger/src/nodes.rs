@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use allotment_resources::{ArithmeticError, Name, ResourceAllocated, ResourceAvailable};
+use allotment_resources::{ArithmeticError, GpuMillis, Name, ResourceAllocated, ResourceAvailable};
 use foldhash::{HashMap, HashSet};
 
 use crate::node::NodeId;
@@ -16,6 +16,8 @@ use crate::{Allocation, Node, NodeRecord, ReplayError};
 pub(crate) struct NodeTable {
     pub by_id: Table<Node>,
     pub by_name: imbl::OrdMap<Name, NodeId>,
+    /// The CPU, memory and GPUs of them all.
+    pub capacity: [u128; 3],
 }
 
 impl std::ops::Index<NodeId> for NodeTable {
@@ -29,6 +31,12 @@ impl std::ops::Index<NodeId> for NodeTable {
 impl NodeTable {
     fn up_to(&self, end: usize) -> impl Iterator<Item = (NodeId, &Node)> {
         (0..end as u32).filter_map(|at| Some((NodeId(at), self.by_id.get(at.into())?)))
+    }
+
+    fn count(&mut self, record: &NodeRecord, change: fn(u128, u128) -> u128) {
+        let node = &record.capacity;
+        let amounts = [node.cpu.0, node.memory.0, GpuMillis::CARD.0 * node.gpus.len() as u64];
+        self.capacity.iter_mut().zip(amounts).for_each(|(sum, amount)| *sum = change(*sum, amount.into()));
     }
 
     fn get_mut(&mut self, id: NodeId) -> &mut Node {
@@ -83,7 +91,9 @@ impl Nodes {
 
     /// Adds a node, or replaces its record under its grants and returns the old one.
     pub fn put(&mut self, record: &Arc<NodeRecord>) -> (NodeId, Option<Arc<NodeRecord>>) {
+        self.table.count(record, u128::saturating_add);
         let Some(id) = self.find(record.name()) else { return (self.add(record), None) };
+        self.table.count(&self[id].record.clone(), u128::saturating_sub);
         let node = self.table.get_mut(id);
         if node.record.capacity == record.capacity && node.record.agent == record.agent {
             let old = std::mem::replace(&mut node.record, record.clone());
@@ -116,10 +126,19 @@ impl Nodes {
         let node = (self[id].allocations == 0).then(|| self.table.by_id.remove(id.0.into())).flatten();
         let node = node.ok_or_else(|| ReplayError::NodeInUse(name.clone()))?;
         self.index.remove(id, &node);
+        self.table.count(&node.record, u128::saturating_sub);
         self.table.by_name.remove(name);
         self.ids.remove(name);
         self.vacant.insert(id);
         Ok((id, node.record))
+    }
+
+    /// Returns what was there.
+    pub fn replace_available(&mut self, id: NodeId, available: ResourceAvailable) -> ResourceAvailable {
+        let node = self.table.get_mut(id);
+        let old = std::mem::replace(&mut node.available, available);
+        self.index.update_all_free(id, node);
+        old
     }
 
     pub fn hold_index(&mut self) {
@@ -179,6 +198,7 @@ impl Nodes {
             fresh.occupy(allocation, restore).expect("a live allocation's nodes are registered");
         }
         assert_eq!((self.len(), self.table.by_name.len()), (fresh.len(), fresh.len()), "names of nodes");
+        assert_eq!(self.table.capacity, fresh.table.capacity, "the capacity of the cluster");
         for ((id, node), (fresh_id, expected)) in self.iter().zip(fresh.iter()) {
             assert_eq!(node, expected);
             assert_eq!(self.holders(id), fresh.holders(fresh_id), "holders of {}", node.record.name());

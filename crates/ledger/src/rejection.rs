@@ -2,9 +2,12 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::time::Duration;
 
-use allotment_resources::text::{format_bandwidth, format_millis, format_size, printable};
+use allotment_resources::text::{format_bandwidth, format_duration, format_millis, format_size, printable};
 use allotment_resources::{Intruder, Name};
+
+use crate::{Ahead, OverQuota};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RejectionKind {
@@ -28,6 +31,11 @@ pub struct Rejection {
     pub companions: Option<CompanionShortfall>,
     /// Some of those that keep cards from it. `Never` has none.
     pub intrusions: Vec<Intrusion>,
+    /// Where one of these two is set, it is the cause, and the nodes are not described.
+    pub quota: Option<OverQuota>,
+    pub behind: Option<Ahead>,
+    /// It waited this long, which was its timeout.
+    pub waited: Option<Duration>,
 }
 
 /// What keeps the companions of custom rules from fitting.
@@ -251,6 +259,9 @@ impl Rejection {
             set: None,
             companions: None,
             intrusions: Vec::new(),
+            quota: None,
+            behind: None,
+            waited: None,
         }
     }
 
@@ -294,6 +305,13 @@ impl Rejection {
 
 impl fmt::Display for Rejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.waited.iter().try_for_each(|&time| write!(f, "after waiting {}, ", format_duration(time)))?;
+        if let Some(quota) = &self.quota {
+            return quota.fmt(f);
+        }
+        if let Some(ahead) = &self.behind {
+            return ahead.fmt(f);
+        }
         let pool_in_words = |Shortfall { of, need, offered }: &Shortfall<Name>| match (self.kind, offered) {
             (RejectionKind::Never, 0) => {
                 format!("pool {of} is empty or not set (`allot pool set` creates it)")
@@ -326,6 +344,9 @@ impl fmt::Display for Rejection {
             RejectionKind::NotNow => "does not fit now",
             RejectionKind::Never => "cannot fit in this cluster, even when it is empty",
         };
+        if causes.is_empty() {
+            causes.push("others were served first".to_owned());
+        }
         write!(f, "the request {verdict}: {}", causes.join("; "))?;
         if let Some(NearMiss { node, shortfalls }) = &self.near_miss {
             // A node with no card of the kind has none free, which goes without saying.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::Policy;
+use crate::{Policy, QueuePolicy};
 
 /// Ten times the largest cluster that is measured.
 pub const MAX_NODES: usize = 1_000_000;
@@ -12,6 +12,8 @@ pub const MAX_PLACEMENTS: usize = 4096;
 pub const MAX_POOLS: usize = 4096;
 /// Across the cluster. Each name has an index of its own, as long as the list of nodes.
 pub const MAX_RESOURCE_NAMES: usize = 256;
+/// Each has an account for good.
+pub const MAX_TENANTS: usize = 100_000;
 
 /// None of these is stored, so each may differ from one start to the next.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -31,6 +33,15 @@ pub struct Settings {
     /// Live ones. Each takes about half a kilobyte of memory.
     pub max_allocations: u64,
     pub policy: Policy,
+    pub queue_policy: QueuePolicy,
+    /// The most that the `short` policy lets later requests go first, but for brief ones, which may for as long again.
+    pub queue_patience: Duration,
+    /// How long a waiting request outlasts its client, and a grant waits to be collected.
+    pub wait_grace: Duration,
+    /// Each takes about a kilobyte of memory.
+    pub max_waiting: u64,
+    /// After this long, past usage counts half in a tenant's fair share. It is not zero.
+    pub share_half_life: Duration,
 }
 
 impl Default for Settings {
@@ -44,6 +55,11 @@ impl Default for Settings {
             keep_reports: 10_000,
             max_allocations: 10_000_000,
             policy: Policy::default(),
+            queue_policy: QueuePolicy::default(),
+            queue_patience: Duration::from_secs(48 * 3600),
+            wait_grace: Duration::from_secs(15),
+            max_waiting: 250_000,
+            share_half_life: Duration::from_secs(24 * 3600),
         }
     }
 }

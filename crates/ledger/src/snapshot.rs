@@ -7,7 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::keys::KeyUse;
 use crate::lineage::Restore;
-use crate::{Allocation, KeyDigest, Ledger, NodeRecord, ReplayError, Time, View, codec, nodes};
+use crate::queue::Pace;
+use crate::tenants::{Account, Books};
+use crate::{
+    Allocation, KeyDigest, Ledger, NodeRecord, Quota, ReplayError, Settings, Time, View, Waiting, codec,
+    nodes,
+};
 
 /// A larger piece slows the commit that it joins.
 const PIECE_BYTES: usize = 96 * 1024;
@@ -28,6 +33,13 @@ enum Record {
     Allocation(Arc<Allocation>),
     EndedProfiled(Arc<Allocation>),
     Restore(Restore),
+    Clocks {
+        offset_ms: i64,
+        pace: Pace,
+    },
+    Quota(Name, Arc<Quota>),
+    Account(Box<Account>),
+    Waiting(Arc<Waiting>),
 }
 
 /// A decoded piece. Decoding is apart from restoring so that it can run on another thread.
@@ -54,19 +66,48 @@ impl View {
     ///
     /// It lets go of what it has encoded, the allocations early, since the ledger ends them meanwhile.
     pub fn snapshot(self) -> impl Iterator<Item = Vec<u8>> {
+        let mut records = self.records();
+        let pieces = std::iter::repeat_with(move || codec::encode(&mut records, PIECE_BYTES));
+        pieces.map_while(|(count, piece)| (count > 0).then_some(piece))
+    }
+
+    /// A ledger that goes on from here by itself.
+    pub(crate) fn into_ledger(self, settings: Settings) -> Result<Ledger, ReplayError> {
+        let mut ledger = Ledger::new(self.id, settings);
+        ledger.in_bulk(|ledger| ledger.restore(SnapshotPiece(self.records().collect())))?;
+        Ok(ledger)
+    }
+
+    fn records(self) -> impl Iterator<Item = Record> {
         let pools: Vec<_> = self.pools().map(|pool| Record::Pool(pool.name, pool.stock.capacity)).collect();
         let profiled: Vec<_> = self.ended_profiled().cloned().map(Record::EndedProfiled).collect();
-        let Self { seq, now, granted, mass_silence, lineage, nodes, allocations, ended_keys, .. } = self;
-        let mut records = std::iter::once(Record::Head { seq, now, granted, mass_silence })
+        let Self {
+            seq,
+            now,
+            granted,
+            mass_silence,
+            lineage,
+            nodes,
+            allocations,
+            ended_keys,
+            waiting,
+            pace,
+            books,
+            ..
+        } = self;
+        let Books { accounts, quotas, calendar } = books;
+        std::iter::once(Record::Head { seq, now, granted, mass_silence })
             .chain(Arc::unwrap_or_clone(lineage).into_iter().map(Record::Restore))
             .chain(pools)
+            .chain([Record::Clocks { offset_ms: calendar.offset_ms, pace }])
+            .chain(quotas.into_iter().map(|(tenant, quota)| Record::Quota(tenant, quota)))
+            .chain(accounts.into_values().map(|account| Record::Account(account.into())))
             // In the order of the table, which is the order in which placement tries them.
             .chain(nodes.by_id.into_values().map(|node| Record::Node(node.record)))
             .chain(allocations.into_values().map(Record::Allocation))
             .chain(ended_keys.into_iter().map(|(digest, used)| Record::Key(digest, used)))
-            .chain(profiled);
-        let pieces = std::iter::repeat_with(move || codec::encode(&mut records, PIECE_BYTES));
-        pieces.map_while(|(count, piece)| (count > 0).then_some(piece))
+            .chain(waiting.into_iter().map(|(_, waiting)| Record::Waiting(waiting)))
+            .chain(profiled)
     }
 }
 
@@ -88,8 +129,15 @@ impl Ledger {
                 Record::Allocation(allocation) => {
                     self.pools.restore(&allocation.extra.pools)?;
                     self.nodes.occupy(&allocation, nodes::restore)?;
+                    self.tenants.hold(&allocation, Time(0), false);
                     self.admit(&allocation)?;
                 }
+                Record::Clocks { offset_ms, pace } => {
+                    (self.tenants.books.calendar.offset_ms, self.queue.pace) = (offset_ms, pace)
+                }
+                Record::Quota(tenant, quota) => self.tenants.set_quota(&tenant, Some(&quota)),
+                Record::Account(account) => _ = self.tenants.put(*account),
+                Record::Waiting(waiting) => self.queue.insert(&waiting, self.settings.queue_policy, self.now),
                 Record::EndedProfiled(ended) => self.ended_profiled.push(ended, self.settings.keep_reports),
             }
         }

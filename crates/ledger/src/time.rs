@@ -74,6 +74,10 @@ impl<K: Copy + Ord + Hash, V: Copy> Timers<K, V> {
         }
     }
 
+    pub fn value(&self, key: K) -> Option<V> {
+        self.entries.get(&key).map(|&(_, value)| value)
+    }
+
     pub fn value_mut(&mut self, key: K) -> Option<&mut V> {
         self.entries.get_mut(&key).map(|(_, value)| value)
     }

@@ -10,9 +10,11 @@ use crate::keys::KeyUse;
 use crate::lineage::Lineage;
 use crate::nodes::NodeTable;
 use crate::pools::Pools;
+use crate::queue::Pace;
 use crate::table::Table;
+use crate::tenants::Books;
 use crate::verdicts::EndedProfiled;
-use crate::{Allocation, KeyDigest, Node, NodeState, Pool, Time};
+use crate::{Allocation, KeyDigest, Node, NodeState, Pool, Time, Waiting};
 
 /// Two views are equal when their stored state is, whatever their times.
 #[derive(Debug, Clone)]
@@ -29,6 +31,9 @@ pub struct View {
     pub(crate) ended_profiled: EndedProfiled,
     pub(crate) ended_keys: imbl::Vector<(KeyDigest, KeyUse)>,
     pub(crate) pools: Pools,
+    pub(crate) waiting: imbl::OrdMap<u64, Arc<Waiting>>,
+    pub(crate) pace: Pace,
+    pub(crate) books: Books,
 }
 
 impl View {
@@ -59,6 +64,11 @@ impl View {
         self.allocations.values_after(number)
     }
 
+    /// The waiting requests after the one with this number, by arrival.
+    pub fn waiting_after(&self, number: u64) -> impl Iterator<Item = &Arc<Waiting>> {
+        self.waiting.range(number.saturating_add(1)..).map(|(_, waiting)| waiting)
+    }
+
     /// The newest ended allocations that have rules, in the order of their endings.
     pub fn ended_profiled(&self) -> impl Iterator<Item = &Arc<Allocation>> {
         self.ended_profiled.iter()
@@ -71,7 +81,11 @@ impl View {
 
     /// Walks every node.
     pub fn summary(&self) -> Summary {
-        let mut summary = Summary { allocations: self.allocations.len(), ..Summary::default() };
+        let mut summary = Summary {
+            allocations: self.allocations.len(),
+            waiting: self.waiting.len(),
+            ..Summary::default()
+        };
         for node in self.nodes.by_id.values() {
             match node.record.state {
                 NodeState::Ready => summary.ready += 1,
@@ -96,6 +110,7 @@ impl PartialEq for View {
             && self.ended_profiled().eq(other.ended_profiled())
             && self.ended_keys.iter().eq(&other.ended_keys)
             && self.pools().eq(other.pools())
+            && (&self.waiting, self.pace, &self.books) == (&other.waiting, other.pace, &other.books)
     }
 }
 
@@ -107,6 +122,7 @@ pub struct Summary {
     pub lost: usize,
     pub drained: usize,
     pub allocations: usize,
+    pub waiting: usize,
     pub capacity: Amounts,
     pub granted: Amounts,
 }

@@ -1,9 +1,11 @@
 //! Requests for several processes, and sets of unlike requests.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Demand, Name};
 
 /// Parts that are granted together. A gang is a set of one.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Parts {
     /// At least one.
     pub parts: Vec<Part>,
@@ -12,7 +14,7 @@ pub struct Parts {
 }
 
 /// Like processes.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Part {
     /// Of each process. With more than one, it has no CPU range and no part of a card.
     pub demand: Demand,
@@ -23,7 +25,7 @@ pub struct Part {
     pub within: Option<Name>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Layout {
     Pack,
     Spread,

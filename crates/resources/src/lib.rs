@@ -9,6 +9,7 @@ mod capacity;
 mod card;
 mod gang;
 mod job;
+mod keep;
 pub mod limits;
 mod links;
 mod names;

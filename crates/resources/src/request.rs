@@ -1,5 +1,6 @@
 //! What a launcher asks for.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::{
 };
 
 /// A checked request: what it needs, and the terms on which it holds it.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResourceRequest {
     pub need: Need,
     pub pools: NameMap<Count>,
@@ -28,16 +29,55 @@ pub struct ResourceRequest {
     pub holder: Option<Box<Holder>>,
     /// With distinct names.
     pub rules: Box<[Arc<ProfilerRuleConfiguration>]>,
+    /// It then has a lease.
+    pub preemptible: bool,
+    /// A bit for each part, set where it states no CPU, so that a tenant's default may apply.
+    pub omits_cpu: u16,
 }
 
 /// What a request needs of nodes.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Need {
     /// It is for pools alone.
     #[default]
     NoNode,
     Node(Demand),
     Parts(Box<Parts>),
+}
+
+impl Need {
+    /// Each with its number of processes.
+    pub fn demands(&self) -> impl Iterator<Item = (&Demand, u64)> {
+        let (single, parts) = match self {
+            Self::NoNode => (None, &[][..]),
+            Self::Node(demand) => (Some((demand, 1)), &[][..]),
+            Self::Parts(set) => (None, &set.parts[..]),
+        };
+        single.into_iter().chain(parts.iter().map(|part| (&part.demand, part.processes)))
+    }
+
+    pub fn demands_mut(&mut self) -> impl Iterator<Item = &mut Demand> {
+        let (single, parts) = match self {
+            Self::NoNode => (None, &mut [][..]),
+            Self::Node(demand) => (Some(demand), &mut [][..]),
+            Self::Parts(set) => (None, &mut set.parts[..]),
+        };
+        single.into_iter().chain(parts.iter_mut().map(|part| &mut part.demand))
+    }
+
+    /// With its CPU ranges cut, as far as they can be, to this much in all.
+    pub fn with_cpu_at_most(&self, total: Millicores) -> Cow<'_, Self> {
+        if self.demands().all(|(demand, _)| demand.cpu.min == demand.cpu.max) {
+            return Cow::Borrowed(self);
+        }
+        let least = self.demands().map(|(demand, processes)| demand.cpu.min.times(processes).0);
+        let (mut spare, mut cut) = (total.0.saturating_sub(least.fold(0, u64::saturating_add)), self.clone());
+        for CpuRange { min, max } in cut.demands_mut().map(|demand| &mut demand.cpu) {
+            max.0 = max.0.min(min.0.saturating_add(spare));
+            spare -= max.0 - min.0;
+        }
+        Cow::Owned(cut)
+    }
 }
 
 /// Processes that a node's agent can see, and at whose end it adds the allocation back.
@@ -57,7 +97,7 @@ pub enum ContainerRuntime {
 }
 
 /// What a request needs of one node.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Demand {
     pub cpu: CpuRange,
     pub memory: Bytes,
@@ -110,7 +150,7 @@ impl Demand {
 }
 
 /// `min` is at most `max`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuRange {
     pub min: Millicores,
     pub max: Millicores,
@@ -129,7 +169,7 @@ impl Default for CpuRange {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuRequest {
     pub amount: GpuAmount,
     /// Any of these; empty means any model.
@@ -137,7 +177,7 @@ pub struct GpuRequest {
 }
 
 /// No amount is zero. All but the first are a part of one card, which must have sharing on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GpuAmount {
     /// Distinct cards, each with at least `min_memory`.
     Cards {

@@ -2,11 +2,13 @@
 
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::limits::{MAX_SELECTOR, MAX_SELECTOR_DEPTH, MAX_SELECTOR_TESTS};
 use crate::{Name, NodeCapacity};
 
 /// A condition on a node's labels.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Selector {
     /// The label is set, to anything.
     Has(Name),

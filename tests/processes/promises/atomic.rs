@@ -56,7 +56,7 @@ async fn a_dry_run_takes_nothing() {
     let seq = broker.status().await.seq;
 
     let request = pb::ResourceRequest { key: "k".into(), ..licensed(4, 1) };
-    let dry_run = pb::RequestResourcesRequest { request: Some(request.clone()), dry_run: true };
+    let dry_run = pb::RequestResourcesRequest { request: Some(request.clone()), dry_run: true, wait: None };
     let answer = broker.launcher().request_resources(dry_run).await.unwrap().into_inner().granted();
     assert_eq!((answer.id.as_str(), answer.fencing_token, answer.placements[0].cpu_millis), ("", 0, 4000));
     assert_eq!(broker.status().await.seq, seq);

@@ -67,6 +67,7 @@ pub(super) fn bare_part(request: &pb::ResourceRequest, set_within: Option<&Name>
         ("user", !request.user.is_empty()),
         ("tags", !request.tags.is_empty()),
         ("priority", request.priority != 0),
+        ("preemptible", request.preemptible),
         ("holder", request.holder.is_some()),
         ("profiler_rules", !request.profiler_rules.is_empty()),
     ];

@@ -3,6 +3,7 @@
 mod job;
 mod node;
 mod profile;
+mod quota;
 mod request;
 mod resize;
 
@@ -15,7 +16,8 @@ use allotment_resources::limits::{MAX_COUNT, MAX_DURATION, MAX_ENTRIES, MAX_NAME
 use allotment_resources::{Count, Name, NameMap, Selector};
 pub use node::node;
 pub use profile::{rule, rules, samples, verdict};
-pub use request::{DEFAULT_TENANT, request};
+pub use quota::quota;
+pub use request::{DEFAULT_TENANT, request, wait};
 pub use resize::resize;
 
 /// A field whose value cannot be used.

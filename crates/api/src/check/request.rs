@@ -1,5 +1,6 @@
 //! Checks a `ResourceRequest`.
 
+use allotment_ledger::{EVERY_TENANT, Wait};
 use allotment_resources::limits::{
     MAX_BYTES, MAX_CLIENTS_PER_GPU, MAX_CPU_MILLIS, MAX_ENTRIES, MAX_GPUS_ASKED, MAX_MBPS, MAX_PERFORMANCE,
 };
@@ -29,7 +30,26 @@ pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
         (single(request, !pools.is_empty())?, None)
     };
     let tenant = optional_name("tenant", &request.tenant)?;
+    if tenant == EVERY_TENANT {
+        return Err(Invalid::new(
+            "tenant",
+            "is \"*\", which stands for every tenant in quotas; choose a name",
+        ));
+    }
+    if request.preemptible && request.ttl_ms.is_none() {
+        return Err(Invalid::new(
+            "preemptible",
+            "needs a lease, or nothing could bring its resources back; set ttl_ms",
+        ));
+    }
+    let omits_cpu = |part: &pb::ResourceRequest| {
+        let threads = part.job.as_ref().and_then(|job| job.threads_per_process);
+        u16::from(part.cpu_millis.or(part.max_cpu_millis).or(threads).is_none())
+    };
+    let parts = if request.parts.is_empty() { std::slice::from_ref(request) } else { &request.parts };
     Ok(ResourceRequest {
+        preemptible: request.preemptible,
+        omits_cpu: parts.iter().rfold(0, |bits, part| bits << 1 | omits_cpu(part)),
         need,
         pools,
         holder: request.holder.as_ref().map(holder).transpose().within("holder")?.map(Box::new),
@@ -43,6 +63,16 @@ pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
         rules: rules("profiler_rules", &request.profiler_rules)?,
         fingerprint: if request.key.is_empty() { 0 } else { fingerprint(request) },
     })
+}
+
+pub fn wait(wait: &pb::Wait, request: &ResourceRequest) -> Checked<Wait> {
+    if request.key.is_empty() {
+        return Err(Invalid::new(
+            "request.key",
+            "must be set for a request that waits, or a retry would wait twice",
+        ));
+    }
+    Ok(Wait { timeout: duration("wait.timeout_ms", wait.timeout_ms)?, for_nodes: wait.for_nodes })
 }
 
 fn single(request: &pb::ResourceRequest, takes_pools: bool) -> Checked<Need> {

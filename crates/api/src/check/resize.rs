@@ -19,8 +19,15 @@ pub fn resize(resize: &pb::ResizeRequest) -> Checked<Resize> {
     if add.is_some() && !resize.placements.is_empty() {
         return Err(Invalid::new("add", "does not go with placements; resize twice"));
     }
-    if add.is_none() && resize.placements.is_empty() && resize.pools.is_empty() {
-        return Err(Invalid::new("placements", "is empty, as are pools and add; say what is to change"));
+    if add.is_none()
+        && resize.placements.is_empty()
+        && resize.pools.is_empty()
+        && resize.walltime_ms.is_none()
+    {
+        return Err(Invalid::new(
+            "placements",
+            "is empty, as are pools, add and walltime_ms; say what is to change",
+        ));
     }
     Ok(Resize {
         revision: resize.revision,
@@ -28,6 +35,7 @@ pub fn resize(resize: &pb::ResizeRequest) -> Checked<Resize> {
         pools: counts_or_zeros("pools", &resize.pools)?,
         add: add
             .map_or(Need::NoNode, |part| Need::Parts(Box::new(Parts { parts: vec![part], within: None }))),
+        walltime: super::duration("walltime_ms", resize.walltime_ms)?,
         fingerprint: fingerprint(resize),
     })
 }

@@ -40,6 +40,14 @@ impl From<&Allocation> for pb::Allocation {
             verdicts: rules.iter().map(|rule| (&rule.verdict).into()).collect(),
             companions: companions.collect(),
             used: None,
+            preemptible: allocation.extra.preemptible,
+            borrowed: allocation.extra.borrowed,
+            waiting_id: allocation.extra.waited.map(|waited| waited.id.to_string()).unwrap_or_default(),
+            waited_ms: allocation
+                .extra
+                .waited
+                .map_or(0, |waited| millis(waited.queued_at.until(allocation.granted_at))),
+            uncollected: allocation.is_uncollected(),
         }
     }
 }
@@ -162,6 +170,9 @@ impl From<&Rejection> for pb::Rejection {
                 _ => String::new(),
             },
             intrusions: intrusions.collect(),
+            quota: rejection.quota.iter().flat_map(|quota| &quota.excesses).map(Into::into).collect(),
+            behind: rejection.behind.map(|ahead| ahead.id.to_string()).unwrap_or_default(),
+            timed_out: rejection.waited.is_some(),
             kind: kind.into(),
             message: rejection.to_string(),
             nodes: int(rejection.nodes),
@@ -179,6 +190,9 @@ impl From<&Decision> for pb::RequestResourcesResponse {
                 Answer::Allocation(grant.as_ref().into())
             }
             Decision::Rejected(rejection) => Answer::Rejection(rejection.as_ref().into()),
+            Decision::Waiting(waiting, why) => {
+                Answer::Waiting(super::waiting_request(waiting, why.as_deref(), false))
+            }
         };
         let renewal = match decision {
             Decision::Repeated(grant, renewal) => Some((grant.id.to_string(), *renewal).into()),
@@ -191,9 +205,10 @@ impl From<&Decision> for pb::RequestResourcesResponse {
 impl From<&Decision> for pb::ResizeResponse {
     fn from(decision: &Decision) -> Self {
         let pb::RequestResourcesResponse { result, repeated, .. } = decision.into();
-        let result = result.map(|answer| match answer {
-            Answer::Allocation(allocation) => pb::resize_response::Result::Allocation(allocation),
-            Answer::Rejection(rejection) => pb::resize_response::Result::Rejection(rejection),
+        let result = result.and_then(|answer| match answer {
+            Answer::Allocation(allocation) => Some(pb::resize_response::Result::Allocation(allocation)),
+            Answer::Rejection(rejection) => Some(pb::resize_response::Result::Rejection(rejection)),
+            Answer::Waiting(_) => None,
         });
         Self { result, repeated }
     }

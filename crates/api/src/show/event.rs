@@ -1,6 +1,6 @@
 //! Events.
 
-use allotment_ledger::{AllocationChange, Change, EndReason, Event, NodeChange};
+use allotment_ledger::{AllocationChange, Change, EndReason, Event, NodeChange, Totals};
 
 use super::{int, string};
 use crate::pb::{self, EventType, event::Subject};
@@ -14,6 +14,12 @@ pub fn event_type(change: &Change) -> EventType {
         Change::Allocation(AllocationChange::Alerted, _) => EventType::Alerted,
         Change::Allocation(AllocationChange::Resized, _) => EventType::Resized,
         Change::Judged(..) => EventType::Judged,
+        Change::Allocation(AllocationChange::Collected, _) => EventType::Collected,
+        Change::Queued(_) => EventType::Queued,
+        Change::Departed(..) => EventType::Dequeued,
+        Change::Quota(_, Some(_)) => EventType::QuotaSet,
+        Change::Quota(_, None) => EventType::QuotaRemoved,
+        Change::Used(..) => EventType::UsageRecorded,
         Change::Node(NodeChange::Joined, _) => EventType::NodeJoined,
         Change::Node(NodeChange::Updated, _) => EventType::NodeUpdated,
         Change::Node(NodeChange::Rebooted, _) => EventType::NodeRebooted,
@@ -39,6 +45,7 @@ impl From<EndReason> for pb::EndReason {
             EndReason::Forced => Self::Forced,
             EndReason::NodeRemoved => Self::NodeRemoved,
             EndReason::ProcessesEnded => Self::ProcessesEnded,
+            EndReason::NotCollected => Self::NotCollected,
         }
     }
 }
@@ -60,6 +67,13 @@ impl From<&Event> for pb::Event {
                 }))
             }
             Change::MassSilence(_) => None,
+            Change::Queued(waiting) | Change::Departed(_, waiting) => {
+                Some(Subject::Waiting(waiting.as_ref().into()))
+            }
+            Change::Quota(tenant, quota) => Some(Subject::Tenant(super::quota_of(tenant, quota.as_deref()))),
+            Change::Used(tenant, used) => {
+                Some(Subject::Usage((&**tenant, Totals { used: **used, ..Totals::default() }).into()))
+            }
         };
         let end_reason = match event.change {
             Change::Allocation(AllocationChange::Ended(reason), _) => reason.into(),
@@ -71,6 +85,11 @@ impl From<&Event> for pb::Event {
             unix_ms: event.unix_ms,
             subject,
             end_reason: end_reason.into(),
+            departure: if let Change::Departed(why, _) = event.change {
+                pb::Departure::from(why).into()
+            } else {
+                0
+            },
             actor: if event.actor.is_empty() { "broker".to_owned() } else { string(&event.actor) },
         }
     }

@@ -34,8 +34,19 @@ impl Fields {
             fingerprint: _,
             granted_at: _,
         } = grant;
-        let Extra { pools, tags, priority, holder, revoked: _, alerts: _, last_resize: _, rules: _ } =
-            &**extra;
+        let Extra {
+            pools,
+            tags,
+            priority,
+            holder,
+            revoked: _,
+            alerts: _,
+            last_resize: _,
+            rules: _,
+            preemptible,
+            borrowed,
+            waited: _,
+        } = &**extra;
         self.nested(1, |fields| fields.id(*id));
         placements.iter().for_each(|placement| self.nested(2, |fields| fields.placement(placement)));
         self.counts(3, pools);
@@ -55,6 +66,8 @@ impl Fields {
         self.number(13, *notice_ms);
         self.message(14, &pb::Cost::from(grant.cost()));
         holder.iter().for_each(|holder| self.message(18, &pb::Holder::from(&**holder)));
+        self.number(24, (*preemptible).into());
+        self.number(25, (*borrowed).into());
     }
 
     /// As its `Display` does.
@@ -110,6 +123,7 @@ fn is_new(grant: &Allocation) -> bool {
         && grant.extra.alerts.is_empty()
         && grant.extra.last_resize.is_none()
         && grant.extra.rules.is_empty()
+        && grant.extra.waited.is_none()
 }
 
 #[cfg(test)]

@@ -5,12 +5,14 @@ mod event;
 mod grant;
 mod node;
 mod profile;
+mod queue;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allotment_resources::{Count, GpuSharingStrategy, Name, NameMap};
 pub use event::event_type;
+pub use queue::{quota_of, waiting_request};
 
 use crate::pb;
 

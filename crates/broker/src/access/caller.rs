@@ -137,7 +137,12 @@ impl Caller {
         Ok(checked.confined_to(tenant.clone()))
     }
 
-    fn check_tenant(&self, named: &str) -> Result<(), Failure> {
+    pub fn sees_tenant(&self, tenant: &str) -> bool {
+        self.launcher().is_none_or(|(own, _)| own == tenant)
+    }
+
+    /// It may be empty.
+    pub fn check_tenant(&self, named: &str) -> Result<(), Failure> {
         match self.launcher() {
             Some((tenant, _)) if !named.is_empty() && named != tenant => {
                 Err(self.denied("and cannot name another tenant"))
@@ -147,19 +152,27 @@ impl Caller {
     }
 
     pub fn may_read(&self, allocation: &Allocation) -> Result<(), Failure> {
-        match self.launcher() {
-            Some((tenant, _)) if allocation.tenant != *tenant => {
-                Err(self.denied(format_args!("and {} is another tenant's", allocation.id)))
-            }
-            _ => Ok(()),
+        self.may_read_of(&allocation.id, &allocation.tenant)
+    }
+
+    fn may_read_of(&self, id: &dyn Display, tenant: &str) -> Result<(), Failure> {
+        if self.sees_tenant(tenant) {
+            Ok(())
+        } else {
+            Err(self.denied(format_args!("and {id} is another tenant's")))
         }
     }
 
     pub fn may_change(&self, allocation: &Allocation) -> Result<(), Failure> {
-        self.may_read(allocation)?;
+        self.may_change_as(allocation.id, &allocation.tenant, &allocation.user)
+    }
+
+    /// For an allocation or a waiting request.
+    pub fn may_change_as(&self, id: impl Display, tenant: &str, owner: &Name) -> Result<(), Failure> {
+        self.may_read_of(&id, tenant)?;
         match self.launcher() {
-            Some((_, user)) if !user.is_empty() && allocation.user != *user => {
-                Err(self.denied(format_args!("and {} belongs to user {:?}", allocation.id, allocation.user)))
+            Some((_, user)) if !user.is_empty() && user != owner => {
+                Err(self.denied(format_args!("and {id} belongs to user {owner:?}")))
             }
             _ => Ok(()),
         }

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allotment_ledger::{Policy, Settings};
+use allotment_ledger::{Policy, QueuePolicy, Settings};
 use allotment_resources::ProfilerRuleConfiguration;
 use allotment_resources::limits::MAX_DURATION;
 use allotment_resources::text::format_duration;
@@ -31,6 +31,8 @@ const LONGEST_REPORT_PERIOD: Duration = Duration::from_secs(5);
 const MIN_IDLE_WARNING: Duration = Duration::from_millis(100);
 /// Time for a person to see the warning and act.
 const USUAL_IDLE_WARNING: Duration = Duration::from_secs(600);
+/// Shares are looked at once a second.
+const MIN_HALF_LIFE: Duration = Duration::from_secs(1);
 /// Any less, and a busy machine could not connect.
 const MIN_HANDSHAKE: Duration = Duration::from_millis(100);
 
@@ -50,6 +52,11 @@ pub struct Config {
     pub keep_keys: u64,
     pub max_allocations: u64,
     pub policy: Policy,
+    pub queue_policy: QueuePolicy,
+    pub queue_patience: Duration,
+    pub wait_grace: Duration,
+    pub max_waiting: u64,
+    pub share_half_life: Duration,
     pub log_format: LogFormat,
     /// Between the samples of an allocation that has rules.
     pub sample_every: Duration,
@@ -83,6 +90,11 @@ impl Default for Config {
             keep_keys: settings.keep_keys,
             max_allocations: settings.max_allocations,
             policy: settings.policy,
+            queue_policy: settings.queue_policy,
+            queue_patience: settings.queue_patience,
+            wait_grace: settings.wait_grace,
+            max_waiting: settings.max_waiting,
+            share_half_life: settings.share_half_life,
             log_format: LogFormat::Text,
             sample_every: Duration::from_millis(500),
             default_rules: Vec::new(),
@@ -138,6 +150,9 @@ impl Config {
             ("lost_after", lost_after, self.suspect_after, " (suspect_after)"),
             ("remove_ephemeral_after", self.remove_ephemeral_after, Duration::ZERO, ""),
             ("notice", self.notice, Duration::ZERO, ""),
+            ("queue_patience", self.queue_patience, Duration::ZERO, ""),
+            ("wait_grace", self.wait_grace, MIN_SUSPECT_AFTER, ""),
+            ("share_half_life", self.share_half_life, MIN_HALF_LIFE, ""),
             ("handshake_timeout", self.access.handshake_timeout, MIN_HANDSHAKE, ""),
         ] {
             in_range(key, value, (least, named), (MAX_DURATION, ""))?;
@@ -166,6 +181,11 @@ impl Config {
             keep_keys: self.keep_keys,
             max_allocations: self.max_allocations,
             policy: self.policy,
+            queue_policy: self.queue_policy,
+            queue_patience: self.queue_patience,
+            wait_grace: self.wait_grace,
+            max_waiting: self.max_waiting,
+            share_half_life: self.share_half_life,
             keep_reports: self.keep_reports,
         })
     }

@@ -83,7 +83,7 @@ pub(super) async fn ask(
     Extension(caller): Who,
     axum::Json(form): axum::Json<Form>,
 ) -> Answer {
-    let request = pb::RequestResourcesRequest { request: Some(form.request()?), dry_run: true };
+    let request = pb::RequestResourcesRequest { request: Some(form.request()?), dry_run: true, wait: None };
     let response = services.request_resources(call(caller, Encoded(request.encode_to_vec().into()))).await?;
     match pb::RequestResourcesResponse::decode(response.into_inner().0).ok().and_then(|it| it.result) {
         Some(Decision::Allocation(allocation)) => json(json!({ "allocation": Json(&allocation) })),

@@ -38,7 +38,7 @@ impl Liveness {
         self.now.store(now.0, Ordering::Relaxed);
     }
 
-    fn now(&self) -> Time {
+    pub(super) fn now(&self) -> Time {
         Time(self.now.load(Ordering::Relaxed))
     }
 

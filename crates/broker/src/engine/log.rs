@@ -50,6 +50,8 @@ pub(super) struct Round {
     pub events: Vec<Event>,
     pub time: Time,
     pub chunk: Option<SnapshotChunk>,
+    /// They wait for `time` to be stored.
+    pub timed: Vec<oneshot::Sender<()>>,
     /// No more will come.
     pub last: bool,
 }
@@ -61,6 +63,7 @@ struct State {
     chunk: Option<SnapshotChunk>,
     /// In the order of their events.
     waiters: VecDeque<Waiter>,
+    timed: Vec<oneshot::Sender<()>>,
     decided: u64,
     durable: u64,
     commit_began: Option<Instant>,
@@ -144,6 +147,15 @@ impl Log {
         Ok(Ticket(Some(ticket)))
     }
 
+    /// Asks for a commit, even if there are no events.
+    pub fn store_time(&self) -> Result<Ticket, Unavailable> {
+        let (mut state, (stored, ticket)) = (self.state(), oneshot::channel());
+        state.open()?;
+        state.timed.push(stored);
+        self.work.notify_one();
+        Ok(Ticket(Some(ticket)))
+    }
+
     pub fn generation(&self) -> u64 {
         self.state().generation
     }
@@ -163,8 +175,9 @@ impl Log {
 
     /// All that has gathered, once there is anything or `patience` is over. `None` after a failure.
     pub fn next_round(&self, patience: Duration) -> Option<Round> {
-        let idle =
-            |state: &mut State| state.events.is_empty() && state.chunk.is_none() && state.open().is_ok();
+        let idle = |state: &mut State| {
+            state.events.is_empty() && state.chunk.is_none() && state.timed.is_empty() && state.open().is_ok()
+        };
         let waited = self.work.wait_timeout_while(self.state(), patience, idle);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if state.failed {
@@ -172,7 +185,14 @@ impl Log {
         }
         state.commit_began = Some(Instant::now());
         let chunk = state.chunk.take().inspect(|_| self.chunk_taken.notify_one());
-        Some(Round { events: std::mem::take(&mut state.events), time: state.time, chunk, last: state.closed })
+        let timed = std::mem::take(&mut state.timed);
+        Some(Round {
+            timed,
+            events: std::mem::take(&mut state.events),
+            time: state.time,
+            chunk,
+            last: state.closed,
+        })
     }
 
     /// Lets out the replies that rest on events up to `seq`.

@@ -4,6 +4,7 @@
 //! the [`writer`] commits whatever has gathered there while the next calls are being decided.
 
 mod alarms;
+mod attendance;
 mod clock;
 mod feed;
 mod holdings;
@@ -23,6 +24,8 @@ pub(crate) use alarms::{Alarm, Subject};
 use allotment_journal::{Head, Journal, SqliteJournal};
 use allotment_ledger::{Ledger, ReplayError, Settings, View};
 use arc_swap::ArcSwap;
+use attendance::Attendance;
+pub(crate) use attendance::Attendant;
 use clock::Clock;
 pub(crate) use feed::{Feed, ReadError};
 use holdings::Holdings;
@@ -77,6 +80,7 @@ pub(crate) struct Engine {
     pub liveness: Liveness,
     pub holdings: Holdings,
     pub commits: Commits,
+    attendance: Attendance,
     keep_events: u64,
     core: Mutex<Core>,
     log: Arc<Log>,
@@ -99,6 +103,7 @@ impl Engine {
         let engine = Arc::new(Self {
             holdings,
             commits: Commits::default(),
+            attendance: Attendance::default(),
             ledger_id: head.ledger_id,
             feed: Feed::new(head, journal.reader()?),
             liveness: Liveness::default(),
@@ -154,6 +159,7 @@ impl Engine {
         }
         self.liveness.set_time(core.ledger.now());
         let result = job(core);
+        core.ledger.settle();
         let events = core.ledger.take_events();
         self.liveness.follow(&events);
         Ok((result, self.log.append(events, core.ledger.now(), place)?))
@@ -174,6 +180,14 @@ impl Engine {
         Ok(result)
     }
 
+    /// Like `call`, for a result that also rests on how much ledger time has passed.
+    pub async fn call_and_store_time<T>(&self, job: impl FnOnce(&mut Ledger) -> T) -> Result<T, Unavailable> {
+        let (result, ticket) = self.decide(self.place(1).await, job).await?;
+        let stored = self.log.store_time()?;
+        ticket.durable().await?;
+        stored.durable().await.map(|()| result)
+    }
+
     /// A durable state, no older than any reply so far.
     pub async fn view(&self) -> Result<View, Unavailable> {
         self.call(|ledger| ledger.view()).await
@@ -188,6 +202,8 @@ impl Engine {
                 // Before the tick, whose events have yet to reach the log.
                 snapshots.start_if_due(ledger, &self.log);
                 ledger.tick(|name| self.liveness.last_heard(name));
+                let now = ledger.now();
+                ledger.tick_queue(|number| self.attendance.last_seen(number, now));
                 ledger.next_tick().is_some_and(|next| next <= ledger.now())
             });
             let more = matches!(ticked.await, Ok((true, _)));

@@ -26,6 +26,10 @@ pub(super) fn log(event: &Event) {
             warn!("most nodes are silent, so none is declared lost; check the broker's network");
         }
         Change::MassSilence(false) => info!("most nodes are heard again"),
+        Change::Quota(tenant, _) => {
+            info!(tenant = tenant.as_str(), by = event.actor.as_str(), "a quota is changed")
+        }
+        Change::Queued(_) | Change::Departed(..) | Change::Used(..) => {}
         Change::Allocation(..) | Change::Judged(..) | Change::PoolSet(..) | Change::PoolRemoved(..) => {}
     }
 }

@@ -61,7 +61,7 @@ impl Writer {
     }
 
     fn commit(&mut self, round: Round, follower: &impl Follower) -> Result<(), Error> {
-        let Round { events, time, chunk, .. } = round;
+        let Round { events, time, chunk, timed, .. } = round;
         let last_seq = self.journal.head().last_seq + events.len() as u64;
         let (began, batches) = (Instant::now(), batches(&events));
         self.journal.commit(&Commit {
@@ -76,7 +76,9 @@ impl Writer {
         self.engine.feed.publish(self.journal.head(), &events, bytes);
         self.engine.holdings.follow(&events);
         follower.follow(&events);
+        self.engine.attendance.follow(&events);
         self.engine.log.committed(last_seq);
+        timed.into_iter().for_each(|stored| _ = stored.send(()));
         events.iter().for_each(notices::log);
         Ok(())
     }
@@ -105,6 +107,7 @@ impl Writer {
         let mut core = engine.core.blocking_lock();
         ledger.configure(Settings::clone(&engine.settings()));
         engine.liveness.clear();
+        engine.attendance.clear();
         engine.holdings.reset(&ledger.view());
         engine.feed.restart(head);
         follower.reset(&ledger.view());

@@ -13,6 +13,7 @@ use allotment_profiler::is_idle;
 use allotment_resources::{Name, Sample};
 use dashmap::DashMap;
 
+use super::accounts::Unrecorded;
 use super::idle::Warning;
 use super::{Share, Source};
 
@@ -29,6 +30,9 @@ pub(super) struct Meters {
     pub by_number: DashMap<u64, Meter>,
     /// For how long an agent's sample counts.
     pub fresh: Duration,
+    pub unrecorded: Unrecorded,
+    report_period: Duration,
+    sample_period: Duration,
 }
 
 pub(super) struct Meter {
@@ -52,8 +56,14 @@ struct Reading {
 }
 
 impl Meters {
-    pub fn new(report_period: Duration) -> Self {
-        Self { by_number: DashMap::new(), fresh: (report_period * PERIODS_FRESH).max(LEAST_FRESH) }
+    pub fn new(report_period: Duration, sample_period: Duration) -> Self {
+        Self {
+            by_number: DashMap::new(),
+            fresh: (report_period * PERIODS_FRESH).max(LEAST_FRESH),
+            unrecorded: Unrecorded::default(),
+            report_period,
+            sample_period,
+        }
     }
 
     /// False if the samples do not count, since a launcher's stand in for the agent's.
@@ -74,6 +84,13 @@ impl Meters {
             return source == Source::Launcher || !is_pushed;
         }
         let fresh = if source == Source::Launcher { self.fresh.max(PUSHED_FRESH) } else { self.fresh };
+        // Samples stand for the time since the last ones. The first stand for one period each, within the grant.
+        let span = last.map(|last| now - last.at).unwrap_or_else(|| {
+            let is_slow = source == Source::Agent && allocation.extra.rules.is_empty();
+            let age = Duration::from_millis(super::unix_ms().abs_diff(allocation.granted_unix_ms));
+            age.min(if is_slow { self.report_period } else { self.sample_period } * samples.len() as u32)
+        });
+        self.unrecorded.add(&allocation.tenant, samples, span);
         let reading = Reading {
             node: share.node.clone(),
             source,

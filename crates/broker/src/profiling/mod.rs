@@ -4,6 +4,7 @@
 //! latest usage, and one that has rules has a [`session`] too. Sessions follow the committed events, and
 //! what they find goes back to the ledger through [`judge`].
 
+mod accounts;
 mod companions;
 mod evaluation;
 mod gaps;
@@ -79,7 +80,7 @@ impl Profiling {
     /// It knows of no allocation until it is [`reset`](Follower::reset).
     pub fn new(settings: Settings, engine: Arc<Engine>, reports: Arc<Reports>) -> Arc<Self> {
         Arc::new(Self {
-            meters: Meters::new(settings.report_period),
+            meters: Meters::new(settings.report_period, settings.sample_period),
             sessions: Sessions::default(),
             companions: Companions::default(),
             docket: Docket::default(),
@@ -103,6 +104,7 @@ impl Profiling {
         tokio::select! {
             never = self.keep_judging() => never,
             never = self.keep_sweeping() => never,
+            never = self.keep_recording() => never,
             never = self.reports.run() => never,
         }
     }

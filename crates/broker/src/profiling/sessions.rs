@@ -54,7 +54,10 @@ impl Profiling {
                 }
             }
             // No agent needs to hear of these.
-            AllocationChange::Revoked | AllocationChange::LeaseExtended | AllocationChange::Alerted => {
+            AllocationChange::Revoked
+            | AllocationChange::LeaseExtended
+            | AllocationChange::Alerted
+            | AllocationChange::Collected => {
                 return self.update(allocation);
             }
         }

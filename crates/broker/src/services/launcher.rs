@@ -6,8 +6,8 @@ use allotment_ledger::{Error, Ledger, Node};
 use prost::Message;
 use tonic::{Request, Response, Streaming};
 
-use super::operation::{self, Renew};
-use super::{Replies, Reply, Services, allocation_id, pipeline, samples};
+use super::operation::{self, Ask, Renew};
+use super::{Replies, Reply, Services, allocation_id, pipeline, samples, waiting};
 use crate::access::Caller;
 use crate::engine::Place;
 use crate::profiling::Source;
@@ -19,16 +19,33 @@ const MAX_FOUND: usize = 64;
 impl LauncherService for Services {
     async fn request_resources(&self, call: Request<Encoded>) -> Reply<Encoded> {
         let (caller, Encoded(call)) = Caller::of(call);
-        let (request, dry_run) = {
+        let ask = {
             let mut call =
                 pb::RequestResourcesRequest::decode(call).map_err(|error| Invalid::new("request", error))?;
-            (Box::new(operation::check_request(&mut call, &caller, &self.profiling)?), call.dry_run)
+            Box::new(Ask::check(&mut call, &caller, &self.profiling)?)
         };
-        let decision = self.command(&caller, |ledger| ledger.request(&request, dry_run)).await?;
-        self.counters.decided(&decision, dry_run);
+        let decision = self.command(&caller, |ledger| ask.decide(ledger, &self.counters)).await?;
         let mut response = Fields::with_capacity(operation::GRANT_BYTES);
         response.decision(&decision);
         Ok(Response::new(response.into()))
+    }
+
+    type AttendStream = Replies<pb::AttendResponse>;
+
+    async fn attend(&self, call: Request<pb::AttendRequest>) -> Reply<Self::AttendStream> {
+        let (caller, call) = Caller::of(call);
+        let attendant = self.take_seat(&caller, &call.id).await?;
+        self.stream(caller, |outlet| waiting::keep_place(attendant, outlet))
+    }
+
+    async fn collect(&self, call: Request<pb::CollectRequest>) -> Reply<Encoded> {
+        let (caller, call) = Caller::of(call);
+        Ok(Response::new(Encoded(self.collect_grant(&caller, &call.id).await?.encode_to_vec().into())))
+    }
+
+    async fn cancel(&self, call: Request<pb::CancelRequest>) -> Reply<pb::CancelResponse> {
+        let (caller, call) = Caller::of(call);
+        self.cancel_wait(&caller, &call.id).await.map(Response::new)
     }
 
     async fn release(&self, call: Request<pb::ReleaseRequest>) -> Reply<pb::ReleaseResponse> {

@@ -10,6 +10,8 @@ mod pages;
 mod pipeline;
 mod profile;
 mod samples;
+mod tenants;
+mod waiting;
 mod watch;
 mod watch_seats;
 
@@ -46,6 +48,7 @@ pub(crate) struct Services {
     pub stopping: CancellationToken,
     watchers: Arc<watch_seats::WatchSeats>,
     decider: Handle,
+    listings: waiting::Listings,
 }
 
 /// The sending end of a response stream.
@@ -76,6 +79,7 @@ impl Services {
             counters: Arc::default(),
             watchers: Arc::default(),
             decider,
+            listings: waiting::Listings::default(),
             stopping,
         })
     }

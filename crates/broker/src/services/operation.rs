@@ -4,27 +4,52 @@ use std::time::Duration;
 
 use allotment_api::check::{self, Within};
 use allotment_api::{Failure, Invalid, pb};
-use allotment_ledger::{Ledger, Released, Renewal};
+use allotment_ledger::{Decision, Error, Ledger, Released, Renewal, Wait};
 use allotment_resources::ResourceRequest;
 use allotment_resources::limits::MAX_IDS;
 
 use crate::access::Caller;
+use crate::counters::Counters;
 use crate::profiling::Profiling;
 
 /// The usual size of an answer that grants.
 pub(super) const GRANT_BYTES: usize = 192;
 
-pub(super) fn check_request(
-    call: &mut pb::RequestResourcesRequest,
-    caller: &Caller,
-    profiling: &Profiling,
-) -> Result<ResourceRequest, Failure> {
-    let request =
-        call.request.as_mut().ok_or_else(|| Invalid::new("request", "must be set; {} asks for one CPU"))?;
-    caller.sign(request, call.dry_run)?;
-    let mut request = check::request(request).within("request")?;
-    profiling.admit(&mut request).within("request")?;
-    Ok(request)
+pub(super) struct Ask {
+    request: ResourceRequest,
+    dry_run: bool,
+    wait: Option<Wait>,
+}
+
+impl Ask {
+    pub fn check(
+        call: &mut pb::RequestResourcesRequest,
+        caller: &Caller,
+        profiling: &Profiling,
+    ) -> Result<Self, Failure> {
+        let request = call
+            .request
+            .as_mut()
+            .ok_or_else(|| Invalid::new("request", "must be set; {} asks for one CPU"))?;
+        caller.sign(request, call.dry_run)?;
+        let mut request = check::request(request).within("request")?;
+        profiling.admit(&mut request).within("request")?;
+        let wait = call
+            .wait
+            .as_ref()
+            .filter(|_| !call.dry_run)
+            .map(|wait| check::wait(wait, &request))
+            .transpose()?;
+        Ok(Self { request, dry_run: call.dry_run, wait })
+    }
+
+    pub fn decide(&self, ledger: &mut Ledger, counters: &Counters) -> Result<Decision, Error> {
+        let decision = match self.wait {
+            Some(wait) => ledger.request_or_wait(&self.request, wait),
+            None => ledger.request(&self.request, self.dry_run),
+        };
+        decision.inspect(|decision| counters.decided(decision, self.dry_run))
+    }
 }
 
 pub(super) fn released(outcome: Released) -> pb::ReleaseResponse {

@@ -36,6 +36,8 @@ impl OperatorService for Services {
             granted: Some((&summary.granted).into()),
             mass_silence,
             policy: self.engine.settings().policy.to_string(),
+            waiting: summary.waiting as i64,
+            queue_policy: self.engine.settings().queue_policy.to_string(),
         }))
     }
 
@@ -88,6 +90,26 @@ impl OperatorService for Services {
     async fn list_pools(&self, _: Request<pb::ListPoolsRequest>) -> Reply<pb::ListPoolsResponse> {
         let pools = self.engine.view().await?.pools().map(Into::into).collect();
         Ok(Response::new(pb::ListPoolsResponse { pools }))
+    }
+
+    async fn list_queue(&self, call: Request<pb::ListQueueRequest>) -> Reply<pb::ListQueueResponse> {
+        let (caller, call) = Caller::of(call);
+        self.queue_page(&caller, call).await.map(Response::new)
+    }
+
+    async fn list_tenants(&self, call: Request<pb::ListTenantsRequest>) -> Reply<pb::ListTenantsResponse> {
+        let (caller, call) = Caller::of(call);
+        self.tenants_page(caller, call).await.map(Response::new)
+    }
+
+    async fn set_quota(&self, call: Request<pb::SetQuotaRequest>) -> Reply<pb::SetQuotaResponse> {
+        let (caller, call) = Caller::of(call);
+        self.change_quota(&caller, call).await.map(Response::new)
+    }
+
+    async fn get_usage(&self, call: Request<pb::GetUsageRequest>) -> Reply<pb::GetUsageResponse> {
+        let (caller, call) = Caller::of(call);
+        self.usage_page(caller, call).await.map(Response::new)
     }
 
     type WatchStream = Replies<pb::WatchResponse>;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allotment_api::{Filter, Invalid, check, pb};
-use allotment_ledger::{Allocation, Node, View};
+use allotment_ledger::{Allocation, Node, View, Waiting};
 use allotment_resources::Name;
 
 use super::MESSAGE_WEIGHT;
@@ -54,6 +54,11 @@ pub(super) fn allocations(
         }
         None => fill(view.allocations_after(after), size, show, number),
     }
+}
+
+pub(super) fn waiting(view: &View, after: u64, filter: &Filter) -> Page<pb::WaitingRequest, u64> {
+    let show = |one: &Arc<Waiting>| filter.passes_waiting(one).then(|| (one.as_ref().into(), one.weight()));
+    fill(view.waiting_after(after), MAX_PAGE, show, |one| one.id.number())
 }
 
 /// `show` gives an item that passes, with its weight.

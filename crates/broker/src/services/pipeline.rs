@@ -8,7 +8,6 @@ use allotment_api::lazy::{Encoded, ITEMS, next_item};
 use allotment_api::pb::operation::Call;
 use allotment_api::{Failure, Fields, Invalid, check, pb};
 use allotment_ledger::{Allocation, AllocationId, Decision, Ledger, prefetch_allocations};
-use allotment_resources::ResourceRequest;
 use futures_util::FutureExt;
 use prost::Message;
 use prost::bytes::{Buf, Bytes};
@@ -16,7 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 
-use super::operation::{self, Renew};
+use super::operation::{self, Ask, Renew};
 use super::{MESSAGE_WEIGHT, Outlet, Services, allocation_id};
 use crate::access::{Caller, Lane};
 use crate::counters::Counters;
@@ -32,8 +31,8 @@ const TURN: usize = 256;
 const CHECKED_AHEAD: usize = 4;
 
 enum Checked {
-    /// Its place among the turn's requests, and whether it is a dry run.
-    Request(usize, bool),
+    /// Its place among the turn's requests.
+    Request(usize),
     Release(AllocationId),
     Renew(Renew),
     Failed(Box<Failure>),
@@ -51,7 +50,7 @@ enum Decided {
 struct Turn<T> {
     operations: Vec<(u64, T)>,
     /// Side by side, since another core reads them. Empty once they are decided.
-    requests: Vec<ResourceRequest>,
+    requests: Vec<Ask>,
     /// Each renewed id counts as an operation.
     cost: usize,
     window: Option<OwnedSemaphorePermit>,
@@ -193,12 +192,7 @@ async fn answer(turn: Turn<Decided>, outlet: &Outlet<Encoded>) -> Result<(), Sta
 
 impl Checked {
     /// With its tag.
-    fn decode(
-        item: &[u8],
-        caller: &Caller,
-        profiling: &Profiling,
-        requests: &mut Vec<ResourceRequest>,
-    ) -> (u64, Self) {
+    fn decode(item: &[u8], caller: &Caller, profiling: &Profiling, requests: &mut Vec<Ask>) -> (u64, Self) {
         let mut operation = pb::Operation::default();
         let decoded = operation.merge(item).map_err(|error| Invalid::new("operations", error).into());
         let checked = decoded.and_then(|()| Self::new(&mut operation.call, caller, profiling, requests));
@@ -209,7 +203,7 @@ impl Checked {
         call: &mut Option<Call>,
         caller: &Caller,
         profiling: &Profiling,
-        requests: &mut Vec<ResourceRequest>,
+        requests: &mut Vec<Ask>,
     ) -> Result<Self, Failure> {
         Ok(
             match call
@@ -217,8 +211,8 @@ impl Checked {
                 .ok_or_else(|| Invalid::new("call", "must be a request, a release or a renewal"))?
             {
                 Call::Request(call) => {
-                    requests.push(operation::check_request(call, caller, profiling)?);
-                    Self::Request(requests.len() - 1, call.dry_run)
+                    requests.push(Ask::check(call, caller, profiling)?);
+                    Self::Request(requests.len() - 1)
                 }
                 Call::Release(call) => Self::Release(allocation_id("id", &call.id)?),
                 Call::Renew(call) => Self::Renew(Renew::check(std::mem::take(call))?),
@@ -226,17 +220,10 @@ impl Checked {
         )
     }
 
-    fn decide(
-        self,
-        ledger: &mut Ledger,
-        caller: &Caller,
-        counters: &Counters,
-        requests: &[ResourceRequest],
-    ) -> Decided {
+    fn decide(self, ledger: &mut Ledger, caller: &Caller, counters: &Counters, requests: &[Ask]) -> Decided {
         let decided = match self {
-            Self::Request(at, dry_run) => {
-                let decision = ledger.request(&requests[at], dry_run);
-                decision.inspect(|it| counters.decided(it, dry_run)).map(Decided::Request).map_err(Into::into)
+            Self::Request(at) => {
+                requests[at].decide(ledger, counters).map(Decided::Request).map_err(Into::into)
             }
             Self::Release(id) => caller
                 .may_change_live(ledger, id)

@@ -29,6 +29,9 @@ const FLOOD: u64 = 64;
 /// By weight: under a millisecond's work, after which calls get the thread.
 const EVENTS_WEIGHT: usize = 128 * 1024;
 
+/// The largest takes 35 KiB.
+const QUOTAS_PER_PART: usize = 100;
+
 pub(super) struct Watcher {
     engine: Arc<Engine>,
     head: watch::Receiver<Head>,
@@ -206,6 +209,20 @@ impl Watcher {
         if self.filter.is_empty() {
             send(pb::SnapshotPart { pools: view.pools().map(Into::into).collect(), ..Default::default() })
                 .await?;
+        }
+        let mut after = (self.filter.ids().is_none() && self.filter.nodes().is_empty()).then_some(0);
+        while let Some(number) = after {
+            let page = pages::waiting(view, number, &self.filter);
+            if !page.items.is_empty() {
+                send(pb::SnapshotPart { waiting: page.items, ..Default::default() }).await?;
+            }
+            after = page.next;
+        }
+        let quotas: Vec<_> = view.quotas().filter(|(tenant, _)| self.filter.passes_tenant(tenant)).collect();
+        for some in quotas.chunks(QUOTAS_PER_PART) {
+            let quotas =
+                some.iter().map(|&(tenant, quota)| allotment_api::quota_of(tenant, Some(quota))).collect();
+            send(pb::SnapshotPart { quotas, ..Default::default() }).await?;
         }
         let mut after = Some(0);
         while let Some(number) = after {

@@ -133,7 +133,7 @@ pub(super) fn subject(event: &pb::Event) -> String {
         Some(Subject::Allocation(subject)) => allocation(subject, event.end_reason()),
         Some(Subject::Pool(subject)) => pool(subject),
         Some(Subject::Judgement(subject)) => judgement(subject),
-        None => String::new(),
+        _ => String::new(),
     }
 }
 

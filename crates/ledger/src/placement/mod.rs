@@ -13,7 +13,7 @@ mod room;
 mod search;
 mod set;
 
-use allotment_resources::{Demand, ResourceAllocated};
+use allotment_resources::{Demand, Need, ResourceAllocated, ResourceRequest};
 
 pub(crate) use companions::Companions;
 pub(crate) use explain::{explain, shortfalls};
@@ -26,6 +26,7 @@ use search::Search;
 pub(crate) use set::{Misfit, fit as fit_set};
 
 use crate::RejectionKind;
+use crate::node::NodeId;
 use crate::nodes::Nodes;
 
 /// What `demand` would take, and where. It is `None` only if no open node can fulfil it.
@@ -51,4 +52,42 @@ pub(crate) fn fits(nodes: &Nodes, demand: &Demand, kind: RejectionKind) -> bool 
         RejectionKind::NotNow => search.fitting().next().is_some(),
         RejectionKind::Never => search.candidates().any(|id| nodes[id].offer(kind).can_fulfill(demand)),
     }
+}
+
+/// Whether the ready, undrained nodes would do if they were empty. A search that met its limit may have.
+pub(crate) fn could_fit(nodes: &Nodes, need: &Need) -> bool {
+    match need {
+        Need::NoNode => true,
+        Need::Node(demand) => !each_able_node(nodes, demand, &mut |_| false),
+        Need::Parts(set) => {
+            let mut usable = fixedbitset::FixedBitSet::clone(&nodes.index.ready);
+            usable.intersect_with(&nodes.index.undrained);
+            let room = room::Room::new(nodes, RejectionKind::Never).only(&usable);
+            matches!(set::fit_in(room, set, &mut { set::STEPS }), Ok(_) | Err(Misfit::SearchLimit))
+        }
+    }
+}
+
+/// Shows `visit` the ready, undrained nodes that could take a process or a companion of the request if they
+/// were empty, some more than once, until it returns false. Says whether it saw them all.
+pub(crate) fn each_possible_node(
+    nodes: &Nodes,
+    request: &ResourceRequest,
+    mut visit: impl FnMut(NodeId) -> bool,
+) -> bool {
+    request.need.demands().all(|(demand, _)| each_able_node(nodes, demand, &mut visit))
+        && request
+            .rules
+            .iter()
+            .filter_map(|rule| rule.companion())
+            .all(|demand| each_able_node(nodes, &demand, &mut visit))
+}
+
+fn each_able_node(nodes: &Nodes, demand: &Demand, visit: &mut dyn FnMut(NodeId) -> bool) -> bool {
+    let (filter, index) = (Filter::new(nodes, demand, RejectionKind::Never), &nodes.index);
+    let search = Search::new(nodes, demand, &filter).among(&index.ready).among(&index.undrained);
+    // The index is exact but for unlike cards.
+    let is_able =
+        |&id: &NodeId| demand.gpu.is_none() || nodes[id].offer(RejectionKind::Never).can_fulfill(demand);
+    search.candidates().filter(is_able).all(visit)
 }

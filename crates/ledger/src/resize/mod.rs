@@ -2,8 +2,10 @@
 
 mod growth;
 mod target;
+mod turn;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use allotment_resources::{
     Bytes, Count, GpuMillis, Mbps, Millicores, Name, NameMap, Need, ResourceAllocated,
@@ -27,6 +29,8 @@ pub struct Resize {
     /// The counts to hold afterwards, which may be zero.
     pub pools: NameMap<Count>,
     pub add: Need,
+    /// In all, counted from the grant.
+    pub walltime: Option<Duration>,
 }
 
 /// The amounts to hold afterwards on one node. What is left out stays, or scales with `processes`.
@@ -51,6 +55,7 @@ pub struct PlacementChange {
 impl Ledger {
     /// Makes all of the change or none.
     pub fn resize(&mut self, id: AllocationId, resize: &Resize) -> Result<Decision, Error> {
+        self.settle();
         let old =
             self.allocation(id).cloned().ok_or_else(|| Error::UnknownAllocation(id.to_string().into()))?;
         let last = old.extra.last_resize.as_ref().map(|last| (last.revision - 1, last.fingerprint));
@@ -63,22 +68,37 @@ impl Ledger {
         let (targets, removed) = self.targets(&old, &resize.placements)?;
         let more_pools = excess(&resize.pools, &old.extra.pools);
         let grows = targets.iter().any(|target| target.grows(&old.placements[target.at]));
-        if old.extra.revoked.is_some() && (grows || !more_pools.is_empty() || resize.add != Need::NoNode) {
+        let grows = grows || !more_pools.is_empty() || resize.add != Need::NoNode;
+        let walltime = resize.walltime.or(old.walltime);
+        if old.extra.revoked.is_some() && (grows || walltime != old.walltime) {
             return Err(Error::Revoked(id));
         }
+        if let Some(rejection) =
+            resize.walltime.map(|walltime| self.check_extension(&old, walltime)).transpose()?.flatten()
+        {
+            return Ok(Decision::Rejected(rejection));
+        }
         let pools = overlay(&old.extra.pools, &resize.pools);
-        let grow = |kind| self.grow(&old, &targets, &removed, kind);
-        let (Ok(mut placements), Ok(added)) = (grow(NotNow), self.meet(&resize.add, &more_pools)) else {
-            return Ok(Decision::Rejected(Box::new(
-                self.explain_growth(&old, resize, |kind| grow(kind).err()),
-            )));
+        let fit = |ledger: &mut Self| {
+            ledger.grow(&old, &targets, &removed, NotNow).ok().zip(ledger.meet(&resize.add, &more_pools).ok())
         };
+        let Some(mut fitted) = fit(self) else {
+            let short_node = |kind| self.grow(&old, &targets, &removed, kind).err();
+            return Ok(Decision::Rejected(Box::new(self.explain_growth(&old, resize, short_node))));
+        };
+        if grows && !self.queue.is_empty() {
+            match self.grow_in_turn(&Allocation { walltime, ..Allocation::clone(&old) }, fit) {
+                Ok(in_turn) => fitted = in_turn,
+                Err(rejection) => return Ok(Decision::Rejected(rejection)),
+            }
+        }
+        let (mut placements, added) = fitted;
         let part = old.placements.last().map_or(0, |last| last.part + 1);
         placements.extend(added.into_iter().map(|placement| ResourceAllocated { part, ..placement }));
         if pools.is_empty() && placements.iter().all(ResourceAllocated::is_nothing) {
             return Err(unfit("placements", "would leave nothing; release the allocation instead"));
         }
-        if *placements == *old.placements && pools == old.extra.pools {
+        if *placements == *old.placements && pools == old.extra.pools && walltime == old.walltime {
             return Ok(Decision::Granted(old));
         }
         let alerts = old.extra.alerts.iter().filter(|alert| {
@@ -97,7 +117,10 @@ impl Ledger {
             (extra.alerts, extra.pools) = (alerts.cloned().collect(), pools);
             extra.last_resize = Some(Box::new(last_resize));
         });
-        let new = Arc::new(Allocation { placements: placements.into(), ..changed });
+        let new = Arc::new(Allocation { placements: placements.into(), walltime, ..changed });
+        if let Some(rejection) = self.growth_over_quota(&old, &new) {
+            return Ok(Decision::Rejected(rejection));
+        }
         new.check_size()?;
         self.emit(Change::Allocation(AllocationChange::Resized, new.clone()));
         old.extra.alerts.iter().for_each(|alert| self.remove_if_departed(&alert.node));

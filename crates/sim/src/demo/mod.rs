@@ -89,7 +89,7 @@ impl Demo {
                 let request = Some(kind.request(self.asked, &mut self.rng));
                 let mut launcher = self.launcher.clone();
                 calls.push(async move {
-                    let call = pb::RequestResourcesRequest { request, dry_run: false };
+                    let call = pb::RequestResourcesRequest { request, dry_run: false, wait: None };
                     launcher.request_resources(call).await.map(|answer| (at, answer.into_inner().result))
                 });
             }

@@ -1,6 +1,7 @@
 //! `allot serve`: run a broker. `allot up` shares its flags and its start.
 
 mod access;
+mod queue;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
@@ -10,7 +11,7 @@ use allotment_profiler::parse_rule;
 use allotment_resources::{ProfilerRuleConfiguration, text::parse_duration};
 use tokio_util::sync::CancellationToken;
 
-use self::access::AccessArgs;
+use self::{access::AccessArgs, queue::QueueArgs};
 use crate::{
     dirs,
     exit::bad_input,
@@ -87,6 +88,9 @@ pub struct BrokerArgs {
     /// The log's format: text or json [default: text]
     #[arg(long, value_name = "FORMAT")]
     log_format: Option<LogFormat>,
+
+    #[command(flatten)]
+    queue: QueueArgs,
 
     #[command(flatten)]
     access: AccessArgs,
@@ -189,6 +193,7 @@ impl BrokerArgs {
         config.policy = self.policy.unwrap_or(config.policy);
         config.log_format = self.log_format.unwrap_or(config.log_format);
         config.access = self.access.over(config.access);
+        self.queue.apply(&mut config);
         self.profiling.apply(&mut config);
         Ok(config)
     }

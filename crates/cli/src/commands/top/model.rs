@@ -116,7 +116,7 @@ impl Model {
             }
             (_, Some(Subject::Allocation(allocation))) => self.put(allocation.clone()),
             (_, Some(Subject::Judgement(judgement))) => self.judge(judgement),
-            (_, Some(Subject::Pool(_)) | None) => {}
+            _ => {}
         }
         self.events.truncate(EVENTS_KEPT - 1);
         self.events.push_front(event);

@@ -1,0 +1,104 @@
+//! Checks a change to a quota.
+
+use std::collections::BTreeMap;
+
+use allotment_ledger::{Quota, Resource};
+use allotment_resources::limits::{MAX_BYTES, MAX_CPU_MILLIS, MAX_ENTRIES};
+use allotment_resources::{Bytes, Millicores};
+
+use super::{Checked, Invalid, Within, at_most, counts_or_zeros, duration, in_range, name, scaled};
+use crate::pb;
+
+const WEIGHT_PARTS: u64 = 1000;
+const MAX_WEIGHT: u64 = 1_000_000 * WEIGHT_PARTS;
+
+/// What `old` is to become.
+pub fn quota(old: Option<&Quota>, call: &pb::SetQuotaRequest) -> Checked<Quota> {
+    let mut kept = old.filter(|_| !call.replace).cloned().unwrap_or_default();
+    at_most("unset", call.unset.len(), 4 * MAX_ENTRIES)?;
+    call.unset.iter().try_for_each(|field| unset(&mut kept, field))?;
+    let quota = fields(&call.quota.clone().unwrap_or_default()).within("quota")?.or(&kept);
+    let count = |kind: fn(&&Resource) -> bool| quota.limits.keys().filter(kind).count();
+    at_most("quota.resources", count(|it| matches!(it, Resource::Named(_))), MAX_ENTRIES)?;
+    at_most("quota.pools", count(|it| matches!(it, Resource::Pool(_))), MAX_ENTRIES)?;
+    if quota.default_walltime.zip(quota.max_walltime).is_some_and(|(usual, most)| usual > most) {
+        return Err(Invalid::new(
+            "quota.default_walltime_ms",
+            "would be more than max_walltime_ms; change both",
+        ));
+    }
+    Ok(quota)
+}
+
+fn fields(quota: &pb::Quota) -> Checked<Quota> {
+    let amount = |field, value: Option<i64>, least, most| {
+        value.map(|value| in_range(field, value, least..=most)).transpose()
+    };
+    let mut limits = BTreeMap::new();
+    for (field, resource, value) in [
+        ("cpu_millis", Resource::Cpu, quota.cpu_millis),
+        ("memory_bytes", Resource::Memory, quota.memory_bytes),
+        ("scratch_bytes", Resource::Scratch, quota.scratch_bytes),
+        ("bandwidth_mbps", Resource::Bandwidth, quota.bandwidth_mbps),
+        ("gpu_millis", Resource::Gpu, quota.gpu_millis),
+        ("allocations", Resource::Allocations, quota.allocations),
+    ] {
+        limits.extend(amount(field, value, 0, i64::MAX as u64)?.map(|most| (resource, most)));
+    }
+    limits.extend(
+        counts_or_zeros("resources", &quota.resources)?
+            .iter()
+            .map(|(name, most)| (Resource::Named(name.clone()), most.0)),
+    );
+    limits.extend(
+        counts_or_zeros("pools", &quota.pools)?
+            .iter()
+            .map(|(name, most)| (Resource::Pool(name.clone()), most.0)),
+    );
+    let weight = quota.weight.map(|weight| scaled("weight", weight, WEIGHT_PARTS, MAX_WEIGHT)).transpose()?;
+    if weight == Some(0) {
+        return Err(Invalid::new("weight", "must be at least 0.001"));
+    }
+    Ok(Quota {
+        limits,
+        max_waiting: amount("waiting", quota.waiting, 0, i64::MAX as u64)?,
+        max_priority: quota.max_priority,
+        default_walltime: duration("default_walltime_ms", quota.default_walltime_ms)?,
+        max_walltime: duration("max_walltime_ms", quota.max_walltime_ms)?,
+        cpu_per_gpu: amount("cpu_millis_per_gpu", quota.cpu_millis_per_gpu, 1, MAX_CPU_MILLIS)?
+            .map(Millicores),
+        memory_per_gpu: amount("memory_bytes_per_gpu", quota.memory_bytes_per_gpu, 0, MAX_BYTES)?.map(Bytes),
+        weight,
+        borrow: quota.borrow,
+    })
+}
+
+fn unset(quota: &mut Quota, field: &str) -> Checked<()> {
+    let mut limit = |resource| _ = quota.limits.remove(&resource);
+    match field.split_once('.').unwrap_or((field, "")) {
+        ("cpu_millis", "") => limit(Resource::Cpu),
+        ("memory_bytes", "") => limit(Resource::Memory),
+        ("scratch_bytes", "") => limit(Resource::Scratch),
+        ("bandwidth_mbps", "") => limit(Resource::Bandwidth),
+        ("gpu_millis", "") => limit(Resource::Gpu),
+        ("allocations", "") => limit(Resource::Allocations),
+        ("resources", its) => limit(Resource::Named(name("unset", its)?)),
+        ("pools", its) => limit(Resource::Pool(name("unset", its)?)),
+        ("waiting", "") => quota.max_waiting = None,
+        ("max_priority", "") => quota.max_priority = None,
+        ("default_walltime_ms", "") => quota.default_walltime = None,
+        ("max_walltime_ms", "") => quota.max_walltime = None,
+        ("cpu_millis_per_gpu", "") => quota.cpu_per_gpu = None,
+        ("memory_bytes_per_gpu", "") => quota.memory_per_gpu = None,
+        ("weight", "") => quota.weight = None,
+        ("borrow", "") => quota.borrow = None,
+        _ => {
+            let problem = format_args!(
+                "holds {:?}; name a field of Quota, resources.NAME or pools.NAME",
+                name("unset", field)?
+            );
+            return Err(Invalid::new("unset", problem));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! Waiting requests, tenants and their accounts.
+
+use std::collections::BTreeMap;
+
+use allotment_ledger::{
+    Departure, Excess, Quota, Rejection, RejectionKind, Resource, Standing, Tally, Totals, Waiting,
+};
+
+use super::{counts, int, millis, string, texts};
+use crate::pb;
+
+/// The ledger counts thousandths, times milliseconds.
+const PER_HOUR: f64 = 1000.0 * 3600.0 * 1000.0;
+
+impl From<&Waiting> for pb::WaitingRequest {
+    fn from(waiting: &Waiting) -> Self {
+        let request = &waiting.request;
+        Self {
+            id: waiting.id.to_string(),
+            key: string(&request.key),
+            tenant: string(&request.tenant),
+            user: string(&request.user),
+            tags: texts(&request.tags),
+            priority: request.priority,
+            queued_unix_ms: waiting.queued_unix_ms,
+            wait: Some(pb::Wait {
+                timeout_ms: waiting.wait.timeout.map(millis),
+                for_nodes: waiting.wait.for_nodes,
+            }),
+            walltime_ms: request.walltime.map(millis),
+            preemptible: request.preemptible,
+            asked: pb::Holdings::from(&Tally::least(request)).amounts,
+            pools: counts(&request.pools),
+            processes: int(request.need.demands().map(|(_, processes)| processes).sum::<u64>()),
+            ..Self::default()
+        }
+    }
+}
+
+/// With the reason why it waits.
+pub fn waiting_request(waiting: &Waiting, why: Option<&Rejection>, is_parked: bool) -> pb::WaitingRequest {
+    let reason = match why {
+        _ if is_parked => pb::WaitReason::Nodes,
+        Some(Rejection { quota: Some(_), .. }) => pb::WaitReason::Quota,
+        None | Some(Rejection { behind: Some(_), .. }) => pb::WaitReason::Behind,
+        Some(Rejection { kind: RejectionKind::Never, .. }) => pb::WaitReason::Nodes,
+        Some(_) => pb::WaitReason::Resources,
+    };
+    pb::WaitingRequest { reason: reason.into(), why: why.map(Into::into), ..waiting.into() }
+}
+
+impl From<Departure> for pb::Departure {
+    fn from(departure: Departure) -> Self {
+        match departure {
+            Departure::Cancelled => Self::Cancelled,
+            Departure::TimedOut => Self::TimedOut,
+            Departure::Abandoned => Self::Abandoned,
+        }
+    }
+}
+
+/// The named resources and the pools.
+fn named(amounts: impl Iterator<Item = (Resource, u64)>) -> [BTreeMap<String, i64>; 2] {
+    let [mut resources, mut pools] = [BTreeMap::new(), BTreeMap::new()];
+    for (resource, amount) in amounts {
+        match resource {
+            Resource::Named(name) => resources.insert(string(&name), int(amount)),
+            Resource::Pool(name) => pools.insert(string(&name), int(amount)),
+            _ => None,
+        };
+    }
+    [resources, pools]
+}
+
+impl From<&Tally> for pb::Holdings {
+    fn from(tally: &Tally) -> Self {
+        let ([resources, pools], of) = (named(tally.iter()), |resource| int(tally.get(&resource)));
+        let amounts = pb::Amounts {
+            cpu_millis: of(Resource::Cpu),
+            memory_bytes: of(Resource::Memory),
+            scratch_bytes: of(Resource::Scratch),
+            bandwidth_mbps: of(Resource::Bandwidth),
+            gpu_millis: of(Resource::Gpu),
+            resources,
+        };
+        Self { amounts: Some(amounts), pools, allocations: of(Resource::Allocations) }
+    }
+}
+
+impl From<&Quota> for pb::Quota {
+    fn from(quota: &Quota) -> Self {
+        let [resources, pools] = named(quota.limits.clone().into_iter());
+        let of = |resource| quota.limits.get(&resource).copied().map(int);
+        Self {
+            cpu_millis: of(Resource::Cpu),
+            memory_bytes: of(Resource::Memory),
+            scratch_bytes: of(Resource::Scratch),
+            bandwidth_mbps: of(Resource::Bandwidth),
+            gpu_millis: of(Resource::Gpu),
+            resources,
+            pools,
+            allocations: of(Resource::Allocations),
+            waiting: quota.max_waiting.map(int),
+            max_priority: quota.max_priority,
+            default_walltime_ms: quota.default_walltime.map(millis),
+            max_walltime_ms: quota.max_walltime.map(millis),
+            cpu_millis_per_gpu: quota.cpu_per_gpu.map(|cpu| int(cpu.0)),
+            memory_bytes_per_gpu: quota.memory_per_gpu.map(|memory| int(memory.0)),
+            weight: quota.weight.map(|thousandths| thousandths as f64 / 1000.0),
+            borrow: quota.borrow,
+        }
+    }
+}
+
+impl From<&Standing> for pb::Tenant {
+    fn from(standing: &Standing) -> Self {
+        Self {
+            name: string(&standing.tenant),
+            quota: standing.quota.as_deref().map(Into::into),
+            in_force: Some((&standing.in_force).into()),
+            held: Some((&standing.held).into()),
+            borrowed: Some((&standing.borrowed).into()),
+            share: standing.share,
+        }
+    }
+}
+
+impl From<&Excess> for pb::Shortfall {
+    fn from(excess: &Excess) -> Self {
+        let name = |resource: &Resource| match resource {
+            Resource::Cpu => "cpu_millis".to_owned(),
+            Resource::Memory => "memory_bytes".to_owned(),
+            Resource::Gpu => "gpu_millis".to_owned(),
+            Resource::Scratch => "scratch_bytes".to_owned(),
+            Resource::Bandwidth => "bandwidth_mbps".to_owned(),
+            Resource::Allocations => "allocations".to_owned(),
+            Resource::Named(name) => format!("resources.{name}"),
+            Resource::Pool(name) => format!("pools.{name}"),
+        };
+        let (name, need, offered) = match excess {
+            Excess::Amount { resource, asked, held, most } => {
+                (name(resource), int(*asked), int(most.saturating_sub(*held)))
+            }
+            Excess::Kept { resource, .. } => (name(resource), 1, 0),
+            Excess::Priority { asked, most } => ("max_priority".to_owned(), (*asked).into(), (*most).into()),
+            Excess::Walltime { asked, most } => ("max_walltime_ms".to_owned(), millis(*asked), millis(*most)),
+            Excess::Waiting { .. } => ("waiting".to_owned(), 1, 0),
+        };
+        Self { name, need, offered }
+    }
+}
+
+impl From<(&str, Totals)> for pb::UsageRecord {
+    fn from((tenant, Totals { granted, used, grants }): (&str, Totals)) -> Self {
+        let hours = |units: u128| units as f64 / PER_HOUR;
+        Self {
+            tenant: tenant.to_owned(),
+            period: String::new(),
+            cpu_hours_granted: hours(granted.cpu),
+            gpu_hours_granted: hours(granted.gpu),
+            cpu_hours_used: hours(used.cpu),
+            gpu_hours_used: hours(used.gpu),
+            grants: int(grants),
+        }
+    }
+}
+
+/// A tenant as events and snapshots have it.
+pub fn quota_of(tenant: &str, quota: Option<&Quota>) -> pb::Tenant {
+    pb::Tenant { name: tenant.to_owned(), quota: quota.map(Into::into), ..Default::default() }
+}

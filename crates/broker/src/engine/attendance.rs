@@ -1,0 +1,82 @@
+//! The clients that have a stream open on a waiting request. That keeps its place without any call.
+
+use std::sync::Arc;
+
+use allotment_ledger::{AllocationChange, Change, Event, Time};
+use dashmap::DashMap;
+use tokio_util::sync::CancellationToken;
+
+use super::Engine;
+
+#[derive(Default)]
+struct Seat {
+    streams: usize,
+    /// When the last of them closed.
+    left: Time,
+    over: CancellationToken,
+}
+
+/// By the number of the request. An entry goes with its request.
+#[derive(Default)]
+pub(crate) struct Attendance(DashMap<u64, Seat>);
+
+/// One stream's, until it is dropped.
+pub(crate) struct Attendant {
+    engine: Arc<Engine>,
+    number: u64,
+    over: CancellationToken,
+}
+
+impl Attendant {
+    /// Call it in a turn that finds the request waiting, so that its end cannot be missed.
+    pub fn new(engine: &Arc<Engine>, number: u64) -> Self {
+        let mut seat = engine.attendance.0.entry(number).or_default();
+        seat.streams += 1;
+        Self { engine: engine.clone(), number, over: seat.over.clone() }
+    }
+
+    /// Until the request has left the queue, or the ledger has been built anew.
+    pub async fn over(&self) {
+        self.over.cancelled().await;
+    }
+}
+
+impl Drop for Attendant {
+    fn drop(&mut self) {
+        // Once it is over, an entry of this number is another stream's.
+        if let Some(mut seat) =
+            self.engine.attendance.0.get_mut(&self.number).filter(|_| !self.over.is_cancelled())
+        {
+            (seat.streams, seat.left) = (seat.streams - 1, self.engine.liveness.now());
+        }
+    }
+}
+
+impl Attendance {
+    pub(super) fn last_seen(&self, number: u64, now: Time) -> Option<Time> {
+        self.0.get(&number).map(|seat| if seat.streams > 0 { now } else { seat.left })
+    }
+
+    /// The events are committed.
+    pub(super) fn follow(&self, events: &[Event]) {
+        for event in events {
+            let left = match &event.change {
+                Change::Allocation(AllocationChange::Granted, allocation) => {
+                    allocation.extra.waited.map(|it| it.id)
+                }
+                Change::Departed(_, waiting) => Some(waiting.id),
+                _ => None,
+            };
+            if let Some((_, seat)) = left.and_then(|id| self.0.remove(&id.number())) {
+                seat.over.cancel();
+            }
+        }
+    }
+
+    pub(super) fn clear(&self) {
+        self.0.retain(|_, seat| {
+            seat.over.cancel();
+            false
+        });
+    }
+}

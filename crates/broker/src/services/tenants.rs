@@ -1,0 +1,128 @@
+//! The calls about tenants: their quotas and their accounts.
+
+use std::collections::BTreeMap;
+
+use allotment_api::{Failure, Invalid, check, pb};
+use allotment_ledger::{EVERY_TENANT, Ledger, Totals, View};
+use allotment_resources::Name;
+use jiff::ToSpan;
+use jiff::civil::{Date, date};
+use prost::Message;
+use tonic::Status;
+
+use super::pages::MAX_PAGE;
+use super::{MESSAGE_WEIGHT, Services};
+use crate::access::Caller;
+use crate::engine::Unavailable;
+
+/// Day 0 of the ledger's accounts.
+const EPOCH: Date = date(1970, 1, 1);
+
+impl Services {
+    pub(super) async fn change_quota(
+        &self,
+        caller: &Caller,
+        call: pb::SetQuotaRequest,
+    ) -> Result<pb::SetQuotaResponse, Status> {
+        let tenant = check::name("tenant", &call.tenant)?;
+        let set = |ledger: &mut Ledger| -> Result<_, Failure> {
+            let quota = check::quota(ledger.quota(&tenant).map(|old| &**old), &call)?;
+            ledger.set_quota(&tenant, quota)?;
+            Ok(ledger.quota(&tenant).map(|new| new.as_ref().into()))
+        };
+        Ok(pb::SetQuotaResponse { quota: self.command(caller, set).await? })
+    }
+
+    pub(super) async fn tenants_page(
+        &self,
+        caller: Caller,
+        call: pb::ListTenantsRequest,
+    ) -> Result<pb::ListTenantsResponse, Status> {
+        let (after, view) =
+            (check::optional_name("page_token", &call.page_token)?, self.engine.view().await?);
+        let page = move || {
+            let tenants = view.tenants();
+            let visible = tenants.iter().filter(|it| {
+                it.tenant > after && (it.tenant == EVERY_TENANT || caller.sees_tenant(&it.tenant))
+            });
+            let (tenants, next_page_token) =
+                fill(visible.map(|standing| (&standing.tenant, vec![standing.into()])));
+            pb::ListTenantsResponse { tenants, next_page_token }
+        };
+        Ok(tokio::task::spawn_blocking(page).await.map_err(|_| Unavailable::Stopping)?)
+    }
+
+    pub(super) async fn usage_page(
+        &self,
+        caller: Caller,
+        call: pb::GetUsageRequest,
+    ) -> Result<pb::GetUsageResponse, Status> {
+        let (after, tenant) = (
+            check::optional_name("page_token", &call.page_token)?,
+            check::optional_name("tenant", &call.tenant)?,
+        );
+        caller.check_tenant(&tenant)?;
+        let (period, from, to) =
+            (check::known("period", call.period)?, day("from", &call.from)?, day("to", &call.to)?);
+        let days = from.unwrap_or(Date::MIN)..=to.unwrap_or(Date::MAX);
+        if days.is_empty() {
+            return Err(Invalid::new("to", "is before from; both days count").into());
+        }
+        // What has been shown must not shrink after a crash, so both the use and the time are stored first.
+        let view: View = self
+            .engine
+            .call_and_store_time(|ledger| {
+                self.profiling.record_use(ledger, false);
+                ledger.view()
+            })
+            .await?;
+        let page = move || {
+            let wanted = view.usage().filter(|(name, _)| {
+                **name > after && (tenant.is_empty() || **name == tenant) && caller.sees_tenant(name)
+            });
+            let (records, next_page_token) = fill(wanted.map(|(name, its_days)| {
+                let mut periods = BTreeMap::<Option<Date>, Totals>::new();
+                let dated = its_days.filter_map(|(day, totals)| {
+                    Some((EPOCH.checked_add(jiff::Span::new().try_days(day).ok()?).ok()?, totals))
+                });
+                dated
+                    .filter(|(day, _)| days.contains(day))
+                    .for_each(|(day, totals)| *periods.entry(start(period, day)).or_default() += totals);
+                let record = |(start, totals): (Option<Date>, _)| pb::UsageRecord {
+                    period: start.map(|day| day.to_string()).unwrap_or_default(),
+                    ..(&**name, totals).into()
+                };
+                (name, periods.into_iter().map(record).collect())
+            }));
+            pb::GetUsageResponse { records, next_page_token }
+        };
+        Ok(tokio::task::spawn_blocking(page).await.map_err(|_| Unavailable::Stopping)?)
+    }
+}
+
+/// A page holds whole tenants. With the token of the next.
+fn fill<'a, T: Message>(tenants: impl Iterator<Item = (&'a Name, Vec<T>)>) -> (Vec<T>, String) {
+    let (mut tenants, mut items, mut weight) = (tenants.peekable(), Vec::new(), 0);
+    while let Some((name, some)) = tenants.next() {
+        weight += some.iter().map(T::encoded_len).sum::<usize>();
+        items.extend(some);
+        if (items.len() >= MAX_PAGE || weight >= MESSAGE_WEIGHT) && tenants.peek().is_some() {
+            return (items, name.to_string());
+        }
+    }
+    (items, String::new())
+}
+
+fn day(field: &str, text: &str) -> Result<Option<Date>, Invalid> {
+    let parsed = (!text.is_empty()).then(|| text.parse()).transpose();
+    parsed.map_err(|_| Invalid::new(field, "must be a day such as 2030-01-31"))
+}
+
+fn start(period: pb::Period, day: Date) -> Option<Date> {
+    match period {
+        pb::Period::Unspecified | pb::Period::Total => None,
+        pb::Period::Day => Some(day),
+        pb::Period::Week => Some(day.saturating_sub(day.weekday().to_monday_zero_offset().days())),
+        pb::Period::Month => Some(day.first_of_month()),
+    }
+}

@@ -1,0 +1,163 @@
+//! The calls about the queue.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use allotment_api::{Failure, Invalid, check, millis, pb, waiting_request};
+use allotment_ledger::{Cancelled, Error, Ledger, Listed, Listing, WaitingId};
+use tokio::sync::Mutex;
+use tonic::Status;
+
+use super::{MESSAGE_WEIGHT, Outlet, Services, pages};
+use crate::access::Caller;
+use crate::engine::{Attendant, Unavailable};
+
+/// A listing walks the whole queue in one turn, and its forecast takes a core for a moment. So a new one is
+/// made no sooner than this many times the cost of the last, and never waits longer than the limit.
+const LISTING_REST: u32 = 20;
+const LONGEST_REST: Duration = Duration::from_secs(5);
+/// One that costs less is made afresh for each caller.
+const CHEAP: Duration = Duration::from_millis(50);
+/// How long the pages of one listing can be fetched, after its first.
+const PAGES_LAST: Duration = Duration::from_secs(30);
+
+/// The last listing, with when it was made and what that cost.
+#[derive(Default)]
+pub(super) struct Listings(Mutex<Option<(Arc<Listing>, Instant, Duration)>>);
+
+fn waiting_id(text: &str) -> Result<WaitingId, Failure> {
+    check::name("id", text)?;
+    Ok(text.parse()?)
+}
+
+/// One that nobody knows of can come to no harm.
+fn check_owner(ledger: &Ledger, caller: &Caller, id: WaitingId) -> Result<(), Failure> {
+    match (ledger.granted_to(id), ledger.waiting(id)) {
+        (Some(allocation), _) => caller.may_change(allocation),
+        (None, Some((waiting, _))) => {
+            caller.may_change_as(id, &waiting.request.tenant, &waiting.request.user)
+        }
+        (None, None) => Ok(()),
+    }
+}
+
+impl Services {
+    /// `None` if the request waits no longer.
+    pub(super) async fn take_seat(&self, caller: &Caller, id: &str) -> Result<Option<Attendant>, Status> {
+        let id = waiting_id(id)?;
+        let attend = |ledger: &mut Ledger| -> Result<_, Failure> {
+            check_owner(ledger, caller, id)?;
+            Ok(matches!(ledger.waiting(id), Some((_, None)))
+                .then(|| Attendant::new(&self.engine, id.number())))
+        };
+        self.command(caller, attend).await
+    }
+
+    pub(super) async fn collect_grant(
+        &self,
+        caller: &Caller,
+        id: &str,
+    ) -> Result<pb::RequestResourcesResponse, Status> {
+        let id = waiting_id(id)?;
+        let collect = |ledger: &mut Ledger| -> Result<_, Failure> {
+            check_owner(ledger, caller, id)?;
+            Ok(ledger.collect(id)?)
+        };
+        Ok((&self.command(caller, collect).await?).into())
+    }
+
+    pub(super) async fn cancel_wait(&self, caller: &Caller, id: &str) -> Result<pb::CancelResponse, Status> {
+        let id = waiting_id(id)?;
+        let cancel = |ledger: &mut Ledger| {
+            check_owner(ledger, caller, id)
+                .and_then(|()| ledger.cancel(id).map_err(|error: Error| error.into()))
+        };
+        Ok(match self.command(caller, cancel).await? {
+            Cancelled::Now => pb::CancelResponse::default(),
+            Cancelled::Already => pb::CancelResponse { already_left: true, ..Default::default() },
+            Cancelled::TooLate(allocation) => {
+                pb::CancelResponse { already_left: true, allocation_id: allocation.to_string() }
+            }
+        })
+    }
+
+    pub(super) async fn queue_page(
+        &self,
+        caller: &Caller,
+        call: pb::ListQueueRequest,
+    ) -> Result<pb::ListQueueResponse, Status> {
+        let (size, filter) = (pages::size(call.page_size)?, caller.filter(call.filter.as_ref())?);
+        let start: usize =
+            if call.page_token.is_empty() { Ok(0) } else { call.page_token.parse() }.map_err(|_| {
+                Invalid::new("page_token", "is not one that a listing gave; leave it empty to start")
+            })?;
+        let listing = self.listing(start > 0).await?;
+        let (mut requests, mut weight, mut next_page_token) = (Vec::new(), 0, String::new());
+        for (at, listed) in listing
+            .entries
+            .iter()
+            .enumerate()
+            .skip(start)
+            .filter(|(_, it)| filter.passes_waiting(&it.waiting))
+        {
+            if requests.len() >= size || weight >= MESSAGE_WEIGHT {
+                next_page_token = at.to_string();
+                break;
+            }
+            let shown = shown(listed, at, &listing);
+            weight += prost::Message::encoded_len(&shown);
+            requests.push(shown);
+        }
+        Ok(pb::ListQueueResponse { requests, next_page_token, seq: listing.seq })
+    }
+
+    async fn listing(&self, goes_on: bool) -> Result<Arc<Listing>, Status> {
+        let mut last = self.listings.0.lock().await;
+        if let Some((listing, made, cost)) = &*last {
+            let lasts = if goes_on {
+                PAGES_LAST
+            } else if *cost < CHEAP {
+                Duration::ZERO
+            } else {
+                LONGEST_REST.min(*cost * LISTING_REST)
+            };
+            if made.elapsed() < lasts {
+                return Ok(listing.clone());
+            }
+        }
+        let timed = |ledger: &mut Ledger| {
+            let began = Instant::now();
+            (ledger.list_queue(), began.elapsed())
+        };
+        let (mut listing, cost) = self.engine.call(timed).await?;
+        let forecast = tokio::task::spawn_blocking(move || {
+            let began = Instant::now();
+            listing.forecast();
+            (Arc::new(listing), Instant::now(), cost + began.elapsed())
+        });
+        Ok(last.insert(forecast.await.map_err(|_| Unavailable::Stopping)?).0.clone())
+    }
+}
+
+fn shown(listed: &Listed, at: usize, listing: &Listing) -> pb::WaitingRequest {
+    pb::WaitingRequest {
+        place: at as i64 + 1,
+        estimated_start_unix_ms: listed
+            .start
+            .map(|start| listing.unix_ms.saturating_add(millis(listing.now.until(start)))),
+        reserved_nodes: listed.reserved_nodes.iter().map(ToString::to_string).collect(),
+        ..waiting_request(&listed.waiting, listed.why.as_deref(), listed.is_parked)
+    }
+}
+
+/// Ends when there is something to collect.
+pub(super) async fn keep_place(
+    attendant: Option<Attendant>,
+    outlet: Outlet<pb::AttendResponse>,
+) -> Result<(), Status> {
+    if let Some(attendant) = attendant {
+        outlet.send(pb::AttendResponse {}).await?;
+        attendant.over().await;
+    }
+    Ok(())
+}

@@ -1,0 +1,146 @@
+//! How a request enters the queue, and how it leaves other than by a grant.
+
+use std::sync::Arc;
+
+use allotment_resources::{Name, ResourceRequest};
+
+use super::{Departure, Wait, Waiting, WaitingId};
+use crate::admission::Place;
+use crate::ledger::TIMERS_PER_TICK;
+use crate::{Allocation, AllocationId, Change, Decision, EndReason, Error, Excess, Ledger, Rejection, Time};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cancelled {
+    Now,
+    /// It had left, or its allocation has ended.
+    Already,
+    /// Its grant has been collected, so work may be running.
+    TooLate(AllocationId),
+}
+
+impl Ledger {
+    /// Lets the policy learn of a user who is willing to wait.
+    pub(crate) fn meet_user(&mut self, request: &ResourceRequest) {
+        self.queue.habits.meet(request);
+    }
+
+    pub(crate) fn enqueue(&mut self, request: ResourceRequest, wait: Wait) -> Result<Decision, Error> {
+        if self.queue.waiting.len() as u64 >= self.settings.max_waiting {
+            return Err(Error::TooManyWaiting(self.settings.max_waiting));
+        }
+        let most = self.tenants.quota(&request.tenant).and_then(|quota| quota.max_waiting);
+        if let Some(most) = most.filter(|&most| self.queue.count_of(&request.tenant) >= most) {
+            return Ok(Decision::Rejected(self.over_quota(&request, vec![Excess::Waiting { most }])));
+        }
+        let (id, queue) = (WaitingId(AllocationId::new(self.id, self.seq + 1)), &mut self.queue);
+        let (patience, still_waits) =
+            (queue.pace.patience(self.settings.queue_patience), |number| queue.entries.contains_key(&number));
+        let outlook =
+            queue.habits.judge(&request, id.number(), patience, self.nodes.table.capacity, still_waits);
+        let waiting = Waiting {
+            id,
+            request,
+            wait,
+            queued_at: self.now,
+            queued_unix_ms: self.unix_ms,
+            actor: self.actor.clone(),
+            outlook,
+        };
+        self.emit(Change::Queued(Arc::new(waiting)));
+        // It may rank before those that it could not pass as a newcomer.
+        Ok(match self.collect(id)? {
+            Decision::Repeated(allocation, _) => Decision::Granted(allocation),
+            other => other,
+        })
+    }
+
+    /// The allocation that a request got from the queue, while that is live.
+    pub fn granted_to(&self, id: WaitingId) -> Option<&Arc<Allocation>> {
+        let allocation = &self.allocations[*self.queue.granted.get(&id.number())?];
+        allocation.extra.waited.is_some_and(|waited| waited.id == id).then_some(allocation)
+    }
+
+    /// The request, while it waits and for a while after it has left without a grant.
+    pub fn waiting(&self, id: WaitingId) -> Option<(&Arc<Waiting>, Option<Departure>)> {
+        let departed = || {
+            self.queue
+                .departures
+                .iter()
+                .find(|(waiting, _)| waiting.id == id)
+                .map(|(waiting, why)| (waiting, Some(*why)))
+        };
+        self.queue.get(id).map(|waiting| (waiting, None)).or_else(departed)
+    }
+
+    /// Says how a request stands. That shows its client to be there, and hands a grant over.
+    pub fn collect(&mut self, id: WaitingId) -> Result<Decision, Error> {
+        self.settle();
+        if let Some(granted) = self.granted_to(id).map(|allocation| allocation.id) {
+            return Ok(self.repeat(granted, false));
+        }
+        let (waiting, departure) =
+            self.waiting(id).ok_or_else(|| Error::NotWaiting(id.to_string().into()))?;
+        let waiting = waiting.clone();
+        match departure {
+            None => {
+                *self.queue.timers.value_mut(id.number()).expect("each has a timer") = self.now;
+                Ok(self.still_waits(waiting))
+            }
+            Some(Departure::Cancelled) => Err(Error::Cancelled(id)),
+            Some(Departure::Abandoned) => Err(Error::Abandoned(id)),
+            Some(Departure::TimedOut) => {
+                let why = self.why_not(&waiting.request, Place::Last).unwrap_or_else(|| self.not_now());
+                Ok(Decision::Rejected(Box::new(Rejection { waited: waiting.wait.timeout, ..*why })))
+            }
+        }
+    }
+
+    pub(crate) fn still_waits(&mut self, waiting: Arc<Waiting>) -> Decision {
+        let why = self.why_not(&waiting.request, Place::Waiting(waiting.id.number()));
+        Decision::Waiting(waiting, why)
+    }
+
+    /// Takes a request out of the queue. A grant that it has got and not collected is added back.
+    pub fn cancel(&mut self, id: WaitingId) -> Result<Cancelled, Error> {
+        if let Some(waiting) = self.queue.get(id).cloned() {
+            self.emit(Change::Departed(Departure::Cancelled, waiting));
+            return Ok(Cancelled::Now);
+        }
+        match self.granted_to(id).cloned() {
+            Some(allocation) if !allocation.is_uncollected() => Ok(Cancelled::TooLate(allocation.id)),
+            Some(allocation) => {
+                self.end(allocation, EndReason::NotCollected);
+                Ok(Cancelled::Now)
+            }
+            None if id.number() <= self.seq && self.is_of_lineage(id.0) => Ok(Cancelled::Already),
+            None => Err(Error::NotWaiting(id.to_string().into())),
+        }
+    }
+
+    /// Ends the waits that have timed out or lost their client, and looks deep into the queue.
+    /// `last_attended` tells of the clients who show that they are there without a call.
+    pub fn tick_queue(&mut self, last_attended: impl Fn(u64) -> Option<Time>) {
+        for _ in 0..TIMERS_PER_TICK {
+            let Some((number, heard)) = self.queue.timers.due(self.now) else { break };
+            let (waiting, heard) = (
+                self.queue.entries[&number].waiting.clone(),
+                heard.max(last_attended(number).unwrap_or_default()),
+            );
+            let gone = (heard.max(self.leases.grace_from) + self.settings.wait_grace, Departure::Abandoned);
+            let over = waiting.wait.timeout.map(|timeout| (waiting.queued_at + timeout, Departure::TimedOut));
+            match over.filter(|over| over.0 <= gone.0).unwrap_or(gone) {
+                (at, _) if at > self.now => self.queue.timers.set(number, at, heard),
+                (_, why) => self.emit(Change::Departed(why, waiting)),
+            }
+        }
+        self.review();
+    }
+
+    /// Emits what `act` does in another's name.
+    pub(super) fn on_behalf_of<T>(&mut self, actor: &Name, act: impl FnOnce(&mut Self) -> T) -> T {
+        let caller = std::mem::replace(&mut self.actor, actor.clone());
+        let result = act(self);
+        self.actor = caller;
+        result
+    }
+}

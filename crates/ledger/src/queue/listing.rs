@@ -1,0 +1,118 @@
+//! The queue for people: each request's place, why it waits, and when it may start.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::Waiting;
+use crate::admission::Place;
+use crate::{AllocationChange, Change, Ledger, Rejection, Settings, Time, View};
+
+/// So many are explained, at some microseconds each. The others are behind these.
+const EXPLAINED: usize = 256;
+/// A forecast copies the ledger and runs it on, which past these sizes would take seconds.
+const FORECAST_RECORDS: usize = 200_000;
+const FORECAST_REQUESTS: usize = 1000;
+const FORECAST_STEPS: usize = 20_000;
+/// In a forecast, every lease is renewed and every client stays until then.
+const FOR_EVER: Time = Time(u64::MAX / 2);
+
+pub struct Listed {
+    pub waiting: Arc<Waiting>,
+    /// `None` for one far back, and for one that is about to be granted.
+    pub why: Option<Box<Rejection>>,
+    /// No ready, undrained node could serve it. Such requests come last.
+    pub is_parked: bool,
+    pub reserved_nodes: Vec<allotment_resources::Name>,
+    /// If everything runs for its whole walltime, and nothing else arrives.
+    pub start: Option<Time>,
+}
+
+/// Every waiting request, in order.
+pub struct Listing {
+    pub entries: Vec<Listed>,
+    /// The moment that it is of.
+    pub seq: u64,
+    pub now: Time,
+    pub unix_ms: i64,
+    /// Until the forecast, as it keeps old state in memory.
+    view: Option<View>,
+    settings: Settings,
+}
+
+impl Ledger {
+    pub fn list_queue(&mut self) -> Listing {
+        self.settle();
+        self.reserve();
+        let (tenants, now, capacity) = (&self.tenants, self.now, self.nodes.table.capacity);
+        let (mut walk, mut numbers) =
+            (self.queue.order.walk(|tenant| tenants.share(tenant, now, capacity)), Vec::new());
+        while let Some(rank) = walk.next(&self.queue.order) {
+            numbers.push(rank.key.number);
+            walk.go_on(&self.queue.order, rank, None);
+        }
+        let in_order = numbers.len();
+        numbers.extend(&self.queue.parked);
+        let list = |(at, number): (usize, u64)| {
+            let (waiting, is_parked) = (self.queue.entries[&number].waiting.clone(), at >= in_order);
+            let is_explained = if is_parked { at - in_order } else { at } < EXPLAINED;
+            let why = is_explained.then(|| self.why_not(&waiting.request, Place::Waiting(number))).flatten();
+            let plan = self
+                .queue
+                .plans
+                .in_force
+                .iter()
+                .take_while(|_| is_explained)
+                .find(|plan| plan.waiting.id == waiting.id);
+            let (reserved_nodes, start) =
+                plan.map_or((Vec::new(), None), |plan| (plan.nodes.clone(), plan.start));
+            Listed { waiting, why, is_parked, reserved_nodes, start }
+        };
+        let entries = numbers.into_iter().enumerate().map(list).collect();
+        Listing {
+            entries,
+            seq: self.seq,
+            now: self.now,
+            unix_ms: self.unix_ms,
+            view: Some(self.view()),
+            settings: self.settings.clone(),
+        }
+    }
+}
+
+impl Listing {
+    /// Gives a start to those that have no reservation, by running a copy of the ledger on. It is slow.
+    pub fn forecast(&mut self) {
+        let Some(mut view) = self.view.take() else { return };
+        let is_timed = |allocation: &Arc<crate::Allocation>| allocation.walltime.is_some();
+        if self.entries.is_empty()
+            || view.allocations.len() + view.nodes.by_name.len() > FORECAST_RECORDS
+            || !view.allocations().any(is_timed)
+        {
+            return;
+        }
+        let first = self.entries.iter().take(FORECAST_REQUESTS);
+        view.waiting = first.map(|entry| (entry.waiting.id.number(), entry.waiting.clone())).collect();
+        view.ended_keys.clear();
+        let Ok(mut ledger) = view.into_ledger(self.settings.clone()) else { return };
+        ledger.leases.grace_from = FOR_EVER;
+        let mut starts = HashMap::default();
+        for _ in 0..FORECAST_STEPS {
+            while ledger.check_next_lease() {}
+            ledger.review();
+            for event in ledger.take_events() {
+                if let Change::Allocation(AllocationChange::Granted, allocation) = event.change {
+                    starts.extend(allocation.extra.waited.map(|waited| (waited.id, event.time)));
+                }
+            }
+            match ledger.leases.timers.next().filter(|&next| next < FOR_EVER && !ledger.queue.is_empty()) {
+                Some(next) => ledger
+                    .advance(next, ledger.tenants.books.calendar.offset_ms.saturating_add_unsigned(next.0)),
+                None => break,
+            }
+        }
+        self.entries
+            .iter_mut()
+            .for_each(|entry| entry.start = entry.start.or(starts.get(&entry.waiting.id).copied()));
+    }
+}

@@ -1,0 +1,252 @@
+//! Goes through the queue, and grants what may start.
+//!
+//! After each change, a short pass looks at the front. Each tick looks deeper, and sweeps on through the
+//! rest. So no call pays for the length of the queue, and all that fits is granted in the end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allotment_resources::Name;
+use foldhash::HashMap;
+
+use super::policy::Tier;
+use super::{QueuePolicy, Waiting};
+use crate::admission::{Miss, Place};
+use crate::{Error, Ledger, Time, placement};
+
+/// Requests that do not fit, after which a short pass stops. Each costs about as much as a grant.
+const SHORT: usize = 16;
+/// The same for a tick's pass and for its share of the sweep: a millisecond's work each.
+const DEEP: usize = 1024;
+/// Requests over their quota, after which a short pass leaves their tenant's line.
+const OVER_QUOTA: usize = 4;
+/// In one pass. The next goes on from there.
+const MAX_GRANTS: usize = 1024;
+/// Shares and ages change the order without any event.
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+
+/// What is left to do.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// Something has changed since the last pass; and since the last deep one.
+    stirred: bool,
+    unreviewed: bool,
+    reviewed_at: Time,
+    /// The first that a pass left out for having granted so many.
+    pub cut_at: Option<u64>,
+    sweep: Round,
+    parked: Round,
+    /// The numbers from which on requests are not yet overdue, and not yet due.
+    pub promoted: [u64; 2],
+}
+
+/// A walk by number, in steps, that starts again if it was asked for meanwhile.
+#[derive(Default)]
+struct Round {
+    next: Option<u64>,
+    again: bool,
+}
+
+impl Round {
+    fn step<I: Iterator<Item = u64>>(&mut self, most: usize, from: impl FnOnce(u64) -> I) -> Vec<u64> {
+        let Some(start) = self.next.or_else(|| std::mem::take(&mut self.again).then_some(0)) else {
+            return Vec::new();
+        };
+        let mut numbers = from(start);
+        let step = numbers.by_ref().take(most).collect();
+        self.next = numbers.next();
+        step
+    }
+}
+
+impl Progress {
+    pub fn stir(&mut self) {
+        (self.stirred, self.unreviewed, self.sweep.again) = (true, true, true);
+    }
+
+    pub fn look_at_parked(&mut self) {
+        self.parked.again = true;
+        self.stir();
+    }
+}
+
+enum Outcome {
+    Granted,
+    /// It is next for what it lacks.
+    Blocked,
+    OverQuota,
+    /// It could start by borrowing, once all others have had their turn.
+    Borrower,
+    Parked,
+    /// No request can be granted.
+    Full,
+}
+
+impl Ledger {
+    /// Grants the waiting requests that the latest changes let start. Call it before the events are taken.
+    #[inline]
+    pub fn settle(&mut self) {
+        if self.queue.progress.stirred && !self.queue.is_empty() {
+            self.pass(SHORT);
+        }
+    }
+
+    pub(crate) fn has_queue_work(&self) -> bool {
+        self.queue.progress.cut_at.is_some() && !self.queue.is_empty()
+    }
+
+    pub(super) fn review(&mut self) {
+        if self.queue.is_empty() {
+            return;
+        }
+        self.promote();
+        let progress = &mut self.queue.progress;
+        if self.now >= progress.reviewed_at + REVIEW_EVERY {
+            (progress.reviewed_at, progress.unreviewed) = (self.now, true);
+            self.queue.order.touch_all();
+        }
+        let progress = &mut self.queue.progress;
+        if progress.unreviewed || progress.parked.next.is_some() || progress.parked.again {
+            self.queue.plans.distrust();
+            if self.pass(DEEP) {
+                self.queue.progress.sweep = Round::default();
+            }
+            self.queue.progress.unreviewed = self.queue.progress.stirred;
+        }
+        if self.settings.queue_policy != QueuePolicy::Fifo {
+            self.sweep();
+        }
+    }
+
+    /// Moves those that have waited long into an earlier tier.
+    fn promote(&mut self) {
+        let (patience, policy) =
+            (self.queue.pace.patience(self.settings.queue_patience), self.settings.queue_policy);
+        for (at, age, tier) in [(0, patience, Tier::Overdue), (1, 2 * patience, Tier::Due)] {
+            let later = self.queue.waiting.range(self.queue.progress.promoted[at]..);
+            let aged = later.take_while(|(_, waiting)| waiting.queued_at + age <= self.now).take(DEEP);
+            for number in aged.map(|(&number, _)| number).collect::<Vec<_>>() {
+                self.queue.rekey(number, policy, tier);
+                self.queue.progress.promoted[at] = number + 1;
+            }
+        }
+    }
+
+    /// Says whether it came to the end of the queue.
+    fn pass(&mut self, depth: usize) -> bool {
+        self.unpark(depth);
+        self.queue.plans.start_over();
+        self.queue.progress.cut_at = None;
+        let (tenants, now, capacity) = (&self.tenants, self.now, self.nodes.table.capacity);
+        let mut walk = self.queue.order.walk(|tenant| tenants.share(tenant, now, capacity));
+        let (mut misses, mut grants, mut is_whole) = (0, 0, true);
+        let (mut borrowers, mut over_quota) = (Vec::new(), HashMap::<Name, usize>::default());
+        while let Some(rank) = walk.next(&self.queue.order) {
+            if misses >= depth || grants >= MAX_GRANTS {
+                self.queue.progress.cut_at = (grants >= MAX_GRANTS).then_some(rank.key.number);
+                is_whole = false;
+                break;
+            }
+            let Some(waiting) = self.queue.entries.get(&rank.key.number).map(|entry| entry.waiting.clone())
+            else {
+                continue;
+            };
+            let mut share = None;
+            match self.offer_to(&waiting, false) {
+                Outcome::Granted => {
+                    (grants, share) = (grants + 1, Some(self.tenants.share(&rank.tenant, now, capacity)))
+                }
+                Outcome::Blocked => {
+                    self.queue.plans.blocked.push(waiting);
+                    misses = if self.settings.queue_policy == QueuePolicy::Fifo { depth } else { misses + 1 };
+                }
+                outcome @ (Outcome::OverQuota | Outcome::Borrower) => {
+                    borrowers.extend(
+                        matches!(outcome, Outcome::Borrower)
+                            .then_some(waiting)
+                            .filter(|_| borrowers.len() < depth),
+                    );
+                    // These must not use up the depth, or one tenant's backlog would hide another's first.
+                    let count = over_quota.entry(rank.tenant.clone()).or_default();
+                    *count += 1;
+                    if *count >= OVER_QUOTA * depth / SHORT {
+                        is_whole = false;
+                        continue;
+                    }
+                }
+                Outcome::Parked => {}
+                Outcome::Full => break,
+            }
+            walk.go_on(&self.queue.order, rank, share);
+        }
+        if self.queue.progress.cut_at.is_none() {
+            borrowers.iter().for_each(|waiting| _ = self.offer_to(waiting, true));
+        }
+        if !self.queue.preemptible.is_empty() {
+            self.reserve();
+        }
+        self.queue.progress.stirred = self.queue.progress.cut_at.is_some();
+        is_whole
+    }
+
+    /// Offers the next of those that no pass reaches what the reservations leave.
+    fn sweep(&mut self) {
+        let queue = &mut self.queue;
+        for number in
+            queue.progress.sweep.step(DEEP, |from| queue.waiting.range(from..).map(|(&number, _)| number))
+        {
+            if let Some(entry) =
+                self.queue.entries.get(&number).filter(|_| !self.queue.parked.contains(&number))
+            {
+                self.offer_to(&entry.waiting.clone(), true);
+            }
+        }
+    }
+
+    fn unpark(&mut self, most: usize) {
+        let queue = &mut self.queue;
+        for number in queue.progress.parked.step(most, |from| queue.parked.range(from..).copied()) {
+            if self.could_fit(number) {
+                let (queue, entry) = (&mut self.queue.order, &self.queue.entries[&number]);
+                queue.insert(&entry.waiting.request.tenant, entry.key);
+                self.queue.parked.remove(&number);
+            }
+        }
+    }
+
+    /// Whether the ready, undrained nodes and the pools could serve it if nothing were granted.
+    pub(super) fn could_fit(&mut self, number: u64) -> bool {
+        let entry = self.queue.entries.get_mut(&number).expect("it waits");
+        let request = &entry.waiting.request;
+        let fits = entry.could_fit == Some(self.queue.epoch)
+            || (self.pools.shortfalls(&request.pools, crate::RejectionKind::Never).is_empty()
+                && placement::could_fit(&self.nodes, &request.need));
+        entry.could_fit = fits.then_some(self.queue.epoch);
+        fits
+    }
+
+    fn offer_to(&mut self, waiting: &Arc<Waiting>, may_borrow: bool) -> Outcome {
+        let (number, request) = (waiting.id.number(), &waiting.request);
+        let miss = match self.admit_request(request, Place::Waiting(number), may_borrow) {
+            Ok(Ok(offer)) => match self
+                .on_behalf_of(&waiting.actor, |ledger| ledger.grant(request, offer, Some(waiting), false))
+            {
+                Ok(_) => return Outcome::Granted,
+                Err(_) => None,
+            },
+            Ok(Err(miss)) => Some(miss).filter(|_| self.could_fit(number)),
+            Err(Error::TooManyAllocations(_) | Error::TooManyTenants) => return Outcome::Full,
+            // Its holder's node or its evaluator has gone, and may come back.
+            Err(_) => None,
+        };
+        match miss {
+            Some(Miss::Room | Miss::Behind(_)) => Outcome::Blocked,
+            Some(Miss::Quota(_)) if self.can_borrow(request) => Outcome::Borrower,
+            Some(Miss::Quota(_)) => Outcome::OverQuota,
+            None => {
+                self.queue.park(number);
+                Outcome::Parked
+            }
+        }
+    }
+}

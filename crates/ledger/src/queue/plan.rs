@@ -1,0 +1,216 @@
+//! Finds when and where a blocked request will fit.
+//!
+//! It takes allocations off their nodes in the order in which they end, asks the ordinary placement, and puts
+//! them back. So gangs, selectors, cards, pools and companions need no second set of rules.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allotment_resources::{Count, Millicores, Name, NameMap, ResourceAllocated, ResourceRequest};
+
+use super::Waiting;
+use super::reservation::Reservation;
+use crate::node::NodeId;
+use crate::{Allocation, Ledger, NodeState, Time, nodes, placement};
+
+/// A plan looks at nodes until it has this many of their allocations, and at more only if those will not do.
+/// In a larger cluster, the start is thus one that can be kept, and perhaps not the earliest.
+const ALLOCATIONS: usize = 1024;
+/// A reservation with no start tries other nodes after this long, and then after twice as long each time.
+/// What holds its nodes may never end, and any other node drains once it is given long enough.
+const FIRST_STAY: Duration = Duration::from_secs(30);
+
+/// A ledger from which the first `gone` of `ending` have been taken.
+pub(super) struct Future<'a> {
+    ledger: &'a mut Ledger,
+    ending: &'a [Arc<Allocation>],
+    gone: usize,
+}
+
+impl Future<'_> {
+    pub fn move_to(&mut self, gone: usize) -> &mut Ledger {
+        self.ending[gone.min(self.gone)..self.gone]
+            .iter()
+            .rev()
+            .for_each(|allocation| self.ledger.put_on(allocation));
+        self.ending[self.gone..gone.max(self.gone)]
+            .iter()
+            .for_each(|allocation| self.ledger.take_off(allocation));
+        self.gone = gone;
+        self.ledger
+    }
+
+    /// The fewest that must go for the request to fit, and where it then would.
+    pub fn first_fit(&mut self, request: &ResourceRequest) -> Option<(usize, Vec<ResourceAllocated>)> {
+        let (mut too_few, mut enough) = (0, 0);
+        let mut placements = loop {
+            match self.move_to(enough).fit_least(request) {
+                Some(placements) => break placements,
+                None if enough == self.ending.len() => return None,
+                None => (too_few, enough) = (enough, (2 * enough).max(1).min(self.ending.len())),
+            }
+        };
+        while too_few + 1 < enough {
+            let middle = too_few.midpoint(enough);
+            match self.move_to(middle).fit_least(request) {
+                Some(found) => (enough, placements) = (middle, found),
+                None => too_few = middle,
+            }
+        }
+        Some((enough, placements))
+    }
+}
+
+/// Where a request will fit, and when.
+pub(super) struct Found {
+    pub placements: Vec<ResourceAllocated>,
+    pub start: Option<Time>,
+}
+
+impl Ledger {
+    pub(super) fn with_ended<T>(
+        &mut self,
+        ending: &[Arc<Allocation>],
+        look: impl FnOnce(&mut Future<'_>) -> T,
+    ) -> T {
+        let mut future = Future { ledger: self, ending, gone: 0 };
+        let result = look(&mut future);
+        future.move_to(0);
+        result
+    }
+
+    pub(super) fn take_off(&mut self, allocation: &Allocation) {
+        self.pools
+            .add_back(&allocation.extra.pools)
+            .and_then(|()| self.nodes.vacate(allocation))
+            .expect("it is live");
+    }
+
+    pub(super) fn put_on(&mut self, allocation: &Allocation) {
+        self.pools
+            .restore(&allocation.extra.pools)
+            .and_then(|()| self.nodes.occupy(allocation, nodes::restore))
+            .expect("it was live");
+    }
+
+    /// With the least of each CPU range, and with the companions.
+    pub(super) fn fit_least(&self, request: &ResourceRequest) -> Option<Vec<ResourceAllocated>> {
+        let offer = self.fit(request, &request.need.with_cpu_at_most(Millicores(0))).ok()??;
+        Some(offer.all_placements().cloned().collect())
+    }
+
+    /// The live allocations on these nodes or in these pools, each once.
+    pub(super) fn holders_of(
+        &self,
+        nodes: impl Iterator<Item = NodeId>,
+        pools: &NameMap<Count>,
+    ) -> Vec<Arc<Allocation>> {
+        let has_pool = |&number: &u64| {
+            pools.iter().any(|(pool, _)| self.allocations[number].extra.pools.get(pool).is_some())
+        };
+        let in_pools = self.queue.pooled.iter().copied().take_while(|_| !pools.is_empty()).filter(has_pool);
+        let mut numbers: Vec<u64> = nodes.flat_map(|id| self.nodes.holders(id)).chain(in_pools).collect();
+        numbers.sort_unstable();
+        numbers.dedup();
+        numbers.into_iter().map(|number| self.allocations[number].clone()).collect()
+    }
+
+    /// Around the reservations in force. `earlier` is the request's last one.
+    pub(super) fn plan(
+        &mut self,
+        waiting: &Arc<Waiting>,
+        earlier: Option<Reservation>,
+    ) -> Option<Reservation> {
+        let (request, reserved, mut cost) = (&waiting.request, self.reserved(), 0);
+        let first: Vec<_> =
+            earlier.iter().flat_map(|plan| &plan.nodes).filter_map(|name| self.nodes.find(name)).collect();
+        let (natural, preemption) = self.withholding(reserved.iter().map(|it| &**it), |ledger| {
+            let natural = ledger.await_endings(request, &first, &mut cost);
+            // Victims would be no quicker, unless they have been told already.
+            let is_soon = natural
+                .as_ref()
+                .and_then(|found| found.start)
+                .is_some_and(|start| start <= ledger.now + ledger.settings.notice);
+            let needed = |(_, victims): &(_, Vec<Arc<Allocation>>)| {
+                !is_soon || victims.iter().all(|it| it.extra.revoked.is_some())
+            };
+            (natural, ledger.find_victims(request, &mut cost).filter(needed))
+        });
+        let preempts = preemption.is_some();
+        let mut found = match preemption {
+            Some((placements, victims)) => Found { start: self.preempt(waiting, &victims), placements },
+            None => natural?,
+        };
+        let mut stay = (FIRST_STAY, self.now + FIRST_STAY);
+        if let Some(earlier) = earlier.filter(|earlier| earlier.start.is_none() && found.start.is_none()) {
+            // Moving at each change would give up the nodes that it has half drained.
+            if self.now >= earlier.stay.1 {
+                stay = (2 * earlier.stay.0, self.now + 2 * earlier.stay.0);
+            } else if earlier.placements.iter().all(|placement| self.could_hold(placement)) {
+                (found.placements, stay) = (earlier.placements, earlier.stay);
+            }
+        }
+        let Found { placements, start } = found;
+        let mut nodes: Vec<Name> = placements.iter().map(|placement| placement.node.clone()).collect();
+        nodes.sort_unstable();
+        nodes.dedup();
+        let (waiting, epoch) = (waiting.clone(), self.queue.epoch);
+        Some(Reservation {
+            waiting,
+            placements,
+            start,
+            preempts,
+            cost,
+            stay,
+            nodes,
+            epoch,
+            changes: 0,
+            withheld: None,
+        })
+    }
+
+    fn could_hold(&self, placement: &ResourceAllocated) -> bool {
+        self.node(&placement.node).is_some_and(|node| {
+            let is_usable = node.record.state == NodeState::Ready && node.record.drained.is_none();
+            is_usable
+                && allotment_resources::ResourceAvailable::new(node.record.capacity.clone())
+                    .can_fulfill_allocated(placement)
+        })
+    }
+
+    /// The nodes in `first` are always among those looked at, so that a start never moves back.
+    fn await_endings(
+        &mut self,
+        request: &ResourceRequest,
+        first: &[NodeId],
+        cost: &mut usize,
+    ) -> Option<Found> {
+        let mut most = ALLOCATIONS;
+        loop {
+            let (mut chosen, mut count) = (first.to_vec(), 0);
+            let is_whole = placement::each_possible_node(&self.nodes, request, |id| {
+                chosen.push(id);
+                count += self.nodes[id].allocations.max(1);
+                count < most
+            });
+            let holders = self.holders_of(chosen.into_iter(), &request.pools).into_iter();
+            let mut ending: Vec<_> =
+                holders.map(|allocation| (self.ends_by(&allocation), allocation)).collect();
+            // Of those with no end, the young are the likeliest to end soon.
+            ending.sort_unstable_by_key(|(end, allocation)| {
+                (end.is_none(), *end, Reverse(allocation.id.number))
+            });
+            let (ends, ending): (Vec<_>, Vec<_>) = ending.into_iter().unzip();
+            *cost += ending.len();
+            match self.with_ended(&ending, |future| future.first_fit(request)) {
+                Some((0, placements)) => return Some(Found { placements, start: Some(self.now) }),
+                Some((gone, placements)) => {
+                    return Some(Found { placements, start: ends[gone - 1].map(|end| end.max(self.now)) });
+                }
+                None if is_whole => return None,
+                None => most *= 4,
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Chooses the allocations to revoke for a waiting request.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use allotment_resources::{ResourceAllocated, ResourceRequest};
+
+use super::Waiting;
+use crate::{Allocation, Ledger, Time};
+
+/// Up to this many, each victim is tested by a whole search. Beyond, by whether its own nodes need it.
+const SEARCHED: usize = 256;
+
+type Victims = Vec<Arc<Allocation>>;
+
+impl Ledger {
+    /// Where the request would fit once the victims have ended. Some may be on their way out already, and
+    /// none could be spared. `None` if it would not fit even then.
+    pub(super) fn find_victims(
+        &mut self,
+        request: &ResourceRequest,
+        cost: &mut usize,
+    ) -> Option<(Vec<ResourceAllocated>, Victims)> {
+        let yields = |it: &&Arc<Allocation>| {
+            it.extra.revoked.is_some()
+                || it.extra.priority < request.priority
+                || (it.extra.borrowed && it.tenant != request.tenant)
+        };
+        let mut candidates: Victims = self
+            .queue
+            .preemptible
+            .iter()
+            .map(|&number| &self.allocations[number])
+            .filter(yields)
+            .cloned()
+            .collect();
+        *cost += self.queue.preemptible.len();
+        if candidates.is_empty() {
+            return None;
+        }
+        // What is leaving anyway costs nothing. Then the least is lost with the lowest and the youngest.
+        candidates.sort_by_key(|it| {
+            (it.extra.revoked.is_none(), !it.extra.borrowed, it.extra.priority, Reverse(it.id.number))
+        });
+        let (gone, mut placements) = self.with_ended(&candidates, |future| future.first_fit(request))?;
+        let mut nodes: Vec<_> = placements.iter().map(|placement| placement.node.clone()).collect();
+        nodes.sort_unstable();
+        candidates.truncate(gone);
+        candidates.retain(|it| {
+            it.placements
+                .iter()
+                .chain(it.companions())
+                .any(|placement| nodes.binary_search(&placement.node).is_ok())
+                || request.pools.iter().any(|(pool, _)| it.extra.pools.get(pool).is_some())
+        });
+
+        let (searches, mut victims) = (candidates.len() <= SEARCHED, Victims::new());
+        candidates.iter().for_each(|candidate| self.take_off(candidate));
+        for candidate in candidates.into_iter().rev() {
+            self.put_on(&candidate);
+            let found = searches.then(|| self.fit_least(request)).flatten();
+            if let Some(found) = found {
+                placements = found;
+            } else if searches || !self.leaves_room(&candidate, &placements, request) {
+                self.take_off(&candidate);
+                victims.push(candidate);
+            }
+        }
+        victims.iter().for_each(|victim| self.put_on(victim));
+        Some((placements, victims)).filter(|(_, victims)| !victims.is_empty())
+    }
+
+    fn leaves_room(
+        &self,
+        allocation: &Allocation,
+        placements: &[ResourceAllocated],
+        request: &ResourceRequest,
+    ) -> bool {
+        let has_room = |theirs: &ResourceAllocated| {
+            let mut left = self.node(&theirs.node).expect("it is live").available.clone();
+            placements.iter().filter(|ours| ours.node == theirs.node).all(|ours| left.subtract(ours).is_ok())
+        };
+        allocation.placements.iter().chain(allocation.companions()).all(has_room)
+            && self.pools.shortfalls(&request.pools, crate::RejectionKind::NotNow).is_empty()
+    }
+
+    /// Revokes the victims, and says by when they will have ended.
+    pub(super) fn preempt(&mut self, waiting: &Waiting, victims: &[Arc<Allocation>]) -> Option<Time> {
+        let reason = format!("preempted for the waiting request {}", waiting.id).into();
+        self.on_behalf_of(&waiting.actor, |ledger| {
+            victims.iter().for_each(|victim| ledger.mark_revoked(victim.id.number, &reason))
+        });
+        victims.iter().filter_map(|victim| self.ends_by(&self.allocations[victim.id.number])).max()
+    }
+}

@@ -1,0 +1,344 @@
+//! Reservations: which of the blocked requests have one, and what that keeps from those behind them.
+//!
+//! A reservation is a set of placements and a start. Of each amount in it, the allocations that end by the
+//! start will free a part. The rest must be free already, and is withheld from whatever would outlast the start.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allotment_resources::text::format_duration;
+use allotment_resources::{Count, Name, NameMap, ResourceAllocated, ResourceAvailable};
+
+use super::{QueuePolicy, Waiting, WaitingId};
+use crate::admission::Place;
+use crate::node::NodeId;
+use crate::{Allocation, Ledger, Time};
+
+/// At one time. Beyond the first, they are for requests that would otherwise wait behind one with no end.
+const MAX_RESERVATIONS: usize = 16;
+/// A plan that looked at so many allocations is made again after that many changes elsewhere, over this.
+const REPLAN_DIVISOR: usize = 32;
+
+pub(super) struct Reservation {
+    pub waiting: Arc<Waiting>,
+    /// Companions are among them.
+    pub placements: Vec<ResourceAllocated>,
+    /// `None` if it rests on allocations that have no walltime.
+    pub start: Option<Time>,
+    /// It rests on revoked allocations alone.
+    pub preempts: bool,
+    /// How many allocations were looked at.
+    pub cost: usize,
+    /// With no start, it stays on its nodes for this long, and until then.
+    pub stay: (Duration, Time),
+    /// Those of the placements, sorted.
+    pub nodes: Vec<Name>,
+    /// The queue's, when it was made.
+    pub epoch: u64,
+    /// Changes since then, of which one on its own nodes counts as many.
+    pub changes: usize,
+    pub withheld: Option<Arc<Withheld>>,
+}
+
+/// What must stay free.
+#[derive(Default)]
+pub(crate) struct Withheld {
+    placements: Vec<(NodeId, ResourceAllocated)>,
+    pools: NameMap<Count>,
+}
+
+/// The waiting request that another would delay.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ahead {
+    pub id: WaitingId,
+    /// It has no reservation: nothing at all goes before it.
+    pub is_strict: bool,
+    /// A request that is over within this time could go first.
+    pub gap: Option<Duration>,
+}
+
+impl fmt::Display for Ahead {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, is_strict, gap } = self;
+        if *is_strict {
+            return write!(f, "the request stands behind the waiting request {id}");
+        }
+        write!(
+            f,
+            "the request would delay the waiting request {id}, for which the free resources are reserved"
+        )?;
+        match gap.map(|gap| gap.as_secs()) {
+            None => write!(f, "; one with a walltime could go first"),
+            Some(0) => Ok(()),
+            Some(seconds) => write!(
+                f,
+                "; one with a walltime under {} could go first",
+                format_duration(Duration::from_secs(seconds))
+            ),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Plans {
+    /// Those that the last pass found blocked, in order.
+    pub blocked: Vec<Arc<Waiting>>,
+    /// How many of them have been considered for a reservation. It is done only when some other request fits.
+    considered: usize,
+    pub in_force: Vec<Reservation>,
+    /// Those of earlier passes, which may serve again.
+    earlier: Vec<Reservation>,
+}
+
+impl Plans {
+    pub fn start_over(&mut self) {
+        self.blocked.clear();
+        self.withdraw();
+    }
+
+    fn withdraw(&mut self) {
+        self.considered = 0;
+        self.earlier.splice(0..0, self.in_force.drain(..));
+        self.earlier.truncate(MAX_RESERVATIONS);
+    }
+
+    pub fn forget(&mut self, number: u64) {
+        if let Some(at) = self.blocked.iter().position(|waiting| waiting.id.number() == number) {
+            self.blocked.remove(at);
+            self.withdraw();
+        }
+        self.earlier.retain(|plan| plan.waiting.id.number() != number);
+    }
+
+    /// Has every plan that has seen any change made again.
+    pub fn distrust(&mut self) {
+        self.all().filter(|plan| plan.changes > 0).for_each(|plan| plan.changes = usize::MAX);
+    }
+
+    pub fn note_change(&mut self, allocation: &Allocation) {
+        for plan in self.all() {
+            let mut placements = allocation.placements.iter().chain(allocation.companions());
+            let is_close = placements.any(|placement| plan.nodes.binary_search(&placement.node).is_ok())
+                || allocation
+                    .extra
+                    .pools
+                    .iter()
+                    .any(|(pool, _)| plan.waiting.request.pools.get(pool).is_some());
+            plan.changes = if is_close { usize::MAX } else { plan.changes.saturating_add(1) };
+            plan.withheld.take_if(|_| is_close);
+        }
+    }
+
+    fn all(&mut self) -> impl Iterator<Item = &mut Reservation> {
+        self.in_force.iter_mut().chain(&mut self.earlier)
+    }
+
+    fn wants_more(&self) -> bool {
+        self.in_force.len() < MAX_RESERVATIONS
+            && self.in_force.last().is_none_or(|last| last.start.is_none() || last.preempts)
+    }
+}
+
+impl Ledger {
+    /// Gives reservations to the blocked requests that are due one.
+    pub(super) fn reserve(&mut self) {
+        while self.queue.plans.wants_more()
+            && let Some(waiting) = self.queue.plans.blocked.get(self.queue.plans.considered).cloned()
+        {
+            let plans = &mut self.queue.plans;
+            plans.considered += 1;
+            // It is next for the same thing, and a second reservation would only idle more nodes.
+            let is_alike = |plan: &Reservation| {
+                let (ours, theirs) = (&waiting.request, &plan.waiting.request);
+                !plan.preempts && (&ours.need, &ours.pools) == (&theirs.need, &theirs.pools)
+            };
+            if plans.in_force.iter().any(is_alike) {
+                continue;
+            }
+            let earlier = plans
+                .earlier
+                .iter()
+                .position(|plan| plan.waiting.id == waiting.id)
+                .map(|at| plans.earlier.remove(at));
+            let plan = match earlier {
+                Some(plan) if self.still_holds(&plan) => Some(plan),
+                earlier => self.plan(&waiting, earlier),
+            };
+            match plan {
+                Some(plan) => self.queue.plans.in_force.push(plan),
+                // As when intruders have its cards.
+                None if self.queue.plans.in_force.is_empty() => self.queue.park(waiting.id.number()),
+                None => {}
+            }
+        }
+    }
+
+    fn still_holds(&self, plan: &Reservation) -> bool {
+        plan.epoch == self.queue.epoch
+            && plan.changes <= plan.cost / REPLAN_DIVISOR
+            && (plan.start.is_some() || self.now < plan.stay.1)
+    }
+
+    /// The request that this one may not pass at all, whatever it would take.
+    pub(crate) fn strictly_ahead(&self, place: Place, priority: i32) -> Option<Ahead> {
+        let cut = self.queue.progress.cut_at.and_then(|number| self.queue.waiting.get(&number));
+        let first = self
+            .queue
+            .plans
+            .blocked
+            .first()
+            .filter(|_| self.settings.queue_policy == QueuePolicy::Fifo)
+            .or(cut)?;
+        (place != Place::Waiting(first.id.number()) && first.request.priority >= priority).then_some(Ahead {
+            id: first.id,
+            is_strict: true,
+            gap: None,
+        })
+    }
+
+    /// The reservations that bind what would hold resources until `end`, each with what it withholds.
+    pub(crate) fn binding(
+        &mut self,
+        place: Place,
+        priority: i32,
+        end: Option<Time>,
+    ) -> Vec<(Ahead, Arc<Withheld>)> {
+        let outranks = |waiting: &Waiting| {
+            place != Place::Waiting(waiting.id.number()) && waiting.request.priority >= priority
+        };
+        if !self.queue.plans.blocked.first().is_some_and(|first| outranks(first)) {
+            return Vec::new();
+        }
+        self.reserve();
+        let mut binding = Vec::new();
+        for at in 0..self.queue.plans.in_force.iter().take_while(|plan| outranks(&plan.waiting)).count() {
+            let (earlier, [plan, ..]) = self.queue.plans.in_force.split_at(at) else { break };
+            if end.is_none_or(|end| plan.start.is_some_and(|start| end > start)) {
+                let gap = plan.start.map(|start| self.now.until(start).saturating_sub(self.settings.notice));
+                let ahead = Ahead { id: plan.waiting.id, is_strict: false, gap };
+                let withheld = plan
+                    .withheld
+                    .clone()
+                    .filter(|_| at == 0)
+                    .unwrap_or_else(|| self.withheld_by(plan, earlier).into());
+                self.queue.plans.in_force[at].withheld = (at == 0).then(|| withheld.clone());
+                binding.push((ahead, withheld));
+            }
+        }
+        binding
+    }
+
+    /// The first reservation that an allocation would delay by lasting until `end`.
+    pub(crate) fn delayed_by_extension(&mut self, allocation: &Allocation, end: Time) -> Option<Ahead> {
+        let (old_end, priority) = (self.ends_by(allocation), allocation.rank());
+        let already: Vec<_> =
+            self.binding(Place::Last, priority, old_end).into_iter().map(|(ahead, _)| ahead.id).collect();
+        let newly = self
+            .binding(Place::Last, priority, Some(end))
+            .into_iter()
+            .map(|(ahead, _)| ahead)
+            .find(|it| !already.contains(&it.id))?;
+        let plan = self.queue.plans.in_force.iter().find(|plan| plan.waiting.id == newly.id)?;
+        let (waiting, start, nodes) = (plan.waiting.clone(), plan.start?, plan.nodes.clone());
+        let mut gone =
+            self.holders_of(nodes.iter().filter_map(|name| self.nodes.find(name)), &waiting.request.pools);
+        gone.retain(|other| other.id != allocation.id && self.ends_by(other).is_some_and(|end| end <= start));
+        self.with_ended(&gone, |future| future.move_to(gone.len()).fit_least(&waiting.request))
+            .is_none()
+            .then_some(newly)
+    }
+
+    fn withheld_by(&self, plan: &Reservation, earlier: &[Reservation]) -> Withheld {
+        let is_over = |allocation: &&Arc<Allocation>| {
+            self.ends_by(allocation).is_some_and(|end| plan.start.is_none_or(|start| end <= start))
+        };
+        let mut withheld = Withheld::default();
+        let mut placements: Vec<_> = plan.placements.iter().collect();
+        placements.sort_by_key(|placement| &placement.node);
+        for on_node in placements.chunk_by(|a, b| a.node == b.node) {
+            let name = &on_node[0].node;
+            let Some(id) = self.nodes.find(name) else { continue };
+            let now = &self.nodes[id].available;
+            let mut then = now.clone();
+            // What is freed there is the earlier reservation's.
+            if earlier.iter().all(|other| other.nodes.binary_search(name).is_err()) {
+                let ended = self
+                    .nodes
+                    .holders(id)
+                    .into_iter()
+                    .map(|number| &self.allocations[number])
+                    .filter(is_over);
+                for placement in ended
+                    .flat_map(|it| it.placements.iter().chain(it.companions()))
+                    .filter(|it| it.node == *name)
+                {
+                    then.add_back(placement).expect("a live placement is granted");
+                }
+            }
+            withheld.placements.push((id, now.must_keep(&then, on_node)));
+        }
+        withheld.placements.retain(|(_, placement)| !placement.is_nothing());
+        let unfreed = plan.waiting.request.pools.iter().map(|(pool, count)| {
+            let is_ours = earlier.iter().all(|other| other.waiting.request.pools.get(pool).is_none());
+            let ended = self
+                .queue
+                .pooled
+                .iter()
+                .map(|&number| &self.allocations[number])
+                .filter(|it| is_ours && is_over(it));
+            let freed: u64 = ended.filter_map(|it| it.extra.pools.get(pool)).map(|count| count.0).sum();
+            (pool.clone(), Count(count.0.saturating_sub(freed)))
+        });
+        Withheld { pools: unfreed.collect(), ..withheld }
+    }
+
+    /// All that the reservations in force will take.
+    pub(super) fn reserved(&self) -> Vec<Arc<Withheld>> {
+        let whole = |plan: &Reservation| {
+            let on_node = |it: &ResourceAllocated| {
+                Some((self.nodes.find(&it.node)?, ResourceAllocated { exclusive: false, ..it.clone() }))
+            };
+            Arc::new(Withheld {
+                placements: plan.placements.iter().filter_map(on_node).collect(),
+                pools: plan.waiting.request.pools.clone(),
+            })
+        };
+        self.queue.plans.in_force.iter().map(whole).collect()
+    }
+
+    /// Shows `look` a ledger in which these amounts are taken. It must leave the ledger as it finds it.
+    pub(crate) fn withholding<'a, T>(
+        &mut self,
+        all: impl Iterator<Item = &'a Withheld>,
+        look: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let (pools, mut before) = (self.pools.clone(), Vec::<(NodeId, ResourceAvailable)>::new());
+        for withheld in all {
+            // A pool that has been removed has nothing to withhold.
+            _ = self.pools.restore(&withheld.pools);
+            for (id, placement) in &withheld.placements {
+                let mut less = self.nodes[*id].available.clone();
+                less.restore(placement);
+                before.push((*id, self.nodes.replace_available(*id, less)));
+            }
+        }
+        let result = look(self);
+        before.into_iter().rev().for_each(|(id, available)| _ = self.nodes.replace_available(id, available));
+        self.pools = pools;
+        result
+    }
+}
+
+impl Withheld {
+    /// Whether it has anything on these nodes, or of these pools.
+    pub(crate) fn concerns<'a>(
+        &self,
+        mut placements: impl Iterator<Item = &'a ResourceAllocated>,
+        pools: &NameMap<Count>,
+    ) -> bool {
+        placements
+            .any(|theirs| self.placements.binary_search_by_key(&&theirs.node, |(_, ours)| &ours.node).is_ok())
+            || pools.iter().any(|(pool, _)| self.pools.get(pool).is_some_and(|count| count.0 > 0))
+    }
+}

@@ -1,0 +1,87 @@
+//! Holds a resize to the tenant's quota and to the reservations of those who wait.
+
+use std::time::Duration;
+
+use allotment_resources::ResourceRequest;
+use allotment_resources::text::format_duration;
+
+use super::unfit;
+use crate::admission::Place;
+use crate::{Allocation, Error, Excess, Ledger, Rejection, Tally};
+
+impl Ledger {
+    /// Why the walltime may not become this long, if it may not.
+    pub(super) fn check_extension(
+        &mut self,
+        old: &Allocation,
+        walltime: Duration,
+    ) -> Result<Option<Box<Rejection>>, Error> {
+        match old.walltime {
+            None => {
+                return Err(unfit(
+                    "walltime_ms",
+                    "is for an allocation that has a walltime, and this one has no end",
+                ));
+            }
+            Some(had) if walltime == had => return Ok(None),
+            Some(had) if walltime < had => {
+                return Err(unfit(
+                    "walltime_ms",
+                    &format!(
+                        "is less than the {} that it has; it counts from the grant",
+                        format_duration(had)
+                    ),
+                ));
+            }
+            // Its holder has been told to stop.
+            Some(_) if old.walltime_left(self.now) == Some(Duration::ZERO) => {
+                return Err(unfit("walltime_ms", "comes too late, as the walltime is over"));
+            }
+            Some(_) => {}
+        }
+        let forbidden = self.tenants.quota(&old.tenant).map(|quota| quota.forbids(i32::MIN, Some(walltime)));
+        if let Some(excesses) = forbidden.filter(|excesses| !excesses.is_empty()) {
+            return Ok(Some(self.refuse_by_quota(old, excesses)));
+        }
+        let end = old.granted_at + walltime + Duration::from_millis(old.notice_ms);
+        Ok(self.delayed_by_extension(old, end).map(|ahead| self.behind(ahead)))
+    }
+
+    /// Runs `fit` on what the reservations leave to the allocation.
+    pub(super) fn grow_in_turn<T>(
+        &mut self,
+        allocation: &Allocation,
+        fit: impl FnOnce(&mut Self) -> Option<T>,
+    ) -> Result<T, Box<Rejection>> {
+        if let Some(ahead) = self.strictly_ahead(Place::Last, allocation.rank()) {
+            return Err(self.behind(ahead));
+        }
+        let binding = self.binding(Place::Last, allocation.rank(), self.ends_by(allocation));
+        let fitted = self.withholding(binding.iter().map(|(_, withheld)| &**withheld), fit);
+        fitted.ok_or_else(|| binding.first().map_or_else(|| self.not_now(), |&(ahead, _)| self.behind(ahead)))
+    }
+
+    pub(super) fn growth_over_quota(&self, old: &Allocation, new: &Allocation) -> Option<Box<Rejection>> {
+        let quota = self.tenants.quota(&old.tenant).filter(|quota| !(old.extra.borrowed && quota.lends()))?;
+        let (mut others, had, wanted) =
+            (self.tenants.account(&old.tenant)?.clone(), Tally::of(old), Tally::of(new));
+        if !old.extra.borrowed {
+            others.held.subtract(&had);
+        }
+        let mut excesses = quota.excesses(Some(&others), &wanted);
+        // Under a quota that has been lowered, it may keep or shrink what it has.
+        excesses.retain(
+            |excess| matches!(excess, Excess::Amount { resource, asked, .. } if *asked > had.get(resource)),
+        );
+        (!excesses.is_empty()).then(|| self.refuse_by_quota(old, excesses))
+    }
+
+    fn refuse_by_quota(&self, allocation: &Allocation, excesses: Vec<Excess>) -> Box<Rejection> {
+        let mut rejection = self.over_quota(
+            &ResourceRequest { tenant: allocation.tenant.clone(), ..Default::default() },
+            excesses,
+        );
+        rejection.quota.iter_mut().for_each(|quota| quota.could_borrow = false);
+        rejection
+    }
+}

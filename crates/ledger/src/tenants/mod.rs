@@ -1,0 +1,225 @@
+//! Tenants: their quotas, and the accounts that follow from their grants.
+
+mod account;
+mod quota;
+mod tally;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use account::Calendar;
+pub use account::{Account, DAY_MS, Hours, KEEP_DAYS, Totals};
+use allotment_resources::Name;
+use foldhash::HashMap;
+pub use quota::{EVERY_TENANT, Excess, OverQuota, Quota};
+pub use tally::{Resource, Tally};
+
+use crate::table::Table;
+use crate::{Allocation, Change, Error, Ledger, MAX_TENANTS, Time, View};
+
+/// The two clocks drift apart by less, so more means an outage or a step of the wall clock.
+const CLOCK_SLACK_MS: u64 = 2000;
+const USUAL_WEIGHT: u64 = 1000;
+
+/// The part that a view shares.
+#[derive(Debug, Clone)]
+pub(crate) struct Books {
+    pub accounts: Table<Account>,
+    pub quotas: imbl::OrdMap<Name, Arc<Quota>>,
+    pub calendar: Calendar,
+}
+
+impl Books {
+    fn share(&self, account: &Account, quota: Option<&Quota>, now: Time, capacity: [u128; 3]) -> f64 {
+        let weight = quota.and_then(|quota| quota.weight).unwrap_or(USUAL_WEIGHT);
+        account.dominant_share(now, self.calendar, capacity) * USUAL_WEIGHT as f64 / weight as f64
+    }
+}
+
+impl PartialEq for Books {
+    fn eq(&self, other: &Self) -> bool {
+        self.accounts.values().eq(other.accounts.values())
+            && (&self.quotas, self.calendar.offset_ms) == (&other.quotas, other.calendar.offset_ms)
+    }
+}
+
+pub(crate) struct Tenants {
+    pub books: Books,
+    ids: HashMap<Name, u64>,
+    /// Each tenant's own quota over that of every tenant.
+    in_force: HashMap<Name, Arc<Quota>>,
+}
+
+impl Tenants {
+    pub fn new(half_life: Duration) -> Self {
+        let calendar = Calendar { offset_ms: 0, half_life };
+        let books = Books { accounts: Table::default(), quotas: imbl::OrdMap::new(), calendar };
+        Self { books, ids: HashMap::default(), in_force: HashMap::default() }
+    }
+
+    pub fn quota(&self, tenant: &str) -> Option<&Arc<Quota>> {
+        if self.in_force.is_empty() {
+            return None;
+        }
+        self.in_force.get(tenant).or_else(|| self.in_force.get(EVERY_TENANT))
+    }
+
+    pub fn account(&self, tenant: &str) -> Option<&Account> {
+        self.books.accounts.get(*self.ids.get(tenant)?)
+    }
+
+    pub fn check_room_for(&self, tenant: &str) -> Result<(), Error> {
+        if self.ids.len() < MAX_TENANTS || self.ids.contains_key(tenant) {
+            Ok(())
+        } else {
+            Err(Error::TooManyTenants)
+        }
+    }
+
+    /// The lower it is, the sooner the tenant is served.
+    pub fn share(&self, tenant: &str, now: Time, capacity: [u128; 3]) -> f64 {
+        let quota = self.quota(tenant).map(|quota| &**quota);
+        self.account(tenant).map_or(0.0, |account| self.books.share(account, quota, now, capacity))
+    }
+
+    pub fn put(&mut self, account: Account) -> u64 {
+        let id = self.ids.len() as u64;
+        self.ids.insert(account.tenant.clone(), id);
+        self.books.accounts.insert(id, account);
+        id
+    }
+
+    /// Counted up to `now`.
+    pub fn open(&mut self, tenant: &Name, now: Time) -> &mut Account {
+        let id = self.ids.get(tenant).copied().unwrap_or_else(|| self.put(Account::new(tenant.clone(), now)));
+        let account = self.books.accounts.get_mut(id).expect("accounts are never removed");
+        account.accrue(now, self.books.calendar);
+        account
+    }
+
+    /// Keeps the time before an outage on the days when it passed.
+    pub fn set_clock(&mut self, now: Time, unix_ms: i64) {
+        let (calendar, offset_ms) = (self.books.calendar, unix_ms.saturating_sub_unsigned(now.0));
+        if offset_ms.abs_diff(calendar.offset_ms) > CLOCK_SLACK_MS {
+            for id in 0..self.ids.len() as u64 {
+                self.books.accounts.get_mut(id).expect("accounts are never removed").accrue(now, calendar);
+            }
+            self.books.calendar.offset_ms = offset_ms;
+        }
+    }
+
+    /// A time in the account's past counts nothing, which is right for a snapshot's allocations.
+    pub fn hold(&mut self, allocation: &Allocation, now: Time, is_new: bool) {
+        let (tally, calendar) = (Tally::of(allocation), self.books.calendar);
+        let account = self.open(&allocation.tenant, now);
+        account.held.add(&tally);
+        if allocation.extra.borrowed {
+            account.borrowed.add(&tally);
+        }
+        if is_new {
+            account.today(now, calendar).grants += 1;
+        }
+    }
+
+    pub fn let_go(&mut self, allocation: &Allocation, now: Time) {
+        let (tally, account) = (Tally::of(allocation), self.open(&allocation.tenant, now));
+        account.held.subtract(&tally);
+        if allocation.extra.borrowed {
+            account.borrowed.subtract(&tally);
+        }
+    }
+
+    pub fn add_used(&mut self, tenant: &Name, used: Hours, now: Time) {
+        let calendar = self.books.calendar;
+        self.open(tenant, now).today(now, calendar).used += used;
+    }
+
+    pub fn set_quota(&mut self, tenant: &Name, quota: Option<&Arc<Quota>>) {
+        let quotas = &mut self.books.quotas;
+        match quota {
+            Some(quota) => quotas.insert(tenant.clone(), quota.clone()),
+            None => quotas.remove(tenant).inspect(|_| _ = self.in_force.remove(tenant)),
+        };
+        let usual = quotas.get(EVERY_TENANT).cloned().unwrap_or_default();
+        let over_usual = |(tenant, own): (&Name, &Arc<Quota>)| (tenant.clone(), Arc::new(own.or(&usual)));
+        if tenant == EVERY_TENANT {
+            self.in_force = quotas.iter().map(over_usual).collect();
+        } else {
+            self.in_force.extend(quota.map(|own| over_usual((tenant, own))));
+        }
+    }
+}
+
+impl Ledger {
+    /// A tenant's own, without what it takes from that of every tenant.
+    pub fn quota(&self, tenant: &str) -> Option<&Arc<Quota>> {
+        self.tenants.books.quotas.get(tenant)
+    }
+
+    /// An empty quota is removed. Allocations that a new one would not have allowed stand.
+    pub fn set_quota(&mut self, tenant: &Name, quota: Quota) -> Result<(), Error> {
+        let quota = (quota != Quota::default()).then(|| Arc::new(quota));
+        match self.quota(tenant) {
+            old if old == quota.as_ref() => {}
+            None if self.tenants.books.quotas.len() >= MAX_TENANTS => return Err(Error::TooManyTenants),
+            _ => self.emit(Change::Quota(tenant.clone(), quota)),
+        }
+        Ok(())
+    }
+
+    /// Adds what a tenant's allocations were measured to use.
+    pub fn record_use(&mut self, tenant: &Name, used: Hours) {
+        if used != Hours::default() && self.tenants.account(tenant).is_some() {
+            self.emit(Change::Used(tenant.clone(), Box::new(used)));
+        }
+    }
+}
+
+/// A tenant at one moment.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Standing {
+    pub tenant: Name,
+    /// Its own, and that which applies.
+    pub quota: Option<Arc<Quota>>,
+    pub in_force: Quota,
+    pub held: Tally,
+    pub borrowed: Tally,
+    /// Its dominant share, over its weight.
+    pub share: f64,
+}
+
+impl View {
+    /// By tenant.
+    pub fn quotas(&self) -> impl Iterator<Item = (&Name, &Quota)> {
+        self.books.quotas.iter().map(|(tenant, quota)| (tenant, &**quota))
+    }
+
+    /// Those that have a quota or an account, by name.
+    pub fn tenants(&self) -> Vec<Standing> {
+        let Books { accounts, quotas, .. } = &self.books;
+        let mut all: std::collections::BTreeMap<_, _> = quotas.keys().map(|tenant| (tenant, None)).collect();
+        all.extend(accounts.values().map(|account| (&account.tenant, Some(account))));
+        let (usual, no_account) = (quotas.get(EVERY_TENANT).cloned().unwrap_or_default(), Account::default());
+        let standing = |(tenant, account): (&Name, Option<&Account>)| {
+            let (quota, account) = (quotas.get(tenant).cloned(), account.unwrap_or(&no_account));
+            let in_force = quota.as_ref().map_or_else(|| Quota::clone(&usual), |own| own.or(&usual));
+            let share = self.books.share(account, Some(&in_force), self.now, self.nodes.capacity);
+            Standing {
+                tenant: tenant.clone(),
+                quota,
+                in_force,
+                held: account.held.clone(),
+                borrowed: account.borrowed.clone(),
+                share,
+            }
+        };
+        all.into_iter().map(standing).collect()
+    }
+
+    /// Each tenant that has had a grant, by name, with its days up to now.
+    pub fn usage(&self) -> impl Iterator<Item = (&Name, impl Iterator<Item = (i64, Totals)>)> {
+        let mut accounts: Vec<_> = self.books.accounts.values().collect();
+        accounts.sort_unstable_by_key(|account| &account.tenant);
+        accounts.into_iter().map(|account| (&account.tenant, account.days(self.now, self.books.calendar)))
+    }
+}
