@@ -9,9 +9,6 @@ use crate::RejectionKind::{Never, NotNow};
 use crate::tenants::Tally;
 use crate::{Ahead, Error, Excess, Ledger, OverQuota, Placements, Quota, Rejection, Rule};
 
-/// A tenant's waiting requests that are looked at, for one that its quota keeps back.
-const LOOKED_AT: usize = 8;
-
 /// Where a request stands among those of its priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Place {
@@ -96,7 +93,7 @@ impl Ledger {
         if !own.is_empty() {
             return own;
         }
-        let line = self.queue.line(&request.tenant).take(LOOKED_AT);
+        let line = self.queue.line(&request.tenant);
         let mut ahead = line.take_while(|it| {
             place != Place::Waiting(it.id.number()) && it.request.priority >= request.priority
         });

@@ -270,7 +270,10 @@ impl Ledger {
             Change::MassSilence(began) => self.silence.set_mass(*began, self.now),
             Change::Queued(waiting) => self.queue.insert(waiting, self.settings.queue_policy, self.now),
             Change::Departed(why, waiting) => self.queue.depart(waiting, *why)?,
-            Change::Quota(tenant, quota) => self.tenants.set_quota(tenant, quota.as_ref()),
+            Change::Quota(tenant, quota) => {
+                self.tenants.set_quota(tenant, quota.as_ref());
+                self.queue.quota_changed();
+            }
             Change::Used(tenant, used) => self.tenants.add_used(tenant, **used, self.now),
         }
         if matches!(

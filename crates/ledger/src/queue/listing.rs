@@ -44,13 +44,8 @@ impl Ledger {
     pub fn list_queue(&mut self) -> Listing {
         self.settle();
         self.reserve();
-        let (tenants, now, capacity) = (&self.tenants, self.now, self.nodes.table.capacity);
-        let (mut walk, mut numbers) =
-            (self.queue.order.walk(|tenant| tenants.share(tenant, now, capacity)), Vec::new());
-        while let Some(rank) = walk.next(&self.queue.order) {
-            numbers.push(rank.key.number);
-            walk.go_on(&self.queue.order, rank, None);
-        }
+        self.walk();
+        let mut numbers = self.queue.order.numbers();
         let in_order = numbers.len();
         numbers.extend(&self.queue.parked);
         let list = |(at, number): (usize, u64)| {

@@ -84,9 +84,9 @@ impl Queue {
         self.per_tenant.get(tenant).copied().unwrap_or(0)
     }
 
-    /// A tenant's first, in order. Parked ones are left out.
+    /// A tenant's first few, in order. Parked ones are left out.
     pub fn line(&self, tenant: &str) -> impl Iterator<Item = &Arc<Waiting>> {
-        self.order.line(tenant).map(|key| &self.entries[&key.number].waiting)
+        self.order.first_few(tenant).map(|key| &self.entries[&key.number].waiting)
     }
 
     fn get(&self, id: WaitingId) -> Option<&Arc<Waiting>> {
@@ -100,7 +100,7 @@ impl Queue {
         self.entries.insert(number, Entry { waiting: waiting.clone(), key, could_fit: None });
         self.by_key.insert(KeyDigest::new(&request.tenant, &request.key), number);
         *self.per_tenant.entry(request.tenant.clone()).or_default() += 1;
-        self.order.insert(&request.tenant, key);
+        self.order.insert(&request.tenant, key, waiting.queued_at);
         // The first tick works out its real deadline.
         self.timers.set(number, now, now);
         self.progress.stir();
@@ -155,6 +155,9 @@ impl Queue {
         if let Some(waited) = extra.waited {
             self.granted.remove(&waited.id.number());
         }
+        if self.order.has_any_aside() {
+            self.order.recall_some(&allocation.tenant);
+        }
         if !extra.pools.is_empty() {
             self.pooled.remove(&number);
         }
@@ -184,6 +187,10 @@ impl Queue {
         self.progress.look_at_parked();
     }
 
+    pub fn quota_changed(&mut self) {
+        self.order.recall_some_of_each();
+    }
+
     fn park(&mut self, number: u64) {
         let entry = &self.entries[&number];
         self.order.remove(&entry.waiting.request.tenant, entry.key);
@@ -195,8 +202,7 @@ impl Queue {
         let Some(entry) = self.entries.get_mut(&number) else { return };
         let old = std::mem::replace(&mut entry.key, key(&entry.waiting, policy, tier));
         if old != entry.key && !self.parked.contains(&number) {
-            self.order.remove(&entry.waiting.request.tenant, old);
-            self.order.insert(&entry.waiting.request.tenant, entry.key);
+            self.order.rekey(&entry.waiting.request.tenant, old, entry.key);
             self.progress.stir();
         }
     }
@@ -228,8 +234,9 @@ impl Ledger {
             [count; 3],
             "waiting requests"
         );
-        let in_lines: usize = queue.per_tenant.keys().map(|tenant| queue.line(tenant).count()).sum();
-        assert_eq!(in_lines + queue.parked.len(), count, "the order of the queue");
+        let mut numbers: Vec<_> = queue.order.numbers().into_iter().chain(queue.parked.clone()).collect();
+        numbers.sort_unstable();
+        assert!(numbers.iter().eq(queue.waiting.keys()), "the order of the queue");
         assert_eq!(queue.per_tenant.values().sum::<u64>(), count as u64, "waiting requests by tenant");
         let mut fresh = Queue::default();
         self.allocations.values().for_each(|allocation| fresh.enter(allocation));

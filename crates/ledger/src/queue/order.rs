@@ -1,15 +1,24 @@
 //! The order of the queue: priority, then the tenant's share, then the policy.
 //!
-//! Shares move with every grant, so each tenant has a line of its own, and a walk merges the lines.
+//! Shares move with every grant, so each tenant has a line of its own, and a walk merges the lines. Requests
+//! that are over their quota are set aside, so that any number of them costs a walk nothing.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 use std::ops::Bound::{Excluded, Unbounded};
+use std::time::Duration;
 
 use allotment_resources::Name;
 use foldhash::{HashMap, HashSet};
+use smallvec::SmallVec;
 
 use super::policy::Tier;
+use crate::Time;
+
+/// Of those set aside, so many come back when their tenant may have more room, and one more with each grant.
+const RECALLED: usize = 4;
+/// The first of a tenant's requests, for which what is left of its quota is kept.
+const FIRST_FEW: usize = 8;
 
 /// A request's place in its tenant's line.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,26 +29,36 @@ pub(super) struct Key {
     pub number: u64,
 }
 
-/// Its place among all. The share is a float's bits.
+/// Its place among all.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     priority: Reverse<i32>,
+    /// False for the front of a line that has stood still for too long. Otherwise tenants that hold little
+    /// could pass the large request of one that holds more, for ever.
+    pub goes_by_share: bool,
+    /// A float's bits, or zero where it does not count.
     share: u64,
     pub key: Key,
     pub tenant: Name,
 }
 
 impl Rank {
-    fn new(key: Key, share: f64, tenant: Name) -> Self {
-        Self { priority: key.priority, share: share.to_bits(), key, tenant }
+    fn new(key: Key, share: Option<f64>, tenant: Name) -> Self {
+        let (goes_by_share, share) = (share.is_some(), share.map_or(0, f64::to_bits));
+        Self { priority: key.priority, goes_by_share, share, key, tenant }
     }
 }
 
 #[derive(Default)]
 struct Line {
     keys: BTreeSet<Key>,
+    aside: BTreeSet<Key>,
+    recalls: bool,
     /// As it stands in `fronts`.
     front: Option<Rank>,
+    share: f64,
+    /// When the first of `keys` last left. `None` if that was after the last walk.
+    moved_at: Option<Time>,
 }
 
 #[derive(Default)]
@@ -48,19 +67,80 @@ pub(super) struct Order {
     fronts: BTreeSet<Rank>,
     /// The tenants whose front or share has changed. `fronts` stays still during a walk.
     stale: HashSet<Name>,
+    aside: usize,
 }
 
 impl Order {
-    pub fn insert(&mut self, tenant: &Name, key: Key) {
-        self.lines.entry(tenant.clone()).or_default().keys.insert(key);
+    pub fn insert(&mut self, tenant: &Name, key: Key, queued_at: Time) {
+        let new = || Line { moved_at: Some(queued_at), ..Line::default() };
+        self.lines.entry(tenant.clone()).or_insert_with(new).keys.insert(key);
         self.touch(tenant);
     }
 
     pub fn remove(&mut self, tenant: &Name, key: Key) {
-        if let Some(line) = self.lines.get_mut(tenant) {
-            line.keys.remove(&key);
+        let Some(line) = self.lines.get_mut(tenant) else { return };
+        line.moved_at.take_if(|_| line.keys.first() == Some(&key));
+        line.keys.remove(&key);
+        self.aside -= usize::from(line.aside.remove(&key));
+        // The quota may have been kept for it.
+        self.recall_some(tenant);
+    }
+
+    pub fn rekey(&mut self, tenant: &Name, old: Key, new: Key) {
+        let Some(line) = self.lines.get_mut(tenant) else { return };
+        for keys in [&mut line.keys, &mut line.aside] {
+            if keys.remove(&old) {
+                keys.insert(new);
+            }
         }
-        self.touch(tenant);
+        self.recall_some(tenant);
+    }
+
+    pub fn set_aside(&mut self, tenant: &Name, key: Key) {
+        if let Some(line) = self.lines.get_mut(tenant)
+            && line.keys.remove(&key)
+        {
+            line.aside.insert(key);
+            self.aside += 1;
+            self.touch(tenant);
+        }
+    }
+
+    /// Says whether it had been set aside.
+    pub fn recall(&mut self, tenant: &Name, key: Key) -> bool {
+        let Some(line) = self.lines.get_mut(tenant) else { return false };
+        let was_aside = line.aside.remove(&key);
+        if was_aside {
+            line.keys.insert(key);
+            self.aside -= 1;
+            self.touch(tenant);
+        }
+        was_aside
+    }
+
+    pub fn recall_next(&mut self, after: &Rank) {
+        if let Some(&key) =
+            self.lines.get(&after.tenant).and_then(|line| line.aside.range(after.key..).next())
+        {
+            self.recall(&after.tenant, key);
+        }
+    }
+
+    /// As of the next walk.
+    pub fn recall_some(&mut self, tenant: &Name) {
+        if let Some(line) = self.lines.get_mut(tenant) {
+            line.recalls = true;
+            self.stale.insert(tenant.clone());
+        }
+    }
+
+    pub fn recall_some_of_each(&mut self) {
+        self.lines.values_mut().for_each(|line| line.recalls = true);
+        self.touch_all();
+    }
+
+    pub fn has_any_aside(&self) -> bool {
+        self.aside > 0
     }
 
     pub fn touch(&mut self, tenant: &Name) {
@@ -73,20 +153,47 @@ impl Order {
         self.stale.extend(self.lines.keys().cloned());
     }
 
-    pub fn line(&self, tenant: &str) -> impl Iterator<Item = Key> {
-        self.lines.get(tenant).into_iter().flat_map(|line| line.keys.iter().copied())
+    /// In order, with those set aside.
+    pub fn first_few(&self, tenant: &str) -> impl Iterator<Item = Key> {
+        let sets = self.lines.get(tenant).into_iter().flat_map(|line| [&line.keys, &line.aside]);
+        let mut keys: SmallVec<[Key; 2 * FIRST_FEW]> =
+            sets.flat_map(|keys| keys.iter().take(FIRST_FEW).copied()).collect();
+        keys.sort_unstable();
+        keys.into_iter().take(FIRST_FEW)
     }
 
-    pub fn walk(&mut self, share: impl Fn(&str) -> f64) -> Walk {
+    /// Every number, in the order as of the last walk.
+    pub fn numbers(&self) -> Vec<u64> {
+        let ranks = self.lines.values().flat_map(|line| {
+            let passed_over = line.front.as_ref().filter(|front| !front.goes_by_share).map(|front| front.key);
+            line.keys.iter().chain(&line.aside).map(move |&key| {
+                (key.priority, (passed_over != Some(key)).then_some(line.share.to_bits()), key)
+            })
+        });
+        let mut ranks: Vec<_> = ranks.collect();
+        // The stable sort makes use of the runs that are sorted already.
+        ranks.sort();
+        ranks.into_iter().map(|(.., key)| key.number).collect()
+    }
+
+    /// A line that has not moved for `patience` has its front go before the shares.
+    pub fn walk(&mut self, now: Time, patience: Duration, share: impl Fn(&str) -> f64) -> Walk {
         // Taken whole, since draining a set that was once large would cost its size each time.
         for tenant in std::mem::take(&mut self.stale) {
             let Some(line) = self.lines.get_mut(&tenant) else { continue };
             line.front.take().map(|old| self.fronts.remove(&old));
-            line.front = line.keys.first().map(|&key| Rank::new(key, share(&tenant), tenant.clone()));
-            match &line.front {
-                Some(front) => _ = self.fronts.insert(front.clone()),
-                None => _ = self.lines.remove(&tenant),
+            if line.keys.is_empty() && line.aside.is_empty() {
+                self.lines.remove(&tenant);
+                continue;
             }
+            for _ in 0..if std::mem::take(&mut line.recalls) { RECALLED.min(line.aside.len()) } else { 0 } {
+                line.keys.extend(line.aside.pop_first());
+                self.aside -= 1;
+            }
+            line.share = share(&tenant);
+            let share = (now < *line.moved_at.get_or_insert(now) + patience).then_some(line.share);
+            line.front = line.keys.first().map(|&key| Rank::new(key, share, tenant));
+            self.fronts.extend(line.front.clone());
         }
         Walk::default()
     }
@@ -112,12 +219,11 @@ impl Walk {
     }
 
     /// `share` is the tenant's, if that has changed.
-    pub fn go_on(&mut self, order: &Order, after: Rank, share: Option<f64>) {
-        let next = order
-            .lines
-            .get(&after.tenant)
-            .and_then(|line| line.keys.range((Excluded(after.key), Unbounded)).next());
-        let share = share.unwrap_or(f64::from_bits(after.share));
+    pub fn go_on(&mut self, order: &mut Order, after: Rank, share: Option<f64>) {
+        let Some(line) = order.lines.get_mut(&after.tenant) else { return };
+        line.share = share.unwrap_or(line.share);
+        let next = line.keys.range((Excluded(after.key), Unbounded)).next();
+        let share = after.goes_by_share.then_some(line.share);
         self.entered.extend(next.map(|&key| Reverse(Rank::new(key, share, after.tenant))));
     }
 }

@@ -6,11 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allotment_resources::Name;
-use foldhash::HashMap;
-
+use super::order::Walk;
 use super::policy::Tier;
-use super::{QueuePolicy, Waiting};
+use super::{Entry, QueuePolicy, Waiting};
 use crate::admission::{Miss, Place};
 use crate::{Error, Ledger, Time, placement};
 
@@ -18,10 +16,10 @@ use crate::{Error, Ledger, Time, placement};
 const SHORT: usize = 16;
 /// The same for a tick's pass and for its share of the sweep: a millisecond's work each.
 const DEEP: usize = 1024;
-/// Requests over their quota, after which a short pass leaves their tenant's line.
-const OVER_QUOTA: usize = 4;
 /// In one pass. The next goes on from there.
 const MAX_GRANTS: usize = 1024;
+/// The same, of the requests that it sets aside or parks.
+const MAX_PUT_BY: usize = 1024;
 /// Shares and ages change the order without any event.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 
@@ -31,6 +29,8 @@ pub(super) struct Progress {
     /// Something has changed since the last pass; and since the last deep one.
     stirred: bool,
     unreviewed: bool,
+    /// The last pass left work for another.
+    unfinished: bool,
     reviewed_at: Time,
     /// The first that a pass left out for having granted so many.
     pub cut_at: Option<u64>,
@@ -64,6 +64,11 @@ impl Progress {
         (self.stirred, self.unreviewed, self.sweep.again) = (true, true, true);
     }
 
+    pub fn pass_again(&mut self) {
+        self.unfinished = true;
+        self.stir();
+    }
+
     pub fn look_at_parked(&mut self) {
         self.parked.again = true;
         self.stir();
@@ -92,7 +97,7 @@ impl Ledger {
     }
 
     pub(crate) fn has_queue_work(&self) -> bool {
-        self.queue.progress.cut_at.is_some() && !self.queue.is_empty()
+        self.queue.progress.unfinished && !self.queue.is_empty()
     }
 
     pub(super) fn review(&mut self) {
@@ -113,9 +118,7 @@ impl Ledger {
             }
             self.queue.progress.unreviewed = self.queue.progress.stirred;
         }
-        if self.settings.queue_policy != QueuePolicy::Fifo {
-            self.sweep();
-        }
+        self.sweep();
     }
 
     /// Moves those that have waited long into an earlier tier.
@@ -132,61 +135,76 @@ impl Ledger {
         }
     }
 
-    /// Says whether it came to the end of the queue.
+    pub(super) fn walk(&mut self) -> Walk {
+        let (tenants, now, capacity) = (&self.tenants, self.now, self.nodes.table.capacity);
+        self.queue
+            .order
+            .walk(now, self.settings.queue_patience, |tenant| tenants.share(tenant, now, capacity))
+    }
+
+    /// Says whether it saw every request that is not parked.
     fn pass(&mut self, depth: usize) -> bool {
         self.unpark(depth);
         self.queue.plans.start_over();
-        self.queue.progress.cut_at = None;
-        let (tenants, now, capacity) = (&self.tenants, self.now, self.nodes.table.capacity);
-        let mut walk = self.queue.order.walk(|tenant| tenants.share(tenant, now, capacity));
-        let (mut misses, mut grants, mut is_whole) = (0, 0, true);
-        let (mut borrowers, mut over_quota) = (Vec::new(), HashMap::<Name, usize>::default());
-        while let Some(rank) = walk.next(&self.queue.order) {
-            if misses >= depth || grants >= MAX_GRANTS {
-                self.queue.progress.cut_at = (grants >= MAX_GRANTS).then_some(rank.key.number);
+        (self.queue.progress.cut_at, self.queue.progress.unfinished) = (None, false);
+        let (mut walk, mut borrowers) = (self.walk(), Vec::new());
+        let (mut grants, mut put_by, mut is_whole) = (0, 0, !self.queue.order.has_any_aside());
+        let most_blocked = if self.settings.queue_policy == QueuePolicy::Fifo { 1 } else { depth };
+        while let Some(mut rank) = walk.next(&self.queue.order) {
+            if self.queue.plans.blocked.len() >= most_blocked {
                 is_whole = false;
                 break;
             }
-            let Some(waiting) = self.queue.entries.get(&rank.key.number).map(|entry| entry.waiting.clone())
-            else {
-                continue;
-            };
+            if grants >= MAX_GRANTS {
+                self.queue.progress.cut_at = Some(rank.key.number);
+                self.queue.progress.pass_again();
+                break;
+            }
+            let waiting = self.queue.entries[&rank.key.number].waiting.clone();
             let mut share = None;
             match self.offer_to(&waiting, false) {
                 Outcome::Granted => {
-                    (grants, share) = (grants + 1, Some(self.tenants.share(&rank.tenant, now, capacity)))
+                    (grants, rank.goes_by_share) = (grants + 1, true);
+                    share = Some(self.tenants.share(&rank.tenant, self.now, self.nodes.table.capacity));
+                    self.queue.order.recall_next(&rank);
                 }
                 Outcome::Blocked => {
+                    rank.goes_by_share = true;
                     self.queue.plans.blocked.push(waiting);
-                    misses = if self.settings.queue_policy == QueuePolicy::Fifo { depth } else { misses + 1 };
                 }
-                outcome @ (Outcome::OverQuota | Outcome::Borrower) => {
-                    borrowers.extend(
-                        matches!(outcome, Outcome::Borrower)
-                            .then_some(waiting)
-                            .filter(|_| borrowers.len() < depth),
-                    );
-                    // These must not use up the depth, or one tenant's backlog would hide another's first.
-                    let count = over_quota.entry(rank.tenant.clone()).or_default();
-                    *count += 1;
-                    if *count >= OVER_QUOTA * depth / SHORT {
+                Outcome::Full => break,
+                outcome @ (Outcome::OverQuota | Outcome::Borrower | Outcome::Parked) => {
+                    self.queue.order.set_aside(&rank.tenant, rank.key);
+                    if matches!(outcome, Outcome::Borrower) {
+                        // Anyone's add-back may leave it something.
+                        self.queue.order.recall_some(&rank.tenant);
+                        borrowers.push(waiting);
+                    }
+                    put_by += 1;
+                    // Only its own line is left, or one tenant's backlog would hide another's first.
+                    if put_by > MAX_PUT_BY && !matches!(outcome, Outcome::Borrower) {
+                        self.queue.progress.pass_again();
+                    }
+                    if put_by > MAX_PUT_BY {
                         is_whole = false;
                         continue;
                     }
                 }
-                Outcome::Parked => {}
-                Outcome::Full => break,
             }
-            walk.go_on(&self.queue.order, rank, share);
+            walk.go_on(&mut self.queue.order, rank, share);
         }
         if self.queue.progress.cut_at.is_none() {
-            borrowers.iter().for_each(|waiting| _ = self.offer_to(waiting, true));
+            for waiting in borrowers.iter().take(depth) {
+                if matches!(self.offer_to(waiting, true), Outcome::Granted) {
+                    self.queue.progress.pass_again();
+                }
+            }
         }
         if !self.queue.preemptible.is_empty() {
             self.reserve();
         }
-        self.queue.progress.stirred = self.queue.progress.cut_at.is_some();
-        is_whole
+        self.queue.progress.stirred = self.queue.progress.unfinished;
+        is_whole && !self.queue.progress.unfinished
     }
 
     /// Offers the next of those that no pass reaches what the reservations leave.
@@ -195,10 +213,15 @@ impl Ledger {
         for number in
             queue.progress.sweep.step(DEEP, |from| queue.waiting.range(from..).map(|(&number, _)| number))
         {
-            if let Some(entry) =
-                self.queue.entries.get(&number).filter(|_| !self.queue.parked.contains(&number))
+            if self.queue.parked.contains(&number) {
+                continue;
+            }
+            let Entry { waiting, key, .. } = &self.queue.entries[&number];
+            let (waiting, key) = (waiting.clone(), *key);
+            if matches!(self.offer_to(&waiting, true), Outcome::Blocked)
+                && self.queue.order.recall(&waiting.request.tenant, key)
             {
-                self.offer_to(&entry.waiting.clone(), true);
+                self.queue.progress.stir();
             }
         }
     }
@@ -208,7 +231,7 @@ impl Ledger {
         for number in queue.progress.parked.step(most, |from| queue.parked.range(from..).copied()) {
             if self.could_fit(number) {
                 let (queue, entry) = (&mut self.queue.order, &self.queue.entries[&number]);
-                queue.insert(&entry.waiting.request.tenant, entry.key);
+                queue.insert(&entry.waiting.request.tenant, entry.key, entry.waiting.queued_at);
                 self.queue.parked.remove(&number);
             }
         }
@@ -235,7 +258,7 @@ impl Ledger {
                 Err(_) => None,
             },
             Ok(Err(miss)) => Some(miss).filter(|_| self.could_fit(number)),
-            Err(Error::TooManyAllocations(_) | Error::TooManyTenants) => return Outcome::Full,
+            Err(Error::TooManyAllocations(_)) => return Outcome::Full,
             // Its holder's node or its evaluator has gone, and may come back.
             Err(_) => None,
         };
