@@ -144,6 +144,8 @@ impl Ledger {
 
     /// Says whether it saw every request that is not parked.
     fn pass(&mut self, depth: usize) -> bool {
+        // Not only at a tick, or the first pass after a restart would find them all fresh.
+        self.promote();
         self.unpark(depth);
         self.queue.plans.start_over();
         (self.queue.progress.cut_at, self.queue.progress.unfinished) = (None, false);
