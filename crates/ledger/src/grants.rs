@@ -41,7 +41,7 @@ impl Ledger {
         self.ask(request, dry_run, None)
     }
 
-    /// Like `request`, but what cannot start now joins the queue. The request has a key.
+    /// Like `request`, but what cannot start now joins the queue. Without a key, a retry would wait twice.
     pub fn request_or_wait(&mut self, request: &ResourceRequest, wait: Wait) -> Result<Decision, Error> {
         self.meet_user(request);
         self.ask(request, false, Some(wait))

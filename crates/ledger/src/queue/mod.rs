@@ -98,7 +98,9 @@ impl Queue {
         let key = key(waiting, policy, Tier::Fresh);
         self.waiting.insert(number, waiting.clone());
         self.entries.insert(number, Entry { waiting: waiting.clone(), key, could_fit: None });
-        self.by_key.insert(KeyDigest::new(&request.tenant, &request.key), number);
+        if !request.key.is_empty() {
+            self.by_key.insert(KeyDigest::new(&request.tenant, &request.key), number);
+        }
         *self.per_tenant.entry(request.tenant.clone()).or_default() += 1;
         self.order.insert(&request.tenant, key, waiting.queued_at);
         // The first tick works out its real deadline.
@@ -229,11 +231,9 @@ impl Ledger {
     pub(crate) fn cross_check_queue(&self) {
         let queue = &self.queue;
         let count = queue.waiting.len();
-        assert_eq!(
-            [queue.entries.len(), queue.by_key.len(), queue.timers.len()],
-            [count; 3],
-            "waiting requests"
-        );
+        assert_eq!([queue.entries.len(), queue.timers.len()], [count; 2], "waiting requests");
+        let keyed = queue.waiting.values().filter(|waiting| !waiting.request.key.is_empty());
+        assert_eq!(queue.by_key.len(), keyed.count(), "keys of waiting requests");
         let mut numbers: Vec<_> = queue.order.numbers().into_iter().chain(queue.parked.clone()).collect();
         numbers.sort_unstable();
         assert!(numbers.iter().eq(queue.waiting.keys()), "the order of the queue");
