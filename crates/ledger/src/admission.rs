@@ -7,13 +7,20 @@ use allotment_resources::{Need, ResourceAllocated, ResourceRequest};
 
 use crate::RejectionKind::{Never, NotNow};
 use crate::tenants::Tally;
-use crate::{Ahead, Error, Excess, Ledger, OverQuota, Placements, Quota, Rejection, Rule};
+use crate::{Ahead, Error, Excess, Ledger, OverQuota, Placements, Quota, Rejection, Rule, Waiting};
 
 /// Where a request stands among those of its priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Place {
     Last,
     Waiting(u64),
+}
+
+impl Place {
+    /// For one of those that are not after it in the order.
+    pub fn is_behind(self, waiting: &Waiting, priority: i32) -> bool {
+        self != Self::Waiting(waiting.id.number()) && waiting.request.priority >= priority
+    }
 }
 
 /// What a request can have. It is not taken yet.

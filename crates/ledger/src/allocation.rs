@@ -96,6 +96,10 @@ impl Allocation {
         self.extra.waited.is_some_and(|waited| !waited.collected)
     }
 
+    pub(crate) fn may_be_preempted(&self) -> bool {
+        self.extra.preemptible || self.extra.borrowed
+    }
+
     /// The priority with which it grows. What is borrowed stands behind everyone.
     pub(crate) fn rank(&self) -> i32 {
         if self.extra.borrowed { i32::MIN } else { self.extra.priority }

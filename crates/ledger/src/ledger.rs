@@ -248,7 +248,10 @@ impl Ledger {
                     allocation.clone(),
                 );
                 match change {
-                    AllocationChange::Revoked => self.queue.changed(allocation),
+                    AllocationChange::Revoked => {
+                        self.queue.exit(&old);
+                        self.queue.enter(allocation);
+                    }
                     AllocationChange::Collected => {
                         self.leases.stop(&old);
                         self.leases.start(allocation, self.now);

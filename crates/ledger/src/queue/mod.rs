@@ -68,7 +68,7 @@ pub(crate) struct Queue {
     epoch: u64,
     /// The live allocations that have pools, and those that may be preempted.
     pooled: BTreeSet<u64>,
-    preemptible: BTreeSet<u64>,
+    preemptible: BTreeSet<preempt::Candidate>,
 }
 
 impl Queue {
@@ -145,9 +145,7 @@ impl Queue {
         if !extra.pools.is_empty() {
             self.pooled.insert(number);
         }
-        if extra.preemptible || extra.borrowed {
-            self.preemptible.insert(number);
-        }
+        self.preemptible.extend(preempt::Candidate::of(allocation));
         self.changed(allocation);
     }
 
@@ -163,8 +161,8 @@ impl Queue {
         if !extra.pools.is_empty() {
             self.pooled.remove(&number);
         }
-        if extra.preemptible || extra.borrowed {
-            self.preemptible.remove(&number);
+        if let Some(candidate) = preempt::Candidate::of(allocation) {
+            self.preemptible.remove(&candidate);
         }
         self.changed(allocation);
     }
@@ -175,7 +173,7 @@ impl Queue {
     }
 
     /// What it holds, or until when.
-    pub fn changed(&mut self, allocation: &Allocation) {
+    fn changed(&mut self, allocation: &Allocation) {
         if !self.is_empty() {
             self.order.touch(&allocation.tenant);
             self.plans.note_change(allocation);

@@ -34,6 +34,8 @@ pub(super) struct Progress {
     reviewed_at: Time,
     /// The first that a pass left out for having granted so many.
     pub cut_at: Option<u64>,
+    /// Those that got a reservation in the last deep pass, but for the first.
+    far_back: Vec<u64>,
     sweep: Round,
     parked: Round,
     /// The numbers from which on requests are not yet overdue, and not yet due.
@@ -147,11 +149,12 @@ impl Ledger {
         // Not only at a tick, or the first pass after a restart would find them all fresh.
         self.promote();
         self.unpark(depth);
-        self.queue.plans.start_over();
+        self.queue.plans.start_over(depth > SHORT);
         (self.queue.progress.cut_at, self.queue.progress.unfinished) = (None, false);
         let (mut walk, mut borrowers) = (self.walk(), Vec::new());
         let (mut grants, mut put_by, mut is_whole) = (0, 0, !self.queue.order.has_any_aside());
-        let most_blocked = if self.settings.queue_policy == QueuePolicy::Fifo { 1 } else { depth };
+        let is_strict = self.settings.queue_policy == QueuePolicy::Fifo;
+        let most_blocked = if is_strict { 1 } else { depth };
         while let Some(mut rank) = walk.next(&self.queue.order) {
             if self.queue.plans.blocked.len() >= most_blocked {
                 is_whole = false;
@@ -173,6 +176,10 @@ impl Ledger {
                 Outcome::Blocked => {
                     rank.goes_by_share = true;
                     self.queue.plans.blocked.push(waiting);
+                    if is_strict {
+                        // It is parked if it can have no reservation.
+                        self.reserve();
+                    }
                 }
                 Outcome::Full => break,
                 outcome @ (Outcome::OverQuota | Outcome::Borrower | Outcome::Parked) => {
@@ -196,17 +203,41 @@ impl Ledger {
             walk.go_on(&mut self.queue.order, rank, share);
         }
         if self.queue.progress.cut_at.is_none() {
+            if depth == SHORT && !is_strict {
+                self.offer_far_back();
+            }
             for waiting in borrowers.iter().take(depth) {
-                if matches!(self.offer_to(waiting, true), Outcome::Granted) {
+                if self.queue.entries.contains_key(&waiting.id.number())
+                    && matches!(self.offer_to(waiting, true), Outcome::Granted)
+                {
                     self.queue.progress.pass_again();
                 }
             }
         }
-        if !self.queue.preemptible.is_empty() {
+        let is_long = depth > SHORT && self.queue.plans.blocked.len() > SHORT;
+        if is_long || !self.queue.preemptible.is_empty() {
             self.reserve();
+        }
+        if depth > SHORT {
+            let reserved = self.queue.plans.in_force.iter().skip(1).filter(|_| is_long);
+            self.queue.progress.far_back = reserved.map(|plan| plan.waiting.id.number()).collect();
         }
         self.queue.progress.stirred = self.queue.progress.unfinished;
         is_whole && !self.queue.progress.unfinished
+    }
+
+    /// Keeps the reservations of those that only a deep pass reaches.
+    fn offer_far_back(&mut self) {
+        for number in self.queue.progress.far_back.clone() {
+            let Some(waiting) = self.queue.waiting.get(&number).cloned() else { continue };
+            let blocked = &self.queue.plans.blocked;
+            let is_beyond = blocked.len() >= SHORT
+                && !self.queue.parked.contains(&number)
+                && blocked.iter().all(|it| Place::Waiting(number).is_behind(it, waiting.request.priority));
+            if is_beyond && matches!(self.offer_to(&waiting, false), Outcome::Blocked) {
+                self.queue.plans.blocked.push(waiting);
+            }
+        }
     }
 
     /// Offers the next of those that no pass reaches what the reservations leave.

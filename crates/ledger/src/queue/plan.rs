@@ -116,17 +116,21 @@ impl Ledger {
         numbers.into_iter().map(|number| self.allocations[number].clone()).collect()
     }
 
-    /// Around the reservations in force. `earlier` is the request's last one.
+    /// Around the reservations in force. `earlier` is the request's last one. Unless it `may_await`
+    /// endings, only victims will do.
     pub(super) fn plan(
         &mut self,
         waiting: &Arc<Waiting>,
         earlier: Option<Reservation>,
+        may_await: bool,
     ) -> Option<Reservation> {
-        let (request, reserved, mut cost) = (&waiting.request, self.reserved(), 0);
+        let (request, reserved, mut cost) = (&waiting.request, self.reserved(waiting), 0);
         let first: Vec<_> =
             earlier.iter().flat_map(|plan| &plan.nodes).filter_map(|name| self.nodes.find(name)).collect();
         let (natural, preemption) = self.withholding(reserved.iter().map(|it| &**it), |ledger| {
-            let natural = ledger.await_endings(request, &first, &mut cost);
+            let preemption = ledger.find_victims(waiting, &mut cost);
+            let is_wanted = may_await || preemption.is_some();
+            let natural = is_wanted.then(|| ledger.await_endings(request, &first, &mut cost)).flatten();
             // Victims would be no quicker, unless they have been told already.
             let is_soon = natural
                 .as_ref()
@@ -135,7 +139,7 @@ impl Ledger {
             let needed = |(_, victims): &(_, Vec<Arc<Allocation>>)| {
                 !is_soon || victims.iter().all(|it| it.extra.revoked.is_some())
             };
-            (natural, ledger.find_victims(request, &mut cost).filter(needed))
+            (natural.filter(|_| may_await), preemption.filter(needed))
         });
         let preempts = preemption.is_some();
         let mut found = match preemption {

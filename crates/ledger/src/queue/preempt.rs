@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use allotment_resources::{ResourceAllocated, ResourceRequest};
+use allotment_resources::{Name, ResourceAllocated, ResourceRequest};
 
 use super::Waiting;
 use crate::{Allocation, Ledger, Time};
@@ -13,35 +13,56 @@ const SEARCHED: usize = 256;
 
 type Victims = Vec<Arc<Allocation>>;
 
+/// The order in which allocations give way. What is leaving anyway costs nothing. Then the least is lost with
+/// what is borrowed, the lowest and the youngest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Candidate {
+    stays: bool,
+    is_own: bool,
+    priority: i32,
+    number: Reverse<u64>,
+}
+
+impl Candidate {
+    pub fn of(allocation: &Allocation) -> Option<Self> {
+        let extra = &*allocation.extra;
+        allocation.may_be_preempted().then(|| Self {
+            stays: extra.revoked.is_none(),
+            is_own: !extra.borrowed,
+            priority: extra.priority,
+            number: Reverse(allocation.id.number),
+        })
+    }
+}
+
+fn reason(waiting: &Waiting) -> Name {
+    format!("preempted for the waiting request {}", waiting.id).into()
+}
+
 impl Ledger {
     /// Where the request would fit once the victims have ended. Some may be on their way out already, and
     /// none could be spared. `None` if it would not fit even then.
     pub(super) fn find_victims(
         &mut self,
-        request: &ResourceRequest,
+        waiting: &Waiting,
         cost: &mut usize,
     ) -> Option<(Vec<ResourceAllocated>, Victims)> {
+        let request = &waiting.request;
         let yields = |it: &&Arc<Allocation>| {
             it.extra.revoked.is_some()
                 || it.extra.priority < request.priority
                 || (it.extra.borrowed && it.tenant != request.tenant)
         };
-        let mut candidates: Victims = self
-            .queue
-            .preemptible
-            .iter()
-            .map(|&number| &self.allocations[number])
-            .filter(yields)
-            .cloned()
-            .collect();
-        *cost += self.queue.preemptible.len();
+        let may_yield = |it: &&Candidate| !(it.stays && it.is_own) || it.priority < request.priority;
+        let all = self.queue.preemptible.iter().take_while(may_yield).inspect(|_| *cost += 1);
+        let mut candidates: Victims =
+            all.map(|it| &self.allocations[it.number.0]).filter(yields).cloned().collect();
         if candidates.is_empty() {
             return None;
         }
-        // What is leaving anyway costs nothing. Then the least is lost with the lowest and the youngest.
-        candidates.sort_by_key(|it| {
-            (it.extra.revoked.is_none(), !it.extra.borrowed, it.extra.priority, Reverse(it.id.number))
-        });
+        // If it took another's victims before its own, that one would need more.
+        let ours = Some(reason(waiting));
+        candidates.sort_by_key(|it| it.extra.revoked != ours);
         let (gone, mut placements) = self.with_ended(&candidates, |future| future.first_fit(request))?;
         let mut nodes: Vec<_> = placements.iter().map(|placement| placement.node.clone()).collect();
         nodes.sort_unstable();
@@ -86,7 +107,7 @@ impl Ledger {
 
     /// Revokes the victims, and says by when they will have ended.
     pub(super) fn preempt(&mut self, waiting: &Waiting, victims: &[Arc<Allocation>]) -> Option<Time> {
-        let reason = format!("preempted for the waiting request {}", waiting.id).into();
+        let reason = reason(waiting);
         self.on_behalf_of(&waiting.actor, |ledger| {
             victims.iter().for_each(|victim| ledger.mark_revoked(victim.id.number, &reason))
         });

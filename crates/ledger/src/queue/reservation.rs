@@ -17,6 +17,8 @@ use crate::{Allocation, Ledger, Time};
 
 /// At one time. Beyond the first, they are for requests that would otherwise wait behind one with no end.
 const MAX_RESERVATIONS: usize = 16;
+/// Requests for which a plan is sought in vain, after which no more are tried until the next pass.
+const MAX_FAILURES: usize = 16;
 /// A plan that looked at so many allocations is made again after that many changes elsewhere, over this.
 const REPLAN_DIVISOR: usize = 32;
 
@@ -39,6 +41,19 @@ pub(super) struct Reservation {
     /// Changes since then, of which one on its own nodes counts as many.
     pub changes: usize,
     pub withheld: Option<Arc<Withheld>>,
+}
+
+impl Reservation {
+    /// Whether it bears on what would hold resources until `end`. Victims mostly leave long before their
+    /// leases run out, so nothing fits in before them.
+    fn binds(&self, end: Option<Time>) -> bool {
+        self.preempts || end.is_none_or(|end| self.start.is_some_and(|start| end > start))
+    }
+
+    /// Whether a later request's reservation must leave room for this one.
+    fn precedes(&self, later: &Waiting) -> bool {
+        self.start.is_some() || later.request.walltime.is_none()
+    }
 }
 
 /// What must stay free.
@@ -86,19 +101,24 @@ pub(super) struct Plans {
     pub blocked: Vec<Arc<Waiting>>,
     /// How many of them have been considered for a reservation. It is done only when some other request fits.
     considered: usize,
+    failed: Vec<Arc<Waiting>>,
+    /// Whether those behind a reservation with a start may seek victims, which is too slow for every change.
+    seeks_victims: bool,
     pub in_force: Vec<Reservation>,
     /// Those of earlier passes, which may serve again.
     earlier: Vec<Reservation>,
 }
 
 impl Plans {
-    pub fn start_over(&mut self) {
+    pub fn start_over(&mut self, is_deep: bool) {
+        self.seeks_victims = is_deep;
         self.blocked.clear();
         self.withdraw();
     }
 
     fn withdraw(&mut self) {
         self.considered = 0;
+        self.failed.clear();
         self.earlier.splice(0..0, self.in_force.drain(..));
         self.earlier.truncate(MAX_RESERVATIONS);
     }
@@ -134,42 +154,53 @@ impl Plans {
         self.in_force.iter_mut().chain(&mut self.earlier)
     }
 
-    fn wants_more(&self) -> bool {
-        self.in_force.len() < MAX_RESERVATIONS
-            && self.in_force.last().is_none_or(|last| last.start.is_none() || last.preempts)
+    /// Whether it is next for the same thing as one that has a reservation, or could not get one. A second
+    /// would only idle more nodes.
+    fn has_like(&self, waiting: &Waiting, with_reservation: bool) -> bool {
+        let is_like = |other: &Arc<Waiting>| {
+            let (ours, theirs) = (&waiting.request, &other.request);
+            (&ours.need, &ours.pools) == (&theirs.need, &theirs.pools)
+        };
+        if with_reservation {
+            return self.in_force.iter().any(|plan| !plan.preempts && is_like(&plan.waiting));
+        }
+        let terms = |it: &Waiting| (it.request.tenant.clone(), it.request.walltime.is_some());
+        self.failed.iter().any(|other| is_like(other) && terms(other) == terms(waiting))
     }
 }
 
 impl Ledger {
     /// Gives reservations to the blocked requests that are due one.
     pub(super) fn reserve(&mut self) {
-        while self.queue.plans.wants_more()
-            && let Some(waiting) = self.queue.plans.blocked.get(self.queue.plans.considered).cloned()
-        {
-            let plans = &mut self.queue.plans;
+        while let Some(waiting) = self.queue.plans.blocked.get(self.queue.plans.considered).cloned() {
+            let (plans, has_victims) = (&mut self.queue.plans, !self.queue.preemptible.is_empty());
+            let is_open = plans.in_force.iter().all(|plan| plan.start.is_none() || plan.preempts);
+            if plans.in_force.len() >= MAX_RESERVATIONS
+                || plans.failed.len() >= MAX_FAILURES
+                || !(is_open || has_victims)
+            {
+                return;
+            }
             plans.considered += 1;
-            // It is next for the same thing, and a second reservation would only idle more nodes.
-            let is_alike = |plan: &Reservation| {
-                let (ours, theirs) = (&waiting.request, &plan.waiting.request);
-                !plan.preempts && (&ours.need, &ours.pools) == (&theirs.need, &theirs.pools)
-            };
-            if plans.in_force.iter().any(is_alike) {
+            let may_await = is_open && !plans.has_like(&waiting, true);
+            let at = plans.earlier.iter().position(|plan| plan.waiting.id == waiting.id);
+            let earlier = at.map(|at| plans.earlier.remove(at)).filter(|plan| may_await || plan.preempts);
+            let is_due = may_await || earlier.is_some() || (plans.seeks_victims && has_victims);
+            if !is_due || plans.has_like(&waiting, false) {
                 continue;
             }
-            let earlier = plans
-                .earlier
-                .iter()
-                .position(|plan| plan.waiting.id == waiting.id)
-                .map(|at| plans.earlier.remove(at));
             let plan = match earlier {
                 Some(plan) if self.still_holds(&plan) => Some(plan),
-                earlier => self.plan(&waiting, earlier),
+                earlier => self.plan(&waiting, earlier, may_await),
             };
             match plan {
                 Some(plan) => self.queue.plans.in_force.push(plan),
                 // As when intruders have its cards.
-                None if self.queue.plans.in_force.is_empty() => self.queue.park(waiting.id.number()),
-                None => {}
+                None if self.queue.plans.in_force.is_empty() => {
+                    self.queue.park(waiting.id.number());
+                    self.queue.progress.pass_again();
+                }
+                None => self.queue.plans.failed.push(waiting),
             }
         }
     }
@@ -190,11 +221,22 @@ impl Ledger {
             .first()
             .filter(|_| self.settings.queue_policy == QueuePolicy::Fifo)
             .or(cut)?;
-        (place != Place::Waiting(first.id.number()) && first.request.priority >= priority).then_some(Ahead {
-            id: first.id,
-            is_strict: true,
-            gap: None,
-        })
+        place.is_behind(first, priority).then_some(Ahead { id: first.id, is_strict: true, gap: None })
+    }
+
+    /// How many of the reservations in force are of requests ahead of this place.
+    fn reserve_ahead(&mut self, place: Place, priority: i32) -> usize {
+        if !self.queue.plans.blocked.first().is_some_and(|first| place.is_behind(first, priority)) {
+            return 0;
+        }
+        self.reserve();
+        self.queue.plans.in_force.iter().take_while(|plan| place.is_behind(&plan.waiting, priority)).count()
+    }
+
+    fn ahead(&self, plan: &Reservation) -> Ahead {
+        let start = if plan.preempts { Some(self.now) } else { plan.start };
+        let gap = start.map(|start| self.now.until(start).saturating_sub(self.settings.notice));
+        Ahead { id: plan.waiting.id, is_strict: false, gap }
     }
 
     /// The reservations that bind what would hold resources until `end`, each with what it withholds.
@@ -204,55 +246,47 @@ impl Ledger {
         priority: i32,
         end: Option<Time>,
     ) -> Vec<(Ahead, Arc<Withheld>)> {
-        let outranks = |waiting: &Waiting| {
-            place != Place::Waiting(waiting.id.number()) && waiting.request.priority >= priority
-        };
-        if !self.queue.plans.blocked.first().is_some_and(|first| outranks(first)) {
-            return Vec::new();
-        }
-        self.reserve();
         let mut binding = Vec::new();
-        for at in 0..self.queue.plans.in_force.iter().take_while(|plan| outranks(&plan.waiting)).count() {
+        for at in 0..self.reserve_ahead(place, priority) {
             let (earlier, [plan, ..]) = self.queue.plans.in_force.split_at(at) else { break };
-            if end.is_none_or(|end| plan.start.is_some_and(|start| end > start)) {
-                let gap = plan.start.map(|start| self.now.until(start).saturating_sub(self.settings.notice));
-                let ahead = Ahead { id: plan.waiting.id, is_strict: false, gap };
-                let withheld = plan
-                    .withheld
-                    .clone()
-                    .filter(|_| at == 0)
-                    .unwrap_or_else(|| self.withheld_by(plan, earlier).into());
-                self.queue.plans.in_force[at].withheld = (at == 0).then(|| withheld.clone());
-                binding.push((ahead, withheld));
+            if plan.binds(end) {
+                let known = plan.withheld.clone().filter(|_| at == 0);
+                let withheld = known.unwrap_or_else(|| self.withheld_by(plan, earlier).into());
+                binding.push((self.ahead(plan), withheld.clone()));
+                self.queue.plans.in_force[at].withheld = (at == 0).then_some(withheld);
             }
         }
         binding
     }
 
-    /// The first reservation that an allocation would delay by lasting until `end`.
-    pub(crate) fn delayed_by_extension(&mut self, allocation: &Allocation, end: Time) -> Option<Ahead> {
-        let (old_end, priority) = (self.ends_by(allocation), allocation.rank());
-        let already: Vec<_> =
-            self.binding(Place::Last, priority, old_end).into_iter().map(|(ahead, _)| ahead.id).collect();
-        let newly = self
-            .binding(Place::Last, priority, Some(end))
-            .into_iter()
-            .map(|(ahead, _)| ahead)
-            .find(|it| !already.contains(&it.id))?;
-        let plan = self.queue.plans.in_force.iter().find(|plan| plan.waiting.id == newly.id)?;
-        let (waiting, start, nodes) = (plan.waiting.clone(), plan.start?, plan.nodes.clone());
-        let mut gone =
-            self.holders_of(nodes.iter().filter_map(|name| self.nodes.find(name)), &waiting.request.pools);
-        gone.retain(|other| other.id != allocation.id && self.ends_by(other).is_some_and(|end| end <= start));
-        self.with_ended(&gone, |future| future.move_to(gone.len()).fit_least(&waiting.request))
-            .is_none()
-            .then_some(newly)
+    /// The first reservation that an allocation would delay by lasting longer, in its `new` form.
+    pub(crate) fn delayed_by_extension(&mut self, old: &Allocation, new: &Allocation) -> Option<Ahead> {
+        let (old_end, end) = (self.ends_by(old), self.ends_by(new));
+        (0..self.reserve_ahead(Place::Last, old.rank())).find_map(|at| {
+            let plan =
+                Some(&self.queue.plans.in_force[at]).filter(|it| it.binds(end) && !it.binds(old_end))?;
+            let (ahead, waiting, start) = (self.ahead(plan), plan.waiting.clone(), plan.start?);
+            let nodes = plan.nodes.iter().filter_map(|name| self.nodes.find(name));
+            let mut gone = self.holders_of(nodes, &waiting.request.pools);
+            gone.retain(|other| other.id != old.id && self.ends_by(other).is_some_and(|end| end <= start));
+            self.take_off(old);
+            self.put_on(new);
+            let fit = self.with_ended(&gone, |future| future.move_to(gone.len()).fit_least(&waiting.request));
+            self.take_off(new);
+            self.put_on(old);
+            fit.is_none().then_some(ahead)
+        })
     }
 
     fn withheld_by(&self, plan: &Reservation, earlier: &[Reservation]) -> Withheld {
         let is_over = |allocation: &&Arc<Allocation>| {
+            // Counting on any but victims would give their room away, and call for more victims.
+            if plan.preempts {
+                return allocation.may_be_preempted() && allocation.extra.revoked.is_some();
+            }
             self.ends_by(allocation).is_some_and(|end| plan.start.is_none_or(|start| end <= start))
         };
+        let earlier: Vec<_> = earlier.iter().filter(|other| other.precedes(&plan.waiting)).collect();
         let mut withheld = Withheld::default();
         let mut placements: Vec<_> = plan.placements.iter().collect();
         placements.sort_by_key(|placement| &placement.node);
@@ -293,8 +327,8 @@ impl Ledger {
         Withheld { pools: unfreed.collect(), ..withheld }
     }
 
-    /// All that the reservations in force will take.
-    pub(super) fn reserved(&self) -> Vec<Arc<Withheld>> {
+    /// All that the reservations in force will take before this request.
+    pub(super) fn reserved(&self, waiting: &Waiting) -> Vec<Arc<Withheld>> {
         let whole = |plan: &Reservation| {
             let on_node = |it: &ResourceAllocated| {
                 Some((self.nodes.find(&it.node)?, ResourceAllocated { exclusive: false, ..it.clone() }))
@@ -304,7 +338,7 @@ impl Ledger {
                 pools: plan.waiting.request.pools.clone(),
             })
         };
-        self.queue.plans.in_force.iter().map(whole).collect()
+        self.queue.plans.in_force.iter().filter(|plan| plan.precedes(waiting)).map(whole).collect()
     }
 
     /// Shows `look` a ledger in which these amounts are taken. It must leave the ledger as it finds it.

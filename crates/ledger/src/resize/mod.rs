@@ -121,6 +121,11 @@ impl Ledger {
         if let Some(rejection) = self.growth_over_quota(&old, &new) {
             return Ok(Decision::Rejected(rejection));
         }
+        if walltime != old.walltime
+            && let Some(ahead) = self.delayed_by_extension(&old, &new)
+        {
+            return Ok(Decision::Rejected(self.behind(ahead)));
+        }
         new.check_size()?;
         self.emit(Change::Allocation(AllocationChange::Resized, new.clone()));
         old.extra.alerts.iter().for_each(|alert| self.remove_if_departed(&alert.node));

@@ -10,9 +10,9 @@ use crate::admission::Place;
 use crate::{Allocation, Error, Excess, Ledger, Rejection, Tally};
 
 impl Ledger {
-    /// Why the walltime may not become this long, if it may not.
+    /// Why the walltime may not become this long whoever waits, if it may not.
     pub(super) fn check_extension(
-        &mut self,
+        &self,
         old: &Allocation,
         walltime: Duration,
     ) -> Result<Option<Box<Rejection>>, Error> {
@@ -40,11 +40,9 @@ impl Ledger {
             Some(_) => {}
         }
         let forbidden = self.tenants.quota(&old.tenant).map(|quota| quota.forbids(i32::MIN, Some(walltime)));
-        if let Some(excesses) = forbidden.filter(|excesses| !excesses.is_empty()) {
-            return Ok(Some(self.refuse_by_quota(old, excesses)));
-        }
-        let end = old.granted_at + walltime + Duration::from_millis(old.notice_ms);
-        Ok(self.delayed_by_extension(old, end).map(|ahead| self.behind(ahead)))
+        Ok(forbidden
+            .filter(|excesses| !excesses.is_empty())
+            .map(|excesses| self.refuse_by_quota(old, excesses)))
     }
 
     /// Runs `fit` on what the reservations leave to the allocation.
