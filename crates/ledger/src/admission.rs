@@ -3,11 +3,11 @@
 
 use std::borrow::Cow;
 
-use allotment_resources::{Need, ResourceAllocated, ResourceRequest};
+use allotment_resources::{Millicores, Name, Need, ResourceAllocated, ResourceRequest};
 
 use crate::RejectionKind::{Never, NotNow};
 use crate::tenants::Tally;
-use crate::{Ahead, Error, Excess, Ledger, OverQuota, Placements, Quota, Rejection, Rule, Waiting};
+use crate::{Ahead, Error, Excess, Ledger, OverQuota, Placements, Quota, Rejection, Resource, Rule, Waiting};
 
 /// Where a request stands among those of its priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -56,30 +56,19 @@ impl Ledger {
         }
         self.tenants.check_room_for(&request.tenant)?;
         request.holder.as_ref().map(|holder| self.known_node(&holder.node)).transpose()?;
-        let Some(quota) =
-            self.tenants.quota(&request.tenant).filter(|quota| !quota.limits.is_empty()).cloned()
-        else {
+        let quota = self.tenants.quota(&request.tenant);
+        // Also for one that waits, since the quota may have changed.
+        let forbidden = quota.map(|quota| quota.forbids(request.priority, request.walltime));
+        if let Some(forbidden) = forbidden.filter(|forbidden| !forbidden.is_empty()) {
+            return Ok(Err(Miss::Quota(forbidden)));
+        }
+        let Some(quota) = quota.filter(|quota| !quota.limits.is_empty()).cloned() else {
             return self.fit_in_turn(request, &request.need, place, request.priority);
         };
-        let mut excesses = self.excesses(&quota, request, place, &Tally::least(request));
-        if excesses.is_empty() {
-            let left = quota.cpu_left(self.tenants.account(&request.tenant));
-            let need = left.map_or(Cow::Borrowed(&request.need), |left| request.need.with_cpu_at_most(left));
-            let offer = match self.fit_in_turn(request, &need, place, request.priority)? {
-                Ok(offer) => offer,
-                miss => return Ok(miss),
-            };
-            // A whole node, a card's shares and a companion are known only now.
-            excesses = self.excesses(
-                &quota,
-                request,
-                place,
-                &Tally::of_parts(offer.all_placements(), &request.pools),
-            );
-            if excesses.is_empty() {
-                return Ok(Ok(offer));
-            }
-        }
+        let excesses = match self.fit_in_quota(&quota, request, place)? {
+            Err(Miss::Quota(excesses)) => excesses,
+            other => return Ok(other),
+        };
         if may_borrow && self.can_borrow(request) {
             // Only what nobody waits for is idle.
             if let Ok(offer) = self.fit_in_turn(request, &request.need, Place::Last, i32::MIN)? {
@@ -93,27 +82,86 @@ impl Ledger {
         request.ttl.is_some() && self.tenants.quota(&request.tenant).is_some_and(|quota| quota.lends())
     }
 
-    /// Also where an earlier request of the tenant waits for the quota, or small ones would starve it.
-    fn excesses(&self, quota: &Quota, request: &ResourceRequest, place: Place, more: &Tally) -> Vec<Excess> {
-        let account = self.tenants.account(&request.tenant);
-        let own = quota.excesses(account, more);
+    fn fit_in_quota(
+        &mut self,
+        quota: &Quota,
+        request: &ResourceRequest,
+        place: Place,
+    ) -> Result<Result<Offer, Miss>, Error> {
+        let (tenant, priority, least) = (&request.tenant, request.priority, Tally::least(request));
+        self.reserve_if_blocked(tenant);
+        let excesses = self.excesses(quota, request, place, &least);
+        if !excesses.is_empty() {
+            return Ok(Err(Miss::Quota(excesses)));
+        }
+        let need =
+            quota.cpu_left(self.tenants.account(tenant)).map_or(Cow::Borrowed(&request.need), |left| {
+                let promised = self.promised(tenant, place, priority).map(|(_, it)| it.get(&Resource::Cpu));
+                let spare = promised.chain([least.get(&Resource::Cpu)]).fold(left.0, u64::saturating_sub);
+                request.need.with_more_cpu_at_most(Millicores(spare))
+            });
+        let fitted = self.fit_in_turn(request, &need, place, priority)?;
+        // A whole node and a card's shares are known only now, or from an earlier try.
+        let takes = match &fitted {
+            Ok(offer) => Some(Tally::of_parts(offer.all_placements(), &request.pools)),
+            Err(_) => self.queue.takes(place).cloned(),
+        };
+        let Some(takes) = takes else { return Ok(fitted) };
+        let excesses = self.excesses(quota, request, place, &takes);
+        if excesses.is_empty() {
+            return Ok(fitted);
+        }
+        self.queue.note_takes(place, takes);
+        Ok(Err(Miss::Quota(excesses)))
+    }
+
+    pub(crate) fn excesses(
+        &self,
+        quota: &Quota,
+        request: &ResourceRequest,
+        place: Place,
+        more: &Tally,
+    ) -> Vec<Excess> {
+        let own = quota.excesses(self.tenants.account(&request.tenant), more);
         if !own.is_empty() {
             return own;
         }
-        let line = self.queue.line(&request.tenant);
-        let mut ahead = line.take_while(|it| {
-            place != Place::Waiting(it.id.number()) && it.request.priority >= request.priority
-        });
-        let kept = ahead.find_map(|waiting| {
-            let short = quota.excesses(account, &Tally::least(&waiting.request));
-            short.iter().take_while(|_| !short.iter().any(Excess::is_final)).find_map(|excess| match excess {
-                Excess::Amount { resource, .. } if more.get(resource) > 0 => {
-                    Some(Excess::Kept { resource: resource.clone(), by: waiting.id })
+        self.kept(quota, &request.tenant, place, request.priority, more).into_iter().collect()
+    }
+
+    /// What is left of a quota is kept for an earlier request that waits for it, which small ones would
+    /// starve; and for one with a reservation, which it would lose by going over the quota.
+    pub(crate) fn kept(
+        &self,
+        quota: &Quota,
+        tenant: &Name,
+        place: Place,
+        priority: i32,
+        more: &Tally,
+    ) -> Option<Excess> {
+        let account = self.tenants.account(tenant);
+        let kept_by = |by, short: Vec<Excess>| {
+            short.into_iter().find_map(|excess| match excess {
+                Excess::Amount { resource, .. } if more.get(&resource) > 0 => {
+                    Some(Excess::Kept { resource, by })
                 }
                 _ => None,
             })
+        };
+        let mut ahead = self.queue.line(tenant).take_while(|it| place.is_behind(it, priority));
+        let for_quota = ahead.find_map(|Waiting { id, request, .. }| {
+            let takes = self.queue.takes(Place::Waiting(id.number()));
+            let mut short = quota.excesses(account, takes.unwrap_or(&Tally::least(request)));
+            short.extend(quota.forbids(request.priority, request.walltime));
+            kept_by(*id, Some(short).filter(|short| !short.iter().any(Excess::is_final))?)
         });
-        kept.into_iter().collect()
+        let mut all = more.clone();
+        for_quota.or_else(|| {
+            self.promised(tenant, place, priority).find_map(|(id, takes)| {
+                all.add(&takes);
+                kept_by(id, quota.excesses(account, &all))
+            })
+        })
     }
 
     fn fit_in_turn(

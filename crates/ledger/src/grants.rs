@@ -69,12 +69,6 @@ impl Ledger {
         }
         let quota = self.tenants.quota(&request.tenant);
         let request = quota.map_or(Cow::Borrowed(request), |quota| quota.complete(request));
-        if let Some(quota) = quota {
-            let forbidden = quota.forbids(request.priority, request.walltime);
-            if !forbidden.is_empty() {
-                return Ok(Decision::Rejected(self.over_quota(&request, forbidden)));
-            }
-        }
         let rejection = match self.admit_request(&request, Place::Last, true)? {
             Ok(offer) => return self.grant(&request, offer, None, dry_run).map(Decision::Granted),
             Err(miss) => self.explain_miss(&request, miss),

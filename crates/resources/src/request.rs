@@ -65,13 +65,12 @@ impl Need {
         single.into_iter().chain(parts.iter_mut().map(|part| &mut part.demand))
     }
 
-    /// With its CPU ranges cut, as far as they can be, to this much in all.
-    pub fn with_cpu_at_most(&self, total: Millicores) -> Cow<'_, Self> {
+    /// With its CPU ranges cut to this much in all, beyond their least.
+    pub fn with_more_cpu_at_most(&self, more: Millicores) -> Cow<'_, Self> {
         if self.demands().all(|(demand, _)| demand.cpu.min == demand.cpu.max) {
             return Cow::Borrowed(self);
         }
-        let least = self.demands().map(|(demand, processes)| demand.cpu.min.times(processes).0);
-        let (mut spare, mut cut) = (total.0.saturating_sub(least.fold(0, u64::saturating_add)), self.clone());
+        let (mut spare, mut cut) = (more.0, self.clone());
         for CpuRange { min, max } in cut.demands_mut().map(|demand| &mut demand.cpu) {
             max.0 = max.0.min(min.0.saturating_add(spare));
             spare -= max.0 - min.0;

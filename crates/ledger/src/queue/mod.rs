@@ -30,9 +30,10 @@ pub use reservation::Ahead;
 use reservation::Plans;
 pub use waiting::{Departure, Wait, Waited, Waiting, WaitingId};
 
+use crate::admission::Place;
 use crate::keys::KeyDigest;
 use crate::time::Timers;
-use crate::{Allocation, Ledger, ReplayError, Time};
+use crate::{Allocation, Ledger, ReplayError, Tally, Time};
 
 /// For their clients, who ask within moments what became of them.
 const DEPARTURES_KEPT: usize = 16_384;
@@ -43,6 +44,8 @@ struct Entry {
     key: Key,
     /// The `epoch` as of which some nodes could serve it, were they empty.
     could_fit: Option<u64>,
+    /// With the `epoch` in which it was found.
+    takes: Option<Box<(u64, Tally)>>,
 }
 
 #[derive(Default)]
@@ -85,8 +88,23 @@ impl Queue {
     }
 
     /// A tenant's first few, in order. Parked ones are left out.
-    pub fn line(&self, tenant: &str) -> impl Iterator<Item = &Arc<Waiting>> {
-        self.order.first_few(tenant).map(|key| &self.entries[&key.number].waiting)
+    pub fn line(&self, tenant: &str) -> impl Iterator<Item = &Waiting> {
+        self.order.first_few(tenant).map(|key| &*self.entries[&key.number].waiting)
+    }
+
+    /// What a waiting request was last found to take of its quota, where the request alone does not tell.
+    pub fn takes(&self, place: Place) -> Option<&Tally> {
+        let Place::Waiting(number) = place else { return None };
+        let (epoch, takes) = self.entries.get(&number)?.takes.as_deref()?;
+        (*epoch == self.epoch).then_some(takes)
+    }
+
+    pub fn note_takes(&mut self, place: Place, takes: Tally) {
+        if let Place::Waiting(number) = place
+            && let Some(entry) = self.entries.get_mut(&number)
+        {
+            entry.takes = Some(Box::new((self.epoch, takes)));
+        }
     }
 
     fn get(&self, id: WaitingId) -> Option<&Arc<Waiting>> {
@@ -97,7 +115,7 @@ impl Queue {
         let (number, request) = (waiting.id.number(), &waiting.request);
         let key = key(waiting, policy, Tier::Fresh);
         self.waiting.insert(number, waiting.clone());
-        self.entries.insert(number, Entry { waiting: waiting.clone(), key, could_fit: None });
+        self.entries.insert(number, Entry { waiting: waiting.clone(), key, could_fit: None, takes: None });
         if !request.key.is_empty() {
             self.by_key.insert(KeyDigest::new(&request.tenant, &request.key), number);
         }

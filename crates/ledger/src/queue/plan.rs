@@ -11,8 +11,9 @@ use allotment_resources::{Count, Millicores, Name, NameMap, ResourceAllocated, R
 
 use super::Waiting;
 use super::reservation::Reservation;
+use crate::admission::Place;
 use crate::node::NodeId;
-use crate::{Allocation, Ledger, NodeState, Time, nodes, placement};
+use crate::{Allocation, Ledger, NodeState, Tally, Time, nodes, placement};
 
 /// A plan looks at nodes until it has this many of their allocations, and at more only if those will not do.
 /// In a larger cluster, the start is thus one that can be kept, and perhaps not the earliest.
@@ -62,6 +63,12 @@ impl Future<'_> {
     }
 }
 
+pub(super) enum NoPlan {
+    Room,
+    /// What it would take there is over its quota.
+    Quota,
+}
+
 /// Where a request will fit, and when.
 pub(super) struct Found {
     pub placements: Vec<ResourceAllocated>,
@@ -96,7 +103,7 @@ impl Ledger {
 
     /// With the least of each CPU range, and with the companions.
     pub(super) fn fit_least(&self, request: &ResourceRequest) -> Option<Vec<ResourceAllocated>> {
-        let offer = self.fit(request, &request.need.with_cpu_at_most(Millicores(0))).ok()??;
+        let offer = self.fit(request, &request.need.with_more_cpu_at_most(Millicores(0))).ok()??;
         Some(offer.all_placements().cloned().collect())
     }
 
@@ -123,7 +130,7 @@ impl Ledger {
         waiting: &Arc<Waiting>,
         earlier: Option<Reservation>,
         may_await: bool,
-    ) -> Option<Reservation> {
+    ) -> Result<Reservation, NoPlan> {
         let (request, reserved, mut cost) = (&waiting.request, self.reserved(waiting), 0);
         let first: Vec<_> =
             earlier.iter().flat_map(|plan| &plan.nodes).filter_map(|name| self.nodes.find(name)).collect();
@@ -142,10 +149,21 @@ impl Ledger {
             (natural.filter(|_| may_await), preemption.filter(needed))
         });
         let preempts = preemption.is_some();
-        let mut found = match preemption {
-            Some((placements, victims)) => Found { start: self.preempt(waiting, &victims), placements },
-            None => natural?,
+        let (mut found, victims) = match preemption {
+            Some((placements, victims)) => (Found { placements, start: None }, victims),
+            None => (natural.ok_or(NoPlan::Room)?, Vec::new()),
         };
+        if let Some(quota) = self.tenants.quota(&request.tenant) {
+            let place = Place::Waiting(waiting.id.number());
+            let takes = Tally::of_parts(found.placements.iter(), &request.pools);
+            if !self.excesses(quota, request, place, &takes).is_empty() {
+                self.queue.note_takes(place, takes);
+                return Err(NoPlan::Quota);
+            }
+        }
+        if preempts {
+            found.start = self.preempt(waiting, &victims);
+        }
         let mut stay = (FIRST_STAY, self.now + FIRST_STAY);
         if let Some(earlier) = earlier.filter(|earlier| earlier.start.is_none() && found.start.is_none()) {
             // Moving at each change would give up the nodes that it has half drained.
@@ -160,7 +178,7 @@ impl Ledger {
         nodes.sort_unstable();
         nodes.dedup();
         let (waiting, epoch) = (waiting.clone(), self.queue.epoch);
-        Some(Reservation {
+        Ok(Reservation {
             waiting,
             placements,
             start,

@@ -10,10 +10,11 @@ use std::time::Duration;
 use allotment_resources::text::format_duration;
 use allotment_resources::{Count, Name, NameMap, ResourceAllocated, ResourceAvailable};
 
+use super::plan::NoPlan;
 use super::{QueuePolicy, Waiting, WaitingId};
 use crate::admission::Place;
 use crate::node::NodeId;
-use crate::{Allocation, Ledger, Time};
+use crate::{Allocation, Ledger, Tally, Time};
 
 /// At one time. Beyond the first, they are for requests that would otherwise wait behind one with no end.
 const MAX_RESERVATIONS: usize = 16;
@@ -190,19 +191,50 @@ impl Ledger {
                 continue;
             }
             let plan = match earlier {
-                Some(plan) if self.still_holds(&plan) => Some(plan),
+                Some(plan) if self.still_holds(&plan) => Ok(plan),
                 earlier => self.plan(&waiting, earlier, may_await),
             };
             match plan {
-                Some(plan) => self.queue.plans.in_force.push(plan),
+                Ok(plan) => self.queue.plans.in_force.push(plan),
                 // As when intruders have its cards.
-                None if self.queue.plans.in_force.is_empty() => {
+                Err(NoPlan::Room) if self.queue.plans.in_force.is_empty() => {
                     self.queue.park(waiting.id.number());
                     self.queue.progress.pass_again();
                 }
-                None => self.queue.plans.failed.push(waiting),
+                Err(NoPlan::Room) => self.queue.plans.failed.push(waiting),
+                Err(NoPlan::Quota) => {
+                    self.queue.plans.considered -= 1;
+                    self.queue.plans.blocked.remove(self.queue.plans.considered);
+                    self.queue.progress.pass_again();
+                }
             }
         }
+    }
+
+    /// Makes sure that [`promised`](Self::promised) is up to date.
+    pub(crate) fn reserve_if_blocked(&mut self, tenant: &Name) {
+        let plans = &self.queue.plans;
+        if plans.blocked[plans.considered..]
+            .iter()
+            .take(MAX_RESERVATIONS)
+            .any(|it| it.request.tenant == *tenant)
+        {
+            self.reserve();
+        }
+    }
+
+    /// What the tenant's reservations ahead of this place will take of its quota.
+    pub(crate) fn promised(
+        &self,
+        tenant: &Name,
+        place: Place,
+        priority: i32,
+    ) -> impl Iterator<Item = (WaitingId, Tally)> {
+        let ahead =
+            self.queue.plans.in_force.iter().take_while(move |it| place.is_behind(&it.waiting, priority));
+        ahead.filter(move |plan| plan.waiting.request.tenant == *tenant).map(|plan| {
+            (plan.waiting.id, Tally::of_parts(plan.placements.iter(), &plan.waiting.request.pools))
+        })
     }
 
     fn still_holds(&self, plan: &Reservation) -> bool {

@@ -59,8 +59,9 @@ impl Ledger {
         fitted.ok_or_else(|| binding.first().map_or_else(|| self.not_now(), |&(ahead, _)| self.behind(ahead)))
     }
 
-    pub(super) fn growth_over_quota(&self, old: &Allocation, new: &Allocation) -> Option<Box<Rejection>> {
-        let quota = self.tenants.quota(&old.tenant).filter(|quota| !(old.extra.borrowed && quota.lends()))?;
+    pub(super) fn growth_over_quota(&mut self, old: &Allocation, new: &Allocation) -> Option<Box<Rejection>> {
+        let quota =
+            self.tenants.quota(&old.tenant).filter(|quota| !(old.extra.borrowed && quota.lends()))?.clone();
         let (mut others, had, wanted) =
             (self.tenants.account(&old.tenant)?.clone(), Tally::of(old), Tally::of(new));
         if !old.extra.borrowed {
@@ -71,6 +72,12 @@ impl Ledger {
         excesses.retain(
             |excess| matches!(excess, Excess::Amount { resource, asked, .. } if *asked > had.get(resource)),
         );
+        if excesses.is_empty() && !old.extra.borrowed {
+            let mut more = wanted;
+            more.subtract(&had);
+            self.reserve_if_blocked(&old.tenant);
+            excesses.extend(self.kept(&quota, &old.tenant, Place::Last, old.rank(), &more));
+        }
         (!excesses.is_empty()).then(|| self.refuse_by_quota(old, excesses))
     }
 

@@ -70,6 +70,9 @@ impl Tally {
                 processes,
             );
         }
+        for it in request.rules.iter().filter_map(|rule| rule.companion()) {
+            tally.count([it.cpu.min.0, it.memory.0, 0, it.scratch.0, it.bandwidth.0], &it.resources, 1);
+        }
         tally
     }
 
@@ -114,9 +117,9 @@ impl Tally {
             .for_each(|(resource, amount)| *self.named.entry(resource.clone()).or_default() += amount);
     }
 
-    /// `other` has been added.
+    /// It stops at zero.
     pub(crate) fn subtract(&mut self, other: &Self) {
-        self.fixed.iter_mut().zip(other.fixed).for_each(|(sum, amount)| *sum -= amount);
+        self.fixed.iter_mut().zip(other.fixed).for_each(|(sum, amount)| *sum = sum.saturating_sub(amount));
         for (resource, amount) in &other.named {
             match self.named.get_mut(resource) {
                 Some(sum) if *sum > *amount => *sum -= amount,
