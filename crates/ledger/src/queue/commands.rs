@@ -120,6 +120,7 @@ impl Ledger {
     /// Ends the waits that have timed out or lost their client, and looks deep into the queue.
     /// `last_attended` tells of the clients who show that they are there without a call.
     pub fn tick_queue(&mut self, last_attended: impl Fn(u64) -> Option<Time>) {
+        self.note_date();
         for _ in 0..TIMERS_PER_TICK {
             let Some((number, heard)) = self.queue.timers.due(self.now) else { break };
             let (waiting, heard) = (

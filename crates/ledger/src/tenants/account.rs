@@ -70,7 +70,7 @@ pub(crate) struct Calendar {
 }
 
 impl Calendar {
-    fn unix_ms(self, time: Time) -> i64 {
+    pub(super) fn unix_ms(self, time: Time) -> i64 {
         self.offset_ms.saturating_add_unsigned(time.0)
     }
 }

@@ -167,6 +167,17 @@ impl Ledger {
         Ok(())
     }
 
+    /// Accounts learn the date from events. After an outage, this makes one before a day is mistaken.
+    pub(crate) fn note_date(&mut self) {
+        let assumed = self.tenants.books.calendar.unix_ms(self.now);
+        if assumed.abs_diff(self.unix_ms) > CLOCK_SLACK_MS
+            && assumed.div_euclid(DAY_MS) != self.unix_ms.div_euclid(DAY_MS)
+        {
+            let tenant = self.allocations.values().next().map(|live| live.tenant.clone());
+            tenant.into_iter().for_each(|tenant| self.emit(Change::Used(tenant, Box::default())));
+        }
+    }
+
     /// Adds what a tenant's allocations were measured to use.
     pub fn record_use(&mut self, tenant: &Name, used: Hours) {
         if used != Hours::default() && self.tenants.account(tenant).is_some() {
