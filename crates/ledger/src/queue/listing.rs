@@ -13,6 +13,8 @@ const EXPLAINED: usize = 256;
 /// A forecast copies the ledger and runs it on, which past these sizes would take seconds.
 const FORECAST_RECORDS: usize = 200_000;
 const FORECAST_REQUESTS: usize = 1000;
+/// Each step looks at every request that still waits. This is enough to start the most, one at a time.
+const FORECAST_LOOKS: usize = 600_000;
 const FORECAST_STEPS: usize = 20_000;
 /// In a forecast, every lease is renewed and every client stays until then.
 const FOR_EVER: Time = Time(u64::MAX / 2);
@@ -91,7 +93,7 @@ impl Listing {
         view.ended_keys.clear();
         let Ok(mut ledger) = view.into_ledger(self.settings.clone()) else { return };
         ledger.leases.grace_from = FOR_EVER;
-        let mut starts = HashMap::default();
+        let (mut starts, mut looks) = (HashMap::default(), 0);
         for _ in 0..FORECAST_STEPS {
             while ledger.check_next_lease() {}
             ledger.review();
@@ -100,7 +102,9 @@ impl Listing {
                     starts.extend(allocation.extra.waited.map(|waited| (waited.id, event.time)));
                 }
             }
-            match ledger.leases.timers.next().filter(|&next| next < FOR_EVER && !ledger.queue.is_empty()) {
+            looks += ledger.queue.waiting.len();
+            let next = ledger.has_queue_work().then_some(ledger.now).or(ledger.leases.timers.next());
+            match next.filter(|&next| next < FOR_EVER && !ledger.queue.is_empty() && looks < FORECAST_LOOKS) {
                 Some(next) => ledger
                     .advance(next, ledger.tenants.books.calendar.offset_ms.saturating_add_unsigned(next.0)),
                 None => break,
