@@ -15,9 +15,8 @@ use smallvec::SmallVec;
 use super::policy::Tier;
 use crate::Time;
 
-/// Of those set aside, so many come back when their tenant may have more room, and one more with each grant.
-const RECALLED: usize = 4;
-/// The first of a tenant's requests, for which what is left of its quota is kept.
+/// What is left of a tenant's quota is kept for so many of its requests. As many of those set aside come back
+/// when it may have more room, and one more with each grant. The sweep finds the rest.
 const FIRST_FEW: usize = 8;
 
 /// A request's place in its tenant's line.
@@ -40,12 +39,14 @@ pub(super) struct Rank {
     share: u64,
     pub key: Key,
     pub tenant: Name,
+    /// How many of its line the walk has set aside or parked.
+    pub put_by: usize,
 }
 
 impl Rank {
     fn new(key: Key, share: Option<f64>, tenant: Name) -> Self {
         let (goes_by_share, share) = (share.is_some(), share.map_or(0, f64::to_bits));
-        Self { priority: key.priority, goes_by_share, share, key, tenant }
+        Self { priority: key.priority, goes_by_share, share, key, tenant, put_by: 0 }
     }
 }
 
@@ -186,7 +187,7 @@ impl Order {
                 self.lines.remove(&tenant);
                 continue;
             }
-            for _ in 0..if std::mem::take(&mut line.recalls) { RECALLED.min(line.aside.len()) } else { 0 } {
+            for _ in 0..if std::mem::take(&mut line.recalls) { FIRST_FEW.min(line.aside.len()) } else { 0 } {
                 line.keys.extend(line.aside.pop_first());
                 self.aside -= 1;
             }
@@ -224,6 +225,8 @@ impl Walk {
         line.share = share.unwrap_or(line.share);
         let next = line.keys.range((Excluded(after.key), Unbounded)).next();
         let share = after.goes_by_share.then_some(line.share);
-        self.entered.extend(next.map(|&key| Reverse(Rank::new(key, share, after.tenant))));
+        self.entered.extend(
+            next.map(|&key| Reverse(Rank { put_by: after.put_by, ..Rank::new(key, share, after.tenant) })),
+        );
     }
 }

@@ -18,7 +18,7 @@ const SHORT: usize = 16;
 const DEEP: usize = 1024;
 /// In one pass. The next goes on from there.
 const MAX_GRANTS: usize = 1024;
-/// The same, of the requests that it sets aside or parks.
+/// The same, of one tenant's requests that it sets aside or parks.
 const MAX_PUT_BY: usize = 1024;
 /// Shares and ages change the order without any event.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
@@ -152,7 +152,7 @@ impl Ledger {
         self.queue.plans.start_over(depth > SHORT);
         (self.queue.progress.cut_at, self.queue.progress.unfinished) = (None, false);
         let (mut walk, mut borrowers) = (self.walk(), Vec::new());
-        let (mut grants, mut put_by, mut is_whole) = (0, 0, !self.queue.order.has_any_aside());
+        let (mut grants, mut is_whole) = (0, !self.queue.order.has_any_aside());
         let is_strict = self.settings.queue_policy == QueuePolicy::Fifo;
         let most_blocked = if is_strict { 1 } else { depth };
         while let Some(mut rank) = walk.next(&self.queue.order) {
@@ -189,13 +189,10 @@ impl Ledger {
                         self.queue.order.recall_some(&rank.tenant);
                         borrowers.push(waiting);
                     }
-                    put_by += 1;
+                    rank.put_by += 1;
                     // Only its own line is left, or one tenant's backlog would hide another's first.
-                    if put_by > MAX_PUT_BY && !matches!(outcome, Outcome::Borrower) {
+                    if rank.put_by >= MAX_PUT_BY {
                         self.queue.progress.pass_again();
-                    }
-                    if put_by > MAX_PUT_BY {
-                        is_whole = false;
                         continue;
                     }
                 }

@@ -157,6 +157,9 @@ impl Ledger {
             let place = Place::Waiting(waiting.id.number());
             let takes = Tally::of_parts(found.placements.iter(), &request.pools);
             if !self.excesses(quota, request, place, &takes).is_empty() {
+                if self.queue.takes(place).is_none() {
+                    self.queue.progress.pass_again();
+                }
                 self.queue.note_takes(place, takes);
                 return Err(NoPlan::Quota);
             }

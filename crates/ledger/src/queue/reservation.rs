@@ -205,7 +205,6 @@ impl Ledger {
                 Err(NoPlan::Quota) => {
                     self.queue.plans.considered -= 1;
                     self.queue.plans.blocked.remove(self.queue.plans.considered);
-                    self.queue.progress.pass_again();
                 }
             }
         }
