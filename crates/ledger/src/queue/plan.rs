@@ -4,10 +4,11 @@
 //! them back. So gangs, selectors, cards, pools and companions need no second set of rules.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allotment_resources::{Count, Millicores, Name, NameMap, ResourceAllocated, ResourceRequest};
+use allotment_resources::{Count, Millicores, Name, NameMap, Need, ResourceAllocated, ResourceRequest};
 
 use super::Waiting;
 use super::reservation::Reservation;
@@ -18,6 +19,8 @@ use crate::{Allocation, Ledger, NodeState, Tally, Time, nodes, placement};
 /// A plan looks at nodes until it has this many of their allocations, and at more only if those will not do.
 /// In a larger cluster, the start is thus one that can be kept, and perhaps not the earliest.
 const ALLOCATIONS: usize = 1024;
+/// Of the freed nodes. A gang compares each of them with each of its own.
+const PREFERRED: usize = 256;
 /// A reservation with no start tries other nodes after this long, and then after twice as long each time.
 /// What holds its nodes may never end, and any other node drains once it is given long enough.
 const FIRST_STAY: Duration = Duration::from_secs(30);
@@ -60,6 +63,19 @@ impl Future<'_> {
             }
         }
         Some((enough, placements))
+    }
+
+    /// A gang takes the nodes that are freed before those that are idle now, which leaves these to others.
+    fn fit_on_freed(&mut self, gone: usize, request: &ResourceRequest) -> Option<Vec<ResourceAllocated>> {
+        if !matches!(request.need, Need::Parts(_)) {
+            return None;
+        }
+        let placements = self.ending[..gone].iter().flat_map(|allocation| &allocation.placements);
+        let freed: BTreeSet<_> = placements.map(|placement| &placement.node).collect();
+        let freed: Box<[Name]> = freed.into_iter().take(PREFERRED).cloned().collect();
+        let mut request = request.clone();
+        request.need.demands_mut().for_each(|demand| demand.preferred_nodes.clone_from(&freed));
+        self.move_to(gone).fit_least(&request)
     }
 }
 
@@ -228,10 +244,15 @@ impl Ledger {
             });
             let (ends, ending): (Vec<_>, Vec<_>) = ending.into_iter().unzip();
             *cost += ending.len();
-            match self.with_ended(&ending, |future| future.first_fit(request)) {
-                Some((0, placements)) => return Some(Found { placements, start: Some(self.now) }),
-                Some((gone, placements)) => {
-                    return Some(Found { placements, start: ends[gone - 1].map(|end| end.max(self.now)) });
+            let found = self.with_ended(&ending, |future| {
+                let (gone, placements) = future.first_fit(request)?;
+                let Some(&end) = ends[..gone].last() else { return Some((Some(Time(0)), placements)) };
+                let over = end.map_or(gone, |_| gone + ends[gone..].partition_point(|&other| other == end));
+                Some((end, future.fit_on_freed(over, request).unwrap_or(placements)))
+            });
+            match found {
+                Some((end, placements)) => {
+                    return Some(Found { placements, start: end.map(|end| end.max(self.now)) });
                 }
                 None if is_whole => return None,
                 None => most *= 4,
