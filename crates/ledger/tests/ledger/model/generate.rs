@@ -167,6 +167,7 @@ impl Dice {
                 let (node, boot_id) = (dice.node_name(), "first".into());
                 Box::new(Holder { node, boot_id, pid_namespace: 1, mark: 2, container_runtime: None })
             }),
+            ..ResourceRequest::default()
         }
     }
 
@@ -245,6 +246,7 @@ impl Dice {
             placements,
             pools: self.counts(if old.extra.pools.is_empty() { 5 } else { 40 }, &POOLS, &[0, 1, 2, 7]),
             add,
+            walltime: None,
         }
     }
 

@@ -77,6 +77,7 @@ fn run(seed: u64, shape: &Shape, coverage: &mut Coverage, fault: Fault) -> Resul
         keep_reports: 3,
         max_allocations: if seed % 7 == 6 { 6 } else { 10_000 },
         policy: Policy::ALL[seed as usize % Policy::ALL.len()],
+        ..Settings::default()
     };
     let mut world = World::new(seed, shape.nodes);
     let mut ledger = Ledger::new(LEDGER_ID, settings.clone());

@@ -11,7 +11,7 @@ pub fn gpu_node(cards: u32, clients: Option<u16>) -> NodeCapacity {
     NodeCapacity { gpus: (0..cards).map(card).collect(), ..node("a", 64) }
 }
 
-fn gpus(amount: GpuAmount) -> ResourceRequest {
+pub fn gpus(amount: GpuAmount) -> ResourceRequest {
     asking(Demand { gpu: Some(GpuRequest { amount, models: Box::default() }), ..Demand::default() })
 }
 

@@ -7,6 +7,7 @@ mod grants;
 mod intruders;
 mod leases;
 mod nodes;
+mod queue;
 mod resizes;
 mod restores;
 mod verdicts;

@@ -34,6 +34,7 @@ impl Auditor {
             let Answer::Decision(Decision::Granted(allocation)) = answer else {
                 panic!("Complete: it fits, and the answer is {answer:?}");
             };
+            assert_eq!((allocation.extra.borrowed, allocation.extra.waited), (false, None));
             self.check_companions(request, allocation);
             self.beside_companions(allocation, |books| books.check_grant(request, allocation));
             assert_eq!(allocation.id, Self::id(if dry_run { 0 } else { self.last_number + 1 }));
@@ -92,7 +93,7 @@ impl Auditor {
         pools.filter(|pool| pool.offered < pool.need).collect()
     }
 
-    fn check_grant(&self, request: &ResourceRequest, allocation: &Allocation) {
+    pub(super) fn check_grant(&self, request: &ResourceRequest, allocation: &Allocation) {
         let ResourceRequest {
             need,
             pools,
@@ -105,12 +106,27 @@ impl Auditor {
             tags,
             priority,
             holder,
+            preemptible,
             rules: _,
+            omits_cpu: _,
         } = request.clone();
         let (granted_at, notice, alerts) =
             (Time(self.now), self.settings.notice, self.alerts(allocation).into());
-        let rules = allocation.extra.rules.clone();
-        let extra = Extra { pools, tags, priority, alerts, holder, rules, ..Extra::default() }.into();
+        // These have checks of their own.
+        let Extra { rules, borrowed, waited, .. } = Extra::clone(&allocation.extra);
+        let extra = Extra {
+            pools,
+            tags,
+            priority,
+            alerts,
+            holder,
+            rules,
+            preemptible,
+            borrowed,
+            waited,
+            ..Extra::default()
+        }
+        .into();
         let terms = Allocation {
             key,
             fingerprint,

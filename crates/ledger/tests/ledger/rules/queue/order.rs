@@ -1,0 +1,117 @@
+//! Priority, then the tenant's share, then the policy.
+
+use super::*;
+
+fn full(settings: Settings) -> (Hall, AllocationId) {
+    let mut hall = Hall::with(settings, [node("a", 8)]);
+    let all = hall.grant(cores(8).of("other"));
+    (hall, all)
+}
+
+fn short() -> Settings {
+    Settings { queue_patience: secs(1000), ..under(QueuePolicy::Short) }
+}
+
+fn held(hall: &Hall, tenant: &str) -> usize {
+    hall.view().allocations().filter(|it| it.tenant == tenant).count()
+}
+
+#[test]
+fn priority_comes_before_the_share_and_the_share_before_the_policy() {
+    for policy in QueuePolicy::ALL {
+        let (mut hall, _) = full(under(policy));
+        let low = hall.queue(cores(1).lasting(1).at(-1));
+        let of_busy = hall.queue(cores(1).lasting(1).of("other"));
+        let of_idle = hall.queue(cores(8));
+        let high = hall.queue(cores(8).of("other").at(1));
+        assert_eq!(hall.order(), [high, of_idle, of_busy, low], "{policy}");
+    }
+}
+
+#[test]
+fn tenants_take_turns_by_their_weights() {
+    for (weight, expected) in [(1000, [4, 4]), (3000, [2, 6])] {
+        let (mut hall, all) = full(usual());
+        hall.limit("y", Quota { weight: Some(weight), ..Quota::default() });
+        ["x", "y"].iter().for_each(|tenant| (0..8).for_each(|_| _ = hall.queue(cores(1).of(tenant))));
+        hall.end(all);
+        assert_eq!([held(&hall, "x"), held(&hall, "y")], expected);
+    }
+}
+
+#[test]
+fn the_share_is_that_of_the_dominant_resource() {
+    let mut hall = Hall::new([NodeCapacity { memory: Bytes(4 * GIB), ..gpu_node(2, None) }]);
+    hall.grant(cards(1).of("half"));
+    hall.grant(cores(1).demand(|it| it.memory = Bytes(3 * GIB)).of("most"));
+    hall.grant(cores(16).of("quarter"));
+    let [most, half, quarter] = ["most", "half", "quarter"].map(|it| hall.queue(cores(64).of(it)));
+    assert_eq!(hall.order(), [quarter, half, most]);
+}
+
+#[test]
+fn past_usage_counts_and_fades() {
+    for (pause, heavy_is_first) in [(0, false), (1000, true)] {
+        let mut hall = Hall::with(Settings { share_half_life: secs(100), ..usual() }, [node("a", 8)]);
+        hall.grant(cores(8).of("heavy").lasting(300));
+        hall.wait(300 + pause);
+        hall.grant(cores(1).of("light").lasting(100));
+        hall.wait(100);
+        hall.restart(true);
+        hall.grant(cores(8));
+        let [heavy, _] = ["heavy", "light"].map(|it| hall.queue(cores(1).of(it)));
+        assert_eq!(hall.order()[0] == heavy, heavy_is_first);
+    }
+}
+
+#[test]
+fn short_favours_short_and_small_work_and_the_others_go_by_arrival() {
+    for policy in QueuePolicy::ALL {
+        let (mut hall, _) = full(Settings { queue_policy: policy, ..short() });
+        let requests = [cores(1), cores(8).lasting(900), cores(1).lasting(900), cores(8).lasting(100)];
+        let mut expected = requests.map(|it| hall.queue(it));
+        if policy == QueuePolicy::Short {
+            expected.reverse();
+        }
+        assert_eq!(hall.order(), expected, "{policy}");
+    }
+}
+
+#[test]
+fn short_learns_how_long_a_users_work_really_runs() {
+    let mut hall = Hall::with(short(), [node("a", 1)]);
+    let by = |user: &str| cores(1).lasting(900).with(|it| it.user = user.into());
+    let Decision::Granted(quick) = hall.offer(by("quick"), Wait::default()) else { panic!("not granted") };
+    hall.wait(5);
+    hall.end(quick.id);
+    hall.grant(cores(1));
+    let [unknown, quick] = ["unknown", "quick"].map(|user| hall.queue(by(user)));
+    assert_eq!(hall.order(), [quick, unknown]);
+}
+
+#[test]
+fn short_passes_a_request_over_for_the_patience_and_with_brief_work_for_twice_that() {
+    let (mut hall, _) = full(short());
+    let long = hall.queue(cores(8));
+    for (pause, expected) in [(999, [true, true]), (1, [false, true]), (999, [false, true]), (1, [false; 2])]
+    {
+        hall.wait(pause);
+        let passes = [41, 40].map(|seconds| {
+            let id = hall.queue(cores(1).lasting(seconds));
+            let is_first = hall.order() == [id, long];
+            hall.cancel(id).unwrap();
+            is_first
+        });
+        assert_eq!(passes, expected, "at {:?}", hall.now());
+    }
+}
+
+#[test]
+fn a_new_policy_reorders_those_who_wait() {
+    let (mut hall, _) = full(usual());
+    let [long, brief] = [900, 9].map(|seconds| hall.queue(cores(1).lasting(seconds)));
+    hall.configure(short());
+    assert_eq!(hall.order(), [brief, long]);
+    hall.configure(usual());
+    assert_eq!(hall.order(), [long, brief]);
+}
