@@ -11,6 +11,12 @@ pub enum Command {
         request: Box<ResourceRequest>,
         dry_run: bool,
     },
+    Wait(Box<ResourceRequest>, Wait),
+    Collect(WaitingId),
+    Cancel(WaitingId),
+    SetQuota(Name, Quota),
+    Use(Name, Hours),
+    TickQueue,
     Resize(AllocationId, Box<Resize>),
     Release(AllocationId),
     /// The agent of `node` saw the holder's processes end.
@@ -58,6 +64,7 @@ pub enum Command {
 pub enum Answer {
     Done,
     Decision(Decision),
+    Cancelled(Cancelled),
     Released(Released),
     Renewal(Renewal),
     Revocation(Revocation),
@@ -71,6 +78,25 @@ impl Command {
         let reason = Name::from("maintenance");
         let answer = match self {
             Self::Request { request, dry_run } => ledger.request(request, *dry_run).map(Answer::Decision),
+            Self::Wait(request, wait) => ledger.request_or_wait(request, *wait).map(Answer::Decision),
+            Self::Collect(id) => ledger.collect(*id).map(Answer::Decision),
+            Self::Cancel(id) => ledger.cancel(*id).map(Answer::Cancelled),
+            Self::SetQuota(tenant, quota) => ledger.set_quota(tenant, quota.clone()).map(done),
+            Self::Use(tenant, used) => {
+                ledger.record_use(tenant, *used);
+                Ok(Answer::Done)
+            }
+            Self::TickQueue => {
+                let now = ledger.now();
+                // A pass may leave work for the next, but must come to rest.
+                let rests = (0..100).any(|_| {
+                    ledger.tick_queue(|number| is_attended(number).then_some(now));
+                    ledger.settle();
+                    ledger.next_tick().is_none_or(|next| next > now)
+                });
+                assert!(rests);
+                Ok(Answer::Done)
+            }
             Self::Resize(id, resize) => ledger.resize(*id, resize).map(Answer::Decision),
             Self::Release(id) => ledger.release(*id).map(Answer::Released),
             Self::Renew(id, ttl) => Ok(Answer::Renewal(ledger.renew(*id, *ttl))),
@@ -104,9 +130,8 @@ impl Command {
                 Ok(Answer::Done)
             }
             Self::Tick => {
-                while ledger.next_tick().is_some_and(|next| next <= ledger.now()) {
-                    ledger.tick(|name| liveness.get(name).copied());
-                }
+                // Twice, as one does a bounded amount. What is due for the queue is left to `TickQueue`.
+                (0..2).for_each(|_| ledger.tick(|name| liveness.get(name).copied()));
                 Ok(Answer::Done)
             }
             Self::Resume | Self::Restart { .. } => {
@@ -117,6 +142,11 @@ impl Command {
         };
         answer.unwrap_or_else(Answer::Failed)
     }
+}
+
+/// Whether the client of this waiting request keeps a stream open. The others are there only when they call.
+pub fn is_attended(number: u64) -> bool {
+    !number.is_multiple_of(4)
 }
 
 fn done<T>(_: T) -> Answer {

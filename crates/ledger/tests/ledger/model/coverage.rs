@@ -59,7 +59,10 @@ impl Coverage {
             Answer::Revocation(revocation) => self.0.extend([format!("revoke:{}", variant(revocation))]),
             Answer::Refused(refusal) => self.0.extend([variant(refusal)]),
             Answer::Failed(error) => self.0.extend([variant(error)]),
-            Answer::Done | Answer::Removed { .. } | Answer::Decision(Decision::Waiting(..)) => {}
+            Answer::Done
+            | Answer::Removed { .. }
+            | Answer::Cancelled(_)
+            | Answer::Decision(Decision::Waiting(..)) => {}
         }
         for event in events {
             match &event.change {

@@ -299,7 +299,7 @@ impl Dice {
         }
     }
 
-    fn gpu_request(&mut self) -> GpuRequest {
+    pub fn gpu_request(&mut self) -> GpuRequest {
         let amount = match self.below(6) {
             0 | 1 => GpuAmount::Cards {
                 count: self.pick(&[1, 1, 2, 4]),

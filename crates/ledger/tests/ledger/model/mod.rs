@@ -9,6 +9,7 @@ mod coverage;
 mod faults;
 mod generate;
 mod store;
+mod waiting;
 mod world;
 
 use std::ops::RangeInclusive;

@@ -38,7 +38,7 @@ impl Auditor {
     }
 
     /// A later, shorter renewal takes back nothing that was promised.
-    fn promise(&mut self, id: AllocationId, ttl: Option<Duration>) {
+    pub(super) fn promise(&mut self, id: AllocationId, ttl: Option<Duration>) {
         let promised = self.promised.entry(id.number).or_default();
         *promised = (*promised).max(self.now + ttl.map_or(0, ms));
     }

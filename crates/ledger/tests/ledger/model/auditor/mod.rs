@@ -9,6 +9,7 @@ mod companions;
 mod fit;
 mod gangs;
 mod intrusions;
+mod queue;
 mod requests;
 mod resizes;
 mod sets;
@@ -20,6 +21,8 @@ use std::sync::Arc;
 
 use allotment_ledger::*;
 use allotment_resources::{Name, ResourceAllocated};
+
+pub use queue::QueueAuditor;
 
 use super::LEDGER_ID;
 use super::command::{Answer, Command};

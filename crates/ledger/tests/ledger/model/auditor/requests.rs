@@ -93,7 +93,7 @@ impl Auditor {
         pools.filter(|pool| pool.offered < pool.need).collect()
     }
 
-    pub(super) fn check_grant(&self, request: &ResourceRequest, allocation: &Allocation) {
+    fn check_grant(&self, request: &ResourceRequest, allocation: &Allocation) {
         let ResourceRequest {
             need,
             pools,

@@ -1,0 +1,229 @@
+//! Audits a ledger in which requests wait. Any command may then end in grants and revocations, so it judges
+//! each event by the books as the events before it have left them.
+
+mod tenants;
+mod turns;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use allotment_ledger::*;
+use allotment_resources::{Name, ResourceRequest};
+
+use super::clocks::ms;
+use super::{Answer, Auditor, Command};
+use crate::model::command::is_attended;
+
+#[derive(Default)]
+pub struct QueueAuditor {
+    pub books: Auditor,
+    pub waiting: BTreeMap<u64, Arc<Waiting>>,
+    /// When each one's client last called.
+    heard: BTreeMap<u64, u64>,
+    quotas: BTreeMap<Name, Quota>,
+    /// By tenant and day.
+    hours: BTreeMap<(Name, i64), Hours>,
+    /// By tenant: what it has used, and how many grants it has had.
+    counts: BTreeMap<Name, (Hours, u64)>,
+    unix_ms: i64,
+    pub judged: BTreeSet<&'static str>,
+}
+
+impl QueueAuditor {
+    pub fn new(settings: Settings) -> Self {
+        Self { books: Auditor::new(settings), ..Self::default() }
+    }
+
+    pub fn audit(&mut self, command: &Command, answer: &Answer, events: &[Event]) {
+        self.follow_tenants(command);
+        self.books.note_promises(command, answer);
+        if let Command::Cancel(id) = command {
+            self.check_cancel(*id, answer);
+        }
+        let reason = |event: &Event| match &event.change {
+            Change::Allocation(AllocationChange::Revoked, victim) => victim.extra.revoked.clone(),
+            _ => None,
+        };
+        for run in events.chunk_by(|a, b| reason(a).is_some() && reason(a) == reason(b)) {
+            let preempts = reason(&run[0]).filter(|reason| reason != "maintenance");
+            preempts.iter().for_each(|reason| self.check_victims(reason, run));
+            for event in run {
+                self.books.seq += 1;
+                assert_eq!((event.seq, event.time.0), (self.books.seq, self.books.now), "Gapless");
+                assert!(
+                    preempts.is_some() || self.accepts(command, &event.change),
+                    "nothing calls for {event:?}"
+                );
+                self.books.follow(&event.change);
+            }
+        }
+        match answer {
+            Answer::Decision(Decision::Waiting(waiting, _)) => {
+                assert_eq!(self.waiting.get(&waiting.id.number()), Some(waiting));
+                self.heard.insert(waiting.id.number(), self.books.now);
+            }
+            Answer::Decision(Decision::Rejected(rejection)) => self.check_rejection(command, rejection),
+            Answer::Decision(Decision::Granted(it) | Decision::Repeated(it, Renewal::Renewed { .. }))
+                if matches!(command, Command::Wait(..) | Command::Collect(_)) =>
+            {
+                assert!(!self.books.live[&it.id.number].is_uncollected());
+                self.books.promise(it.id, it.ttl);
+            }
+            _ => {}
+        }
+        if matches!(command, Command::TickQueue) {
+            for waiting in self.waiting.values() {
+                let due = [Departure::TimedOut, Departure::Abandoned].map(|why| self.is_due(waiting, why));
+                assert_eq!(due, [false; 2], "{waiting:?} should have left");
+            }
+            self.check_nothing_could_start();
+        }
+    }
+
+    pub fn inspect(&mut self, view: &View) {
+        self.books.inspect(view);
+        assert!(
+            view.waiting_after(0).eq(self.waiting.values()),
+            "Gapless: the queue is not that of the events"
+        );
+        self.inspect_accounts(view);
+    }
+
+    fn note_if(&mut self, met: bool, name: &'static str) {
+        self.judged.extend(met.then_some(name));
+    }
+
+    fn accepts(&mut self, command: &Command, change: &Change) -> bool {
+        let (now, books) = (self.books.now, &self.books);
+        match change {
+            Change::Queued(waiting) => {
+                let Command::Wait(request, wait) = command else { return false };
+                self.assert_is_new(request);
+                self.waiting.insert(waiting.id.number(), waiting.clone());
+                self.heard.insert(waiting.id.number(), now);
+                (&waiting.request, waiting.wait) == (&self.completed(request), *wait)
+            }
+            Change::Departed(why, waiting) => {
+                let (is_due, name) = match why {
+                    Departure::Cancelled => {
+                        (matches!(command, Command::Cancel(id) if *id == waiting.id), "Cancelled")
+                    }
+                    Departure::TimedOut => (self.is_due(waiting, *why), "TimedOut"),
+                    Departure::Abandoned => (self.is_due(waiting, *why), "Abandoned"),
+                };
+                self.judged.insert(name);
+                is_due && self.waiting.remove(&waiting.id.number()).is_some()
+            }
+            Change::Quota(..) => matches!(command, Command::SetQuota(..)),
+            Change::Used(..) => matches!(command, Command::Use(..) | Command::TickQueue),
+            Change::Allocation(AllocationChange::Granted, allocation) => {
+                let request = match (allocation.extra.waited, command) {
+                    (Some(waited), _) => {
+                        self.judged.insert("granted-from-queue");
+                        self.waiting.get(&waited.id.number()).expect("Once: it does not wait").request.clone()
+                    }
+                    (None, Command::Request { request, dry_run: false } | Command::Wait(request, _)) => {
+                        self.assert_is_new(request);
+                        self.completed(request)
+                    }
+                    _ => return false,
+                };
+                self.check_grant(&request, allocation);
+                self.check_quota(None, allocation);
+                self.check_turn(None, allocation);
+                allocation.extra.waited.map(|waited| self.waiting.remove(&waited.id.number()));
+                self.counts.entry(allocation.tenant.clone()).or_default().1 += 1;
+                true
+            }
+            Change::Allocation(AllocationChange::Resized, new) => {
+                let old = books.live[&new.id.number].clone();
+                self.check_quota(Some(&old), new);
+                self.check_turn(Some(&old), new);
+                matches!(command, Command::Resize(id, resize) if *id == new.id && new.walltime == resize.walltime.or(old.walltime))
+            }
+            Change::Allocation(AllocationChange::Collected, new) => {
+                let is_call = matches!(command, Command::Wait(..) | Command::Collect(_) | Command::Renew(..));
+                is_call && books.live[&new.id.number].is_uncollected() && !new.is_uncollected()
+            }
+            Change::Allocation(AllocationChange::Ended(EndReason::NotCollected), it) => {
+                let is_late = now >= it.granted_at.0.max(books.resumed) + ms(books.settings.wait_grace);
+                let is_cancelled =
+                    matches!(command, Command::Cancel(id) if it.extra.waited.unwrap().id == *id);
+                self.judged.insert("NotCollected");
+                it.is_uncollected() && (is_late || is_cancelled)
+            }
+            _ => books.is_called_for(command, change),
+        }
+    }
+
+    fn is_due(&self, waiting: &Waiting, why: Departure) -> bool {
+        let (books, number) = (&self.books, waiting.id.number());
+        if why == Departure::TimedOut {
+            return waiting
+                .wait
+                .timeout
+                .is_some_and(|timeout| books.now >= waiting.queued_at.0 + ms(timeout));
+        }
+        !is_attended(number)
+            && books.now >= self.heard[&number].max(books.resumed) + ms(books.settings.wait_grace)
+    }
+
+    fn assert_is_new(&self, request: &ResourceRequest) {
+        let granted = self.books.live.values().chain(&self.books.ended).map(|it| &it.key);
+        let mut keys = granted.chain(self.waiting.values().map(|it| &it.request.key));
+        assert!(request.key.is_empty() || keys.all(|key| *key != request.key), "Once: its key is in use");
+    }
+
+    fn check_cancel(&mut self, id: WaitingId, answer: &Answer) {
+        let grant = self.books.live.values().find(|it| it.extra.waited.is_some_and(|waited| waited.id == id));
+        let expected = match grant {
+            Some(grant) if !grant.is_uncollected() => Answer::Cancelled(Cancelled::TooLate(grant.id)),
+            None if !self.waiting.contains_key(&id.number()) => {
+                Answer::Failed(Error::NotWaiting(id.to_string().into()))
+            }
+            _ => Answer::Cancelled(Cancelled::Now),
+        };
+        assert_eq!(*answer, expected);
+        self.note_if(matches!(answer, Answer::Cancelled(Cancelled::TooLate(_))), "too-late");
+    }
+
+    /// *Atomic*. Where it goes is judged in the model without a queue, as reservations narrow the choice.
+    fn check_grant(&self, request: &ResourceRequest, it: &Allocation) {
+        assert!(self.books.fits(request, RejectionKind::NotNow), "Conserved: {it:?} does not fit");
+        self.books.check_companions(request, it);
+        let ResourceRequest { key, tenant, ttl, walltime, priority, pools, preemptible, .. } = request;
+        assert_eq!((&it.key, &it.tenant, &it.ttl, &it.walltime), (key, tenant, ttl, walltime));
+        assert_eq!(
+            (&it.extra.priority, &it.extra.pools, &it.extra.preemptible),
+            (priority, pools, preemptible)
+        );
+        for (part, (demand, processes)) in request.need.demands().enumerate() {
+            let placements = it.placements.iter().filter(|placed| placed.part as usize == part);
+            let (count, cpu) =
+                placements.fold((0, 0), |sum, it| (sum.0 + u64::from(it.processes), sum.1 + it.cpu.0));
+            let most = if demand.exclusive { u64::MAX } else { demand.cpu.max.0 * processes };
+            assert!(
+                count == processes && (demand.cpu.min.0 * processes..=most).contains(&cpu),
+                "Atomic: {it:?}"
+            );
+        }
+    }
+
+    /// *Complete* and *Explained*: what fits is rejected only for a quota or a request that it names.
+    fn check_rejection(&mut self, command: &Command, rejection: &Rejection) {
+        let (Command::Request { request, .. } | Command::Wait(request, _)) = command else { return };
+        self.note_if(rejection.behind.is_some(), "behind");
+        self.note_if(rejection.quota.is_some(), "over-quota");
+        if let Some(ahead) = rejection.behind {
+            assert!(self.waiting[&ahead.id.number()].request.priority >= request.priority, "{rejection}");
+        } else if rejection.quota.is_some() {
+            assert!(self.quotas.contains_key(&request.tenant), "{rejection}");
+        } else if turns::is_plain(request) {
+            assert!(!self.books.fits(request, rejection.kind), "Complete: {rejection}");
+        }
+        assert!(
+            matches!(command, Command::Request { .. }) || rejection.kind == RejectionKind::Never,
+            "it should wait"
+        );
+    }
+}

@@ -1,0 +1,141 @@
+//! Quotas are never passed, and accounts are the integral of what was held.
+
+use std::collections::BTreeMap;
+
+use allotment_ledger::*;
+use allotment_resources::{GpuAmount, Name, ResourceRequest};
+
+use super::super::companions_of;
+use super::super::fit::count;
+use super::{Command, QueueAuditor};
+
+fn holds(allocation: &Allocation, resource: &Resource) -> u64 {
+    let placements = allocation.placements.iter().chain(companions_of(allocation));
+    match resource {
+        Resource::Cpu => placements.map(|it| it.cpu.0).sum(),
+        Resource::Gpu => placements.flat_map(|it| &it.gpus).map(|gpu| gpu.millis.0).sum(),
+        Resource::Allocations => 1,
+        Resource::Pool(name) => count(&allocation.extra.pools, name),
+        _ => unreachable!("the model sets no limit on {resource:?}"),
+    }
+}
+
+/// At the least, and whether that is exact.
+fn asks(request: &ResourceRequest, resource: &Resource) -> (u64, bool) {
+    let mut is_exact = request.rules.is_empty() && request.need.demands().all(|(it, _)| !it.exclusive);
+    let each =
+        request.need.demands().map(|(it, processes)| match (resource, it.gpu.as_ref().map(|it| it.amount)) {
+            (Resource::Cpu, _) => it.cpu.min.0 * processes,
+            (Resource::Gpu, Some(GpuAmount::Cards { count, .. })) => 1000 * count * processes,
+            (Resource::Gpu, Some(GpuAmount::Fraction(millis))) => millis.0,
+            (Resource::Gpu, Some(_)) => {
+                is_exact = false;
+                1
+            }
+            _ => 0,
+        });
+    let least = match resource {
+        Resource::Allocations => 1,
+        Resource::Pool(name) => count(&request.pools, name),
+        _ => each.sum(),
+    };
+    (least, is_exact)
+}
+
+impl QueueAuditor {
+    /// By the command, whatever its events say.
+    pub(super) fn follow_tenants(&mut self, command: &Command) {
+        match command {
+            Command::SetQuota(tenant, quota) => _ = self.quotas.insert(tenant.clone(), quota.clone()),
+            Command::Use(tenant, used) => {
+                self.counts.get_mut(tenant).into_iter().for_each(|it| it.0 += *used)
+            }
+            &Command::Advance { to, unix_ms } => {
+                let (from, today) = (unix_ms - (to.0 - self.books.now) as i64, unix_ms / DAY_MS);
+                let before_midnight = (today * DAY_MS - from).max(0);
+                self.note_if(before_midnight > 0 && !self.books.live.is_empty(), "midnight");
+                self.note_if(from != self.unix_ms && !self.books.live.is_empty(), "outage");
+                for live in self.books.live.values() {
+                    for (day, length) in
+                        [(today - 1, before_midnight), (today, unix_ms - from - before_midnight)]
+                    {
+                        let [cpu, gpu] = [Resource::Cpu, Resource::Gpu]
+                            .map(|it| u128::from(holds(live, &it)) * length as u128);
+                        *self.hours.entry((live.tenant.clone(), day)).or_default() += Hours { cpu, gpu };
+                    }
+                }
+                self.unix_ms = unix_ms;
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn inspect_accounts(&mut self, view: &View) {
+        let (mut hours, mut counts) = (BTreeMap::new(), BTreeMap::<Name, (Hours, u64)>::new());
+        for (tenant, days) in view.usage() {
+            for (day, totals) in days {
+                hours.insert((tenant.clone(), day), totals.granted);
+                let (used, grants) = counts.entry(tenant.clone()).or_default();
+                *used += totals.used;
+                *grants += totals.grants;
+            }
+        }
+        [&mut hours, &mut self.hours]
+            .into_iter()
+            .for_each(|it| it.retain(|_, hours| *hours != Hours::default()));
+        assert_eq!((&hours, &counts), (&self.hours, &self.counts), "the accounts are not exact");
+    }
+
+    pub(super) fn completed(&self, request: &ResourceRequest) -> ResourceRequest {
+        let longest = self.quotas.get(&request.tenant).and_then(|quota| quota.max_walltime);
+        ResourceRequest { walltime: request.walltime.or(longest), ..request.clone() }
+    }
+
+    fn own(&self, tenant: &Name, resource: &Resource) -> u64 {
+        let own = self.books.live.values().filter(|it| it.tenant == *tenant && !it.extra.borrowed);
+        own.map(|it| holds(it, resource)).sum()
+    }
+
+    /// `None` where that depends on the node.
+    pub(super) fn is_within_quota(&self, request: &ResourceRequest) -> Option<bool> {
+        let Some(quota) = self.quotas.get(&request.tenant) else { return Some(true) };
+        let mut is_sure = true;
+        let is_within = quota.limits.iter().all(|(resource, &most)| {
+            let (least, is_exact) = asks(request, resource);
+            is_sure &= is_exact;
+            least == 0 || self.own(&request.tenant, resource) + least <= most
+        });
+        let is_allowed = quota.max_priority.is_none_or(|most| request.priority <= most)
+            && quota.max_walltime.is_none_or(|most| request.walltime <= Some(most));
+        if is_within && is_allowed { is_sure.then_some(true) } else { Some(false) }
+    }
+
+    pub(super) fn has_limits(&self, tenant: &Name) -> bool {
+        self.quotas.get(tenant).is_some_and(|quota| !quota.limits.is_empty())
+    }
+
+    pub(super) fn check_quota(&mut self, old: Option<&Allocation>, new: &Allocation) {
+        self.note_if(new.extra.borrowed, "borrowed");
+        let quota = self.quotas.get(&new.tenant).cloned().unwrap_or_default();
+        if old.is_none() {
+            assert!(
+                quota.max_priority.is_none_or(|most| new.extra.priority <= most),
+                "{new:?} passes {quota:?}"
+            );
+            assert!(
+                !new.extra.borrowed || (quota.borrow == Some(true) && new.ttl.is_some()),
+                "{new:?} may not borrow"
+            );
+        }
+        if old.is_none_or(|old| old.walltime != new.walltime) {
+            assert!(
+                quota.max_walltime.is_none_or(|most| new.walltime <= Some(most)),
+                "{new:?} passes {quota:?}"
+            );
+        }
+        for (resource, &most) in quota.limits.iter().filter(|_| !new.extra.borrowed) {
+            let more = holds(new, resource).saturating_sub(old.map_or(0, |old| holds(old, resource)));
+            assert!(more == 0 || self.own(&new.tenant, resource) + more <= most, "{new:?} passes {quota:?}");
+        }
+    }
+}
