@@ -122,7 +122,7 @@ impl Made {
     }
 
     fn note(&self, root: &Path, directory: &Path) -> PathBuf {
-        self.0.join(blake3::hash(root.join(directory).as_os_str().as_encoded_bytes()).to_hex())
+        self.0.join(blake3::hash(root.join(directory).as_os_str().as_encoded_bytes()).to_hex().as_str())
     }
 }
 
