@@ -6,6 +6,7 @@ pub mod bench;
 pub mod demo;
 pub mod live;
 pub mod openb;
+pub mod swf;
 mod table;
 
 pub use live::LiveError;
