@@ -1,4 +1,4 @@
-//! `allot simulate`: replays a trace through the real ledger, in this process or in a live broker.
+//! `allot simulate openb`: packs a GPU trace with the real ledger, in this process or in a live broker.
 
 use std::{path::PathBuf, process::ExitCode, time::Instant};
 
@@ -6,9 +6,9 @@ use allotment_client::Brokers;
 use allotment_ledger::Policy;
 use allotment_resources::text::printable;
 use allotment_sim::openb::{self, Arrivals, LiveBroker, Load, Outcome, Trace};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
+use super::progress_bar;
 use crate::exit::bad_input;
 use crate::output::{note, print_json, print_line};
 
@@ -19,29 +19,6 @@ const DEFAULT_SEEDS: u64 = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(subcommand)]
-    trace: Kind,
-}
-
-#[derive(clap::Subcommand)]
-enum Kind {
-    /// Pack the pods of Alibaba's GPU trace onto its nodes
-    ///
-    /// Each seed shuffles the pods, then drops or repeats random ones until their GPU demand reaches the
-    /// load. Each pod is offered once and none leaves. The result is the share of the GPUs that is granted.
-    /// Equal input gives equal output.
-    ///
-    /// The lists are in cluster-trace-gpu-v2023 of https://github.com/alibaba/clusterdata. A file may have
-    /// 64 MiB, and 100,000 nodes or 1,000,000 pods.
-    #[command(after_help = "Examples:
-  allot simulate openb --nodes openb_node_list_gpu_node.csv --pods openb_pod_list_default.csv
-  allot simulate openb --nodes nodes.csv --pods pods.csv --policy best-fit --seeds 3 --json
-  allot simulate openb --nodes nodes.csv --pods pods.csv --broker 127.0.0.1:7411")]
-    Openb(OpenbArgs),
-}
-
-#[derive(clap::Args)]
-struct OpenbArgs {
     /// The node list: CSV with the columns sn, cpu_milli, memory_mib, gpu and, optionally, model
     #[arg(long, value_name = "FILE")]
     nodes: PathBuf,
@@ -89,7 +66,6 @@ struct Seed {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let Kind::Openb(args) = args.trace;
     let trace = Trace::read(&args.nodes, &args.pods).map_err(bad_input)?;
     if let pods @ 1.. = trace.pods_with_empty_amounts() {
         note(format_args!("{pods} pod(s) have an empty cpu_milli or memory_mib, which is read as 0."));
@@ -122,16 +98,16 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn in_process(args: &OpenbArgs, trace: &Trace) -> anyhow::Result<(String, Vec<Outcome>)> {
+fn in_process(args: &Args, trace: &Trace) -> anyhow::Result<(String, Vec<Outcome>)> {
     let (policy, seeds) = (args.policy.unwrap_or_default(), args.seeds.unwrap_or(DEFAULT_SEEDS));
     let count = |seed| Arrivals::new(trace, args.load, seed).map(|arrivals| arrivals.count());
-    let bar = progress_bar((1..=seeds).map(count).sum::<Result<_, _>>().map_err(bad_input)?)?;
+    let bar = progress_bar((1..=seeds).map(count).sum::<Result<_, _>>().map_err(bad_input)?, "pods")?;
     let outcomes = openb::replay_seeds(trace, args.load, seeds, policy, || bar.inc(1)).map_err(bad_input)?;
     Ok((policy.to_string(), outcomes))
 }
 
 async fn through_broker(
-    args: &OpenbArgs,
+    args: &Args,
     trace: &Trace,
     brokers: &Brokers,
 ) -> anyhow::Result<(String, Vec<Outcome>)> {
@@ -146,7 +122,7 @@ async fn through_broker(
     if args.seeds.is_some_and(|seeds| seeds > 1) {
         note("A live broker keeps its grants, so it gets seed 1 alone.");
     }
-    let bar = progress_bar(arrivals.count())?;
+    let bar = progress_bar(arrivals.count(), "pods")?;
     let outcome = broker.replay(&arrivals, || bar.inc(1)).await?;
     drop(bar);
     note(format_args!(
@@ -156,12 +132,6 @@ async fn through_broker(
         outcome.pods_placed
     ));
     Ok((policy, vec![outcome]))
-}
-
-/// It draws on standard error, and only if that is a terminal.
-fn progress_bar(pods: usize) -> anyhow::Result<ProgressBar> {
-    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} pods, {eta} left")?;
-    Ok(ProgressBar::new(pods as u64).with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
 fn seed(outcome: &Outcome) -> Seed {
