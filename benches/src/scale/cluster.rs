@@ -75,7 +75,8 @@ impl Cluster {
         let arrivals = rate.map(|rate| (f64::from(rate) * duration.as_secs_f64()) as usize + 1);
         self.books.tally = Tally { timeline: arrivals.map(Vec::with_capacity), ..Tally::default() };
         let (nodes, concurrency) = (self.nodes.len(), bench::SETUP_WINDOW);
-        let options = bench::Options { nodes, mode: Mode::Stream, concurrency, duration, rate };
+        let options =
+            bench::Options { nodes, mode: Mode::Stream, concurrency, duration, rate, waiting: None };
         let mut stream = Transport::stream(&self.broker).await?;
         let elapsed = bench::measure(&options, &mut stream, &mut self.books).await?;
         Ok(self.books.tally.granted.min(self.books.tally.released) as f64 / elapsed.as_secs_f64())

@@ -4,7 +4,8 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use allotment_client::Brokers;
 use allotment_resources::text::{format_duration, format_size, parse_duration};
-use allotment_sim::bench::{self, Options, OwnBroker, Phase, Report, Target};
+use allotment_sim::bench::queue::{self, QueueReport, Waiting};
+use allotment_sim::bench::{self, Flags, Options, OwnBroker, Phase, Report, Target};
 use anyhow::Context;
 use serde::Serialize;
 
@@ -24,6 +25,12 @@ const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 const STREAM_CONCURRENCY: u32 = 4096;
 /// Unary calls are bound by their own cost well before this many.
 const UNARY_CONCURRENCY: u32 = 256;
+/// With more at once, a queue of a hundred would run empty between two looks at its length.
+const SERVED_CONCURRENCY: u32 = 256;
+/// Leaves room to swing below a broker's default `max_waiting`.
+const MAX_WAITING: i64 = 200_000;
+/// The waiting requests have no streams that keep their places. This outlasts the longest run.
+const PATIENT_BROKER: Flags = &["--wait-grace", "8d"];
 /// The share of `--rate` that a broker which keeps up answers, with the last calls still under way.
 const RATE_REACHED: f64 = 0.9;
 
@@ -32,7 +39,8 @@ const RATE_REACHED: f64 = 0.9;
   allot bench
   allot bench --nodes 100000 --duration 30s --json
   allot bench --mode unary --concurrency 1    # the latency of one grant
-  allot bench --rate 20000                    # latency under a steady load")]
+  allot bench --rate 20000                    # latency under a steady load
+  allot bench --waiting 100000                # through a long queue")]
 pub struct Args {
     /// How many made-up nodes to register, at most 100000. They are kept about 70% full
     #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..=MAX_NODES))]
@@ -41,7 +49,7 @@ pub struct Args {
     #[arg(long, value_enum, default_value_t = Mode::Stream, ignore_case = true)]
     mode: Mode,
     /// The most calls in flight, up to 65536. A cluster of few grants has fewer [default: 4096 on the
-    /// stream, 256 unary]
+    /// stream, 256 unary or through a served queue]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CONCURRENCY))]
     concurrency: Option<u32>,
     /// How long to measure, at most 7d
@@ -50,6 +58,12 @@ pub struct Args {
     /// Start N cycles a second, however the broker keeps up. Latency then includes the wait to be sent
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_RATE))]
     rate: Option<u32>,
+    /// Keep N requests waiting, at most 200000
+    #[arg(long, value_name = "N", conflicts_with = "broker", value_parser = clap::value_parser!(u32).range(1..=MAX_WAITING))]
+    waiting: Option<u32>,
+    /// What becomes of the waiting requests
+    #[arg(long, value_enum, default_value_t = Service::Served, ignore_case = true, requires = "waiting")]
+    queue: Service,
     /// Measure this broker, which must have no nodes, instead of starting one. ALLOT_BROKER is not read
     #[arg(long, value_name = "ADDR")]
     broker: Option<Brokers>,
@@ -74,6 +88,14 @@ enum Mode {
     Unary,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Service {
+    /// The cluster is full. Releases start waiting requests, which are collected and replaced
+    Served,
+    /// They wait for a node that stays taken, while others are granted and released past them
+    Blocked,
+}
+
 #[derive(Serialize)]
 struct Summary {
     cycles: u64,
@@ -92,6 +114,8 @@ struct Summary {
     concurrency: usize,
     rate: Option<u32>,
     policy: String,
+    tls: bool,
+    queue: Option<QueueReport>,
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
@@ -103,17 +127,39 @@ fn duration(text: &str) -> Result<Duration, String> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let service = match args.queue {
+        Service::Served => queue::Service::Served,
+        Service::Blocked => queue::Service::Blocked,
+    };
+    let waiting = args.waiting.map(|count| Waiting { count: count as usize, service });
+    let is_served = waiting.is_some_and(|it| it.service == queue::Service::Served);
+    if is_served && (args.rate.is_some() || matches!(args.mode, Mode::Unary)) {
+        return Err(bad_input(
+            "a served queue is measured on the stream, as fast as it goes; add --queue blocked, or leave out \
+             --rate and --mode unary",
+        ));
+    }
     let (mode, concurrency) = match args.mode {
+        Mode::Stream if is_served => (bench::Mode::Stream, SERVED_CONCURRENCY),
         Mode::Stream => (bench::Mode::Stream, STREAM_CONCURRENCY),
         Mode::Unary => (bench::Mode::Unary, UNARY_CONCURRENCY),
     };
     let concurrency = args.concurrency.unwrap_or(concurrency) as usize;
-    let options =
-        Options { nodes: args.nodes as usize, mode, concurrency, duration: args.duration, rate: args.rate };
+    let options = Options {
+        nodes: args.nodes as usize,
+        mode,
+        concurrency,
+        duration: args.duration,
+        rate: args.rate,
+        waiting,
+    };
     let interrupt = crate::signals::shutdown()?;
     let announce = |phase| match phase {
         Phase::Registering => {
             note(format_args!("Registering {}…", crate::human::plural(options.nodes, "node")))
+        }
+        Phase::Filling if let Some(count) = args.waiting => {
+            note(format_args!("Filling them, and a queue of {count}…"))
         }
         Phase::Filling => note("Filling them to 70%…"),
         Phase::Measuring => note(format_args!("Measuring for {}…", format_duration(options.duration))),
@@ -123,12 +169,14 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         bench::run(&options, Target::Other(&connect::with_credentials(brokers)?), &interrupt, announce)
             .await?
     } else {
-        let broker = start_broker(args.data_dir, args.tls).await?;
+        let broker =
+            start_broker(args.data_dir, args.tls, if waiting.is_some() { PATIENT_BROKER } else { &[] })
+                .await?;
         let report = bench::run(&options, Target::Own(&broker), &interrupt, announce).await;
         let stopped = broker.stop().await.context("cannot remove the bench's broker and its directory");
         report.map_err(Into::into).and_then(|report| stopped.map(|()| report))?
     };
-    let summary = summarise(report, &options, args.mode);
+    let summary = summarise(report, &options, args.mode, args.tls);
     let answered = (summary.cycles + summary.rejected) as f64 / summary.seconds;
     if let Some(rate) = args.rate.filter(|&rate| answered < RATE_REACHED * f64::from(rate)) {
         note(format_args!(
@@ -139,13 +187,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn start_broker(parent: Option<PathBuf>, tls: bool) -> anyhow::Result<OwnBroker> {
+async fn start_broker(parent: Option<PathBuf>, tls: bool, flags: Flags) -> anyhow::Result<OwnBroker> {
     let program = std::env::current_exe().context("cannot find this program, to start a broker")?;
     let parent = parent.unwrap_or_else(OwnBroker::default_parent);
     let started = if tls {
-        OwnBroker::start_secured(&program, &parent).await
+        OwnBroker::start_secured(&program, &parent, flags).await
     } else {
-        OwnBroker::start(&program, &parent).await
+        OwnBroker::start(&program, &parent, flags).await
     };
     let broker = match started {
         Err(error @ bench::SpawnError::Directory { .. }) => return Err(bad_input(error)),
@@ -160,7 +208,7 @@ async fn start_broker(parent: Option<PathBuf>, tls: bool) -> anyhow::Result<OwnB
     Ok(broker)
 }
 
-fn summarise(report: Report, options: &Options, mode: Mode) -> Summary {
+fn summarise(report: Report, options: &Options, mode: Mode, tls: bool) -> Summary {
     let millis = |latency: Duration| latency.as_micros() as f64 / 1000.0;
     Summary {
         cycles: report.cycles,
@@ -179,6 +227,8 @@ fn summarise(report: Report, options: &Options, mode: Mode) -> Summary {
         concurrency: options.concurrency,
         rate: options.rate,
         policy: report.policy,
+        tls,
+        queue: report.queue,
     }
 }
 
@@ -194,6 +244,11 @@ fn print_text(summary: &Summary) -> anyhow::Result<()> {
          Fill      {cpu_fill_percent:.0}% of the CPUs, {gpu_fill_percent:.0}% of the GPUs\n\
          Ledger    balances"
     ))?;
+    if let Some(QueueReport { mean_waiting, min_waiting, max_waiting, started, .. }) = summary.queue {
+        print_line(format!(
+            "Queue     {mean_waiting:.0} waiting ({min_waiting} to {max_waiting}); {started} of the grants had waited"
+        ))?;
+    }
     match summary.broker_resident_bytes {
         Some(bytes) => print_line(format!("Broker    {} resident", format_size(bytes))),
         None => Ok(()),

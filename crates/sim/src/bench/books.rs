@@ -52,6 +52,17 @@ impl Totals {
         totals
     }
 
+    pub(super) fn allocated(allocation: &pb::Allocation) -> Self {
+        let sum = |amount: fn(&pb::ResourceAllocated) -> i64| allocation.placements.iter().map(amount).sum();
+        Self {
+            cpu_millis: sum(|it| it.cpu_millis),
+            memory_bytes: sum(|it| it.memory_bytes),
+            scratch_bytes: sum(|it| it.scratch_bytes),
+            bandwidth_mbps: sum(|it| it.bandwidth_mbps),
+            gpu_millis: sum(|it| it.gpus.iter().map(|gpu| i64::from(gpu.millis)).sum()),
+        }
+    }
+
     fn add(&mut self, sign: i64, other: Self) {
         self.cpu_millis += sign * other.cpu_millis;
         self.memory_bytes += sign * other.memory_bytes;
@@ -75,6 +86,12 @@ impl Default for Tally {
     fn default() -> Self {
         let grant_micros = Histogram::new(3).expect("three significant digits are supported");
         Self { granted: 0, released: 0, rejected: 0, grant_micros, timeline: None }
+    }
+}
+
+impl Tally {
+    pub(super) fn note_latency(&mut self, latency: Duration) {
+        self.grant_micros.record(latency.as_micros() as u64).expect("the histogram grows to fit");
     }
 }
 
@@ -155,16 +172,17 @@ impl Books {
                 if let Some(timeline) = &mut self.tally.timeline {
                     timeline.push((due, waited));
                 }
-                self.tally
-                    .grant_micros
-                    .record(waited.as_micros() as u64)
-                    .expect("the histogram grows to fit");
-                self.tally.granted += 1;
+                self.tally.note_latency(waited);
                 let totals = Totals::granted(&allocation);
-                self.held.add(1, totals);
-                self.live.push((allocation.id, totals));
+                self.hold(allocation.id, totals);
             }
         }
+    }
+
+    pub(super) fn hold(&mut self, id: String, totals: Totals) {
+        self.tally.granted += 1;
+        self.held.add(1, totals);
+        self.live.push((id, totals));
     }
 
     /// Takes back a request's estimate, and says when it was due.

@@ -52,6 +52,21 @@ pub const ZONES: [&str; 3] = ["a", "b", "c"];
 /// A full rack of one-unit machines.
 pub const RACK: usize = 40;
 
+/// Selects the [`contested_node`].
+pub(super) const CONTESTED: &str = "class=contested";
+
+/// One more than the fleet has, for which blocked requests wait.
+pub(super) fn contested_node() -> pb::NodeCapacity {
+    let labels = [("class".to_owned(), "contested".to_owned())].into();
+    pb::NodeCapacity {
+        name: "bench-contested".to_owned(),
+        labels,
+        gpus: Vec::new(),
+        gpu_sharing: None,
+        ..node(0)
+    }
+}
+
 pub fn node(number: usize) -> pb::NodeCapacity {
     let machine = PATTERN[number % PATTERN.len()];
     let cards = machine.gpus.iter().flat_map(|gpus| {

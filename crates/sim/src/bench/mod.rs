@@ -1,13 +1,15 @@
 //! Measures durable cycles, each a grant and a release, against a real broker.
 //!
 //! The bench registers a fleet, fills it to about 70%, and holds it there: it releases a random grant
-//! whenever the fill is reached, and asks for a new one whenever it is not.
+//! whenever the fill is reached, and asks for a new one whenever it is not. The [`queue`] module adds
+//! requests that wait.
 
 pub mod audit;
 pub mod books;
 pub mod fleet;
 mod own_broker;
 mod pace;
+pub mod queue;
 pub mod transport;
 pub mod workload;
 
@@ -20,8 +22,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::live::{EmptyBroker, Heartbeats, LiveError};
 use books::{Books, Tally, Totals};
-pub use own_broker::{Log, OwnBroker, SpawnError};
+pub use own_broker::{Flags, Log, OwnBroker, SpawnError};
 use pace::Pace;
+use queue::{Clients, QueueReport, Service, Waiting};
 use transport::Transport;
 use workload::Workload;
 
@@ -49,6 +52,8 @@ pub struct Options {
     pub duration: Duration,
     /// Requests a second. Without it, they go as fast as they are answered.
     pub rate: Option<u32>,
+    /// A queue that is served takes the stream, and no rate.
+    pub waiting: Option<Waiting>,
 }
 
 /// The broker to measure.
@@ -85,6 +90,7 @@ pub struct Report {
     pub cpu_fill_percent: f64,
     pub gpu_fill_percent: f64,
     pub broker_resident_bytes: Option<u64>,
+    pub queue: Option<QueueReport>,
 }
 
 /// Runs the bench, and fails if the broker's ledger and the bench's own sums disagree.
@@ -100,7 +106,9 @@ pub async fn run(
     };
     let broker = EmptyBroker::connect(brokers).await?;
     on_phase(Phase::Registering);
-    let nodes: Vec<_> = (0..options.nodes).map(fleet::node).collect();
+    let contested =
+        options.waiting.filter(|it| it.service == Service::Blocked).map(|_| fleet::contested_node());
+    let nodes: Vec<_> = (0..options.nodes).map(fleet::node).chain(contested).collect();
     let report = async {
         let heartbeats = Heartbeats::start(broker.another_channel(), &nodes).await?;
         let report = interrupt.run_until_cancelled(exercise(options, &broker, own, on_phase)).await;
@@ -119,10 +127,16 @@ async fn exercise(
     on_phase: impl Fn(Phase),
 ) -> Result<Report, LiveError> {
     on_phase(Phase::Filling);
+    let is_served = options.waiting.is_some_and(|it| it.service == Service::Served);
     let capacity = Totals::of(broker.status().await?.capacity.as_ref());
     let mut books = Books::new(Workload::new(options.nodes, options.duration), capacity);
     let mut setup = Transport::stream(broker).await?;
-    fill(&mut setup, &mut books, options.nodes, Books::is_filled).await?;
+    let mut clients = match options.waiting {
+        Some(waiting) => Some(Clients::queue_up(broker, waiting, options.concurrency, &mut books).await?),
+        None => None,
+    };
+    // A queue that is served has filled the cluster.
+    fill(&mut setup, &mut books, options.nodes, |books| is_served || books.is_filled()).await?;
 
     on_phase(Phase::Measuring);
     books.tally = Tally::default();
@@ -130,9 +144,12 @@ async fn exercise(
         Mode::Stream => Transport::stream(broker).await?,
         Mode::Unary => Transport::unary(broker, options.concurrency),
     };
-    let elapsed = measure(options, &mut transport, &mut books).await?;
+    let elapsed = match clients.as_mut().filter(|_| is_served) {
+        Some(clients) => clients.measure(options.duration, &mut books).await?,
+        None => measure(options, &mut transport, &mut books).await?,
+    };
     let latency = |quantile| Duration::from_micros(books.tally.grant_micros.value_at_quantile(quantile));
-    let report = Report {
+    let mut report = Report {
         policy: broker.policy.clone(),
         cycles: books.tally.granted.min(books.tally.released),
         rejected: books.tally.rejected,
@@ -144,9 +161,13 @@ async fn exercise(
         cpu_fill_percent: 100.0 * books.held.cpu_millis as f64 / capacity.cpu_millis as f64,
         gpu_fill_percent: 100.0 * books.held.gpu_millis as f64 / capacity.gpu_millis as f64,
         broker_resident_bytes: own.and_then(OwnBroker::resident_bytes),
+        queue: None,
     };
 
     on_phase(Phase::Checking);
+    if let Some(clients) = clients {
+        report.queue = Some(clients.leave(&books).await?);
+    }
     audit::balances(&broker.status().await?, books.held, books.live.len())?;
     setup.exhaust(&mut books, SETUP_WINDOW, Books::release).await?;
     audit::all_is_free(broker, &books).await?;

@@ -29,13 +29,17 @@ const ANY_PORT: &str = "127.0.0.1:0";
 /// Inside the directory of a broker that has TLS.
 const SECRETS: &str = "access";
 
-/// `allot serve` with the default configuration, on a temporary directory.
+/// `allot serve` with the default configuration but for its flags, on a temporary directory.
 pub struct OwnBroker {
     child: Child,
     pub brokers: Brokers,
     program: PathBuf,
+    flags: Flags,
     directory: TempDir,
 }
+
+/// For `allot serve`.
+pub type Flags = &'static [&'static str];
 
 /// A filter in the form of `RUST_LOG`, and where the lines go that follow the broker's start.
 pub type Log<'a> = (&'a str, mpsc::UnboundedSender<String>);
@@ -43,24 +47,19 @@ pub type Log<'a> = (&'a str, mpsc::UnboundedSender<String>);
 impl OwnBroker {
     /// Runs `program serve`, with its data in a new directory inside `parent`. Call it on a thread that
     /// lasts as long as the broker should: Linux ends the child with the thread that started it.
-    pub async fn start(program: &Path, parent: &Path) -> Result<Self, SpawnError> {
-        Self::start_with_log(program, parent, None).await
+    pub async fn start(program: &Path, parent: &Path, flags: Flags) -> Result<Self, SpawnError> {
+        Self::start_in(directory_in(parent)?, program, flags, None).await
     }
 
     /// As `allot init` sets one up. Its caller has an operator's token.
-    pub async fn start_secured(program: &Path, parent: &Path) -> Result<Self, SpawnError> {
+    pub async fn start_secured(program: &Path, parent: &Path, flags: Flags) -> Result<Self, SpawnError> {
         let directory = directory_in(parent)?;
         let failed = |error: &dyn std::error::Error| SpawnError::Tls(error.to_string());
         let setup = Setup::create(&directory.path().join(SECRETS), &["127.0.0.1".to_owned()], ANY_PORT);
         let token = setup.map_err(|error| failed(&error))?.operator_token;
         let credentials = Credentials::new().token(&token).map_err(|error| failed(&error))?;
-        let (child, brokers) = serve(program, ANY_PORT, directory.path(), None).await?;
-        Ok(Self {
-            child,
-            brokers: brokers.with_credentials(credentials),
-            program: program.to_owned(),
-            directory,
-        })
+        let broker = Self::start_in(directory, program, flags, None).await?;
+        Ok(Self { brokers: broker.brokers.with_credentials(credentials), ..broker })
     }
 
     pub async fn start_with_log(
@@ -68,15 +67,24 @@ impl OwnBroker {
         parent: &Path,
         log: Option<Log<'_>>,
     ) -> Result<Self, SpawnError> {
-        let directory = directory_in(parent)?;
-        let (child, brokers) = serve(program, ANY_PORT, directory.path(), log).await?;
-        Ok(Self { child, brokers, program: program.to_owned(), directory })
+        Self::start_in(directory_in(parent)?, program, &[], log).await
+    }
+
+    async fn start_in(
+        directory: TempDir,
+        program: &Path,
+        flags: Flags,
+        log: Option<Log<'_>>,
+    ) -> Result<Self, SpawnError> {
+        let (child, brokers) = serve(program, flags, ANY_PORT, directory.path(), log).await?;
+        Ok(Self { child, brokers, program: program.to_owned(), flags, directory })
     }
 
     /// Ends the process with SIGKILL, and starts another on the same directory and port.
     pub async fn crash_and_restart(&mut self) -> Result<(), SpawnError> {
         self.child.kill().await.map_err(SpawnError::Process)?;
-        self.child = serve(&self.program, &self.brokers.to_string(), self.directory.path(), None).await?.0;
+        self.child =
+            serve(&self.program, self.flags, &self.brokers.to_string(), self.directory.path(), None).await?.0;
         Ok(())
     }
 
@@ -126,12 +134,13 @@ fn directory_in(parent: &Path) -> Result<TempDir, SpawnError> {
 /// Returns once the broker listens.
 async fn serve(
     program: &Path,
+    flags: Flags,
     listen: &str,
     directory: &Path,
     log: Option<Log<'_>>,
 ) -> Result<(Child, Brokers), SpawnError> {
     let mut command = Command::new(program);
-    command.args(["serve", "--listen", listen, "--data-dir"]).arg(directory);
+    command.args(["serve", "--listen", listen, "--data-dir"]).arg(directory).args(flags);
     if let Some(config) = Some(Setup::config_in(&directory.join(SECRETS))).filter(|config| config.exists()) {
         command.arg("--config").arg(config);
     }

@@ -14,6 +14,16 @@ const MIB_PER_CORE: [i64; 4] = [512, 1024, 2048, 4096];
 /// A lease outlasts the run by this much, so that none needs renewing while filling or checking.
 const LEASE_MARGIN: Duration = Duration::from_secs(3600);
 
+/// Of requests that wait. Each is added to the length of a lease, so that none runs out.
+const WALLTIME_HOURS: [Option<i64>; 8] =
+    [Some(0), Some(0), Some(1), Some(3), Some(7), Some(23), Some(71), None];
+/// A few tenants ask for most.
+const TENANTS: [&str; 8] = ["vision", "vision", "vision", "speech", "speech", "genomics", "ci", "finance"];
+const USERS_PER_TENANT: u32 = 5;
+/// One waiting request in so many is for GPUs. That leaves some cards free when the CPUs are all taken, so
+/// the queue does not end up with nothing but requests for cards.
+const WAITING_PER_GPU_REQUEST: u32 = 32;
+
 pub struct Workload {
     pub rng: ChaCha8Rng,
     nodes: usize,
@@ -40,6 +50,18 @@ impl Workload {
         let mut request =
             if wants_gpus && self.rng.random() { self.for_gpus(false) } else { self.for_cpus() };
         self.complete(&mut request);
+        request
+    }
+
+    /// A request that is to wait, with a tenant, a user and mostly a walltime. With a `selector`, it is for CPUs.
+    pub(super) fn patient_request(&mut self, selector: Option<&str>) -> pb::ResourceRequest {
+        let wants_gpus = selector.is_none() && self.rng.random_ratio(1, WAITING_PER_GPU_REQUEST);
+        let mut request = if wants_gpus { self.for_gpus(false) } else { self.for_cpus() };
+        self.complete(&mut request);
+        request.selector = selector.map_or(request.selector, str::to_owned);
+        request.walltime_ms = self.pick(&WALLTIME_HOURS).map(|hours| self.ttl_ms + hours * 3_600_000);
+        request.tenant = self.pick(&TENANTS).to_owned();
+        request.user = format!("user{}", self.rng.random_range(0..USERS_PER_TENANT));
         request
     }
 
