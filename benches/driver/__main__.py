@@ -16,7 +16,7 @@ from . import page
 from .peers import Peers
 from .process import ROOT, Failure
 from .results import Results, filesystem, setting
-from .sections import NODE_LIST, SECTIONS, TRIAL, Bench, Sizes
+from .sections import NODE_LIST, SECTIONS, TRIAL, Bench, Sizes, logs_in
 
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute()
 WORK = TARGET / "benches"
@@ -38,6 +38,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
     add = parser.add_argument
     add("--openb", type=path, metavar="DIR", help="the CSV files of Alibaba's trace; packing needs them")
+    add("--swf", type=path, metavar="DIR", help="logs of the Parallel Workloads Archive; waits needs them")
     only = f"take only these again, and keep the others ('' only renders): {', '.join(SECTIONS)}"
     add("--only", type=_section_names, metavar="SECTION,...", help=only)
     add("--allot", type=path, metavar="PATH", help="with --measure: use these binaries, and build nothing")
@@ -54,6 +55,10 @@ def _arguments() -> argparse.Namespace:
         parser.error(f"{args.openb} has no {NODE_LIST}; name the trace's csv folder")
     if args.only and "packing" in args.only and not args.openb:
         parser.error("packing needs --openb DIR")
+    if args.swf and not logs_in(args.swf):
+        parser.error(f"{args.swf} has no *.swf or *.swf.gz; name the folder of the logs")
+    if args.only and "waits" in args.only and not args.swf:
+        parser.error("waits needs --swf DIR")
     return args
 
 
@@ -78,7 +83,8 @@ def _take(names: list[str], args: argparse.Namespace, results: Results) -> list[
         _note(f"Measuring {name}…")
         started = time.monotonic()
         with tempfile.TemporaryDirectory(dir=args.data_dir, ignore_cleanup_errors=True) as data_dir:
-            bench = Bench(allot, measure, peers, Path(data_dir), args.openb, TRIAL if args.trial else Sizes())
+            sizes = TRIAL if args.trial else Sizes()
+            bench = Bench(allot, measure, peers, Path(data_dir), args.openb, args.swf, sizes)
             try:
                 results.record(name, machine, {"figures": SECTIONS[name](bench)})
                 _note(f"  done in {time.monotonic() - started:.0f} s")
@@ -97,7 +103,8 @@ def main() -> None:
     folder = WORK / "trial" if args.trial else WORK
     folder.mkdir(parents=True, exist_ok=True)
     results = Results(folder / "results.json", keep=args.only is not None)
-    everything = [name for name in SECTIONS if name != "packing" or args.openb]
+    traces = {"packing": args.openb, "waits": args.swf}
+    everything = [name for name in SECTIONS if traces.get(name, True)]
     names = everything if args.only is None else args.only
     failed = _take(names, args, results) if names else []
     written = folder / PAGE.name if args.trial else PAGE

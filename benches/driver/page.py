@@ -1,12 +1,13 @@
 """Writes the tables and plots between the markers of the page."""
 
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from . import plots
 from .process import Failure
 from .results import Missing, Results
-from .targets import CYCLES, FGD, KINDS, P50, TARGETS
+from .targets import CYCLES, FGD, KINDS, LONGEST, P50, SLOWDOWN, TARGETS, is_mostly_assumed
 
 BEGIN, END = "<!-- benches/run writes from here -->", "<!-- to here -->"
 PLOTS = "performance"
@@ -113,11 +114,39 @@ def _packing(results: Results) -> str:
     return f"{legend}\n\n" + _table(["Pod list", "FGD (published)", *(f"`{p}`" for p in policies)], rows)
 
 
+def _queue(results: Results) -> str:
+    rows = []
+    for side, rounds in results["queue"].items():
+        queues = [taken["queue"] for taken in rounds]
+        waiting = statistics.median(queue["mean_waiting"] for queue in queues)
+        started = sum(queue["started"] for queue in queues) / sum(taken["cycles"] for taken in rounds)
+        rate = results.median("queue", side, CYCLES)
+        rows.append([queues[0]["service"].capitalize(), f"{waiting:,.0f}", f"{rate:,.0f}", f"{started:.0%}"])
+    return _table(["The queue is", "Mean length", "Cycles/s", "Grants that had waited"], rows)
+
+
+def _waits(results: Results) -> str:
+    rows = [
+        [
+            name + (" (walltimes assumed)" if is_mostly_assumed(replay) else ""),
+            f"`{policy}`",
+            f"{replay[SLOWDOWN]:,.1f}",
+            f"{replay['mean_wait_seconds']:,.0f} s",
+            f"{replay[LONGEST]:,.0f} s",
+        ]
+        for name, runs in results["waits"].items()
+        for policy, replay in runs.items()
+    ]
+    return _table(["Log", "Policy", "Mean bounded slowdown", "Mean wait", "Longest wait"], rows)
+
+
 PARTS: list[tuple[str, Callable[[Results], str], plots.Plot | None]] = [
     ("Beside the peers", _peers, plots.throughput),
     ("Targets", targets, None),
     ("Constraints and cluster size", _sizes, plots.sizes),
     ("p99 of a grant at half the peak", _tails, None),
     ("Ten minutes at the peak", _soak, plots.soak),
+    ("With requests waiting", _queue, None),
+    ("Waits on real logs", _waits, None),
     ("GPU packing", _packing, plots.packing),
 ]

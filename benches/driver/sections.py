@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from . import slurm
@@ -24,6 +26,10 @@ OVERLOAD_SECONDS = 60
 POLICIES = ["pack", "tight", "best-fit", "first-fit", "spread"]
 NODE_LIST = "openb_node_list_gpu_node.csv"
 POD_LIST_PREFIX = "openb_pod_list_"
+QUEUE_POLICIES = ["short", "easy", "fifo"]
+FEW_WAITING = 100
+# For the jobs of a log that have no requested time. Users commonly ask for a few times what they need.
+ASSUMED_WALLTIME = "3x"
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Sizes:
     some_nodes: int = 10_000
     many_nodes: int = 100_000
     allocations: int = 1_000_000
+    waiting: int = 100_000
     agents: int = 10_000
     sampled: int = 100
     sampling_seconds: int = 30
@@ -51,6 +58,7 @@ TRIAL = Sizes(
     some_nodes=200,
     many_nodes=400,
     allocations=2_000,
+    waiting=1_000,
     agents=50,
     sampled=5,
     sampling_seconds=3,
@@ -67,6 +75,7 @@ class Bench:
     peers: Peers
     data_dir: Path
     openb: Path | None
+    swf: Path | None
     sizes: Sizes
 
     def stream(self) -> Figures:
@@ -92,6 +101,30 @@ class Bench:
             allot=lambda: self._allot("unary", 1),
             redis=lambda: self._redis(1, 1, self.sizes.seconds / 2),
         )
+
+    def tls(self) -> Figures:
+        return self._in_turns(
+            plain=lambda: self._allot("stream"), tls=lambda: self._bench({"nodes": self.sizes.nodes}, "--tls")
+        )
+
+    def queue(self) -> Figures:
+        def side(queue: str, waiting: int) -> Callable[[], Figures]:
+            return partial(self._bench, {"nodes": self.sizes.nodes, "queue": queue, "waiting": waiting})
+
+        return self._in_turns(
+            served_few=side("served", FEW_WAITING),
+            served_many=side("served", self.sizes.waiting),
+            blocked_few=side("blocked", FEW_WAITING),
+            blocked_many=side("blocked", self.sizes.waiting),
+        )
+
+    def waits(self) -> Figures:
+        if self.swf is None:
+            raise Failure("it needs --swf DIR")
+        return {
+            log.name.partition(".swf")[0]: {policy: self._replay(log, policy) for policy in QUEUE_POLICIES}
+            for log in logs_in(self.swf)
+        }
 
     def slurm(self) -> Figures:
         def run(clients: int) -> Figures:
@@ -151,8 +184,11 @@ class Bench:
         return {name: [taken[name] for taken in rounds] for name in sides}
 
     def _allot(self, mode: str, concurrency: int | None = None, nodes: int | None = None) -> Figures:
-        flags = self._load(mode, concurrency) | {"nodes": nodes or self.sizes.nodes}
-        return figures([self.allot, "bench", "--json", *self._flags(flags)])
+        return self._bench(self._load(mode, concurrency) | {"nodes": nodes or self.sizes.nodes})
+
+    def _bench(self, flags: Mapping[str, object], *switches: str) -> Figures:
+        flags = {"duration": _duration(self.sizes.seconds), **flags}
+        return figures([self.allot, "bench", "--json", *switches, *self._flags(flags)])
 
     def _floor(self, mode: str, concurrency: int | None = None) -> Figures:
         return figures([self.measure, "floor", *self._flags(self._load(mode, concurrency))])
@@ -185,9 +221,19 @@ class Bench:
         cores = min(self.sizes.seeds, len(os.sched_getaffinity(0)))
         return {**json.loads(printed.stdout), "placements_per_second": int(speed[1]) / cores}
 
+    def _replay(self, log: Path, policy: str) -> Figures:
+        flags = [f"--policy={policy}", f"--assume-walltime={ASSUMED_WALLTIME}"]
+        started = time.monotonic()
+        replayed = figures([self.allot, "simulate", "swf", log, "--json", *flags])
+        return {**replayed, "seconds": time.monotonic() - started}
+
     def _flags(self, flags: Mapping[str, object]) -> list[str]:
         flags = {**flags, "data_dir": self.data_dir}
         return [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+
+
+def logs_in(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.swf"), *folder.glob("*.swf.gz")])
 
 
 def _duration(seconds: float) -> str:
@@ -198,6 +244,9 @@ SECTIONS: dict[str, Callable[[Bench], Figures]] = {
     "stream": Bench.stream,
     "unary": Bench.unary,
     "latency": Bench.latency,
+    "tls": Bench.tls,
+    "queue": Bench.queue,
+    "waits": Bench.waits,
     "slurm": Bench.slurm,
     "sizes": Bench.constraints,
     "large": Bench.large,

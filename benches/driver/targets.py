@@ -11,6 +11,10 @@ from .results import Missing, Results, column
 # The share of the GPUs that FGD grants, from the result files of hkust-adsl/kubernetes-scheduler-simulator
 # (Weng et al., "Beware of Fragmentation", USENIX ATC 2023).
 FGD = {"default": 95.39, "cpu250": 93.41, "gpushare100": 86.90, "gpuspec33": 94.55, "multigpu50": 97.18}
+# The mean bounded slowdown of EASY backfilling on this log, from Gaussier et al., "Improving Backfilling by
+# using Machine Learning to Predict Running Times", SC 2015.
+KTH, KTH_EASY = "KTH-SP2", 92.6
+SLOWDOWN, LONGEST = "mean_bounded_slowdown", "max_wait_seconds"
 # A level that snapshots and trimming make uneven still varies by less than this.
 LEVEL = 1.1
 CYCLES, P50 = "cycles_per_second", "grant_p50_ms"
@@ -137,6 +141,42 @@ def _tight_speed(results: Results) -> Verdict:
     return Verdict(f"{slowest:,.0f}", slowest >= 5000)
 
 
+def _kth(results: Results) -> Figures:
+    """The archive's file names go on with a year and a version."""
+    logs: list[Figures] = [runs for name, runs in results["waits"].items() if name.startswith(KTH)]
+    if not logs:
+        raise Missing(f"no log of {KTH}")
+    return logs[0]
+
+
+def _easy(results: Results) -> Verdict:
+    slowdown = _kth(results)["easy"][SLOWDOWN]
+    return Verdict(f"{slowdown:.1f}", abs(slowdown / KTH_EASY - 1) <= 0.03)
+
+
+def _beside_easy(key: str, most: float, results: Results) -> Verdict:
+    """Assumed walltimes give the run times away, so a log that needs them is no evidence."""
+    ratios = {
+        name: runs["short"][key] / runs["easy"][key]
+        for name, runs in results["waits"].items()
+        if runs["easy"][key] > 0 and not is_mostly_assumed(runs["easy"])
+    }
+    if not ratios:
+        raise Missing("no log with requested times and waits")
+    worst = max(ratios, key=ratios.__getitem__)
+    others = f", the worst of {len(ratios)} logs" if len(ratios) > 1 else ""
+    return Verdict(f"{ratios[worst]:.2f} times on {worst}{others}", ratios[worst] <= most)
+
+
+def is_mostly_assumed(replay: Figures) -> bool:
+    return bool(2 * replay["assumed_walltimes"] > replay["jobs"])
+
+
+def _replay_time(results: Results) -> Verdict:
+    seconds = max(replay["seconds"] for replay in _kth(results).values())
+    return Verdict(f"{seconds:.2f} s", seconds <= 3)
+
+
 TARGETS: list[tuple[str, str, Judge]] = [
     (
         "Cycles/s on the stream, 1,000 nodes",
@@ -163,6 +203,25 @@ TARGETS: list[tuple[str, str, Judge]] = [
         "≥ 0.5 times that with 1,000",
         _sides("stream", "allot_large", "allot", CYCLES, lambda ratio: ratio >= 0.5),
     ),
+    (
+        "Cycles/s with TLS and a token",
+        "≥ 0.7 times that without",
+        _sides("tls", "tls", "plain", CYCLES, lambda ratio: ratio >= 0.7),
+    ),
+    (
+        "Cycles/s through a queue of 100,000",
+        "≥ 0.5 times that with 100",
+        _sides("queue", "served_many", "served_few", CYCLES, lambda ratio: ratio >= 0.5),
+    ),
+    (
+        "Cycles/s past 100,000 blocked requests",
+        "≥ 0.5 times that with 100",
+        _sides("queue", "blocked_many", "blocked_few", CYCLES, lambda ratio: ratio >= 0.5),
+    ),
+    ("`easy` on KTH-SP2, mean bounded slowdown", f"within 3% of the published {KTH_EASY}", _easy),
+    ("`short`, mean bounded slowdown", "≤ 0.5 times that of `easy`", partial(_beside_easy, SLOWDOWN, 0.5)),
+    ("`short`, longest wait", "≤ 1.5 times that of `easy`", partial(_beside_easy, LONGEST, 1.5)),
+    ("Replaying KTH-SP2, slowest policy", "≤ 3 s", _replay_time),
     ("An explained rejection, 100,000 full nodes", "≤ 2 times a grant on that cluster", _rejection),
     ("The same", "≤ 2 times a grant on 1,000 nodes", _rejection_beside_small),
     ("p99 at half the peak, during a snapshot", "≤ 3 times the quiet p99", partial(_tail, "snapshot_p99_ms")),
