@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use allotment_ledger::Policy;
 use allotment_sim::LiveError;
+use allotment_sim::bench::queue::{Service, Waiting};
 use allotment_sim::bench::{Mode, Options, Phase, Target, run};
 use tokio_util::sync::CancellationToken;
 
 use crate::TestBroker;
 
 fn options(nodes: usize, mode: Mode, concurrency: usize) -> Options {
-    Options { nodes, mode, concurrency, duration: Duration::from_millis(300), rate: None }
+    Options { nodes, mode, concurrency, duration: Duration::from_millis(300), rate: None, waiting: None }
 }
 
 #[tokio::test]
@@ -32,6 +33,21 @@ async fn every_mode_balances_and_can_follow_another_on_one_broker() {
         assert!(report.live_allocations > 0 && after.seq - before >= 2 * grants, "{options:?}: {report:?}");
         assert!(options.nodes == 1 || (60.0..80.0).contains(&report.cpu_fill_percent), "{report:?}");
         assert!(options.rate.is_none() || report.cycles <= 31, "{report:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_queue_keeps_its_length_and_is_gone_afterwards() {
+    for (nodes, service) in [(10, Service::Served), (1, Service::Served), (10, Service::Blocked)] {
+        let broker = TestBroker::start(Policy::default()).await;
+        let options =
+            Options { waiting: Some(Waiting { count: 200, service }), ..options(nodes, Mode::Stream, 64) };
+        let report =
+            run(&options, Target::Other(&broker.brokers), &CancellationToken::new(), |_| ()).await.unwrap();
+        let (queue, after) = (report.queue.unwrap(), broker.status().await);
+        assert_eq!((after.nodes, after.allocations, after.waiting), (0, 0, 0), "{options:?}");
+        assert!(report.cycles > 0 && (150.0..250.0).contains(&queue.mean_waiting), "{report:?}");
+        assert_eq!(queue.started > 0, service == Service::Served, "{report:?}");
     }
 }
 

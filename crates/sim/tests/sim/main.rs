@@ -3,6 +3,7 @@
 mod bench;
 mod files;
 mod replay;
+mod swf;
 
 use std::path::PathBuf;
 
