@@ -21,6 +21,7 @@ mod promises;
 mod resize;
 mod run;
 mod services;
+mod swf;
 mod terminal;
 mod top;
 mod workloads;
