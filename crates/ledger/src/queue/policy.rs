@@ -76,9 +76,6 @@ const BRIEF_PER_PATIENCE: u32 = 25;
 const MEMORY: f64 = 4096.0;
 /// Stands in for no walltime.
 const ENDLESS: Duration = Duration::from_secs(365 * 24 * 3600);
-/// Size counts for little beside time. A wide job that is passed over must drain the cluster later, at
-/// everyone's cost.
-const SIZE_EXPONENT: f64 = 0.125;
 /// About 10 MB. Past it, all habits are learnt anew.
 const MAX_USERS: usize = 100_000;
 
@@ -166,8 +163,11 @@ impl Habits {
                     (habit.runs_for.map_or(asked, |usual| usual.clamp(asked.min(1.0), asked)) * asked).sqrt();
                 let is_brief =
                     request.walltime.is_some_and(|walltime| walltime <= patience / BRIEF_PER_PATIENCE);
+                // Size only breaks ties. A wide job that is passed over must drain the cluster later, which
+                // lengthens the longest waits and shortens the others no further.
+                let [expected, size] = [expected, size].map(|it| u64::from((it as f32).to_bits()));
                 // The bits of numbers that are not negative sort as the numbers do.
-                Outlook { is_brief, bulk: (expected * size.powf(SIZE_EXPONENT)).to_bits() }
+                Outlook { is_brief, bulk: expected << u32::BITS | size }
             }
         };
         habit.last = Some((number, request.walltime, size.to_bits(), outlook));
