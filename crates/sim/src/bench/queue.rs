@@ -22,6 +22,8 @@ use crate::live::{Answer, EmptyBroker, LiveError, Pipeline};
 
 /// Enough that they share syncs, and few enough for one connection.
 const CANCELS_IN_FLIGHT: usize = 200;
+/// Even past the duration. What one round's releases start is counted only in a later one.
+const LEAST_ROUNDS: usize = 8;
 
 /// What becomes of the requests that wait.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -114,7 +116,7 @@ impl<'a> Clients<'a> {
     /// Serves the queue for the duration, and returns the time until the last call was answered.
     pub async fn measure(&mut self, duration: Duration, books: &mut Books) -> Result<Duration, LiveError> {
         let start = Instant::now();
-        while start.elapsed() < duration {
+        while start.elapsed() < duration || self.lengths.len() <= LEAST_ROUNDS {
             self.steer(books).await?;
         }
         Ok(start.elapsed())
