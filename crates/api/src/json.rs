@@ -140,7 +140,7 @@ objects! {
     }
     GetCallerResponse { name, rights, expires_unix_ms }
     Rights { role(), tenant, user, node }
-    SnapshotPart { seq, last, nodes, pools, allocations }
+    SnapshotPart { seq, last, nodes, pools, allocations, waiting, quotas }
     RemoveNodeResponse { allocations_ended }
     RevokeResponse { allocation, already_ended }
 }

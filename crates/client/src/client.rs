@@ -116,8 +116,17 @@ impl Client {
         Ok(slot.insert(Arc::new(Keeper::start(twin)?)).clone())
     }
 
-    /// Has `other` start at the address where this client is, unless it has a connection already.
+    /// A client that knows what this one does, and will have a connection of its own.
+    pub(crate) fn twin(&self) -> Self {
+        let twin = self.0.settings.clone().build();
+        self.show_route(&twin);
+        twin
+    }
+
+    /// Has `other` start at the address where this client is, unless it has a connection already, and know
+    /// whether a broker has answered.
     pub(crate) fn show_route(&self, other: &Self) {
+        other.0.answered.fetch_or(self.0.answered.load(Ordering::Relaxed), Ordering::Relaxed);
         let turn = self.route().turn;
         let mut route = other.route();
         if route.channel.is_none() {
@@ -128,6 +137,7 @@ impl Client {
     /// Like [`unary`](Self::unary), with the time at which the attempt that was answered was sent.
     pub(crate) async fn timed<M: Clone, T, F>(
         &self,
+        total: Duration,
         message: M,
         send: impl Fn(Channel, M) -> F,
     ) -> Result<(std::time::Instant, T), Error>
@@ -138,7 +148,7 @@ impl Client {
             let (sent, response) = (std::time::Instant::now(), send(channel, message.clone()));
             async move { Ok((sent, response.await?.into_inner())) }
         };
-        self.retry(self.timeout(), attempt).await
+        self.retry(total, attempt).await
     }
 
     /// Sends `message` with `send` until a broker answers.
@@ -150,7 +160,7 @@ impl Client {
     where
         F: Future<Output = Result<tonic::Response<T>, Status>>,
     {
-        Ok(self.timed(message, send).await?.1)
+        Ok(self.timed(self.timeout(), message, send).await?.1)
     }
 
     /// Runs `attempt` until a broker answers, for at most `total`.

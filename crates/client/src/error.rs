@@ -17,11 +17,15 @@ pub enum Rejected {
     /// It would not fit even if every registered node were empty, ready and undrained.
     #[error("{}", .0.message)]
     Never(Box<pb::Rejection>),
+    /// It has waited until its timeout.
+    #[error("{}", .0.message)]
+    TimedOut(Box<pb::Rejection>),
 }
 
 impl From<pb::Rejection> for Rejected {
     fn from(rejection: pb::Rejection) -> Self {
         match rejection.kind() {
+            _ if rejection.timed_out => Self::TimedOut(rejection.into()),
             pb::RejectionKind::Never => Self::Never(rejection.into()),
             _ => Self::NotNow(rejection.into()),
         }
@@ -109,6 +113,12 @@ pub enum Error {
     /// The allocation has no rules, or ended too long ago.
     #[error("{0}")]
     NoReport(String),
+    /// Someone else cancelled the waiting request.
+    #[error("{0}")]
+    Cancelled(String),
+    /// No request waits under that id, and it has no live grant.
+    #[error("{0}")]
+    NotWaiting(String),
     /// This process lacks something, such as a thread. The message is the client's own.
     #[error("{0}")]
     Local(String),
@@ -134,6 +144,8 @@ impl Error {
             ErrorReason::OtherLedger => Self::OtherLedger(message),
             ErrorReason::StaleRevision => Self::StaleRevision(message),
             ErrorReason::Revoked => Self::Revoked(message),
+            ErrorReason::Cancelled => Self::Cancelled(message),
+            ErrorReason::NotWaiting | ErrorReason::Abandoned => Self::NotWaiting(message),
             ErrorReason::NoReport => Self::NoReport(message),
             ErrorReason::Unauthenticated => Self::Unauthenticated(message),
             ErrorReason::PermissionDenied => Self::PermissionDenied(message),

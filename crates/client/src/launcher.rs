@@ -55,41 +55,44 @@ impl Grant {
 
 impl Client {
     /// Asks for resources. However often it is sent, it takes them at most once.
+    ///
+    /// One that [waits](Request::wait) outlasts any outage of the broker, and is cancelled if this future is
+    /// dropped: see [`Ticket`](crate::Ticket).
     pub async fn request(&self, request: &Request) -> Result<Answer, Error> {
+        if request.waits().is_some() {
+            return self.submit(request)?.answer().await;
+        }
         Ok(self.ask(request, false).await?.1)
     }
 
-    /// Gives the answer that [`request`](Self::request) would get, and takes nothing. A new
+    /// Gives the answer that [`request`](Self::request) would get at once, and takes nothing. A new
     /// allocation has no id.
     pub async fn dry_run(&self, request: &Request) -> Result<Answer, Error> {
         Ok(self.ask(request, true).await?.1)
     }
 
-    /// Also gives the time at which the attempt that was answered was sent.
+    /// Never waits. It also gives the time at which the attempt that was answered was sent.
     pub(crate) async fn ask(&self, request: &Request, dry_run: bool) -> Result<(Instant, Answer), Error> {
-        let mut request = request.as_pb().clone();
-        let keyed = !request.key.is_empty();
-        if !keyed && !dry_run {
-            request.key = format!("{:032x}", rand::random::<u128>());
-        }
-        let message = pb::RequestResourcesRequest { request: Some(request), dry_run, wait: None };
-        let (sent, response) =
-            self.timed(message, async |to, m| Stub::new(to).request_resources(m).await).await?;
-        let answer = match required(response.result, "allocation or rejection")? {
-            request_resources_response::Result::Allocation(allocation) => Answer::Granted(Grant {
-                allocation,
-                repeated: keyed && response.repeated,
-                renewal: response.renewal,
-            }),
-            request_resources_response::Result::Rejection(rejection) => Answer::Rejected(rejection),
-            request_resources_response::Result::Waiting(waiting) => {
-                return Err(Error::KeyConflict(format!(
-                    "the key is that of the waiting request {}",
-                    waiting.id
-                )));
-            }
-        };
+        let (sent, response) = self.send_request(request.to_call(dry_run), self.timeout()).await?;
+        let answer = read(response, !request.as_pb().key.is_empty())?.map_err(|waiting| {
+            Error::KeyConflict(format!("the key is that of the waiting request {}", waiting.id))
+        })?;
         Ok((sent, answer))
+    }
+
+    pub(crate) async fn send_request(
+        &self,
+        call: pb::RequestResourcesRequest,
+        total: Duration,
+    ) -> Result<(Instant, pb::RequestResourcesResponse), Error> {
+        self.timed(total, call, async |to, m| Stub::new(to).request_resources(m).await).await
+    }
+
+    /// Takes a request out of the queue, by the id that it has there, and adds back a grant that its client
+    /// has not collected. One that is collected stands, and the answer names it. Repeating it changes nothing.
+    pub async fn cancel(&self, waiting_id: &str) -> Result<pb::CancelResponse, Error> {
+        let message = pb::CancelRequest { id: waiting_id.to_owned() };
+        self.unary(message, async |to, m| Stub::new(to).cancel(m).await).await
     }
 
     /// Adds an allocation back. Repeating it changes nothing.
@@ -123,7 +126,8 @@ impl Client {
         for chunk in ids.chunks(RENEWALS_PER_CALL) {
             let ids = chunk.iter().map(|id| id.as_ref().to_owned()).collect();
             let message = pb::RenewRequest { ids, ttl_ms: ttl.map(millis) };
-            let (sent, response) = self.timed(message, async |to, m| Stub::new(to).renew(m).await).await?;
+            let (sent, response) =
+                self.timed(self.timeout(), message, async |to, m| Stub::new(to).renew(m).await).await?;
             renewals.extend(response.renewals.into_iter().map(|renewal| (sent, renewal)));
         }
         Ok(renewals)
@@ -140,4 +144,18 @@ impl Client {
         let message = pb::FindNodesRequest { boot_id: boot_id.to_owned(), host: host.to_owned() };
         Ok(self.unary(message, async |to, m| Stub::new(to).find_nodes(m).await).await?.nodes)
     }
+}
+
+/// The answer, or else the request's place. Only a key of the caller's own makes a grant an earlier one.
+pub(crate) fn read(
+    response: pb::RequestResourcesResponse,
+    keyed: bool,
+) -> Result<Result<Answer, Box<pb::WaitingRequest>>, Error> {
+    use request_resources_response::Result::{Allocation, Rejection, Waiting};
+    let (repeated, renewal) = (keyed && response.repeated, response.renewal);
+    Ok(match required(response.result, "allocation or rejection")? {
+        Allocation(allocation) => Ok(Answer::Granted(Grant { allocation, repeated, renewal })),
+        Rejection(rejection) => Ok(Answer::Rejected(rejection)),
+        Waiting(waiting) => Err(waiting.into()),
+    })
 }

@@ -17,7 +17,8 @@
 //! # }
 //! ```
 //!
-//! The [`Lease`] renews itself. [`Client::request`] gives a grant with no guard.
+//! The [`Lease`] renews itself. [`Client::request`] gives a grant with no guard. Either stands in the queue
+//! for a request that [waits](Request::wait).
 //!
 //! [`Client::from_env`] finds the broker and the credentials as the command line does: see [`Settings`].
 //! [`Client::new`] takes [`Brokers`] and their [`Credentials`] from the program alone.
@@ -51,7 +52,9 @@ mod resize;
 mod retry;
 mod rule;
 mod settings;
+mod tenants;
 mod verify;
+mod waiting;
 mod watch;
 
 pub use allotment_api::pb;
@@ -70,4 +73,6 @@ pub use request::Request;
 pub use resize::{Placement, Resize};
 pub use rule::Rule;
 pub use settings::Settings;
+pub use tenants::{QuotaChange, UsageQuery};
+pub use waiting::Ticket;
 pub use watch::{Position, Snapshot, Update, Watch, Watcher};

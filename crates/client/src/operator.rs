@@ -10,6 +10,9 @@ use crate::{
     retry::Miss,
 };
 
+/// As in the API.
+const LARGEST_PAGE: i32 = 1000;
+
 /// The bytes of a backup, as they arrive.
 #[derive(Debug)]
 pub struct Backup {
@@ -57,31 +60,44 @@ impl Client {
     /// Every node that passes the filter, by name. A long list comes in pages, each of its own
     /// moment; for one consistent picture, [`watch`](Self::watch) from a snapshot.
     pub async fn nodes(&self, filter: &NodeFilter) -> Result<Vec<pb::Node>, Error> {
-        let (mut nodes, mut page_token) = (Vec::new(), String::new());
-        loop {
+        all_pages(|page_token| async move {
             let message = pb::ListNodesRequest { page_token, ..filter.0.clone() };
             let page = self.unary(message, async |to, m| Stub::new(to).list_nodes(m).await).await?;
-            nodes.extend(page.nodes);
-            page_token = page.next_page_token;
-            if page_token.is_empty() {
-                return Ok(nodes);
-            }
-        }
+            Ok((page.nodes, page.next_page_token))
+        })
+        .await
     }
 
     /// Every live allocation that passes the filter, oldest first, paged like [`nodes`](Self::nodes).
     pub async fn allocations(&self, filter: &Filter) -> Result<Vec<pb::Allocation>, Error> {
-        let (mut allocations, mut page_token) = (Vec::new(), String::new());
-        loop {
+        all_pages(|page_token| async move {
             let filter = Some(filter.0.clone());
             let message = pb::ListAllocationsRequest { page_token, filter, ..Default::default() };
             let page = self.unary(message, async |to, m| Stub::new(to).list_allocations(m).await).await?;
-            allocations.extend(page.allocations);
-            page_token = page.next_page_token;
-            if page_token.is_empty() {
-                return Ok(allocations);
-            }
-        }
+            Ok((page.allocations, page.next_page_token))
+        })
+        .await
+    }
+
+    /// Every waiting request that passes the filter, in the order in which they are served.
+    pub async fn queue(&self, filter: &Filter) -> Result<Vec<pb::WaitingRequest>, Error> {
+        all_pages(|page_token| self.queue_page(filter, page_token)).await
+    }
+
+    /// The first page of the [`queue`](Self::queue), of up to 1,000.
+    pub async fn queue_head(&self, filter: &Filter) -> Result<Vec<pb::WaitingRequest>, Error> {
+        Ok(self.queue_page(filter, String::new()).await?.0)
+    }
+
+    async fn queue_page(
+        &self,
+        filter: &Filter,
+        page_token: String,
+    ) -> Result<(Vec<pb::WaitingRequest>, String), Error> {
+        let message =
+            pb::ListQueueRequest { page_token, filter: Some(filter.0.clone()), page_size: LARGEST_PAGE };
+        let page = self.unary(message, async |to, m| Stub::new(to).list_queue(m).await).await?;
+        Ok((page.requests, page.next_page_token))
     }
 
     /// Every pool, by name.
@@ -149,4 +165,18 @@ impl Client {
         let message = pb::RemovePoolRequest { name: name.to_owned() };
         self.unary(message, async |to, m| Stub::new(to).remove_pool(m).await).await.map(|_| ())
     }
+}
+
+/// `fetch` gives the items at a token, and the next token.
+pub(crate) async fn all_pages<T, F>(fetch: impl Fn(String) -> F) -> Result<Vec<T>, Error>
+where
+    F: Future<Output = Result<(Vec<T>, String), Error>>,
+{
+    let (mut all, mut token) = fetch(String::new()).await?;
+    while !token.is_empty() {
+        let (more, next) = fetch(token).await?;
+        all.extend(more);
+        token = next;
+    }
+    Ok(all)
 }

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use crate::{Gang, Job, Rule, pb};
 
+/// Outlasts a restart of the broker, and frees a dead launcher's resources in about a minute.
+const DEFAULT_TTL: Duration = Duration::from_secs(60);
+
 /// What to ask for. An omitted amount is one CPU and none of the rest.
 ///
 /// The broker checks the values, and refuses a bad one with [`Error::Invalid`](crate::Error::Invalid).
@@ -21,7 +24,7 @@ use crate::{Gang, Job, Rule, pb};
 /// ```
 #[derive(Debug, Clone, Default, PartialEq)]
 #[must_use]
-pub struct Request(pb::ResourceRequest);
+pub struct Request(pb::ResourceRequest, Option<pb::Wait>);
 
 impl Request {
     /// Asks for one CPU on any node.
@@ -203,9 +206,29 @@ impl Request {
         self
     }
 
-    /// Higher is more urgent. It defaults to 0.
+    /// The higher goes first in the queue. It defaults to 0.
     pub fn priority(mut self, priority: i32) -> Self {
         self.0.priority = priority;
+        self
+    }
+
+    /// What cannot start now joins the queue: for at most `timeout` or, with `None`, for as long as it takes.
+    /// What could never fit is still rejected at once.
+    pub fn wait(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.1.get_or_insert_default().timeout_ms = timeout.into().map(millis);
+        self
+    }
+
+    /// [Waits](Self::wait), even if no registered node could serve it.
+    pub fn wait_for_nodes(mut self) -> Self {
+        self.1.get_or_insert_default().for_nodes = true;
+        self
+    }
+
+    /// Lets it be revoked for a waiting request of a higher priority. That needs a lease, which is of 60 s
+    /// unless it has a [`ttl`](Self::ttl).
+    pub fn preemptible(mut self, preemptible: bool) -> Self {
+        self.0.preemptible = preemptible;
         self
     }
 
@@ -220,6 +243,29 @@ impl Request {
         &self.0
     }
 
+    /// The same, to change.
+    pub fn as_pb_mut(&mut self) -> &mut pb::ResourceRequest {
+        &mut self.0
+    }
+
+    /// The terms on which it waits, if it does.
+    pub fn waits(&self) -> Option<pb::Wait> {
+        self.1
+    }
+
+    pub(crate) fn leased(&self) -> Self {
+        if self.0.ttl_ms.is_some() { self.clone() } else { self.clone().ttl(DEFAULT_TTL) }
+    }
+
+    /// With a key of its own if it has none, unless it is a dry run.
+    pub(crate) fn to_call(&self, dry_run: bool) -> pb::RequestResourcesRequest {
+        let Self(mut request, wait) = if self.0.preemptible { self.leased() } else { self.clone() };
+        if request.key.is_empty() && !dry_run {
+            request.key = format!("{:032x}", rand::random::<u128>());
+        }
+        pb::RequestResourcesRequest { request: Some(request), dry_run, wait }
+    }
+
     fn gpu(&mut self) -> &mut pb::GpuRequest {
         self.0.gpu.get_or_insert_default()
     }
@@ -227,7 +273,7 @@ impl Request {
 
 impl From<pb::ResourceRequest> for Request {
     fn from(message: pb::ResourceRequest) -> Self {
-        Self(message)
+        Self(message, None)
     }
 }
 

@@ -1,10 +1,12 @@
 //! Adding a part of an allocation back, or growing it.
 
+use std::time::Duration;
+
 use crate::{
     Answer, Client, Error, Grant, Request,
     error::required,
     pb::{self, launcher_service_client::LauncherServiceClient as Stub, resize_response},
-    request::{signed, small},
+    request::{millis, signed, small},
 };
 
 /// What an allocation is to become. What is left out stays as it is.
@@ -34,6 +36,13 @@ impl Resize {
     /// The count to hold of a pool afterwards.
     pub fn pool(mut self, name: impl Into<String>, count: u64) -> Self {
         self.0.pools.insert(name.into(), signed(count));
+        self
+    }
+
+    /// A longer walltime, counted from the grant. It is rejected past the tenant's longest, or if it would
+    /// delay a waiting request.
+    pub fn walltime(mut self, walltime: Duration) -> Self {
+        self.0.walltime_ms = Some(millis(walltime));
         self
     }
 

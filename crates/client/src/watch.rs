@@ -99,6 +99,10 @@ pub struct Snapshot {
     pub pools: Vec<pb::Pool>,
     /// The live allocations.
     pub allocations: Vec<pb::Allocation>,
+    /// The waiting requests, by arrival.
+    pub waiting: Vec<pb::WaitingRequest>,
+    /// The tenants that have a quota, each with its name and that quota alone.
+    pub quotas: Vec<pb::Tenant>,
 }
 
 /// An open watch.
@@ -220,6 +224,8 @@ impl Cursor {
             self.partial.nodes.extend(part.nodes);
             self.partial.pools.extend(part.pools);
             self.partial.allocations.extend(part.allocations);
+            self.partial.waiting.extend(part.waiting);
+            self.partial.quotas.extend(part.quotas);
             if part.last {
                 self.ready.push_back(Update::Snapshot(std::mem::take(&mut self.partial)));
             }

@@ -12,7 +12,10 @@ use allotment_client::{
     pb::{self, AlertKind, EndReason, EventType, RenewalStatus, RuleStatus, event::Subject},
 };
 use serde::{Deserialize, Serialize};
-use tokio::{sync::mpsc::UnboundedSender, time::sleep};
+use tokio::{
+    sync::{Notify, mpsc::UnboundedSender},
+    time::sleep,
+};
 
 use crate::{Error, Moment};
 
@@ -61,6 +64,8 @@ impl Lease {
 
 pub enum News {
     Renewed(Option<Lease>),
+    /// The walltime is longer, and ends then.
+    Extended(Option<Moment>),
     Stop(String),
     Alert(String),
 }
@@ -172,6 +177,10 @@ impl Grant {
         self.lease = lease;
     }
 
+    pub(crate) fn extended(&mut self, walltime_ends: Option<Moment>) {
+        self.walltime_ends = walltime_ends;
+    }
+
     pub(crate) fn add_back(&self) -> Option<AddBack> {
         self.owned.then(|| AddBack {
             brokers: self.client.brokers().to_string(),
@@ -184,7 +193,8 @@ impl Grant {
     /// Renews and watches until it is dropped.
     pub(crate) async fn follow(self, news: UnboundedSender<News>) -> Infallible {
         let tell = |item| drop(news.send(item));
-        tokio::join!(self.renew(&tell), self.watch(&tell));
+        let extended = Notify::new();
+        tokio::join!(self.renew(&tell), self.watch(&tell, &extended), self.extend(&tell, &extended));
         std::future::pending().await
     }
 
@@ -205,16 +215,37 @@ impl Grant {
         }
     }
 
+    /// An event has the whole walltime, and only a renewal tells what is left of it.
+    async fn extend(&self, tell: &impl Fn(News), extended: &Notify) {
+        loop {
+            extended.notified().await;
+            let sent = Moment::now();
+            match self.client.renew(&self.allocation.id, None).await {
+                Ok(renewal) => match refusal(&renewal) {
+                    Some(reason) => return tell(News::Stop(reason.to_owned())),
+                    None => tell(News::Extended(renewal.walltime_left_ms.map(|ms| sent + duration(ms)))),
+                },
+                Err(_) => {
+                    sleep(PAUSE).await;
+                    extended.notify_one();
+                }
+            }
+        }
+    }
+
     /// A watch that cannot resume starts again from a snapshot.
-    async fn watch(&self, tell: &impl Fn(News)) {
+    async fn watch(&self, tell: &impl Fn(News), extended: &Notify) {
         let watch = Watch::new().snapshot(true).filter(Filter::new().allocation(&self.allocation.id));
-        let mut known = Vec::new();
+        let (mut known, mut walltime) = (Vec::new(), self.allocation.walltime_ms);
         loop {
             if let Ok(mut watcher) = self.client.watch(watch.clone()).await {
                 while let Ok(Some(update)) = watcher.next().await {
                     self.untold(verdicts(&update)).into_iter().for_each(|finding| tell(News::Alert(finding)));
                     match standing(update) {
-                        Ok(Some(alerts)) => {
+                        Ok(Some(pb::Allocation { alerts, walltime_ms, .. })) => {
+                            if std::mem::replace(&mut walltime, walltime_ms) < walltime_ms {
+                                extended.notify_one();
+                            }
                             let new = alerts.iter().filter(|&alert| !known.contains(alert));
                             new.for_each(|alert| tell(News::Alert(describe(alert))));
                             known = alerts;
@@ -269,8 +300,8 @@ fn verdicts(update: &Update) -> &[pb::Verdict] {
     }
 }
 
-/// The allocation's alerts, if the update tells them, or why its work must stop.
-fn standing(update: Update) -> Result<Option<Vec<pb::Alert>>, String> {
+/// The allocation, if the update has it, or why its work must stop.
+fn standing(update: Update) -> Result<Option<pb::Allocation>, String> {
     let allocation = match update {
         Update::Snapshot(mut snapshot) => snapshot.allocations.pop().ok_or(ENDED)?,
         Update::Event(event) if event.r#type() == EventType::Ended => {
@@ -288,7 +319,7 @@ fn standing(update: Update) -> Result<Option<Vec<pb::Alert>>, String> {
         _ => return Ok(None),
     };
     match allocation.revoke_reason.as_str() {
-        _ if !allocation.revoked => Ok(Some(allocation.alerts)),
+        _ if !allocation.revoked => Ok(Some(allocation)),
         "" => Err(REVOKED.to_owned()),
         reason => Err(format!("{REVOKED} ({reason})")),
     }

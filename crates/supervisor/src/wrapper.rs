@@ -263,6 +263,10 @@ impl<'a> Run<'a> {
                 self.grant.renewed(lease);
                 self.link.send(&Order::Deadline(self.grant.deadline()));
             }
+            News::Extended(walltime_ends) => {
+                self.grant.extended(walltime_ends);
+                self.link.send(&Order::Deadline(self.grant.deadline()));
+            }
             News::Stop(reason) => self.lose_grant(&reason),
             News::Alert(alert) => (self.wrapper.warn)(&format!("{}: {alert}", self.grant.allocation().id)),
         }

@@ -55,6 +55,9 @@ impl Book {
     pub fn modify(&self, id: &str, change: impl FnOnce(&mut State)) {
         if let Some(state) = self.entries().get(id).map(|entry| entry.state.clone()) {
             state.send_modify(change);
+            if state.borrow().is_extended() {
+                self.wake_renewer.notify_one();
+            }
         }
     }
 

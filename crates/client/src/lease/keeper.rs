@@ -1,4 +1,4 @@
-//! The thread that renews a client's leases and adds them back.
+//! The thread that renews a client's leases, adds them back, and stands in the queue for it.
 //!
 //! It has a runtime and a connection of its own, so a launcher that blocks its runtime loses no lease,
 //! and one whose runtime is shutting down can still add back.
@@ -21,7 +21,7 @@ use tokio::{
 };
 
 use super::{book::Book, follow::follow};
-use crate::{Client, Error};
+use crate::{Client, Error, waiting::Lanes};
 
 /// A burst of new guards costs one pass over the book, and one watch.
 pub(super) const GATHER: Duration = Duration::from_millis(20);
@@ -34,8 +34,9 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub(crate) struct Keeper {
     pub(super) book: Arc<Book>,
-    pub(super) client: Client,
-    runtime: Handle,
+    pub(crate) client: Client,
+    pub(crate) lanes: Lanes,
+    pub(crate) runtime: Handle,
     /// A wait for an add-back has run out, and none has succeeded since. So many guards wait only once.
     stalled: AtomicBool,
     _alive: oneshot::Sender<()>,
@@ -69,20 +70,37 @@ impl Keeper {
             .spawn(run)
             .and_then(|_| start.recv().map_err(io::Error::other)?)
             .map_err(|error| Error::Local(format!("cannot start the thread that renews leases: {error}")))?;
-        Ok(Self { book, client, runtime, stalled: AtomicBool::new(false), _alive: alive })
+        Ok(Self {
+            book,
+            client,
+            lanes: Lanes::default(),
+            runtime,
+            stalled: AtomicBool::new(false),
+            _alive: alive,
+        })
     }
 
-    /// Begins to add back. The work goes on whether or not the result is awaited.
-    pub(super) fn release(self: &Arc<Self>, id: String) -> oneshot::Receiver<Result<(), Error>> {
+    /// Begins to add back.
+    pub(super) fn release(self: &Arc<Self>, id: String) -> impl Future<Output = Result<(), Error>> + use<> {
+        let client = self.client.clone();
+        self.see_through(format!("add {id} back"), async move { client.release(&id).await.map(|_| ()) })
+    }
+
+    /// Begins `work`, which goes on whether or not the result is awaited. `task` is for the log.
+    pub(crate) fn see_through<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
+        self: &Arc<Self>,
+        task: String,
+        work: F,
+    ) -> impl Future<Output = Result<T, Error>> + use<T, F> {
         let (answer, result) = oneshot::channel();
         let (done, done_later) = oneshot::channel::<()>();
         let (done_at_exit, wait) = mpsc::channel::<()>();
         let keeper = self.clone();
         self.runtime.spawn(async move {
-            let result = keeper.client.release(&id).await.map(|_| ());
+            let result = work.await;
             keeper.stalled.fetch_and(result.is_err(), Ordering::Relaxed);
             if let Err(Err(error)) = answer.send(result) {
-                tracing::warn!(id, %error, "cannot add the allocation back");
+                tracing::warn!(%error, "cannot {task}");
             }
             drop((done_at_exit, done));
         });
@@ -95,7 +113,11 @@ impl Keeper {
                 drop(wait);
             });
         }
-        result
+        async { result.await.map_err(|_| Self::has_ended())? }
+    }
+
+    pub(crate) fn has_ended() -> Error {
+        Error::Local("the thread that renews leases has ended".to_owned())
     }
 }
 

@@ -5,21 +5,14 @@ mod follow;
 mod keeper;
 mod state;
 
-use std::{
-    future::pending,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{future::pending, sync::Arc, time::Instant};
 
 pub(crate) use keeper::Keeper;
 use state::State;
 pub use state::Stop;
 use tokio::{sync::watch, time::sleep_until};
 
-use crate::{Answer, Client, Error, Filter, Request, Resize, error::required, pb};
-
-/// Outlasts a restart of the broker, and frees a dead launcher's resources in about a minute.
-const DEFAULT_TTL: Duration = Duration::from_secs(60);
+use crate::{Answer, Client, Error, Filter, Grant, Request, Resize, error::required, pb};
 
 /// Holds an allocation: it is renewed at a third of its period, and added back on
 /// [`release`](Self::release) or on drop.
@@ -49,18 +42,25 @@ enum OnDrop {
 
 impl Client {
     /// Asks for resources, on a lease of 60 s unless the request has a [`ttl`](Request::ttl), and
-    /// guards them. If this future is dropped, whatever it was granted returns when the lease runs out.
+    /// guards them. If this future is dropped, whatever it was granted returns when the lease runs out, or
+    /// at once for a request that [waits](Request::wait).
     ///
     /// A key whose allocation is revoked gives [`Error::Revoked`], and one whose walltime is over gives
     /// [`Error::AlreadyEnded`].
     pub async fn acquire(&self, request: &Request) -> Result<Answer<Lease>, Error> {
-        let keeper = self.keeper()?;
-        let leased = request.as_pb().ttl_ms.is_some();
-        let request = if leased { request.clone() } else { request.clone().ttl(DEFAULT_TTL) };
-        let (sent, grant) = match self.ask(&request, false).await? {
-            (sent, Answer::Granted(grant)) => (sent, grant),
-            (_, Answer::Rejected(rejection)) => return Ok(Answer::Rejected(rejection)),
-        };
+        if request.waits().is_some() {
+            return self.submit_leased(request)?.answer().await;
+        }
+        // Before the grant, which a failure here would leave unguarded.
+        self.keeper()?;
+        Ok(match self.ask(&request.leased(), false).await? {
+            (sent, Answer::Granted(grant)) => Answer::Granted(self.guard_grant(grant, sent)?),
+            (_, Answer::Rejected(rejection)) => Answer::Rejected(rejection),
+        })
+    }
+
+    /// Its lease counts from `sent`.
+    pub(crate) fn guard_grant(&self, grant: Grant, sent: Instant) -> Result<Lease, Error> {
         if let Some(stop) = grant.must_stop() {
             let message = format!("the key belongs to {}, and {stop}; use another key", grant.allocation.id);
             return Err(if stop == Stop::Revoked {
@@ -74,7 +74,7 @@ impl Client {
         if let Some(renewal) = &grant.renewal {
             state.renewed(renewal, sent, sent);
         }
-        Ok(Answer::Granted(self.guard(&keeper, state, grant.repeated)))
+        Ok(self.guard(&self.keeper()?, state, grant.repeated))
     }
 
     /// Guards a live allocation, such as one from before your program's restart, and renews it at once.
@@ -186,11 +186,17 @@ impl Lease {
         let answer = self.client.resize(&self.id, revision, resize).await?;
         if let Answer::Granted(grant) = &answer {
             // The watch may have brought this revision already, and news after it.
-            self.state.send_modify(|state| {
+            self.keeper.book.modify(&self.id, |state| {
                 if grant.allocation.revision > state.allocation.revision {
                     state.update(grant.allocation.clone(), Instant::now());
                 }
             });
+            // So that `deadline` shows a longer walltime on return. If this fails, the keeper tries on.
+            if self.state.borrow().is_extended() {
+                for (sent, renewal) in self.client.renew_timed(&[&self.id], None).await.unwrap_or_default() {
+                    self.keeper.book.modify(&self.id, |state| state.renewed(&renewal, sent, Instant::now()));
+                }
+            }
         }
         Ok(answer)
     }
@@ -199,8 +205,7 @@ impl Lease {
     /// After an error nothing renews the lease, so it runs out.
     pub async fn release(mut self) -> Result<(), Error> {
         self.on_drop = OnDrop::Leave;
-        let result = self.keeper.release(self.id.clone());
-        result.await.map_err(|_| Error::Local("the thread that renews leases has ended".to_owned()))?
+        self.keeper.release(self.id.clone()).await
     }
 
     /// Stops renewing and adds nothing back. Have someone [`adopt`](Client::adopt) the allocation before

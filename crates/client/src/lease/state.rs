@@ -11,7 +11,7 @@ const RENEWALS_PER_PERIOD: u32 = 3;
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Stop {
-    /// An operator wants the resources back. The allocation has the reason.
+    /// An operator or a waiting request wants the resources back. The allocation has the reason.
     #[error("the allocation is revoked")]
     Revoked,
     /// Its walltime is over.
@@ -41,10 +41,12 @@ pub(super) struct State {
     pub allocation: pb::Allocation,
     /// The first cause stays, whatever comes later.
     pub stop: Option<Stop>,
-    /// Unset if it has no lease, or one that the broker no longer renews.
+    /// Unset if there is nothing to renew or to learn, or if the broker no longer renews it.
     pub renew_at: Option<Instant>,
     lease_ends: Option<Instant>,
     walltime_ends: Option<Instant>,
+    /// When a longer walltime was seen, until a later renewal has told what is left of it.
+    extended_at: Option<Instant>,
 }
 
 fn duration(millis: i64) -> Duration {
@@ -56,7 +58,14 @@ impl State {
     pub fn new(allocation: pb::Allocation, sent: Instant) -> Self {
         let (ttl_ms, walltime_ms) = (allocation.ttl_ms, allocation.walltime_ms);
         let stop = allocation.revoked.then_some(Stop::Revoked);
-        let mut state = Self { allocation, stop, renew_at: None, lease_ends: None, walltime_ends: None };
+        let mut state = Self {
+            allocation,
+            stop,
+            renew_at: None,
+            lease_ends: None,
+            walltime_ends: None,
+            extended_at: None,
+        };
         state.count_from(sent, ttl_ms, walltime_ms);
         state
     }
@@ -64,6 +73,10 @@ impl State {
     /// The time between two renewals.
     pub fn interval(&self) -> Duration {
         duration(self.allocation.ttl_ms.unwrap_or_default()) / RENEWALS_PER_PERIOD
+    }
+
+    pub fn is_extended(&self) -> bool {
+        self.extended_at.is_some()
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -83,7 +96,10 @@ impl State {
     /// A holder that is late is told to stop, and still renewed, so that nobody gets its busy hardware.
     pub fn renewed(&mut self, renewal: &pb::Renewal, sent: Instant, now: Instant) {
         self.advance(now);
+        self.extended_at = self.extended_at.filter(|&seen| sent < seen);
         match Stop::of(renewal) {
+            // It may tell of the old walltime, so another follows.
+            None if self.is_extended() => self.lease_ends = renewal.ttl_ms.map(|ttl| sent + duration(ttl)),
             None => self.count_from(sent, renewal.ttl_ms, renewal.walltime_left_ms),
             Some(cause) => self.refuse(cause),
         }
@@ -94,6 +110,9 @@ impl State {
         self.advance(now);
         if allocation.revoked {
             self.refuse(Stop::Revoked);
+        } else if allocation.walltime_ms > self.allocation.walltime_ms {
+            // Adding the difference would count it twice where a renewal has come first.
+            (self.extended_at, self.renew_at) = (Some(now), Some(now));
         }
         if allocation.revision >= self.allocation.revision {
             self.allocation = allocation;
@@ -113,7 +132,7 @@ impl State {
 
     fn refuse(&mut self, cause: Stop) {
         self.stop.get_or_insert(cause);
-        self.renew_at = None;
+        (self.renew_at, self.extended_at) = (None, None);
     }
 
     fn count_from(&mut self, sent: Instant, ttl_ms: Option<i64>, walltime_left_ms: Option<i64>) {
@@ -159,6 +178,20 @@ mod tests {
         let (mut state, at) = minute_lease(Some(30_000));
         state.ended(at(100));
         assert_eq!((state.stop, state.renew_at), (Some(Stop::WalltimeOver), None));
+    }
+
+    #[test]
+    fn a_longer_walltime_is_renewed_at_once_and_a_renewal_from_before_it_does_not_count() {
+        let (mut state, at) = minute_lease(Some(30_000));
+        let left = |ms| pb::Renewal { walltime_left_ms: Some(ms), ..renewal() };
+        state.update(
+            pb::Allocation { walltime_ms: Some(50_000), revision: 1, ..state.allocation.clone() },
+            at(21),
+        );
+        state.renewed(&left(10_000), at(20), at(22));
+        assert_eq!((state.deadline(), state.renew_at), (Some(at(30)), Some(at(21))));
+        state.renewed(&left(28_000), at(22), at(23));
+        assert_eq!((state.deadline(), state.renew_at), (Some(at(50)), Some(at(42))));
     }
 
     #[test]
