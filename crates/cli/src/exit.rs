@@ -8,7 +8,7 @@ use allotment_resources::text::printable;
 use crate::output::{self, ClosedPipe};
 
 pub const BAD_INPUT: u8 = 2;
-/// Rejected, though it would fit later.
+/// Rejected, though it would fit later; or it has waited until its timeout.
 pub const NOT_NOW: u8 = 3;
 /// Rejected, and it would not fit an empty cluster.
 pub const NEVER: u8 = 4;
@@ -23,7 +23,8 @@ pub fn bad_input(message: impl fmt::Display) -> anyhow::Error {
 }
 
 pub fn of_rejection(rejection: &pb::Rejection) -> ExitCode {
-    ExitCode::from(if rejection.kind() == pb::RejectionKind::Never { NEVER } else { NOT_NOW })
+    let is_final = rejection.kind() == pb::RejectionKind::Never && !rejection.timed_out;
+    ExitCode::from(if is_final { NEVER } else { NOT_NOW })
 }
 
 /// Prints the error that ended a command, and gives its status.

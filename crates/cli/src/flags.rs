@@ -96,24 +96,37 @@ pub struct FilterArgs {
     #[arg(long, value_parser = text)]
     id: Vec<String>,
 
-    /// Only allocations with this tag; repeat for all of several
-    #[arg(long, value_name = "K=V", value_parser = pair)]
-    tag: Vec<(String, String)>,
-
-    /// Only this tenant's allocations
-    #[arg(long, value_name = "NAME", value_parser = text)]
-    tenant: Option<String>,
-
-    /// Only this user's allocations
-    #[arg(long, value_name = "NAME", value_parser = text)]
-    user: Option<String>,
+    #[command(flatten)]
+    owner: OwnerArgs,
 }
 
 impl FilterArgs {
     pub fn into_filter(self) -> anyhow::Result<Filter> {
+        let filter = self.node.into_iter().fold(self.owner.into_filter()?, Filter::node);
+        Ok(self.id.into_iter().fold(filter, Filter::allocation))
+    }
+}
+
+/// The filters that allocations and waiting requests share.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
+pub struct OwnerArgs {
+    /// Only those with this tag; repeat for all of several
+    #[arg(long, value_name = "K=V", value_parser = pair)]
+    tag: Vec<(String, String)>,
+
+    /// Only this tenant's
+    #[arg(long, value_name = "NAME", value_parser = text)]
+    tenant: Option<String>,
+
+    /// Only this user's
+    #[arg(long, value_name = "NAME", value_parser = text)]
+    user: Option<String>,
+}
+
+impl OwnerArgs {
+    pub fn into_filter(self) -> anyhow::Result<Filter> {
         let mut filter = Filter::new();
-        filter = self.node.into_iter().fold(filter, Filter::node);
-        filter = self.id.into_iter().fold(filter, Filter::allocation);
         filter = self.tenant.into_iter().fold(filter, Filter::tenant);
         filter = self.user.into_iter().fold(filter, Filter::user);
         Ok(distinct("--tag", self.tag)?

@@ -35,6 +35,8 @@ pub fn details(allocation: &pb::Allocation) -> String {
         ("lease", allocation.ttl_ms.map(human::duration).unwrap_or_default()),
         ("walltime", allocation.walltime_ms.map(human::duration).unwrap_or_default()),
         ("cost", human::cost(allocation)),
+        ("terms", human::standing(allocation)),
+        ("waited", human::waited(allocation)),
         ("tags", human::pairs(&allocation.tags)),
         ("rules", rules(allocation)),
         ("warning", human::troubles(allocation)),

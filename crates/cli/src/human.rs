@@ -166,6 +166,30 @@ pub fn troubles(allocation: &pb::Allocation) -> String {
     join("; ", std::iter::once(revoked).chain(alerts))
 }
 
+/// Whether an allocation may be preempted, and whether its client knows of it.
+pub fn standing(allocation: &pb::Allocation) -> String {
+    let marks = [
+        (allocation.preemptible, "preemptible"),
+        (allocation.borrowed, "borrowed"),
+        (allocation.uncollected, "not yet collected"),
+    ];
+    join(", ", marks.map(|(applies, word)| when(applies, word)))
+}
+
+/// `12m as 3fa9c1-q42`, or nothing for an allocation that has not come from the queue.
+pub fn waited(allocation: &pb::Allocation) -> String {
+    when(
+        !allocation.waiting_id.is_empty(),
+        &format!("{} as {}", age(allocation.waited_ms), allocation.waiting_id),
+    )
+}
+
+/// `2 CPUs, pool matlab=1`.
+pub fn amounts_and_pools(of_nodes: Option<&pb::Amounts>, pools: &BTreeMap<String, i64>) -> String {
+    let pools = when(!pools.is_empty(), &format!("pool {}", pairs(pools)));
+    join(", ", [of_nodes.map(amounts).unwrap_or_default(), pools])
+}
+
 /// `python (pid 4121, ada)`.
 pub fn intruder(intruder: &pb::Intruder) -> String {
     join(

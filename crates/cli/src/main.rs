@@ -12,6 +12,7 @@ mod human;
 mod json;
 mod logging;
 mod output;
+mod quota;
 mod request_args;
 mod rights;
 mod signals;
@@ -19,6 +20,7 @@ mod stored;
 mod systemd;
 mod table;
 mod verdicts;
+mod waiting;
 mod words;
 
 use std::process::ExitCode;

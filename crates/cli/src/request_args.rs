@@ -8,7 +8,10 @@ mod rules;
 mod spec;
 mod workflow;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use allotment_client::Request;
 
@@ -58,6 +61,11 @@ impl RequestArgs {
         Ok(())
     }
 
+    /// For a command that renews by itself. Call it after [`load`](Self::load).
+    pub fn lease_if_preemptible(&mut self, ttl: Duration) {
+        self.spec.ttl = self.spec.ttl.or(self.spec.preemptible.then_some(ttl));
+    }
+
     pub fn into_request(mut self) -> anyhow::Result<Request> {
         self.load()?;
         // A container's user may have no name, and a request needs none.
@@ -94,6 +102,10 @@ mod tests {
         for (line, request) in [
             ("", base()),
             ("--gpus 0", base()),
+            ("--wait=no", base()),
+            ("--wait", base().wait(None)),
+            ("--wait=2m --wait-for-nodes", base().wait(Duration::from_secs(120)).wait_for_nodes()),
+            ("--preemptible --ttl 9s", base().preemptible(true).ttl(Duration::from_secs(9))),
             ("--cpus 500m-8 --memory 1G", base().cpu_millis_range(500, 8000).memory_bytes(1 << 30)),
             ("--gpus 0.25 --priority -3", base().gpu_millis(250).priority(-3)),
             ("--gpus 2 --gpu-model a,b", base().gpus(2).gpu_model("a").gpu_model("b")),
@@ -138,6 +150,9 @@ mod tests {
             ("--rule OverUse:window=3", "patience"),
             ("--rule OverUse --rule overuse", "invalid --rule"),
             ("--key=", "empty"),
+            ("--wait=0", "longer than zero"),
+            ("--wait=no --wait-for-nodes", "--wait does not go with --wait-for-nodes"),
+            ("--preemptible", "add --ttl"),
             ("--memory 7E", "invalid --memory"),
             ("--pool p=0", "invalid --pool"),
         ] {

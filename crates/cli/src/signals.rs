@@ -1,22 +1,35 @@
 //! Turns SIGTERM and SIGINT into a request to shut down, and SIGHUP into one to reload.
 
 use std::io::{IsTerminal, stderr};
+use std::process::ExitCode;
 
 use anyhow::Context;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-/// A token that either signal cancels. A signal that comes once this has returned is not missed.
-pub fn shutdown() -> anyhow::Result<CancellationToken> {
+/// How shells report a death by signal: this plus its number.
+const SIGNALLED: u8 = 128;
+
+/// Resolves at either signal, with the status that a shell would show for it. A signal that comes once this
+/// has returned is not missed.
+pub fn interruption() -> anyhow::Result<impl Future<Output = ExitCode>> {
     let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
     let mut interrupt = signal(SignalKind::interrupt()).context("cannot handle SIGINT")?;
-    let token = CancellationToken::new();
+    Ok(async move {
+        let kind = tokio::select! {
+            _ = terminate.recv() => SignalKind::terminate(),
+            _ = interrupt.recv() => SignalKind::interrupt(),
+        };
+        ExitCode::from(SIGNALLED + kind.as_raw_value() as u8)
+    })
+}
+
+/// A token that an [`interruption`] cancels.
+pub fn shutdown() -> anyhow::Result<CancellationToken> {
+    let (interruption, token) = (interruption()?, CancellationToken::new());
     let trigger = token.clone();
     tokio::spawn(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+        interruption.await;
         trigger.cancel();
     });
     Ok(token)

@@ -60,7 +60,7 @@ const IDLE_STEP_MS: i64 = 10_000;
 pub struct Args {
     /// Show this allocation in full
     #[arg(value_name = "ID", value_parser = flags::text, id = history::SUBJECT)]
-    #[arg(conflicts_with_all = ["quiet", "FilterArgs"])]
+    #[arg(conflicts_with_all = ["quiet", "node", "id", "OwnerArgs"])]
     allocation: Option<String>,
 
     #[command(flatten)]
@@ -124,7 +124,12 @@ fn rows(allocation: &pb::Allocation) -> Vec<Row> {
         human::pairs(&allocation.tags),
         human::join(
             "; ",
-            [human::when(exclusive, "exclusive"), human::troubles(allocation), waste(allocation)],
+            [
+                human::when(exclusive, "exclusive"),
+                human::standing(allocation),
+                human::troubles(allocation),
+                waste(allocation),
+            ],
         ),
     ];
     let gang = human::processes(placements) > 1;

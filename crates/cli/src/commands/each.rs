@@ -1,4 +1,4 @@
-//! What `release` and `renew` share: one call for each id, where a failure does not stop the rest.
+//! What `release`, `renew` and `cancel` share: one call for each id, where a failure does not stop the rest.
 
 use std::process::ExitCode;
 
@@ -66,7 +66,7 @@ pub async fn run<T: Serialize + Default>(
 
 fn failed<T: Default>(id: &str, error: &Error) -> Report<T> {
     let (status, message) = match error {
-        Error::UnknownAllocation(message) => ("unknown", message.clone()),
+        Error::UnknownAllocation(message) | Error::NotWaiting(message) => ("unknown", message.clone()),
         _ => ("failed", format!("{id}: {error}")),
     };
     Report {

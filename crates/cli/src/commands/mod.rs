@@ -4,6 +4,7 @@ mod agent;
 mod allocations;
 mod backup;
 mod bench;
+mod cancel;
 mod cert;
 mod completions;
 mod demo;
@@ -15,6 +16,8 @@ mod join;
 mod login;
 mod nodes;
 mod pool;
+mod queue;
+mod quota;
 mod release;
 mod remove;
 mod renew;
@@ -31,6 +34,7 @@ mod token;
 mod top;
 mod undrain;
 mod up;
+mod usage;
 mod watch;
 mod whoami;
 
@@ -58,9 +62,11 @@ pub enum Command {
     /// Add allocations back
     #[command(visible_alias = "add-back")]
     Release(release::Args),
+    /// Take requests out of the queue
+    Cancel(cancel::Args),
     /// Renew leases
     Renew(renew::Args),
-    /// Add a part of an allocation back, or grow it
+    /// Add a part of an allocation back, grow it, or extend its walltime
     Resize(resize::Args),
     /// Sum up the broker and its cluster
     Status(status::Args),
@@ -70,6 +76,10 @@ pub enum Command {
     Nodes(nodes::Args),
     /// List live allocations, or show one with its history
     Allocations(allocations::Args),
+    /// List waiting requests: their places, why they wait, and when they may start
+    Queue(queue::Args),
+    /// Show CPU-hours and GPU-hours, granted and used, by tenant and period
+    Usage(usage::Args),
     /// Show what an allocation has used, and what its rules have found
     Report(report::Args),
     /// Print each change to the ledger, one to a line
@@ -84,6 +94,8 @@ pub enum Command {
     Revoke(revoke::Args),
     /// Manage cluster-wide pools, such as licences
     Pool(pool::Args),
+    /// Set and show tenants' limits and defaults
+    Quota(quota::Args),
     /// Make, list and revoke tokens
     Token(token::Args),
     /// Make and revoke client certificates
@@ -117,6 +129,10 @@ impl Command {
             Self::Env(args) => env::run(args).await,
             Self::Request(args) => request::run(args).await,
             Self::Release(args) => release::run(args).await,
+            Self::Cancel(args) => cancel::run(args).await,
+            Self::Queue(args) => queue::run(args).await,
+            Self::Quota(args) => quota::run(args).await,
+            Self::Usage(args) => usage::run(args).await,
             Self::Renew(args) => renew::run(args).await,
             Self::Resize(args) => resize::run(args).await,
             Self::Status(args) => status::run(args).await,

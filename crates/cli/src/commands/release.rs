@@ -2,11 +2,15 @@
 
 use std::process::ExitCode;
 
-use super::each::{self, Report};
+use super::{
+    cancel,
+    each::{self, Report},
+};
 use crate::{connect::ClientArgs, flags};
 
 const EXAMPLES: &str = "\
 Repeating it changes nothing. It tries every id, and exits with 1 if any failed.
+The id of a waiting request is cancelled, as by `allot cancel`.
 
 Examples:
   allot release ID
@@ -32,6 +36,11 @@ struct Released {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let client = args.connection.client();
     each::run(&args.ids, args.connection.json, async |id| {
+        if cancel::is_waiting_id(id) {
+            let Report { id, status, error, more, done } = cancel::one(&client, id).await?;
+            let more = Released { already_ended: more.already_left && error.is_none() };
+            return Ok(Report { id, status, error, more, done });
+        }
         let already_ended = client.release(id).await?.already_ended;
         let (status, done) = if already_ended {
             ("already_ended", format!("{id} has already ended"))

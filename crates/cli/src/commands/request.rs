@@ -8,7 +8,8 @@ use anyhow::Context;
 use serde::Serialize;
 
 use crate::{
-    connect::ClientArgs, exit, grant, hint, human, json::Json, output, request_args::RequestArgs, table,
+    connect::ClientArgs, exit, grant, hint, human, json::Json, output, request_args::RequestArgs, signals,
+    table, waiting,
 };
 
 const EXAMPLES: &str = "\
@@ -22,9 +23,10 @@ Examples:
   allot request --file job.toml --walltime 4h
   allot request --workflow workflow.toml --action simulate --directories 8
   allot request --pool matlab=1               # a licence, and no node
+  allot request --gpus 8 --walltime 4h --wait=30m
   allot request --gpus 0.25 --dry-run         # would it fit?
 
-Exit status: 0 granted, 1 failure, 2 bad input, 3 rejected for now, 4 rejected for good.";
+Exit status: 0 granted, 1 failure, 2 bad input, 3 rejected for now or timed out, 4 rejected for good.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -55,7 +57,22 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Args { dry_run, quiet, request, connection } = args;
     let request = request.into_request()?;
     let client = connection.client();
-    let answer = if dry_run { client.dry_run(&request).await } else { client.request(&request).await };
+    let answer = if dry_run {
+        client.dry_run(&request).await
+    } else if request.waits().is_some() {
+        let interruption = signals::interruption()?;
+        let mut ticket = client.submit(&request)?;
+        tokio::select! {
+            biased;
+            code = interruption => {
+                waiting::cancel(ticket).await;
+                return Ok(code);
+            }
+            () = waiting::announce(&mut ticket) => ticket.answer().await,
+        }
+    } else {
+        client.request(&request).await
+    };
     match answer {
         Ok(Answer::Granted(grant)) => {
             let Grant { allocation, repeated, .. } = &grant;
@@ -85,6 +102,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 output::note(grant::rejected(&rejection));
             } else {
                 output::even_if_closed(output::print_line(grant::rejected(&rejection)))?;
+            }
+            if !connection.json {
+                waiting::advise(&rejection, &request);
             }
             Ok(exit::of_rejection(&rejection))
         }

@@ -1,6 +1,6 @@
-//! `allot resize`: add a part of an allocation back, or grow it.
+//! `allot resize`: add a part of an allocation back, grow it, or extend its walltime.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use allotment_client::{Answer, Error, Grant, Placement, Resize, pb};
 use allotment_resources::text::{parse_bandwidth, parse_cpus, parse_gpus, parse_size, printable};
@@ -24,6 +24,7 @@ What is not named stays as it is. All of the change is made, or none of it.
 Examples:
   allot resize ID --cpus 2 --memory 4G
   allot resize ID --node gpu-01 --processes 2    # each process keeps its share
+  allot resize ID --walltime 6h                  # in all, counted from the grant
   allot resize ID --release-gpu GPU-5f2c
   allot resize ID --drop-node gpu-02 --pool matlab=0
   allot resize ID --add workers.toml --revision 3
@@ -63,6 +64,11 @@ pub struct Args {
     /// The count to hold of a cluster-wide pool; repeatable
     #[arg(long, value_name = "NAME=N", value_parser = flags::counted, help_heading = WHOLE)]
     pool: Vec<(String, u64)>,
+
+    /// A longer walltime, in all, counted from the grant
+    #[arg(long, value_name = "DURATION", value_parser = flags::period)]
+    #[arg(allow_hyphen_values = true, help_heading = WHOLE)]
+    walltime: Option<Duration>,
 
     #[command(flatten)]
     connection: ClientArgs,
@@ -150,6 +156,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 impl Args {
     /// Rewords a message of the broker's that starts with a field, such as `placements[1].node`.
     fn in_flags(&self, message: &str) -> Option<String> {
+        if let Some(problem) = message.strip_prefix("walltime_ms ") {
+            return Some(format!("--walltime {problem}"));
+        }
         let (index, rest) = message.strip_prefix("placements[")?.split_once("].")?;
         let (index, (field, problem)) = (index.parse::<usize>().ok()?, rest.split_once(' ')?);
         let changed = if self.amounts == Amounts::default() { 0 } else { self.node.len().max(1) };
@@ -186,9 +195,10 @@ impl Args {
         if let Some(path) = &self.add {
             resize = resize.add_part(request_args::part_from(path)?);
         }
+        resize = self.walltime.into_iter().fold(resize, Resize::walltime);
         if resize == Resize::new() {
             return Err(bad_input(
-                "nothing is to change; give an amount such as --cpus 2, --drop-node or --add",
+                "nothing is to change; give an amount such as --cpus 2, --walltime, --drop-node or --add",
             ));
         }
         Ok(resize)

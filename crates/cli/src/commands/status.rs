@@ -66,6 +66,7 @@ fn describe(status: &pb::GetStatusResponse) -> String {
         ("ledger", format!("{}, {events}", status.ledger_id)),
         ("nodes", nodes(status)),
         ("allocations", status.allocations.to_string()),
+        ("waiting", format!("{}, queue policy {}", status.waiting, status.queue_policy)),
         ("cpus", share(granted.cpu_millis, capacity.cpu_millis, human::millis)),
         ("memory", share(granted.memory_bytes, capacity.memory_bytes, human::size)),
         ("gpus", share(granted.gpu_millis, capacity.gpu_millis, human::millis)),

@@ -25,7 +25,7 @@ use self::{model::Model, screen::Screen, terminal::Terminal};
 use crate::{connect::ClientArgs, exit::bad_input, signals};
 
 const EXAMPLES: &str = "\
-It shows nodes, allocations and events as they change. Press ? for the keys, and q to quit.
+It shows nodes, allocations, events and the queue as they change. Press ? for the keys, and q to quit.
 
 Examples:
   allot top

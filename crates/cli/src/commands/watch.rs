@@ -16,7 +16,7 @@ use crate::{
     flags::{self, FilterArgs},
     human,
     json::{EventJson, Json},
-    logging, output,
+    logging, output, quota, waiting,
     words::{self, Word},
 };
 
@@ -72,6 +72,8 @@ struct SnapshotJson<'a> {
     nodes: Json<'a, Vec<pb::Node>>,
     pools: Json<'a, Vec<pb::Pool>>,
     allocations: Json<'a, Vec<pb::Allocation>>,
+    waiting: Json<'a, Vec<pb::WaitingRequest>>,
+    quotas: Json<'a, Vec<pb::Tenant>>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -123,6 +125,8 @@ fn snapshot_json<'a>(snapshot: &'a Snapshot, ledger_id: &'a str) -> SnapshotJson
         nodes: Json(&snapshot.nodes),
         pools: Json(&snapshot.pools),
         allocations: Json(&snapshot.allocations),
+        waiting: Json(&snapshot.waiting),
+        quotas: Json(&snapshot.quotas),
     }
 }
 
@@ -133,7 +137,10 @@ pub(super) fn subject(event: &pb::Event) -> String {
         Some(Subject::Allocation(subject)) => allocation(subject, event.end_reason()),
         Some(Subject::Pool(subject)) => pool(subject),
         Some(Subject::Judgement(subject)) => judgement(subject),
-        _ => String::new(),
+        Some(Subject::Waiting(subject)) => request(subject, event.departure()),
+        Some(Subject::Tenant(subject)) => tenant(subject),
+        Some(Subject::Usage(subject)) => usage(subject),
+        None => String::new(),
     }
 }
 
@@ -147,7 +154,12 @@ fn print_snapshot(snapshot: &Snapshot) -> anyhow::Result<()> {
     snapshot.nodes.iter().try_for_each(|subject| print("node", node(subject)))?;
     snapshot.pools.iter().try_for_each(|subject| print("pool", pool(subject)))?;
     let live = |subject| print("allocation", allocation(subject, pb::EndReason::Unspecified));
-    snapshot.allocations.iter().try_for_each(live)
+    snapshot.allocations.iter().try_for_each(live)?;
+    snapshot.quotas.iter().try_for_each(|subject| print("quota", tenant(subject)))?;
+    snapshot
+        .waiting
+        .iter()
+        .try_for_each(|subject| print("waiting", request(subject, pb::Departure::Unspecified)))
 }
 
 /// A stream cannot be measured first, so the widths are those of a time and of the usual types and actors.
@@ -171,10 +183,34 @@ fn allocation(allocation: &pb::Allocation, end: pb::EndReason) -> String {
         human::when(!pools.is_empty(), &format!("pool {pools}")),
         human::when(!allocation.user.is_empty(), &format!("for {}", allocation.user)),
         allocation.ttl_ms.map(|ms| format!("lease {}", human::duration(ms))).unwrap_or_default(),
+        human::when(!allocation.waiting_id.is_empty(), &format!("waited {}", human::waited(allocation))),
+        human::standing(allocation),
         human::pairs(&allocation.tags),
         human::troubles(allocation),
     ];
     format!("{}: {}", allocation.id, human::join("; ", parts))
+}
+
+fn request(request: &pb::WaitingRequest, departure: pb::Departure) -> String {
+    let parts = [
+        departure.word().unwrap_or_default(),
+        waiting::asks(request),
+        human::when(!request.user.is_empty(), &format!("for {}", request.user)),
+        human::nonzero(request.priority.into(), |priority| format!("priority {priority}")),
+        human::pairs(&request.tags),
+    ];
+    format!("{}: {}", request.id, human::join("; ", parts))
+}
+
+fn tenant(tenant: &pb::Tenant) -> String {
+    human::join(": ", [tenant.name.clone(), tenant.quota.as_ref().map(quota::in_a_line).unwrap_or_default()])
+}
+
+fn usage(usage: &pb::UsageRecord) -> String {
+    format!(
+        "{}: used {:.6} CPU-hours, {:.6} GPU-hours",
+        usage.tenant, usage.cpu_hours_used, usage.gpu_hours_used
+    )
 }
 
 fn pool(pool: &pb::Pool) -> String {

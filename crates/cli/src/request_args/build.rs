@@ -3,7 +3,7 @@
 use allotment_client::{Gang, Job, Request};
 use allotment_resources::{Resources, Scaled};
 
-use super::spec::{Cpus, Gpus, Spec};
+use super::spec::{Cpus, Gpus, Spec, Wait};
 use crate::{exit::bad_input, flags, output};
 
 /// The start of a field's path in the API's request, and the fields of [`Spec`] that can set it.
@@ -48,6 +48,12 @@ impl Spec {
             return Err(bad_input(
                 "--directories multiplies the amounts of a file; add --workflow or --file",
             ));
+        }
+        if self.preemptible && self.ttl.is_none() {
+            let name = self.name("preemptible");
+            return Err(bad_input(format_args!(
+                "{name} needs a lease; add --ttl, such as --ttl 60s, and renew it"
+            )));
         }
         let request = self.request()?;
         // The broker checks too, but it cannot name the flag.
@@ -111,7 +117,13 @@ impl Spec {
             self.profiler_rules.iter().chain(&self.rule).map(|rule| rule.clone().into()),
             Request::rule,
         );
-        Ok(with(request, self.priority, Request::priority))
+        if let Some(Wait::Yes(timeout)) = self.wait {
+            request = request.wait(timeout);
+        }
+        if self.wait_for_nodes {
+            request = request.wait_for_nodes();
+        }
+        Ok(with(request.preemptible(self.preemptible), self.priority, Request::priority))
     }
 
     fn amounts(&self) -> anyhow::Result<Request> {
@@ -192,6 +204,7 @@ impl Spec {
             (shares, cards),
             (shares, gpu_memory),
             (spread, per_node),
+            (("wait", self.wait == Some(Wait::No)), ("wait_for_nodes", self.wait_for_nodes)),
         ];
         if let Some(((one, _), (other, _))) = rivals.into_iter().find(|((_, one), (_, other))| *one && *other)
         {

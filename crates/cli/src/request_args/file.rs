@@ -15,8 +15,21 @@ use super::{
 /// As in the API.
 const MAX_PARTS: usize = 16;
 /// The keys that speak of a whole allocation, and so have no place in a part.
-const TERMS: [&str; 10] =
-    ["pool", "ttl", "walltime", "key", "tag", "tenant", "user", "priority", "rule", "profiler_rules"];
+const TERMS: [&str; 13] = [
+    "pool",
+    "ttl",
+    "walltime",
+    "key",
+    "tag",
+    "tenant",
+    "user",
+    "priority",
+    "wait",
+    "wait_for_nodes",
+    "preemptible",
+    "rule",
+    "profiler_rules",
+];
 
 pub fn request(path: &Path) -> Result<Spec, FileError> {
     read(path, false)

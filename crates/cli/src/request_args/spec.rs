@@ -153,9 +153,22 @@ pub struct Spec {
     #[arg(long, value_name = "NAME", value_parser = flags::text, help_heading = TERMS)]
     pub user: Option<String>,
 
-    /// Recorded with the allocation; higher is more urgent [default: 0]
+    /// The higher goes first in the queue [default: 0]
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = TERMS)]
     pub priority: Option<i32>,
+
+    /// If it cannot start now, wait in the queue: for as long as it takes, or as in --wait=10m
+    #[arg(long, value_name = "DURATION", value_parser = wait, num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", help_heading = TERMS)]
+    pub wait: Option<Wait>,
+
+    /// Wait, even if no registered node could serve it
+    #[arg(long, help_heading = TERMS)]
+    pub wait_for_nodes: bool,
+
+    /// Let it be stopped, with notice, for a waiting request of a higher priority. It needs a lease
+    #[arg(long, help_heading = TERMS)]
+    pub preemptible: bool,
 
     /// A built-in rule to judge the usage, such as OverRequested or IdleAllocation:patience=600; repeatable
     #[arg(long, value_name = "NAME[:K=V,…]", value_parser = rules::builtin, help_heading = TERMS)]
@@ -186,6 +199,13 @@ pub enum Gpus {
     Thousandths(u32),
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Wait {
+    No,
+    /// With its timeout.
+    Yes(Option<Duration>),
+}
+
 impl Spec {
     /// Takes from `other` whatever this does not set. Named counts and tags are taken name by name.
     pub fn fill(&mut self, mut other: Self) {
@@ -206,7 +226,7 @@ impl Spec {
             cpus, memory, scratch, bandwidth, gpus, gpu_shares, gpu_memory, exclusive, processes,
             threads_per_process, gpus_per_process, memory_per_cpu, memory_per_gpu, spread, processes_per_node,
             within, directories, select, node, prefer, gpu_model, image, min_performance, ttl, walltime, key,
-            tenant, user, priority, rule, profiler_rules, parts;
+            tenant, user, priority, wait, wait_for_nodes, preemptible, rule, profiler_rules, parts;
             resource, pool, tag
         );
     }
@@ -231,6 +251,7 @@ impl Spec {
         if self.spread || self.processes_per_node.is_some() {
             (other.spread, other.processes_per_node) = (false, None);
         }
+        other.wait_for_nodes &= self.wait != Some(Wait::No);
         self.fill(other);
     }
 
@@ -287,6 +308,15 @@ fn processes(text: &str) -> Result<Scaled<u64>, &'static str> {
 
 fn walltime(text: &str) -> Result<Scaled<Duration>, String> {
     flags::period(text).map(Scaled::PerSubmission)
+}
+
+/// A file has `wait = true`, over which `--wait=false` wins.
+fn wait(text: &str) -> Result<Wait, String> {
+    match text.trim().to_lowercase().as_str() {
+        "true" | "yes" => Ok(Wait::Yes(None)),
+        "false" | "no" => Ok(Wait::No),
+        _ => flags::period(text).map(|timeout| Wait::Yes(Some(timeout))),
+    }
 }
 
 /// A job counts memory in MiB, so a size rounds up to one.

@@ -7,7 +7,7 @@ mod summary;
 
 use std::{ffi::OsString, io::Write, pin::pin, process::ExitCode, time::Duration};
 
-use allotment_client::{Answer, Client, Rule, pb};
+use allotment_client::{Answer, Client, Error as ClientError, Request, Rule, pb};
 use allotment_resources::text::printable;
 use allotment_supervisor::{Exit, Grant, Machine, Mark, Moment, Work, Wrapper};
 use anyhow::Context;
@@ -21,29 +21,30 @@ use crate::{
     json::Json,
     output,
     request_args::RequestArgs,
+    waiting,
 };
 
 const EXAMPLES: &str = "\
-Beside its node's agent, a command keeps its grant through any outage of the broker. With --ttl, or with no
-agent here, it holds a lease, and is stopped if that cannot be renewed.
+Beside its node's agent, a command keeps its grant through any outage of the broker. With --ttl or
+--preemptible, or with no agent here, it holds a lease, and is stopped if that cannot be renewed.
 
 Examples:
   allot run --cpus 4 --memory 16G -- make -j4
   allot run --gpus 1 --walltime 72h -- python train.py
+  allot run --gpus 1 --wait -- python train.py
   allot run --cpus 8 --profile -- ./analyse
   allot run --pool matlab=1 -- matlab -batch fit
   allot run --processes 64 --any-node -- mpirun ./simulate
   allot run --allocation ID -- torchrun train.py
   allot run --gpus 2 -- docker run --rm IMAGE
 
-Exit status: the command's; or 2 bad input, 3 rejected for now, 4 rejected for good, 125 could not start it.";
+Exit status: the command's; or 2 bad input, 3 rejected for now or timed out, 4 rejected for good,
+125 could not start it.";
 
 /// As `env`, `timeout` and `docker run` say that the failure is their own.
 const NOT_STARTED: u8 = 125;
-/// The lease where no agent answers for the command.
-const LEASE_MS: i64 = 60_000;
-/// How long Ctrl-C waits for an answer that is on its way. After that, the agent or the lease sees to a grant.
-const LAST_CHANCE: Duration = Duration::from_secs(2);
+/// The lease where no agent answers for the command, or it is preemptible.
+const LEASE: Duration = Duration::from_secs(60);
 /// Makes a keyed request this run's alone, so that two runs never get one grant.
 const RUN_TAG: &str = "allot.run";
 const EVERY_RULE: &str = "ProfilerReport";
@@ -125,11 +126,12 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
     } = args;
     request.load()?;
     let nodes = request.nodes().to_vec();
-    let mut request = pb::ResourceRequest::from(request.into_request()?);
+    request.lease_if_preemptible(LEASE);
+    let mut request = request.into_request()?;
     if allocation.is_some() {
         check_only_a_node(&request, &nodes)?;
-    } else if profile && request.profiler_rules.is_empty() {
-        request.profiler_rules.push(Rule::builtin(EVERY_RULE).into());
+    } else if profile && request.as_pb().profiler_rules.is_empty() {
+        request = request.rule(Rule::builtin(EVERY_RULE));
     }
     let summary = match (profile, connection.json) {
         (false, _) => Summary::Findings,
@@ -152,12 +154,11 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
     }
 }
 
-fn check_only_a_node(request: &pb::ResourceRequest, nodes: &[String]) -> anyhow::Result<()> {
+fn check_only_a_node(request: &Request, nodes: &[String]) -> anyhow::Result<()> {
     let selector = flags::combined_selector(Vec::new(), nodes);
     if nodes.len() > 1 {
         Err(bad_input("--allocation runs on one node; give --node once"))
-    } else if *request != (pb::ResourceRequest { selector, user: request.user.clone(), ..Default::default() })
-    {
+    } else if *request != Request::new().selector(selector).user(&request.as_pb().user) {
         Err(bad_input(
             "--allocation runs in what is granted already; of a request's flags it takes only --node",
         ))
@@ -205,12 +206,12 @@ impl Launch {
         self.run(work, grant).await
     }
 
-    async fn own(&self, mut request: pb::ResourceRequest, wish: &Wish) -> Result<Exit, Halt> {
+    async fn own(&self, mut request: Request, wish: &Wish) -> Result<Exit, Halt> {
         let here = self.interruptible(Here::find(&self.client, &self.machine)).await??;
-        let anywhere = wish.any_node || place::is_for_pools_alone(&request);
+        let anywhere = wish.any_node || place::is_for_pools_alone(request.as_pb());
         let pinned = if anywhere { None } else { Some(here.own_node(&wish.nodes)?) };
         if let Some(node) = &pinned {
-            place::pin(&mut request, node);
+            place::pin(request.as_pb_mut(), node);
             if self.interruptible(here.is_elsewhere(&self.client, node)).await? {
                 let node = printable(node);
                 output::note(format_args!(
@@ -218,10 +219,16 @@ impl Launch {
                 ));
             }
         }
-        let mark = self.hold(&mut request, here.answerer(pinned.as_deref()));
+        let mark = self.hold(request.as_pb_mut(), here.answerer(pinned.as_deref()));
 
         let sent = Moment::now();
-        let allocation = self.ask(request, wish, pinned.as_deref()).await?;
+        let allocation = self.ask(&request, wish, pinned.as_deref()).await?;
+        if allocation.borrowed {
+            output::note(format_args!(
+                "allot: {} is borrowed beyond the tenant's quota, and may be preempted",
+                printable(&allocation.id)
+            ));
+        }
         let placed = |name: &str| allocation.placements.iter().any(|placement| placement.node == name);
         let node = pinned.as_deref().or_else(|| here.any(placed));
         let share = Share::of_node(&allocation, node);
@@ -248,7 +255,7 @@ impl Launch {
         let held =
             node.filter(|_| request.ttl_ms.is_none()).and_then(|node| Some((node, Mark::take().ok()?)));
         let Some((node, mark)) = held else {
-            request.ttl_ms.get_or_insert(LEASE_MS);
+            request.ttl_ms.get_or_insert(LEASE.as_millis() as i64);
             return None;
         };
         let runtime = self.runtime.as_ref().map(|runtime| pb::ContainerRuntime::from(runtime.kind));
@@ -262,39 +269,46 @@ impl Launch {
         Some(mark)
     }
 
+    /// A signal leaves nothing granted or waiting.
+    async fn answer(&self, request: &Request, dry_run: bool) -> Result<Result<Answer, ClientError>, Halt> {
+        if dry_run {
+            return self.interruptible(self.client.dry_run(request)).await;
+        }
+        if request.waits().is_some() {
+            let mut ticket = self.client.submit(request)?;
+            return match self.interruptible(waiting::announce(&mut ticket)).await {
+                Ok(()) => Ok(ticket.answer().await),
+                Err(halt) => {
+                    waiting::cancel(ticket).await;
+                    Err(halt)
+                }
+            };
+        }
+        let (sent, mut asking) = (Moment::now(), pin!(self.client.request(request)));
+        let answer = self.interruptible(&mut asking).await;
+        if answer.is_err()
+            && let Ok(Ok(Answer::Granted(grant))) = tokio::time::timeout(waiting::LAST_CHANCE, asking).await
+        {
+            self.wrapper.add_back(&Grant::owned(self.client.clone(), grant.allocation, sent, None)).await;
+        }
+        answer
+    }
+
     async fn ask(
         &self,
-        request: pb::ResourceRequest,
+        request: &Request,
         wish: &Wish,
         pinned: Option<&str>,
     ) -> Result<pb::Allocation, Halt> {
-        let is_gang = request.job.is_some() || !request.parts.is_empty();
-        let request = request.into();
-        let mut asking = pin!(async {
-            if wish.dry_run {
-                self.client.dry_run(&request).await
-            } else {
-                self.client.request(&request).await
-            }
-        });
-        let sent = Moment::now();
-        let answer = match self.wrapper.unless_signalled(&mut asking).await {
-            Ok(Err(allotment_client::Error::KeyConflict(_))) => {
+        let is_gang = request.as_pb().job.is_some() || !request.as_pb().parts.is_empty();
+        let answer = match self.answer(request, wish.dry_run).await? {
+            Err(ClientError::KeyConflict(_)) => {
                 return Err(anyhow::anyhow!(
                     "that --key has been used, and a key admits one run; give a new one"
                 )
                 .into());
             }
-            Ok(answer) => answer?,
-            Err(exit) => {
-                let late = tokio::time::timeout(LAST_CHANCE, asking).await;
-                if let (Ok(Ok(Answer::Granted(grant))), false) = (late, wish.dry_run) {
-                    self.wrapper
-                        .add_back(&Grant::owned(self.client.clone(), grant.allocation, sent, None))
-                        .await;
-                }
-                return Err(Halt::Signalled(exit));
-            }
+            answer => answer?,
         };
         match answer {
             Answer::Granted(grant) if wish.dry_run => {
@@ -314,6 +328,9 @@ impl Launch {
             Answer::Rejected(rejection) => {
                 let json = serde_json::json!({ "rejection": Json(&rejection), "dry_run": wish.dry_run });
                 say(wish, &grant::rejected(&rejection), json);
+                if !wish.json {
+                    waiting::advise(&rejection, request);
+                }
                 if let Some(node) = pinned.filter(|_| is_gang && !wish.json) {
                     output::note(format_args!(
                         "The job must fit this machine's node, {}. If the command starts its own remote work, \

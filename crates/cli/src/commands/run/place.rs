@@ -110,6 +110,7 @@ pub fn is_for_pools_alone(request: &pb::ResourceRequest) -> bool {
         user: terms.user,
         tags: terms.tags,
         priority: terms.priority,
+        preemptible: terms.preemptible,
         profiler_rules: terms.profiler_rules,
         ..Default::default()
     };

@@ -1,4 +1,4 @@
-//! Keeps the model current: by a watch, and by polling for the totals and for usage, which no event has.
+//! Keeps the model current: by a watch, and by polling for the totals, usage and places, which no event has.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -32,6 +32,7 @@ pub async fn run(client: &Client, model: &RefCell<Model>) -> Error {
         ended = repeat(async || poll_status(&probe, model).await, |_| PERIOD) => ended,
         ended = repeat(async || follow(client, model).await, |_| Duration::ZERO) => ended,
         ended = repeat(async || poll_usage(&probe, model).await, |began| rest(USAGE_PERIOD, began)) => ended,
+        ended = repeat(async || poll_queue(&probe, model).await, |began| rest(PERIOD, began)) => ended,
     };
     refused
 }
@@ -83,6 +84,13 @@ async fn poll_usage(probe: &Client, model: &RefCell<Model>) -> Result<(), Error>
         let listed = probe.nodes(&NodeFilter::new()).await?;
         model.borrow_mut().set_granted(&listed);
     }
+    Ok(())
+}
+
+async fn poll_queue(probe: &Client, model: &RefCell<Model>) -> Result<(), Error> {
+    let is_empty = model.borrow().status.waiting == 0;
+    let queue = if is_empty { Vec::new() } else { probe.queue_head(&Filter::new()).await? };
+    model.borrow_mut().queue = queue;
     Ok(())
 }
 

@@ -43,7 +43,9 @@ pub fn totals(model: &Model, width: u16) -> Vec<Line<'static>> {
         name("Nodes")
             + text(status::nodes(status))
             + "   Allocations ".bold()
-            + text(status.allocations.to_string()),
+            + text(status.allocations.to_string())
+            + "   Waiting ".bold()
+            + text(status.waiting.to_string()),
     ];
     let (Some(granted), Some(capacity)) = (&status.granted, &status.capacity) else { return lines };
     let length = usize::from(width).saturating_sub(BESIDE_BAR).min(LONGEST_BAR);

@@ -29,6 +29,8 @@ pub struct Model {
     /// By fencing token, so oldest first.
     pub allocations: BTreeMap<u64, pb::Allocation>,
     tokens: HashMap<String, u64>,
+    /// The front of the queue, as last polled. No event has places, reasons or estimates.
+    pub queue: Vec<pb::WaitingRequest>,
     /// Newest first.
     pub events: VecDeque<pb::Event>,
     /// The ids of the allocations on the screen.
@@ -86,6 +88,7 @@ impl Model {
             nodes: BTreeMap::new(),
             allocations: BTreeMap::new(),
             tokens: HashMap::new(),
+            queue: Vec::new(),
             events: VecDeque::new(),
             in_view: Vec::new(),
         }

@@ -19,8 +19,8 @@ const TALL: u16 = 14;
 const LONGEST_FILTER: usize = 256;
 
 const HINTS: &str = "? help  q quit  ←→ tabs  s sort  / filter";
-const HELP: [(&str, &str); 12] = [
-    ("← → Tab 1 2 3", "Change the tab"),
+const HELP: [(&str, &str); 13] = [
+    ("← → Tab 1 2 3 4", "Change the tab"),
     ("↑ ↓ j k", "Scroll a row"),
     ("PgUp PgDn Space", "Scroll a page"),
     ("Home End g G", "Go to the start or the end"),
@@ -32,6 +32,7 @@ const HELP: [(&str, &str); 12] = [
     ("○ ◐ ● x !", "A GPU: free, shared, full, unhealthy, used without a grant"),
     ("Allocations", "Amounts read used/granted; - means no recent sample"),
     ("UNUSED", "Of its GPUs if it has any, and else of its CPUs"),
+    ("Queue", "The first 1,000, in the order in which they are served"),
 ];
 
 #[derive(PartialEq, Eq)]

@@ -11,13 +11,13 @@ use super::header::bar;
 use super::model::Node;
 use super::sheet::{Column, Key, Sheet, Tab, text};
 use crate::commands::{allocations, nodes, watch};
-use crate::{human, words::Word};
+use crate::{human, waiting, words::Word};
 
 /// Tenths, near enough, in little room.
 const BAR: usize = 8;
 
 pub fn all() -> Vec<Box<dyn Tab>> {
-    vec![Box::new(nodes()), Box::new(allocations()), Box::new(events())]
+    vec![Box::new(nodes()), Box::new(allocations()), Box::new(events()), Box::new(queue())]
 }
 
 fn plain(words: impl AsRef<str>) -> Line<'static> {
@@ -172,7 +172,7 @@ fn troubles(allocation: &pb::Allocation) -> String {
 fn terms(allocation: &pb::Allocation) -> String {
     let pools =
         human::when(!allocation.pools.is_empty(), &format!("pool {}", human::pairs(&allocation.pools)));
-    human::join("; ", [pools, human::pairs(&allocation.tags)])
+    human::join("; ", [pools, human::standing(allocation), human::pairs(&allocation.tags)])
 }
 
 fn used(allocation: &pb::Allocation) -> pb::Usage {
@@ -197,6 +197,32 @@ fn unused(allocation: &pb::Allocation) -> Option<i64> {
         gpus => (used.gpu_millis?, gpus),
     };
     (granted - used).max(0).saturating_mul(100).checked_div(granted)
+}
+
+fn queue() -> Sheet<pb::WaitingRequest> {
+    type Of = Column<pb::WaitingRequest>;
+    Sheet {
+        title: "Queue",
+        empty: "No request is waiting.",
+        rows: |model| model.queue.iter().collect(),
+        words: |it| {
+            [&it.id, &it.tenant, &it.user, &waiting::asks(it), &waiting::why(it), &human::pairs(&it.tags)]
+                .map(String::as_str)
+                .join(" ")
+        },
+        allocation_id: |_| None,
+        columns: vec![
+            Of::new("PLACE", 1, |it| plain(it.place.to_string())),
+            Of::new("ID", 0, |it| plain(&it.id)),
+            Of::new("FOR", 3, |it| plain(human::join("/", [it.tenant.clone(), it.user.clone()])))
+                .sorted_by(|it| Key::Rising(&it.tenant, &it.user)),
+            Of::new("PRIORITY", 7, |it| plain(human::nonzero(it.priority.into(), |n| n.to_string()))),
+            Of::new("ASKS", 2, |it| plain(waiting::asks(it))),
+            Of::new("WAITED", 4, |it| plain(waiting::waited(it))).sorted_by(|it| falling(-it.queued_unix_ms)),
+            Of::new("STARTS", 6, |it| plain(waiting::start(it))),
+            Of::new("WHY", 5, |it| plain(waiting::why(it))),
+        ],
+    }
 }
 
 fn events() -> Sheet<pb::Event> {
@@ -227,7 +253,7 @@ fn kind(event: &pb::Event) -> Line<'static> {
         Granted | NodeJoined | NodeReady => Color::Green,
         Revoked | Alerted | NodeSuspect | NodeRebooted => Color::Yellow,
         NodeLost | MassSilenceBegan => Color::Red,
-        NodeDrained => Color::Blue,
+        NodeDrained | Queued => Color::Blue,
         _ => Color::Reset,
     })
 }

@@ -1,0 +1,117 @@
+//! `allot usage`: CPU-hours and GPU-hours, granted and used, by tenant and period.
+
+use std::process::ExitCode;
+
+use allotment_client::{UsageQuery, pb};
+use jiff::civil::Date;
+
+use crate::{connect::ClientArgs, exit::bad_input, flags, json, output, table, words};
+
+const EXAMPLES: &str = "\
+Granted is what was held, for as long as it was; live allocations count up to now. Used is what samples showed.
+Days are in UTC, and weeks start on Monday.
+
+Examples:
+  allot usage
+  allot usage --tenant vision --by week
+  allot usage --by month --from 2030-01-01 --to 2030-06-30 --csv > usage.csv";
+
+const HEADER: [&str; 7] = [
+    "TENANT",
+    "PERIOD",
+    "CPU-HOURS GRANTED",
+    "CPU-HOURS USED",
+    "GPU-HOURS GRANTED",
+    "GPU-HOURS USED",
+    "GRANTS",
+];
+/// As the keys of the JSON.
+const CSV_HEADER: &str =
+    "tenant,period,cpu_hours_granted,cpu_hours_used,gpu_hours_granted,gpu_hours_used,grants";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A line for each tenant and period [default: total]
+    #[arg(long, value_name = "PERIOD", value_parser = words::parser::<pb::Period>(), ignore_case = true)]
+    by: Option<pb::Period>,
+
+    /// The first day that counts
+    #[arg(long, value_name = "YYYY-MM-DD", value_parser = day)]
+    from: Option<Date>,
+
+    /// The last day that counts
+    #[arg(long, value_name = "YYYY-MM-DD", value_parser = day)]
+    to: Option<Date>,
+
+    /// Only this tenant
+    #[arg(long, value_name = "NAME", value_parser = flags::text)]
+    tenant: Option<String>,
+
+    /// Print CSV, for a spreadsheet
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+
+    #[command(flatten)]
+    connection: ClientArgs,
+}
+
+/// A time of day is refused, since it would be dropped.
+fn day(text: &str) -> Result<Date, &'static str> {
+    Date::strptime("%F", text.trim()).map_err(|_| "expected a day such as 2030-01-31")
+}
+
+pub async fn run(Args { by, from, to, tenant, csv, connection }: Args) -> anyhow::Result<ExitCode> {
+    if from.zip(to).is_some_and(|(from, to)| from > to) {
+        return Err(bad_input("--to is before --from; both days count"));
+    }
+    let mut query = by.into_iter().fold(UsageQuery::new(), UsageQuery::by);
+    query = from.iter().map(Date::to_string).fold(query, UsageQuery::first_day);
+    query = to.iter().map(Date::to_string).fold(query, UsageQuery::last_day);
+    let records = connection.client().usage(&tenant.into_iter().fold(query, UsageQuery::tenant)).await?;
+    if connection.json {
+        json::print(&records)?;
+    } else if csv {
+        output::print_line(as_csv(&records)?.trim_end())?;
+    } else if records.is_empty() {
+        output::note("Nothing was granted or used in that time.");
+    } else {
+        let rows: Vec<_> = records.iter().map(|record| row(record, |hours| format!("{hours:.3}"))).collect();
+        output::print_line(table::columns(HEADER, &rows))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn row(record: &pb::UsageRecord, hours: fn(f64) -> String) -> [String; HEADER.len()] {
+    [
+        record.tenant.clone(),
+        record.period.clone(),
+        hours(record.cpu_hours_granted),
+        hours(record.cpu_hours_used),
+        hours(record.gpu_hours_granted),
+        hours(record.gpu_hours_used),
+        record.grants.to_string(),
+    ]
+}
+
+fn as_csv(records: &[pb::UsageRecord]) -> anyhow::Result<String> {
+    // Some spreadsheets split at a semicolon that is not in quotes.
+    let mut builder = csv::WriterBuilder::new();
+    let mut out =
+        builder.quote_style(csv::QuoteStyle::NonNumeric).from_writer(format!("{CSV_HEADER}\n").into_bytes());
+    for record in records {
+        let mut cells = row(record, |hours| hours.to_string());
+        cells[0] = as_text(&cells[0]);
+        out.write_record(cells)?;
+    }
+    Ok(String::from_utf8(out.into_inner()?)?)
+}
+
+/// An apostrophe goes before whatever a spreadsheet could take for a formula, a number or a date.
+fn as_text(name: &str) -> String {
+    if name.starts_with(char::is_alphabetic) && name.parse::<f64>().is_err() {
+        name.to_owned()
+    } else {
+        format!("'{name}")
+    }
+}

@@ -1,0 +1,69 @@
+//! Waiting requests in words, and what `request` and `run` say and do while theirs waits.
+
+use std::time::Duration;
+
+use allotment_client::{Request, Ticket, pb};
+use allotment_resources::text::printable;
+use jiff::Timestamp;
+
+use crate::{human, output, words::Word};
+
+/// How long Ctrl-C waits for the broker. After that, `wait_grace`, the agent or the lease sees to what is left.
+pub const LAST_CHANCE: Duration = Duration::from_secs(2);
+
+/// `8 CPUs, 1 GPU for 2h`.
+pub fn asks(request: &pb::WaitingRequest) -> String {
+    let amounts = human::amounts_and_pools(request.asked.as_ref(), &request.pools);
+    let processes = human::when(request.processes > 1, &format!("{} processes", request.processes));
+    let walltime = request.walltime_ms.map(human::duration).unwrap_or_default();
+    human::join(" for ", [human::join(": ", [processes, amounts]), walltime])
+}
+
+/// The reason's word, and the broker's explanation where it gives one.
+pub fn why(request: &pb::WaitingRequest) -> String {
+    let explanation = request.why.as_ref().map(|why| why.message.clone()).unwrap_or_default();
+    human::join(": ", [request.reason().word_or_unknown(), explanation])
+}
+
+pub fn waited(request: &pb::WaitingRequest) -> String {
+    human::age(Timestamp::now().as_millisecond() - request.queued_unix_ms)
+}
+
+/// `in 12m`, or nothing without an estimate.
+pub fn start(request: &pb::WaitingRequest) -> String {
+    let words = |at| format!("in {}", human::age(at - Timestamp::now().as_millisecond()));
+    request.estimated_start_unix_ms.map(words).unwrap_or_default()
+}
+
+/// Says that the request waits and why, until its answer is ready. It is cancel safe.
+pub async fn announce(ticket: &mut Ticket) {
+    let mut again = "";
+    while let Some(request) = ticket.queued().await {
+        let why = request.why.map_or_else(|| "others are before it".to_owned(), |why| why.message);
+        output::note(printable(&format!("allot: waiting{again} as {}: {why}", request.id)));
+        again = " again, as its place was lost,";
+    }
+}
+
+/// For a command that is interrupted.
+pub async fn cancel(ticket: Ticket) {
+    let cause = match tokio::time::timeout(LAST_CHANCE, ticket.cancel()).await {
+        Ok(Ok(None)) => return output::note("allot: the request is cancelled"),
+        Ok(Ok(Some(id))) => {
+            return output::note(format_args!("allot: its key belongs to {}, which stands", printable(&id)));
+        }
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "the broker does not answer".to_owned(),
+    };
+    output::note(format_args!(
+        "allot: cannot cancel the request ({}); if it still waits, it leaves the queue by itself",
+        printable(&cause)
+    ));
+}
+
+/// Points to `--wait`, where that would help.
+pub fn advise(rejection: &pb::Rejection, request: &Request) {
+    if rejection.kind() == pb::RejectionKind::NotNow && request.waits().is_none() {
+        output::note("Add --wait to stand in the queue for it.");
+    }
+}
