@@ -11,7 +11,7 @@ use allotment_tests::*;
 use tonic::Code;
 
 /// Stops the broker, and starts it from a backup in place of its ledger.
-async fn restore(broker: &mut Broker, file: &str) {
+pub(crate) async fn restore(broker: &mut Broker, file: &str) {
     broker.kill();
     fs::remove_dir_all(broker.data_dir()).unwrap();
     let restored = broker.sandbox.run(&format!("restore {file} --data-dir data")).await;

@@ -18,6 +18,7 @@ mod jobs_invalid;
 mod metrics;
 mod profiling;
 mod promises;
+mod queue;
 mod resize;
 mod run;
 mod services;

@@ -115,6 +115,19 @@ async fn it_follows_grants_usage_and_events_and_shows_text_as_text() {
 }
 
 #[tokio::test]
+async fn the_queue_tab_shows_who_waits_and_why() {
+    let broker = Broker::start("--wait-grace 1h").await;
+    broker.report([node("a", 2)]).await;
+    broker.grant(pb::ResourceRequest { walltime_ms: Some(7_200_000), ..cores(2) }).await;
+    let waiting = broker.enqueue("k", pb::ResourceRequest { user: "ada".into(), ..cores(2) }).await;
+    let top = Top::start(&broker).await;
+    top.press("4");
+    top.shows(&["Waiting 1", "STARTS", &waiting.id, "default/ada", "2 CPUs", "in ", "resources: "]).await;
+    broker.cancel(&waiting.id).await.unwrap();
+    top.shows(&["Waiting 0", "No request is waiting."]).await;
+}
+
+#[tokio::test]
 async fn it_scrolls_sorts_and_filters_ten_thousand_nodes_in_any_window() {
     let broker = Broker::start("").await;
     for some in nodes(10_000, 4).chunks(2500) {

@@ -11,6 +11,9 @@ pub struct Picture {
     pub nodes: BTreeMap<String, pb::Node>,
     pub pools: BTreeMap<String, pb::Pool>,
     pub allocations: BTreeMap<String, pb::Allocation>,
+    /// These two come from snapshots and events alone.
+    pub waiting: BTreeMap<String, pb::WaitingRequest>,
+    pub quotas: BTreeMap<String, pb::Tenant>,
 }
 
 impl Rpc {
@@ -65,6 +68,8 @@ impl Picture {
         let mut picture = Self::default();
         for part in parts.iter().cloned() {
             picture.add(part.nodes, part.pools, part.allocations);
+            picture.waiting.extend(part.waiting.into_iter().map(|request| (request.id.clone(), request)));
+            picture.quotas.extend(part.quotas.into_iter().map(|tenant| (tenant.name.clone(), tenant)));
         }
         picture
     }
@@ -89,7 +94,18 @@ impl Picture {
             }
             (_, Some(Subject::Node(node))) => self.add(vec![node], vec![], vec![]),
             (_, Some(Subject::Pool(pool))) => self.add(vec![], vec![pool], vec![]),
-            (_, Some(Subject::Allocation(held))) => self.add(vec![], vec![], vec![held]),
+            (_, Some(Subject::Allocation(held))) => {
+                self.waiting.remove(&held.waiting_id);
+                self.add(vec![], vec![], vec![held]);
+            }
+            (EventType::Dequeued, Some(Subject::Waiting(request))) => {
+                assert!(self.waiting.remove(&request.id).is_some())
+            }
+            (EventType::QuotaRemoved, Some(Subject::Tenant(tenant))) => {
+                assert!(self.quotas.remove(&tenant.name).is_some())
+            }
+            (_, Some(Subject::Waiting(request))) => _ = self.waiting.insert(request.id.clone(), request),
+            (_, Some(Subject::Tenant(tenant))) => _ = self.quotas.insert(tenant.name.clone(), tenant),
             _ => {}
         }
     }

@@ -8,6 +8,7 @@ mod holding;
 mod transparent;
 mod tree;
 mod variables;
+mod waiting;
 
 use std::{fs, ops::Deref, process::Command};
 

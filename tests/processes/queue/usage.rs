@@ -1,0 +1,88 @@
+//! `allot usage`.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::time::sleep;
+
+use super::*;
+
+/// Long enough to show in the hours.
+const A_WHILE: Duration = Duration::from_millis(300);
+
+async fn total(broker: &Broker) -> Value {
+    broker.run("usage --tenant lab --json").await.exits(0).json()[0].take()
+}
+
+fn hours(record: &Value, key: &str) -> f64 {
+    record[key].as_f64().unwrap()
+}
+
+#[tokio::test]
+async fn hours_stay_exact_across_a_resize_a_crash_and_compaction() {
+    let mut broker = Broker::start("--keep-events 10").await;
+    broker.report([pb::NodeCapacity { gpus: gpus(1), ..node("a", 600) }]).await;
+    let request = pb::ResourceRequest { tenant: "lab".into(), cpu_millis: Some(2000), ..cards(1) };
+    let id = broker.grant(request).await.id;
+    sleep(A_WHILE).await;
+    let gpus = vec![pb::GpuSample { id: "GPU-0".into(), millis: Some(250), ..Default::default() }];
+    let samples = vec![pb::Sample { cpu_millis: Some(1000), gpus, ..Default::default() }];
+    broker
+        .launcher()
+        .push_samples(pb::PushSamplesRequest { id: id.clone(), node: "a".into(), samples })
+        .await
+        .unwrap();
+    let shown = total(&broker).await;
+    let used = hours(&shown, "cpu_hours_used");
+    assert!(used > 0.0 && (used / hours(&shown, "gpu_hours_used") - 4.0).abs() < 1e-9, "{shown}");
+    broker.kill_and_boot().await;
+    assert!(hours(&total(&broker).await, "gpu_hours_granted") >= hours(&shown, "gpu_hours_granted"));
+
+    // The card's hours stop here, with two CPUs for each, and six CPUs run on.
+    broker.run(&format!("resize {id} --cpus 6 --gpus 0")).await.exits(0);
+    let with_card = hours(&total(&broker).await, "gpu_hours_granted");
+    sleep(A_WHILE).await;
+    broker.release(&id).await.unwrap();
+    let ended = total(&broker).await;
+    assert_eq!((hours(&ended, "gpu_hours_granted"), hours(&ended, "cpu_hours_used")), (with_card, used));
+    let later_ms = (hours(&ended, "cpu_hours_granted") - 2.0 * with_card) / 6.0 * 3.6e6;
+    assert!(later_ms >= 299.0 && (later_ms - later_ms.round()).abs() < 1e-6, "{later_ms}");
+
+    let mut pipeline = Pipeline::open(&broker).await;
+    let seq = broker.status().await.seq;
+    eventually("the tenant's events to be deleted", async || {
+        pipeline.cycle(vec![padded(8); 500]).await;
+        (broker.status().await.oldest_seq > seq).then_some(())
+    })
+    .await;
+    broker.kill_and_boot().await;
+    assert_eq!((total(&broker).await, &ended["grants"]), (ended.clone(), &1.into()));
+}
+
+#[tokio::test]
+async fn it_sums_by_period_and_keeps_names_as_text_in_a_spreadsheet() {
+    let broker = Broker::start("").await;
+    broker.report([node("a", 8)]).await;
+    for tenant in ["=1+1", "007", "a;\"b\",c"] {
+        broker
+            .release(&broker.grant(pb::ResourceRequest { tenant: tenant.into(), ..cores(1) }).await.id)
+            .await
+            .unwrap();
+    }
+    let csv = broker.run("usage --csv").await.exits(0).stdout;
+    let names: Vec<_> = csv.lines().map(|line| line.rsplitn(7, ',').last().unwrap()).collect();
+    assert_eq!(names, ["tenant", r#""'007""#, r#""'=1+1""#, r#""a;""b"",c""#]);
+
+    let first = async |flags: &str| {
+        broker.run(&format!("usage --tenant 007 --json {flags}")).await.exits(0).json()[0].clone()
+    };
+    let day = first("--by day").await["period"].as_str().unwrap().to_owned();
+    assert_eq!(first("--by month").await["period"], format!("{}01", &day[..8]));
+    assert!(first("--by week").await["period"].as_str().unwrap() <= day.as_str());
+    assert_eq!(first(&format!("--from {day} --to {day}")).await["grants"], 1);
+    assert_eq!(
+        [first("--to 2001-01-01").await, first("--from 9999-01-01").await],
+        [Value::Null, Value::Null]
+    );
+    broker.run("usage --by day").await.exits(0).prints(&["CPU-HOURS GRANTED", "=1+1", &day]);
+}
