@@ -140,6 +140,7 @@ class Relay(grpc.GenericRpcHandler):
 
         return {
             "Watch": grpc.unary_stream_rpc_method_handler(watch),
+            "Attend": grpc.unary_stream_rpc_method_handler(watch),
             "Pipeline": grpc.stream_stream_rpc_method_handler(pipeline),
         }.get(name, grpc.unary_unary_rpc_method_handler(unary))
 

@@ -87,6 +87,7 @@ def test_every_typed_keyword_is_translated():
     assert set(allotment.Request.__annotations__) == set(_requests._REQUEST)
     assert set(allotment.Part.__annotations__) == set(_requests._PART)
     assert set(allotment.Resize.__annotations__) == {*_requests._RESIZE, *_requests._CHANGE}
+    assert set(allotment.Quota.__annotations__) == set(_requests._QUOTA)
     assert set(allotment.Filter.__annotations__) == set(_requests._FILTER)
 
 

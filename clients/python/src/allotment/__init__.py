@@ -10,8 +10,10 @@ from allotment import pb
 from allotment._blocking import Client, Heartbeats, Lease, Watcher
 from allotment._client import AsyncClient
 from allotment._errors import (
+    Abandoned,
     AllotmentError,
     AlreadyEnded,
+    Cancelled,
     Closed,
     InUse,
     Invalid,
@@ -24,6 +26,7 @@ from allotment._errors import (
     NoReport,
     NotConfigured,
     NotNow,
+    NotWaiting,
     OtherLedger,
     PermissionDenied,
     RateLimited,
@@ -42,11 +45,12 @@ from allotment._errors import (
 from allotment._heartbeats import AsyncHeartbeats
 from allotment._lease import AsyncLease
 from allotment._notice import Notice, NoticeKind
-from allotment._requests import Filter, Part, PlacementChange, Request, Resize, Rule
+from allotment._requests import Filter, Part, PlacementChange, Quota, Request, Resize, Rule
 from allotment._settings import Access
 from allotment._watch import AsyncWatcher, Position
 
 __all__ = [
+    "Abandoned",
     "Access",
     "AllotmentError",
     "AlreadyEnded",
@@ -54,6 +58,7 @@ __all__ = [
     "AsyncHeartbeats",
     "AsyncLease",
     "AsyncWatcher",
+    "Cancelled",
     "Client",
     "Closed",
     "Filter",
@@ -70,6 +75,7 @@ __all__ = [
     "NodeRefused",
     "NotConfigured",
     "NotNow",
+    "NotWaiting",
     "Notice",
     "NoticeKind",
     "OtherLedger",
@@ -77,6 +83,7 @@ __all__ = [
     "PermissionDenied",
     "PlacementChange",
     "Position",
+    "Quota",
     "RateLimited",
     "Rejected",
     "Request",

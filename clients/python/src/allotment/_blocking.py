@@ -38,12 +38,25 @@ class _Blocking(Generic[_Twin]):
         self._runner.run(lambda: twin.__aexit__(*error))
 
 
+def _on_a_thread(callback: Callable[[_T], object]) -> Callable[[_T], None]:
+    """So that it may block, and use the client."""
+    return lambda value: threading.Thread(target=callback, args=(value,)).start()
+
+
+def _move_callbacks(keywords: dict[str, Any]) -> None:
+    if keywords.get("on_wait"):
+        keywords["on_wait"] = _on_a_thread(keywords["on_wait"])
+
+
 def _blocking(
     method: Callable[Concatenate[_Twin, _P], Awaitable[_T]],
+    undo: Callable[[_Twin, _T], Awaitable[object]] | None = None,
 ) -> Callable[Concatenate[_Blocking[_Twin], _P], _T]:
     @functools.wraps(method)
     def call(self: _Blocking[_Twin], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        return self._runner.run(lambda: method(self._twin, *args, **kwargs))
+        _move_callbacks(kwargs)
+        take_back: Callable[[_T], Awaitable[object]] | None = undo and functools.partial(undo, self._twin)
+        return self._runner.run(lambda: method(self._twin, *args, **kwargs), take_back)
 
     return call
 
@@ -57,6 +70,7 @@ def _opening(
 
     @functools.wraps(method)
     def call(self: _Blocking[AsyncClient], /, *args: _P.args, **kwargs: _P.kwargs) -> _Wrapper:
+        _move_callbacks(kwargs)
         return wrapper(self._runner.run(lambda: method(self._twin, *args, **kwargs), undo), self._runner)
 
     return call
@@ -96,7 +110,7 @@ class Lease(_Blocking[AsyncLease]):
         """
 
         async def listen() -> None:
-            self._twin.on_notice(lambda notice: threading.Thread(target=callback, args=(notice,)).start())
+            self._twin.on_notice(_on_a_thread(callback))
 
         self._runner.run(listen)
 
@@ -176,8 +190,9 @@ class Client(_Blocking[AsyncClient]):
     adopt = _opening(AsyncClient.adopt, Lease, AsyncLease.detach)
     watch = _opening(AsyncClient.watch, Watcher, AsyncWatcher.close)
     heartbeats = _opening(AsyncClient.heartbeats, Heartbeats, AsyncHeartbeats.close)
-    request = _blocking(AsyncClient.request)
+    request = _blocking(AsyncClient.request, AsyncClient._take_back)
     dry_run = _blocking(AsyncClient.dry_run)
+    cancel = _blocking(AsyncClient.cancel)
     release = _blocking(AsyncClient.release)
     renew = _blocking(AsyncClient.renew)
     renew_all = _blocking(AsyncClient.renew_all)
@@ -192,9 +207,13 @@ class Client(_Blocking[AsyncClient]):
     nodes = _blocking(AsyncClient.nodes)
     allocations = _blocking(AsyncClient.allocations)
     pools = _blocking(AsyncClient.pools)
+    queue = _blocking(AsyncClient.queue)
+    tenants = _blocking(AsyncClient.tenants)
+    usage = _blocking(AsyncClient.usage)
     drain = _blocking(AsyncClient.drain)
     undrain = _blocking(AsyncClient.undrain)
     remove_node = _blocking(AsyncClient.remove_node)
     revoke = _blocking(AsyncClient.revoke)
     set_pool = _blocking(AsyncClient.set_pool)
     remove_pool = _blocking(AsyncClient.remove_pool)
+    set_quota = _blocking(AsyncClient.set_quota)

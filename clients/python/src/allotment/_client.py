@@ -1,8 +1,11 @@
 """Every call of the API, for asyncio. The blocking client runs this one on a thread."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from datetime import date
 from itertools import islice
+from typing import Any, TypeVar
 
 from typing_extensions import Self, Unpack
 
@@ -10,19 +13,27 @@ from allotment import _pipeline, _settings, pb
 from allotment import _requests as requests
 from allotment import _units as units
 from allotment._connection import Connection
-from allotment._errors import Invalid, UnknownAllocation, Unreachable, granted
+from allotment._errors import AllotmentError, Invalid, UnknownAllocation, Unreachable, granted
 from allotment._heartbeats import AsyncHeartbeats
 from allotment._keeper import Keeper, chunks
 from allotment._lease import AsyncLease, check_renewed
-from allotment._requests import Filter, Request, Resize, reading
-from allotment._retry import FIRST_CONTACT_TIMEOUT, TIMEOUT
+from allotment._requests import Filter, Period, Quota, Request, Resize, reading
+from allotment._retry import FIRST_CONTACT_TIMEOUT, SILENCE, TIMEOUT
 from allotment._settings import Access
 from allotment._tasks import Opening, seen_through
 from allotment._units import Duration
+from allotment._waiting import Answer, OnWait, Wait, Waiters, patience
 from allotment._watch import AsyncWatcher, Position
 
-# In seconds: twice the time for which a call is retried, and soon over once its holder is gone.
-_DEFAULT_TTL = 60
+_Page = TypeVar(
+    "_Page",
+    pb.ListNodesResponse,
+    pb.ListAllocationsResponse,
+    pb.ListQueueResponse,
+    pb.ListTenantsResponse,
+    pb.GetUsageResponse,
+)
+
 # The most that the API takes.
 _SAMPLES_PER_CALL = 1000
 
@@ -53,6 +64,7 @@ class AsyncClient:
         self._connection = Connection(*_settings.resolve(brokers, access), total, first_contact)
         self._call = self._connection.call
         self._keeper = Keeper(self._connection)
+        self._waiters = Waiters(self._connection)
         self._heartbeats: list[AsyncHeartbeats] = []
 
     @property
@@ -61,9 +73,10 @@ class AsyncClient:
         return tuple(map(str, self._connection.addresses))
 
     async def close(self) -> None:
-        """Ends heartbeats and calls, and detaches the leases that are left: their work may still run."""
+        """Ends heartbeats, waits and calls, and detaches the remaining leases: their work may still run."""
         try:
-            await asyncio.gather(self._keeper.close(), *(beats.close() for beats in self._heartbeats))
+            parts = [self._waiters.close(), self._keeper.close()]
+            await asyncio.gather(*parts, *(beats.close() for beats in self._heartbeats))
         finally:
             self._connection.close()
 
@@ -79,12 +92,27 @@ class AsyncClient:
 
     # Leases, which the client renews and watches.
 
-    def acquire(self, **request: Unpack[Request]) -> Opening[AsyncLease]:
+    def acquire(
+        self,
+        *,
+        wait: bool | Duration | None = None,
+        wait_for_nodes: bool = False,
+        on_wait: OnWait | None = None,
+        **request: Unpack[Request],
+    ) -> Opening[AsyncLease]:
         """Takes resources on a lease, of 60 s unless `ttl` says otherwise. Raises `NotNow` or `Never`.
 
         With `ttl=None` there is no lease: the grant outlasts any outage, and also your program's death.
+
+        With `wait=True` or a duration, what cannot start now joins the queue, and a timeout raises `NotNow`.
+        `wait_for_nodes` waits even if no registered node could serve it. `on_wait` is called with the
+        waiting request when it joins, and when its reason changes. An interrupt takes it out of the queue.
         """
-        request.setdefault("ttl", _DEFAULT_TTL)
+        request.setdefault("ttl", requests.DEFAULT_TTL)
+        if seconds := patience(wait, wait_for_nodes):
+            return Opening(
+                self._acquire_in_turn(Wait(self._waiters, request, seconds, wait_for_nodes, on_wait))
+            )
         return Opening(self._acquire(requests.request(request)))
 
     def adopt(self, id: str) -> Opening[AsyncLease]:
@@ -99,16 +127,23 @@ class AsyncClient:
 
     async def _acquire(self, message: pb.RequestResourcesRequest) -> AsyncLease:
         async def take() -> AsyncLease:
-            response, sent = await self._ask(message)
-            allocation = granted(response)
-            renewal = pb.Renewal(status=pb.RENEWAL_STATUS_RENEWED)
-            if allocation.HasField("ttl_ms"):
-                renewal.ttl_ms = allocation.ttl_ms
-            if allocation.HasField("walltime_ms"):
-                renewal.walltime_left_ms = allocation.walltime_ms
-            return self._keeper.keep(allocation, response.renewal if response.repeated else renewal, sent)
+            return self._lease(*await self._ask(message))
 
         return await seen_through(take(), undo=AsyncLease._abandon)
+
+    async def _acquire_in_turn(self, wait: Wait) -> AsyncLease:
+        return self._lease(*await wait.run())
+
+    def _lease(self, response: pb.RequestResourcesResponse, sent: float) -> AsyncLease:
+        allocation = granted(response)
+        if response.HasField("renewal"):
+            return self._keeper.keep(allocation, response.renewal, sent)
+        renewal = pb.Renewal(status=pb.RENEWAL_STATUS_RENEWED)
+        if allocation.HasField("ttl_ms"):
+            renewal.ttl_ms = allocation.ttl_ms
+        if allocation.HasField("walltime_ms"):
+            renewal.walltime_left_ms = allocation.walltime_ms
+        return self._keeper.keep(allocation, renewal, sent)
 
     async def _adopt(self, id: str) -> AsyncLease:
         for lease in await self._keep([(await self.allocation(id)).allocation]):
@@ -125,16 +160,30 @@ class AsyncClient:
 
     # A launcher's single calls.
 
-    async def request(self, **request: Unpack[Request]) -> pb.Allocation:
+    async def request(
+        self,
+        *,
+        wait: bool | Duration | None = None,
+        wait_for_nodes: bool = False,
+        on_wait: OnWait | None = None,
+        **request: Unpack[Request],
+    ) -> pb.Allocation:
         """Takes resources, which are yours to renew and add back. Raises `NotNow` or `Never`.
 
-        However often it is sent, it takes them at most once. There is no lease unless `ttl` is given.
+        However often it is sent, it takes them at most once. There is no lease unless `ttl` or `preemptible`
+        is given. It waits as `acquire` does.
         """
+        if seconds := patience(wait, wait_for_nodes):
+            return granted((await Wait(self._waiters, request, seconds, wait_for_nodes, on_wait).run())[0])
         return granted((await self._ask(requests.request(request)))[0])
 
     async def dry_run(self, **request: Unpack[Request]) -> pb.Allocation:
         """Gives the answer that `request` would get, and takes nothing. A new allocation has no id."""
         return granted((await self._ask(requests.request(request, dry_run=True)))[0])
+
+    async def cancel(self, id: str) -> pb.CancelResponse:
+        """Takes a waiting request out of the queue. If it has started, the answer names its allocation."""
+        return await self._call(pb.CancelRequest(id=id), pb.CancelResponse)
 
     async def release(self, id: str) -> pb.ReleaseResponse:
         """Adds an allocation back. Repeating it changes nothing."""
@@ -151,7 +200,7 @@ class AsyncClient:
         return [renewal for renewal, _ in await self._renew(requests.names(ids), ttl_ms)]
 
     async def resize(self, allocation: pb.Allocation, **changes: Unpack[Resize]) -> pb.Allocation:
-        """Adds a part of an allocation back, or grows it: all of the change or none.
+        """Adds a part of an allocation back, grows it or extends it: all of the change or none.
 
         Pass the allocation as you last saw it. Raises `NotNow`, `Never` or `StaleRevision`.
         """
@@ -190,7 +239,7 @@ class AsyncClient:
         """
         return await _pipeline.run(self._connection, operations)
 
-    async def _ask(self, message: pb.RequestResourcesRequest) -> tuple[pb.RequestResourcesResponse, float]:
+    async def _ask(self, message: pb.RequestResourcesRequest) -> Answer:
         try:
             response, sent = await self._connection.timed_call(lambda: message, pb.RequestResourcesResponse)
         except Unreachable as error:
@@ -199,6 +248,12 @@ class AsyncClient:
         if response.HasField("renewal"):
             check_renewed(response.renewal)
         return response, sent
+
+    async def _take_back(self, allocation: pb.Allocation) -> None:
+        """For a grant from the queue whose caller was interrupted before it got it."""
+        if allocation.waiting_id:
+            with suppress(AllotmentError):
+                await self._call(pb.ReleaseRequest(id=allocation.id), pb.ReleaseResponse, SILENCE)
 
     async def _renew(self, ids: list[str], ttl_ms: int | None = None) -> list[tuple[pb.Renewal, float]]:
         async def some(message: pb.RenewRequest) -> list[tuple[pb.Renewal, float]]:
@@ -219,13 +274,8 @@ class AsyncClient:
 
     async def nodes(self, *, selector: str = "", state: pb.NodeState | None = None) -> list[pb.Node]:
         """The nodes, by name. A long list comes in pages, each of its own moment."""
-        message, nodes = pb.ListNodesRequest(selector=selector, state=state), list[pb.Node]()
-        while True:
-            page = await self._call(message, pb.ListNodesResponse)
-            nodes.extend(page.nodes)
-            if not page.next_page_token:
-                return nodes
-            message.page_token = page.next_page_token
+        pages = self._pages(pb.ListNodesRequest(selector=selector, state=state), pb.ListNodesResponse)
+        return [node async for page in pages for node in page.nodes]
 
     async def allocations(self, **filter: Unpack[Filter]) -> list[pb.Allocation]:
         """The live allocations that pass the filter, oldest first, paged like `nodes`."""
@@ -234,6 +284,28 @@ class AsyncClient:
     async def pools(self) -> list[pb.Pool]:
         """Every pool, by name."""
         return list((await self._call(pb.ListPoolsRequest(), pb.ListPoolsResponse)).pools)
+
+    async def queue(self, **filter: Unpack[Filter]) -> list[pb.WaitingRequest]:
+        """The waiting requests that pass the filter, in the order in which they are served."""
+        pages = self._pages(pb.ListQueueRequest(filter=requests.where(filter)), pb.ListQueueResponse)
+        return [waiting async for page in pages for waiting in page.requests]
+
+    async def tenants(self) -> list[pb.Tenant]:
+        """Those that have a quota or have had a grant, by name, with what they hold and their share."""
+        pages = self._pages(pb.ListTenantsRequest(), pb.ListTenantsResponse)
+        return [tenant async for page in pages for tenant in page.tenants]
+
+    async def usage(
+        self,
+        *,
+        tenant: str = "",
+        since: date | str | None = None,
+        until: date | str | None = None,
+        by: Period = "total",
+    ) -> list[pb.UsageRecord]:
+        """CPU-hours and GPU-hours, by tenant and then by period. Days are those of UTC, and both count."""
+        pages = self._pages(requests.usage(tenant, since, until, by), pb.GetUsageResponse)
+        return [record async for page in pages for record in page.records]
 
     def watch(
         self,
@@ -284,13 +356,24 @@ class AsyncClient:
         """Removes a pool that has no grants."""
         await self._call(pb.RemovePoolRequest(name=name), pb.RemovePoolResponse)
 
+    async def set_quota(
+        self, tenant: str, *, unset: str | Iterable[str] = (), replace: bool = False, **quota: Unpack[Quota]
+    ) -> pb.Quota:
+        """Changes the given parts of a tenant's quota, and returns all of it. "*" stands for every tenant.
+
+        First, `unset` drops keywords or entries such as "pools.matlab", and `replace` drops everything.
+        """
+        return (await self._call(requests.quota(tenant, unset, replace, quota), pb.SetQuotaResponse)).quota
+
     async def _list(self, where: pb.Filter) -> list[pb.Allocation]:
-        message, allocations = pb.ListAllocationsRequest(filter=where), list[pb.Allocation]()
+        pages = self._pages(pb.ListAllocationsRequest(filter=where), pb.ListAllocationsResponse)
+        return [allocation async for page in pages for allocation in page.allocations]
+
+    async def _pages(self, message: Any, response: type[_Page]) -> AsyncIterator[_Page]:
         while True:
-            page = await self._call(message, pb.ListAllocationsResponse)
-            allocations.extend(page.allocations)
+            yield (page := await self._call(message, response))
             if not page.next_page_token:
-                return allocations
+                return
             message.page_token = page.next_page_token
 
     # An agent's call.

@@ -12,7 +12,7 @@ class AllotmentError(Exception):
 
 
 class Rejected(AllotmentError):
-    """Nothing was taken. `rejection` has the constraints and a near miss."""
+    """Nothing was taken. `rejection` names the constraints, the quota or the request in the way."""
 
     def __init__(self, rejection: pb.Rejection) -> None:
         super().__init__(rejection)
@@ -23,7 +23,7 @@ class Rejected(AllotmentError):
 
 
 class NotNow(Rejected):
-    """It would fit if other grants ended, or if a silent or drained node returned."""
+    """It would fit if other grants ended, or if a silent or drained node returned. Also a timeout."""
 
 
 class Never(Rejected):
@@ -135,6 +135,18 @@ class NoReport(AllotmentError):
     """The allocation has no rules, or ended too long ago."""
 
 
+class Cancelled(AllotmentError):
+    """Somebody took the waiting request out of the queue. It is not asyncio's `CancelledError`."""
+
+
+class Abandoned(AllotmentError):
+    """The request lost its place while its client was away. `acquire` and `request` then ask again."""
+
+
+class NotWaiting(AllotmentError):
+    """The broker knows of no such waiting request."""
+
+
 _BY_REASON: dict[str, type[AllotmentError]] = {
     "KEY_CONFLICT": KeyConflict,
     "ALREADY_ENDED": AlreadyEnded,
@@ -154,6 +166,9 @@ _BY_REASON: dict[str, type[AllotmentError]] = {
     "RATE_LIMITED": RateLimited,
     "NOT_CONFIGURED": NotConfigured,
     "NAME_TAKEN": NameTaken,
+    "CANCELLED": Cancelled,
+    "ABANDONED": Abandoned,
+    "NOT_WAITING": NotWaiting,
 }
 
 
@@ -175,7 +190,14 @@ def granted(response: pb.RequestResourcesResponse | pb.ResizeResponse) -> pb.All
     """The allocation of an answer. Raises its rejection."""
     if response.HasField("allocation"):
         return response.allocation
+    if isinstance(response, pb.RequestResourcesResponse) and response.HasField("waiting"):
+        # Its key is that of a request that waits, and this caller does not.
+        why = pb.Rejection(kind=pb.REJECTION_KIND_NOT_NOW, behind=response.waiting.id)
+        why.message = f"the request with this key is waiting, as {why.behind}; repeat it with wait=True"
+        raise NotNow(why)
     if not response.HasField("rejection"):
         raise AllotmentError("unexpected answer from the broker: it has no allocation or rejection")
+    if response.rejection.timed_out:
+        raise NotNow(response.rejection)
     kinds = {pb.REJECTION_KIND_NOT_NOW: NotNow, pb.REJECTION_KIND_NEVER: Never}
     raise kinds.get(response.rejection.kind, Rejected)(response.rejection)

@@ -44,7 +44,8 @@ class Keeper:
             self._tasks = [asyncio.ensure_future(self._renew()), asyncio.ensure_future(self._watch())]
         lease = self._leases.get(allocation.id)
         if lease is None:
-            lease = self._leases[allocation.id] = AsyncLease(self._connection, allocation, self._forget)
+            lease = AsyncLease(self._connection, allocation, self._forget, self._reschedule.set)
+            self._leases[allocation.id] = lease
             lease._update(allocation)
             self._rewatch.set()
         lease._renewed(renewal, sent)

@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 
 from typing_extensions import Self, Unpack
@@ -48,11 +49,15 @@ class AsyncLease:
     """An allocation that the client renews and watches. Leaving its `async with` block adds it back."""
 
     def __init__(
-        self, connection: Connection, allocation: pb.Allocation, forget: Callable[[str], None]
+        self,
+        connection: Connection,
+        allocation: pb.Allocation,
+        forget: Callable[[str], None],
+        reschedule: Callable[[], None],
     ) -> None:
         self._connection = connection
         self._allocation = allocation
-        self._forget = forget
+        self._forget, self._reschedule = forget, reschedule
         self._lost: Notice | None = None
         self._alerts: list[Notice] = []
         self._unread: deque[Notice] = deque(maxlen=_MAX_UNREAD)
@@ -60,6 +65,8 @@ class AsyncLease:
         self._callbacks: list[Callable[[Notice], object]] = []
         # These are times of `time.monotonic`.
         self._lease_end = self._walltime_end = self._due = math.inf
+        # When it last heard of a longer walltime.
+        self._extended = -math.inf
         self._interval = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._let_go = False
@@ -113,11 +120,17 @@ class AsyncLease:
                 asyncio.get_running_loop().call_soon(callback, notice)
 
     async def resize(self, **changes: Unpack[requests.Resize]) -> pb.Allocation:
-        """Adds a part back, or grows it. If it cannot grow, it raises `NotNow` or `Never` and stays."""
+        """Adds a part back, grows it or extends it. If it cannot, it raises `NotNow` or `Never` and stays."""
         message = requests.resize(self._allocation, changes)
         allocation = granted(await self._connection.call(message, pb.ResizeResponse))
         if allocation.revision > self._allocation.revision:
             self._update(allocation)
+        if message.HasField("walltime_ms") and not self.lost:
+            # So that `deadline` has moved on return. If this fails, the keeper goes on trying.
+            with suppress(AllotmentError):
+                renew = pb.RenewRequest(ids=[self.id])
+                response, sent = await self._connection.timed_call(lambda: renew, pb.RenewResponse, SILENCE)
+                self._renewed(response.renewals[0], sent)
         return allocation
 
     async def release(self) -> None:
@@ -173,7 +186,11 @@ class AsyncLease:
                 self._interval = renewal.ttl_ms / 1000 / _RENEWALS_PER_PERIOD
                 self._lease_end, self._due = sent + renewal.ttl_ms / 1000, sent + self._interval
             if renewal.HasField("walltime_left_ms"):
-                self._walltime_end = sent + renewal.walltime_left_ms / 1000
+                # A walltime never shrinks, and an answer from before an extension may come late.
+                known = -math.inf if self._walltime_end == math.inf else self._walltime_end
+                self._walltime_end = max(known, sent + renewal.walltime_left_ms / 1000)
+            if sent < self._extended:
+                self._due = self._extended
             if self._timer:
                 self._timer.cancel()
             if deadline := self.deadline:
@@ -183,6 +200,10 @@ class AsyncLease:
     def _update(self, allocation: pb.Allocation) -> None:
         # The answer to a resize can overtake the watch.
         if allocation.revision >= self._allocation.revision:
+            if allocation.walltime_ms > self._allocation.walltime_ms:
+                # Only a renewal tells what is left: the last one may or may not have counted the extension.
+                self._due = self._extended = time.monotonic()
+                self._reschedule()
             self._allocation = allocation
             known, self._alerts = set(self._alerts), standing(allocation)
             for notice in self._alerts:

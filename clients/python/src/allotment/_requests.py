@@ -1,15 +1,17 @@
-"""The keywords of requests, resizes and filters, and their translation to the API's messages.
+"""The keywords of requests, resizes, quotas and filters, and their translation to the API's messages.
 
 Limits and most contradictions are the broker's to check.
 """
 
 import difflib
 import getpass
+import operator
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import date
 from functools import reduce
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 from google.protobuf.message import Message
 
@@ -17,6 +19,9 @@ from allotment import _units as units
 from allotment import pb
 from allotment._errors import Invalid
 from allotment._units import Amount, Duration
+
+# In seconds: twice the time for which a call is retried, and soon over once its holder is gone.
+DEFAULT_TTL = 60
 
 
 class Part(TypedDict, total=False):
@@ -83,6 +88,8 @@ class Request(Part, total=False):
     """Your login name by default."""
     tags: Mapping[str, str] | None
     priority: int | None
+    preemptible: bool | None
+    """It may be revoked for a waiting request of a higher priority. It comes with a lease."""
     profiler_rules: str | Sequence[str | Rule] | None
     """Each is a built-in rule's name, or a `Rule`."""
 
@@ -110,6 +117,32 @@ class Resize(PlacementChange, total=False):
     pools: Mapping[str, int] | None
     add: Part | None
     """More placements, as a new part."""
+    walltime: Duration | None
+    """A longer walltime, counted from the grant."""
+
+
+class Quota(TypedDict, total=False):
+    """The keywords of `set_quota`. The amounts are the most that a tenant's allocations may hold together."""
+
+    cpus: Amount | None
+    memory: Amount | None
+    scratch: Amount | None
+    bandwidth: Amount | None
+    gpus: Amount | None
+    resources: Mapping[str, int] | None
+    pools: Mapping[str, int] | None
+    allocations: int | None
+    waiting: int | None
+    max_priority: int | None
+    default_walltime: Duration | None
+    max_walltime: Duration | None
+    cpus_per_gpu: Amount | None
+    """For a request for GPUs that states no CPUs."""
+    memory_per_gpu: Amount | None
+    weight: float | None
+    """Its fair share beside others', 1 by default."""
+    borrow: bool | None
+    """Lets a request that has a lease go over the limits, on capacity that nobody waits for."""
 
 
 class Filter(TypedDict, total=False):
@@ -274,6 +307,7 @@ _REQUEST: dict[str, _Setter] = {
     "walltime": _field("walltime_ms", units.millis),
     "walltime_per_directory": _field("job.walltime.per_directory_ms", units.millis),
     "priority": _field("priority"),
+    "preemptible": _field("preemptible"),
     "profiler_rules": _field("profiler_rules", _rules),
 }
 _CHANGE: dict[str, _Setter] = {
@@ -290,6 +324,26 @@ _RESIZE: dict[str, _Setter] = {
     "placements": _field("placements", lambda each: [_build(pb.PlacementChange(), _CHANGE, c) for c in each]),
     "pools": _field("pools", _counts),
     "add": _field("add", lambda part: _part(part, _PART)),
+    "walltime": _field("walltime_ms", units.millis),
+}
+# With the field's name, by which it is unset.
+_QUOTA: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "cpus": ("cpu_millis", units.thousandths),
+    "memory": ("memory_bytes", units.size),
+    "scratch": ("scratch_bytes", units.size),
+    "bandwidth": ("bandwidth_mbps", units.bandwidth),
+    "gpus": ("gpu_millis", units.thousandths),
+    "resources": ("resources", _counts),
+    "pools": ("pools", _counts),
+    "allocations": ("allocations", units.count),
+    "waiting": ("waiting", units.count),
+    "max_priority": ("max_priority", operator.index),
+    "default_walltime": ("default_walltime_ms", units.millis),
+    "max_walltime": ("max_walltime_ms", units.millis),
+    "cpus_per_gpu": ("cpu_millis_per_gpu", units.thousandths),
+    "memory_per_gpu": ("memory_bytes_per_gpu", units.size),
+    "weight": ("weight", float),
+    "borrow": ("borrow", lambda value: value),
 }
 
 
@@ -306,10 +360,16 @@ def _any_of(field: str) -> _Setter:
 _FILTER: dict[str, _Setter] = {"ids": _any_of("allocation_ids"), "nodes": _any_of("nodes"), **_OWNER}
 
 
+def new_key() -> str:
+    return uuid.uuid4().hex
+
+
 def request(keywords: Request, dry_run: bool = False) -> pb.RequestResourcesRequest:
     message = _part(keywords, _REQUEST)
     if not message.key and not dry_run:
-        message.key = uuid.uuid4().hex
+        message.key = new_key()
+    if message.preemptible and "ttl" not in keywords:
+        message.ttl_ms = units.millis(DEFAULT_TTL)
     if keywords.get("user") is None:
         # A container's user may have no name, and a request needs none.
         with suppress(KeyError, OSError):
@@ -328,3 +388,23 @@ def resize(allocation: pb.Allocation, keywords: Resize) -> pb.ResizeRequest:
 
 def where(keywords: Filter) -> pb.Filter:
     return _build(pb.Filter(), _FILTER, keywords)
+
+
+def quota(tenant: str, unset: str | Iterable[str], replace: bool, keywords: Quota) -> pb.SetQuotaRequest:
+    values = _build(pb.Quota(), {keyword: _field(*how) for keyword, how in _QUOTA.items()}, keywords)
+    fields = [_QUOTA[name][0] if name in _QUOTA else name for name in names(unset)]
+    return pb.SetQuotaRequest(tenant=tenant, quota=values, unset=fields, replace=replace)
+
+
+Period = Literal["total", "day", "week", "month"]
+
+
+def usage(tenant: str, since: date | str | None, until: date | str | None, by: Period) -> pb.GetUsageRequest:
+    if by not in get_args(Period):
+        raise Invalid(f"invalid by {by!r:.100}: expected one of {', '.join(get_args(Period))}")
+    message = pb.GetUsageRequest(tenant=tenant, period=f"PERIOD_{by.upper()}")
+    for keyword, field, day in [("since", "from", since), ("until", "to", until)]:
+        if day is not None:
+            with reading(keyword, day):
+                setattr(message, field, date.fromisoformat(str(day)).isoformat())
+    return message

@@ -55,9 +55,11 @@ _HANDSHAKES = {
     "is not in peer certificate": _OTHER_NAME,
     "Hostname Verification Check failed": _OTHER_NAME,
 }
-# Each call has a response type of its own.
+# A call is known by its request's type. One that streams its requests is known by its response's.
 _PATHS = {
-    method.output_type.full_name: f"/{service.full_name}/{method.name}"
+    (method.output_type if method.client_streaming else method.input_type).full_name: (
+        f"/{service.full_name}/{method.name}"
+    )
     for module in (access_pb2, agent_pb2, launcher_pb2, operator_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
@@ -110,7 +112,7 @@ class Channel:
 
     async def unary(self, request: Message, response: type[R], patience: float) -> R:
         done, post = asyncio.Event(), _poster()
-        method = self._method(self._grpc.unary_unary, response)
+        method = self._method(self._grpc.unary_unary, type(request))
         call = method.future(request.SerializeToString(), metadata=self._metadata)
         self._calls += 1
         try:
@@ -124,7 +126,7 @@ class Channel:
             self._end(call)
 
     def server_stream(self, request: Message, response: type[R]) -> "Stream[R]":
-        method = self._method(self._grpc.unary_stream, response)
+        method = self._method(self._grpc.unary_stream, type(request))
         return self._stream(method(request.SerializeToString(), metadata=self._metadata), response)
 
     def duplex(self, requests: Iterable[Message], response: type[R]) -> "Stream[R]":
@@ -143,10 +145,10 @@ class Channel:
             self.closed = True
             self._grpc.close()
 
-    def _method(self, kind: Callable[[str], Any], response: type[Message]) -> Any:
+    def _method(self, kind: Callable[[str], Any], known_by: type[Message]) -> Any:
         if self.closed:
             raise Closed("the client is closed")
-        return kind(_PATHS[response.DESCRIPTOR.full_name])
+        return kind(_PATHS[known_by.DESCRIPTOR.full_name])
 
     def _stream(self, call: Any, response: type[R]) -> "Stream[R]":
         self._calls += 1

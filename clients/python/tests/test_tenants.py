@@ -1,0 +1,42 @@
+"""Quotas and accounts."""
+
+from datetime import date, datetime, timedelta, timezone
+
+import pytest
+
+import allotment
+from allotment import pb
+from harness import GIB
+
+
+async def test_a_quota_changes_in_parts_and_its_rejection_says_so(client, agent):
+    await client.set_quota("lab", cpus=2, memory="8G", gpus=0, max_walltime="1h", weight=2)
+    quota = await client.set_quota("lab", unset=["memory", "max_walltime"], max_priority=-1, borrow=False)
+    assert quota == pb.Quota(cpu_millis=2000, gpu_millis=0, weight=2, max_priority=-1, borrow=False)
+    await client.request(tenant="lab", cpus=1.5, memory="1G", priority=-1)
+    with pytest.raises(allotment.NotNow, match="over the quota") as caught:
+        await client.request(tenant="lab", priority=-1)
+    assert list(caught.value.rejection.quota) == [pb.Shortfall(name="cpu_millis", need=1000, offered=500)]
+    [lab] = await client.tenants()
+    assert (lab.name, lab.quota, lab.held.amounts.memory_bytes) == ("lab", quota, GIB)
+    assert await client.set_quota("lab", replace=True) == pb.Quota()
+    await client.request(tenant="lab")
+    with pytest.raises(allotment.Invalid, match="unset"):
+        await client.set_quota("lab", unset="cores")
+    with pytest.raises(TypeError, match="did you mean 'gpus'"):
+        await client.set_quota("lab", gpu=1)
+
+
+async def test_usage_is_summed_by_tenant_and_period(client, agent):
+    first_day = datetime.now(timezone.utc).date()
+    for tenant in ["lab", "lab", "ci"]:
+        await client.request(tenant=tenant)
+    ci, lab = await client.usage()
+    assert (ci.tenant, ci.grants, lab.tenant, lab.grants, lab.period) == ("ci", 1, "lab", 2, "")
+    days = await client.usage(tenant="lab", since=first_day, by="day")
+    assert date.fromisoformat(days[0].period) >= first_day
+    assert sum(day.cpu_hours_granted for day in days) >= lab.cpu_hours_granted > 0
+    assert await client.usage(until=str(first_day - timedelta(days=1))) == []
+    for keywords in [{"since": "yesterday"}, {"by": "year"}]:
+        with pytest.raises(allotment.Invalid, match=f"invalid {next(iter(keywords))}"):
+            await client.usage(**keywords)
