@@ -179,3 +179,18 @@ tests:
             exp_annotations:
               summary: The broker is running out of file descriptors
               description: Each connection takes one. Raise the limit on open files.
+
+  - interval: 1m
+    input_series:
+      - series: allot_waiting_oldest_age_seconds{instance="a"}
+        values: 85800+60x15 30x5
+    alert_rule_test:
+      - {alertname: AllotRequestWaitingLong, eval_time: 9m, exp_alerts: []}
+      - alertname: AllotRequestWaitingLong
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: A request has waited for over a day
+              description: Run `allot queue` to see why. Add nodes, raise its tenant's quota, or cancel it.
+      - {alertname: AllotRequestWaitingLong, eval_time: 18m, exp_alerts: []}

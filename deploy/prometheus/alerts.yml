@@ -65,6 +65,13 @@ groups:
           summary: GPUs are used without a grant
           description: They get no new grants meanwhile. `allot nodes` shows where they are.
 
+      - alert: AllotRequestWaitingLong
+        expr: allot_waiting_oldest_age_seconds > 86400
+        labels: {severity: warning}
+        annotations:
+          summary: A request has waited for over a day
+          description: Run `allot queue` to see why. Add nodes, raise its tenant's quota, or cancel it.
+
       - alert: AllotCertificateExpiring
         expr: allot_certificate_expiry_timestamp_seconds - time() < 30 * 86400
         labels: {severity: warning}

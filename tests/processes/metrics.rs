@@ -19,6 +19,18 @@ pub async fn get(address: &str, path: &str) -> Option<(u16, String)> {
     Some((head.split(' ').nth(1)?.parse().ok()?, body.to_owned()))
 }
 
+/// The id of a request for one core, which must have to wait.
+pub async fn enqueue(broker: &Broker, tenant: &str, timeout_ms: Option<i64>) -> String {
+    let key = format!("{tenant} {timeout_ms:?}");
+    let request = Some(pb::ResourceRequest { key, tenant: tenant.into(), ..cores(1) });
+    let wait = Some(pb::Wait { timeout_ms, for_nodes: false });
+    let call = pb::RequestResourcesRequest { request, dry_run: false, wait };
+    match broker.launcher().request_resources(call).await.unwrap().into_inner().result {
+        Some(pb::request_resources_response::Result::Waiting(waiting)) => waiting.id,
+        other => panic!("it does not wait: {other:?}"),
+    }
+}
+
 struct Scrape {
     text: String,
     /// By name and labels, as written.
@@ -128,6 +140,39 @@ async fn the_figures_are_the_ledgers() {
 }
 
 #[tokio::test]
+async fn the_queue_shows_who_waits_and_how_each_wait_ended() {
+    let broker = Broker::start("").await;
+    let _agent = FakeAgent::start(&broker, [node("a", 1)]).await;
+    let held = broker.grant(cores(1)).await;
+    enqueue(&broker, "lab", None).await;
+    let id = enqueue(&broker, "ci", None).await;
+    enqueue(&broker, "lab", Some(1000)).await;
+    let timed_out = r#"allot_queue_departures_total{reason="timed_out"}"#;
+    let timeout = async || Some(Scrape::of(&broker).await).filter(|it| it.series[timed_out] == 1.0);
+    let waiting = eventually("the timeout", timeout).await;
+    waiting.has(&[
+        ("allot_waiting", 2.0),
+        (r#"allot_tenant_waiting{tenant="lab"}"#, 1.0),
+        (r#"allot_tenant_waiting{tenant="default"}"#, 0.0),
+        ("allot_queue_wait_seconds_count", 0.0),
+    ]);
+    assert!(waiting.series["allot_waiting_oldest_age_seconds"] >= 1.0);
+
+    broker.launcher().cancel(pb::CancelRequest { id }).await.unwrap();
+    broker.release(&held.id).await.unwrap();
+    let served = Scrape::of(&broker).await;
+    served.has(&[
+        ("allot_waiting", 0.0),
+        ("allot_waiting_oldest_age_seconds", 0.0),
+        ("allot_queue_wait_seconds_count", 1.0),
+        (r#"allot_queue_departures_total{reason="cancelled"}"#, 1.0),
+        (r#"allot_queue_departures_total{reason="abandoned"}"#, 0.0),
+        (r#"allot_events_total{type="queued"}"#, 3.0),
+    ]);
+    assert!(served.series["allot_queue_wait_seconds_sum"] >= 1.0);
+}
+
+#[tokio::test]
 async fn silence_shows() {
     let broker = Broker::start("--suspect-after 1s --lost-after 1h").await;
     broker.report(nodes(5, 1)).await;
@@ -159,6 +204,7 @@ async fn users_names_stay_text_and_make_a_bounded_number_of_series() {
         scrape.has(&[(&first, 1.0), (&rest, 20.0)]);
     }
     assert_eq!(scrape.named("allot_tenant_allocations").len(), 101);
+    assert_eq!(scrape.named("allot_tenant_waiting").len(), 101);
 
     // Names that come and go must not pile up in Prometheus either.
     futures_util::future::try_join_all(held.iter().map(|it| broker.release(&it.id))).await.unwrap();

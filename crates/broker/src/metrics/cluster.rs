@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::AddAssign;
+use std::time::Duration;
 
 use allotment_ledger::{Allocation, Node, NodeState, View};
 use allotment_resources::{Card, GpuDevice, Name, Quantity, ResourceAvailable, Stock};
@@ -27,6 +28,7 @@ struct Account {
 #[derive(Default)]
 struct Holding {
     allocations: f64,
+    waiting: f64,
     granted: Amounts,
 }
 
@@ -52,6 +54,8 @@ pub(super) struct Cluster {
     intruded_gpus: f64,
     allocations: f64,
     idle: f64,
+    waiting: f64,
+    longest_wait: Duration,
     used: Amounts,
     sampled: Amounts,
     gpu_models: Vec<(Name, Account)>,
@@ -73,8 +77,13 @@ impl Cluster {
         view.pools().for_each(|pool| pools.add(&pool.name, pool.stock.into()));
         for allocation in view.allocations() {
             let granted = Amounts::granted_to(allocation);
-            tenants.add(&allocation.tenant, Holding { allocations: 1.0, granted });
+            tenants.add(&allocation.tenant, Holding { allocations: 1.0, waiting: 0.0, granted });
             cluster.add_allocation(allocation, granted, profiling);
+        }
+        for waiting in view.waiting_after(0) {
+            tenants.add(&waiting.request.tenant, Holding { waiting: 1.0, ..Holding::default() });
+            cluster.waiting += 1.0;
+            cluster.longest_wait = cluster.longest_wait.max(waiting.queued_at.until(view.now));
         }
         Self {
             gpu_models: models.finish(),
@@ -139,6 +148,9 @@ impl Cluster {
         page.gauge("allot_gpus_intruded", "Cards that a process uses without a grant.", self.intruded_gpus)?;
         page.gauge("allot_allocations", "Live allocations.", self.allocations)?;
         page.gauge("allot_allocations_idle", "Allocations whose samples show them idle.", self.idle)?;
+        page.gauge("allot_waiting", "Requests in the queue.", self.waiting)?;
+        let help = "How long the oldest request in the queue has waited, or 0.";
+        page.gauge("allot_waiting_oldest_age_seconds", help, self.longest_wait.as_secs_f64())?;
         let all = RESOURCES.len();
         for (name, help, amounts, kinds) in [
             ("allot_capacity", "What all nodes have", self.capacity, all),
@@ -171,6 +183,8 @@ impl Cluster {
         }
         let counts = self.tenants.iter().map(|(tenant, held)| ([tenant.as_str()], held.allocations));
         page.gauges("allot_tenant_allocations", ["tenant"], "A tenant's live allocations.", counts)?;
+        let counts = self.tenants.iter().map(|(tenant, held)| ([tenant.as_str()], held.waiting));
+        page.gauges("allot_tenant_waiting", ["tenant"], "A tenant's requests in the queue.", counts)?;
         let amounts = self.tenants.iter().flat_map(|(tenant, held)| {
             held.granted.in_base_units().map(|(resource, amount)| ([tenant.as_str(), resource], amount))
         });
@@ -231,6 +245,7 @@ impl AddAssign for Account {
 impl AddAssign for Holding {
     fn add_assign(&mut self, more: Self) {
         self.allocations += more.allocations;
+        self.waiting += more.waiting;
         self.granted += more.granted;
     }
 }

@@ -15,12 +15,16 @@ const SECONDS: [f64; 14] =
     [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
 /// Up to all that may be in flight. A commit with none stores the time, or a part of a snapshot.
 const EVENTS: [f64; 10] = [0.0, 1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16_384.0, 65_536.0];
-/// More than the highest number of an event type or an end reason in the API.
+/// From a turn that comes at once to a week.
+const WAITS: [f64; 12] =
+    [1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, 10_800.0, 28_800.0, 86_400.0, 259_200.0, 604_800.0];
+/// More than the highest number of an event type, an end reason or a departure in the API.
 const KINDS: usize = 64;
 
 pub(crate) struct Commits {
     seconds: Histogram,
     events: Histogram,
+    waits: Histogram,
     totals: Mutex<Totals>,
 }
 
@@ -30,17 +34,28 @@ struct Totals {
     /// By their numbers in the API.
     by_type: [u64; KINDS],
     by_end_reason: [u64; KINDS],
+    by_departure: [u64; KINDS],
 }
 
 impl Default for Commits {
     fn default() -> Self {
-        let totals = Mutex::new(Totals { bytes: 0, by_type: [0; KINDS], by_end_reason: [0; KINDS] });
-        Self { seconds: Histogram::new(SECONDS), events: Histogram::new(EVENTS), totals }
+        let totals = Mutex::new(Totals {
+            bytes: 0,
+            by_type: [0; KINDS],
+            by_end_reason: [0; KINDS],
+            by_departure: [0; KINDS],
+        });
+        Self {
+            seconds: Histogram::new(SECONDS),
+            events: Histogram::new(EVENTS),
+            waits: Histogram::new(WAITS),
+            totals,
+        }
     }
 }
 
 impl Commits {
-    /// It takes its locks once for a commit, however many events that has.
+    /// It takes its locks once for a commit, however many events that has, and one more for a grant from the queue.
     pub fn note(&self, events: &[Event], bytes: usize, took: Duration) {
         self.seconds.observe(took.as_secs_f64());
         self.events.observe(events.len() as f64);
@@ -48,8 +63,17 @@ impl Commits {
         totals.bytes += bytes as u64;
         for Event { change, .. } in events {
             totals.by_type[event_type(change) as usize] += 1;
-            if let Change::Allocation(AllocationChange::Ended(reason), _) = change {
-                totals.by_end_reason[pb::EndReason::from(*reason) as usize] += 1;
+            match change {
+                Change::Allocation(AllocationChange::Ended(reason), _) => {
+                    totals.by_end_reason[pb::EndReason::from(*reason) as usize] += 1;
+                }
+                Change::Allocation(AllocationChange::Granted, allocation) => {
+                    if let Some(waited) = allocation.extra.waited {
+                        self.waits.observe(waited.queued_at.until(allocation.granted_at).as_secs_f64());
+                    }
+                }
+                Change::Departed(why, _) => totals.by_departure[pb::Departure::from(*why) as usize] += 1,
+                _ => {}
             }
         }
     }
@@ -60,6 +84,10 @@ impl Commits {
         page.counters("allot_events", "type", "Events committed.", types)?;
         let reasons = named(&totals.by_end_reason, "END_REASON_", pb::EndReason::as_str_name);
         page.counters("allot_allocations_ended", "reason", "Allocations that have ended.", reasons)?;
+        let departures = named(&totals.by_departure, "DEPARTURE_", pb::Departure::as_str_name);
+        let help = "Requests that have left the queue without a grant.";
+        page.counters("allot_queue_departures", "reason", help, departures)?;
+        page.metric("allot_queue_wait_seconds", "How long grants from the queue waited.", &self.waits)?;
         page.metric(
             "allot_journal_commit_seconds",
             "How long commits took, with their sync.",
@@ -87,8 +115,11 @@ mod tests {
 
     #[test]
     fn every_kind_in_the_api_has_a_place() {
-        let is_known =
-            |number| pb::EventType::try_from(number).is_ok() || pb::EndReason::try_from(number).is_ok();
+        let is_known = |number| {
+            pb::EventType::try_from(number).is_ok()
+                || pb::EndReason::try_from(number).is_ok()
+                || pb::Departure::try_from(number).is_ok()
+        };
         assert_eq!((KINDS as i32..10_000).find(|&number| is_known(number)), None);
     }
 }
