@@ -3,6 +3,7 @@
 import pytest
 from chrome import launch
 from playwright.sync_api import expect, sync_playwright
+from waiters import PATIENT
 
 import allotment
 from harness import PATIENCE, Broker, node, reserve_port
@@ -33,8 +34,10 @@ def page(browser):
 @pytest.fixture
 def broker(request, tmp_path):
     marker = request.node.get_closest_marker("serve")
+    flags = marker.args[0].split() if marker else ["--suspect-after", "1h"]
+    (tmp_path / "allot.toml").write_text(PATIENT)
     with reserve_port() as port:
-        broker = Broker(tmp_path, port, marker.args[0].split() if marker else ["--suspect-after", "1h"])
+        broker = Broker(tmp_path, port, [*flags, "--config", tmp_path / "allot.toml"])
         try:
             broker.start()
             yield broker

@@ -1,14 +1,22 @@
-"""measure.py ALLOT [FLAGS]: times the page in Chromium while `allot bench FLAGS` loads its broker."""
+"""measure.py ALLOT [FLAGS]: times the page in Chromium while `allot bench FLAGS` loads its broker.
+
+With `--waiting COUNT` in place of the flags, that many requests wait, and ten a second come and go.
+"""
 
 import json
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 from chrome import launch
 from playwright.sync_api import sync_playwright
+from waiters import PATIENT, enqueue
+
+import allotment
+from allotment import pb
 
 BINARY = sys.argv[1]
 SECONDS = 20
@@ -35,7 +43,10 @@ def measure(page, address):
         page.wait_for_timeout(100)
     keys, stalls = sorted(page.evaluate("keys")), page.evaluate("stalls")
     return figures | {
-        **{name: page.inner_text(f"#{name}") for name in ["node-count", "allocation-count", "link"]},
+        **{
+            name: page.inner_text(f"#{name}")
+            for name in ["node-count", "allocation-count", "queue-count", "link"]
+        },
         "key_p50_ms": round(keys[len(keys) // 2]),
         "key_p95_ms": round(keys[len(keys) * 95 // 100]),
         "longest_task_ms": max(stalls, default=None),
@@ -54,9 +65,25 @@ def wait_until_full(address):
         time.sleep(3)
 
 
+def fill_queue(address, count):
+    client = allotment.Client(address)
+    client.heartbeats(*[pb.NodeCapacity(name=f"n{at}", cpu_cores=4, memory_gb=16) for at in range(100)])
+    client.pipeline([{"cpus": 4, "walltime": "1h"}] * 100)
+    enqueue(address, [{"tenant": f"t{at % 20}", "walltime": "1h"} for at in range(count)])
+
+    def churn():
+        while True:
+            client.cancel(*enqueue(address, [{}]))
+            time.sleep(0.1)
+
+    threading.Thread(target=churn, daemon=True).start()
+
+
 with tempfile.TemporaryDirectory() as directory, sync_playwright() as playwright:
     log = Path(directory, "log")
     serve = [BINARY, "serve", "--listen", "127.0.0.1:0", "--data-dir", f"{directory}/data"]
+    Path(directory, "allot.toml").write_text(PATIENT)
+    serve += ["--config", f"{directory}/allot.toml"]
     with log.open("w") as output:
         processes = [subprocess.Popen([*serve, "--suspect-after", "1m"], stderr=output)]
     try:
@@ -64,9 +91,12 @@ with tempfile.TemporaryDirectory() as directory, sync_playwright() as playwright
             assert processes[0].poll() is None, log.read_text()
             time.sleep(0.1)
         address = log.read_text().split("listening on ")[1].split()[0]
-        bench = [BINARY, "bench", "--broker", address, "--duration", "10m", *sys.argv[2:]]
-        processes.append(subprocess.Popen(bench))
-        wait_until_full(address)
+        if sys.argv[2:3] == ["--waiting"]:
+            fill_queue(address, int(sys.argv[3]))
+        else:
+            bench = [BINARY, "bench", "--broker", address, "--duration", "10m", *sys.argv[2:]]
+            processes.append(subprocess.Popen(bench))
+            wait_until_full(address)
         page = launch(playwright).new_page(viewport={"width": 1440, "height": 1250})
         print(json.dumps(measure(page, address)))
     finally:

@@ -2,11 +2,13 @@
 
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
 
-from harness import BINARY, address_of, reserve_port
+import allotment
+from harness import BINARY, PATIENCE, address_of, reserve_port
 
 
 class Secured:
@@ -87,6 +89,36 @@ def test_a_launcher_sees_its_own_tenant_and_the_load_of_all(secured, page):
     page.locator("#allocation-list").get_by_role("option").click()
     expect(page.locator("#facts")).to_contain_text("lab")
     expect(page.locator("#action")).to_be_hidden()
+
+
+def test_a_launcher_sees_its_own_tenants_queue_and_cancels_only_its_users(secured, page):
+    secured.grant("--cpus 4 --tenant other")
+    with ThreadPoolExecutor() as threads, allotment.Client(secured.address, token=secured.operator) as client:
+        client.set_quota("lab", cpus=4)
+        waits = {
+            user: threads.submit(client.request, tenant=tenant, user=user, wait=True)
+            for tenant, user in [("other", "stranger"), ("lab", "colleague"), ("lab", "own")]
+        }
+        secured.sign_in(page, secured.token("wall", "viewer"))
+        expect(page.locator("#queue-count")).to_have_text("3")
+        page.locator("#queue-list").get_by_text("own", exact=True).click()
+        expect(page.locator("#facts")).to_contain_text("lab/own")
+        expect(page.locator("#action")).to_be_hidden()
+        page.keyboard.press("Escape")
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.get_by_label("Token")).to_be_visible()
+
+        secured.sign_in(page, secured.token("own", "launcher --tenant lab --user own"))
+        expect(page.locator("#queue-count")).to_have_text("2")
+        expect(page.locator("#tenant-list b")).to_have_text(["lab"])
+        assert "stranger" not in page.content()
+        page.locator("#queue-list").get_by_text("colleague").click()
+        expect(page.locator("#facts")).to_contain_text("lab/colleague")
+        expect(page.locator("#action")).to_be_hidden()
+        page.keyboard.press("Escape")
+        page.locator("#queue-list").get_by_text("own", exact=True).click()
+        page.get_by_role("button", name="Cancel request").click()
+        assert isinstance(waits["own"].exception(PATIENCE), allotment.Cancelled)
 
 
 def test_a_viewer_may_only_ask_and_is_shut_out_when_its_token_is_revoked(secured, page):

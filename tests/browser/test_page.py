@@ -22,6 +22,18 @@ def press(page, *keys):
         page.keyboard.press(key)
 
 
+def ask(page, **fields):
+    for name, text in fields.items():
+        page.locator(f"#fit [name={name}]").fill(text)
+    page.keyboard.press("Enter")
+    return page.locator("#answer")
+
+
+def shows(where, *kinds):
+    for kind in kinds:
+        expect(where).to_contain_text(kind + MARKUP)
+
+
 def picture(page, canvas):
     return page.locator(canvas).first.evaluate("canvas => canvas.toDataURL()")
 
@@ -77,10 +89,6 @@ def test_markup_stays_text_everywhere(client, dashboard):
     client.revoke(held.id, reason=f"revoked{MARKUP}")
     client.drain(name, reason=f"drained{MARKUP}")
 
-    def shows(where, *kinds):
-        for kind in kinds:
-            expect(where).to_contain_text(kind + MARKUP)
-
     shows(dashboard.locator("#allocation-list"), "tenant", "user", "tag", "node")
     shows(dashboard.locator("#event-list"), "node", "pool", "revoked", "drained")
     shows(dashboard.locator("#summary"), "pool")
@@ -124,18 +132,12 @@ def test_the_keyboard_alone_drains_and_revokes(client, dashboard):
 
 
 def test_the_form_says_where_a_request_fits_or_why_not(agent, client, dashboard):
-    def ask(**fields):
-        for name, text in fields.items():
-            dashboard.locator(f"#fit [name={name}]").fill(text)
-        dashboard.keyboard.press("Enter")
-        return dashboard.locator("#answer")
-
-    expect(ask(cpus="3")).to_contain_text("It fits, on 1 node")
+    expect(ask(dashboard, cpus="3")).to_contain_text("It fits, on 1 node")
     client.request(cpus=2)
-    expect(ask(cpus="3")).to_contain_text("It does not fit now")
+    expect(ask(dashboard, cpus="3")).to_contain_text("It does not fit now")
     expect(dashboard.locator("#answer td")).to_have_text(["cpu", "1 of 1", "3", "2"])
-    expect(ask(memory="1T")).to_contain_text("It would never fit")
-    expect(ask(memory="100m")).to_contain_text("it could mean")
+    expect(ask(dashboard, memory="1T")).to_contain_text("It would never fit")
+    expect(ask(dashboard, memory="100m")).to_contain_text("it could mean")
     assert len(list(client.allocations())) == 1
 
 

@@ -10,6 +10,8 @@ use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
+use crate::metrics::enqueue;
+
 const JSON: &str = "application/json";
 
 /// A POST if there is a body, which comes with its type.
@@ -92,6 +94,8 @@ async fn the_form_reads_amounts_as_the_command_line_does_and_takes_nothing() {
         (json!({"gpus": "1.5"}), "gpus must be whole"),
         (json!({"gpus": "9999999"}), "gpus is too large"),
         (json!({"gpu_model": "H100"}), "gpu_model needs an amount"),
+        (json!({"walltime": "4:00"}), "walltime is invalid: it could mean"),
+        (json!({"priority": "high"}), "priority is invalid"),
         (json!({"processes": "many"}), "processes is invalid"),
         (json!({"select": "zone=("}), "selector"),
     ] {
@@ -150,6 +154,26 @@ async fn a_reader_that_is_far_behind_is_sent_to_a_snapshot() {
 }
 
 #[tokio::test]
+async fn a_long_queue_is_counted_and_only_its_head_is_sent() {
+    let broker = Broker::start("").await;
+    let _agent = FakeAgent::start(&broker, [node("n1", 1)]).await;
+    broker.grant(cores(1)).await;
+    let ids =
+        futures_util::future::join_all((0..250).map(|n| enqueue(&broker, "lab", Some(3_600_000 + n)))).await;
+    let head = get(&broker, "/api/queue").await;
+    assert_eq!((&head["waiting"], head["requests"].as_array().unwrap().len()), (&json!(250), 200));
+    assert_eq!(head["requests"][0]["reserved_nodes"], json!(["n1"]));
+    let (_, snapshot) = read(send(&broker, "/api/events?no_follow=true", None).await).await;
+    assert!(snapshot.contains("n1") && !ids.iter().any(|id| snapshot.contains(id)));
+
+    for already_left in [false, true] {
+        let answer = parsed(post(&broker, "/api/cancel", json!({"id": ids[0]})).await);
+        assert_eq!(answer["already_left"], already_left);
+    }
+    assert_eq!(broker.status().await.waiting, 249);
+}
+
+#[tokio::test]
 async fn the_demo_is_marked_and_busy_and_leaves_nothing_behind() {
     let sandbox = Sandbox::default();
     let mut demo = sandbox.spawn("up --demo --listen 127.0.0.1:0 --suspect-after 2s");
@@ -164,8 +188,10 @@ async fn the_demo_is_marked_and_busy_and_leaves_nothing_behind() {
         .for_each(|node| assert!(node.name.starts_with("demo-")));
 
     let (mut watcher, mut seen) = (rpc.follow(1).await, BTreeSet::new());
-    use pb::EventType::{Ended, Granted, Judged, NodeDrained, NodeSuspect};
-    while !seen.is_superset(&[Granted, Ended, Judged, NodeDrained, NodeSuspect].into()) {
+    use pb::EventType::{Collected, Ended, Granted, Judged, NodeDrained, NodeSuspect, Queued, QuotaSet};
+    while !seen
+        .is_superset(&[Granted, Ended, Judged, NodeDrained, NodeSuspect, QuotaSet, Queued, Collected].into())
+    {
         seen.insert(watcher.event().await.r#type());
     }
     eventually("usage in the history", async || {

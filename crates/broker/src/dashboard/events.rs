@@ -81,7 +81,7 @@ impl Follower {
             let beat = Line::Beat { unix_ms: now_unix_ms(), healthy: self.services.engine.is_healthy() };
             return Some((beat.encode(), Some(self)));
         };
-        let response = match response?.map_err(Refusal) {
+        let mut response = match response?.map_err(Refusal) {
             Ok(response) => response,
             Err(refusal) => {
                 let error = Line::Error { status: refusal.status().as_u16(), message: refusal.0.message() };
@@ -90,6 +90,10 @@ impl Follower {
         };
         if self.is_flooded(&response) {
             return Some((Line::Flood.encode(), None));
+        }
+        if let Some(part) = &mut response.snapshot {
+            // The page asks for the head of the queue, and has no use for all of it.
+            (part.waiting, part.quotas) = Default::default();
         }
         let pb::WatchResponse { ledger_id, next_seq, snapshot, events } = &response;
         let events = events.iter().map(|event| EventJson::new(event, ledger_id)).collect();

@@ -6,7 +6,7 @@ use allotment_api::json::Json;
 use allotment_api::lazy::{Encoded, launcher_service_server::LauncherService};
 use allotment_api::pb::request_resources_response::Result as Decision;
 use allotment_api::{Invalid, pb};
-use allotment_resources::text::{parse_cpus, parse_gpus, parse_size};
+use allotment_resources::text::{parse_cpus, parse_duration, parse_gpus, parse_size};
 use axum::Extension;
 use axum::extract::State;
 use prost::Message;
@@ -28,6 +28,9 @@ pub(super) struct Form {
     select: String,
     /// The amounts are then those of each process.
     processes: String,
+    tenant: String,
+    walltime: String,
+    priority: String,
 }
 
 impl Form {
@@ -39,7 +42,18 @@ impl Form {
         let count = |text: &str| text.parse().map_err(|_| "expected a whole number");
         let processes = amount("processes", &self.processes, count)?
             .map(|count| pb::Processes { count: Some(pb::processes::Count::PerSubmission(count)) });
+        let walltime =
+            |text: &str| parse_duration(text).map(|it| it.as_millis().try_into().unwrap_or(u64::MAX));
+        let priority = match self.priority.trim() {
+            "" => 0,
+            text => {
+                text.parse().map_err(|_| Invalid::new("priority", "is invalid: expected a whole number"))?
+            }
+        };
         Ok(pb::ResourceRequest {
+            tenant: self.tenant.trim().to_owned(),
+            walltime_ms: amount("walltime", &self.walltime, walltime)?,
+            priority,
             cpu_millis: amount("cpus", least, parse_cpus)?,
             max_cpu_millis: amount("cpus", most, parse_cpus)?,
             memory_bytes: amount("memory", &self.memory, parse_size)?.unwrap_or(0),
@@ -88,6 +102,6 @@ pub(super) async fn ask(
     match pb::RequestResourcesResponse::decode(response.into_inner().0).ok().and_then(|it| it.result) {
         Some(Decision::Allocation(allocation)) => json(json!({ "allocation": Json(&allocation) })),
         Some(Decision::Rejection(rejection)) => json(json!({ "rejection": Json(&rejection) })),
-        None => Err(Status::internal("the decision cannot be read").into()),
+        _ => Err(Status::internal("the decision cannot be read").into()),
     }
 }

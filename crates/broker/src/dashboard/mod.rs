@@ -1,12 +1,13 @@
 //! The dashboard: a page, and the JSON routes that it reads.
 //!
-//! The routes call the gRPC services in the name of the caller, so a tenant sees no more here than there.
+//! The routes act in the name of the caller, so a tenant sees no more here than over gRPC.
 
 mod assets;
 mod calls;
 mod events;
 mod fit;
 mod history;
+mod queue;
 
 use std::sync::Arc;
 
@@ -51,7 +52,8 @@ routes! {
     files: [
         "base.css", "panels.css", "icon.svg", "report.html",
         "allocations.js", "api.js", "charts.js", "detail.js", "dom.js", "feed.js", "fit.js", "format.js",
-        "layout.js", "list.js", "main.js", "map.js", "store.js", "stream.js", "summary.js", "tiles.js",
+        "layout.js", "list.js", "main.js", "map.js", "queue.js", "store.js", "stream.js", "summary.js",
+        "tenants.js", "tiles.js",
     ],
     calls: [
         "/", Nothing, get(async || assets::file("index.html", include_str!("page/index.html")));
@@ -61,7 +63,10 @@ routes! {
         "/api/events", Reader, get(events::follow);
         "/api/allocations", Reader, get(calls::allocations);
         "/api/report", Reader, get(calls::report);
+        "/api/queue", Reader, get(queue::head);
+        "/api/tenants", Reader, get(queue::tenants);
         "/api/fit", Reader, post(fit::ask);
+        "/api/cancel", Launcher, post(queue::cancel);
         "/api/drain", Operator, post(calls::drain);
         "/api/undrain", Operator, post(calls::undrain);
         "/api/revoke", Operator, post(calls::revoke);

@@ -8,7 +8,9 @@ use std::convert::Infallible;
 use std::f64::consts::TAU;
 use std::time::Duration;
 
-use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient, request_resources_response};
+use allotment_api::pb::{
+    self, launcher_service_client::LauncherServiceClient, request_resources_response::Result as Decision,
+};
 use allotment_client::{Brokers, Channel};
 use futures_util::future::{join_all, try_join_all};
 use rand::{RngExt, SeedableRng};
@@ -25,6 +27,12 @@ const TIDE: f64 = 70.0;
 /// By how much demand swings about the usual.
 const SWING: f64 = 0.4;
 
+/// A job that has yet to start. Its life is in ticks.
+struct Plan {
+    kind: usize,
+    life: u64,
+}
+
 struct Job {
     kind: usize,
     allocation: pb::Allocation,
@@ -37,6 +45,8 @@ pub struct Demo {
     _heartbeats: Heartbeats,
     rng: ChaCha8Rng,
     jobs: Vec<Job>,
+    /// With their ids in the queue.
+    waiting: Vec<(String, Plan)>,
     tick: u64,
     asked: u64,
 }
@@ -51,11 +61,17 @@ impl Demo {
         Heartbeats::start(broker.another_channel(), &silent).await?.stop().await?;
         let mut operator = broker.operator();
         operator.set_pool(pb::SetPoolRequest { name: POOL.0.to_owned(), capacity: POOL.1 }).await?;
+        for (tenant, quota) in work::quotas() {
+            let call =
+                pb::SetQuotaRequest { tenant: tenant.to_owned(), quota: Some(quota), ..Default::default() };
+            operator.set_quota(call).await?;
+        }
         let mut demo = Self {
             launcher: LauncherServiceClient::new(broker.channel),
             _heartbeats: heartbeats,
             rng: ChaCha8Rng::seed_from_u64(1),
             jobs: Vec::new(),
+            waiting: Vec::new(),
             tick: 0,
             asked: 0,
         };
@@ -73,6 +89,7 @@ impl Demo {
             ticks.tick().await;
             self.tick += 1;
             self.end_jobs().await?;
+            self.collect_grants().await;
             self.start_jobs().await?;
             self.send_samples().await;
         }
@@ -84,29 +101,47 @@ impl Demo {
             // Kinds peak at different times, though not so evenly that the total stands still.
             let tide = (TAU * self.tick as f64 / TIDE + at as f64 / 3.0).sin();
             let wanted = (kind.usual * (1.0 + SWING * tide)).round() as usize;
-            for _ in self.jobs.iter().filter(|job| job.kind == at).count()..wanted {
+            let running = self.jobs.iter().filter(|job| job.kind == at).count();
+            for _ in running + self.waiting.iter().filter(|(_, plan)| plan.kind == at).count()..wanted {
                 self.asked += 1;
-                let request = Some(kind.request(self.asked, &mut self.rng));
+                // The first jobs are as if met in the middle of their lives.
+                let least = if self.tick == 0 { kind.life.start / 4 } else { kind.life.start };
+                let plan = Plan { kind: at, life: self.rng.random_range(least..kind.life.end) };
+                let call = kind.call(self.asked, plan.life, &mut self.rng);
                 let mut launcher = self.launcher.clone();
-                calls.push(async move {
-                    let call = pb::RequestResourcesRequest { request, dry_run: false, wait: None };
-                    launcher.request_resources(call).await.map(|answer| (at, answer.into_inner().result))
-                });
+                calls
+                    .push(async move { launcher.request_resources(call).await.map(|answer| (plan, answer)) });
             }
         }
-        for (kind, answer) in try_join_all(calls).await? {
-            if let Some(request_resources_response::Result::Allocation(allocation)) = answer {
-                let life = &KINDS[kind].life;
-                // The first jobs are as if met in the middle of their lives.
-                let least = if self.tick == 0 { life.start / 4 } else { life.start };
-                let ends = self.tick + self.rng.random_range(least..life.end);
-                self.jobs.push(Job { kind, allocation, ends, effort: KINDS[kind].effort(&mut self.rng) });
-            }
+        for (plan, answer) in try_join_all(calls).await? {
+            self.take(plan, answer.into_inner());
         }
         Ok(())
     }
 
-    /// Those whose time is up, and those that a visitor has revoked or ended.
+    /// Asking keeps their places. A refusal means only that a visitor has cancelled the request.
+    async fn collect_grants(&mut self) {
+        let calls = self.waiting.drain(..).map(|(id, plan)| {
+            let mut launcher = self.launcher.clone();
+            async move { launcher.collect(pb::CollectRequest { id }).await.map(|answer| (plan, answer)) }
+        });
+        for (plan, answer) in join_all(calls).await.into_iter().flatten() {
+            self.take(plan, answer.into_inner());
+        }
+    }
+
+    fn take(&mut self, plan: Plan, answer: pb::RequestResourcesResponse) {
+        match answer.result {
+            Some(Decision::Allocation(allocation)) => {
+                let effort = KINDS[plan.kind].effort(&mut self.rng);
+                self.jobs.push(Job { kind: plan.kind, allocation, ends: self.tick + plan.life, effort });
+            }
+            Some(Decision::Waiting(waiting)) => self.waiting.push((waiting.id, plan)),
+            Some(Decision::Rejection(_)) | None => {}
+        }
+    }
+
+    /// Those whose time is up, and those that are preempted or that a visitor has revoked or ended.
     async fn end_jobs(&mut self) -> Result<(), LiveError> {
         if self.jobs.is_empty() {
             return Ok(());

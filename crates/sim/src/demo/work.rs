@@ -7,18 +7,35 @@ use rand::RngExt;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 
+use super::TICK;
+
 pub(super) const POOL: (&str, i64) = ("solver-licences", 8);
 /// Long beside a tick, so that a busy machine loses no lease.
 const LEASE_MS: i64 = 30_000;
 /// Samples before a rule judges, so that findings come within seconds.
 const PATIENCE: &str = "8";
+/// So that the queue stays short, also after a visitor has drained every node.
+const WAIT_MS: i64 = 180_000;
+
+/// Each is a little under what its tenant wants at high tide.
+pub(super) fn quotas() -> [(&'static str, pb::Quota); 5] {
+    let gpus = |cards: i64| pb::Quota { gpu_millis: Some(cards * 1000), ..Default::default() };
+    let cpus = |cores: i64| pb::Quota { cpu_millis: Some(cores * 1000), ..Default::default() };
+    [
+        ("language", pb::Quota { weight: Some(2.0), ..gpus(72) }),
+        ("vision", pb::Quota { borrow: Some(true), ..gpus(40) }),
+        ("research", gpus(4)),
+        ("physics", cpus(640)),
+        ("ci", cpus(400)),
+    ]
+}
 
 /// One kind of job. Amounts are those of each process.
 pub(super) struct Kind {
     name: &'static str,
     tenant: &'static str,
     users: &'static [&'static str],
-    /// How many run at a usual time.
+    /// How many run or wait at a usual time.
     pub usual: f64,
     /// In ticks.
     pub life: Range<u64>,
@@ -28,6 +45,9 @@ pub(super) struct Kind {
     gpu_millis: &'static [i32],
     /// Unless this is empty, it is a gang of one of these sizes.
     processes: &'static [i64],
+    /// Batch jobs wait, and have a walltime. The others are rejected if there is no room.
+    is_batch: bool,
+    preemptible: bool,
     licensed: bool,
     profiled: bool,
     /// The odds that its holder has walked away.
@@ -45,6 +65,8 @@ const BUILD: Kind = Kind {
     gib_per_core: 2,
     gpu_millis: &[0],
     processes: &[],
+    is_batch: true,
+    preemptible: false,
     licensed: false,
     profiled: false,
     idle_odds: 0.0,
@@ -58,7 +80,7 @@ pub(super) const KINDS: [Kind; 8] = [
         name: "pretrain",
         tenant: "language",
         users: &["trainer"],
-        usual: 2.0,
+        usual: 3.4,
         selector: "class=h100",
         cores: &[12],
         gpu_millis: &[1000],
@@ -69,7 +91,7 @@ pub(super) const KINDS: [Kind; 8] = [
         name: "finetune",
         tenant: "vision",
         users: &["sweep", "nightly"],
-        usual: 20.0,
+        usual: 22.0,
         selector: "class in (a100, h100)",
         cores: &[8, 16, 24],
         gpu_millis: &[1000, 2000, 2000, 4000],
@@ -80,7 +102,7 @@ pub(super) const KINDS: [Kind; 8] = [
         name: "cfd",
         tenant: "physics",
         users: &["solver"],
-        usual: 3.0,
+        usual: 4.0,
         life: 20..60,
         cores: &[4],
         gib_per_core: 3,
@@ -92,7 +114,7 @@ pub(super) const KINDS: [Kind; 8] = [
         name: "assemble",
         tenant: "genomics",
         users: &["pipeline"],
-        usual: 8.0,
+        usual: 10.0,
         selector: "class=mem",
         cores: &[16, 32],
         gib_per_core: 20,
@@ -104,6 +126,7 @@ pub(super) const KINDS: [Kind; 8] = [
         users: &["autoscaler"],
         usual: 34.0,
         life: 20..80,
+        is_batch: false,
         selector: "class in (l4, t4)",
         cores: &[2, 4],
         gib_per_core: 4,
@@ -116,6 +139,7 @@ pub(super) const KINDS: [Kind; 8] = [
         users: &["guest-1", "guest-2", "guest-3", "guest-4"],
         usual: 8.0,
         life: 60..240,
+        is_batch: false,
         selector: "class in (l4, t4)",
         cores: &[2, 4],
         gpu_millis: &[250, 500],
@@ -123,11 +147,24 @@ pub(super) const KINDS: [Kind; 8] = [
         ..TRAINING
     },
     BUILD,
-    Kind { name: "test", usual: 14.0, life: 4..12, cores: &[2, 4], ..BUILD },
+    Kind { name: "test", usual: 14.0, life: 4..12, cores: &[2, 4], preemptible: true, ..BUILD },
 ];
 
 impl Kind {
-    pub fn request(&self, number: u64, rng: &mut ChaCha8Rng) -> pb::ResourceRequest {
+    /// For a job that will run for `life` ticks.
+    pub fn call(&self, number: u64, life: u64, rng: &mut ChaCha8Rng) -> pb::RequestResourcesRequest {
+        let mut request = self.request(number, rng);
+        if self.is_batch {
+            // As people do, it asks for a round time that is well over what it needs.
+            let ticks = (life * 3 / 2).next_multiple_of(15);
+            request.walltime_ms = Some(ticks as i64 * TICK.as_millis() as i64);
+            request.key = number.to_string();
+        }
+        let wait = self.is_batch.then_some(pb::Wait { timeout_ms: Some(WAIT_MS), for_nodes: false });
+        pb::RequestResourcesRequest { request: Some(request), dry_run: false, wait }
+    }
+
+    fn request(&self, number: u64, rng: &mut ChaCha8Rng) -> pb::ResourceRequest {
         let (cores, gpu_millis) = (pick(self.cores, rng), pick(self.gpu_millis, rng));
         let processes = self.processes.choose(rng).map(|&count| pb::processes::Count::PerSubmission(count));
         let rule = pb::ProfilerRuleConfiguration {
@@ -155,7 +192,7 @@ impl Kind {
                 ..Default::default()
             }),
             ttl_ms: Some(LEASE_MS),
-            walltime_ms: processes.is_some().then_some(4 * 3_600_000),
+            preemptible: self.preemptible,
             tenant: self.tenant.to_owned(),
             user: pick(self.users, rng).to_owned(),
             tags: [("job".to_owned(), format!("{}-{number}", self.name))].into(),

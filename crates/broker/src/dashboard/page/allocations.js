@@ -8,6 +8,7 @@ import {
   count,
   duration,
   holder,
+  marks,
   nodesOf,
   pairs,
   share,
@@ -25,7 +26,7 @@ const GPU_OUTWEIGHS = 16;
 function searchText(allocation) {
   const { id, tags, placements } = allocation;
   const parts = [id, holder(allocation), ...pairs(tags), ...placements.map(({ node }) => node)];
-  return [...parts, ...troubles(allocation).map(([, text]) => text)].join(" ").toLowerCase();
+  return [...parts, ...marks(allocation), ...troubles(allocation).map(([, text]) => text)].join(" ").toLowerCase();
 }
 
 function bulk({ placements }) {
@@ -58,10 +59,11 @@ function cells(allocation) {
   const { id, tenant, user, tags, placements, granted_unix_ms, ttl_ms, walltime_ms } = allocation;
   const processes = placements.reduce((sum, placement) => sum + placement.processes, 0);
   const age = duration(store.now() - granted_unix_ms) + (walltime_ms ? ` of ${duration(walltime_ms)}` : "");
+  const notes = [...marks(allocation), ...(processes > 1 ? [`${count(processes)} processes`] : [])];
   return [
     h("span", h("code", id), h("small", pairs(tags).join(" "))),
     h("span", tenant, h("small", user)),
-    h("span", nodesOf(allocation), processes > 1 && h("small", `${count(processes)} processes`)),
+    h("span", nodesOf(allocation), h("small", notes.join(" · "))),
     h("span", age, h("small", ttl_ms ? `lease ${duration(ttl_ms)}` : "no lease")),
     Object.keys(RESOURCES).map((resource) => usage(allocation, resource)),
     h("span", standing(allocation)),

@@ -1,10 +1,11 @@
-// The drawer that shows one node or one allocation, with what an operator can do to it.
+// The drawer that shows one node, allocation or waiting request, with what the caller can do to it.
 
 import { standing, usage } from "./allocations.js";
 import { explain, get, post } from "./api.js";
 import { $, chip, fill, h, meter, opener, say, table } from "./dom.js";
-import { placementTable } from "./fit.js";
+import { causes, placementTable } from "./fit.js";
 import * as format from "./format.js";
+import { start } from "./queue.js";
 import { placementsOf, store } from "./store.js";
 
 const { RESOURCES, duration, pairs } = format;
@@ -46,6 +47,7 @@ function cardRow(node, { id, index, model, memory_bytes, unhealthy, intruders, s
 }
 
 function nodeFacts(node, held) {
+  const reservedFor = store.queue.reserved.get(node.name);
   const had = Object.entries(RESOURCES).filter(([resource]) => node.capacity[resource]);
   const granted = (resource, part = node.granted[resource], whole = node.capacity[resource]) =>
     h(
@@ -66,6 +68,7 @@ function nodeFacts(node, held) {
     ),
     facts({
       "Drained for": node.drain_reason,
+      "Reserved for": reservedFor && opener("request", reservedFor),
       ...Object.fromEntries(had.map(([resource, name]) => [name, granted(resource)])),
       Resources: tags(pairs(node.capacity.resources)),
       Address: node.address,
@@ -103,6 +106,8 @@ function allocationFacts(allocation, isLive) {
       "div.chips",
       isLive ? chip("good", "live") : chip("quiet", "ended"),
       format.troubles(allocation).map((it) => chip(...it)),
+      format.marks(allocation).map((mark) => chip("quiet", mark)),
+      allocation.uncollected && chip("quiet", "not collected yet"),
     ),
     facts({
       "Revoked for": allocation.revoke_reason,
@@ -110,6 +115,7 @@ function allocationFacts(allocation, isLive) {
       Granted:
         new Date(granted_unix_ms).toLocaleString() +
         (isLive ? `, ${duration(store.now() - granted_unix_ms)} ago` : ""),
+      Waited: allocation.waiting_id && `${duration(allocation.waited_ms)}, as ${allocation.waiting_id}`,
       Lease: ttl_ms ? duration(ttl_ms) : "none",
       Walltime: walltime_ms && duration(walltime_ms),
       ...Object.fromEntries(
@@ -126,10 +132,49 @@ function allocationFacts(allocation, isLive) {
   ];
 }
 
+function requestFacts(request, isListed) {
+  const { place, priority, processes, walltime_ms, queued_unix_ms, wait, why, reserved_nodes } = request;
+  const reserved = reserved_nodes.slice(0, MAX_LISTED).map((name) => [opener("node", name), " "]);
+  const unlisted = reserved_nodes.length - reserved.length;
+  return [
+    isListed
+      ? h("div.chips", chip("good", "waiting"), chip(...format.waitWords(request)))
+      : h("p.soft", notListed()),
+    facts({
+      Holder: format.holder(request),
+      "Asks for": format.asked(request),
+      Processes: processes > 1 && format.count(processes),
+      Walltime: walltime_ms && duration(walltime_ms),
+      Priority: `${priority}${request.preemptible ? ", preemptible" : ""}`,
+      Queued: `${new Date(queued_unix_ms).toLocaleString()}, ${duration(store.now() - queued_unix_ms)} ago`,
+      Timeout: wait?.timeout_ms && duration(wait.timeout_ms),
+      Tags: tags(pairs(request.tags)),
+      ...(isListed && {
+        Place: format.count(place),
+        "Estimated start": start(request),
+        Reserved: reserved.length > 0 && h("span", reserved, unlisted > 0 && `and ${unlisted} more`),
+      }),
+    }),
+    isListed && why && [h("h3", "Why it waits"), ...causes(why)],
+  ];
+}
+
+/** A launcher may be told of another tenant's request, which it cannot see. */
+function notListed() {
+  const { requests, waiting } = store.queue;
+  if (requests.length < waiting) return "It has left the queue, or is further back than this page lists.";
+  return store.rights.role === "launcher" ? "It is not in your tenant's queue." : "It has left the queue.";
+}
+
+function mayCancel(request) {
+  const { role, user } = store.rights;
+  return role === "operator" || (role === "launcher" && (!user || user === request.user));
+}
+
 export class Detail {
   /** Those whose usage is in view. */
   allocations = [];
-  /** `last` is the allocation as it was last seen, for when it has ended. */
+  /** `last` is the allocation or request as it was last seen, for when it has gone. */
   #shown = null;
 
   constructor() {
@@ -162,6 +207,7 @@ export class Detail {
 
   draw() {
     if (!this.#shown) return;
+    if (this.#shown.kind === "request") return this.#drawRequest();
     const [{ kind, key }, { nodes, allocations }] = [this.#shown, store.cluster];
     const subject = (kind === "node" ? nodes : allocations).get(key);
     say($("detail-title"), kind === "node" ? key : `Allocation ${key}`);
@@ -176,12 +222,26 @@ export class Detail {
       const last = (this.#shown.last = subject ?? this.#shown.last);
       fill($("facts"), last ? allocationFacts(last, Boolean(subject)) : h("p.soft", "It has ended."));
     }
-    const action = (this.#shown.action =
-      kind === "allocation" ? "Revoke" : subject?.drained ? "Undrain" : "Drain");
-    $("action").hidden = !subject || store.rights.role !== "operator";
-    $("why").hidden = action === "Undrain";
+    const action = kind === "allocation" ? "Revoke" : subject?.drained ? "Undrain" : "Drain";
+    this.#offer(action, subject && store.rights.role === "operator");
+  }
+
+  #drawRequest() {
+    const [shown, { requests, waiting }] = [this.#shown, store.queue];
+    const listed = requests.find(({ id }) => id === shown.key);
+    const last = (shown.last = listed ?? shown.last);
+    this.allocations = [];
+    say($("detail-title"), `Request ${shown.key}`);
+    fill($("facts"), last ? requestFacts(last, Boolean(listed)) : h("p.soft", notListed()));
+    this.#offer("Cancel", last && (listed || requests.length < waiting) && mayCancel(last));
+  }
+
+  #offer(action, isAllowed) {
+    this.#shown.action = action;
+    $("action").hidden = !isAllowed;
+    $("why").hidden = action === "Undrain" || action === "Cancel";
     $("how").hidden = action !== "Revoke";
-    say($("act"), action);
+    say($("act"), action === "Cancel" ? "Cancel request" : action);
   }
 
   /** The frame runs no script, and its own policy lets it load nothing. */
@@ -209,12 +269,13 @@ export class Detail {
     const bodies = {
       Drain: { node: key, reason },
       Undrain: { node: key },
+      Cancel: { id: key },
       Revoke: { id: key, reason, force: $("force").checked },
     };
     try {
-      await post(action.toLowerCase(), bodies[action]);
+      const { allocation_id } = await post(action.toLowerCase(), bodies[action]);
       $("action").reset();
-      say($("outcome"), "");
+      say($("outcome"), allocation_id ? `Too late: it has started, as allocation ${allocation_id}.` : "");
     } catch (error) {
       say($("outcome"), explain(error));
     }

@@ -35,7 +35,7 @@ export function table(heads, rows) {
   );
 }
 
-/** A button that opens the detail of a node or an allocation. */
+/** A button that opens the detail of a node, an allocation or a waiting request. */
 export function opener(kind, key) {
   const button = h("button.plain", key);
   Object.assign(button.dataset, { kind, key });
@@ -61,7 +61,7 @@ export function say(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
-const COLOURS = ["card", "tile", "line", "track", "text", "soft", "granted", "used", "warn", "flag", "bad"];
+const COLOURS = "card tile line track text soft granted used warn flag reserved bad".split(" ");
 
 /** The style sheet's colours as the theme resolves them, for a canvas. */
 export const palette = {};

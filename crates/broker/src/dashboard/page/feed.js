@@ -1,7 +1,21 @@
 // The newest events.
 
 import { $, h, matcher } from "./dom.js";
-import { amounts, clock, holder, nodesOf, pairs, troubles, verdictWords, words } from "./format.js";
+import {
+  amounts,
+  asked,
+  clock,
+  duration,
+  holder,
+  marks,
+  millis,
+  nodesOf,
+  pairs,
+  quotaField,
+  troubles,
+  verdictWords,
+  words,
+} from "./format.js";
 import { List } from "./list.js";
 import { memo, totalOf } from "./store.js";
 
@@ -21,7 +35,18 @@ const TONES = {
   mass_silence_began: "bad",
 };
 
-function describe({ type, end_reason, node, allocation, pool, judgement }) {
+/** The fields that it sets. */
+function quotaNotes({ resources, pools, ...fields }) {
+  const note = ([field, value]) => {
+    const [name, unit] = quotaField(field);
+    return `${words(name)} ${field === "borrow" || field === "weight" ? value : unit(value)}`;
+  };
+  const set = Object.entries(fields).filter(([, value]) => value != null);
+  return [...set.map(note), ...pairs(resources), ...pairs(pools)];
+}
+
+function describe(event) {
+  const { type, end_reason, departure, node, allocation, pool, judgement, waiting, tenant, usage } = event;
   const plain = { title: words(type), tone: TONES[type] ?? "quiet", subject: "", notes: [] };
   if (allocation) {
     const taken = [amounts(totalOf(allocation.placements)), ...pairs(allocation.pools)]
@@ -35,6 +60,8 @@ function describe({ type, end_reason, node, allocation, pool, judgement }) {
       ...why,
       holder(allocation),
       `${taken} on ${nodesOf(allocation)}`,
+      allocation.waiting_id && `waited ${duration(allocation.waited_ms)}`,
+      ...marks(allocation),
       ...pairs(allocation.tags),
     ];
     const ending = end_reason && {
@@ -46,6 +73,17 @@ function describe({ type, end_reason, node, allocation, pool, judgement }) {
   if (judgement) {
     const [{ allocation_id: subject, verdict }, [tone, title]] = [judgement, verdictWords(judgement.verdict)];
     return { title, tone, subject, kind: "allocation", notes: [verdict.name, verdict.message] };
+  }
+  if (waiting) {
+    const left = departure && { title: words(departure), tone: departure === "cancelled" ? "quiet" : "warn" };
+    const notes = [holder(waiting), asked(waiting), ...pairs(waiting.tags)];
+    return { ...plain, ...left, subject: waiting.id, kind: "request", notes };
+  }
+  if (tenant) return { ...plain, subject: tenant.name, notes: tenant.quota ? quotaNotes(tenant.quota) : [] };
+  if (usage) {
+    const hours = (number, unit) => `${millis(1000 * number)} ${unit}-hours`;
+    const notes = [hours(usage.cpu_hours_used, "CPU"), hours(usage.gpu_hours_used, "GPU")];
+    return { ...plain, subject: usage.tenant, notes };
   }
   if (node)
     return { ...plain, subject: node.name, kind: "node", notes: [node.drain_reason, amounts(node.capacity)] };
@@ -78,8 +116,10 @@ export class Feed {
   #chosen = memo();
 
   constructor(detail) {
-    const open = (event) =>
-      entry(event).kind && detail.open(entry(event).kind, entry(event).subject, event.allocation);
+    const open = (event) => {
+      const { kind, subject } = entry(event);
+      if (kind) detail.open(kind, subject, event.allocation ?? event.waiting);
+    };
     this.list = new List($("event-list"), { key: ({ seq }) => seq, cells, open });
   }
 
@@ -97,8 +137,10 @@ export class Feed {
 
   draw() {
     const [filter, kind] = [$("event-filter"), $("event-kind").value];
-    const isOfKind = (event) =>
-      kind === "trouble" ? ["warn", "bad"].includes(entry(event).tone) : event.type.startsWith(kind);
+    const isOfKind = (event) => {
+      if (kind === "trouble") return ["warn", "bad"].includes(entry(event).tone);
+      return kind === "queue" ? event.waiting : event.type.startsWith(kind);
+    };
     const chosen = this.#chosen([this.#events, filter.value, kind], () => {
       const matches = matcher(filter);
       return this.#events

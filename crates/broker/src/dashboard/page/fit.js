@@ -2,7 +2,7 @@
 
 import { explain, post } from "./api.js";
 import { $, fill, h, opener, table } from "./dom.js";
-import { amounts, count, millis, plural, size, words } from "./format.js";
+import { amounts, count, millis, plural, quotaField, size, words } from "./format.js";
 import { totalOf } from "./store.js";
 
 /** A gang may have thousands. */
@@ -30,7 +30,12 @@ export function placementTable(placements) {
   ];
 }
 
-function rejected({ kind, message, nodes, constraints, near_miss, processes }) {
+/** What stands in a request's way. */
+export function causes({ message, nodes, constraints, near_miss, processes, quota, behind }) {
+  const over = ({ name, need, offered }) => {
+    const [limit, unit] = quotaField(name);
+    return [limit, unit(need), unit(offered)];
+  };
   const row = ({ name, nodes_failing, need, best }) => [
     words(name),
     `${count(nodes_failing)} of ${count(nodes)}`,
@@ -38,13 +43,21 @@ function rejected({ kind, message, nodes, constraints, near_miss, processes }) {
   ];
   const failing = constraints.filter((constraint) => constraint.nodes_failing);
   return [
-    kind === "never" ? h("p.verdict.bad", "It would never fit") : h("p.verdict.warn", "It does not fit now"),
+    quota.length > 0 && table(["Quota", "Need", "Left"], quota.map(over)),
+    Boolean(behind) && h("p", "It would delay the waiting request ", opener("request", behind), "."),
     processes &&
       h("p", `There is room for ${count(processes.offered)} of ${count(processes.need)} processes.`),
     failing.length > 0 && table(["Constraint", "Nodes failing", "Need", "Best"], failing.map(row)),
     near_miss && h("p", "Closest: ", opener("node", near_miss.node)),
     h("p.soft", message),
   ];
+}
+
+function rejected(rejection) {
+  const { kind, quota, behind } = rejection;
+  const [tone, plain] = kind === "never" ? ["bad", "It would never fit"] : ["warn", "It does not fit now"];
+  const verdict = quota.length ? "It is over its quota" : behind ? "It is not its turn" : plain;
+  return [h(`p.verdict.${tone}`, verdict), ...causes(rejection)];
 }
 
 function granted({ placements }) {

@@ -79,3 +79,60 @@ export function troubles({ revoked, alerts, verdicts }) {
     ...found.map((verdict) => [verdictWords(verdict)[0], verdict.name]),
   ];
 }
+
+export const asked = (request) =>
+  [amounts(request.asked), ...pairs(request.asked.resources), ...pairs(request.pools)]
+    .filter(Boolean)
+    .join(", ");
+
+const WAIT_REASONS = {
+  resources: ["info", "for resources"],
+  behind: ["quiet", "behind others"],
+  quota: ["warn", "for its quota"],
+  nodes: ["bad", "for nodes"],
+};
+
+export const waitWords = ({ reason }) => WAIT_REASONS[reason] ?? ["quiet", words(reason)];
+
+/** The terms on which an allocation may be taken back. */
+export const marks = ({ borrowed, preemptible }) =>
+  [borrowed && "borrowed", preemptible && "preemptible"].filter(Boolean);
+
+/** The name and the unit of a quota's field. That of an entry is as in `pools.matlab`. */
+export function quotaField(field) {
+  const known = {
+    cpu_millis: ["CPUs", millis],
+    gpu_millis: ["GPUs", millis],
+    memory_bytes: ["memory", size],
+    scratch_bytes: ["scratch", size],
+    bandwidth_mbps: ["Mbit/s", count],
+    max_walltime_ms: ["walltime", duration],
+    max_priority: ["priority", count],
+    default_walltime_ms: ["default walltime", duration],
+    cpu_millis_per_gpu: ["CPUs per GPU", millis],
+    memory_bytes_per_gpu: ["memory per GPU", size],
+  };
+  return known[field] ?? [field.replace(/^\w+\./, ""), count];
+}
+
+/** A quota's limits, each beside what is held of it. */
+export function limits(quota, { amounts, pools, allocations }) {
+  const plain = ["gpu_millis", "cpu_millis", "memory_bytes", "scratch_bytes", "bandwidth_mbps"];
+  const named = (kind, held) =>
+    Object.entries(quota[kind]).map(([name, most]) => [
+      `${kind}.${name}`,
+      most,
+      Object.hasOwn(held, name) ? held[name] : 0,
+    ]);
+  return [
+    ...plain.map((field) => [field, quota[field], amounts[field]]),
+    ...named("resources", amounts.resources),
+    ...named("pools", pools),
+    ["allocations", quota.allocations, allocations],
+  ]
+    .filter(([, most]) => most != null)
+    .map(([field, most, held]) => {
+      const [name, unit] = quotaField(field);
+      return { text: `${unit(held)} of ${unit(most)} ${name}`, fraction: held / most };
+    });
+}

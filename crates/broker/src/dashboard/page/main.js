@@ -9,9 +9,11 @@ import { Feed } from "./feed.js";
 import { offerFit } from "./fit.js";
 import { clock, count } from "./format.js";
 import { NodeMap } from "./map.js";
+import { Queue } from "./queue.js";
 import { MAX_ALLOCATIONS, store } from "./store.js";
 import { Follower } from "./stream.js";
 import { drawSummary } from "./summary.js";
+import { Tenants } from "./tenants.js";
 
 const THEME = "allot-theme";
 /** Why the last token was dropped. It outlasts the reload that clears what the token had shown. */
@@ -20,6 +22,7 @@ const REFUSED = "allot-refused";
 const LEAST_REST_MS = 100;
 const REST_FACTOR = 4;
 const POLL_MS = 1000;
+const TENANTS_POLL_MS = 2000;
 const REPORT_POLL_MS = 3000;
 const LINK = {
   connecting: ["quiet", "Connecting"],
@@ -32,7 +35,8 @@ const LINK = {
 const main = document.querySelector("main");
 const detail = new Detail();
 const [charts, allocations, feed] = [new Charts(), new Allocations(detail), new Feed(detail)];
-const [panels, follower] = [[charts, new NodeMap(detail), allocations, feed, detail], new Follower(feed)];
+const [queue, tenants, follower] = [new Queue(detail, feed), new Tenants(), new Follower(feed)];
+const panels = [charts, new NodeMap(detail), queue, tenants, allocations, feed, detail];
 
 function banner(id, text) {
   say($(id), text || "");
@@ -95,6 +99,8 @@ async function greet() {
   main.hidden = false;
   poll(POLL_MS, () => charts.refresh());
   poll(POLL_MS, () => allocations.measure());
+  poll(POLL_MS, () => queue.refresh());
+  poll(TENANTS_POLL_MS, () => tenants.refresh());
   poll(REPORT_POLL_MS, () => detail.refreshReport());
 }
 

@@ -4,7 +4,7 @@ import { $, fill, h, matcher, palette, say, surface } from "./dom.js";
 import { RESOURCES, count, pairs, percent, states } from "./format.js";
 import { group, layOut, nodeAt, nodeBelow, placeOf } from "./layout.js";
 import { memo, store } from "./store.js";
-import { clipped, drawDot, drawTile, fullness, isFaulty } from "./tiles.js";
+import { clipped, drawDot, drawReserved, drawTile, fullness, isFaulty } from "./tiles.js";
 
 /** More would make the menu useless. */
 const MAX_LABELS = 30;
@@ -17,7 +17,8 @@ function searchText(node) {
 function describe(node) {
   const had = Object.entries(RESOURCES).filter(([resource]) => node.capacity[resource]);
   const shares = had.map(([resource, name]) => `${name} ${percent(fullness(node, resource))}`);
-  return `${node.name}: ${[...states(node), ...shares].join(", ")}`;
+  const reserved = store.queue.reserved.has(node.name) ? ["reserved"] : [];
+  return `${node.name}: ${[...states(node), ...reserved, ...shares].join(", ")}`;
 }
 
 /** For each node with a flagged allocation, the cards that such allocations hold. */
@@ -99,7 +100,10 @@ export class NodeMap {
       flagsOf(store.cluster),
     ];
     for (const { x, y, nodes } of rows.filter(isInView)) {
-      nodes.forEach((node, at) => draw(pen, node, x + at * across, y, cell, resource, flags.get(node.name)));
+      nodes.forEach((node, at) => {
+        draw(pen, node, x + at * across, y, cell, resource, flags.get(node.name));
+        if (store.queue.reserved.has(node.name)) drawReserved(pen, x + at * across, y, cell);
+      });
     }
   }
 

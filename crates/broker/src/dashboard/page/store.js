@@ -122,6 +122,8 @@ export class Cluster {
 
 export const store = {
   cluster: new Cluster(),
+  /** Its first requests, how many there are in all, and by node, the first that reserves it. */
+  queue: { requests: [], waiting: 0, reserved: new Map() },
   rights: null,
   massSilence: false,
   /** The broker's clock less the browser's. */

@@ -27,6 +27,7 @@ export function drawSummary() {
       "div.figures",
       figure(nodes.size, "nodes"),
       figure(allocations.size, "allocations"),
+      figure(store.queue.waiting, "waiting"),
       figure(flagged.size, "flagged"),
     ),
     h(

@@ -64,6 +64,16 @@ export function clipped(pen, text, width, fromFront) {
 
 const silenceColour = ({ state }) => (state === "lost" ? palette.bad : palette.warn);
 
+/** Room is being kept on the node for a waiting request. */
+export function drawReserved(pen, x, y, { width, height, isTile }) {
+  Object.assign(pen, { strokeStyle: palette.reserved, lineWidth: isTile ? 1.5 : 1 });
+  pen.setLineDash(isTile ? [4, 3] : []);
+  pen.beginPath();
+  pen.roundRect(x + 0.5, y + 0.5, width - 1, height - 1, isTile ? 6 : 0);
+  pen.stroke();
+  pen.setLineDash([]);
+}
+
 /** `flags` holds the cards of the node's flagged allocations, if it has any such allocation. */
 export function drawDot(pen, node, x, y, { width: side }, resource, flags) {
   const radius = side >= 10 ? 2 : 0;

@@ -1,0 +1,116 @@
+"""The queue and the tenants, on a broker that asks for no credentials."""
+
+import pytest
+from playwright.sync_api import expect
+from test_page import MARKUP, ask, expect_redrawn, picture, press, rows, shows
+from waiters import enqueue
+
+from allotment import pb
+
+pytestmark = pytest.mark.usefixtures("agent")
+
+
+def test_a_request_shows_its_place_reason_and_reservation_until_it_starts(broker, client, dashboard):
+    expect(dashboard.locator("#queue-list")).to_have_text("Nothing is waiting.")
+    held = client.request(cpus=3, walltime="2h")
+    dashboard.locator("#map").press("Home")
+    expect(dashboard.locator("#pointed")).to_contain_text("ready, CPUs 75%")
+    unreserved = picture(dashboard, "#map canvas")
+    whole, small = enqueue(broker.address, [{"cpus": 4, "tenant": "lab", "priority": 1}, {"cpus": 1}])
+    first, second = rows(dashboard, "Queue").nth(0), rows(dashboard, "Queue").nth(1)
+    for text in [f"1{whole}", "lab", "4 CPUs", "priority 1", "for resources", "in ", "1 node reserved"]:
+        expect(first).to_contain_text(text)
+    for text in [f"2{small}", "no walltime", "behind others", "unknown"]:
+        expect(second).to_contain_text(text)
+    expect(dashboard.locator("#summary")).to_contain_text("2waiting")
+    expect(dashboard.locator("#pointed")).to_contain_text("reserved")
+    expect_redrawn(dashboard, "#map canvas", unreserved)
+    press(dashboard, "Enter")
+    dashboard.locator("#facts").get_by_role("button", name=whole).click()
+    expect(dashboard.locator("#facts")).to_contain_text("Why it waits")
+    press(dashboard, "Escape")
+
+    client.release(held.id)
+    expect(rows(dashboard, "Queue")).to_contain_text([small])
+    expect(rows(dashboard, "Events").first).to_contain_text("waited")
+    rows(dashboard, "Allocations").click()
+    expect(dashboard.locator("#facts")).to_contain_text(f"as {whole}")
+
+
+def test_the_keyboard_alone_cancels(broker, client, dashboard):
+    client.request(cpus=4)
+    [waiting] = enqueue(broker.address, [{}])
+    expect(rows(dashboard, "Queue")).to_have_count(1)
+    dashboard.locator("#queue-list").focus()
+    press(dashboard, "ArrowDown", "Enter")
+    dashboard.get_by_role("button", name="Cancel request").press("Enter")
+    expect(dashboard.locator("#facts")).to_contain_text("It has left the queue.")
+    expect(dashboard.locator("#action")).to_be_hidden()
+    assert client.queue() == []
+    press(dashboard, "Escape")
+    dashboard.get_by_label("Kind of event").select_option("queue")
+    expect(rows(dashboard, "Events")).to_contain_text([f"cancelled {waiting}", f"queued {waiting}"])
+
+
+def test_a_tenant_shows_what_it_holds_of_its_quota_and_what_it_borrows(client, dashboard):
+    client.set_quota("lab", cpus=1, memory="8G", max_walltime="1h", weight=2, borrow=True)
+    expect(rows(dashboard, "Events").first).to_contain_text("CPUs 1 · memory 8 GiB · walltime 1h")
+    own = client.request(tenant="lab", preemptible=True)
+    client.request(tenant="lab", cpus=2, ttl="5m")
+    for text in [
+        "lab",
+        "3 of 1 CPUs",
+        "0 B of 8 GiB memory",
+        "1 borrowed",
+        "weight 2",
+        "CPU-hours in 7 days",
+    ]:
+        expect(dashboard.locator("#tenant-list li")).to_contain_text(text)
+    expect(rows(dashboard, "Allocations")).to_contain_text(["borrowed", "preemptible"])
+
+    for _ in range(2):
+        client.push_samples(own.id, [pb.Sample(cpu_millis=1000)])
+        dashboard.wait_for_timeout(100)
+    client.usage()
+    expect(dashboard.locator("#event-list")).to_contain_text("usage recorded lab")
+    expect(dashboard.locator("#tenant-list li")).to_contain_text("% used")
+    client.set_quota("lab", replace=True)
+    expect(dashboard.locator("#event-list")).to_contain_text("quota removed lab")
+    expect(dashboard.locator("#tenant-list .meter")).to_have_count(0)
+
+
+def test_the_form_names_the_quota_or_the_request_in_the_way(broker, client, dashboard):
+    client.set_quota("lab", cpus=2)
+    client.request(cpus=1.5, tenant="lab", walltime="2h")
+    expect(ask(dashboard, tenant="lab")).to_contain_text("It is over its quota")
+    expect(dashboard.locator("#answer td")).to_have_text(["CPUs", "1", "0.5"])
+    [whole] = enqueue(broker.address, [{"cpus": 4}])
+    expect(ask(dashboard, tenant="")).to_contain_text(f"It would delay the waiting request {whole}.")
+    expect(ask(dashboard, walltime="1h")).to_contain_text("It fits")
+    expect(ask(dashboard, walltime="3h")).to_contain_text("It is not its turn")
+    expect(ask(dashboard, priority="1")).to_contain_text("It fits")
+
+
+def test_markup_stays_text_in_the_queue_and_in_quotas(broker, client, dashboard):
+    tenant, pools = f"tenant{MARKUP}", {f"pool{MARKUP}": 1}
+    client.set_pool(*pools, 2)
+    client.set_quota(tenant, pools=pools, resources={"constructor": 1})
+    request = {"tenant": tenant, "user": f"user{MARKUP}", "tags": {"job": f"tag{MARKUP}"}, "pools": pools}
+    client.request(**request)
+    enqueue(broker.address, [request])
+    expect(rows(dashboard, "Queue")).to_contain_text("for its quota")
+    expect(dashboard.locator("#tenant-list")).to_contain_text("0 of 1 constructor")
+    rows(dashboard, "Queue").click()
+    for place in ["#queue-list", "#event-list", "#facts"]:
+        shows(dashboard.locator(place), "tenant", "pool", "user", "tag")
+    shows(dashboard.locator("#tenant-list"), "tenant", "pool")
+    expect(dashboard.locator("img[src=x]")).to_have_count(0)
+
+
+def test_a_long_queue_is_counted_and_only_its_head_is_listed(broker, client, dashboard):
+    client.request(cpus=4)
+    ids = enqueue(broker.address, [{"tags": {"job": f"job-{number}."}} for number in range(3000)])
+    expect(dashboard.locator("#queue-count")).to_have_text("200 of 3,000")
+    assert dashboard.locator("*").count() < 1000
+    dashboard.get_by_label("Filter the queue").fill("JOB-42.")
+    expect(rows(dashboard, "Queue")).to_contain_text([ids[42]])
