@@ -95,6 +95,17 @@ async def test_a_wait_with_a_deadline_does_not_outlast_a_dead_broker(connect, br
     assert caught.value.key == waiting.key
 
 
+async def test_a_deadline_that_passes_in_an_outage_is_a_timeout(client, broker, operator, full):
+    task, _ = await queued(client.request(wait=2), operator)
+    broker.kill()
+    await asyncio.sleep(3)
+    await broker.kill_and_start()
+    with pytest.raises(allotment.NotNow) as caught:
+        await result(task)
+    assert caught.value.rejection.timed_out
+    assert operator.queue() == []
+
+
 async def test_a_stream_keeps_the_place(brief_grace, client, operator, full):
     task, waiting = await queued(client.request(wait=True), operator)
     await asyncio.sleep(2.5)
