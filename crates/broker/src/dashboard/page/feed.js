@@ -127,6 +127,12 @@ export class Feed {
     return this.#events.at(-1)?.seq ?? 0;
   }
 
+  /** The ids of the requests that have lately left the queue, with a grant or without. */
+  get departed() {
+    const id = ({ departure, waiting, allocation }) => (departure ? waiting.id : allocation?.waiting_id);
+    return new Set(this.#events.map(id));
+  }
+
   add(events) {
     if (events.length) this.#events = this.#events.concat(events).slice(-MAX_EVENTS);
   }
