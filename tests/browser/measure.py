@@ -1,6 +1,6 @@
 """measure.py ALLOT [FLAGS]: times the page in Chromium while `allot bench FLAGS` loads its broker.
 
-With `--waiting COUNT` in place of the flags, that many requests wait, and ten a second come and go.
+With `--waiting COUNT` in place of the flags, that many requests wait, and up to ten a second come and go.
 """
 
 import json
@@ -9,8 +9,10 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import grpc
 from chrome import launch
 from playwright.sync_api import sync_playwright
 from waiters import PATIENT, enqueue
@@ -72,9 +74,11 @@ def fill_queue(address, count):
     enqueue(address, [{"tenant": f"t{at % 20}", "walltime": "1h"} for at in range(count)])
 
     def churn():
-        while True:
-            client.cancel(*enqueue(address, [{}]))
-            time.sleep(0.1)
+        # Until the broker is stopped.
+        with suppress(grpc.RpcError, allotment.Unreachable):
+            while True:
+                client.cancel(*enqueue(address, [{}]))
+                time.sleep(0.1)
 
     threading.Thread(target=churn, daemon=True).start()
 
