@@ -64,6 +64,8 @@ pub enum EndReason {
     NodeRemoved,
     ProcessesEnded,
     NotCollected,
+    /// Before it was collected.
+    Cancelled,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -227,7 +227,12 @@ impl Ledger {
                 self.tenants.hold(allocation, self.now, true);
                 self.admit(allocation)?;
             }
-            Change::Allocation(AllocationChange::Ended(_), allocation) => self.dismiss(allocation.id)?,
+            Change::Allocation(AllocationChange::Ended(reason), allocation) => {
+                self.dismiss(allocation.id)?;
+                if *reason == crate::EndReason::Cancelled {
+                    self.queue.note_cancelled(allocation);
+                }
+            }
             Change::Allocation(AllocationChange::Resized, new) => {
                 let old = self.allocations.insert(new.id.number, new.clone());
                 let old = old.ok_or(ReplayError::UnknownAllocation(new.id))?;

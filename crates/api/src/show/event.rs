@@ -46,6 +46,7 @@ impl From<EndReason> for pb::EndReason {
             EndReason::NodeRemoved => Self::NodeRemoved,
             EndReason::ProcessesEnded => Self::ProcessesEnded,
             EndReason::NotCollected => Self::NotCollected,
+            EndReason::Cancelled => Self::Cancelled,
         }
     }
 }

@@ -12,8 +12,8 @@ use super::{MESSAGE_WEIGHT, Outlet, Services, pages};
 use crate::access::Caller;
 use crate::engine::{Attendant, Unavailable};
 
-/// A listing walks the whole queue in one turn, and its forecast takes a core for a moment. So a new one is
-/// made no sooner than this many times the cost of the last, and never waits longer than the limit.
+/// A listing walks the whole queue in one turn, and its forecast takes a core for a moment. So each is made
+/// anew no sooner than this many times the cost of the last, and never waits longer than the limit.
 const LISTING_REST: u32 = 20;
 const LONGEST_REST: Duration = Duration::from_secs(5);
 /// One that costs less is made afresh for each caller.
@@ -21,9 +21,26 @@ const CHEAP: Duration = Duration::from_millis(50);
 /// How long the pages of one listing can be fetched, after its first.
 const PAGES_LAST: Duration = Duration::from_secs(30);
 
-/// The last listing, with when it was made and what that cost.
+/// The last listing, with the work on it and on the last forecast.
 #[derive(Default)]
-pub(super) struct Listings(Mutex<Option<(Arc<Listing>, Instant, Duration)>>);
+pub(super) struct Listings(Mutex<Option<(Arc<Listing>, Work, Work)>>);
+
+#[derive(Clone, Copy)]
+struct Work {
+    ended: Instant,
+    cost: Duration,
+}
+
+impl Work {
+    fn of<T>(job: impl FnOnce() -> T) -> (T, Self) {
+        let began = Instant::now();
+        (job(), Self { ended: Instant::now(), cost: began.elapsed() })
+    }
+
+    fn rests(self) -> bool {
+        self.cost >= CHEAP && self.ended.elapsed() < LONGEST_REST.min(self.cost * LISTING_REST)
+    }
+}
 
 fn waiting_id(text: &str) -> Result<WaitingId, Failure> {
     check::name("id", text)?;
@@ -113,29 +130,24 @@ impl Services {
 
     async fn listing(&self, goes_on: bool) -> Result<Arc<Listing>, Status> {
         let mut last = self.listings.0.lock().await;
-        if let Some((listing, made, cost)) = &*last {
-            let lasts = if goes_on {
-                PAGES_LAST
-            } else if *cost < CHEAP {
-                Duration::ZERO
-            } else {
-                LONGEST_REST.min(*cost * LISTING_REST)
-            };
-            if made.elapsed() < lasts {
-                return Ok(listing.clone());
-            }
+        if let Some((listing, listed, _)) = &*last
+            && (listed.rests() || (goes_on && listed.ended.elapsed() < PAGES_LAST))
+        {
+            return Ok(listing.clone());
         }
-        let timed = |ledger: &mut Ledger| {
-            let began = Instant::now();
-            (ledger.list_queue(), began.elapsed())
-        };
-        let (mut listing, cost) = self.engine.call(timed).await?;
-        let forecast = tokio::task::spawn_blocking(move || {
-            let began = Instant::now();
-            listing.forecast();
-            (Arc::new(listing), Instant::now(), cost + began.elapsed())
+        let (mut listing, listed) = self.engine.call(|ledger| Work::of(|| ledger.list_queue())).await?;
+        let resting = last.clone().filter(|(.., forecast)| forecast.rests());
+        let forecasting = tokio::task::spawn_blocking(move || {
+            let forecast = match resting {
+                Some((earlier, _, forecast)) => {
+                    listing.reuse_forecast(&earlier);
+                    forecast
+                }
+                None => Work::of(|| listing.forecast()).1,
+            };
+            (Arc::new(listing), listed, forecast)
         });
-        Ok(last.insert(forecast.await.map_err(|_| Unavailable::Stopping)?).0.clone())
+        Ok(last.insert(forecasting.await.map_err(|_| Unavailable::Stopping)?).0.clone())
     }
 }
 

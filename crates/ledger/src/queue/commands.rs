@@ -78,6 +78,9 @@ impl Ledger {
         if let Some(granted) = self.granted_to(id).map(|allocation| allocation.id) {
             return Ok(self.repeat(granted, false));
         }
+        if self.queue.cancelled_grants.contains(&id) {
+            return Err(Error::Cancelled(id));
+        }
         let (waiting, departure) =
             self.waiting(id).ok_or_else(|| Error::NotWaiting(id.to_string().into()))?;
         let waiting = waiting.clone();
@@ -109,7 +112,7 @@ impl Ledger {
         match self.granted_to(id).cloned() {
             Some(allocation) if !allocation.is_uncollected() => Ok(Cancelled::TooLate(allocation.id)),
             Some(allocation) => {
-                self.end(allocation, EndReason::NotCollected);
+                self.end(allocation, EndReason::Cancelled);
                 Ok(Cancelled::Now)
             }
             None if id.number() <= self.seq && self.is_of_lineage(id.0) => Ok(Cancelled::Already),

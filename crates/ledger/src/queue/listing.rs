@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::Waiting;
+use super::{Waiting, WaitingId};
 use crate::admission::Place;
 use crate::{AllocationChange, Change, Ledger, Rejection, Settings, Time, View};
 
@@ -96,22 +96,34 @@ impl Listing {
         let (mut starts, mut looks) = (HashMap::default(), 0);
         for _ in 0..FORECAST_STEPS {
             while ledger.check_next_lease() {}
-            ledger.review();
+            ledger.tick_queue(|_| None);
             for event in ledger.take_events() {
                 if let Change::Allocation(AllocationChange::Granted, allocation) = event.change {
                     starts.extend(allocation.extra.waited.map(|waited| (waited.id, event.time)));
                 }
             }
             looks += ledger.queue.waiting.len();
-            let next = ledger.has_queue_work().then_some(ledger.now).or(ledger.leases.timers.next());
+            let timers = [ledger.leases.timers.next(), ledger.queue.timers.next()];
+            let next = ledger.has_queue_work().then_some(ledger.now).or(timers.into_iter().flatten().min());
             match next.filter(|&next| next < FOR_EVER && !ledger.queue.is_empty() && looks < FORECAST_LOOKS) {
                 Some(next) => ledger
                     .advance(next, ledger.tenants.books.calendar.offset_ms.saturating_add_unsigned(next.0)),
                 None => break,
             }
         }
-        self.entries
-            .iter_mut()
-            .for_each(|entry| entry.start = entry.start.or(starts.get(&entry.waiting.id).copied()));
+        self.fill(&starts);
+    }
+
+    /// In place of a forecast of its own.
+    pub fn reuse_forecast(&mut self, earlier: &Self) {
+        self.view = None;
+        let first = earlier.entries.iter().take(FORECAST_REQUESTS);
+        self.fill(&first.filter_map(|entry| Some((entry.waiting.id, entry.start?))).collect());
+    }
+
+    fn fill(&mut self, starts: &HashMap<WaitingId, Time>) {
+        for entry in &mut self.entries {
+            entry.start = entry.start.or(starts.get(&entry.waiting.id).copied());
+        }
     }
 }

@@ -61,6 +61,7 @@ pub(crate) struct Queue {
     /// The live allocations that came from the queue, by the number under which they waited.
     granted: HashMap<u64, u64>,
     departures: VecDeque<(Arc<Waiting>, Departure)>,
+    cancelled_grants: VecDeque<WaitingId>,
     order: Order,
     /// Those that no ready, undrained node could serve. They are out of the order, and so block nobody.
     parked: BTreeSet<u64>,
@@ -147,6 +148,11 @@ impl Queue {
         self.departures.push_front((waiting.clone(), why));
         self.departures.truncate(DEPARTURES_KEPT);
         self.remove(waiting.id)
+    }
+
+    pub fn note_cancelled(&mut self, allocation: &Allocation) {
+        allocation.extra.waited.inspect(|waited| self.cancelled_grants.push_front(waited.id));
+        self.cancelled_grants.truncate(DEPARTURES_KEPT);
     }
 
     /// Takes out the request that a new allocation answers, if it waited.

@@ -37,3 +37,30 @@ fn a_forecast_comes_true_and_gives_no_start_behind_an_endless_request() {
         assert!(listing.entries.iter().map(|entry| hall.start(entry.waiting.id)).eq(starts));
     }
 }
+
+fn forecast(hall: &mut Hall) -> Vec<Option<u64>> {
+    let mut listing = hall.list_queue();
+    listing.forecast();
+    listing.entries.iter().map(|entry| entry.start.map(|it| it.0 / 1000)).collect()
+}
+
+#[test]
+fn a_forecast_knows_of_quotas() {
+    let mut hall = Hall::new([node("a", 8)]);
+    hall.limit("lab", cores_at_most(2));
+    hall.grant(cores(2).of("lab").lasting(100));
+    for _ in 0..3 {
+        hall.queue(cores(2).of("lab").lasting(50));
+    }
+    assert_eq!(forecast(&mut hall), [Some(100), Some(150), Some(200)]);
+}
+
+#[test]
+fn a_forecast_knows_of_timeouts() {
+    let mut hall = Hall::with(under(QueuePolicy::Easy), [node("a", 2)]);
+    hall.grant(cores(2).lasting(100));
+    hall.queue(cores(2).lasting(50));
+    hall.queue_on(cores(2).lasting(500), Wait { timeout: Some(secs(120)), for_nodes: false });
+    hall.queue(cores(2).lasting(50));
+    assert_eq!(forecast(&mut hall), [Some(100), None, Some(150)]);
+}

@@ -133,6 +133,7 @@ fn a_grant_that_races_with_a_cancellation_is_added_back() {
         }
         assert_eq!(hall.cancel(first), Ok(Cancelled::Now));
         hall.turn();
+        assert_eq!(hall.collect(first), Err(Error::Cancelled(first)));
         assert_eq!(hall.cancel(second), Ok(Cancelled::TooLate(hall.grant_of(second))));
     }
 }

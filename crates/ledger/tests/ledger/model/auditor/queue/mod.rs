@@ -147,10 +147,12 @@ impl QueueAuditor {
             }
             Change::Allocation(AllocationChange::Ended(EndReason::NotCollected), it) => {
                 let is_late = now >= it.granted_at.0.max(books.resumed) + ms(books.settings.wait_grace);
-                let is_cancelled =
-                    matches!(command, Command::Cancel(id) if it.extra.waited.unwrap().id == *id);
                 self.judged.insert("NotCollected");
-                it.is_uncollected() && (is_late || is_cancelled)
+                it.is_uncollected() && is_late
+            }
+            Change::Allocation(AllocationChange::Ended(EndReason::Cancelled), it) => {
+                it.is_uncollected()
+                    && matches!(command, Command::Cancel(id) if it.extra.waited.unwrap().id == *id)
             }
             _ => books.is_called_for(command, change),
         }
