@@ -136,7 +136,11 @@ impl Ledger {
                     (self.tenants.books.calendar.offset_ms, self.queue.pace) = (offset_ms, pace)
                 }
                 Record::Quota(tenant, quota) => self.tenants.set_quota(&tenant, Some(&quota)),
-                Record::Account(account) => _ = self.tenants.put(*account),
+                Record::Account(mut account) => {
+                    // The allocations follow. Only a record that was never encoded still has these.
+                    (account.held, account.borrowed) = Default::default();
+                    self.tenants.put(*account);
+                }
                 Record::Waiting(waiting) => self.queue.insert(&waiting, self.settings.queue_policy, self.now),
                 Record::EndedProfiled(ended) => self.ended_profiled.push(ended, self.settings.keep_reports),
             }
