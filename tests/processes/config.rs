@@ -14,7 +14,7 @@ async fn the_sample_file_has_every_key_at_its_default() {
     assert_eq!(format!("{:?}", Config::load(Path::new(SAMPLE)).unwrap()), format!("{:?}", Config::default()));
     assert!(Config::default().listen.starts_with("127.0.0.1:"));
 
-    // Each key but the secret has a flag, so the flags say which keys there are.
+    // Each key but the secrets has a flag, so the flags say which keys there are.
     let sample = std::fs::read_to_string(SAMPLE).unwrap();
     let help = Sandbox::default().run("serve --help").await.exits(0).stdout;
     let flags = help.lines().filter_map(|line| line.trim_start().strip_prefix("--")?.split(' ').next());
@@ -22,7 +22,7 @@ async fn the_sample_file_has_every_key_at_its_default() {
         flags.filter(|flag| *flag != "config").map(|flag| flag.replace('-', "_")).collect();
     let mut keys: Vec<_> =
         sample.lines().filter_map(|line| Some(line.trim_start_matches("# ").split_once(" = ")?.0)).collect();
-    keys.retain(|key| *key != "s3_secret_access_key");
+    keys.retain(|key| !["s3_secret_access_key", "etcd_password"].contains(key));
     flags.sort();
     keys.sort();
     assert_eq!(keys, flags);

@@ -10,6 +10,8 @@ mod dashboard;
 mod data_dir;
 mod deploy;
 mod details;
+mod etcd;
+mod faults;
 mod gpus;
 mod invalid;
 mod jobs;

@@ -9,6 +9,10 @@ pub(crate) static ALLOT: LazyLock<PathBuf> = LazyLock::new(|| match env::var_os(
     None => build("--bin", "allot"),
 });
 
+pub fn binary() -> PathBuf {
+    ALLOT.clone()
+}
+
 /// One of the workspace's example programs.
 pub fn example(name: &str) -> PathBuf {
     build("--example", name)

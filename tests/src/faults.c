@@ -5,8 +5,11 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -18,6 +21,7 @@ struct control {
     unsigned char disk;
     unsigned char struck;
     signed char clock_days;
+    unsigned char keeps_synced;
 };
 
 // Other libraries' constructors may run, and read the clock, before ours.
@@ -38,12 +42,30 @@ static int strike(int error) {
     return -1;
 }
 
+// Copies a file to FILE.synced, which is then what a power cut would surely leave of it. It reads through
+// the caller's descriptor, since closing another would drop SQLite's locks.
+static void keep_synced(int fd) {
+    char link[64], path[PATH_MAX] = {0}, draft[PATH_MAX + 16], kept[PATH_MAX + 16];
+    struct stat file;
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    if (fstat(fd, &file) || !S_ISREG(file.st_mode) || readlink(link, path, sizeof path - 1) < 0) return;
+    snprintf(draft, sizeof draft, "%s.draft", path);
+    snprintf(kept, sizeof kept, "%s.synced", path);
+    int copy = open(draft, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+    off_t done = 0;
+    while (sendfile(copy, fd, &done, 1 << 30) > 0) {}
+    close(copy);
+    rename(draft, kept);
+}
+
 static int sync_with(long call, int fd) {
     while (control->disk == STALLED) {
         control->struck = 1;
         usleep(1000);
     }
-    return control->disk == FAILING_SYNCS ? strike(EIO) : syscall(call, fd);
+    if (control->disk == FAILING_SYNCS) return strike(EIO);
+    if (control->keeps_synced) keep_synced(fd);
+    return syscall(call, fd);
 }
 
 int fsync(int fd) { return sync_with(SYS_fsync, fd); }

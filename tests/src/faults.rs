@@ -11,6 +11,7 @@ use crate::{Sandbox, eventually};
 const DISK: u64 = 0;
 const STRUCK: u64 = 1;
 const CLOCK_DAYS: u64 = 2;
+const KEEPS_SYNCED: u64 = 3;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Disk {
@@ -36,7 +37,7 @@ impl Faults {
         let built = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library).status();
         assert!(built.expect("cc runs").success());
         let control = File::create_new(&control_path).unwrap();
-        control.set_len(CLOCK_DAYS + 1).unwrap();
+        control.set_len(KEEPS_SYNCED + 1).unwrap();
         Self { library, control_path, control }
     }
 
@@ -57,6 +58,11 @@ impl Faults {
             (struck == [1]).then_some(())
         })
         .await;
+    }
+
+    /// From now on, each sync leaves a copy of its file as `FILE.synced`.
+    pub fn keep_synced(&self) {
+        self.control.write_all_at(&[1], KEEPS_SYNCED).unwrap();
     }
 
     /// Sets the wall clock this many days from the true time.

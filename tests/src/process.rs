@@ -39,7 +39,8 @@ impl Process {
         let stderr = NamedTempFile::new().unwrap();
         let child = command.stdin(Stdio::null()).stderr(stderr.reopen().unwrap()).spawn().unwrap();
         let args: Vec<_> = command.get_args().map(|arg| arg.to_string_lossy()).collect();
-        Self { child, command: format!("allot {}", args.join(" ")), stdout, stderr }
+        let program = std::path::Path::new(command.get_program()).file_name().unwrap().display();
+        Self { child, command: format!("{program} {}", args.join(" ")), stdout, stderr }
     }
 
     pub fn id(&self) -> u32 {

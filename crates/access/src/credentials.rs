@@ -45,7 +45,11 @@ impl CredentialsFile {
     }
 
     pub fn open(path: &Path) -> Result<Self, FileError> {
-        let text = files::read(path)?;
+        Self::parse(path, &files::read(path)?)
+    }
+
+    /// As if the file at `path` held `text`.
+    pub fn parse(path: &Path, text: &str) -> Result<Self, FileError> {
         // The parser's own text would quote the line, where a token may have been pasted.
         let document = text.parse().map_err(|error: toml_edit::TomlError| {
             let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count() + 1;
@@ -74,8 +78,16 @@ impl CredentialsFile {
         self.section(REVOKED).insert(name, value(until.to_string()));
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn text(&self) -> String {
+        self.document.to_string()
+    }
+
     pub fn save(&self) -> Result<(), FileError> {
-        files::write(&self.path, &self.document.to_string(), Readers::Owner)
+        files::write(&self.path, &self.text(), Readers::Owner)
     }
 
     /// The file must have passed [`credentials`](Self::credentials).

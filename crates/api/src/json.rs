@@ -136,7 +136,7 @@ objects! {
 
     GetStatusResponse {
         seq, role(), ledger_id, oldest_seq, version, policy, nodes, nodes_ready, nodes_suspect, nodes_lost,
-        nodes_drained, allocations, capacity, granted, mass_silence, waiting, queue_policy
+        nodes_drained, allocations, capacity, granted, mass_silence, waiting, queue_policy, leader
     }
     GetCallerResponse { name, rights, expires_unix_ms }
     Rights { role(), tenant, user, node }

@@ -1,6 +1,6 @@
 //! The broker daemon: the engine that makes decisions durable, and the services in front of it.
 //!
-//! Internal to Allotment. A call goes one way: [`access`] admits it, a service checks it, the [`engine`]
+//! Internal to Allotment. A call goes one way: [`access`] admits it, a service checks it, the engine
 //! decides it on the ledger, and the reply waits until the writer has committed every event that it rests on.
 
 mod access;
@@ -8,7 +8,7 @@ mod config;
 mod counters;
 mod dashboard;
 mod decider;
-mod engine;
+mod follower;
 mod listeners;
 mod metrics;
 mod profiling;
@@ -18,6 +18,8 @@ mod routes;
 mod seats;
 mod server;
 mod services;
+mod standby;
+mod storage;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -26,10 +28,10 @@ use std::sync::Arc;
 pub use access::table::paths;
 pub use access::{AccessError, AccessSettings};
 use access::{Gate, Trust};
-pub use config::{Config, ConfigError, LogFormat};
+use allotment_engine::{Engine, SystemClocks, Writer};
+pub use config::{Config, ConfigError, EtcdSettings, LogFormat};
 use decider::Decider;
-pub use engine::RunError;
-use engine::{Engine, Follower};
+use follower::Follower;
 use listeners::Listeners;
 use profiling::Profiling;
 pub use reload::Reloader;
@@ -41,6 +43,15 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Why a ledger cannot be served.
+#[derive(Debug, thiserror::Error)]
+pub enum RunError {
+    #[error(transparent)]
+    Journal(#[from] allotment_journal::Error),
+    #[error("the broker met a fault of its own, and stopped; nothing that it acknowledged is lost")]
+    Panicked,
+}
 
 /// Why a broker did not start.
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +76,14 @@ pub enum StartError {
     Ledger(#[from] RunError),
     #[error(transparent)]
     Reports(#[from] ReportsError),
+    #[error(transparent)]
+    File(#[from] allotment_access::FileError),
+}
+
+impl From<allotment_journal::Error> for StartError {
+    fn from(error: allotment_journal::Error) -> Self {
+        Self::Ledger(error.into())
+    }
 }
 
 impl StartError {
@@ -80,7 +99,8 @@ impl StartError {
 /// A broker that has restored its ledger and holds its port.
 pub struct Broker {
     shared: Arc<Reloader>,
-    writer: engine::Writer,
+    writer: Writer,
+    follower: Follower,
     decider: Decider,
     listeners: Listeners,
 }
@@ -94,25 +114,35 @@ impl Broker {
             .await
             .map_err(|cause| StartError::Address { address: listen(), cause })?
             .collect();
-        let gate = Gate::new(Trust::load(&config.access, &addresses, data_dir)?);
+        let trust = Trust::load(&config.access, &addresses, data_dir)?;
         // With a handler, a limit on file size fails the write like a full disk, and does not kill us.
         let _ = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()));
         let (dir, owned) = (data_dir.to_owned(), config.clone());
         let opening = tokio::task::spawn_blocking(move || -> Result<_, StartError> {
-            let (engine, writer) = Engine::open(&dir, settings, owned.keep_events)?;
+            let (journal, etcd) = storage::open(&owned, &dir)?;
+            let gate = Gate::new(trust, etcd)?;
+            let (engine, mut writer) =
+                Engine::new(journal, settings, owned.keep_events, Arc::new(SystemClocks))?;
             let reports = Reports::open(&dir, owned.report_root.as_deref(), &owned.s3, owned.keep_reports)?;
             let profiling = Profiling::new(rules, engine.clone(), reports);
-            profiling.reset(&engine.first_view());
-            Ok((engine, writer, profiling))
+            let follower = Follower { gate, profiling, commits: Arc::default() };
+            writer.start(&follower)?;
+            Ok((engine, writer, follower))
         });
-        let (engine, writer, profiling) = opening.await.map_err(|_| RunError::Panicked)??;
+        let (engine, writer, follower) = opening.await.map_err(|_| RunError::Panicked)??;
+        let Follower { gate, profiling, .. } = follower.clone();
         // Only now, so that a client of several brokers is refused at once during a long replay.
         let listeners =
             Listeners::bind(&addresses).map_err(|cause| StartError::Listen { address: listen(), cause })?;
         let (first, address, data_dir) = (config.clone(), listeners.address, data_dir.to_owned());
         let shared = Arc::new(Reloader { first, address, data_dir, gate, engine, profiling });
-        let mut broker =
-            Self { shared, writer, decider: Decider::start().map_err(StartError::Thread)?, listeners };
+        let mut broker = Self {
+            shared,
+            writer,
+            follower,
+            decider: Decider::start().map_err(StartError::Thread)?,
+            listeners,
+        };
         config.access.socket.iter().try_for_each(|path| broker.listen_on_socket(path))?;
         Ok(broker)
     }
@@ -132,32 +162,35 @@ impl Broker {
 
     /// Serves until `shutdown`, then answers the calls in progress and closes the journal.
     pub async fn run(self, shutdown: CancellationToken) -> Result<(), RunError> {
-        let Self { shared, writer, decider, listeners } = self;
+        let Self { shared, writer, follower, decider, listeners } = self;
         let Reloader { engine, profiling, gate, .. } = &*shared;
-        let follower = profiling.clone();
-        let mut writer = tokio::task::spawn_blocking(move || writer.run(&*follower));
-        // Also when this future is dropped, or the runtime would wait for the writer for ever.
-        let closing = engine.close_on_drop();
-        let stopping = shutdown.child_token();
+        let stopping = CancellationToken::new();
         let _ends_streams = stopping.clone().drop_guard();
         let services =
-            Services::new(shared.first.demo, gate, engine, profiling, decider.handle(), stopping.clone());
+            Services::new(shared.first.demo, engine, follower.clone(), decider.handle(), stopping.clone());
+        let mut writer = tokio::task::spawn_blocking(move || writer.run(&follower));
+        // Also when this future is dropped, or the runtime would wait for the writer for ever.
+        let closing = engine.close_on_drop();
+        let mut serving = std::pin::pin!(server::serve(listeners, services, stopping.clone()));
         // A task of its own, so that judging never delays the clock.
-        let profiling = AbortOnDropHandle::new(tokio::spawn(profiling.clone().run()));
-        let ended = tokio::select! {
-            ended = &mut writer => Some(ended),
-            () = server::serve(listeners, services, stopping) => None,
-            never = engine.keep_time() => match never {},
-            _ = profiling => Some(Ok(Err(RunError::Panicked))),
+        let judging = AbortOnDropHandle::new(tokio::spawn(profiling.clone().run()));
+        let asked_to_stop = async {
+            shutdown.cancelled().await;
+            profiling.record_use_now().await;
         };
-        if ended.is_none() {
-            shared.profiling.record_use_now().await;
-        }
-        drop(closing);
-        match ended {
-            Some(ended) => ended,
-            None => writer.await,
-        }
-        .map_err(|_| RunError::Panicked)?
+        let ended = tokio::select! {
+            ended = &mut writer => ended,
+            () = asked_to_stop => {
+                // The journal first, so that no slow caller delays a standby.
+                drop(closing);
+                stopping.cancel();
+                tokio::join!(writer, serving).0
+            }
+            () = &mut serving => return Err(RunError::Panicked),
+            never = engine.keep_time() => match never {},
+            never = gate.keep_refreshing() => match never {},
+            _ = judging => return Err(RunError::Panicked),
+        };
+        Ok(ended.map_err(|_| RunError::Panicked)??)
     }
 }

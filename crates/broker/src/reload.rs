@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use allotment_engine::Engine;
+
 use crate::access::{AccessSettings, Gate, Trust};
-use crate::engine::Engine;
 use crate::profiling::Profiling;
 use crate::{Config, RunError, StartError};
 
@@ -26,9 +27,10 @@ impl Reloader {
         let rules = config.profiling(settings.heartbeat_period())?;
         // The socket stays open, and with it the need for credentials.
         let access = AccessSettings { socket: self.first.access.socket.clone(), ..config.access.clone() };
-        let (address, data_dir, change) = (self.address, self.data_dir.clone(), self.gate.change().await);
-        let loading = tokio::task::spawn_blocking(move || Trust::load(&access, &[address], &data_dir));
-        change.to(loading.await.map_err(|_| RunError::Panicked)??);
+        let (address, data_dir, gate) = (self.address, self.data_dir.clone(), self.gate.clone());
+        let loading =
+            tokio::task::spawn_blocking(move || gate.reload(|| Trust::load(&access, &[address], &data_dir)));
+        loading.await.map_err(|_| RunError::Panicked)??;
         self.engine.configure(settings).await;
         self.profiling.configure(rules);
         Ok(self.first.fixed_keys_changed_in(config))

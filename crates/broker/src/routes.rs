@@ -9,12 +9,13 @@ use allotment_api::lazy::agent_service_server::{self, AgentServiceServer};
 use allotment_api::lazy::launcher_service_server::{self, LauncherServiceServer};
 use allotment_api::pb::access_service_server::AccessServiceServer;
 use allotment_api::pb::operator_service_server::{self, OperatorServiceServer};
+use allotment_engine::{Engine, Health};
 use axum::Router;
 use axum::response::IntoResponse;
 use futures_util::TryFutureExt;
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use hyper::{HeaderMap, Request, Response, StatusCode};
+use hyper::{HeaderMap, Request, Response, StatusCode, Uri};
 use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service};
 use tonic::{Code, Status};
@@ -22,9 +23,8 @@ use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, HealthService};
 
 use crate::access::{Checked, Peer, table};
-use crate::engine::Engine;
 use crate::services::Services;
-use crate::{dashboard, metrics};
+use crate::{dashboard, metrics, standby};
 
 /// For the services that strangers can call. Room for a message is set aside before it arrives.
 const SMALL_MESSAGE: usize = 32 << 10;
@@ -49,9 +49,13 @@ impl Routes {
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
         let engine = services.engine.clone();
-        let healthz = async move || match engine.is_healthy() {
-            true => (StatusCode::OK, "ok\n"),
-            false => (StatusCode::SERVICE_UNAVAILABLE, "the journal cannot be written\n"),
+        let healthz = async move |uri: Uri| match *engine.health().borrow() {
+            Health::Leading => (StatusCode::OK, "ok\n"),
+            Health::StandingBy(_) if uri.query() == Some("leader") => {
+                (StatusCode::SERVICE_UNAVAILABLE, "standing by\n")
+            }
+            Health::StandingBy(_) => (StatusCode::OK, "standing by\n"),
+            Health::Failing => (StatusCode::SERVICE_UNAVAILABLE, "the journal cannot be written\n"),
         };
         let health = HealthService::from_health_reporter(health.clone());
         let others = tonic::service::Routes::new(AgentServiceServer::from_arc(services.clone()))
@@ -96,7 +100,12 @@ impl hyper::service::Service<Request<Incoming>> for Guarded {
         let Some(need) = table::need(head.uri.path()) else {
             return answer((StatusCode::NOT_FOUND, "not found\n").into_response().map(Body::new));
         };
-        let caller = match services.gate.admit(peer, &head, need) {
+        let admitted = services.gate.admit(peer, &head, need);
+        // Whatever the gate said, since a standby learns of a new token a moment late.
+        if services.engine.defers() && !standby::serves(head.uri.path(), need) {
+            return answer(refusal(&head.headers, standby::refusal(&services.engine, admitted.is_ok())));
+        }
+        let caller = match admitted {
             Ok(caller) => caller,
             Err(failure) => {
                 services.counters.turned_away(failure.code());
@@ -127,25 +136,27 @@ fn refusal(headers: &HeaderMap, failure: Failure) -> Response<Body> {
             (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], text).into_response()
         }
         Code::PermissionDenied => (StatusCode::FORBIDDEN, text).into_response(),
+        Code::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, text).into_response(),
         _ => (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "1")], text).into_response(),
     };
     response.map(Body::new)
 }
 
+/// The broker as a whole is well while it stands by, and its services are only while it leads.
 pub(crate) async fn report_health(engine: &Engine, reporter: &HealthReporter) -> Infallible {
-    let names = [
-        "",
+    let services = [
         agent_service_server::SERVICE_NAME,
         launcher_service_server::SERVICE_NAME,
         operator_service_server::SERVICE_NAME,
     ];
-    let mut healthy = engine.health();
+    let status = |serves| if serves { ServingStatus::Serving } else { ServingStatus::NotServing };
+    let mut changes = engine.health();
     loop {
-        let status =
-            if *healthy.borrow_and_update() { ServingStatus::Serving } else { ServingStatus::NotServing };
-        for name in names {
-            reporter.set_service_status(name, status).await;
+        let health = changes.borrow_and_update().clone();
+        reporter.set_service_status("", status(health != Health::Failing)).await;
+        for name in services {
+            reporter.set_service_status(name, status(health == Health::Leading)).await;
         }
-        healthy.changed().await.expect("the engine outlives this loop");
+        changes.changed().await.expect("the engine outlives this loop");
     }
 }

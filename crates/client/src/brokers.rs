@@ -88,6 +88,13 @@ impl Brokers {
         self.addresses.iter().map(endpoint).collect()
     }
 
+    /// Each address alone, with these credentials.
+    pub fn each(&self) -> impl Iterator<Item = Self> {
+        self.addresses
+            .iter()
+            .map(|it| Self { addresses: vec![it.clone()], credentials: self.credentials.clone() })
+    }
+
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let place = |address: &Address| match address {
             Address::Tcp { host, port, .. } => (host.to_ascii_lowercase(), *port),

@@ -46,9 +46,10 @@ impl Client {
         Ok(Backup { client: self.clone(), first, rest })
     }
 
-    /// Sums up the broker and its cluster.
+    /// Sums up the broker and its cluster. Of several brokers, it asks the leader.
     pub async fn status(&self) -> Result<pb::GetStatusResponse, Error> {
-        self.unary(pb::GetStatusRequest {}, async |to, m| Stub::new(to).get_status(m).await).await
+        let message = pb::GetStatusRequest { leader_only: self.brokers().each().count() > 1 };
+        self.unary(message, async |to, m| Stub::new(to).get_status(m).await).await
     }
 
     /// One node.

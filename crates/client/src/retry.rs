@@ -24,6 +24,8 @@ pub(crate) enum Miss {
     Untrusted(String),
     /// The caller is over its rate, and the call did nothing.
     Busy(String),
+    /// The broker does not lead, and the call did nothing.
+    Standby(String),
     /// Nothing came back in time.
     Silent,
     /// The connection broke, or the broker cannot serve.
@@ -36,11 +38,13 @@ impl Miss {
         // Only a status that the transport made has a source.
         let causes = || iter::successors(status.source(), |&cause| cause.source());
         let Some(root) = causes().last() else {
-            if allotment_api::error_reason(status) == ErrorReason::RateLimited {
-                return Some(Self::Busy(status.message().to_owned()));
-            }
-            let passing = matches!(status.code(), Code::Unavailable | Code::Cancelled);
-            return passing.then(|| Self::Broken(status.message().to_owned()));
+            let miss = match (allotment_api::error_reason(status), status.code()) {
+                (ErrorReason::RateLimited, _) => Self::Busy,
+                (ErrorReason::NotLeader, _) => Self::Standby,
+                (_, Code::Unavailable | Code::Cancelled) => Self::Broken,
+                _ => return None,
+            };
+            return Some(miss(status.message().to_owned()));
         };
         let timed_out = |cause: &(dyn StdError + 'static)| {
             cause.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut)
@@ -58,7 +62,11 @@ impl Miss {
 
     pub fn cause(&self) -> &str {
         match self {
-            Self::Refused(cause) | Self::Untrusted(cause) | Self::Busy(cause) | Self::Broken(cause) => cause,
+            Self::Refused(cause)
+            | Self::Untrusted(cause)
+            | Self::Busy(cause)
+            | Self::Standby(cause)
+            | Self::Broken(cause) => cause,
             Self::Silent => "it does not answer",
         }
     }

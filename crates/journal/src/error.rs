@@ -1,9 +1,10 @@
-//! What can go wrong, in words that name the directory, the cause and the remedy.
+//! What can go wrong, in words that name the directory or the prefix, the cause and the remedy.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::FORMAT_VERSION;
+use crate::etcd::store::StoreError;
 
 /// Why a journal could not be opened, written or read.
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +43,20 @@ pub enum Error {
         dir.display()
     )]
     Storage { dir: PathBuf, cause: String },
+
+    /// It says nothing against what is stored.
+    #[error("cannot use etcd at {0}")]
+    Etcd(StoreError),
+
+    #[error("the ledger in etcd under {prefix:?} {problem}")]
+    EtcdLedger { prefix: String, problem: String },
+
+    #[error("this broker's lease in etcd has run out, or another has taken over")]
+    Deposed,
+
+    /// Starting an empty ledger would forget the grants of that one.
+    #[error("{0}")]
+    Elsewhere(String),
 
     #[error("events before number {oldest_seq} are no longer kept; start from a snapshot")]
     Gone { oldest_seq: u64 },

@@ -108,13 +108,19 @@ impl<'a> Frame<'a> {
     pub fn decode_batch(bytes: &'a [u8], first_seq: u64) -> Result<Self, Fault> {
         let what = format_args!("the batch that starts at event {first_seq}");
         let frame = Self::decode(bytes, what)?;
-        if !matches!(frame.kind, Kind::Batch | Kind::PackedBatch)
-            || frame.seq != first_seq
-            || frame.number == 0
-        {
+        if !frame.is_batch() || frame.seq != first_seq {
             return Err(Fault::Damaged(format!("another record stands in the place of {what}")));
         }
         Ok(frame)
+    }
+
+    pub fn decode_any_batch(bytes: &'a [u8]) -> Result<Self, Fault> {
+        let other = || Fault::Damaged("another record stands in the place of a batch".to_owned());
+        Some(Self::decode(bytes, "a batch")?).filter(Self::is_batch).ok_or_else(other)
+    }
+
+    fn is_batch(&self) -> bool {
+        matches!(self.kind, Kind::Batch | Kind::PackedBatch) && self.number > 0
     }
 
     /// Decodes what is stored as piece `index` of the snapshot as of `seq`.

@@ -4,10 +4,12 @@
 
 pub mod backup;
 mod error;
+pub mod etcd;
 mod frame;
 mod sqlite;
 
 pub use error::Error;
+pub use etcd::EtcdJournal;
 pub use sqlite::SqliteJournal;
 
 /// The stored format that this release writes, and the newest that it opens.
@@ -69,12 +71,44 @@ pub struct Commit<'a> {
     pub keep_from: u64,
 }
 
+impl Commit<'_> {
+    /// Refuses what no reader could accept. `unfinished` is the event and the next piece of a snapshot that is begun.
+    fn check(
+        &self,
+        last_seq: u64,
+        earliest_snapshot: u64,
+        unfinished: Option<(u64, u32)>,
+    ) -> Result<(), Error> {
+        let mut next_seq = last_seq + 1;
+        for batch in self.batches {
+            if batch.first_seq != next_seq || batch.count == 0 {
+                return Err(Error::OutOfOrder(format!(
+                    "a batch of {} events starts at {}, and the next event is {next_seq}",
+                    batch.count, batch.first_seq
+                )));
+            }
+            next_seq += u64::from(batch.count);
+        }
+        let Some(&SnapshotChunk { seq, index, .. }) = self.snapshot else { return Ok(()) };
+        let problem = if seq >= next_seq {
+            "is ahead of the last event"
+        } else if seq < earliest_snapshot {
+            "is behind the newest snapshot"
+        } else if index > 0 && unfinished != Some((seq, index)) {
+            "does not follow the piece before it"
+        } else {
+            return Ok(());
+        };
+        Err(Error::OutOfOrder(format!("piece {index} of the snapshot as of event {seq} {problem}")))
+    }
+}
+
 /// Where a journal stands.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Head {
     /// Random, and fixed when the journal is created.
     pub ledger_id: u64,
-    /// The writer's term: one more at each opening, and raised by a seed.
+    /// The writer's term: one more for each new writer, and raised by a seed.
     pub epoch: u64,
     /// The oldest event kept; `last_seq + 1` when there is none.
     pub oldest_seq: u64,
@@ -88,7 +122,7 @@ pub struct Head {
     pub untrimmed: bool,
 }
 
-/// The one writer of a ledger's history.
+/// A ledger's history, which has one writer at a time. The provided methods suit a journal that is not shared.
 pub trait Journal: Send {
     /// As of the last commit or `recover` that succeeded.
     fn head(&self) -> Head;
@@ -99,10 +133,37 @@ pub trait Journal: Send {
     /// Like `commit`, as the first write of a journal: all of it or none.
     fn seed(&mut self, seed: Seed<'_>) -> Result<(), Error>;
 
-    /// Settles what a failed commit left, and succeeds only once the journal can be written again.
+    /// Settles what a failed commit left, and succeeds only once the journal can be written again. A shared one
+    /// gives up the lead and reads where it stands, and is settled by the next `claim`.
     fn recover(&mut self) -> Result<(), Error>;
 
     fn reader(&self) -> Result<Box<dyn Reader>, Error>;
+
+    /// The error for a record that is sound, and makes no sense.
+    fn damaged(&self, cause: String) -> Error;
+
+    /// Whether other brokers can take it over.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// The broker that led, as of the last `recover` or `claim`.
+    fn leader(&self) -> Option<&str> {
+        None
+    }
+
+    /// Becomes the writer, unless another leads or the head has moved since `recover`.
+    fn claim(&mut self) -> Result<bool, Error> {
+        Ok(true)
+    }
+
+    /// Succeeds only if this is still the writer, at some moment during the call. After an error, call `recover`.
+    fn confirm(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Lets another lead at once.
+    fn resign(&mut self) {}
 }
 
 /// Reads what is committed, beside the writer and without holding it up.

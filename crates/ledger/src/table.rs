@@ -191,10 +191,12 @@ impl<V: Clone> Table<V> {
     }
 }
 
-impl<V: Clone + 'static> Table<V> {
+impl<V: Clone + Send + Sync + 'static> Table<V> {
     /// Lets go of each page as it passes, so that what the table's copies have dropped can be freed.
     pub fn into_values(self) -> impl Iterator<Item = V> {
-        fn values<V: Clone + 'static>(tree: Arc<Tree<V>>) -> Box<dyn Iterator<Item = V>> {
+        fn values<V: Clone + Send + Sync + 'static>(
+            tree: Arc<Tree<V>>,
+        ) -> Box<dyn Iterator<Item = V> + Send> {
             match Arc::unwrap_or_clone(tree) {
                 Tree::Leaf(page) => Box::new(page.items.into_iter()),
                 Tree::Branch(page) => Box::new(page.items.into_iter().flat_map(values)),

@@ -14,7 +14,7 @@ use allotment_tests::*;
 use tonic::{Code, Status};
 
 async fn status(rpc: &Rpc) -> Result<pb::GetStatusResponse, Status> {
-    Ok(rpc.operator().get_status(pb::GetStatusRequest {}).await?.into_inner())
+    Ok(rpc.operator().get_status(pb::GetStatusRequest::default()).await?.into_inner())
 }
 
 #[track_caller]

@@ -265,8 +265,9 @@ class AsyncClient:
     # An operator's calls.
 
     async def status(self) -> pb.GetStatusResponse:
-        """Sums up the broker and its cluster."""
-        return await self._call(pb.GetStatusRequest(), pb.GetStatusResponse)
+        """Sums up the broker and its cluster. Of several brokers, it asks the leader."""
+        request = pb.GetStatusRequest(leader_only=len(self._connection.addresses) > 1)
+        return await self._call(request, pb.GetStatusResponse)
 
     async def node(self, name: str) -> pb.Node:
         """One node."""

@@ -172,15 +172,20 @@ _BY_REASON: dict[str, type[AllotmentError]] = {
 }
 
 
-def from_status(status: grpc.RpcError) -> AllotmentError:
-    """Reads a status that a broker sent."""
+def reason_of(status: grpc.RpcError) -> str:
+    """Empty unless a broker gave one."""
     info = error_details_pb2.ErrorInfo()
     for trailer in status.trailing_metadata() or ():
         if trailer.key == "grpc-status-details-bin":
             for detail in status_pb2.Status.FromString(trailer.value).details:
                 detail.Unpack(info)
-    if info.reason in _BY_REASON:
-        return _BY_REASON[info.reason](status.details())
+    return str(info.reason)
+
+
+def from_status(status: grpc.RpcError) -> AllotmentError:
+    """Reads a status that a broker sent."""
+    if (reason := reason_of(status)) in _BY_REASON:
+        return _BY_REASON[reason](status.details())
     if status.code() == grpc.StatusCode.INVALID_ARGUMENT:
         return Invalid(status.details())
     return AllotmentError(f"unexpected answer from the broker: {status.code().name} {status.details()}")

@@ -42,6 +42,12 @@ class Busy(Miss):
     may_have_arrived = False
 
 
+class Standby(Miss):
+    """The broker does not lead, and the call did nothing."""
+
+    may_have_arrived = False
+
+
 class Silent(Miss):
     """Nothing came back in time."""
 

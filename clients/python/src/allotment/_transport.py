@@ -16,8 +16,8 @@ from google.protobuf.message import Message
 
 from allotment._brokers import Address
 from allotment._credentials import Credentials
-from allotment._errors import Closed, RateLimited, from_status
-from allotment._retry import SILENCE, Busy, Miss, Refused, Silent, Unproven
+from allotment._errors import Closed, RateLimited, from_status, reason_of
+from allotment._retry import SILENCE, Busy, Miss, Refused, Silent, Standby, Unproven
 from allotment._tasks import wait_for
 from allotment.pb import access_pb2, agent_pb2, launcher_pb2, operator_pb2
 
@@ -72,6 +72,8 @@ def _failure(status: grpc.RpcError) -> Exception:
         answer = from_status(status)
         return Busy(str(answer)) if isinstance(answer, RateLimited) else answer
     details = status.details() or "the connection broke"
+    if reason_of(status) == "NOT_LEADER":
+        return Standby(details)
     if not details.startswith(_NOT_SENT):
         return Miss(details)
     cause = next((cause for words, cause in _HANDSHAKES.items() if words in details), None)

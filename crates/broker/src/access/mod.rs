@@ -6,18 +6,20 @@
 mod body;
 mod browser;
 mod caller;
+mod changes;
 mod peer;
 mod rates;
 mod settings;
+mod shared;
 pub(crate) mod table;
 mod tls;
 mod trust;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use allotment_access::{CredentialsFile, FileError};
 use allotment_api::Failure;
 use allotment_api::pb::ErrorReason;
+use allotment_journal::etcd::Space;
 use arc_swap::ArcSwap;
 pub(crate) use body::Checked;
 pub(crate) use caller::Caller;
@@ -27,25 +29,27 @@ use hyper::http::request::Parts;
 pub(crate) use peer::{Peer, Source};
 pub(crate) use rates::{Lane, may_log};
 pub use settings::{AccessError, AccessSettings};
+use shared::Shared;
 use table::Need;
-use tokio::sync::{Mutex, MutexGuard, watch};
+use tokio::sync::watch;
 use tonic::Code;
 pub(crate) use trust::Trust;
 
 pub(crate) struct Gate {
     trust: ArcSwap<Trust>,
     changed: watch::Sender<()>,
+    is_shared: bool,
     /// Held from reading the files to putting what they say in force.
-    changing: Mutex<()>,
+    changing: Mutex<Option<Shared>>,
 }
 
 impl Gate {
-    pub fn new(trust: Trust) -> Arc<Self> {
-        Arc::new(Self {
-            trust: ArcSwap::from_pointee(trust),
-            changed: watch::Sender::new(()),
-            changing: Mutex::new(()),
-        })
+    /// With `etcd`, the credentials are shared through that. It blocks.
+    pub fn new(trust: Trust, etcd: Option<Space>) -> Result<Arc<Self>, allotment_journal::Error> {
+        let (trust, is_shared, changing) =
+            (ArcSwap::from_pointee(trust), etcd.is_some(), Mutex::new(etcd.map(Shared::new)));
+        let gate = Arc::new(Self { trust, changed: watch::Sender::new(()), is_shared, changing });
+        gate.refresh().map(|()| gate)
     }
 
     pub fn trust(&self) -> Arc<Trust> {
@@ -78,53 +82,6 @@ impl Gate {
             return Err(identity.denied(format_args!("and {call} is for {}", need.who())));
         }
         Ok(Caller::new(identity, self, peer, token, trust.version))
-    }
-
-    /// Keeps others from changing the trust meanwhile.
-    pub async fn change(&self) -> Change<'_> {
-        Change { gate: self, _turn: self.changing.lock().await }
-    }
-
-    /// Edits the file of credentials as it is on disk, and puts the result in force once that is saved.
-    pub async fn edit<T: Send + 'static>(
-        self: &Arc<Self>,
-        edit: impl FnOnce(&mut CredentialsFile, &allotment_access::Credentials) -> Result<T, Failure>
-        + Send
-        + 'static,
-    ) -> Result<T, Failure> {
-        let gate = self.clone();
-        // It goes on if the caller gives up, so that what is on disk is also in force.
-        let editing = tokio::task::spawn_blocking(move || {
-            let change = Change { gate: &gate, _turn: gate.changing.blocking_lock() };
-            let trust = gate.trust();
-            let unusable =
-                |error: FileError| not_configured(format!("the broker's credentials are unchanged: {error}"));
-            let mut file = trust.credentials_file().map_err(unusable)?;
-            let before = file.credentials().map_err(unusable)?;
-            let result = edit(&mut file, &before)?;
-            let credentials = file.credentials().map_err(|error| {
-                Failure::new(Code::ResourceExhausted, ErrorReason::LimitReached, error.problem)
-            })?;
-            file.save().map_err(unusable)?;
-            change.to(trust.with_credentials(credentials));
-            Ok(result)
-        });
-        editing.await.map_err(|_| {
-            Failure::new(Code::Unavailable, ErrorReason::Unspecified, "the broker is stopping".into())
-        })?
-    }
-}
-
-pub(crate) struct Change<'a> {
-    gate: &'a Gate,
-    _turn: MutexGuard<'a, ()>,
-}
-
-impl Change<'_> {
-    /// Every open stream then checks its credential again.
-    pub fn to(self, trust: Trust) {
-        self.gate.trust.store(Arc::new(trust));
-        self.gate.changed.send_replace(());
     }
 }
 

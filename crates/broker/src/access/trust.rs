@@ -55,11 +55,15 @@ impl Trust {
             .with_credentials(credentials.map_err(|cause| AccessError::File { key: "credentials", cause })?))
     }
 
+    pub(super) fn credentials_path(&self) -> &Path {
+        self.settings.credentials.as_ref().unwrap_or(&self.usual_credentials)
+    }
+
     /// A file that the settings name must be there: taking a lost one for empty would undo its revocations.
     pub(super) fn credentials_file(&self) -> Result<CredentialsFile, FileError> {
         match &self.settings.credentials {
             None if !self.usual_credentials.exists() => Ok(CredentialsFile::empty(&self.usual_credentials)),
-            named => CredentialsFile::open(named.as_ref().unwrap_or(&self.usual_credentials)),
+            _ => CredentialsFile::open(self.credentials_path()),
         }
     }
 

@@ -14,8 +14,8 @@ use toml::{Spanned, Value};
 
 use super::{Config, ConfigError, MAX_FILE_BYTES};
 
-/// The key whose value no message may show.
-const SECRET: &str = "s3_secret_access_key";
+/// The keys whose values no message may show.
+const SECRETS: &[&str] = &["s3_secret_access_key", "etcd_password"];
 
 type Setter = fn(&mut Config, &str) -> Result<(), String>;
 
@@ -65,7 +65,9 @@ const KEYS: &[(&str, Setter)] = &[
     ("s3_endpoint", |config, text| parsed(text).map(|value| config.s3.endpoint = Some(value))),
     ("s3_region", |config, text| parsed(text).map(|value| config.s3.region = Some(value))),
     ("s3_access_key_id", |config, text| parsed(text).map(|value| config.s3.access_key_id = Some(value))),
-    (SECRET, |config, text| parsed(text).map(|value| config.s3.secret_access_key = Some(value))),
+    ("s3_secret_access_key", |config, text| {
+        parsed(text).map(|value| config.s3.secret_access_key = Some(value))
+    }),
     ("s3_instance_credentials", |config, text| {
         parsed(&text.to_ascii_lowercase()).map(|value| config.s3.instance_credentials = value)
     }),
@@ -91,11 +93,22 @@ const KEYS: &[(&str, Setter)] = &[
         let rate = parsed(text).map_err(|_| "expected a whole number from 1 to 4294967295".to_owned());
         rate.map(|value| config.access.rate_limit = Some(value))
     }),
+    ("etcd", |config, text| parsed(text).map(|value| config.etcd.urls.push(value))),
+    ("etcd_prefix", |config, text| parsed(text).map(|value| config.etcd.prefix = value)),
+    ("etcd_ca", |config, text| parsed(text).map(|value| config.etcd.ca = Some(value))),
+    ("etcd_cert", |config, text| parsed(text).map(|value| config.etcd.cert = Some(value))),
+    ("etcd_key", |config, text| parsed(text).map(|value| config.etcd.key = Some(value))),
+    ("etcd_user", |config, text| parsed(text).map(|value| config.etcd.user = Some(value))),
+    ("etcd_password", |config, text| parsed(text).map(|value| config.etcd.password = Some(value))),
+    ("etcd_lease", |config, text| duration(text).map(|value| config.etcd.lease = value)),
+    ("etcd_compact", |config, text| {
+        parsed(&text.to_ascii_lowercase()).map(|value| config.etcd.compact = value)
+    }),
 ];
 /// The keys that take a list. Their setters are given one item at a time.
-const LISTS: &[&str] = &["default_rules", "s3_prefixes", "socket_operators", "allowed_hosts"];
+const LISTS: &[&str] = &["default_rules", "s3_prefixes", "socket_operators", "allowed_hosts", "etcd"];
 /// The keys that take true or false.
-const SWITCHES: &[&str] = &["s3_instance_credentials", "insecure"];
+const SWITCHES: &[&str] = &["s3_instance_credentials", "insecure", "etcd_compact"];
 
 impl Config {
     /// The defaults, overridden by a file. A relative path starts at the file's directory.
@@ -114,7 +127,9 @@ impl Config {
             (Ok(inside), Some(home)) => home.join(inside),
             _ => path.parent().unwrap_or(path).join(dir),
         };
-        for path in config.access.paths().into_iter().chain([&mut config.data_dir, &mut config.report_root]) {
+        let Self { access, data_dir, report_root, etcd, .. } = &mut config;
+        let others = [data_dir, report_root, &mut etcd.ca, &mut etcd.cert, &mut etcd.key];
+        for path in access.paths().into_iter().chain(others) {
             *path = path.take().map(resolve);
         }
         Ok(config)
@@ -162,7 +177,7 @@ impl Config {
             other => other.to_string(),
         };
         let (_, set) = KEYS.iter().find(|(name, _)| *name == key).ok_or_else(|| unknown_key(key))?;
-        let shown = if key == SECRET { "not one text".to_owned() } else { format!("{text:?}") };
+        let shown = if SECRETS.contains(&key) { "not one text".to_owned() } else { format!("{text:?}") };
         if value.is_array() || (value.is_bool() && !SWITCHES.contains(&key)) || text.trim().is_empty() {
             return Err(format!("{key} is {shown}; give it one value, or remove the line for the default"));
         }

@@ -1,5 +1,6 @@
 //! The broker's settings, and the bounds on each.
 
+mod etcd;
 mod file;
 
 use std::collections::HashSet;
@@ -12,6 +13,7 @@ use allotment_ledger::{Policy, QueuePolicy, Settings};
 use allotment_resources::ProfilerRuleConfiguration;
 use allotment_resources::limits::MAX_DURATION;
 use allotment_resources::text::format_duration;
+pub use etcd::EtcdSettings;
 
 use crate::access::AccessSettings;
 use crate::profiling::{self, IdlePolicy};
@@ -72,6 +74,7 @@ pub struct Config {
     pub keep_reports: u64,
     pub s3: S3Settings,
     pub access: AccessSettings,
+    pub etcd: EtcdSettings,
     /// The cluster is made up. It is no key of the file.
     pub demo: bool,
 }
@@ -105,6 +108,7 @@ impl Default for Config {
             keep_reports: settings.keep_reports,
             s3: S3Settings::default(),
             access: AccessSettings::default(),
+            etcd: EtcdSettings::default(),
             demo: false,
         }
     }
@@ -140,6 +144,8 @@ pub enum ConfigError {
     Range { key: &'static str, value: String, must_be: String },
     #[error("default_rules has {0} more than once; keep one")]
     RepeatedRule(String),
+    #[error("{0}")]
+    Etcd(String),
 }
 
 impl Config {
@@ -203,6 +209,7 @@ impl Config {
             ("sample_every", self.sample_every != other.sample_every),
             ("report_root", self.report_root != other.report_root),
             ("s3_*", self.s3 != other.s3),
+            ("etcd*", self.etcd != other.etcd),
         ];
         keys.into_iter().filter_map(|(key, changed)| changed.then_some(key)).collect()
     }

@@ -25,7 +25,7 @@ pub(super) async fn caller(State(services): Broker, Extension(caller): Who) -> A
 }
 
 pub(super) async fn status(State(services): Broker, Extension(caller): Who) -> Answer {
-    json(Json(services.get_status(call(caller, pb::GetStatusRequest {})).await?.get_ref()))
+    json(Json(services.get_status(call(caller, pb::GetStatusRequest { leader_only: true })).await?.get_ref()))
 }
 
 #[derive(Deserialize)]

@@ -78,7 +78,7 @@ impl Follower {
     /// The next line, and itself unless that is the last.
     async fn next(mut self) -> Option<(Vec<u8>, Option<Self>)> {
         let Ok(response) = timeout(BEAT, self.watch.next()).await else {
-            let beat = Line::Beat { unix_ms: now_unix_ms(), healthy: self.services.engine.is_healthy() };
+            let beat = Line::Beat { unix_ms: now_unix_ms(), healthy: self.services.engine.leads() };
             return Some((beat.encode(), Some(self)));
         };
         let mut response = match response?.map_err(Refusal) {

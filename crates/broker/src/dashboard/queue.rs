@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use allotment_api::json::Json;
 use allotment_api::lazy::launcher_service_server::LauncherService;
 use allotment_api::pb::{self, operator_service_server::OperatorService};
+use allotment_engine::Unavailable;
 use allotment_ledger::{EVERY_TENANT, Totals, View};
 use axum::Extension;
 use axum::extract::State;
@@ -16,7 +17,6 @@ use serde_json::{Value, json};
 use super::calls::{Broker, Who};
 use super::{Answer, call, json, now_unix_ms};
 use crate::access::Caller;
-use crate::engine::Unavailable;
 use crate::services::Services;
 
 /// Of requests, and of tenants: more than anybody scrolls through, and little to send every second.

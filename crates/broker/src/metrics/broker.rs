@@ -10,7 +10,12 @@ use crate::services::Services;
 pub(super) fn write(page: &mut Page, services: &Services) -> fmt::Result {
     let (Services { engine, counters, seats, .. }, trust) = (services, services.gate.trust());
     page.gauges("allot_build_info", ["version"], "The broker's release.", [([VERSION], 1.0)])?;
-    page.gauge("allot_journal_healthy", "1 while the journal can be written.", engine.is_healthy())?;
+    page.gauge(
+        "allot_journal_healthy",
+        "1 while the journal can be written, or a standby follows it.",
+        engine.is_healthy(),
+    )?;
+    page.gauge("allot_leader", "1 while this broker serves the ledger.", engine.leads())?;
     page.counter(
         "allot_journal_failures",
         "Failures after which the ledger was rebuilt.",

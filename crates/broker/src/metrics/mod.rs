@@ -14,6 +14,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use allotment_engine::Place;
 use axum::Router;
 use axum::response::{IntoResponse, Response};
 use cluster::{Cluster, Names};
@@ -27,7 +28,6 @@ use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::engine::Place;
 use crate::services::Services;
 
 /// For the ledger's state to be on disk. It is well within Prometheus's ten seconds, so that a hung disk
@@ -80,7 +80,7 @@ impl Metrics {
             (Instant::now(), &self.services.engine, self.services.profiling.clone());
         // It needs no place, since an overloaded broker is the one that most needs watching.
         let viewing = timeout(PATIENCE, engine.call_in(Place::default(), |ledger| ledger.view()));
-        let view = if engine.is_healthy() { viewing.await.ok().and_then(Result::ok) } else { None };
+        let view = if engine.leads() { viewing.await.ok().and_then(Result::ok) } else { None };
         let walking = tokio::task::spawn_blocking(move || {
             let cluster = view.map(|view| Cluster::of(&view, &profiling, &mut survey.names));
             (survey.began, survey.cluster) = (Some(began), cluster.map(Arc::new));
@@ -99,7 +99,7 @@ impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (page, Metrics { services, started, .. }) = (&mut Page(encoder), &*self.metrics);
         broker::write(page, services)?;
-        services.engine.commits.write(page)?;
+        services.commits.write(page)?;
         page.gauge(
             "allot_ledger_readable",
             "1 if this scrape could read the ledger. Otherwise it has no figures of the cluster.",

@@ -4,12 +4,12 @@ use std::convert::Infallible;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use allotment_engine::Place;
 use allotment_ledger::{Hours, Ledger};
 use allotment_resources::{Name, Sample};
 use dashmap::DashMap;
 
 use super::Profiling;
-use crate::engine::Place;
 
 /// A crash loses at most this much of what was measured and never shown.
 const RECORD_EVERY: Duration = Duration::from_secs(60);

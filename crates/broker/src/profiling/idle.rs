@@ -7,12 +7,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use allotment_engine::{Place, Unavailable};
 use allotment_ledger::{AlertKind, Allocation, Ledger};
 use allotment_resources::text::format_duration;
 
 use super::Profiling;
 use super::meters::Meter;
-use crate::engine::{Place, Unavailable};
 
 /// Allocations to a turn at the ledger: under a millisecond's work.
 const TURN: usize = 128;

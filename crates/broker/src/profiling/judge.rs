@@ -6,12 +6,12 @@ use std::convert::Infallible;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use allotment_engine::{Place, Unavailable};
 use allotment_ledger::{AllocationId, Ledger};
 use tokio::sync::{Notify, Semaphore};
 
 use super::Profiling;
 use super::session::Session;
-use crate::engine::{Place, Unavailable};
 
 /// Allocations to a turn at the ledger: about a millisecond's work.
 const TURN: usize = 128;

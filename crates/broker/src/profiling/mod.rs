@@ -22,6 +22,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use allotment_api::check::Within;
 use allotment_api::{Invalid, pb};
+use allotment_engine::Engine;
 use allotment_ledger::{Allocation, Event, View};
 use allotment_resources::{
     Name, Need, ProfilerRuleConfiguration, ResourceAllocated, ResourceRequest, Sample,
@@ -34,7 +35,6 @@ use judge::Docket;
 use meters::Meters;
 use sessions::Sessions;
 
-use crate::engine::{Engine, Follower};
 use crate::reports::Reports;
 
 pub(crate) struct Settings {
@@ -77,7 +77,7 @@ pub(crate) struct Profiling {
 }
 
 impl Profiling {
-    /// It knows of no allocation until it is [`reset`](Follower::reset).
+    /// It knows of no allocation until it is [`reset`](Self::reset).
     pub fn new(settings: Settings, engine: Arc<Engine>, reports: Arc<Reports>) -> Arc<Self> {
         Arc::new(Self {
             meters: Meters::new(settings.report_period, settings.sample_period),
@@ -152,17 +152,17 @@ impl Profiling {
     pub fn used(&self, number: u64) -> Option<pb::Usage> {
         self.meters.used(number, Instant::now())
     }
-}
 
-impl Follower for Profiling {
-    fn reset(&self, view: &View) {
+    /// The ledger has been built from the journal.
+    pub fn reset(&self, view: &View) {
         self.match_sessions(view);
         let warned = view.allocations().filter(|allocation| idle::is_warned(allocation));
         warned.for_each(|allocation| self.meters.note_old_warning(allocation));
         self.companions.wake_all();
     }
 
-    fn follow(&self, events: &[Event]) {
+    /// They are committed.
+    pub fn follow(&self, events: &[Event]) {
         events.iter().for_each(|event| self.follow_event(event));
     }
 }

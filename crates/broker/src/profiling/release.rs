@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use allotment_api::Failure;
+use allotment_engine::Unavailable;
 use allotment_ledger::{AllocationId, Ledger, Released};
 use allotment_resources::text::format_duration;
 use allotment_resources::{Name, RuleStatus};
@@ -13,7 +14,6 @@ use tokio::time::timeout_at;
 use super::Profiling;
 use super::session::Session;
 use crate::access::Caller;
-use crate::engine::Unavailable;
 
 /// For the last word of custom evaluators. It is half of the time after which a client gives up.
 const LAST_WORD: Duration = Duration::from_secs(15);

@@ -1,6 +1,7 @@
 //! An allocation's report: stored once its verdicts are final, and shown at any time.
 
 use allotment_api::{Failure, pb};
+use allotment_engine::Unavailable;
 use allotment_ledger::{AllocationId, Ledger};
 use allotment_profiler::UsageSummary;
 use tonic::Status;
@@ -8,7 +9,6 @@ use tonic::Status;
 use super::Profiling;
 use super::session::{Session, new_profile, subject};
 use crate::access::Caller;
-use crate::engine::Unavailable;
 
 impl Profiling {
     /// Not if nobody asked for a report and there is nothing to tell, as with most grants of a busy pipeline.

@@ -102,6 +102,7 @@ impl AccessService for Services {
         let name = credential_name("name", &call.name)?;
         self.authenticating()?;
         let existed = self.gate.edit(move |file, _| Ok(file.remove_token(&call.name))).await?;
+        self.confirm_edit().await?;
         if existed {
             tracing::info!(token = name.as_str(), by = caller.name.as_str(), "a token is revoked");
         }
@@ -145,12 +146,18 @@ impl AccessService for Services {
             Ok(())
         });
         revoking.await?;
+        self.confirm_edit().await?;
         tracing::info!(name = name.as_str(), by = caller.name.as_str(), "certificates are revoked");
         Ok(Response::new(pb::RevokeCertificatesResponse {}))
     }
 }
 
 impl Services {
+    /// If this broker still leads, any later leader reads the edit before it serves.
+    async fn confirm_edit(&self) -> Result<(), allotment_engine::Unavailable> {
+        self.engine.confirm()?.durable().await
+    }
+
     fn authenticating(&self) -> Result<std::sync::Arc<crate::access::Trust>, Failure> {
         let open =
             || not_configured("this broker asks for no credentials; `allot init` sets up one that does");

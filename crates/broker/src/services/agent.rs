@@ -6,6 +6,7 @@ use std::sync::Arc;
 use allotment_api::check::{self, Within};
 use allotment_api::lazy::{HeartbeatRequest, Named, agent_service_server::AgentService};
 use allotment_api::{Invalid, millis, pb};
+use allotment_engine::{Engine, Place, Session};
 use allotment_ledger::{Ledger, Node, NodeReport, Refusal, Time};
 use allotment_resources::Name;
 use prost::Message;
@@ -14,7 +15,6 @@ use tonic::{Request, Status, Streaming};
 use super::{Replies, Reply, Services, profile};
 use crate::VERSION;
 use crate::access::{Caller, Lane};
-use crate::engine::{Engine, Place, Session};
 
 /// Of each list in a beat or in its answer.
 const MAX_REPORTS: usize = 4096;
@@ -98,6 +98,7 @@ impl Stream {
             };
             tickets.push(engine.decide(Place::default(), leave).await?.1);
         }
+        tickets.push(engine.confirm()?);
         for ticket in tickets {
             ticket.durable().await?;
         }

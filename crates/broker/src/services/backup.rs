@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allotment_api::{Failure, pb};
+use allotment_engine::Engine;
 use allotment_journal::backup::Header;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
 
 use super::{MESSAGE_WEIGHT, Outlet};
-use crate::engine::Engine;
 
 /// Each keeps an old state in memory. Two let an operator take one beside a scheduled one.
 const MAX_BACKUPS: usize = 2;

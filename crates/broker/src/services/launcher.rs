@@ -2,6 +2,7 @@
 
 use allotment_api::lazy::{Encoded, launcher_service_server::LauncherService};
 use allotment_api::{Failure, Fields, Invalid, check, millis, pb};
+use allotment_engine::Place;
 use allotment_ledger::{Error, Ledger, Node};
 use prost::Message;
 use tonic::{Request, Response, Streaming};
@@ -9,7 +10,6 @@ use tonic::{Request, Response, Streaming};
 use super::operation::{self, Ask, Renew};
 use super::{Replies, Reply, Services, allocation_id, pipeline, samples, waiting};
 use crate::access::Caller;
-use crate::engine::Place;
 use crate::profiling::Source;
 
 /// Only a test rig has more agents on one machine.

@@ -18,6 +18,7 @@ mod watch_seats;
 use std::sync::Arc;
 
 use allotment_api::{Failure, check};
+use allotment_engine::{Engine, Unavailable};
 use allotment_ledger::{AllocationId, Ledger};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -27,7 +28,8 @@ use tonic::{Response, Status};
 
 use crate::access::{Caller, Gate};
 use crate::counters::Counters;
-use crate::engine::{Engine, Unavailable};
+use crate::follower::Follower;
+use crate::metrics::Commits;
 use crate::profiling::Profiling;
 use crate::seats::Seats;
 
@@ -43,6 +45,7 @@ pub(crate) struct Services {
     pub gate: Arc<Gate>,
     pub engine: Arc<Engine>,
     pub profiling: Arc<Profiling>,
+    pub commits: Arc<Commits>,
     pub seats: Seats,
     pub counters: Arc<Counters>,
     pub stopping: CancellationToken,
@@ -64,17 +67,17 @@ impl<T> Outlet<T> {
 impl Services {
     pub fn new(
         demo: bool,
-        gate: &Arc<Gate>,
         engine: &Arc<Engine>,
-        profiling: &Arc<Profiling>,
+        Follower { gate, profiling, commits }: Follower,
         decider: Handle,
         stopping: CancellationToken,
     ) -> Arc<Self> {
         Arc::new(Self {
             demo,
-            gate: gate.clone(),
+            gate,
             engine: engine.clone(),
-            profiling: profiling.clone(),
+            profiling,
+            commits,
             seats: Seats::default(),
             counters: Arc::default(),
             watchers: Arc::default(),
@@ -101,7 +104,8 @@ impl Services {
         Ok(self.engine.call(acting).await?.map_err(Into::into)?)
     }
 
-    /// Runs `work` until it ends, its caller goes or is dismissed, or the broker stops. Its error ends the stream.
+    /// Runs `work` until it ends, its caller goes or is dismissed, or the broker stops or is deposed. Its error
+    /// ends the stream.
     fn stream<T, F>(&self, caller: Caller, work: impl FnOnce(Outlet<T>) -> F) -> Reply<Replies<T>>
     where
         T: Send + 'static,
@@ -109,11 +113,13 @@ impl Services {
     {
         // One message is being sent while the next is made.
         let (sender, receiver) = mpsc::channel(1);
-        let (work, stopping) = (work(Outlet(sender.clone())), self.stopping.clone());
+        let (work, stopping, engine) =
+            (work(Outlet(sender.clone())), self.stopping.clone(), self.engine.clone());
         tokio::spawn(async move {
             let ended = tokio::select! {
                 ended = work => ended,
                 failure = caller.dismissed() => Err(failure.into()),
+                () = engine.deposed() => Err(Unavailable::NotLeading.into()),
                 () = sender.closed() => Ok(()),
                 () = stopping.cancelled() => Err(Unavailable::Stopping.into()),
             };

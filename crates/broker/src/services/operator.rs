@@ -2,6 +2,7 @@
 
 use allotment_api::pb::operator_service_server::OperatorService;
 use allotment_api::{Invalid, check, pb};
+use allotment_engine::Unavailable;
 use allotment_ledger::{Error, Node, Released, Revocation};
 use allotment_resources::Count;
 use allotment_resources::limits::MAX_COUNT;
@@ -9,14 +10,18 @@ use tonic::{Request, Response};
 
 use super::watch::Watcher;
 use super::{Replies, Reply, Services, allocation_id, backup, ledger_id, pages};
-use crate::VERSION;
 use crate::access::Caller;
-use crate::engine::Unavailable;
+use crate::{VERSION, standby};
 
 #[tonic::async_trait]
 impl OperatorService for Services {
-    async fn get_status(&self, _: Request<pb::GetStatusRequest>) -> Reply<pb::GetStatusResponse> {
-        let view = self.engine.view().await?;
+    async fn get_status(&self, call: Request<pb::GetStatusRequest>) -> Reply<pb::GetStatusResponse> {
+        let (role, view) = if self.engine.defers() {
+            let view = self.engine.standby_view().await.filter(|_| !call.get_ref().leader_only);
+            (pb::Role::Standby, view.ok_or_else(|| standby::refusal(&self.engine, true))?)
+        } else {
+            (pb::Role::Leader, self.engine.view().await?)
+        };
         let (seq, mass_silence) = (view.seq, view.mass_silence);
         let summary =
             tokio::task::spawn_blocking(move || view.summary()).await.map_err(|_| Unavailable::Stopping)?;
@@ -24,7 +29,8 @@ impl OperatorService for Services {
             ledger_id: ledger_id(&self.engine),
             seq,
             oldest_seq: self.engine.feed.head().oldest_seq,
-            role: pb::Role::Leader.into(),
+            role: role.into(),
+            leader: standby::leader(&self.engine).unwrap_or_default(),
             version: VERSION.to_owned(),
             nodes: (summary.ready + summary.suspect + summary.lost) as i64,
             nodes_ready: summary.ready as i64,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use allotment_api::lazy::{Encoded, ITEMS, next_item};
 use allotment_api::pb::operation::Call;
 use allotment_api::{Failure, Fields, Invalid, check, pb};
+use allotment_engine::{Engine, Ticket};
 use allotment_ledger::{Allocation, AllocationId, Decision, Ledger, prefetch_allocations};
 use futures_util::FutureExt;
 use prost::Message;
@@ -19,7 +20,6 @@ use super::operation::{self, Ask, Renew};
 use super::{MESSAGE_WEIGHT, Outlet, Services, allocation_id};
 use crate::access::{Caller, Lane};
 use crate::counters::Counters;
-use crate::engine::{Engine, Ticket};
 use crate::profiling::Profiling;
 
 const MAX_OPERATIONS: usize = 4096;

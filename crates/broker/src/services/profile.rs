@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use allotment_api::check::{self, Within};
 use allotment_api::{Invalid, millis, pb};
+use allotment_engine::Engine;
 use allotment_ledger::{AllocationId, Ledger};
 use allotment_resources::{Name, Sample, Verdict};
 use prost::Message;
@@ -12,7 +13,6 @@ use tonic::{Status, Streaming};
 
 use super::{MESSAGE_WEIGHT, Outlet};
 use crate::access::{Caller, Lane};
-use crate::engine::Engine;
 use crate::profiling::{Introduced, Line, Profiling, Share, Source};
 
 /// Of each list in a message, and of the grants in an answer.

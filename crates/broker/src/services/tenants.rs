@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use allotment_api::{Failure, Invalid, check, pb};
+use allotment_engine::Unavailable;
 use allotment_ledger::{EVERY_TENANT, Ledger, Totals, View};
 use allotment_resources::Name;
 use jiff::ToSpan;
@@ -13,7 +14,6 @@ use tonic::Status;
 use super::pages::MAX_PAGE;
 use super::{MESSAGE_WEIGHT, Services};
 use crate::access::Caller;
-use crate::engine::Unavailable;
 
 /// Day 0 of the ledger's accounts.
 const EPOCH: Date = date(1970, 1, 1);

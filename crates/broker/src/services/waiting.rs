@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allotment_api::{Failure, Invalid, check, millis, pb, waiting_request};
+use allotment_engine::{Attendant, Unavailable};
 use allotment_ledger::{Cancelled, Error, Ledger, Listed, Listing, WaitingId};
 use tokio::sync::Mutex;
 use tonic::Status;
 
 use super::{MESSAGE_WEIGHT, Outlet, Services, pages};
 use crate::access::Caller;
-use crate::engine::{Attendant, Unavailable};
 
 /// A listing walks the whole queue in one turn, and its forecast takes a core for a moment. So each is made
 /// anew no sooner than this many times the cost of the last, and never waits longer than the limit.

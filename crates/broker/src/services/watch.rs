@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use allotment_api::pb::{ErrorReason, EventType};
 use allotment_api::{Failure, Filter, Invalid, check, event_type, pb};
+use allotment_engine::{Alarm, Engine, ReadError, Subject};
 use allotment_journal::Head;
 use allotment_ledger::{Event, View};
 use allotment_resources::Name;
@@ -16,7 +17,6 @@ use tonic::{Code, Status};
 use super::pages::{self, MAX_PAGE};
 use super::{Outlet, ledger_id};
 use crate::access::Caller;
-use crate::engine::{Alarm, Engine, ReadError, Subject};
 
 /// A snapshot keeps an old state in memory, so its reader may not stall for ever.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(120);
@@ -65,6 +65,8 @@ impl Watcher {
             let message = format!("this is ledger {ours}, not {theirs:?}; start again from a snapshot");
             return Err(Failure::new(Code::FailedPrecondition, ErrorReason::OtherLedger, message).into());
         }
+        // Or a deposed leader would take a number for one of the future.
+        engine.confirm()?.durable().await?;
         // First, so that the ring keeps what follows the snapshot.
         let head = engine.feed.subscribe();
         let snapshot = if call.snapshot { Some(engine.view().await?) } else { None };
@@ -255,10 +257,10 @@ fn replaced(seq: u64, oldest_seq: u64) -> Status {
 }
 
 fn unreadable(error: ReadError, seq: u64) -> Status {
-    use allotment_journal::Error::{Damaged, Gone};
+    use allotment_journal::Error::{Damaged, EtcdLedger, Gone};
     match error {
         ReadError::Journal(Gone { oldest_seq }) => gone(seq, oldest_seq),
-        ReadError::Journal(Damaged { .. }) | ReadError::Decode(_) => {
+        ReadError::Journal(Damaged { .. } | EtcdLedger { .. }) | ReadError::Decode(_) => {
             tracing::error!(%error, seq, "old history cannot be read");
             Status::data_loss(format!("event {seq} is damaged in the journal; start again from a snapshot"))
         }

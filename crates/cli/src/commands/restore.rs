@@ -1,17 +1,19 @@
-//! `allot restore`: a new ledger, in a data directory, from a backup.
+//! `allot restore`: a new ledger, in a data directory or in etcd, from a backup.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use allotment_broker::Config;
 use allotment_journal::backup::Header;
-use allotment_journal::{Batch, Journal, Seed, SqliteJournal};
-use allotment_ledger::{Ledger, Settings, Time, encode_some_events};
+use allotment_journal::{EtcdJournal, Journal, Seed, SqliteJournal};
+use allotment_ledger::{Ledger, Settings, Time};
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::backup::{Checker, Contents, STANDARD};
+use super::serve::{self, etcd::EtcdArgs};
 use crate::{dirs, exit::bad_input, flags, hint, human, output};
 
 const EXAMPLES: &str = "\
@@ -20,12 +22,11 @@ later grants, so its nodes start drained: `allot undrain --restored` opens them 
 
 Examples:
   allot restore ledger.backup --data-dir /var/lib/allot
+  allot restore ledger.backup --etcd http://127.0.0.1:2379
   allot restore - --json";
 
 /// Leaves 10^15 numbers below 2^53, up to which JSON's are exact. A clock reaches it in the year 2223.
 const HIGHEST_FLOOR: u64 = 8_000_000_000_000_000;
-/// A batch is the unit in which history is read back.
-const BATCH_BYTES: usize = 128 * 1024;
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -34,8 +35,12 @@ pub struct Args {
     file: PathBuf,
 
     /// The broker's data directory, which must hold no ledger [default: ~/.local/share/allotment/broker]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", conflicts_with = "etcd")]
     data_dir: Option<PathBuf>,
+
+    /// The broker's configuration, for its data_dir or its etcd
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
 
     /// Number new grants and events above this, which must be more than any fencing token or event number
     /// so far [default: the time, in microseconds since 1970]
@@ -45,15 +50,37 @@ pub struct Args {
     /// Print JSON, for programs
     #[arg(long)]
     json: bool,
+
+    #[command(flatten)]
+    etcd: EtcdArgs,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let dir = args.data_dir.map_or_else(dirs::data_dir, Ok)?;
+    let config = args.config.as_deref().map(Config::load).transpose().map_err(bad_input)?.unwrap_or_default();
+    let etcd = args.etcd.over(config.etcd).connect(&config.listen).map_err(serve::failure)?;
+    if etcd.is_some() && args.data_dir.is_some() {
+        return Err(bad_input("the configuration names an etcd; leave out either --config or --data-dir"));
+    }
     let (mut ledger, header, contents) = load(&args.file)?;
     let now = Timestamp::now();
     let floor = floor(args.numbers_above, now, &header, ledger.highest_number()).map_err(bad_input)?;
     ledger.advance(Time(header.time_ms), now.as_millisecond());
-    let drained = SqliteJournal::create(&dir, |journal| seed(journal, &mut ledger, floor))?;
+    let fill = |journal: &mut dyn Journal| seed(journal, &mut ledger, floor);
+    let (drained, place) = match etcd {
+        Some((space, options)) => {
+            // Its calls block, which no thread of the runtime may.
+            let creating = move || EtcdJournal::create(space, options, rand::random(), fill);
+            let created = std::thread::scope(|scope| scope.spawn(creating).join());
+            (created.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?, "--etcd URL".to_owned())
+        }
+        None => {
+            let dir = args.data_dir.or(config.data_dir).map_or_else(dirs::data_dir, Ok)?;
+            (
+                SqliteJournal::create(&dir, fill)?,
+                format!("--data-dir {}", hint::quoted(&dir.to_string_lossy())),
+            )
+        }
+    };
 
     let ledger_id = format!("{:016x}", ledger.id());
     if args.json {
@@ -63,10 +90,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     output::print_line(format_args!("Restored {}", contents.describe()))?;
-    let (allot, dir) = (hint::program(), hint::quoted(&dir.to_string_lossy()));
+    let allot = hint::program();
     output::note(format_args!(
         "It is now ledger {ledger_id}, with {} drained, since it knows no later grants.\n\
-         Start the broker, with its usual settings:  {allot} serve --data-dir {dir}\n\
+         Start the broker, with its usual settings:  {allot} serve {place}\n\
          Once the work of those grants has stopped:  {allot} undrain --restored",
         human::plural(drained, "node")
     ));
@@ -125,12 +152,8 @@ fn seed(
     floor: u64,
 ) -> Result<usize, allotment_journal::Error> {
     let start = ledger.start_over(journal.head().ledger_id, floor);
-    let (events, mut batches, mut done) = (ledger.take_events(), Vec::new(), 0);
-    while let Some(first) = events.get(done) {
-        let (count, payload) = encode_some_events(&events[done..], BATCH_BYTES);
-        batches.push(Batch { first_seq: first.seq, count: count as u32, payload });
-        done += count;
-    }
+    let events = ledger.take_events();
+    let batches = allotment_engine::batches(&events);
     let (seq, time_ms) = (start.seq, start.now.0);
     journal.seed(Seed { seq, epoch: floor, time_ms, pieces: &mut start.snapshot(), batches: &batches })?;
     Ok(events.len())

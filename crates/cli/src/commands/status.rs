@@ -1,8 +1,10 @@
 //! `allot status`: the broker and its cluster, in a few lines.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
-use allotment_client::pb;
+use allotment_client::{Client, pb};
+use futures_util::future::join_all;
 
 use crate::{connect::ClientArgs, hint, human, json, output, table, words::Word};
 
@@ -10,6 +12,9 @@ const EXAMPLES: &str = "\
 Examples:
   allot status
   allot status --broker head:7411 --json";
+
+/// For each of several brokers: as long as any client waits at a silent address.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -19,12 +24,12 @@ pub struct Args {
 }
 
 pub async fn run(Args { connection }: Args) -> anyhow::Result<ExitCode> {
-    let status = connection.client().status().await?;
+    let (status, brokers) = ask(&connection).await?;
     if connection.json {
         json::print(&status)?;
         return Ok(ExitCode::SUCCESS);
     }
-    output::print_line(describe(&status))?;
+    output::print_line(describe(&status, brokers))?;
     if status.nodes == 0 {
         output::note(format_args!(
             "Add a node by running this on it: {}",
@@ -32,6 +37,26 @@ pub async fn run(Args { connection }: Args) -> anyhow::Result<ExitCode> {
         ));
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Of several brokers, the leader's, or else a standby's; and a few words on each.
+async fn ask(connection: &ClientArgs) -> anyhow::Result<(pb::GetStatusResponse, String)> {
+    let all: Vec<_> = connection.brokers.each().collect();
+    // Only people are shown the others, so a program need not wait for them.
+    if all.len() > 1 && !connection.json {
+        let clients: Vec<_> =
+            all.iter().map(|one| Client::builder(one.clone()).timeout(PATIENCE).build()).collect();
+        let answers = join_all(clients.iter().map(Client::status)).await;
+        let words = all.iter().zip(&answers).map(|(address, answer)| match answer {
+            Ok(status) => format!("{address} {} at event {}", status.role().word_or_unknown(), status.seq),
+            Err(_) => format!("{address} unavailable"),
+        });
+        let words = words.collect::<Vec<_>>().join(", ");
+        if let Some(best) = answers.into_iter().flatten().min_by_key(|it| it.role() != pb::Role::Leader) {
+            return Ok((best, words));
+        }
+    }
+    Ok((connection.client().status().await?, String::new()))
 }
 
 /// `12 (11 ready, 1 lost)`.
@@ -47,7 +72,7 @@ pub(super) fn nodes(status: &pb::GetStatusResponse) -> String {
     human::with_aside(&status.nodes.to_string(), &states)
 }
 
-fn describe(status: &pb::GetStatusResponse) -> String {
+fn describe(status: &pb::GetStatusResponse, brokers: String) -> String {
     let events = match status.seq {
         seq if seq < status.oldest_seq => "no events".to_owned(),
         seq => format!("events {} to {seq}", status.oldest_seq),
@@ -63,6 +88,8 @@ fn describe(status: &pb::GetStatusResponse) -> String {
     let role = status.role().word_or_unknown();
     let mut fields = vec![
         ("broker", format!("{role}, version {}, policy {}", status.version, status.policy)),
+        ("leader", status.leader.clone()),
+        ("brokers", brokers),
         ("ledger", format!("{}, {events}", status.ledger_id)),
         ("nodes", nodes(status)),
         ("allocations", status.allocations.to_string()),

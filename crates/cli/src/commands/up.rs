@@ -42,7 +42,7 @@ const POLL: Duration = Duration::from_millis(20);
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// Fill a throwaway broker with a simulated cluster and moving load, in place of this machine
-    #[arg(long, conflicts_with_all = ["data_dir", "config", "NodeArgs"])]
+    #[arg(long, conflicts_with_all = ["data_dir", "config", "etcd", "NodeArgs"])]
     demo: bool,
 
     #[command(flatten)]

@@ -53,6 +53,11 @@ impl SqliteJournal {
         Self::open_locked(dir, lock).map_err(|fault| fault.at(dir))
     }
 
+    /// Whether `dir` has, or has had, a ledger.
+    pub fn is_in(dir: &Path) -> Result<bool, Error> {
+        directory::has_ledger(dir).map_err(|error| Fault::from(error).at(dir))
+    }
+
     fn open_locked(dir: &Path, lock: Lock) -> Result<Self, Fault> {
         let marked = directory::read_marker(dir)?;
         directory::create_database_if_new(dir)?;
@@ -170,6 +175,10 @@ impl Journal for SqliteJournal {
 
     fn reader(&self) -> Result<Box<dyn Reader>, Error> {
         Ok(Box::new(Arc::clone(&self.readers)))
+    }
+
+    fn damaged(&self, cause: String) -> Error {
+        Fault::Damaged(cause).at(&self.dir)
     }
 }
 

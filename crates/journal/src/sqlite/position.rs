@@ -64,29 +64,12 @@ impl Position {
         }
     }
 
-    /// Refuses a commit that would store what no reader could accept.
     pub fn check(&self, commit: &Commit<'_>) -> Result<(), Error> {
-        let mut next_seq = self.last_seq + 1;
-        for batch in commit.batches {
-            if batch.first_seq != next_seq || batch.count == 0 {
-                return Err(Error::OutOfOrder(format!(
-                    "a batch of {} events starts at {}, and the next event is {next_seq}",
-                    batch.count, batch.first_seq
-                )));
-            }
-            next_seq += u64::from(batch.count);
-        }
-        let Some(&SnapshotChunk { seq, index, .. }) = commit.snapshot else { return Ok(()) };
-        let problem = if seq >= next_seq {
-            "is ahead of the last event"
-        } else if seq + 1 < self.state.replay_from() {
-            "is behind the newest snapshot"
-        } else if index > 0 && self.unfinished.is_none_or(|begun| (begun.seq, begun.chunks) != (seq, index)) {
-            "does not follow the piece before it"
-        } else {
-            return Ok(());
-        };
-        Err(Error::OutOfOrder(format!("piece {index} of the snapshot as of event {seq} {problem}")))
+        commit.check(
+            self.last_seq,
+            self.state.replay_from() - 1,
+            self.unfinished.map(|it| (it.seq, it.chunks)),
+        )
     }
 
     /// Writes a checked commit into the open transaction.

@@ -57,7 +57,7 @@ impl EmptyBroker {
             let mut operator = OperatorServiceClient::new(channel.clone());
             let status = match tokio::time::timeout(
                 FIRST_ANSWER,
-                operator.get_status(pb::GetStatusRequest {}),
+                operator.get_status(pb::GetStatusRequest { leader_only: true }),
             )
             .await
             {
@@ -87,7 +87,7 @@ impl EmptyBroker {
     }
 
     pub async fn status(&self) -> Result<pb::GetStatusResponse, LiveError> {
-        Ok(self.operator().get_status(pb::GetStatusRequest {}).await?.into_inner())
+        Ok(self.operator().get_status(pb::GetStatusRequest { leader_only: true }).await?.into_inner())
     }
 }
 

@@ -1,17 +1,18 @@
 //! `allot serve`: run a broker. `allot up` shares its flags and its start.
 
 mod access;
+pub mod etcd;
 mod queue;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
-use allotment_broker::{Broker, Config, LogFormat};
+use allotment_broker::{Broker, Config, LogFormat, StartError};
 use allotment_ledger::Policy;
 use allotment_profiler::parse_rule;
 use allotment_resources::{ProfilerRuleConfiguration, text::parse_duration};
 use tokio_util::sync::CancellationToken;
 
-use self::{access::AccessArgs, queue::QueueArgs};
+use self::{access::AccessArgs, etcd::EtcdArgs, queue::QueueArgs};
 use crate::{
     dirs,
     exit::bad_input,
@@ -21,14 +22,16 @@ use crate::{
 };
 
 const EXAMPLES: &str = "\
-Each flag is also a key of the configuration file, as in `suspect_after = \"30s\"`, and flags win. The S3 \
-secret has no flag: set s3_secret_access_key in the file, or AWS_SECRET_ACCESS_KEY. RUST_LOG filters the \
+Each flag is also a key of the configuration file, as in `suspect_after = \"30s\"`, and flags win. Secrets \
+have no flag: set s3_secret_access_key and etcd_password in the file, or AWS_SECRET_ACCESS_KEY and \
+ALLOT_ETCD_PASSWORD. RUST_LOG filters the \
 log. SIGTERM or Ctrl-C stops the broker cleanly, and SIGHUP reloads its files.
 
 Examples:
   allot serve
   allot serve --config /etc/allot/broker/allot.toml                  # on a network, after `allot init`
   allot serve --socket /run/allot/allot.sock                         # for the users of this machine
+  allot serve --etcd http://127.0.0.1:2379                           # one of several that take over
   allot serve --default-rules IdleAllocation --revoke-idle-after 2h  # flag idle grants, then take them back";
 
 #[derive(clap::Args)]
@@ -88,6 +91,17 @@ pub struct BrokerArgs {
     /// The log's format: text or json [default: text]
     #[arg(long, value_name = "FORMAT")]
     log_format: Option<LogFormat>,
+
+    #[command(flatten)]
+    etcd: EtcdArgs,
+
+    /// A standby takes over once the leader has been silent this long [default: 3s]
+    #[arg(long, help_heading = "High availability", value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    etcd_lease: Option<Duration>,
+
+    /// Compact etcd, which drops the old revisions of everyone's keys [default: true]
+    #[arg(long, help_heading = "High availability", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    etcd_compact: Option<bool>,
 
     #[command(flatten)]
     queue: QueueArgs,
@@ -193,6 +207,9 @@ impl BrokerArgs {
         config.policy = self.policy.unwrap_or(config.policy);
         config.log_format = self.log_format.unwrap_or(config.log_format);
         config.access = self.access.over(config.access);
+        config.etcd = self.etcd.over(config.etcd);
+        config.etcd.lease = self.etcd_lease.unwrap_or(config.etcd.lease);
+        config.etcd.compact = self.etcd_compact.unwrap_or(config.etcd.compact);
         self.queue.apply(&mut config);
         self.profiling.apply(&mut config);
         Ok(config)
@@ -223,6 +240,9 @@ pub fn keep_reloading(args: BrokerArgs, broker: &Broker, mut hangups: Hangups, s
 
 pub async fn start(config: &Config) -> anyhow::Result<Broker> {
     let data_dir = config.data_dir.clone().map_or_else(dirs::data_dir, Ok)?;
-    let started = Broker::start(config, &data_dir).await;
-    started.map_err(|error| if error.is_bad_input() { bad_input(error) } else { error.into() })
+    Broker::start(config, &data_dir).await.map_err(failure)
+}
+
+pub fn failure(error: StartError) -> anyhow::Error {
+    if error.is_bad_input() { bad_input(error) } else { error.into() }
 }

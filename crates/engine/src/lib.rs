@@ -1,7 +1,7 @@
 //! The engine: decides calls on the ledger one at a time, and holds each reply until it is durable.
 //!
-//! Callers take turns at a fair lock, which is the queue. They leave their events in the [`log`], and
-//! the [`writer`] commits whatever has gathered there while the next calls are being decided.
+//! Internal to Allotment. Callers take turns at a fair lock, which is the queue. They leave their events in the
+//! log, and the [`Writer`] commits whatever has gathered there while the next calls are being decided.
 
 mod alarms;
 mod attendance;
@@ -16,70 +16,58 @@ mod snapshots;
 mod writer;
 
 use std::convert::Infallible;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-pub(crate) use alarms::{Alarm, Subject};
-use allotment_journal::{Head, Journal, SqliteJournal};
-use allotment_ledger::{Ledger, ReplayError, Settings, View};
+pub use alarms::{Alarm, Subject};
+use allotment_journal::{Head, Journal};
+use allotment_ledger::{Ledger, Settings, Time, View};
 use arc_swap::ArcSwap;
 use attendance::Attendance;
-pub(crate) use attendance::Attendant;
-use clock::Clock;
-pub(crate) use feed::{Feed, ReadError};
-use holdings::Holdings;
-pub(crate) use liveness::{Liveness, Session};
+pub use attendance::Attendant;
+use clock::LedgerClock;
+pub use clock::{Clocks, SystemClocks};
+pub use feed::{Feed, ReadError};
+pub use holdings::Holdings;
+pub use liveness::{Liveness, Session};
 use log::Log;
-pub(crate) use log::{Ticket, Unavailable};
+pub use log::{Health, Round, Ticket, Unavailable};
+pub use snapshots::Snapshot;
 use snapshots::Snapshots;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
-pub(crate) use writer::{Follower, Writer};
-
-use crate::metrics::Commits;
+pub use writer::{Follower, Writer, batches};
 
 /// Operations that may wait for their turn or for the disk. Further ones wait unread in their sockets,
 /// so that heartbeats and renewals, which need no place, are never behind more than this much work.
 const IN_FLIGHT: usize = 32_768;
 /// How late a lease may end, or a silence be noticed.
 const LONGEST_TICK: Duration = Duration::from_millis(100);
-/// A commit that has taken this long means that the disk hangs.
-const HUNG_COMMIT: Duration = Duration::from_secs(10);
-
-/// Why a ledger cannot be served.
-#[derive(Debug, thiserror::Error)]
-pub enum RunError {
-    #[error(transparent)]
-    Journal(#[from] allotment_journal::Error),
-    #[error(
-        "the data directory {} is damaged: {cause}; it is left as it is, so restore the whole directory from a copy",
-        dir.display()
-    )]
-    Replay { dir: PathBuf, cause: ReplayError },
-    #[error("the broker met a fault of its own, and stopped; nothing that it acknowledged is lost")]
-    Panicked,
-}
 
 /// What only one caller at a time may touch.
 struct Core {
     ledger: Ledger,
-    clock: Clock,
+    clock: LedgerClock,
     snapshots: Snapshots,
 }
 
 impl Core {
-    fn new(ledger: Ledger, head: &Head, keep_events: u64) -> Self {
-        Self { clock: Clock::new(ledger.now()), snapshots: Snapshots::new(head, keep_events), ledger }
+    fn timers(
+        clocks: &Arc<dyn Clocks>,
+        head: &Head,
+        now: Time,
+        keep_events: u64,
+    ) -> (LedgerClock, Snapshots) {
+        (LedgerClock::new(now, &**clocks), Snapshots::new(head, keep_events))
     }
 }
 
-pub(crate) struct Engine {
+pub struct Engine {
     pub ledger_id: u64,
     settings: ArcSwap<Settings>,
     pub feed: Feed,
     pub liveness: Liveness,
     pub holdings: Holdings,
-    pub commits: Commits,
+    clocks: Arc<dyn Clocks>,
     attendance: Attendance,
     keep_events: u64,
     core: Mutex<Core>,
@@ -90,31 +78,37 @@ pub(crate) struct Engine {
 
 /// A caller's share of [`IN_FLIGHT`], or none for a call that must get through under any load.
 #[derive(Default)]
-pub(crate) struct Place(#[expect(dead_code, reason = "held until dropped")] Option<OwnedSemaphorePermit>);
+pub struct Place(#[expect(dead_code, reason = "held until dropped")] Option<OwnedSemaphorePermit>);
 
 impl Engine {
-    /// Restores the ledger. It blocks. Nothing commits until the writer runs.
-    pub fn open(dir: &Path, settings: Settings, keep_events: u64) -> Result<(Arc<Self>, Writer), RunError> {
-        let journal = SqliteJournal::open(dir)?;
+    /// It refuses calls until the writer has started.
+    pub fn new(
+        journal: Box<dyn Journal>,
+        settings: Settings,
+        keep_events: u64,
+        clocks: Arc<dyn Clocks>,
+    ) -> Result<(Arc<Self>, Writer), allotment_journal::Error> {
         let head = journal.head();
-        let ledger = replay::replay(&journal, &settings, dir)?;
-        let holdings = Holdings::default();
-        holdings.reset(&ledger.view());
+        let (clock, snapshots) = Core::timers(&clocks, &head, Time(0), keep_events);
         let engine = Arc::new(Self {
-            holdings,
-            commits: Commits::default(),
+            holdings: Holdings::default(),
             attendance: Attendance::default(),
             ledger_id: head.ledger_id,
             feed: Feed::new(head, journal.reader()?),
             liveness: Liveness::default(),
-            log: Arc::new(Log::new(ledger.seq(), ledger.now())),
-            core: Mutex::new(Core::new(ledger, &head, keep_events)),
+            log: Arc::new(Log::new(journal.is_shared(), clocks.clone())),
+            core: Mutex::new(Core {
+                ledger: Ledger::new(head.ledger_id, settings.clone()),
+                clock,
+                snapshots,
+            }),
             places: Arc::new(Semaphore::new(IN_FLIGHT)),
-            resumed: RwLock::new(Instant::now()),
+            resumed: RwLock::new(clocks.now()),
+            clocks,
             keep_events,
             settings: ArcSwap::from_pointee(settings),
         });
-        Ok((engine.clone(), Writer::new(engine, Box::new(journal), dir)))
+        Ok((engine.clone(), Writer::new(engine, journal)))
     }
 
     pub fn settings(&self) -> Arc<Settings> {
@@ -126,9 +120,17 @@ impl Engine {
         self.settings.store(Arc::new(ledger.configure(settings).clone()));
     }
 
-    /// The state as it was restored, for use before the writer runs. It blocks.
-    pub fn first_view(&self) -> View {
-        self.core.blocking_lock().ledger.view()
+    /// What a standby has followed, which is all committed and may be a little behind. `None` for any other.
+    pub async fn standby_view(&self) -> Option<View> {
+        let ledger = &self.core.lock().await.ledger;
+        let stands_by = matches!(*self.log.health.borrow(), Health::StandingBy(_));
+        // It is empty while it is built anew.
+        (stands_by && ledger.seq() >= self.feed.head().last_seq).then(|| ledger.view())
+    }
+
+    /// For a reply that takes no turn. On a shared journal, it checks that this broker still leads.
+    pub fn confirm(&self) -> Result<Ticket, Unavailable> {
+        self.log.confirm()
     }
 
     /// Waits until there is room for this many operations.
@@ -154,7 +156,7 @@ impl Engine {
         let slowest_commit = self.log.take_slowest_commit()?;
         // A panic may leave the ledger half changed, so it is treated like a failed write.
         let _guard = self.log.fail_on_panic();
-        if core.clock.advance(&mut core.ledger, slowest_commit) {
+        if core.clock.advance(&mut core.ledger, &*self.clocks, slowest_commit) {
             self.note_resumed();
         }
         self.liveness.set_time(core.ledger.now());
@@ -196,20 +198,27 @@ impl Engine {
     /// Drives the timers and the snapshots. Its steady beat is also how the clock knows of no pause.
     pub async fn keep_time(&self) -> Infallible {
         loop {
-            // A heartbeat's time is that of the last tick, so ticks must be short beside its period.
-            let tick = LONGEST_TICK.min(self.settings().heartbeat_period() / 4);
-            let ticked = self.turn(Place::default(), |Core { ledger, snapshots, .. }| {
-                // Before the tick, whose events have yet to reach the log.
-                snapshots.start_if_due(ledger, &self.log);
-                ledger.tick(|name| self.liveness.last_heard(name));
-                let now = ledger.now();
-                ledger.tick_queue(|number| self.attendance.last_seen(number, now));
-                ledger.next_tick().is_some_and(|next| next <= ledger.now())
-            });
-            let more = matches!(ticked.await, Ok((true, _)));
-            self.log.set_health(self.is_healthy());
-            if more { tokio::task::yield_now().await } else { tokio::time::sleep(tick).await }
+            let (rest, snapshot) = self.tick().await;
+            snapshot.into_iter().for_each(Snapshot::spawn);
+            if rest.is_zero() { tokio::task::yield_now().await } else { tokio::time::sleep(rest).await }
         }
+    }
+
+    /// Gives the time until the next, and a snapshot if one is due.
+    pub async fn tick(&self) -> (Duration, Option<Snapshot>) {
+        let ticking = self.turn(Place::default(), |Core { ledger, snapshots, .. }| {
+            // Before the tick, whose events have yet to reach the log.
+            let snapshot = snapshots.start_if_due(ledger, &self.log);
+            ledger.tick(|name| self.liveness.last_heard(name));
+            let now = ledger.now();
+            ledger.tick_queue(|number| self.attendance.last_seen(number, now));
+            (ledger.next_tick().is_some_and(|next| next <= now), snapshot)
+        });
+        let (has_more, snapshot) = ticking.await.map_or((false, None), |(ticked, _)| ticked);
+        self.log.check_for_hang();
+        // A heartbeat's time is that of the last tick, so ticks must be short beside its period.
+        let rest = LONGEST_TICK.min(self.settings().heartbeat_period() / 4);
+        (if has_more { Duration::ZERO } else { rest }, snapshot)
     }
 
     /// When the broker last started, or came out of a pause. It is exact within a turn.
@@ -218,16 +227,16 @@ impl Engine {
     }
 
     fn note_resumed(&self) {
-        *self.resumed.write().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        *self.resumed.write().unwrap_or_else(PoisonError::into_inner) = self.clocks.now();
     }
 
     pub fn is_healthy(&self) -> bool {
-        self.log.commit_age().is_ok_and(|age| age < HUNG_COMMIT)
+        *self.log.health.borrow() != Health::Failing
     }
 
     /// How long the commit in progress has taken. Zero if there is none.
     pub fn commit_age(&self) -> Duration {
-        self.log.commit_age().unwrap_or_default()
+        self.log.commit_age()
     }
 
     /// How often the ledger has been thrown away since the broker started.
@@ -235,8 +244,25 @@ impl Engine {
         self.log.generation()
     }
 
-    pub fn health(&self) -> watch::Receiver<bool> {
-        self.log.health()
+    pub fn health(&self) -> watch::Receiver<Health> {
+        self.log.health.subscribe()
+    }
+
+    pub fn leads(&self) -> bool {
+        *self.log.health.borrow() == Health::Leading
+    }
+
+    /// Whether callers should turn to another broker.
+    pub fn defers(&self) -> bool {
+        self.log.is_shared && !self.leads()
+    }
+
+    /// Until it [`defers`](Self::defers).
+    pub async fn deposed(&self) {
+        if !self.log.is_shared {
+            return std::future::pending().await;
+        }
+        _ = self.health().wait_for(|health| *health != Health::Leading).await;
     }
 
     /// Once the result is dropped, calls are refused, and the writer commits what it has and returns.

@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 const MAX_SPANS: usize = 256;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Subject {
+pub enum Subject {
     Node(Name),
     Allocation(u64),
 }
@@ -31,10 +31,10 @@ struct Bell {
 type Bells = HashMap<Subject, Vec<Arc<Bell>>>;
 
 #[derive(Default)]
-pub(super) struct Alarms(Arc<Mutex<Bells>>);
+pub(crate) struct Alarms(Arc<Mutex<Bells>>);
 
 /// One watcher's, until it is dropped.
-pub(crate) struct Alarm {
+pub struct Alarm {
     bells: Arc<Mutex<Bells>>,
     subjects: Vec<Subject>,
     bell: Arc<Bell>,

@@ -3,7 +3,7 @@
 use allotment_ledger::{AllocationChange, Change, EndReason, Event, NodeChange};
 use tracing::{info, warn};
 
-pub(super) fn log(event: &Event) {
+pub(crate) fn log(event: &Event) {
     match &event.change {
         Change::Node(change, record) => {
             let node = record.name().as_str();

@@ -9,15 +9,15 @@ use allotment_resources::Name;
 use dashmap::DashMap;
 
 #[derive(Default)]
-pub(crate) struct Holdings(DashMap<Name, BTreeMap<u64, Arc<Allocation>>>);
+pub struct Holdings(DashMap<Name, BTreeMap<u64, Arc<Allocation>>>);
 
 impl Holdings {
-    pub(super) fn reset(&self, view: &View) {
+    pub(crate) fn reset(&self, view: &View) {
         self.0.clear();
         view.allocations().for_each(|allocation| self.insert(allocation));
     }
 
-    pub(super) fn follow(&self, events: &[Event]) {
+    pub(crate) fn follow(&self, events: &[Event]) {
         for event in events {
             match &event.change {
                 Change::Allocation(AllocationChange::Granted, allocation) => self.insert(allocation),

@@ -6,7 +6,7 @@ use allotment_ledger::{AllocationChange, Change, Event, Time};
 use dashmap::DashMap;
 use tokio_util::sync::CancellationToken;
 
-use super::Engine;
+use crate::Engine;
 
 #[derive(Default)]
 struct Seat {
@@ -18,10 +18,10 @@ struct Seat {
 
 /// By the number of the request. An entry goes with its request.
 #[derive(Default)]
-pub(crate) struct Attendance(DashMap<u64, Seat>);
+pub struct Attendance(DashMap<u64, Seat>);
 
 /// One stream's, until it is dropped.
-pub(crate) struct Attendant {
+pub struct Attendant {
     engine: Arc<Engine>,
     number: u64,
     over: CancellationToken,
@@ -53,12 +53,12 @@ impl Drop for Attendant {
 }
 
 impl Attendance {
-    pub(super) fn last_seen(&self, number: u64, now: Time) -> Option<Time> {
+    pub(crate) fn last_seen(&self, number: u64, now: Time) -> Option<Time> {
         self.0.get(&number).map(|seat| if seat.streams > 0 { now } else { seat.left })
     }
 
     /// The events are committed.
-    pub(super) fn follow(&self, events: &[Event]) {
+    pub(crate) fn follow(&self, events: &[Event]) {
         for event in events {
             let left = match &event.change {
                 Change::Allocation(AllocationChange::Granted, allocation) => {
@@ -73,7 +73,7 @@ impl Attendance {
         }
     }
 
-    pub(super) fn clear(&self) {
+    pub(crate) fn clear(&self) {
         self.0.retain(|_, seat| {
             seat.over.cancel();
             false

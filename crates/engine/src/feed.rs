@@ -9,7 +9,7 @@ use allotment_journal::{Head, Reader};
 use allotment_ledger::{Event, ReplayError, decode_events};
 use tokio::sync::{Semaphore, watch};
 
-use super::alarms::{Alarm, Alarms, Subject};
+use crate::alarms::{Alarm, Alarms, Subject};
 
 /// As the events are stored: some 50,000 of them, which take three times as much memory.
 const RING_BYTES: usize = 10 << 20;
@@ -17,10 +17,10 @@ const RING_BYTES: usize = 10 << 20;
 const READ_BYTES: usize = 192 * 1024;
 
 /// Consecutive events.
-pub(crate) type Run = Arc<Vec<Event>>;
+pub type Run = Arc<Vec<Event>>;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum ReadError {
+pub enum ReadError {
     #[error(transparent)]
     Journal(#[from] allotment_journal::Error),
     #[error(transparent)]
@@ -36,7 +36,7 @@ struct Ring {
     bytes: usize,
 }
 
-pub(crate) struct Feed {
+pub struct Feed {
     head: watch::Sender<Head>,
     ring: RwLock<Ring>,
     alarms: Alarms,
@@ -46,7 +46,7 @@ pub(crate) struct Feed {
 }
 
 impl Feed {
-    pub(super) fn new(head: Head, reader: Box<dyn Reader>) -> Self {
+    pub(crate) fn new(head: Head, reader: Box<dyn Reader>) -> Self {
         let (head, ring) = (watch::Sender::new(head), RwLock::default());
         Self { head, ring, alarms: Alarms::default(), reader: reader.into(), reading: Semaphore::new(1) }
     }
@@ -63,7 +63,7 @@ impl Feed {
         self.alarms.set(subjects, || self.head().last_seq)
     }
 
-    pub(super) fn publish(&self, head: Head, events: &Run, bytes: usize) {
+    pub(crate) fn publish(&self, head: Head, events: &Run, bytes: usize) {
         if self.head.receiver_count() == 0 {
             return self.restart(head);
         }
@@ -85,7 +85,7 @@ impl Feed {
     }
 
     /// Moves to `head` without the events that lead there, which watchers then read from the journal.
-    pub(super) fn restart(&self, head: Head) {
+    pub(crate) fn restart(&self, head: Head) {
         let old = std::mem::take(&mut *self.ring.write().unwrap_or_else(PoisonError::into_inner));
         self.alarms.ring_all(self.head().last_seq + 1..=head.last_seq, || _ = self.head.send_replace(head));
         drop(old);
@@ -98,14 +98,14 @@ impl Feed {
         }
         let _turn = self.reading.acquire().await;
         let reader = self.reader.clone();
-        let reading = tokio::task::spawn_blocking(move || {
-            let mut events = Vec::new();
-            for batch in reader.batches(seq, READ_BYTES)? {
-                events.append(&mut decode_events(&batch.payload)?);
-            }
-            Ok(Arc::new(events))
-        });
-        reading.await.map_err(|_| ReadError::Stopping)?
+        tokio::task::spawn_blocking(move || in_journal(&*reader, seq))
+            .await
+            .map_err(|_| ReadError::Stopping)?
+    }
+
+    /// Like `read`, without a runtime.
+    pub fn blocking_read(&self, seq: u64) -> Result<Run, ReadError> {
+        self.in_ring(seq).map_or_else(|| in_journal(&*self.reader, seq), Ok)
     }
 
     fn in_ring(&self, seq: u64) -> Option<Run> {
@@ -114,4 +114,12 @@ impl Feed {
         let (run, _) = &ring.runs[after.checked_sub(1)?];
         (seq - run[0].seq < run.len() as u64).then(|| run.clone())
     }
+}
+
+fn in_journal(reader: &dyn Reader, seq: u64) -> Result<Run, ReadError> {
+    let mut events = Vec::new();
+    for batch in reader.batches(seq, READ_BYTES)? {
+        events.append(&mut decode_events(&batch.payload)?);
+    }
+    Ok(Arc::new(events))
 }

@@ -10,7 +10,7 @@ use dashmap::DashMap;
 
 /// One heartbeat stream. Others can tell when it has ended.
 #[derive(Default)]
-pub(crate) struct Session(Arc<()>);
+pub struct Session(Arc<()>);
 
 /// There is one only while the ledger holds the node ready, with the report that `digest` stands for.
 struct Pulse {
@@ -27,18 +27,18 @@ impl Pulse {
 }
 
 #[derive(Default)]
-pub(crate) struct Liveness {
+pub struct Liveness {
     pulses: DashMap<Name, Pulse>,
     /// Ledger time, as of the last turn.
     now: AtomicU64,
 }
 
 impl Liveness {
-    pub(super) fn set_time(&self, now: Time) {
+    pub(crate) fn set_time(&self, now: Time) {
         self.now.store(now.0, Ordering::Relaxed);
     }
 
-    pub(super) fn now(&self) -> Time {
+    pub(crate) fn now(&self) -> Time {
         Time(self.now.load(Ordering::Relaxed))
     }
 
@@ -72,12 +72,12 @@ impl Liveness {
         (other && pulse.session.strong_count() > 0).then_some(pulse.heard)
     }
 
-    pub(super) fn last_heard(&self, node: &str) -> Option<Time> {
+    pub(crate) fn last_heard(&self, node: &str) -> Option<Time> {
         self.pulses.get(node).map(|pulse| pulse.heard)
     }
 
     /// The next beat of a node that is no longer ready must reach the ledger.
-    pub(super) fn follow(&self, events: &[Event]) {
+    pub(crate) fn follow(&self, events: &[Event]) {
         for event in events {
             if let Change::Node(NodeChange::Suspect | NodeChange::Lost | NodeChange::Removed, node) =
                 &event.change
@@ -87,7 +87,7 @@ impl Liveness {
         }
     }
 
-    pub(super) fn clear(&self) {
+    pub(crate) fn clear(&self) {
         self.pulses.clear();
     }
 }

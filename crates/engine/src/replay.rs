@@ -1,0 +1,101 @@
+//! Builds the ledger from the journal: the newest snapshot, then the events after it.
+//!
+//! Any fault is an error: a ledger that skipped a record would double-book.
+
+use std::sync::mpsc::sync_channel;
+use std::time::Instant;
+
+use allotment_journal::{Error, Head, Journal, Reader};
+use allotment_ledger::{Event, Ledger, ReplayError, Settings, SnapshotPiece, decode_events};
+use tokio::sync::Mutex;
+
+use crate::Core;
+
+const READ_BYTES: usize = 1 << 20;
+/// Enough that reading and decoding stay ahead of applying.
+const DECODED_AHEAD: usize = 8;
+
+enum Part {
+    Piece(SnapshotPiece),
+    Events(Vec<Event>),
+}
+
+type Decoded = Result<Part, ReplayError>;
+
+fn take(ledger: &mut Ledger, decoded: Decoded) -> Result<(), ReplayError> {
+    match decoded? {
+        Part::Piece(piece) => ledger.restore(piece),
+        Part::Events(events) => events.iter().try_for_each(|event| ledger.apply(event)),
+    }
+}
+
+pub(crate) fn load(journal: &dyn Journal, settings: &Settings) -> Result<Ledger, Error> {
+    let (head, reader, began) = (journal.head(), journal.reader()?, Instant::now());
+    let mut ledger = Ledger::new(head.ledger_id, settings.clone());
+    std::thread::scope(|scope| {
+        let (sender, decoded) = sync_channel(DECODED_AHEAD);
+        let reading = scope.spawn(move || read_all(&*reader, &head, |part| sender.send(part).is_ok()));
+        let applied = ledger.in_bulk(|ledger| decoded.into_iter().try_for_each(|part| take(ledger, part)));
+        applied.map_err(|cause| journal.damaged(cause.to_string()))?;
+        reading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })?;
+    if head.last_seq > 0 {
+        tracing::info!(
+            seq = head.last_seq,
+            took_ms = began.elapsed().as_millis() as u64,
+            "restored the ledger"
+        );
+    }
+    Ok(ledger)
+}
+
+/// Applies what has been committed since, up to the journal's head. It holds the lock only to apply.
+pub(crate) fn catch_up(journal: &dyn Journal, core: &Mutex<Core>) -> Result<(), Error> {
+    let (next, last, mut applied) = (core.blocking_lock().ledger.seq() + 1, journal.head().last_seq, Ok(()));
+    read_events(&*journal.reader()?, next, last, |part| {
+        applied = take(&mut core.blocking_lock().ledger, part);
+        applied.is_ok()
+    })?;
+    let seq = core.blocking_lock().ledger.seq();
+    let gap = (seq != last).then_some(ReplayError::OutOfOrder { expected: seq + 1, found: last + 1 });
+    applied.err().or(gap).map_or(Ok(()), |cause| Err(journal.damaged(cause.to_string())))
+}
+
+/// These two stop early, with no error, when `accept` says no.
+fn read_all(reader: &dyn Reader, head: &Head, mut accept: impl FnMut(Decoded) -> bool) -> Result<(), Error> {
+    if let Some(seq) = head.snapshot_seq {
+        for index in 0.. {
+            let chunk = reader.snapshot_chunk(seq, index)?;
+            if !accept(SnapshotPiece::decode(&chunk.payload).map(Part::Piece)) || chunk.last {
+                break;
+            }
+        }
+    }
+    read_events(reader, head.snapshot_seq.unwrap_or(0) + 1, head.last_seq, accept)
+}
+
+fn read_events(
+    reader: &dyn Reader,
+    mut next: u64,
+    last: u64,
+    mut accept: impl FnMut(Decoded) -> bool,
+) -> Result<(), Error> {
+    while next <= last {
+        let batches = reader.batches(next, READ_BYTES)?;
+        if batches.is_empty() {
+            break;
+        }
+        for batch in batches.into_iter().take_while(|batch| batch.first_seq <= last) {
+            // The snapshot may stand in the middle of a batch.
+            let events = decode_events(&batch.payload).map(|mut events| {
+                events.retain(|event| event.seq >= next);
+                Part::Events(events)
+            });
+            if !accept(events) {
+                return Ok(());
+            }
+            next = batch.first_seq + u64::from(batch.count);
+        }
+    }
+    Ok(())
+}

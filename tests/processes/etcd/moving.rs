@@ -1,0 +1,65 @@
+//! Between SQLite and etcd, and the refusals that keep a ledger from being left behind.
+
+use allotment_tests::*;
+
+#[tokio::test]
+async fn a_backup_moves_a_ledger_to_etcd_and_back() {
+    let (etcd, mut broker) = (Etcd::start("", "").await, Broker::start("").await);
+    let (local, shared) =
+        (broker.flags.clone(), format!("{} --etcd {} --etcd-lease 10m", broker.flags, etcd.urls()));
+    broker.report([node("a", 4)]).await;
+    let mut held = vec![broker.grant(keyed("first")).await];
+    for (flags, place) in [(shared, format!("--etcd {}", etcd.urls())), (local, "--data-dir data".to_owned())]
+    {
+        broker.run("backup file --force").await.exits(0);
+        broker.terminate().await.exits(0);
+        if place.contains("data") {
+            ["journal.db", "format", "high-water"]
+                .map(|name| std::fs::remove_file(broker.data_dir().join(name)).unwrap());
+        }
+        broker.flags = flags;
+        broker.serve().finish().await.exits(1).complains(&["`allot restore"]);
+
+        broker.sandbox.run(&format!("restore file {place}")).await.exits(0);
+        broker.sandbox.run(&format!("restore file {place}")).await.exits(1).complains(&["already"]);
+        broker.boot().await;
+        assert_eq!(broker.grant(keyed("first")).await, held[0]);
+        broker.run("undrain --restored").await.exits(0);
+        held.push(broker.grant(cores(1)).await);
+        assert_eq!(broker.audit().await.allocations.len(), held.len());
+    }
+    assert!(held.is_sorted_by(|a, b| a.fencing_token < b.fencing_token));
+}
+
+#[tokio::test]
+async fn a_ledger_that_is_deleted_or_damaged_is_not_taken_for_an_empty_one() {
+    let etcd = Etcd::start("", "").await;
+    let mut broker = etcd.broker("").await;
+    broker.report([node("a", 4)]).await;
+    broker.grant(cores(1)).await;
+    broker.terminate().await.exits(0);
+    let first_batch = etcd.keys("/allot/batch").await.remove(0);
+    for (damage, complaint) in [
+        (format!("put {first_batch} something-else-altogether"), "fails its checksum"),
+        (format!("del {first_batch}"), "event 1 is missing"),
+        ("del /allot/head".to_owned(), "its head is missing"),
+        ("del --prefix /allot/".to_owned(), "etcd has no ledger"),
+    ] {
+        etcd.control(&damage).await.exits(0);
+        broker.serve().finish().await.exits(1).complains(&[complaint]);
+    }
+}
+
+#[tokio::test]
+async fn a_mistake_in_the_settings_is_named() {
+    for (flags, complaint) in [
+        ("--etcd 2379", "not a URL"),
+        ("--etcd-prefix /x", "no etcd"),
+        ("--etcd localhost:1 --etcd-lease 1s", "etcd_lease"),
+        ("--etcd localhost:1 --etcd-user me", "ALLOT_ETCD_PASSWORD"),
+        ("--etcd localhost:1 --etcd-ca missing.crt", "missing.crt"),
+        ("--etcd localhost:1 --etcd-key some.key", "etcd_cert"),
+    ] {
+        Broker::stopped(flags).serve().finish().await.exits(2).complains(&[complaint]);
+    }
+}

@@ -1,0 +1,217 @@
+//! Real agents, and launchers and watchers whose every call and event is recorded.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, SystemTime};
+
+use allotment_client::{Client, Update, Watch};
+use allotment_simulation::{Answer, Call, History, Launcher, Ms, NODES, Rules, audit, node_name};
+use allotment_tests::*;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tonic::{Code, Status};
+
+/// Few enough events that a long run takes snapshots and trims, and enough that no watcher falls behind them.
+pub const FLAGS: &str =
+    "--suspect-after 3s --lost-after 6s --wait-grace 2s --notice 200ms --keep-events 10000";
+const RULES: Rules =
+    Rules { suspect_after: 3000, wait_grace: 2000, max_allocations: usize::MAX, max_waiting: usize::MAX };
+const LAUNCHERS: usize = 6;
+const WATCHERS: usize = 2;
+
+pub fn now() -> Ms {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as Ms
+}
+
+pub async fn pause(ms: std::ops::Range<u64>) {
+    sleep(Duration::from_millis(rand::random_range(ms))).await;
+}
+
+#[derive(Default)]
+struct Record {
+    history: Mutex<History>,
+    /// When the last call that was granted anything was sent.
+    granted: watch::Sender<Ms>,
+    is_over: AtomicBool,
+}
+
+pub struct Load {
+    record: Arc<Record>,
+    brokers: Vec<String>,
+    launchers: JoinSet<()>,
+    watchers: JoinSet<()>,
+    agents: Vec<Process>,
+    sandbox: Sandbox,
+}
+
+impl Load {
+    pub fn start(brokers: Vec<String>) -> Self {
+        let (record, mut launchers, mut watchers) =
+            (Arc::<Record>::default(), JoinSet::new(), JoinSet::new());
+        for number in 0..LAUNCHERS {
+            launchers.spawn(launch(record.clone(), brokers.clone(), number));
+        }
+        for _ in 0..WATCHERS {
+            let client =
+                Client::builder(brokers.join(",").parse().unwrap()).first_contact_timeout(Duration::MAX);
+            watchers.spawn(follow(record.clone(), client.build(), 1, true));
+        }
+        let mut load =
+            Self { record, brokers, launchers, watchers, agents: Vec::new(), sandbox: Sandbox::default() };
+        load.agents = (0..NODES).map(|number| load.agent(number)).collect();
+        load
+    }
+
+    fn agent(&self, number: usize) -> Process {
+        let (name, brokers) = (node_name(number), self.brokers.join(","));
+        let gpus = ["--gpus 2 --gpu-sharing time-sharing --max-clients-per-gpu 3", "--gpus 1", "--gpus 0"]
+            [number % 3];
+        self.sandbox.spawn(&format!(
+            "agent --name {name} --state-dir {name} --cpus {} --memory 8G {gpus} --no-sampling --broker {brokers}",
+            4 + number
+        ))
+    }
+
+    pub fn kill_an_agent(&mut self) {
+        let number = rand::random_range(0..NODES);
+        drop(self.agents.remove(number));
+        self.agents.insert(number, self.agent(number));
+    }
+
+    pub fn history(&self) -> MutexGuard<'_, History> {
+        self.record.history.lock().unwrap()
+    }
+
+    /// Until a call that is sent after this one is granted.
+    pub async fn progress(&self) {
+        let (since, mut granted) = (now(), self.record.granted.subscribe());
+        soon("a grant", granted.wait_for(|&sent| sent > since)).await.unwrap();
+    }
+
+    pub fn last_grant_was_sent(&self) -> Ms {
+        *self.record.granted.borrow()
+    }
+
+    /// Reads the ledger and its kept events once more, and audits everything.
+    pub async fn finish(mut self, faults: &str) {
+        self.progress().await;
+        self.record.is_over.store(true, Relaxed);
+        std::mem::take(&mut self.launchers).join_all().await;
+        let (client, listing) =
+            (Client::new(self.brokers.join(",").parse().unwrap()), self.history().send(now(), Call::List));
+        let list = async || {
+            for broker in &self.brokers {
+                if let Ok(answer) = perform(&Rpc::connect(broker), Call::List).await {
+                    return Some(answer);
+                }
+            }
+            None
+        };
+        let listed = eventually("a listing", list).await;
+        self.history().answer(listing, now(), listed);
+        let status = client.status().await.unwrap();
+        eventually("the watchers", async || (self.history().last_seq() >= status.seq).then_some(())).await;
+        assert!(self.watchers.try_join_next().is_none(), "a watcher has failed");
+        // Clear of what is about to be trimmed.
+        let oldest = if status.oldest_seq > 1 { status.oldest_seq + 1000 } else { 1 };
+        follow(self.record.clone(), client, oldest, false).await;
+        assert!(self.agents.iter_mut().all(Process::is_running));
+
+        let history = self.history();
+        let judged = audit(&history, &RULES).unwrap_or_else(|violation| panic!("{violation}"));
+        let sum = |prefix: &str| {
+            judged.iter().filter(|(kind, _)| kind.starts_with(prefix)).map(|(_, n)| n).sum::<u64>()
+        };
+        let (events, grants, answers, unanswered) =
+            (history.last_seq(), sum("granted"), sum("answered"), sum("unanswered"));
+        println!(
+            "Audited {faults}: {events} events, {grants} grants, {answers} answers, {unanswered} calls unanswered"
+        );
+    }
+}
+
+async fn follow(record: Arc<Record>, client: Client, mut cursor: u64, follows: bool) {
+    let mut watcher = client.watch(Watch::new().start_at(cursor).follow(follows)).await.unwrap();
+    while let Some(Update::Event(event)) = watcher.next().await.unwrap() {
+        record.history.lock().unwrap().see(&mut cursor, now(), event);
+    }
+}
+
+/// It makes each attempt itself, so that all are recorded.
+async fn launch(record: Arc<Record>, brokers: Vec<String>, mut turn: usize) {
+    let mut launcher = Launcher::new(rand::random(), format!("l{turn}"));
+    // One sits out any pause, and so hears whatever a deposed leader has to say.
+    let patience = Duration::from_secs(if turn == 0 { 15 } else { 1 });
+    let (mut call, mut rpc) = (launcher.next_call(), Rpc::connect(&brokers[turn % brokers.len()]));
+    while !record.is_over.load(Relaxed) {
+        let sent = now();
+        let exchange = record.history.lock().unwrap().send(sent, call.clone());
+        let Ok(Ok(answer)) = timeout(patience, perform(&rpc, call.clone())).await else {
+            turn += 1;
+            rpc = Rpc::connect(&brokers[turn % brokers.len()]);
+            pause(10..60).await;
+            continue;
+        };
+        if let (Call::Ask(_), Answer::Decided(response)) = (&call, &answer)
+            && matches!(response.result, Some(pb::request_resources_response::Result::Allocation(_)))
+            && !response.repeated
+        {
+            record.granted.send_modify(|last| *last = sent.max(*last));
+        }
+        launcher.learn(&call, &answer);
+        record.history.lock().unwrap().answer(exchange, now(), answer);
+        call = launcher.next_call();
+        pause(0..20).await;
+    }
+}
+
+async fn perform(rpc: &Rpc, call: Call) -> Result<Answer, Status> {
+    let (mut launcher, mut operator) = (rpc.launcher(), rpc.operator());
+    let decided = |response: tonic::Response<_>| Answer::Decided(Box::new(response.into_inner()));
+    let answer = match call {
+        Call::Ask(ask) => launcher.request_resources(*ask).await.map(decided),
+        Call::Collect(id) => launcher.collect(pb::CollectRequest { id }).await.map(decided),
+        Call::Cancel(id) => launcher.cancel(pb::CancelRequest { id }).await.map(done),
+        Call::Release(id) => launcher.release(pb::ReleaseRequest { id }).await.map(done),
+        Call::Renew(id) => {
+            let renewed = launcher.renew(pb::RenewRequest { ids: vec![id], ttl_ms: None }).await;
+            renewed.map(|response| Answer::Renewed(response.into_inner().renewals.remove(0)))
+        }
+        Call::Resize(resize) => {
+            launcher.resize(*resize).await.map(|it| Answer::Resized(Box::new(it.into_inner())))
+        }
+        Call::Revoke { id, force } => {
+            operator.revoke(pb::RevokeRequest { id, reason: "a test".into(), force }).await.map(done)
+        }
+        Call::Drain { node, drained: true } => {
+            operator.drain(pb::DrainRequest { node, reason: "a test".into() }).await.map(done)
+        }
+        Call::Drain { node, drained: false } => operator.undrain(pb::UndrainRequest { node }).await.map(done),
+        Call::SetPool(pool) => operator.set_pool(pool).await.map(done),
+        Call::SetQuota(quota) => operator.set_quota(*quota).await.map(done),
+        Call::List => list(rpc).await.map(|whole| Answer::Listed(Box::new(whole))),
+        Call::Beat(_) => unreachable!("the agents are real"),
+    };
+    answer.or_else(|status| match (status.code(), allotment_api::error_reason(&status)) {
+        (Code::Unavailable, _) | (_, pb::ErrorReason::Unspecified) => Err(status),
+        (_, reason) => Ok(Answer::Refused(reason)),
+    })
+}
+
+fn done<T>(_: T) -> Answer {
+    Answer::Done
+}
+
+/// The parts of a snapshot, as one.
+pub async fn list(rpc: &Rpc) -> Result<pb::SnapshotPart, Status> {
+    let request = pb::WatchRequest { snapshot: true, no_follow: true, ..Default::default() };
+    let (mut responses, mut whole) =
+        (rpc.operator().watch(request).await?.into_inner(), pb::SnapshotPart::default());
+    while !whole.last {
+        let response = responses.message().await?.ok_or_else(|| Status::unavailable("it ended early"))?;
+        let part = prost::Message::encode_to_vec(&response.snapshot.unwrap_or_default());
+        prost::Message::merge(&mut whole, &*part).unwrap();
+    }
+    Ok(whole)
+}

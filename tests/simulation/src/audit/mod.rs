@@ -1,0 +1,61 @@
+//! The auditor. It reads the API's messages alone, and shares no logic with the ledger.
+//!
+//! Calls overlap, so an answer need only be true of some moment between its call and itself.
+
+mod answers;
+mod books;
+mod events;
+mod timeline;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use books::Books;
+use timeline::Timeline;
+
+use crate::{History, Rules};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Violation {
+    pub promise: &'static str,
+    pub what: String,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} is broken: {}", self.promise, self.what)
+    }
+}
+
+/// How often each kind of thing was judged, which shows that a run was not idle.
+pub type Coverage = BTreeMap<String, u64>;
+
+type Verdict = Result<(), Violation>;
+
+macro_rules! require {
+    ($promise:literal, $holds:expr, $($what:tt)+) => {
+        if !$holds {
+            return Err($crate::Violation { promise: $promise, what: format!($($what)+) });
+        }
+    };
+}
+use require;
+
+/// The history must have every event, up to a moment after the last answer.
+pub fn audit(history: &History, rules: &Rules) -> Result<Coverage, Violation> {
+    if let Some(first) = history.violations.first() {
+        return Err(first.clone());
+    }
+    let (timeline, mut books, mut coverage) = (Timeline::of(history)?, Books::default(), Coverage::new());
+    let mut claims = answers::Claims::of(history, &timeline, &mut coverage);
+    claims.judge(&books)?;
+    for event in history.events() {
+        timeline.justify(event, rules)?;
+        books.apply(event)?;
+        require!("Bounded", books.live.len() <= rules.max_allocations, "too many allocations at {event:?}");
+        require!("Bounded", books.waiting.len() <= rules.max_waiting, "too many wait at {event:?}");
+        claims.judge(&books)?;
+        *coverage.entry(events::kind(event)).or_default() += 1;
+    }
+    Ok(coverage)
+}

@@ -1,0 +1,84 @@
+//! The faults that strike a whole machine. Each is over by the end of the storm.
+
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{STORM, Storage, World, broker, lock};
+use crate::Ms;
+
+/// The engine takes anything longer than half a second for a pause.
+const SURE_PAUSE: Ms = 600;
+
+pub(super) fn start(world: &Rc<World>) {
+    // Some runs are stormy, and others leave time for leases and queues to play out.
+    let (gap, mut at) = (world.between(1500..8000), 0);
+    while at < STORM {
+        world.after(at, strike);
+        at += world.between(1..gap);
+    }
+}
+
+fn strike(world: &Rc<World>) {
+    let leader =
+        world.machines.iter().position(|it| it.running().is_some_and(|process| process.engine.leads()));
+    let at = leader
+        .filter(|_| !world.one_in(4))
+        .unwrap_or_else(|| world.between(0..world.machines.len() as Ms) as usize);
+    let (machine, now) = (&world.machines[at], world.now());
+    let (Some(process), length) = (machine.running(), world.between(1..5000).min(STORM - now)) else {
+        return;
+    };
+    let name = match (world.between(0..11), &world.storage) {
+        (0..3, _) => {
+            // Better in the middle of a commit, where there is something to lose.
+            crash(world, at, length / 4, world.between(0..40));
+            "a crash"
+        }
+        (3 | 4, _) if process.life.frozen_for() == 0 => {
+            process.life.frozen_until.store(now + length, Relaxed);
+            process.after(world, 0, move |process, world| {
+                if length >= SURE_PAUSE
+                    && process.engine.leads()
+                    && process.engine.feed.head().epoch == world.epoch.get()
+                {
+                    world.history.borrow_mut().note_outage(world.now() - 1, world.now());
+                }
+            });
+            "a pause"
+        }
+        (5, _) => {
+            machine.mute_until.set(now + length);
+            "the storage cut off"
+        }
+        (6, Storage::Etcd(_)) => {
+            machine.deaf_until.set(now + length);
+            "etcd cut off one way"
+        }
+        (7, Storage::Etcd(_)) => {
+            world.machines.iter().for_each(|machine| machine.mute_until.set(now + length));
+            "etcd without a quorum"
+        }
+        (8, Storage::Etcd(etcd)) => {
+            lock(etcd).expire_leases(Ms::MAX);
+            "etcd's clock jumping"
+        }
+        (9, _) => {
+            machine.hidden_until.set(now + length);
+            "the clients cut off"
+        }
+        _ => {
+            process.life.hours_off.store(world.between(-60..60), Relaxed);
+            "a clock jumping"
+        }
+    };
+    world.count(name);
+}
+
+fn crash(world: &Rc<World>, at: usize, down_for: Ms, patience: Ms) {
+    let Some(process) = world.machines[at].running() else { return };
+    if patience > 0 && process.engine.commit_age().is_zero() {
+        return world.after(2, move |world| crash(world, at, down_for, patience - 1));
+    }
+    world.machines[at].crash();
+    world.after(down_for, move |world| broker::boot(world, at));
+}

@@ -1,0 +1,147 @@
+//! Launchers, agents and watchers, and the network between them and the brokers.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use allotment_api::pb;
+use allotment_engine::ReadError;
+use allotment_journal::Error;
+use futures_util::FutureExt;
+
+use super::broker::Reply;
+use super::{CALM, World};
+use crate::{Answer, Call, Launcher, Ms, NODES, node_name};
+
+const LAUNCHERS: usize = 5;
+const WATCHERS: usize = 2;
+
+pub(super) fn start(world: &Rc<World>) {
+    (0..NODES).for_each(|number| beat(world, node(world, number), 0));
+    for number in 0..LAUNCHERS {
+        let mut launcher = Launcher::new(world.between(0..Ms::MAX) as u64, format!("l{number}"));
+        let call = launcher.next_call();
+        launch(world, launcher, call, number);
+    }
+    (0..WATCHERS).for_each(|number| watch(world, 1, number));
+}
+
+/// Sends one attempt to the broker at `turn`. `then` gets the answer, if one comes in time.
+fn send(
+    world: &Rc<World>,
+    call: &Call,
+    turn: usize,
+    then: impl FnOnce(&Rc<World>, Option<Answer>) + 'static,
+) {
+    if world.now() >= CALM {
+        return;
+    }
+    let exchange = world.history.borrow_mut().send(world.now(), call.clone());
+    let then: Rc<Cell<Option<Reply>>> = Rc::new(Cell::new(Some(Box::new(then))));
+    let finish = move |world: &Rc<World>, answer: Option<Answer>| {
+        let Some(then) = then.take() else { return };
+        if let Some(answer) = answer.clone() {
+            world.history.borrow_mut().answer(exchange, world.now(), answer);
+            world.last_answer.set(world.now());
+        }
+        then(world, answer);
+    };
+    // Some clients sit out a long pause.
+    let (patience, gives_up) = (if world.one_in(3) { 6000 } else { 500 }, finish.clone());
+    world.after(if world.now() < super::STORM { patience } else { 500 }, move |world| gives_up(world, None));
+    let copies =
+        usize::from(!world.mishap(100, "a call lost")) + usize::from(world.mishap(30, "a call repeated"));
+    for _ in 0..copies {
+        let (call, finish) = (call.clone(), finish.clone());
+        let reply = move |world: &Rc<World>, answer| {
+            if !world.mishap(60, "a reply lost") {
+                world.after(delay(world), move |world| finish(world, answer));
+            }
+        };
+        world.after(delay(world), move |world| {
+            deliver(world, turn % world.machines.len(), call, Box::new(reply))
+        });
+    }
+}
+
+fn delay(world: &World) -> Ms {
+    if world.mishap(80, "a message late") { world.between(50..2000) } else { world.between(1..5) }
+}
+
+fn deliver(world: &Rc<World>, machine: usize, call: Call, reply: Reply) {
+    match world.machines[machine].running() {
+        _ if !world.machines[machine].is_visible() => {}
+        None => reply(world, None),
+        Some(process) => process.after(world, 0, move |process, world| match process.serve(&call) {
+            Ok((answer, ticket)) => {
+                let answering = ticket.durable().map(|durable| durable.map(|()| answer));
+                process.pending.borrow_mut().push((answering.boxed_local(), reply));
+                process.wake_writer(world);
+            }
+            Err(_) => reply(world, None),
+        }),
+    }
+}
+
+/// Without an answer it moves to the next broker, and mostly repeats the call.
+fn launch(world: &Rc<World>, mut launcher: Launcher, call: Call, turn: usize) {
+    send(world, &call.clone(), turn, move |world, answer| {
+        answer.iter().for_each(|answer| launcher.learn(&call, answer));
+        let call = if answer.is_some() || world.one_in(10) { launcher.next_call() } else { call };
+        let turn = turn + usize::from(answer.is_none());
+        world.after(world.between(1..120), move |world| launch(world, launcher, call, turn));
+    });
+}
+
+fn node(world: &World, number: usize) -> pb::NodeCapacity {
+    let card = |index| pb::GpuDevice {
+        id: format!("GPU-{number}-{index}"),
+        index,
+        memory_bytes: 1 << 34,
+        ..Default::default()
+    };
+    let sharing = pb::GpuSharingConfig {
+        gpu_sharing_strategy: pb::GpuSharingStrategy::TimeSharing.into(),
+        max_shared_clients_per_gpu: 3,
+    };
+    pb::NodeCapacity {
+        name: node_name(number),
+        cpu_cores: world.between(3..9) as i32,
+        memory_gb: world.between(4..12) as f64,
+        gpus: (0..[2, 2, 1, 0, 0][number]).map(card).collect(),
+        gpu_sharing: (number < 2).then_some(sharing),
+        ..Default::default()
+    }
+}
+
+fn beat(world: &Rc<World>, mut report: pb::NodeCapacity, turn: usize) {
+    send(world, &Call::Beat(Box::new(report.clone())), turn, move |world, answer| {
+        if world.mishap(40, "a node changed") {
+            (report.cpu_cores, report.memory_gb) = (world.between(2..9) as i32, world.between(2..12) as f64);
+        }
+        let rest = match answer {
+            None => world.between(10..100),
+            Some(_) if world.mishap(60, "an agent silent") => world.between(1000..5000),
+            Some(_) => 450,
+        };
+        world.after(rest, move |world| beat(world, report, turn + usize::from(answer.is_none())));
+    });
+}
+
+fn watch(world: &Rc<World>, mut cursor: u64, mut turn: usize) {
+    let machine = &world.machines[turn % world.machines.len()];
+    let process =
+        machine.running().filter(|it| machine.is_visible() && it.life.frozen_for() == 0 && it.engine.leads());
+    match process.map(|process| process.show_events(world, &mut cursor)) {
+        None => turn += 1,
+        Some(Ok(())) => {}
+        Some(Err(ReadError::Journal(Error::Gone { oldest_seq }))) if oldest_seq > cursor => {
+            world.count("a watcher told that events are gone");
+            cursor = oldest_seq;
+        }
+        Some(Err(error)) => {
+            world.history.borrow_mut().blame("Gapless", format!("event {cursor} cannot be read: {error}"))
+        }
+    }
+    let rest = if world.one_in(30) { world.between(1000..6000) } else { world.between(10..200) };
+    world.after(rest, move |world| watch(world, cursor, turn));
+}
