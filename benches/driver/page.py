@@ -68,9 +68,11 @@ def _peers(results: Results) -> str:
     rows = [
         ["Allotment", rate("stream", "allot"), rate("unary", "allot"), p50("latency", "allot"), "yes"],
         ["Allotment, 100,000 nodes", rate("stream", "allot_large"), "", "", "yes"],
+        ["Allotment, on three members of etcd", rate("etcd", "allot"), "", "", "yes"],
         ["The floor", rate("stream", "floor"), rate("unary", "floor"), p50("latency", "floor"), "yes"],
         ["Redis and Lua, on hashes", redis, "", p50("latency", "redis"), "yes"],
         ["Redis and Lua, on packed strings", rate("stream", "redis_packed"), "", "", "yes"],
+        ["etcd, a transaction for each call", "", rate("etcd", "transactions"), "", "yes"],
         ["Slurm", "", rate("slurm", "many", " ({clients} clients)"), p50("slurm", "one"), "no"],
     ]
     return _table(["System", "Cycles/s, pipelined", "Cycles/s, unary", "One client, p50", "Synced"], rows)

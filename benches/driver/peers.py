@@ -1,4 +1,4 @@
-"""Debian's Redis and Slurm, unpacked into a directory. Installing them would start their services."""
+"""Debian's Redis, etcd and Slurm, unpacked into a directory. Installing them would start their services."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from .process import ROOT, Failure, output
 PACKAGES = [
     "redis-server",
     "redis-tools",
+    "etcd-server",
     "slurmctld",
     "slurmd",
     "slurm-client",
@@ -27,7 +28,7 @@ class Peers:
     def unpack(self) -> None:
         """Fetches the packages, and the libraries of theirs that this machine lacks. It needs no root."""
         # The client is built last, so a directory that is half made is made again.
-        if not self.slurm_client.exists():
+        if not self.slurm_client.exists() or not all(any(self.root.glob(f"{it}_*.deb")) for it in PACKAGES):
             shutil.rmtree(self.root, ignore_errors=True)
             self.root.mkdir(parents=True)
             plan = output(["apt-get", "install", "--simulate", "--no-install-recommends", *PACKAGES]).stdout

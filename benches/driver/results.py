@@ -26,7 +26,7 @@ class Results:
         date = datetime.now(UTC).date().isoformat()
         self._sections[section] = {"date": date, "setting": setting, **outcome}
         draft = self._path.with_suffix(".new")
-        draft.write_text(json.dumps(self._sections, indent=1))
+        draft.write_text(json.dumps(self._sections, indent=1) + "\n")
         draft.replace(self._path)
 
     def __getitem__(self, section: str) -> Figures:
@@ -54,12 +54,11 @@ def setting(data_dir: Path, peers: Peers) -> str:
     model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     system = os.uname()
-    redis, slurm = (
-        peers.version(name).split(":")[-1].split("-")[0] for name in ("redis-server", "slurmctld")
-    )
+    packages = {"Redis": "redis-server", "etcd": "etcd-server", "Slurm": "slurmctld"}
+    versions = [f"{name} {peers.version(it).split(':')[-1].split('-')[0]}" for name, it in packages.items()]
     return (
         f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else system.machine}), {memory:.0f} GiB, "
-        f"Linux {system.release.split('-')[0]}, {filesystem(data_dir)}; Redis {redis}, Slurm {slurm}"
+        f"Linux {system.release.split('-')[0]}, {filesystem(data_dir)}; {', '.join(versions)}"
     )
 
 

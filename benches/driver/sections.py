@@ -118,6 +118,10 @@ class Bench:
             blocked_many=side("blocked", self.sizes.waiting),
         )
 
+    def etcd(self) -> Figures:
+        sizes, program = self.sizes, self.peers.program("etcd")
+        return self._scale("etcd", etcd=program, rounds=sizes.rounds, duration=_duration(sizes.seconds))
+
     def waits(self) -> Figures:
         if self.swf is None:
             raise Failure("it needs --swf DIR")
@@ -247,6 +251,7 @@ SECTIONS: dict[str, Callable[[Bench], Figures]] = {
     "tls": Bench.tls,
     "queue": Bench.queue,
     "waits": Bench.waits,
+    "etcd": Bench.etcd,
     "slurm": Bench.slurm,
     "sizes": Bench.constraints,
     "large": Bench.large,

@@ -177,6 +177,12 @@ def _replay_time(results: Results) -> Verdict:
     return Verdict(f"{seconds:.2f} s", seconds <= 3)
 
 
+def _failover(side: str, most: float, results: Results) -> Verdict:
+    times = column(results["etcd"][side], "seconds")
+    words = f"{statistics.median(times):.2f} s; {max(times):.2f} s at the worst of {len(times)}"
+    return Verdict(words, max(times) <= most)
+
+
 TARGETS: list[tuple[str, str, Judge]] = [
     (
         "Cycles/s on the stream, 1,000 nodes",
@@ -222,6 +228,13 @@ TARGETS: list[tuple[str, str, Judge]] = [
     ("`short`, mean bounded slowdown", "≤ 0.5 times that of `easy`", partial(_beside_easy, SLOWDOWN, 0.5)),
     ("`short`, longest wait", "≤ 1.5 times that of `easy`", partial(_beside_easy, LONGEST, 1.5)),
     ("Replaying KTH-SP2, slowest policy", "≤ 3 s", _replay_time),
+    (
+        "Cycles/s on three members of etcd",
+        "≥ 10 times a transaction for each call",
+        _sides("etcd", "allot", "transactions", CYCLES, lambda ratio: ratio >= 10),
+    ),
+    ("A grant after `kill -9` of the leader", "≤ 5 s", partial(_failover, "kill", 5)),
+    ("A grant after a clean stop of the leader", "≤ 1 s", partial(_failover, "stop", 1)),
     ("An explained rejection, 100,000 full nodes", "≤ 2 times a grant on that cluster", _rejection),
     ("The same", "≤ 2 times a grant on 1,000 nodes", _rejection_beside_small),
     ("p99 at half the peak, during a snapshot", "≤ 3 times the quiet p99", partial(_tail, "snapshot_p99_ms")),

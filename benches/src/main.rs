@@ -1,6 +1,7 @@
 //! `measure`: the load generators of `benches/run`. Each subcommand starts and stops its own processes
 //! on loopback, and prints one JSON object.
 
+mod etcd;
 mod floor;
 mod peer;
 mod redis;
@@ -23,6 +24,8 @@ enum Command {
     FloorServer(floor::server::Args),
     /// Drive Redis with a Lua allocator that is told its node
     Redis(redis::Args),
+    /// Compare brokers on three members of etcd with plain transactions, and time failovers
+    Etcd(etcd::Args),
     #[command(flatten)]
     Scale(scale::Command),
 }
@@ -46,6 +49,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Floor(args) => floor::run(args).await?,
         Command::FloorServer(args) => return floor::server::serve(args).await,
         Command::Redis(args) => redis::run(args).await?,
+        Command::Etcd(args) => etcd::run(args).await?,
         Command::Scale(command) => scale::run(command).await?,
     };
     println!("{figures}");

@@ -22,7 +22,7 @@ metadata:
   namespace: allot
 spec:
   serviceName: allot-broker
-  # A second one would be another ledger, which would grant the same hardware again.
+  # A second one would be another ledger, which would grant the same hardware again. ../ha has two that share one.
   replicas: 1
   selector:
     matchLabels:

@@ -16,7 +16,7 @@ tests:
           - exp_labels: {severity: critical, instance: a, job: allot}
             exp_annotations:
               summary: The broker cannot be scraped
-              description: Grants stand, and no new ones are made. If it runs, check the scraper's token and the certificate.
+              description: Grants stand, and without a standby no new ones are made. If it runs, check the scraper's token and the certificate.
 
   - interval: 1m
     input_series:
@@ -30,7 +30,7 @@ tests:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations:
               summary: The broker cannot write its journal
-              description: Calls fail and nothing expires. Look for a full or hung disk; the broker recovers by itself.
+              description: Calls fail and nothing expires. Look for a full or hung disk, or at etcd; the broker recovers by itself.
 
   - interval: 1m
     input_series:
@@ -194,3 +194,19 @@ tests:
               summary: A request has waited for over a day
               description: Run `allot queue` to see why. Add nodes, raise its tenant's quota, or cancel it.
       - {alertname: AllotRequestWaitingLong, eval_time: 18m, exp_alerts: []}
+
+  - interval: 1m
+    input_series:
+      - series: allot_leader{job="allot",instance="a"}
+        values: 1 1 0x10
+      - series: allot_leader{job="allot",instance="b"}
+        values: 0 0 1x4 0x5
+    alert_rule_test:
+      - {alertname: AllotNoLeader, eval_time: 5m, exp_alerts: []}
+      - alertname: AllotNoLeader
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: allot}
+            exp_annotations:
+              summary: No broker serves the ledger
+              description: Grants stand, and no new ones are made. The brokers' logs have the cause.

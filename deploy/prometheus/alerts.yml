@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The broker cannot be scraped
-          description: Grants stand, and no new ones are made. If it runs, check the scraper's token and the certificate.
+          description: Grants stand, and without a standby no new ones are made. If it runs, check the scraper's token and the certificate.
 
       - alert: AllotJournalFailing
         expr: allot_journal_healthy == 0
@@ -16,7 +16,15 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The broker cannot write its journal
-          description: Calls fail and nothing expires. Look for a full or hung disk; the broker recovers by itself.
+          description: Calls fail and nothing expires. Look for a full or hung disk, or at etcd; the broker recovers by itself.
+
+      - alert: AllotNoLeader
+        expr: max by (job) (allot_leader) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No broker serves the ledger
+          description: Grants stand, and no new ones are made. The brokers' logs have the cause.
 
       - alert: AllotJournalFlapping
         expr: increase(allot_journal_failures_total[30m]) > 2

@@ -123,7 +123,7 @@ objects! {
 
     WaitingRequest {
         id, key, tenant, user, tags, priority, queued_unix_ms, wait, walltime_ms, preemptible, asked, pools,
-        processes, reason(), why, place, estimated_start_unix_ms, reserved_nodes
+        processes, exclusive, reason(), why, place, estimated_start_unix_ms, reserved_nodes
     }
     Wait { timeout_ms, for_nodes }
     Quota {

@@ -4,6 +4,7 @@ use std::{fmt, process::ExitCode};
 
 use allotment_client::{Error as ClientError, pb};
 use allotment_resources::text::printable;
+use clap::error::{ContextKind, ContextValue};
 
 use crate::output::{self, ClosedPipe};
 
@@ -52,6 +53,12 @@ pub fn report_usage(error: &clap::Error) -> ExitCode {
         error.exit();
     }
     note_lines(&error.to_string());
+    let args: Vec<_> = std::env::args_os().collect();
+    if let Some(ContextValue::String(stray)) = error.get(ContextKind::InvalidArg)
+        && args.windows(2).any(|pair| pair[0] == "--wait" && pair[1] == **stray)
+    {
+        note_lines(&format!("For a timeout, write --wait={stray}."));
+    }
     ExitCode::from(BAD_INPUT)
 }
 

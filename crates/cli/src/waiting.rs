@@ -14,6 +14,7 @@ pub const LAST_CHANCE: Duration = Duration::from_secs(2);
 /// `8 CPUs, 1 GPU for 2h`.
 pub fn asks(request: &pb::WaitingRequest) -> String {
     let amounts = human::amounts_and_pools(request.asked.as_ref(), &request.pools);
+    let amounts = human::with_aside(&amounts, &human::when(request.exclusive, "exclusive"));
     let processes = human::when(request.processes > 1, &format!("{} processes", request.processes));
     let walltime = request.walltime_ms.map(human::duration).unwrap_or_default();
     human::join(" for ", [human::join(": ", [processes, amounts]), walltime])

@@ -157,6 +157,13 @@ impl<'a> Frame<'a> {
     }
 }
 
+impl Batch {
+    /// Reads one as it is stored, or says what is wrong with it.
+    pub fn from_frame(bytes: &[u8]) -> Result<Self, impl std::fmt::Debug> {
+        Frame::decode_any_batch(bytes).and_then(Frame::to_batch)
+    }
+}
+
 /// Splits a field off the front.
 pub(crate) fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     let (field, rest) = bytes.split_first_chunk()?;

@@ -3,11 +3,13 @@
 
 use std::borrow::Cow;
 
-use allotment_resources::{Millicores, Name, Need, ResourceAllocated, ResourceRequest};
+use allotment_resources::{Millicores, Name, Need, ResourceAllocated, ResourceAvailable, ResourceRequest};
 
 use crate::RejectionKind::{Never, NotNow};
 use crate::tenants::Tally;
-use crate::{Ahead, Error, Excess, Ledger, OverQuota, Placements, Quota, Rejection, Resource, Rule, Waiting};
+use crate::{
+    Ahead, Error, Excess, Ledger, OverQuota, Placements, Quota, Rejection, Resource, Rule, Waiting, placement,
+};
 
 /// Where a request stands among those of its priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -104,7 +106,7 @@ impl Ledger {
         // A whole node and a card's shares are known only now, or from an earlier try.
         let takes = match &fitted {
             Ok(offer) => Some(Tally::of_parts(offer.all_placements(), &request.pools)),
-            Err(_) => self.queue.takes(place).cloned(),
+            Err(_) => self.queue.takes(place).cloned().or_else(|| self.whole_node_beyond(quota, request)),
         };
         let Some(takes) = takes else { return Ok(fitted) };
         let excesses = self.excesses(quota, request, place, &takes);
@@ -113,6 +115,24 @@ impl Ledger {
         }
         self.queue.note_takes(place, takes);
         Ok(Err(Miss::Quota(excesses)))
+    }
+
+    /// What a request for one whole node would take, if the quota is too small for every ready node
+    /// that could serve it.
+    fn whole_node_beyond(&self, quota: &Quota, request: &ResourceRequest) -> Option<Tally> {
+        if !request.rules.is_empty()
+            || !request.need.demands().all(|(demand, count)| demand.exclusive && count == 1)
+        {
+            return None;
+        }
+        let mut beyond = None;
+        placement::each_possible_node(&self.nodes, request, |id| {
+            let whole = ResourceAvailable::new(self.nodes[id].record.capacity.clone()).all();
+            let takes = Tally::of_parts([&whole].into_iter(), &request.pools);
+            beyond = Some(takes).filter(|takes| !quota.excesses(None, takes).is_empty());
+            beyond.is_some()
+        });
+        beyond.filter(|_| request.need.demands().count() == 1)
     }
 
     pub(crate) fn excesses(

@@ -14,8 +14,9 @@ async fn a_backup_moves_a_ledger_to_etcd_and_back() {
         broker.run("backup file --force").await.exits(0);
         broker.terminate().await.exits(0);
         if place.contains("data") {
-            ["journal.db", "format", "high-water"]
-                .map(|name| std::fs::remove_file(broker.data_dir().join(name)).unwrap());
+            for name in ["journal.db", "format", "high-water"] {
+                std::fs::remove_file(broker.data_dir().join(name)).unwrap();
+            }
         }
         broker.flags = flags;
         broker.serve().finish().await.exits(1).complains(&["`allot restore"]);

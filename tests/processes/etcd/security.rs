@@ -13,8 +13,8 @@ async fn a_user_who_has_only_the_prefix_serves_over_mutual_tls_and_outlasts_its_
         "secrets/ca.crt",
         "secrets/broker.crt",
         "secrets/broker.key",
-        "client/client.crt",
-        "client/client.key",
+        "client/client.pem",
+        "client/client.pem",
     ]
     .map(|name| keys.sandbox.path(name).display().to_string());
     let mut etcd = Etcd::start(

@@ -30,6 +30,7 @@ impl From<&Waiting> for pb::WaitingRequest {
             walltime_ms: request.walltime.map(millis),
             preemptible: request.preemptible,
             asked: pb::Holdings::from(&Tally::least(request)).amounts,
+            exclusive: request.need.demands().any(|(demand, _)| demand.exclusive),
             pools: counts(&request.pools),
             processes: int(request.need.demands().map(|(_, processes)| processes).sum::<u64>()),
             ..Self::default()

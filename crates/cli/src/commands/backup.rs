@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::{connect::ClientArgs, exit::bad_input, human, output, signals};
 
 const EXAMPLES: &str = "\
-It holds nodes, pools, allocations and keys. It holds no events, credentials or report files.
+It holds nodes, pools, allocations, keys, the queue, quotas and accounts. It holds no events, credentials or report files.
 
 Examples:
   allot backup ledger.backup

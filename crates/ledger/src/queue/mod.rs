@@ -157,7 +157,9 @@ impl Queue {
 
     /// Takes out the request that a new allocation answers, if it waited.
     pub fn answer(&mut self, allocation: &Allocation) -> Result<(), ReplayError> {
-        allocation.extra.waited.map_or(Ok(()), |waited| self.remove(waited.id))
+        let Some(waited) = allocation.extra.waited else { return Ok(()) };
+        self.order.served += 1;
+        self.remove(waited.id)
     }
 
     /// An allocation has become live, or has taken this form.

@@ -19,6 +19,9 @@ use crate::Time;
 /// when it may have more room, and one more with each grant. The sweep finds the rest.
 const FIRST_FEW: usize = 8;
 
+/// Shares may serve this many others before a line that stands still, however quickly they end.
+const PASSES: u64 = 32;
+
 /// A request's place in its tenant's line.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
@@ -32,7 +35,7 @@ pub(super) struct Key {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     priority: Reverse<i32>,
-    /// False for the front of a line that has stood still for too long. Otherwise tenants that hold little
+    /// False for the front of a line that is owed its turn. Otherwise tenants that hold little
     /// could pass the large request of one that holds more, for ever.
     pub goes_by_share: bool,
     /// A float's bits, or zero where it does not count.
@@ -58,8 +61,17 @@ struct Line {
     /// As it stands in `fronts`.
     front: Option<Rank>,
     share: f64,
-    /// When the first of `keys` last left. `None` if that was after the last walk.
-    moved_at: Option<Time>,
+    /// When the first of `keys` last left, and how many had been served. `None` if that was after the last walk.
+    moved_at: Option<(Time, u64)>,
+    /// Its request for which another tenant's has been held back.
+    owed: Option<u64>,
+}
+
+/// For how long a line may stand still, before its front goes before the shares.
+pub(super) struct Bounds {
+    /// Once it has also been passed [`PASSES`] times.
+    pub passed: Duration,
+    pub always: Duration,
 }
 
 #[derive(Default)]
@@ -69,11 +81,12 @@ pub(super) struct Order {
     /// The tenants whose front or share has changed. `fronts` stays still during a walk.
     stale: HashSet<Name>,
     aside: usize,
+    pub served: u64,
 }
 
 impl Order {
     pub fn insert(&mut self, tenant: &Name, key: Key, queued_at: Time) {
-        let new = || Line { moved_at: Some(queued_at), ..Line::default() };
+        let new = || Line { moved_at: Some((queued_at, self.served)), ..Line::default() };
         self.lines.entry(tenant.clone()).or_insert_with(new).keys.insert(key);
         self.touch(tenant);
     }
@@ -140,6 +153,13 @@ impl Order {
         self.touch_all();
     }
 
+    /// Resources have stood idle for this request. If a swing of the shares gave them away, that would be for nothing.
+    pub fn owe(&mut self, tenant: &Name, number: u64) {
+        if self.lines.get_mut(tenant).is_some_and(|line| line.owed.replace(number) != Some(number)) {
+            self.touch(tenant);
+        }
+    }
+
     pub fn has_any_aside(&self) -> bool {
         self.aside > 0
     }
@@ -177,8 +197,7 @@ impl Order {
         ranks.into_iter().map(|(.., key)| key.number).collect()
     }
 
-    /// A line that has not moved for `patience` has its front go before the shares.
-    pub fn walk(&mut self, now: Time, patience: Duration, share: impl Fn(&str) -> f64) -> Walk {
+    pub fn walk(&mut self, now: Time, bounds: &Bounds, share: impl Fn(&str) -> f64) -> Walk {
         // Taken whole, since draining a set that was once large would cost its size each time.
         for tenant in std::mem::take(&mut self.stale) {
             let Some(line) = self.lines.get_mut(&tenant) else { continue };
@@ -192,7 +211,12 @@ impl Order {
                 self.aside -= 1;
             }
             line.share = share(&tenant);
-            let share = (now < *line.moved_at.get_or_insert(now) + patience).then_some(line.share);
+            let (moved_at, served) = *line.moved_at.get_or_insert((now, self.served));
+            let bound =
+                if self.served - served >= PASSES { bounds.passed.min(bounds.always) } else { bounds.always };
+            let is_owed =
+                now >= moved_at + bound || line.keys.first().is_some_and(|key| line.owed == Some(key.number));
+            let share = (!is_owed).then_some(line.share);
             line.front = line.keys.first().map(|&key| Rank::new(key, share, tenant));
             self.fronts.extend(line.front.clone());
         }

@@ -6,7 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::order::Walk;
+use allotment_resources::ResourceRequest;
+
+use super::order::{Bounds, Walk};
 use super::policy::Tier;
 use super::{Entry, QueuePolicy, Waiting};
 use crate::admission::{Miss, Place};
@@ -22,6 +24,9 @@ const MAX_GRANTS: usize = 1024;
 const MAX_PUT_BY: usize = 1024;
 /// Shares and ages change the order without any event.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
+
+/// Shares decide for this long at least, so that they still count in a burst of brief work.
+const LEAST_PASSED: Duration = Duration::from_secs(10);
 
 /// What is left to do.
 #[derive(Default)]
@@ -120,7 +125,11 @@ impl Ledger {
             }
             self.queue.progress.unreviewed = self.queue.progress.stirred;
         }
-        self.sweep();
+        // Under `fifo`, nothing behind a blocked request can start.
+        let is_shut = self.settings.queue_policy == QueuePolicy::Fifo && !self.queue.plans.blocked.is_empty();
+        if !is_shut || self.queue.order.has_any_aside() {
+            self.sweep();
+        }
     }
 
     /// Moves those that have waited long into an earlier tier.
@@ -139,9 +148,9 @@ impl Ledger {
 
     pub(super) fn walk(&mut self) -> Walk {
         let (tenants, now, capacity) = (&self.tenants, self.now, self.nodes.table.capacity);
-        self.queue
-            .order
-            .walk(now, self.settings.queue_patience, |tenant| tenants.share(tenant, now, capacity))
+        let always = self.settings.queue_patience;
+        let bounds = Bounds { passed: LEAST_PASSED.max(2 * self.queue.pace.patience(always)), always };
+        self.queue.order.walk(now, &bounds, |tenant| tenants.share(tenant, now, capacity))
     }
 
     /// Says whether it saw every request that is not parked.
@@ -154,9 +163,8 @@ impl Ledger {
         let (mut walk, mut borrowers) = (self.walk(), Vec::new());
         let (mut grants, mut is_whole) = (0, !self.queue.order.has_any_aside());
         let is_strict = self.settings.queue_policy == QueuePolicy::Fifo;
-        let most_blocked = if is_strict { 1 } else { depth };
         while let Some(mut rank) = walk.next(&self.queue.order) {
-            if self.queue.plans.blocked.len() >= most_blocked {
+            if self.queue.plans.blocked.len() >= depth {
                 is_whole = false;
                 break;
             }
@@ -172,6 +180,11 @@ impl Ledger {
                     (grants, rank.goes_by_share) = (grants + 1, true);
                     share = Some(self.tenants.share(&rank.tenant, self.now, self.nodes.table.capacity));
                     self.queue.order.recall_next(&rank);
+                }
+                // One look behind the first shows whether another tenant is held back for it.
+                Outcome::Blocked if is_strict && !self.queue.plans.blocked.is_empty() => {
+                    is_whole = false;
+                    break;
                 }
                 Outcome::Blocked => {
                     rank.goes_by_share = true;
@@ -279,7 +292,13 @@ impl Ledger {
     }
 
     fn offer_to(&mut self, waiting: &Arc<Waiting>, may_borrow: bool) -> Outcome {
-        let (number, request) = (waiting.id.number(), &waiting.request);
+        let (number, mut request) = (waiting.id.number(), &waiting.request);
+        // Its tenant may have been given a longest walltime since it came.
+        let walltime = self.tenants.quota(&request.tenant).and_then(|quota| quota.usual_walltime());
+        let timed = walltime
+            .filter(|_| request.walltime.is_none())
+            .map(|_| ResourceRequest { walltime, ..request.clone() });
+        request = timed.as_ref().unwrap_or(request);
         let miss = match self.admit_request(request, Place::Waiting(number), may_borrow) {
             Ok(Ok(offer)) => match self
                 .on_behalf_of(&waiting.actor, |ledger| ledger.grant(request, offer, Some(waiting), false))
@@ -293,7 +312,16 @@ impl Ledger {
             Err(_) => None,
         };
         match miss {
-            Some(Miss::Room | Miss::Behind(_)) => Outcome::Blocked,
+            Some(Miss::Room) => Outcome::Blocked,
+            Some(Miss::Behind(ahead)) => {
+                let first = self.queue.plans.blocked.first();
+                if let Some(first) =
+                    first.filter(|it| it.id == ahead.id && it.request.tenant != request.tenant)
+                {
+                    self.queue.order.owe(&first.request.tenant, first.id.number());
+                }
+                Outcome::Blocked
+            }
             Some(Miss::Quota(_)) if self.can_borrow(request) => Outcome::Borrower,
             Some(Miss::Quota(_)) => Outcome::OverQuota,
             None => {

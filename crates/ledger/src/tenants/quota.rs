@@ -54,7 +54,7 @@ impl Quota {
     /// Fills in what the request leaves open.
     pub(crate) fn complete<'a>(&self, request: &'a ResourceRequest) -> Cow<'a, ResourceRequest> {
         let mut request = Cow::Borrowed(request);
-        let walltime = self.default_walltime.into_iter().chain(self.max_walltime).min();
+        let walltime = self.usual_walltime();
         if request.walltime.is_none() && walltime.is_some() {
             request.to_mut().walltime = walltime;
         }
@@ -100,6 +100,11 @@ impl Quota {
             })
         });
         excesses.collect()
+    }
+
+    /// For a request that has none.
+    pub(crate) fn usual_walltime(&self) -> Option<Duration> {
+        self.default_walltime.into_iter().chain(self.max_walltime).min()
     }
 
     pub(crate) fn cpu_left(&self, account: Option<&Account>) -> Option<Millicores> {

@@ -1,6 +1,7 @@
 //! A broker's machine, and the threads of its process as steps.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +19,7 @@ use super::clock::{HOUR, Life};
 use super::disk::DiskJournal;
 use super::etcd::{Link, PREFIX, REQUEST_BYTES};
 use super::{Storage, World};
-use crate::{Answer, Ms, NODES};
+use crate::{Answer, Ms};
 
 const LEASE: Duration = Duration::from_secs(2);
 const FOLLOW_EVERY: Ms = 100;
@@ -38,7 +39,8 @@ pub(super) struct Machine {
 pub(super) struct Process {
     pub life: Arc<Life>,
     pub engine: Arc<Engine>,
-    pub sessions: [Session; NODES],
+    /// Each agent's stream, by how often it has moved on.
+    pub sessions: RefCell<BTreeMap<(String, usize), Session>>,
     pub pending: RefCell<Vec<Pending>>,
     /// `None` while a step of its own is in progress.
     writer: RefCell<Option<Writer>>,

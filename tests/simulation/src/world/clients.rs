@@ -48,8 +48,9 @@ fn send(
     // Some clients sit out a long pause.
     let (patience, gives_up) = (if world.one_in(3) { 6000 } else { 500 }, finish.clone());
     world.after(if world.now() < super::STORM { patience } else { 500 }, move |world| gives_up(world, None));
-    let copies =
-        usize::from(!world.mishap(100, "a call lost")) + usize::from(world.mishap(30, "a call repeated"));
+    // A stream has one beat in flight.
+    let is_repeated = !matches!(call, Call::Beat(_)) && world.mishap(30, "a call repeated");
+    let copies = usize::from(!world.mishap(100, "a call lost")) + usize::from(is_repeated);
     for _ in 0..copies {
         let (call, finish) = (call.clone(), finish.clone());
         let reply = move |world: &Rc<World>, answer| {
@@ -57,9 +58,7 @@ fn send(
                 world.after(delay(world), move |world| finish(world, answer));
             }
         };
-        world.after(delay(world), move |world| {
-            deliver(world, turn % world.machines.len(), call, Box::new(reply))
-        });
+        world.after(delay(world), move |world| deliver(world, turn, call, Box::new(reply)));
     }
 }
 
@@ -67,11 +66,12 @@ fn delay(world: &World) -> Ms {
     if world.mishap(80, "a message late") { world.between(50..2000) } else { world.between(1..5) }
 }
 
-fn deliver(world: &Rc<World>, machine: usize, call: Call, reply: Reply) {
+fn deliver(world: &Rc<World>, turn: usize, call: Call, reply: Reply) {
+    let machine = turn % world.machines.len();
     match world.machines[machine].running() {
         _ if !world.machines[machine].is_visible() => {}
         None => reply(world, None),
-        Some(process) => process.after(world, 0, move |process, world| match process.serve(&call) {
+        Some(process) => process.after(world, 0, move |process, world| match process.serve(&call, turn) {
             Ok((answer, ticket)) => {
                 let answering = ticket.durable().map(|durable| durable.map(|()| answer));
                 process.pending.borrow_mut().push((answering.boxed_local(), reply));

@@ -8,10 +8,10 @@ use futures_util::FutureExt;
 use prost::Message;
 
 use super::broker::Process;
-use crate::{Answer, Call, NODES, node_name};
+use crate::{Answer, Call};
 
 impl Process {
-    pub fn serve(&self, call: &Call) -> Result<(Answer, Ticket), Unavailable> {
+    pub fn serve(&self, call: &Call, turn: usize) -> Result<(Answer, Ticket), Unavailable> {
         let decide = |job: &dyn Fn(&mut Ledger) -> Answer| {
             self.engine.decide(Place::default(), job).now_or_never().expect("nobody holds the lock")
         };
@@ -19,8 +19,8 @@ impl Process {
             let refused = |failure| Answer::Refused(pb::Failure::from(failure).reason());
             return decide(&|ledger| command(ledger, call).unwrap_or_else(refused));
         };
-        let session =
-            &self.sessions[(0..NODES).find(|&at| node_name(at) == node.name).expect("it is one of them")];
+        let mut sessions = self.sessions.borrow_mut();
+        let session = &*sessions.entry((node.name.clone(), turn)).or_default();
         let (liveness, digest) = (&self.engine.liveness, blake3::hash(&node.encode_to_vec()));
         if liveness.beat(&node.name, session, digest) {
             return Ok((Answer::Done, self.engine.confirm()?));

@@ -81,7 +81,7 @@ export function troubles({ revoked, alerts, verdicts }) {
 }
 
 export const asked = (request) =>
-  [amounts(request.asked), ...pairs(request.asked.resources), ...pairs(request.pools)]
+  [amounts(request.asked), ...pairs(request.asked.resources), ...pairs(request.pools), request.exclusive && "exclusive"]
     .filter(Boolean)
     .join(", ");
 

@@ -115,3 +115,34 @@ fn a_new_policy_reorders_those_who_wait() {
     hall.configure(usual());
     assert_eq!(hall.order(), [long, brief]);
 }
+
+#[test]
+fn a_swing_of_the_shares_does_not_give_away_what_was_kept_for_the_first() {
+    for policy in QueuePolicy::ALL {
+        let mut hall = Hall::with(under(policy), [node("a", 2)]);
+        hall.grant(cores(2).of("big").lasting(1000));
+        hall.wait(1000);
+        let running = hall.grant(cores(1).of("ci").lasting(60));
+        let [large, small] = [cores(2).of("big"), cores(1).of("ci").lasting(600)].map(|it| hall.queue(it));
+        hall.end(running);
+        assert_eq!([hall.start(large), hall.start(small)], [Some(1000), None], "{policy}");
+    }
+}
+
+#[test]
+fn brief_work_of_a_tenant_that_holds_little_passes_a_large_request_only_so_often() {
+    let mut hall = Hall::new([gpu_node(1, None)]);
+    hall.grant(cards(1).of("big"));
+    let mut running = hall.grant(cores(40).of("ci"));
+    let large = hall.queue(cores(63).of("big"));
+    let mut passes = 0;
+    while hall.start(large).is_none() {
+        let next = hall.queue(cores(40).of("ci"));
+        hall.wait(1);
+        hall.end(running);
+        running = hall.start(next).map_or(running, |_| hall.grant_of(next));
+        passes += 1;
+        assert!(passes < 40);
+    }
+    assert!(passes > 30);
+}

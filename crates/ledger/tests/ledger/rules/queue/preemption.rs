@@ -57,7 +57,7 @@ fn only_a_waiting_request_of_a_higher_priority_and_within_its_quota_preempts() {
     hall.reject(cores(1).at(9));
     hall.queue(cores(1));
     hall.queue(cores(3).leased().of("lab").at(9));
-    hall.queue(cores(1).whole().of("lab").at(9));
+    hall.queue(cores(1).whole().leased().of("lab").at(9));
     hall.wait(5);
     assert_eq!(hall.revoked(), []);
 }

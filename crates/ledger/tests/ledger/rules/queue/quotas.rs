@@ -211,3 +211,23 @@ fn only_what_nobody_waits_for_is_borrowed_whatever_the_priority() {
     hall.end(hall.grant_of(owner));
     assert!(hall.granted_to(borrower).unwrap().extra.borrowed);
 }
+
+#[test]
+fn a_request_that_waited_gets_the_longest_walltime_that_was_set_meanwhile() {
+    let mut hall = Hall::new([node("a", 1)]);
+    let holder = hall.grant(cores(1));
+    let id = hall.queue(cores(1).of("lab"));
+    hall.limit("lab", Quota { max_walltime: Some(secs(60)), ..Quota::default() });
+    hall.end(holder);
+    assert_eq!(hall.granted_to(id).unwrap().walltime, Some(secs(60)));
+}
+
+#[test]
+fn a_whole_node_that_is_beyond_the_quota_is_never_granted_even_while_it_is_busy() {
+    let mut hall = Hall::new([node("a", 8)]);
+    hall.limit("lab", cores_at_most(4));
+    hall.grant(cores(1));
+    assert_eq!(excess(hall.reject(cores(1).whole().of("lab"))).0, Never);
+    hall.limit("lab", cores_at_most(8));
+    assert_eq!(hall.reject(cores(1).whole().of("lab")).kind, NotNow);
+}

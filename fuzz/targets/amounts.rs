@@ -1,0 +1,18 @@
+//! Sizes, CPUs, GPUs, bandwidth and durations. What is accepted and then written reads back the same.
+#![no_main]
+
+use allotment_resources::text::*;
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    for parse in [parse_size, parse_cpus, parse_gpus, parse_bandwidth] {
+        _ = parse(text).map_err(|error| error.to_string());
+    }
+    if let Ok(millis) = parse_cpus(text) {
+        assert_eq!(parse_cpus(&format_millis(millis)), Ok(millis));
+    }
+    // These two round.
+    _ = (parse_size(text).map(format_size), parse_bandwidth(text).map(format_bandwidth));
+    if let Ok(duration) = parse_duration(text).map_err(|error| error.to_string()) {
+        assert_eq!(parse_duration(&format_duration(duration)), Ok(duration));
+    }
+});
