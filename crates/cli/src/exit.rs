@@ -69,6 +69,8 @@ fn note_lines(message: &str) {
 /// What to try, where the broker cannot say or does not know the command line.
 fn remedy(error: &ClientError) -> &'static str {
     match error {
+        // A broker that has answered, as a standby does, has named its own.
+        ClientError::Unreachable { cause, .. } if cause.contains("; ") => "",
         ClientError::Unreachable { outcome_unknown: false, .. } => {
             "; start one with `allot up` or `allot serve`, or name another with --broker or ALLOT_BROKER"
         }
