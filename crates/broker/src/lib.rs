@@ -38,6 +38,7 @@ pub use reload::Reloader;
 use reports::Reports;
 pub use reports::{ReportsError, S3Settings};
 use services::Services;
+pub use storage::IN_ETCD;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;

@@ -55,6 +55,9 @@ impl Routes {
                 (StatusCode::SERVICE_UNAVAILABLE, "standing by\n")
             }
             Health::StandingBy(_) => (StatusCode::OK, "standing by\n"),
+            Health::Failing if engine.is_shared() => {
+                (StatusCode::SERVICE_UNAVAILABLE, "etcd cannot be used\n")
+            }
             Health::Failing => (StatusCode::SERVICE_UNAVAILABLE, "the journal cannot be written\n"),
         };
         let health = HealthService::from_health_reporter(health.clone());

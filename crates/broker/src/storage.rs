@@ -1,46 +1,69 @@
-//! Opens the journal that the settings name, and starts no empty ledger in place of one that is elsewhere.
+//! Opens the journal that the settings name, and serves no ledger in place of a later one that is elsewhere.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use allotment_access::FileError;
 use allotment_access::files::{self, Readers};
 use allotment_journal::etcd::{Options, Space, store::StoreError};
-use allotment_journal::{Error, EtcdJournal, Journal, SqliteJournal};
+use allotment_journal::{Error, EtcdJournal, Head, Journal, SqliteJournal};
 
 use crate::{Config, StartError};
 
-/// In the data directory of a broker that has used etcd.
-const IN_ETCD: &str = "in-etcd";
+/// In the data directory of a broker that has used etcd: the ledger's id and its epoch then.
+pub const IN_ETCD: &str = "in-etcd";
 /// As long as any client tries. etcd may be starting too.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// It blocks. With the place in etcd, if that is used.
 pub(crate) fn open(config: &Config, dir: &Path) -> Result<(Box<dyn Journal>, Option<Space>), StartError> {
-    let (marker, etcd) = (dir.join(IN_ETCD), config.etcd.connect(&config.listen)?);
-    let Some((space, options)) = etcd else {
-        if marker.exists() && !SqliteJournal::is_in(dir)? {
+    let marker = dir.join(IN_ETCD);
+    let Some((space, options)) = config.etcd.connect(&config.listen)? else {
+        if marker.exists() {
             return Err(StartError::from(Error::Elsewhere(format!(
-                "the ledger of the data directory {dir:?} is in etcd; give --etcd, or move it here with `allot \
+                "the ledger of the data directory {dir:?} is in etcd; give --etcd, or move it back with `allot \
                  backup` and `allot restore`, or give another --data-dir for an empty one"
             ))));
         }
         return Ok((Box::new(SqliteJournal::open(dir)?), None));
     };
-    let new_id = || match (SqliteJournal::is_in(dir)?, marker.exists()) {
-        (false, false) => Ok(rand::random()),
-        (_, true) => Err(Error::Elsewhere(format!(
-            "etcd has no ledger, though this broker has served one from it; check --etcd and --etcd-prefix, or \
-             `allot restore` a backup, or delete {marker:?} for an empty one"
-        ))),
-        (true, false) => Err(Error::Elsewhere(format!(
-            "etcd has no ledger, and the data directory {dir:?} has one; move it with `allot backup` and `allot \
-             restore --etcd`, or give another --data-dir for an empty one"
-        ))),
+    let earlier = earlier_ledger(dir, &marker)?;
+    let refusal = |has: &str| {
+        Error::Elsewhere(match marker.exists() {
+            true => format!(
+                "etcd has {has}, and not the one that this broker has served from it; check --etcd and --etcd-prefix, \
+                 or `allot restore` a backup, or delete {marker:?} to forget the old one"
+            ),
+            false => format!(
+                "etcd has {has}, and the data directory {dir:?} has one of its own; leave out --etcd, or move it with \
+                 `allot backup` and `allot restore --etcd`, or give another --data-dir"
+            ),
+        })
     };
+    let new_id = || if earlier.is_none() { Ok(rand::random()) } else { Err(refusal("no ledger")) };
     let journal = open_patiently(&space, &options, new_id)?;
-    let note = format!("Ledger {:016x} is kept in etcd.\n", journal.head().ledger_id);
-    files::create_dir(dir, Readers::Owner).and_then(|()| files::write(&marker, &note, Readers::Owner))?;
+    let Head { ledger_id, epoch, oldest_seq, .. } = journal.head();
+    // A restore raises the epoch above every earlier ledger's, and skips their events.
+    if earlier.is_some_and(|(id, then)| id != ledger_id && (epoch <= then || oldest_seq == 1)) {
+        return Err(refusal("another ledger").into());
+    }
+    files::create_dir(dir, Readers::Owner)?;
+    files::write(&marker, &format!("{ledger_id:016x} {epoch}\n"), Readers::Owner)?;
     Ok((Box::new(journal), Some(space)))
+}
+
+/// The id and the epoch of the one that this directory was last used for.
+fn earlier_ledger(dir: &Path, marker: &Path) -> Result<Option<(u64, u64)>, StartError> {
+    if marker.exists() {
+        let text = files::read(marker)?;
+        let fields = text.trim().split_once(' ');
+        let read = fields.and_then(|(id, epoch)| u64::from_str_radix(id, 16).ok().zip(epoch.parse().ok()));
+        return Ok(Some(
+            read.ok_or_else(|| FileError::new(marker, "is damaged; check --etcd, and delete it"))?,
+        ));
+    }
+    let local = SqliteJournal::is_in(dir)?.then(|| SqliteJournal::open(dir)).transpose()?;
+    Ok(local.map(|journal| (journal.head().ledger_id, journal.head().epoch)))
 }
 
 fn open_patiently(

@@ -248,6 +248,11 @@ impl Engine {
         self.log.health.subscribe()
     }
 
+    /// Whether other brokers can take the journal over.
+    pub fn is_shared(&self) -> bool {
+        self.log.is_shared
+    }
+
     pub fn leads(&self) -> bool {
         *self.log.health.borrow() == Health::Leading
     }

@@ -100,7 +100,11 @@ impl Writer {
     pub fn finish(&mut self, round: Round, follower: &impl Follower) {
         if let Err(error) = self.commit(round, follower) {
             self.engine.log.fail();
-            tracing::error!(%error, "a commit failed; refusing calls until the journal can be written");
+            if self.journal.is_shared() {
+                tracing::warn!("leading no longer: {error}");
+            } else {
+                tracing::error!(%error, "a commit failed; refusing calls until the journal can be written");
+            }
             self.step_down();
         }
     }

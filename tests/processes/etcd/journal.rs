@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use allotment_journal::etcd::store::{Outcome, Store, StoreError, Transaction};
-use allotment_journal::etcd::{Client, Connection, Options, Space};
+use allotment_journal::etcd::{Client, Connection, Document, Options, Space, Version};
 use allotment_journal::{Batch, Commit, Error, EtcdJournal, Journal, SnapshotChunk};
 use allotment_tests::*;
 use tokio::task::block_in_place;
@@ -46,11 +46,19 @@ impl Store for Lossy {
     }
 }
 
-fn open(etcd: &Etcd, compacts: bool) -> (EtcdJournal, Arc<AtomicBool>) {
+fn space(etcd: &Etcd) -> (Space, Arc<AtomicBool>) {
     let (client, loses) =
         (Client::new(Connection { urls: vec![etcd.urls()], ..Default::default() }), Arc::default());
-    let space = Space::new(Arc::new(Lossy(client.unwrap(), Arc::clone(&loses))), "/ours", LONG / 10);
-    (EtcdJournal::open(space, Options::new("test".into(), LONG, compacts), || Ok(7)).unwrap(), loses)
+    (Space::new(Arc::new(Lossy(client.unwrap(), Arc::clone(&loses))), "/ours", LONG / 10), loses)
+}
+
+fn open_in(space: Space, compacts: bool) -> EtcdJournal {
+    EtcdJournal::open(space, Options::new("test".into(), LONG, compacts), || Ok(7)).unwrap()
+}
+
+fn open(etcd: &Etcd, compacts: bool) -> (EtcdJournal, Arc<AtomicBool>) {
+    let (space, loses) = space(etcd);
+    (open_in(space, compacts), loses)
 }
 
 fn lead(etcd: &Etcd, compacts: bool) -> EtcdJournal {
@@ -184,4 +192,24 @@ async fn of_two_claims_one_wins_and_the_old_leader_can_neither_write_nor_confirm
             first.resign();
         });
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn documents_and_short_terms_count_towards_compaction() {
+    let etcd = Etcd::start("", "").await;
+    etcd.control("put theirs old").await.exits(0);
+    block_in_place(|| {
+        let (mut version, text) = (Version::default(), "x".repeat(Document::MAX_BYTES));
+        for _ in 0..3 {
+            let (space, _) = space(&etcd);
+            let (mut journal, document) = (open_in(space.clone(), true), Document::new(space, "text"));
+            assert!(journal.claim().unwrap());
+            for _ in 0..12 {
+                version = document.replace(&version, &text).unwrap();
+            }
+            append(&mut journal, &[]).unwrap();
+            journal.resign();
+        }
+    });
+    etcd.control("get theirs --rev 2").await.exits(1).complains(&["compacted"]);
 }

@@ -9,11 +9,15 @@ async fn a_backup_moves_a_ledger_to_etcd_and_back() {
         (broker.flags.clone(), format!("{} --etcd {} --etcd-lease 10m", broker.flags, etcd.urls()));
     broker.report([node("a", 4)]).await;
     let mut held = vec![broker.grant(keyed("first")).await];
-    for (flags, place) in [(shared, format!("--etcd {}", etcd.urls())), (local, "--data-dir data".to_owned())]
+    for (flags, place) in
+        [(shared.clone(), format!("--etcd {}", etcd.urls())), (local, "--data-dir data".to_owned())]
     {
         broker.run("backup file --force").await.exits(0);
         broker.terminate().await.exits(0);
         if place.contains("data") {
+            // The ledger that was moved is still there, and out of date.
+            broker.flags.clone_from(&flags);
+            broker.serve().finish().await.exits(1).complains(&["is in etcd"]);
             for name in ["journal.db", "format", "high-water"] {
                 std::fs::remove_file(broker.data_dir().join(name)).unwrap();
             }
@@ -30,6 +34,9 @@ async fn a_backup_moves_a_ledger_to_etcd_and_back() {
         assert_eq!(broker.audit().await.allocations.len(), held.len());
     }
     assert!(held.is_sorted_by(|a, b| a.fencing_token < b.fencing_token));
+    broker.terminate().await.exits(0);
+    broker.flags = shared;
+    broker.serve().finish().await.exits(1).complains(&["one of its own"]);
 }
 
 #[tokio::test]
@@ -49,6 +56,9 @@ async fn a_ledger_that_is_deleted_or_damaged_is_not_taken_for_an_empty_one() {
         etcd.control(&damage).await.exits(0);
         broker.serve().finish().await.exits(1).complains(&[complaint]);
     }
+    // A broker on a new machine cannot know.
+    let _newcomer = etcd.broker("").await;
+    broker.serve().finish().await.exits(1).complains(&["etcd has another ledger"]);
 }
 
 #[tokio::test]

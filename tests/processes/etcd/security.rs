@@ -93,3 +93,19 @@ async fn tokens_and_their_revocations_outlast_a_failover() {
     eventually("the edit", async || code(with(&kept)).await).await;
     assert_eq!(code(with(&first.operator_token)).await, None);
 }
+
+#[tokio::test]
+async fn an_edit_of_a_file_that_has_missed_a_revocation_is_refused() {
+    let etcd = Etcd::start("", "").await;
+    let mut broker = Secured::start(&format!("--etcd {} --etcd-lease 10m", etcd.urls())).await;
+    let (token, dir, away) =
+        (broker.join_token.clone(), broker.sandbox.path("secrets"), broker.sandbox.path("away"));
+    // Even root cannot write to it then.
+    std::fs::rename(&dir, &away).unwrap();
+    broker.operate("token revoke join").await.exits(0);
+    std::fs::rename(&away, &dir).unwrap();
+    let text = std::fs::read_to_string(dir.join("credentials.toml")).unwrap();
+    broker.sandbox.write("secrets/credentials.toml", text + "# edited\n");
+    assert!(broker.reload().await.contains("lacks changes"));
+    broker.run_with(&token, "whoami").await.exits(1).complains(&["revoked"]);
+}

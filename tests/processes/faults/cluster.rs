@@ -148,6 +148,7 @@ fn kills_lose_nothing() {
                     // Beside a standby's death, a handover.
                     cluster.broker(leader).says("listening on").await;
                     cluster.brokers[leader].take().unwrap().terminate().await.exits(0);
+                    load.history().note_outage(now(), led_at);
                     cluster.serve(leader);
                 }
                 _ => {
@@ -200,11 +201,15 @@ fn partitions_lose_nothing() {
         let (cluster, load) = Cluster::start().await;
         let ways = [(true, false), (false, true), (true, true)];
         for round in 0..3 * rounds() {
-            let (leader, _) = cluster.leader().await;
+            let (leader, led_at) = cluster.leader().await;
             // Over nine rounds, each kind of cut goes each way.
             let (kind, way) = (round % 3, ways[(round + round / 3) % 3]);
             let machine = &cluster.machines[if kind == 1 { rand::random_range(3..6) } else { leader }];
             machine.cut(if kind == 2 { SWITCH } else { MEMBERS }, way);
+            if kind == 0 {
+                // What it decides a second later is committed only after a pause, if at all.
+                load.history().note_outage(now() + 1000, led_at);
+            }
             pause(OUTAGE).await;
             // A leader that only the clients cannot reach keeps the lead.
             if kind != 2 {

@@ -13,10 +13,9 @@ use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};
 
 /// Few enough events that a long run takes snapshots and trims, and enough that no watcher falls behind them.
-pub const FLAGS: &str =
-    "--suspect-after 3s --lost-after 6s --wait-grace 2s --notice 200ms --keep-events 10000";
-const RULES: Rules =
-    Rules { suspect_after: 3000, wait_grace: 2000, max_allocations: usize::MAX, max_waiting: usize::MAX };
+pub const FLAGS: &str = "--suspect-after 3s --lost-after 6s --wait-grace 2s --notice 200ms --keep-events 10000 \
+                         --max-allocations 24 --max-waiting 6";
+const RULES: Rules = Rules { suspect_after: 3000, wait_grace: 2000, max_allocations: 24, max_waiting: 6 };
 const LAUNCHERS: usize = 6;
 const WATCHERS: usize = 2;
 
@@ -69,7 +68,7 @@ impl Load {
             [number % 3];
         self.sandbox.spawn(&format!(
             "agent --name {name} --state-dir {name} --cpus {} --memory 8G {gpus} --no-sampling --broker {brokers}",
-            4 + number
+            6 + number
         ))
     }
 
@@ -162,6 +161,11 @@ async fn launch(record: Arc<Record>, brokers: Vec<String>, mut turn: usize) {
         launcher.learn(&call, &answer);
         record.history.lock().unwrap().answer(exchange, now(), answer);
         call = launcher.next_call();
+        // As a new client would, which may meet a leader that has been deposed.
+        if rand::random_ratio(1, 100) {
+            turn += 1;
+            rpc = Rpc::connect(&brokers[turn % brokers.len()]);
+        }
         pause(0..20).await;
     }
 }

@@ -62,7 +62,13 @@ impl Launcher {
                 self.past[self.dice.random_range(0..self.past.len())].clone()
             }
             (75..79, ..) => self.operate(),
-            (_, Some(held), _) if self.held.len() + self.waiting.len() >= MOST_HELD => Call::Renew(held.id),
+            (_, Some(held), _) if self.held.len() + self.waiting.len() >= MOST_HELD => {
+                if self.dice.random() {
+                    Call::Release(held.id)
+                } else {
+                    Call::Renew(held.id)
+                }
+            }
             (_, _, Some(id)) if self.waiting.len() >= MOST_HELD => Call::Collect(id),
             _ => self.ask(),
         }

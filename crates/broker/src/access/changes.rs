@@ -64,7 +64,8 @@ impl Gate {
             let mut share = || {
                 let file = trust.credentials_file()?;
                 if shared.is_edited(&file) {
-                    file.credentials().and(Shared::check_size(&file)).and_then(|()| shared.publish(&file))?;
+                    file.credentials().and(Shared::check_size(&file)).and(shared.check_was_current(&file))?;
+                    shared.publish(&file)?;
                 }
                 shared.file(trust.credentials_path())?.credentials()
             };

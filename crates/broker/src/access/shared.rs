@@ -50,6 +50,13 @@ impl Shared {
         file.path().exists() && self.on_disk != Some(file.text())
     }
 
+    /// Or publishing an edit of it would undo what it has missed.
+    pub fn check_was_current(&self, file: &CredentialsFile) -> Result<(), FileError> {
+        let problem = "is edited, and lacks changes that etcd has; use `allot token` and `allot cert`, or make it \
+                       writable and start the broker again";
+        if self.on_disk == self.known.text { Ok(()) } else { Err(FileError::new(file.path(), problem)) }
+    }
+
     pub fn check_size(file: &CredentialsFile) -> Result<(), FileError> {
         let most = Document::MAX_BYTES;
         let problem = format_args!("would be over the {most} bytes that etcd takes; revoke unused tokens");

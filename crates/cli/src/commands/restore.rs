@@ -5,10 +5,11 @@ use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use allotment_broker::Config;
+use allotment_broker::{Config, IN_ETCD};
 use allotment_journal::backup::Header;
 use allotment_journal::{EtcdJournal, Journal, Seed, SqliteJournal};
 use allotment_ledger::{Ledger, Settings, Time};
+use anyhow::Context;
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -75,10 +76,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         None => {
             let dir = args.data_dir.or(config.data_dir).map_or_else(dirs::data_dir, Ok)?;
-            (
-                SqliteJournal::create(&dir, fill)?,
-                format!("--data-dir {}", hint::quoted(&dir.to_string_lossy())),
-            )
+            let drained = SqliteJournal::create(&dir, fill)?;
+            if let Some(marker) = Some(dir.join(IN_ETCD)).filter(|marker| marker.exists()) {
+                std::fs::remove_file(&marker)
+                    .with_context(|| format!("it is restored; now delete {marker:?}"))?;
+            }
+            (drained, format!("--data-dir {}", hint::quoted(&dir.to_string_lossy())))
         }
     };
 

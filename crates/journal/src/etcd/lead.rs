@@ -1,5 +1,6 @@
 //! Taking the lead, and the upkeep that goes with it: the lease, and compaction.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::EtcdJournal;
@@ -10,27 +11,15 @@ use crate::frame::Stamp;
 
 /// So the lease outlasts an election among etcd's own members.
 const RENEWALS_PER_LEASE: u32 = 6;
-/// Of what has been written, between compactions. Twice this is the most that waits to be freed.
-const COMPACT_AFTER_BYTES: usize = 32 << 20;
-/// A revision costs etcd about this much beside its values.
-const REVISION_BYTES: usize = 1024;
+/// Of what has been written, between compactions.
+const COMPACT_AFTER_BYTES: u64 = 32 << 20;
 
 pub(super) struct Term {
     pub lease: i64,
     renewed: Instant,
-    revision: i64,
     /// Compaction lags by one period, which spares others who read recent revisions.
     compact_to: i64,
-    written: usize,
-}
-
-impl Term {
-    pub fn note_write(&mut self, revision: i64, bytes: usize) {
-        (self.revision, self.written) = (revision, self.written + bytes + REVISION_BYTES);
-        if self.compact_to == 0 {
-            self.compact_to = revision;
-        }
-    }
+    pub uncompacted: u64,
 }
 
 impl EtcdJournal {
@@ -41,7 +30,8 @@ impl EtcdJournal {
         }
         let (space, state, renewed) = (&self.space, self.state, self.space.store.now());
         let lease = space.persist(|store| store.grant_lease(self.options.lease))?;
-        self.term = Some(Term { lease, renewed, revision: 0, compact_to: 0, written: 0 });
+        let compact_to = space.meter.revision.load(Relaxed);
+        self.term = Some(Term { lease, renewed, compact_to, uncompacted: state.uncompacted });
         let changes = vec![
             Operation::Put { key: space.leader(), value: self.options.name.clone().into(), lease },
             // What the last leader staged, and never committed.
@@ -68,11 +58,12 @@ impl EtcdJournal {
                 Err(error) => tracing::debug!(%error, "cannot renew the lease in etcd"),
             }
         }
-        if self.options.compacts && term.written >= COMPACT_AFTER_BYTES {
+        term.uncompacted += self.space.meter.written.swap(0, Relaxed);
+        if self.options.compacts && term.uncompacted >= COMPACT_AFTER_BYTES {
             if let Err(StoreError::Refused(error)) = store.compact(term.compact_to) {
                 tracing::warn!("cannot compact etcd, which will fill unless it compacts itself: {error}");
             }
-            (term.compact_to, term.written) = (term.revision, 0);
+            (term.compact_to, term.uncompacted) = (self.space.meter.revision.load(Relaxed), 0);
         }
         Ok(())
     }

@@ -12,6 +12,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::store::{Entry, Operation, Outcome, Store, StoreError, Transaction};
@@ -24,12 +25,23 @@ pub struct Space {
     pub(super) store: Arc<dyn Store>,
     prefix: String,
     patience: Duration,
+    pub(super) meter: Arc<Meter>,
 }
+
+/// What this broker has written and the leader has yet to count, and the latest revision that it has met.
+#[derive(Default)]
+pub(super) struct Meter {
+    pub written: AtomicU64,
+    pub revision: AtomicI64,
+}
+
+/// A revision costs etcd about this much beside its values.
+const REVISION_BYTES: usize = 1024;
 
 impl Space {
     /// A call is given up after `patience`.
     pub fn new(store: Arc<dyn Store>, prefix: &str, patience: Duration) -> Self {
-        Self { store, prefix: format!("{}/", prefix.trim_end_matches('/')), patience }
+        Self { store, prefix: format!("{}/", prefix.trim_end_matches('/')), patience, meter: Arc::default() }
     }
 
     pub(super) fn persist<T>(&self, call: impl Fn(&dyn Store) -> Result<T, StoreError>) -> Result<T, Error> {
@@ -44,7 +56,12 @@ impl Space {
     }
 
     pub(super) fn transact(&self, transaction: &Transaction) -> Result<Outcome, Error> {
-        self.persist(|store| store.transact(transaction))
+        let outcome = self.persist(|store| store.transact(transaction))?;
+        if let bytes @ 1.. = transaction.then.iter().map(Operation::bytes).sum::<usize>() {
+            self.meter.written.fetch_add((bytes + REVISION_BYTES) as u64, Relaxed);
+        }
+        self.meter.revision.fetch_max(outcome.revision, Relaxed);
+        Ok(outcome)
     }
 
     /// All as of one moment.

@@ -20,6 +20,8 @@ pub(super) struct State {
     pub lease: i64,
     /// Makes each record differ from all before it, so that a late copy of a transaction fails.
     pub writes: u64,
+    /// About how many bytes have been written since the last compaction, by whichever leaders.
+    pub uncompacted: u64,
     /// A restore has begun, and has not ended.
     pub is_draft: bool,
 }
@@ -35,6 +37,7 @@ impl State {
             snapshot: None,
             lease: 0,
             writes: 0,
+            uncompacted: 0,
             is_draft: false,
         }
     }
@@ -58,6 +61,7 @@ impl State {
             snapshot_seq,
             self.lease as u64,
             self.writes,
+            self.uncompacted,
             self.is_draft.into(),
         ];
         let payload = fields.map(u64::to_le_bytes);
@@ -67,7 +71,7 @@ impl State {
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Fault> {
         let Frame { kind, stamp, seq: last_seq, number: chunks, mut payload } = Frame::decode(bytes, WHAT)?;
-        let fields = [(); 6].map(|()| take(&mut payload).map(u64::from_le_bytes));
+        let fields = [(); 7].map(|()| take(&mut payload).map(u64::from_le_bytes));
         let (
             Kind::State,
             [
@@ -76,6 +80,7 @@ impl State {
                 Some(snapshot_seq),
                 Some(lease),
                 Some(writes),
+                Some(uncompacted),
                 Some(is_draft),
             ],
         ) = (kind, fields)
@@ -83,6 +88,16 @@ impl State {
             return Err(Fault::Damaged(format!("another record stands in the place of {WHAT}")));
         };
         let (snapshot, lease) = ((chunks > 0).then_some((snapshot_seq, chunks)), lease as i64);
-        Ok(Self { ledger_id, stamp, oldest_seq, last_seq, snapshot, lease, writes, is_draft: is_draft > 0 })
+        Ok(Self {
+            ledger_id,
+            stamp,
+            oldest_seq,
+            last_seq,
+            snapshot,
+            lease,
+            writes,
+            uncompacted,
+            is_draft: is_draft > 0,
+        })
     }
 }

@@ -75,6 +75,11 @@ impl Operation {
         Self::Put { key, value, lease: 0 }
     }
 
+    /// That it stores.
+    pub(super) fn bytes(&self) -> usize {
+        if let Self::Put { value, .. } = self { value.len() } else { 0 }
+    }
+
     pub(super) fn get(key: String) -> Self {
         Self::Get { keys: key.clone()..key + "\0", limit: 0 }
     }

@@ -13,10 +13,6 @@ const PARTS_PER_REQUEST: usize = 4;
 /// That one commit deletes, beyond as many as it adds. Each may be a key, and etcd stalls while it deletes.
 const TRIM_EVENTS: u64 = 4096;
 
-fn bytes(operation: &Operation) -> usize {
-    if let Operation::Put { value, .. } = operation { value.len() } else { 0 }
-}
-
 impl EtcdJournal {
     pub(super) fn check(&self, commit: &Commit<'_>) -> Result<(), Error> {
         // A snapshot's keys go by its event, so it cannot be written twice.
@@ -56,11 +52,11 @@ impl EtcdJournal {
 
         let (mut changes, mut size) = (Vec::new(), 0);
         for put in puts {
-            if changes.len() == MAX_PUTS || size + bytes(&put) > self.options.request_bytes {
+            if changes.len() == MAX_PUTS || size + put.bytes() > self.options.request_bytes {
                 self.send(std::mem::take(&mut changes), None, None)?;
                 size = 0;
             }
-            size += bytes(&put);
+            size += put.bytes();
             changes.push(put);
         }
         changes.append(&mut deletes);
@@ -73,7 +69,8 @@ impl EtcdJournal {
         mut changes: Vec<Operation>,
         also: Option<Condition>,
     ) -> Result<(), Error> {
-        let new = State { writes: self.state.writes + 1, ..new };
+        let uncompacted = self.term.as_ref().map_or(0, |term| term.uncompacted);
+        let new = State { writes: self.state.writes + 1, uncompacted, ..new };
         changes.push(Operation::put(self.space.head(), new.encode()));
         self.send(changes, also, Some(new)).map(|()| self.state = new)
     }
@@ -85,7 +82,7 @@ impl EtcdJournal {
         also: Option<Condition>,
         moves_to: Option<State>,
     ) -> Result<(), Error> {
-        let (head, size) = (self.space.head(), then.iter().map(bytes).sum());
+        let head = self.space.head();
         let conditions =
             [Condition::Holds(head.clone(), self.state.encode())].into_iter().chain(also).collect();
         // An attempt that went unanswered may arrive at any time, so not finding it would prove nothing. The same
@@ -95,7 +92,6 @@ impl EtcdJournal {
         if !outcome.succeeded && moves_to.is_none_or(|new| outcome.value(0) != Some(&new.encode())) {
             return Err(Error::Deposed);
         }
-        self.term.iter_mut().for_each(|term| term.note_write(outcome.revision, size));
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use super::books::Books;
 use super::timeline::Timeline;
 use super::{Coverage, Verdict, Violation};
 use crate::history::Exchange;
-use crate::{Answer, Call, History};
+use crate::{Answer, Call, History, Rules};
 
 struct Claim<'a> {
     exchange: &'a Exchange,
@@ -40,7 +40,7 @@ impl<'a> Claims<'a> {
     }
 
     /// Call it for every state, in order.
-    pub fn judge(&mut self, books: &Books) -> Verdict {
+    pub fn judge(&mut self, books: &Books, rules: &Rules) -> Verdict {
         while let Some(claim) = self.later.pop_if(|claim| *claim.window.start() <= books.seq) {
             self.open.push(claim);
         }
@@ -50,7 +50,7 @@ impl<'a> Claims<'a> {
             {
                 books.compare(listed)?;
             }
-            match check(&claim.exchange.call, claim.answer, books) {
+            match check(&claim.exchange.call, claim.answer, books, rules) {
                 (_, true) => {}
                 _ if books.seq < *claim.window.end() => self.open.push(claim),
                 (promise, false) => {
@@ -80,7 +80,7 @@ fn kind(answer: &Answer) -> &'static str {
 }
 
 /// The promise that the answer rests on, and whether this state bears it out.
-fn check(call: &Call, answer: &Answer, books: &Books) -> (&'static str, bool) {
+fn check(call: &Call, answer: &Answer, books: &Books, rules: &Rules) -> (&'static str, bool) {
     let is_live = |shown: &pb::Allocation| books.live.get(&shown.id) == Some(shown);
     let request = if let Call::Ask(ask) = call { ask.request.as_ref() } else { None };
     let is_ours = |key: &String| request.is_none_or(|request| request.key == *key);
@@ -125,11 +125,30 @@ fn check(call: &Call, answer: &Answer, books: &Books) -> (&'static str, bool) {
             let earlier = request.and_then(|request| books.keys.get(&request.key));
             match reason {
                 ErrorReason::AlreadyEnded => ("Once", earlier.is_some_and(|id| books.ended.contains(id))),
-                _ => ("Once", *reason == ErrorReason::LimitReached && earlier.is_none()),
+                _ => {
+                    let is_full =
+                        books.live.len() >= rules.max_allocations || books.waiting.len() >= rules.max_waiting;
+                    ("Bounded", *reason == ErrorReason::LimitReached && earlier.is_none() && is_full)
+                }
             }
         }
         (Call::Collect(id), Answer::Refused(_)) => ("Durable", !books.waiting.contains_key(id)),
-        _ => ("Durable", true),
+        (Call::Revoke { id, .. }, Answer::Done) => {
+            ("Durable", books.live.get(id).map_or(books.ended.contains(id), |live| live.revoked))
+        }
+        (Call::Resize(resize), Answer::Refused(reason)) => {
+            let is_true = match (reason, books.live.get(&resize.id)) {
+                (_, None) => books.ended.contains(&resize.id),
+                (ErrorReason::StaleRevision, Some(live)) => live.revision != resize.revision,
+                (ErrorReason::Revoked, Some(live)) => live.revoked,
+                _ => false,
+            };
+            ("Durable", is_true)
+        }
+        (Call::Drain { node, .. }, Answer::Refused(_)) => ("Durable", !books.nodes.contains_key(node)),
+        (Call::SetQuota(set), Answer::Done) => ("Durable", books.quotas.contains_key(&set.tenant)),
+        // Nothing else is ever refused.
+        _ => ("Explained", false),
     }
 }
 

@@ -48,13 +48,13 @@ pub fn audit(history: &History, rules: &Rules) -> Result<Coverage, Violation> {
     }
     let (timeline, mut books, mut coverage) = (Timeline::of(history)?, Books::default(), Coverage::new());
     let mut claims = answers::Claims::of(history, &timeline, &mut coverage);
-    claims.judge(&books)?;
+    claims.judge(&books, rules)?;
     for event in history.events() {
         timeline.justify(event, rules)?;
         books.apply(event)?;
         require!("Bounded", books.live.len() <= rules.max_allocations, "too many allocations at {event:?}");
         require!("Bounded", books.waiting.len() <= rules.max_waiting, "too many wait at {event:?}");
-        claims.judge(&books)?;
+        claims.judge(&books, rules)?;
         *coverage.entry(events::kind(event)).or_default() += 1;
     }
     Ok(coverage)

@@ -15,7 +15,7 @@ use allotment_ledger::{Event, View};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
-use super::clock::{HOUR, Life};
+use super::clock::{HOUR, Life, WAKING};
 use super::disk::DiskJournal;
 use super::etcd::{Link, PREFIX, REQUEST_BYTES};
 use super::{Storage, World};
@@ -138,7 +138,8 @@ impl Process {
         world.after(delay, move |world| match process.life.frozen_for() {
             _ if !process.life.goes_on() => {}
             0 => step(&process, world),
-            frozen => process.after(world, frozen, step),
+            // Its threads wake, and read their sockets, in any order.
+            frozen => process.after(world, frozen + world.between(0..WAKING), step),
         });
     }
 

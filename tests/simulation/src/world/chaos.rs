@@ -13,12 +13,13 @@ pub(super) fn start(world: &Rc<World>) {
     // Some runs are stormy, and others leave time for leases and queues to play out.
     let (gap, mut at) = (world.between(1500..8000), 0);
     while at < STORM {
-        world.after(at, strike);
+        world.after(at, |world| strike(world, world.between(0..50)));
         at += world.between(1..gap);
     }
 }
 
-fn strike(world: &Rc<World>) {
+/// It waits so many steps for the middle of a commit, where there is most to lose.
+fn strike(world: &Rc<World>, patience: Ms) {
     let leader =
         world.machines.iter().position(|it| it.running().is_some_and(|process| process.engine.leads()));
     let at = leader
@@ -28,13 +29,16 @@ fn strike(world: &Rc<World>) {
     let (Some(process), length) = (machine.running(), world.between(1..5000).min(STORM - now)) else {
         return;
     };
-    let name = match (world.between(0..11), &world.storage) {
+    if patience > 0 && process.engine.commit_age().is_zero() && now + 2 < STORM {
+        return world.after(2, move |world| strike(world, patience - 1));
+    }
+    let name = match (world.between(0..13), &world.storage) {
         (0..3, _) => {
-            // Better in the middle of a commit, where there is something to lose.
-            crash(world, at, length / 4, world.between(0..40));
+            machine.crash();
+            world.after(length / 4, move |world| broker::boot(world, at));
             "a crash"
         }
-        (3 | 4, _) if process.life.frozen_for() == 0 => {
+        (3 | 4 | 11 | 12, _) if process.life.frozen_for() == 0 => {
             process.life.frozen_until.store(now + length, Relaxed);
             process.after(world, 0, move |process, world| {
                 if length >= SURE_PAUSE
@@ -72,13 +76,4 @@ fn strike(world: &Rc<World>) {
         }
     };
     world.count(name);
-}
-
-fn crash(world: &Rc<World>, at: usize, down_for: Ms, patience: Ms) {
-    let Some(process) = world.machines[at].running() else { return };
-    if patience > 0 && process.engine.commit_age().is_zero() {
-        return world.after(2, move |world| crash(world, at, down_for, patience - 1));
-    }
-    world.machines[at].crash();
-    world.after(down_for, move |world| broker::boot(world, at));
 }

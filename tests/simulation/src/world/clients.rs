@@ -87,7 +87,8 @@ fn launch(world: &Rc<World>, mut launcher: Launcher, call: Call, turn: usize) {
     send(world, &call.clone(), turn, move |world, answer| {
         answer.iter().for_each(|answer| launcher.learn(&call, answer));
         let call = if answer.is_some() || world.one_in(10) { launcher.next_call() } else { call };
-        let turn = turn + usize::from(answer.is_none());
+        // Now and then it starts elsewhere, as a new client would, and so meets a leader that has been deposed.
+        let turn = turn + usize::from(answer.is_none() || world.one_in(15));
         world.after(world.between(1..120), move |world| launch(world, launcher, call, turn));
     });
 }

@@ -9,6 +9,8 @@ use crate::Ms;
 
 /// Wall clocks jump by whole hours, and a run is shorter. So an event's stamp still gives its true time.
 pub(super) const HOUR: Ms = 3_600_000;
+/// How long a frozen broker takes to get to everything.
+pub(super) const WAKING: Ms = 8;
 const SOME_DAY: Ms = 20_000 * 24 * HOUR;
 
 pub(super) struct Time {
@@ -65,6 +67,7 @@ impl Life {
         while let Some(world) = World::current().filter(|_| ms > 0 && self.goes_on()) {
             world.run_until(world.now() + ms);
             ms = self.frozen_for();
+            ms += if ms > 0 { world.between(0..WAKING) } else { 0 };
         }
         self.goes_on()
     }
