@@ -102,7 +102,9 @@ def main() -> None:
         signal.signal(ending, signal.default_int_handler)
     folder = WORK / "trial" if args.trial else WORK
     folder.mkdir(parents=True, exist_ok=True)
-    results = Results((folder if args.trial else ROOT / "benches") / "results.json", keep=args.only is not None)
+    results = Results(
+        (folder if args.trial else ROOT / "benches") / "results.json", keep=args.only is not None
+    )
     traces = {"packing": args.openb, "waits": args.swf}
     everything = [name for name in SECTIONS if traces.get(name, True)]
     names = everything if args.only is None else args.only

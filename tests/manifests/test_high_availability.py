@@ -52,7 +52,7 @@ def test_the_files_make_a_secured_pair_of_which_the_second_takes_over(tmp_path):
             config.write(adapt((HA / "allot.toml").read_text()))
         brokers = {}
         for name in ["a", "b"]:
-            own = [re.sub("=/(var/lib/allot|tmp)/", f"={name}-", adapt(it)) for it in container["args"]]
+            own = [adapt(re.sub("=/(var/lib/allot|tmp)/", f"={name}-", it)) for it in container["args"]]
             brokers[place(name)] = start(BINARY, *own, "--listen", place(name))
 
         def ask(address, *args):

@@ -14,7 +14,11 @@ from harness import Broker, address_of, node, reserve_port, until
 def pair(tmp_path):
     with contextlib.ExitStack() as stack:
         url, peer = (f"http://{address_of(stack.enter_context(reserve_port()))}" for _ in range(2))
-        flags = [f"--listen-client-urls={url}", f"--advertise-client-urls={url}", f"--listen-peer-urls={peer}"]
+        flags = [
+            f"--listen-client-urls={url}",
+            f"--advertise-client-urls={url}",
+            f"--listen-peer-urls={peer}",
+        ]
         flags += [f"--initial-advertise-peer-urls={peer}", f"--initial-cluster=default={peer}"]
         stack.callback(stack.enter_context(subprocess.Popen(["etcd", *flags], cwd=tmp_path)).kill)
         brokers = []
