@@ -40,7 +40,7 @@ pub struct Args {
 
 pub async fn run(Args { place, nodes, rate, duration }: Args) -> Result<Value> {
     let (lines, log) = mpsc::unbounded_channel();
-    let process = place.start(Some(("allotment_broker=debug", lines))).await?;
+    let process = place.start(Some(("allotment_engine=debug", lines))).await?;
     let mut cluster = Cluster::filled(process, nodes, duration * (MAX_ROUNDS as u32 + 3)).await?;
     // The keys of ended allocations are most of a snapshot, so let them pile up first.
     cluster.cycle(duration, None).await?;
