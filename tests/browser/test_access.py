@@ -1,6 +1,7 @@
 """The page on a broker with TLS and tokens."""
 
 import json
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -130,7 +131,8 @@ def test_a_viewer_may_only_ask_and_is_shut_out_when_its_token_is_revoked(secured
     expect(page.locator("#facts")).to_contain_text(held)
     expect(page.locator("#action")).to_be_hidden()
     secured.run("token revoke wall")
-    expect(page.locator("#refused")).to_contain_text("the stream has ended")
+    # A call of the page's may be refused before its stream ends.
+    expect(page.locator("#refused")).to_contain_text(re.compile("the stream has ended|unknown or revoked"))
     assert held not in page.content()
 
 
