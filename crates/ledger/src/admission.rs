@@ -121,6 +121,7 @@ impl Ledger {
     /// that could serve it.
     fn whole_node_beyond(&self, quota: &Quota, request: &ResourceRequest) -> Option<Tally> {
         if !request.rules.is_empty()
+            || request.need.demands().count() != 1
             || !request.need.demands().all(|(demand, count)| demand.exclusive && count == 1)
         {
             return None;
@@ -132,7 +133,7 @@ impl Ledger {
             beyond = Some(takes).filter(|takes| !quota.excesses(None, takes).is_empty());
             beyond.is_some()
         });
-        beyond.filter(|_| request.need.demands().count() == 1)
+        beyond
     }
 
     pub(crate) fn excesses(

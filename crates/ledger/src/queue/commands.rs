@@ -78,11 +78,14 @@ impl Ledger {
         if let Some(granted) = self.granted_to(id).map(|allocation| allocation.id) {
             return Ok(self.repeat(granted, false));
         }
-        if self.queue.cancelled_grants.contains(&id) {
-            return Err(Error::Cancelled(id));
-        }
-        let (waiting, departure) =
-            self.waiting(id).ok_or_else(|| Error::NotWaiting(id.to_string().into()))?;
+        let Some((waiting, departure)) = self.waiting(id) else {
+            let was_cancelled = self.queue.cancelled_grants.contains(&id);
+            return Err(if was_cancelled {
+                Error::Cancelled(id)
+            } else {
+                Error::NotWaiting(id.to_string().into())
+            });
+        };
         let waiting = waiting.clone();
         match departure {
             None => {
