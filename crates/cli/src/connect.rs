@@ -1,7 +1,8 @@
 //! The flags of every command that talks to a broker.
 
-use std::path::PathBuf;
+use std::{env, path::PathBuf};
 
+use allotment_access::files;
 use allotment_client::{Brokers, Client, Settings};
 use clap::error::ErrorKind;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
@@ -54,9 +55,35 @@ impl Flags {
 pub struct ClientArgs {
     pub brokers: Brokers,
     pub json: bool,
+    /// What the flags alone say.
+    pub flags: Settings,
 }
 
 impl ClientArgs {
+    /// The variables to set or remove so that another `allot` finds the files that the flags named. They hold
+    /// no more than the command line shows to everyone.
+    pub fn variables(&self) -> Vec<(&'static str, Option<String>)> {
+        let Settings { token_file, tls_ca, tls_cert, tls_key, .. } = &self.flags;
+        let file = |path: &Option<PathBuf>| {
+            let path = path.as_ref().filter(|path| path.is_file())?;
+            std::path::absolute(path).ok()?.into_os_string().into_string().ok()
+        };
+        let mut variables = Vec::from_iter(file(tls_ca).map(|path| ("ALLOT_TLS_CA", Some(path))));
+        let proof = [
+            ("ALLOT_TOKEN", None),
+            ("ALLOT_TOKEN_FILE", file(token_file)),
+            ("ALLOT_TLS_CERT", file(tls_cert)),
+            ("ALLOT_TLS_KEY", file(tls_key)),
+        ];
+        // The flags' proof replaces all of the environment's.
+        if proof.iter().any(|(_, path)| path.is_some()) {
+            variables.extend(
+                proof.into_iter().filter(|(name, path)| path.is_some() || env::var_os(name).is_some()),
+            );
+        }
+        variables
+    }
+
     pub fn client(&self) -> Client {
         Client::new(self.brokers.clone())
     }
@@ -73,10 +100,17 @@ impl FromArgMatches for ClientArgs {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let flags = Flags::from_arg_matches(matches)?;
         let warn = |warning| crate::output::note(format_args!("warning: {warning}"));
-        let brokers = flags.settings().resolve_warning(Settings::user_file().as_deref(), warn);
+        let mut settings = flags.settings();
+        // A pipe, as in `--token-file <(…)`, can be read only once, and `run` needs the token again.
+        if let Some(pipe) = settings.token_file.take_if(|path| !path.is_file()) {
+            settings.token =
+                Some(files::read(&pipe).map_err(|error| clap::Error::raw(ErrorKind::Io, error))?);
+        }
+        let brokers = settings.resolve_warning(Settings::user_file().as_deref(), warn);
         Ok(Self {
             brokers: brokers.map_err(|error| clap::Error::raw(ErrorKind::Io, error))?,
             json: flags.json,
+            flags: settings,
         })
     }
 

@@ -208,10 +208,7 @@ impl Keeper {
         }
         let removed = self.plan.work.temporary.map_or(Ok(()), fs::remove_file);
         if let (Some(add_back), Ok(())) = (self.plan.add_back, over) {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let sent = runtime.block_on(add_back.send());
-            runtime.shutdown_background();
-            sent.map_err(io::Error::other)?;
+            add_back.send_over(self.plan.connection)?;
         }
         removed
     }

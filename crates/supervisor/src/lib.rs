@@ -14,6 +14,7 @@
 //! agent finds what is left by its [`Mark`].
 
 mod clock;
+mod connection;
 mod containers;
 mod grant;
 mod keeper;
@@ -31,6 +32,7 @@ mod wrapper;
 use std::{env, io, process::ExitCode};
 
 pub use clock::Moment;
+pub use connection::Connection;
 pub use containers::{ALLOCATION_LABEL, ContainerError, Containers, runtime_program};
 pub use grant::Grant;
 pub use link::Work;

@@ -13,7 +13,7 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{ContainerError, Containers, Mark, Moment, grant::AddBack, signals::Changes};
+use crate::{Connection, ContainerError, Containers, Mark, Moment, grant::AddBack, signals::Changes};
 
 /// The very file that is running, even if an upgrade has replaced it, so both ends speak alike.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
@@ -32,7 +32,7 @@ pub struct Work {
 }
 
 /// The keeper's first message.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Plan {
     pub work: Work,
     pub signals: Changes,
@@ -40,6 +40,7 @@ pub struct Plan {
     /// From SIGTERM to SIGKILL.
     pub grace: Duration,
     pub add_back: Option<AddBack>,
+    pub connection: Connection,
 }
 
 /// From the wrapper.

@@ -22,7 +22,7 @@ use rustix::{
 use tokio::{io::unix::AsyncFd, sync::mpsc, task::spawn_blocking};
 
 use crate::{
-    ContainerError, Error, Exit, Grant, Machine, Moment, Work,
+    Connection, ContainerError, Error, Exit, Grant, Machine, Moment, Work,
     grant::News,
     keeper,
     link::{Link, Order, Plan, Report, THIS_PROGRAM},
@@ -43,17 +43,18 @@ pub const ALLOCATION_VARIABLE: &str = "ALLOT_ALLOCATION";
 
 pub struct Wrapper {
     signals: Signals,
+    connection: Connection,
     /// Prints a line for the user, which may hold any text.
     warn: fn(&str),
 }
 
 impl Wrapper {
     /// Takes over this process's signals. Call it on a runtime that has started no thread.
-    pub fn new(machine: &Machine, warn: fn(&str)) -> Result<Self, Error> {
+    pub fn new(machine: &Machine, connection: Connection, warn: fn(&str)) -> Result<Self, Error> {
         if machine.pid_namespace == 0 {
             return Err(Error::NoProc);
         }
-        Ok(Self { signals: Signals::take_over()?, warn })
+        Ok(Self { signals: Signals::take_over()?, connection, warn })
     }
 
     /// Awaits `work` while there is no command, unless a signal comes that would end this process.
@@ -75,7 +76,7 @@ impl Wrapper {
     /// Adds back a grant that this process owns, and in which nothing runs. A signal cuts the wait short.
     pub async fn add_back(&self, grant: &Grant) {
         let Some(add_back) = grant.add_back() else { return };
-        let mut sending = pin!(add_back.send());
+        let mut sending = pin!(add_back.send(&grant.client));
         let sent = match self.unless_signalled(&mut sending).await {
             Ok(sent) => sent,
             // It may be the very signal that ended the command, so a broker that is up still gets its moment.
@@ -167,7 +168,8 @@ impl<'a> Run<'a> {
         let link = Link::new(ours);
         let reported = sys::readiness(&link)?;
         let (signals, add_back) = (wrapper.signals.changes.clone(), grant.add_back());
-        link.send(&Plan { work, signals, deadline: grant.deadline(), grace: grant.grace(), add_back });
+        let (deadline, grace, connection) = (grant.deadline(), grant.grace(), wrapper.connection.clone());
+        link.send(&Plan { work, signals, deadline, grace, add_back, connection });
         link.stop_blocking().expect("an open socket can be made non-blocking");
         let run = Self {
             wrapper,

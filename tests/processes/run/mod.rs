@@ -4,6 +4,7 @@
 //! file `hold` exists, so they end with their sandbox whatever becomes of the test.
 
 mod containers;
+mod credentials;
 mod holding;
 mod transparent;
 mod tree;

@@ -54,7 +54,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             Some(value) => Ok(format!("export {name}={}", shlex::try_quote(&value)?)),
             None => Ok(format!("unset {name}")),
         };
-        let lines = share::changes(variables).into_iter().map(line).collect::<anyhow::Result<Vec<_>>>()?;
+        let lines = share::changes(variables, &args.connection)
+            .into_iter()
+            .map(line)
+            .collect::<anyhow::Result<Vec<_>>>()?;
         output::print_line(human::join("\n", lines))?;
     }
     Ok(ExitCode::SUCCESS)

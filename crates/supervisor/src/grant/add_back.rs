@@ -1,11 +1,16 @@
 //! Adding a grant back, which the wrapper does, or the keeper if the wrapper has died.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use allotment_client::Client;
 use serde::{Deserialize, Serialize};
+use tokio::{task::spawn_blocking, time::timeout};
 
 use super::Grant;
+use crate::Connection;
+
+/// A credential may be in a named pipe that nobody writes to any more.
+const READING_PATIENCE: Duration = Duration::from_secs(5);
 
 /// How long an add-back is tried when an agent would make up for it, and when only the lease's end would.
 const HELD_PATIENCE: Duration = Duration::from_secs(2);
@@ -13,10 +18,9 @@ const LEASED_PATIENCE: Duration = Duration::from_secs(10);
 /// Added when the add-back waits for verdicts. A hung evaluator takes 15 s, and the client's tries double.
 const JUDGING_PATIENCE: Duration = Duration::from_secs(20);
 
-/// All that it takes to add a grant back, from any process.
+/// What to add back, from any process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AddBack {
-    brokers: String,
     id: String,
     held: bool,
     has_companions: bool,
@@ -25,7 +29,6 @@ pub struct AddBack {
 impl Grant {
     pub(crate) fn add_back(&self) -> Option<AddBack> {
         self.owned.then(|| AddBack {
-            brokers: self.client.brokers().to_string(),
             id: self.allocation.id.clone(),
             held: self.allocation.holder.is_some(),
             has_companions: !self.allocation.companions.is_empty(),
@@ -34,15 +37,25 @@ impl Grant {
 }
 
 impl AddBack {
-    pub async fn send(&self) -> Result<(), String> {
+    pub async fn send(&self, client: &Client) -> Result<(), String> {
         let patience = if self.held { HELD_PATIENCE } else { LEASED_PATIENCE };
         let patience = patience + if self.has_companions { JUDGING_PATIENCE } else { Duration::ZERO };
-        let brokers = self.brokers.parse().map_err(|error| format!("{error}"))?;
-        let client = Client::builder(brokers).timeout(patience).first_contact_timeout(patience).build();
-        match client.release(&self.id).await {
-            Ok(_) | Err(allotment_client::Error::UnknownAllocation(_)) => Ok(()),
-            Err(error) => Err(error.to_string()),
+        match timeout(patience, client.release(&self.id)).await {
+            Ok(Ok(_) | Err(allotment_client::Error::UnknownAllocation(_))) => Ok(()),
+            Ok(Err(error)) => Err(error.to_string()),
+            Err(_) => Err(format!("no answer from {}", client.brokers())),
         }
+    }
+
+    /// For the keeper, which has no client and no runtime.
+    pub fn send_over(&self, connection: Connection) -> io::Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let sent = runtime.block_on(async {
+            let client = timeout(READING_PATIENCE, spawn_blocking(|| connection.client())).await??;
+            self.send(&client.map_err(io::Error::other)?).await.map_err(io::Error::other)
+        });
+        runtime.shutdown_background();
+        sent
     }
 
     /// What to tell the user when it is not done.

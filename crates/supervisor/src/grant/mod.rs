@@ -29,7 +29,7 @@ const ENDED: &str = "it has ended";
 /// An allocation, and until when work may run in it.
 #[derive(Debug, Clone)]
 pub struct Grant {
-    client: Client,
+    pub(crate) client: Client,
     allocation: pb::Allocation,
     owned: bool,
     /// Whether it is owned, and has a placement on another machine.

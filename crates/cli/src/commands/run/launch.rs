@@ -15,7 +15,7 @@ use super::{
     share::{self, Share},
     summary::Summary,
 };
-use crate::{exit, grant, human, json::Json, output, waiting};
+use crate::{connect::ClientArgs, exit, grant, human, json::Json, output, waiting};
 
 /// The lease where no agent answers for the command, or it is preemptible.
 pub const LEASE: Duration = Duration::from_secs(60);
@@ -46,6 +46,7 @@ pub struct Wish {
 pub struct Launch {
     pub wrapper: Wrapper,
     pub client: Client,
+    pub connection: ClientArgs,
     pub machine: Machine,
     pub runtime: Option<Runtime>,
     /// Random.
@@ -233,7 +234,7 @@ impl Launch {
         let work = Work {
             program: command.remove(0),
             arguments: command,
-            variables: share::changes(variables),
+            variables: share::changes(variables, &self.connection),
             containers: self.runtime.as_ref().map(|runtime| runtime.containers_of_allocation(id)),
             mark: None,
             temporary: hostfile.as_deref().map(Into::into),

@@ -10,7 +10,7 @@ use std::{ffi::OsString, process::ExitCode};
 
 use allotment_client::{Request, Rule};
 use allotment_resources::text::printable;
-use allotment_supervisor::{Exit, Machine, Wrapper};
+use allotment_supervisor::{Connection, Exit, Machine, Wrapper};
 use anyhow::Context;
 
 use self::{
@@ -130,11 +130,13 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
         listed.context("cannot list containers, and so could not stop them")?;
     }
     let machine = Machine::this();
-    let wrapper = Wrapper::new(&machine, |text| output::note(format_args!("allot: {}", printable(text))))?;
-    let launch = Launch { wrapper, client: connection.client(), machine, runtime, name, command, summary };
+    let warn = |text: &str| output::note(format_args!("allot: {}", printable(text)));
+    let wrapper = Wrapper::new(&machine, Connection::new(&connection.brokers, &connection.flags), warn)?;
+    let (client, json) = (connection.client(), connection.json);
+    let launch = Launch { wrapper, client, connection, machine, runtime, name, command, summary };
     match allocation {
         Some(id) => launch.join(&id, nodes.first().map(String::as_str), part).await,
-        None => launch.own(request, &Wish { nodes, any_node, dry_run, json: connection.json }).await,
+        None => launch.own(request, &Wish { nodes, any_node, dry_run, json }).await,
     }
 }
 

@@ -8,7 +8,11 @@ use allotment_supervisor::Machine;
 use anyhow::Context;
 
 use super::place::Here;
-use crate::{connect::BROKER_VARIABLE, exit::bad_input, human};
+use crate::{
+    connect::{BROKER_VARIABLE, ClientArgs},
+    exit::bad_input,
+    human,
+};
 
 pub use allotment_supervisor::ALLOCATION_VARIABLE;
 pub const DEVICES_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
@@ -188,9 +192,10 @@ impl<'a> Share<'a> {
 }
 
 /// Inside another allocation, those that do not apply are that one's and must go. Elsewhere they are the user's.
-pub fn changes(mut variables: Variables) -> Variables {
+pub fn changes(mut variables: Variables, connection: &ClientArgs) -> Variables {
     let nested = env::var_os(ALLOCATION_VARIABLE).is_some();
     variables.retain(|(name, value)| value.is_some() || (nested && env::var_os(name).is_some()));
+    variables.extend(connection.variables().into_iter().map(|(name, value)| (name.to_owned(), value)));
     variables
 }
 
