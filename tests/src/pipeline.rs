@@ -17,7 +17,7 @@ pub fn request_call(request: pb::ResourceRequest) -> Call {
 }
 
 pub fn release_call(id: &str) -> Call {
-    Call::Release(pb::ReleaseRequest { id: id.into() })
+    Call::Release(pb::ReleaseRequest { id: id.into(), ..Default::default() })
 }
 
 impl Pipeline {

@@ -80,7 +80,11 @@ impl Rpc {
     }
 
     pub async fn release(&self, id: &str) -> Result<pb::ReleaseResponse, Status> {
-        Ok(self.launcher().release(pb::ReleaseRequest { id: id.into() }).await?.into_inner())
+        Ok(self
+            .launcher()
+            .release(pb::ReleaseRequest { id: id.into(), ..Default::default() })
+            .await?
+            .into_inner())
     }
 
     pub async fn renew(&self, id: &str, ttl_ms: Option<i64>) -> pb::Renewal {

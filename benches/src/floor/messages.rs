@@ -36,7 +36,7 @@ pub fn grant() -> Exchange {
 
 pub fn release() -> Exchange {
     Exchange {
-        call: pb::ReleaseRequest { id: ID.to_owned() }.encode_to_vec().into(),
+        call: pb::ReleaseRequest { id: ID.to_owned(), ..Default::default() }.encode_to_vec().into(),
         answer: pb::ReleaseResponse::default().encode_to_vec().into(),
     }
 }

@@ -124,7 +124,9 @@ pub fn granted(response: pb::RequestResourcesResponse) -> Option<String> {
 }
 
 pub async fn release(channel: &Channel, id: String) -> Result<()> {
-    let response = LauncherServiceClient::new(channel.clone()).release(pb::ReleaseRequest { id }).await?;
+    let response = LauncherServiceClient::new(channel.clone())
+        .release(pb::ReleaseRequest { id, ..Default::default() })
+        .await?;
     ensure!(!response.get_ref().already_ended, "an allocation ended before it was released");
     Ok(())
 }

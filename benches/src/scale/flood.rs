@@ -100,7 +100,7 @@ impl Flood {
     fn record(&mut self, outcomes: &Encoded) -> Result<()> {
         let (mut granted, mut rejected) = (Vec::new(), 0);
         Answer::decode_all(outcomes, |_, answer| match answer {
-            Answer::Granted(grant) => granted.push(pb::ReleaseRequest { id: grant.id }),
+            Answer::Granted(grant) => granted.push(pb::ReleaseRequest { id: grant.id, ..Default::default() }),
             Answer::Rejected => rejected += 1,
             Answer::Released => {}
         })?;

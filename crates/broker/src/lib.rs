@@ -15,6 +15,7 @@ mod health;
 mod listeners;
 mod metrics;
 mod profiling;
+mod release;
 mod reload;
 mod reports;
 mod routes;

@@ -99,8 +99,17 @@ impl Client {
     }
 
     /// Adds an allocation back. Repeating it changes nothing.
+    ///
+    /// The work in a [supervised](Request::supervised) one, such as that of `allot run`, is told to stop first,
+    /// and the answer is then `stopping`.
     pub async fn release(&self, id: &str) -> Result<pb::ReleaseResponse, Error> {
-        let message = message!(ReleaseRequest { id: id.to_owned() });
+        self.finish(id, pb::EndReason::Unspecified).await
+    }
+
+    /// Adds an allocation back at once, and records why its work ended: `Released` if by itself, else
+    /// `WalltimeOver`, `LeaseExpired` or `Revoked`. With `Forced`, the work may still run.
+    pub async fn finish(&self, id: &str, reason: pb::EndReason) -> Result<pb::ReleaseResponse, Error> {
+        let message = message!(ReleaseRequest { id: id.to_owned(), end_reason: reason.into() });
         self.unary(message, async |to, m| Stub::new(to).release(m).await).await
     }
 

@@ -220,6 +220,13 @@ impl Request {
         self
     }
 
+    /// Promises that you stop the work when the allocation is revoked, and then call
+    /// [`finish`](crate::Client::finish). A release by anyone else then revokes it, and frees nothing yet.
+    pub fn supervised(mut self, supervised: bool) -> Self {
+        self.0.supervised = supervised;
+        self
+    }
+
     /// Adds a profiler rule.
     pub fn rule(mut self, rule: Rule) -> Self {
         self.0.profiler_rules.push(rule.into());

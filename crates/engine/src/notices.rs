@@ -20,7 +20,7 @@ pub(crate) fn log(event: &Event) {
             }
         }
         Change::Allocation(AllocationChange::Ended(reason), allocation) if *reason != EndReason::Released => {
-            info!(allocation = %allocation.id, ?reason, "an allocation ended without an add-back");
+            info!(allocation = %allocation.id, ?reason, "an allocation was cut off or abandoned");
         }
         Change::MassSilence(true) => {
             warn!("most nodes are silent, so none is declared lost; check the broker's network");

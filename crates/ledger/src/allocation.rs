@@ -96,6 +96,11 @@ impl Allocation {
         self.extra.waited.is_some_and(|waited| !waited.collected)
     }
 
+    /// Whether work may run in it that its launcher would stop.
+    pub fn is_supervised(&self) -> bool {
+        self.extra.supervised && !self.is_uncollected()
+    }
+
     pub(crate) fn may_be_preempted(&self) -> bool {
         self.extra.preemptible || self.extra.borrowed
     }

@@ -65,6 +65,10 @@ pub enum EndReason {
     NotCollected,
     /// Before it was collected.
     Cancelled,
+    /// Its work stopped after a revocation.
+    Revoked,
+    /// The same, for a waiting request.
+    Preempted,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

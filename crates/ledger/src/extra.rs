@@ -25,6 +25,9 @@ pub struct Extra {
     /// It is beyond its tenant's quota.
     pub borrowed: bool,
     pub waited: Option<Waited>,
+    /// Its launcher stops the work when it is revoked, and says when that is done.
+    #[serde(default)]
+    pub supervised: bool,
 }
 
 static NONE: LazyLock<Extra> = LazyLock::new(Extra::default);
@@ -62,10 +65,11 @@ impl From<Extra> for SparseExtra {
             preemptible,
             borrowed,
             waited,
+            supervised,
         } = &extra;
         let is_used = !(pools.is_empty() && tags.is_empty() && alerts.is_empty() && rules.is_empty())
             || (*priority != 0 || revoked.is_some() || holder.is_some() || last_resize.is_some())
-            || (*preemptible || *borrowed || waited.is_some());
+            || (*preemptible || *borrowed || waited.is_some() || *supervised);
         Self(is_used.then(|| Box::new(extra)))
     }
 }

@@ -1,4 +1,4 @@
-//! Granting requests, and ending or revoking the grants.
+//! Granting requests.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use allotment_resources::{Name, ResourceRequest};
 
 use crate::admission::{Offer, Place};
 use crate::{
-    Alert, AlertKind, Allocation, AllocationChange, AllocationId, Change, EndReason, Error, Extra, KeyDigest,
-    Ledger, NodeState, Rejection, RejectionKind, Renewal, Wait, Waited, Waiting,
+    Alert, AlertKind, Allocation, AllocationChange, AllocationId, Change, Error, Extra, KeyDigest, Ledger,
+    NodeState, Rejection, RejectionKind, Renewal, Wait, Waited, Waiting,
 };
 
 /// The answer to a request.
@@ -20,19 +20,6 @@ pub enum Decision {
     Rejected(Box<Rejection>),
     /// With why, unless it is about to be granted.
     Waiting(Arc<Waiting>, Option<Box<Rejection>>),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Released {
-    Now,
-    Already,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Revocation {
-    /// It holds its resources until it ends.
-    Revoked(Arc<Allocation>),
-    Ended(Released),
 }
 
 impl Ledger {
@@ -120,6 +107,7 @@ impl Ledger {
             holder: request.holder.clone(),
             rules,
             preemptible: request.preemptible,
+            supervised: request.supervised,
             borrowed,
             waited: waiting.map(|it| Waited { id: it.id, queued_at: it.queued_at, collected: false }),
             ..Extra::default()
@@ -161,56 +149,5 @@ impl Ledger {
             return Err(Error::KeyConflict { key, id });
         }
         live.map(Some).ok_or(Error::AlreadyEnded { key, id })
-    }
-
-    /// Adds an allocation back.
-    pub fn release(&mut self, id: AllocationId) -> Result<Released, Error> {
-        self.end_by_id(id, EndReason::Released)
-    }
-
-    /// Adds back an allocation whose processes an agent saw end, if it `speaks_for` their node.
-    pub fn processes_ended(&mut self, id: AllocationId, speaks_for: impl Fn(&Name) -> bool) {
-        let held = self
-            .allocation(id)
-            .filter(|live| live.extra.holder.as_ref().is_some_and(|holder| speaks_for(&holder.node)));
-        if let Some(allocation) = held.cloned() {
-            self.end(allocation, EndReason::ProcessesEnded);
-        }
-    }
-
-    /// Tells the holder to stop and refuses its renewals or, with `force`, ends the allocation now.
-    pub fn revoke(&mut self, id: AllocationId, reason: &Name, force: bool) -> Result<Revocation, Error> {
-        if force || self.allocation(id).is_none() {
-            return self.end_by_id(id, EndReason::Forced).map(Revocation::Ended);
-        }
-        self.mark_revoked(id.number, reason);
-        Ok(Revocation::Revoked(self.allocations[id.number].clone()))
-    }
-
-    pub(crate) fn mark_revoked(&mut self, number: u64, reason: &Name) {
-        let live = &self.allocations[number];
-        if live.extra.revoked.is_none() {
-            let revoked = live.with(|extra| extra.revoked = Some(reason.clone()));
-            self.emit(Change::Allocation(AllocationChange::Revoked, Arc::new(revoked)));
-        }
-    }
-
-    fn end_by_id(&mut self, id: AllocationId, reason: EndReason) -> Result<Released, Error> {
-        if let Some(allocation) = self.allocation(id).cloned() {
-            self.end(allocation, reason);
-            Ok(Released::Now)
-        } else if self.id_of(id.number) == Some(id) {
-            Ok(Released::Already)
-        } else {
-            Err(Error::UnknownAllocation(id.to_string().into()))
-        }
-    }
-
-    pub(crate) fn end(&mut self, allocation: Arc<Allocation>, reason: EndReason) {
-        self.emit(Change::Allocation(AllocationChange::Ended(reason), allocation.clone()));
-        // A departed node is lost, and so every allocation on it has an alert.
-        for alert in &allocation.extra.alerts {
-            self.remove_if_departed(&alert.node);
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! The top type, which holds the rooms of the ledger and routes events to them.
 //!
-//! The commands live with their subjects: `grants`, `resize`, `leases`, `verdicts`, `membership`, `silence`,
+//! The commands live with their subjects: `grants`, `endings`, `resize`, `leases`, `verdicts`, `membership`, `silence`,
 //! `pools`, `queue` and `tenants`.
 
 use std::sync::Arc;

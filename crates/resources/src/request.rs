@@ -33,6 +33,9 @@ pub struct ResourceRequest {
     pub preemptible: bool,
     /// A bit for each part, set where it states no CPU, so that a tenant's default may apply.
     pub omits_cpu: u16,
+    /// Its launcher stops the work when it is revoked, and says when that is done.
+    #[serde(default)]
+    pub supervised: bool,
 }
 
 /// What a request needs of nodes.

@@ -180,7 +180,9 @@ async fn perform(rpc: &Rpc, call: Call) -> Result<Answer, Status> {
             collected.map(|response| decided(response.map(|it| it.answer.unwrap())))
         }
         Call::Cancel(id) => launcher.cancel(pb::CancelRequest { id }).await.map(done),
-        Call::Release(id) => launcher.release(pb::ReleaseRequest { id }).await.map(done),
+        Call::Release(id) => {
+            launcher.release(pb::ReleaseRequest { id, ..Default::default() }).await.map(done)
+        }
         Call::Renew(id) => {
             let renewed = launcher.renew(pb::RenewRequest { ids: vec![id], ttl_ms: None }).await;
             renewed.map(|response| Answer::Renewed(response.into_inner().renewals.remove(0)))

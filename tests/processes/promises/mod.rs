@@ -11,3 +11,4 @@ mod explained;
 mod gapless;
 mod leased;
 mod once;
+mod supervised;

@@ -186,9 +186,14 @@ class AsyncClient:
         """Takes a waiting request out of the queue. If it has started, the answer names its allocation."""
         return await self._call(pb.CancelRequest(id=id), pb.CancelResponse)
 
-    async def release(self, id: str) -> pb.ReleaseResponse:
-        """Adds an allocation back. Repeating it changes nothing."""
-        return await self._call(pb.ReleaseRequest(id=id), pb.ReleaseResponse)
+    async def release(self, id: str, *, force: bool = False) -> pb.ReleaseResponse:
+        """Adds an allocation back. Repeating it changes nothing.
+
+        A command under `allot run` is told to stop first, and the answer is then `stopping`. `force` frees
+        its resources at once.
+        """
+        message = pb.ReleaseRequest(id=id, end_reason=pb.END_REASON_FORCED if force else None)
+        return await self._call(message, pb.ReleaseResponse)
 
     async def renew(self, id: str, *, ttl: Duration | None = None) -> pb.Renewal:
         """Renews a lease, counted from before this call. Any status but RENEWED means: stop the work."""

@@ -33,8 +33,14 @@ _BY_END_REASON = {
     pb.END_REASON_RELEASED: (NewsKind.ENDED, "someone else added it back"),
     pb.END_REASON_LEASE_EXPIRED: _EXPIRED,
     pb.END_REASON_WALLTIME_OVER: _WALLTIME_OVER,
-    pb.END_REASON_FORCED: (NewsKind.ENDED, "an operator ended it"),
+    pb.END_REASON_FORCED: (NewsKind.ENDED, "it was ended by force"),
     pb.END_REASON_NODE_REMOVED: (NewsKind.ENDED, "an operator removed its node"),
+}
+# What the history is to say of work that stopped for each cause.
+_END_REASONS = {
+    NewsKind.REVOKED: pb.END_REASON_REVOKED,
+    NewsKind.WALLTIME_OVER: pb.END_REASON_WALLTIME_OVER,
+    NewsKind.LEASE_EXPIRED: pb.END_REASON_LEASE_EXPIRED,
 }
 
 
@@ -165,8 +171,10 @@ class AsyncLease:
         await self.__aexit__(asyncio.CancelledError)
 
     async def _release(self, total: float | None) -> None:
+        stop = self.must_stop
+        release = pb.ReleaseRequest(id=self.id, end_reason=_END_REASONS.get(stop.kind) if stop else None)
         self._leave(NewsKind.RELEASED, "it is added back")
-        await seen_through(self._connection.call(pb.ReleaseRequest(id=self.id), pb.ReleaseResponse, total))
+        await seen_through(self._connection.call(release, pb.ReleaseResponse, total))
 
     def _leave(self, kind: NewsKind, message: str) -> None:
         self._let_go = True

@@ -68,6 +68,7 @@ pub(super) fn bare_part(request: &pb::ResourceRequest, set_within: Option<&Name>
         ("tags", !request.tags.is_empty()),
         ("priority", request.priority != 0),
         ("preemptible", request.preemptible),
+        ("supervised", request.supervised),
         ("holder", request.holder.is_some()),
         ("profiler_rules", !request.profiler_rules.is_empty()),
     ];

@@ -19,7 +19,7 @@ pub use bulk::bulk;
 pub use node::node;
 pub use profile::{rule, rules, samples, verdict};
 pub use quota::quota;
-pub use request::{DEFAULT_TENANT, request, wait};
+pub use request::{DEFAULT_TENANT, end_reason, request, wait};
 pub use resize::resize;
 
 /// A field whose value cannot be used.

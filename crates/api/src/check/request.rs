@@ -1,6 +1,6 @@
 //! Checks a `ResourceRequest`.
 
-use allotment_ledger::{EVERY_TENANT, Wait};
+use allotment_ledger::{EVERY_TENANT, EndReason, Wait};
 use allotment_resources::limits::{
     MAX_BYTES, MAX_CLIENTS_PER_GPU, MAX_CPU_MILLIS, MAX_ENTRIES, MAX_GPUS_ASKED, MAX_MBPS, MAX_PERFORMANCE,
 };
@@ -49,6 +49,7 @@ pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
     let parts = if request.parts.is_empty() { std::slice::from_ref(request) } else { &request.parts };
     Ok(ResourceRequest {
         preemptible: request.preemptible,
+        supervised: request.supervised,
         omits_cpu: parts.iter().rfold(0, |bits, part| bits << 1 | omits_cpu(part)),
         need,
         pools,
@@ -73,6 +74,23 @@ pub fn wait(wait: &pb::Wait, request: &ResourceRequest) -> Checked<Wait> {
         ));
     }
     Ok(Wait { timeout: duration("wait.timeout_ms", wait.timeout_ms)?, for_nodes: wait.for_nodes })
+}
+
+/// The reason that a release gives, if any.
+pub fn end_reason(release: &pb::ReleaseRequest) -> Checked<Option<EndReason>> {
+    Ok(Some(match known("end_reason", release.end_reason)? {
+        pb::EndReason::Unspecified => return Ok(None),
+        pb::EndReason::Released => EndReason::Released,
+        pb::EndReason::WalltimeOver => EndReason::WalltimeOver,
+        pb::EndReason::LeaseExpired => EndReason::LeaseExpired,
+        pb::EndReason::Revoked => EndReason::Revoked,
+        pb::EndReason::Forced => EndReason::Forced,
+        _ => {
+            let problem = "is not one that a release can give; use RELEASED, WALLTIME_OVER, LEASE_EXPIRED, \
+                           REVOKED or FORCED";
+            return Err(Invalid::new("end_reason", problem));
+        }
+    }))
 }
 
 fn single(request: &pb::ResourceRequest, takes_pools: bool) -> Checked<Need> {

@@ -48,6 +48,7 @@ impl From<&Allocation> for pb::Allocation {
                 .waited
                 .map_or(0, |waited| millis(waited.queued_at.until(allocation.granted_at))),
             uncollected: allocation.is_uncollected(),
+            supervised: allocation.extra.supervised,
         }
     }
 }

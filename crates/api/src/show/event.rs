@@ -49,6 +49,8 @@ impl From<EndReason> for pb::EndReason {
             EndReason::ProcessesEnded => Self::ProcessesEnded,
             EndReason::NotCollected => Self::NotCollected,
             EndReason::Cancelled => Self::Cancelled,
+            EndReason::Revoked => Self::Revoked,
+            EndReason::Preempted => Self::Preempted,
         }
     }
 }

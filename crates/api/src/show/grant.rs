@@ -46,6 +46,7 @@ impl Fields {
             preemptible,
             borrowed,
             waited: _,
+            supervised,
         } = &**extra;
         self.nested(1, |fields| fields.id(*id));
         placements.iter().for_each(|placement| self.nested(2, |fields| fields.placement(placement)));
@@ -68,6 +69,7 @@ impl Fields {
         holder.iter().for_each(|holder| self.message(18, &pb::Holder::from(&**holder)));
         self.number(24, (*preemptible).into());
         self.number(25, (*borrowed).into());
+        self.number(29, (*supervised).into());
     }
 
     /// As its `Display` does.

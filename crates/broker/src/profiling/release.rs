@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use allotment_api::Failure;
+use allotment_api::{Failure, pb};
 use allotment_engine::Unavailable;
-use allotment_ledger::{AllocationId, Ledger, Released};
+use allotment_ledger::Ledger;
 use allotment_resources::text::format_duration;
 use allotment_resources::{Name, RuleStatus};
 use tokio::time::timeout_at;
@@ -14,32 +14,41 @@ use tokio::time::timeout_at;
 use super::Profiling;
 use super::session::Session;
 use crate::access::Caller;
+use crate::release::Release;
 
 /// For the last word of custom evaluators. It is half of the time after which a client gives up.
 const LAST_WORD: Duration = Duration::from_secs(15);
 
-type Outcome = Result<Result<Released, Failure>, Unavailable>;
+type Outcome = Result<Result<pb::ReleaseResponse, Failure>, Unavailable>;
 
 impl Profiling {
-    pub async fn release(self: &Arc<Self>, caller: &Caller, id: AllocationId) -> Outcome {
-        match self.sessions.get(id) {
-            None => self.engine.call(|ledger| release(ledger, caller, id)).await,
+    pub async fn release(self: &Arc<Self>, caller: &Caller, release: Release) -> Outcome {
+        // Work that is only told to stop is still being judged.
+        let ends =
+            |session: &Arc<Session>| release.reason.is_some() || !session.state().allocation.extra.supervised;
+        match self.sessions.get(release.id).filter(ends) {
+            None => self.engine.call(|ledger| decide(ledger, caller, release)).await,
             // Boxed, so that other releases do not carry its state.
-            Some(session) => Box::pin(self.release_judged(caller.clone(), session)).await,
+            Some(session) => Box::pin(self.release_judged(caller.clone(), session, release)).await,
         }
     }
 
-    async fn release_judged(self: &Arc<Self>, caller: Caller, session: Arc<Session>) -> Outcome {
+    async fn release_judged(
+        self: &Arc<Self>,
+        caller: Caller,
+        session: Arc<Session>,
+        release: Release,
+    ) -> Outcome {
         if let Err(failure) = caller.may_change(&session.state().allocation) {
             return Ok(Err(failure));
         }
         if session.releasing.swap(true, Ordering::AcqRel) {
-            return self.conclude(&caller, &session).await;
+            return self.conclude(&caller, &session, release).await;
         }
         // It goes on if the caller gives up, or the allocation would be left live with its rules ended.
         let profiling = self.clone();
         let releasing = tokio::spawn(async move {
-            let outcome = profiling.conclude(&caller, &session).await;
+            let outcome = profiling.conclude(&caller, &session, release).await;
             session.releasing.store(false, Ordering::Release);
             outcome
         });
@@ -47,7 +56,7 @@ impl Profiling {
     }
 
     /// Each step is safe to repeat, and to take in several calls at once.
-    async fn conclude(&self, caller: &Caller, session: &Session) -> Outcome {
+    async fn conclude(&self, caller: &Caller, session: &Session, release: Release) -> Outcome {
         let (closed, evaluated, allocation) = {
             let mut state = session.state();
             (state.close(), state.evaluated.clone(), state.allocation.clone())
@@ -67,15 +76,14 @@ impl Profiling {
         }
         self.engine.call(|ledger| session.state().record(ledger)).await?;
         self.store(session).await;
-        let outcome = self.engine.call(|ledger| release(ledger, caller, session.id)).await?;
+        let outcome = self.engine.call(|ledger| decide(ledger, caller, release)).await?;
         // So that the caller's next grant finds its room.
         self.retire(session);
         Ok(outcome)
     }
 }
 
-fn release(ledger: &mut Ledger, caller: &Caller, id: AllocationId) -> Result<Released, Failure> {
-    caller.may_change_live(ledger, id)?;
+fn decide(ledger: &mut Ledger, caller: &Caller, release: Release) -> Result<pb::ReleaseResponse, Failure> {
     ledger.act_for(&caller.name);
-    Ok(ledger.release(id)?)
+    release.decide(ledger, caller)
 }

@@ -11,6 +11,7 @@ use super::operation::{self, Ask, Renew};
 use super::{Replies, Reply, Services, allocation_id, pipeline, samples, waiting};
 use crate::access::Caller;
 use crate::profiling::Source;
+use crate::release::Release;
 
 /// Only a test rig has more agents on one machine.
 const MAX_FOUND: usize = 64;
@@ -51,8 +52,8 @@ impl LauncherService for Services {
 
     async fn release(&self, call: Request<pb::ReleaseRequest>) -> Reply<pb::ReleaseResponse> {
         let (caller, call) = Caller::of(call);
-        let id = allocation_id("id", &call.id)?;
-        Ok(Response::new(operation::released(self.profiling.release(&caller, id).await??)))
+        let release = Release { reason: check::end_reason(&call)?, id: allocation_id("id", &call.id)? };
+        Ok(Response::new(self.profiling.release(&caller, release).await??))
     }
 
     async fn renew(&self, call: Request<pb::RenewRequest>) -> Reply<pb::RenewResponse> {

@@ -1,10 +1,10 @@
-//! A launcher's three operations, which unary calls and the pipeline share: checked, decided, answered.
+//! A launcher's requests and renewals, which unary calls and the pipeline share: checked, decided, answered.
 
 use std::time::Duration;
 
 use allotment_api::check::{self, Within};
 use allotment_api::{Failure, Invalid, pb};
-use allotment_ledger::{Decision, Error, Ledger, Released, Renewal, Wait};
+use allotment_ledger::{Decision, Error, Ledger, Renewal, Wait};
 use allotment_resources::ResourceRequest;
 use allotment_resources::limits::MAX_IDS;
 
@@ -50,10 +50,6 @@ impl Ask {
         };
         decision.inspect(|decision| counters.decided(decision, self.dry_run))
     }
-}
-
-pub(super) fn released(outcome: Released) -> pb::ReleaseResponse {
-    pb::ReleaseResponse { already_ended: outcome == Released::Already }
 }
 
 pub(super) struct Renew {

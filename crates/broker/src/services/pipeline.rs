@@ -8,7 +8,7 @@ use allotment_api::lazy::{Encoded, ITEMS, Tagged, next_item};
 use allotment_api::pb::operation::Call;
 use allotment_api::{Failure, Fields, Invalid, check, pb};
 use allotment_engine::{Engine, Ticket};
-use allotment_ledger::{Allocation, AllocationId, Decision, Ledger, prefetch_allocations};
+use allotment_ledger::{Allocation, Decision, Ledger, prefetch_allocations};
 use futures_util::FutureExt;
 use prost::Message;
 use prost::bytes::{Buf, Bytes};
@@ -21,6 +21,7 @@ use super::{MESSAGE_WEIGHT, Outlet, Services, allocation_id};
 use crate::access::{Caller, Lane};
 use crate::counters::Counters;
 use crate::profiling::Profiling;
+use crate::release::Release;
 
 const MAX_OPERATIONS: usize = 4096;
 /// Operations of one stream that are read and not yet answered. Past it, the stream is not read.
@@ -33,7 +34,7 @@ const CHECKED_AHEAD: usize = 4;
 enum Checked {
     /// Its place among the turn's requests.
     Request(usize),
-    Release(AllocationId),
+    Release(Release),
     Renew(Renew),
     Failed(Box<Failure>),
 }
@@ -217,7 +218,10 @@ impl Checked {
                     requests.push(Ask::check(call, caller, profiling)?);
                     Self::Request(requests.len() - 1)
                 }
-                Call::Release(call) => Self::Release(allocation_id("id", &call.id)?),
+                Call::Release(call) => {
+                    let reason = check::end_reason(call)?;
+                    Self::Release(Release { reason, id: allocation_id("id", &call.id)? })
+                }
                 Call::Renew(call) => Self::Renew(Renew::check(std::mem::take(call))?),
             },
         )
@@ -228,9 +232,7 @@ impl Checked {
             Self::Request(at) => {
                 requests[at].decide(ledger, counters).map(Decided::Request).map_err(Into::into)
             }
-            Self::Release(id) => caller
-                .may_change_live(ledger, id)
-                .and_then(|()| Ok(Decided::Release(operation::released(ledger.release(id)?)))),
+            Self::Release(release) => release.decide(ledger, caller).map(Decided::Release),
             Self::Renew(renew) => Ok(Decided::Renew(renew.decide(ledger, caller))),
             Self::Failed(failure) => Ok(Decided::Failed(failure)),
         };

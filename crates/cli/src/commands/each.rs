@@ -38,7 +38,8 @@ pub async fn run<T: Serialize + Default>(
         result => Ok(result),
     });
     let results: Vec<_> = calls.buffered(IN_FLIGHT).try_collect().await?;
-    let all_invalid = results.iter().all(|result| matches!(result, Err(Error::Invalid(_))));
+    let all_invalid =
+        !ids.is_empty() && results.iter().all(|result| matches!(result, Err(Error::Invalid(_))));
     let reports: Vec<_> = ids
         .iter()
         .zip(results)

@@ -1,28 +1,45 @@
 //! `allot release`: add allocations back.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
+
+use allotment_client::{Client, Error, Filter, pb};
+use anyhow::Context;
 
 use super::{
     cancel,
     each::{self, Report},
 };
-use crate::{connect::ClientArgs, flags};
+use crate::{connect::ClientArgs, flags, hint, output};
 
 const EXAMPLES: &str = "\
 Repeating it changes nothing. It tries every id, and exits with 1 if any failed.
+A command under `allot run` is stopped first, and its resources return when it has ended.
 The id of a waiting request is cancelled, as by `allot cancel`.
 
 Examples:
   allot release ID
+  allot release --mine
   allot add-back ID1 ID2 --json
   allot allocations --tag job=build-17 --quiet | xargs -r allot release";
+
+/// Beyond the notice: an agent hears of a holder at its next heartbeat, and evaluators have a last word.
+const STOP_MARGIN: Duration = Duration::from_secs(20);
+const POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The allocations, as `allot request` and `allot allocations` show them
-    #[arg(value_name = "ID", required = true, value_parser = flags::text)]
+    #[arg(value_name = "ID", required_unless_present = "mine", value_parser = flags::text)]
     ids: Vec<String>,
+
+    /// All of your own allocations and waiting requests
+    #[arg(long, conflicts_with = "ids")]
+    mine: bool,
+
+    /// Free the resources of a running command at once. They may be granted again before it has stopped
+    #[arg(long)]
+    force: bool,
 
     #[command(flatten)]
     connection: ClientArgs,
@@ -33,27 +50,73 @@ struct Released {
     already_ended: bool,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let client = args.connection.client();
-    each::run(&args.ids, args.connection.json, async |id| {
+pub async fn run(Args { ids, mine, force, connection }: Args) -> anyhow::Result<ExitCode> {
+    let client = connection.client();
+    let ids = if mine { own_ids(&client).await? } else { ids };
+    // Waiting requests go first, or they would be granted what the others free.
+    let cancelling = tokio::sync::RwLock::new(());
+    if ids.is_empty() && !connection.json {
+        output::note("You have no allocations and no waiting requests.");
+    }
+    each::run(&ids, connection.json, async |id| {
         if cancel::is_waiting_id(id) {
+            let _first = cancelling.read().await;
             let Report { id, status, error, more, done } = cancel::one(&client, id).await?;
             let more = Released { already_ended: more.already_left && error.is_none() };
             return Ok(Report { id, status, error, more, done });
         }
-        let already_ended = client.release(id).await?.already_ended;
-        let (status, done) = if already_ended {
-            ("already_ended", format!("{id} has already ended"))
-        } else {
-            ("released", format!("Released {id}"))
-        };
-        Ok(Report {
-            id: id.to_owned(),
-            status: status.to_owned(),
-            error: None,
-            more: Released { already_ended },
-            done,
-        })
+        drop(cancelling.write().await);
+        one(&client, id, force).await
     })
     .await
+}
+
+/// Those of the user whom the caller's requests would name, the waiting ones first.
+async fn own_ids(client: &Client) -> anyhow::Result<Vec<String>> {
+    let proven = client.caller().await?.rights.map(|rights| rights.user).filter(|user| !user.is_empty());
+    let user = proven.or_else(|| whoami::username().ok());
+    let filter = Filter::new().user(user.context("this user has no name, so none is yours; give the ids")?);
+    let waiting = client.queue(&filter).await?.into_iter().map(|waiting| waiting.id);
+    Ok(waiting.chain(client.allocations(&filter).await?.into_iter().map(|live| live.id)).collect())
+}
+
+async fn one(client: &Client, id: &str, force: bool) -> Result<Report<Released>, Error> {
+    let pb::ReleaseResponse { already_ended, stopping } =
+        if force { client.finish(id, pb::EndReason::Forced).await } else { client.release(id).await }?;
+    let (status, outcome) = if already_ended {
+        ("already_ended", Ok(format!("{id} has already ended")))
+    } else if !stopping {
+        ("released", Ok(format!("Released {id}")))
+    } else if has_stopped(client, id).await? {
+        ("released", Ok(format!("Stopped the command of {id}, and released it")))
+    } else {
+        let force = hint::command(&format!("release --force {}", hint::quoted(id)), client.brokers());
+        let error = format!(
+            "the command of {id} is told to stop, and has not yet; the resources return when it has. If you \
+             know that it no longer runs: {force}"
+        );
+        ("stopping", Err(error))
+    };
+    Ok(Report {
+        id: id.to_owned(),
+        status: status.to_owned(),
+        more: Released { already_ended },
+        done: outcome.clone().unwrap_or_default(),
+        error: outcome.err(),
+    })
+}
+
+/// Waits for as long as a supervisor that is in touch may take.
+async fn has_stopped(client: &Client, id: &str) -> Result<bool, Error> {
+    let began = tokio::time::Instant::now();
+    loop {
+        let notice_ms = match client.allocation(id).await {
+            Err(Error::UnknownAllocation(_)) => return Ok(true),
+            found => found?.allocation.map_or(0, |live| live.notice_ms),
+        };
+        if began.elapsed() > Duration::from_millis(notice_ms.unsigned_abs()) + STOP_MARGIN {
+            return Ok(false);
+        }
+        tokio::time::sleep(POLL.max(began.elapsed() / 10)).await;
+    }
 }

@@ -207,7 +207,7 @@ impl Lease {
     /// After an error nothing renews the lease, so it runs out.
     pub async fn release(mut self) -> Result<(), Error> {
         self.on_drop = OnDrop::Leave;
-        self.keeper.release(self.id.clone()).await
+        self.keeper.release(self.id.clone(), self.must_stop()).await
     }
 
     /// Stops renewing and adds nothing back. Have someone [`adopt`](Client::adopt) the allocation before
@@ -221,7 +221,7 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         if self.keeper.book.leave(&self.id) && self.on_drop == OnDrop::Release {
-            drop(self.keeper.release(self.id.clone()));
+            drop(self.keeper.release(self.id.clone(), self.must_stop()));
         }
     }
 }

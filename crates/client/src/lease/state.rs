@@ -34,6 +34,16 @@ impl Stop {
             _ => Some(Self::Ended),
         }
     }
+
+    /// What the history is to say of work that stopped for this cause.
+    pub(crate) fn end_reason(&self) -> pb::EndReason {
+        match self {
+            Self::Revoked => pb::EndReason::Revoked,
+            Self::WalltimeOver => pb::EndReason::WalltimeOver,
+            Self::LeaseExpired => pb::EndReason::LeaseExpired,
+            Self::Ended => pb::EndReason::Unspecified,
+        }
+    }
 }
 
 #[derive(Debug)]

@@ -130,7 +130,7 @@ impl<G: Send + 'static> Ticket<G> {
                 Ended::Withdrawn(result) => result,
                 Ended::Answered(Ok(Answer::Granted(grant))) => match forget(grant) {
                     (earlier, true) => Ok(Some(earlier)),
-                    (id, false) => client.release(&id).await.map(|_| None),
+                    (id, false) => client.finish(&id, pb::EndReason::Released).await.map(|_| None),
                 },
                 Ended::Answered(_) => Ok(None),
             }

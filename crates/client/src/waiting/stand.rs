@@ -70,7 +70,7 @@ impl Stand {
             Ok(pb::CancelResponse { allocation_id, .. }) if self.is_keyed() => Ok(Some(allocation_id)),
             // It was collected by a call of ours whose answer was lost.
             Ok(pb::CancelResponse { allocation_id, .. }) => {
-                self.lane.release(&allocation_id).await.map(|_| None)
+                self.lane.finish(&allocation_id, pb::EndReason::Released).await.map(|_| None)
             }
             Err(Error::NotWaiting(_) | Error::Abandoned(_)) => Ok(None),
             Err(error) => Err(error),
@@ -92,8 +92,11 @@ impl Stand {
             let Some((sent, response)) = self.finish(collecting).await.transpose()? else { return Ok(None) };
             match read(response.answer.unwrap_or_default(), false)? {
                 // It was preempted, or ran out, before any work could start. A key of the caller's is used up.
-                Ok(Answer::Granted(grant)) if grant.must_stop().is_some() && !self.is_keyed() => {
-                    _ = self.lane.release(&grant.allocation.id).await;
+                Ok(Answer::Granted(grant))
+                    if let Some(stop) = grant.must_stop()
+                        && !self.is_keyed() =>
+                {
+                    _ = self.lane.finish(&grant.allocation.id, stop.end_reason()).await;
                     let cause = format!("the grant of {id} was over when it was collected");
                     return Err(Error::NotWaiting(cause.into()));
                 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use allotment_resources::{Name, ResourceAllocated, ResourceRequest};
 
 use super::Waiting;
+use crate::endings::PREEMPTED_FOR;
 use crate::{Allocation, Ledger, Time};
 
 /// Up to this many, each victim is tested by a whole search. Beyond, by whether its own nodes need it.
@@ -36,7 +37,7 @@ impl Candidate {
 }
 
 fn reason(waiting: &Waiting) -> Name {
-    format!("preempted for the waiting request {}", waiting.id).into()
+    format!("{PREEMPTED_FOR} {}", waiting.id).into()
 }
 
 impl Ledger {

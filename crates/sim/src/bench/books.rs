@@ -155,7 +155,10 @@ impl Books {
         let (id, totals) = self.live.swap_remove(self.workload.rng.random_range(0..self.live.len()));
         self.held.add(-1, totals);
         self.in_flight += 1;
-        Some(pb::Operation { tag: 0, call: Some(Call::Release(pb::ReleaseRequest { id })) })
+        Some(pb::Operation {
+            tag: 0,
+            call: Some(Call::Release(pb::ReleaseRequest { id, ..Default::default() })),
+        })
     }
 
     pub fn record(&mut self, tag: u64, answer: Answer, now: Instant) {

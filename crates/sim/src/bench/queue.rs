@@ -148,7 +148,7 @@ impl<'a> Clients<'a> {
             .try_collect::<()>()
             .await?;
         if let Some(id) = self.blocker {
-            launcher(broker).release(pb::ReleaseRequest { id }).await?;
+            launcher(broker).release(pb::ReleaseRequest { id, ..Default::default() }).await?;
         }
         let lengths = || self.lengths.iter().copied();
         Ok(QueueReport {

@@ -156,7 +156,9 @@ impl Demo {
         }
         let over = self.jobs.extract_if(.., |job| job.ends <= self.tick).map(|job| {
             let mut launcher = self.launcher.clone();
-            async move { launcher.release(pb::ReleaseRequest { id: job.allocation.id }).await }
+            async move {
+                launcher.release(pb::ReleaseRequest { id: job.allocation.id, ..Default::default() }).await
+            }
         });
         try_join_all(over).await?;
         Ok(())

@@ -91,8 +91,14 @@ impl Timeline<'_> {
         match event.end_reason() {
             EndReason::Released => self.was_called(event, ("release", &held.id), 0),
             EndReason::Forced => self.was_called(event, ("force", &held.id), 0),
+            EndReason::Revoked | EndReason::Preempted => {
+                require!("Leased", held.revoked, "{event:?} is of a grant that was not revoked");
+                self.was_called(event, ("release", &held.id), 0)
+            }
+            // Its holder may release it during the notice.
             EndReason::WalltimeOver => {
-                self.was_called(event, ("ask", &held.key), with_notice(held.walltime_ms))
+                let notice = self.was_called(event, ("release", &held.id), 0).map_or(held.notice_ms, |()| 0);
+                self.was_called(event, ("ask", &held.key), held.walltime_ms.map_or(Ms::MAX, |it| it + notice))
             }
             EndReason::LeaseExpired => {
                 self.was_called(event, ("ask", &held.key), with_notice(held.ttl_ms))?;

@@ -8,10 +8,10 @@ use allotment_resources::Need;
 use super::command::{Answer, Command};
 
 const EVENTS: &str = "Granted Revoked LeaseExtended Alerted Ended(Released) Ended(LeaseExpired) \
-    Ended(WalltimeOver) Ended(Forced) Ended(NodeRemoved) Ended(ProcessesEnded) Resized \
+    Ended(WalltimeOver) Ended(Forced) Ended(NodeRemoved) Ended(ProcessesEnded) Ended(Revoked) Resized \
     Joined Updated Rebooted Ready Suspect Lost Drained \
     Undrained Removed PoolSet PoolRemoved MassSilence(true) MassSilence(false)";
-const ANSWERS: &str = "Repeated NotNow Never dry-run release:Now release:Already renew:Renewed renew:Revoked \
+const ANSWERS: &str = "Repeated NotNow Never dry-run release:Now release:Already release:Stopping renew:Renewed renew:Revoked \
     renew:WalltimeOver renew:Unknown revoke:Revoked revoke:Ended NameTaken Contested KeyConflict AlreadyEnded \
     UnknownAllocation UnknownNode UnknownPool NodeInUse PoolInUse TooManyAllocations StaleRevision Unfit";
 const SITUATIONS: &str = "NodeLost NodeRebooted GpuMissing GpuUnhealthy deficit departed pool-short \

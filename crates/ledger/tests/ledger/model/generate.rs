@@ -167,6 +167,7 @@ impl Dice {
                 let (node, boot_id) = (dice.node_name(), "first".into());
                 Box::new(Holder { node, boot_id, pid_namespace: 1, mark: 2, container_runtime: None })
             }),
+            supervised: self.percent(10),
             ..ResourceRequest::default()
         }
     }

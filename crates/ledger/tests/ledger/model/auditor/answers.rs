@@ -5,13 +5,16 @@ use std::time::Duration;
 use allotment_ledger::*;
 use allotment_resources::Name;
 
-use super::{Answer, Auditor, Command, clocks::ms};
+use super::{Answer, Auditor, Command, clocks::ms, is_working};
 
 impl Auditor {
     /// Judges by the books as they were before the command.
     pub(super) fn check_answer(&self, command: &Command, answer: &Answer) {
         let unknown_node = |name: &Name| Answer::Failed(Error::UnknownNode(name.clone()));
         let expected = match command {
+            Command::Release(id) if self.live(*id).is_some_and(|live| is_working(live)) => {
+                Answer::Released(Released::Stopping)
+            }
             Command::Release(id) => self.ending(*id).map_or_else(Answer::Failed, Answer::Released),
             Command::Revoke { id, force } => match self.live(*id) {
                 Some(live) if !force => {
@@ -81,6 +84,9 @@ impl Auditor {
         let record = |name: &Name| self.nodes.get(name).map(|node| &*node.record);
         let has_effect = match command {
             _ if matches!(answer, Answer::Failed(_) | Answer::Refused(_)) => true,
+            Command::Release(id) if *answer == Answer::Released(Released::Stopping) => {
+                self.live[&id.number].extra.revoked.is_some()
+            }
             Command::Release(id) | Command::Revoke { id, force: true } => self.live(*id).is_none(),
             Command::ProcessesEnded { id, node } => !self.is_held_on(*id, node),
             Command::Revoke { id, .. } => self.live(*id).is_none_or(|live| live.extra.revoked.is_some()),

@@ -119,15 +119,30 @@ impl Auditor {
     }
 
     fn may_change_allocation(&self, command: &Command, change: AllocationChange, new: &Allocation) -> bool {
-        use {AllocationChange::*, EndReason::*};
+        use AllocationChange::*;
+        use EndReason::{Forced, LeaseExpired, NodeRemoved, ProcessesEnded, Released, WalltimeOver};
         let Some(old) = self.live.get(&new.id.number) else {
             return matches!((change, command), (Granted, Command::Request { dry_run: false, .. }));
         };
         let mut expected = Allocation::clone(old);
+        let cut_off = match self.renewal(old.id, None) {
+            Renewal::Revoked if old.extra.revoked.as_ref().unwrap().contains("preempted") => {
+                Some(EndReason::Preempted)
+            }
+            Renewal::Revoked => Some(EndReason::Revoked),
+            Renewal::WalltimeOver => Some(WalltimeOver),
+            _ => None,
+        };
         let has_cause = match (change, command) {
-            (Ended(Released), Command::Release(id)) => *id == old.id,
-            (Ended(ProcessesEnded), Command::ProcessesEnded { id, node }) => {
-                *id == old.id && self.is_held_on(*id, node)
+            (Ended(reason), Command::Release(id)) => {
+                *id == old.id && !is_working(old) && reason == cut_off.unwrap_or(Released)
+            }
+            (Revoked, Command::Release(id)) => {
+                expected.extra.revoked = Some("released".into());
+                *id == old.id && is_working(old) && old.extra.revoked.is_none()
+            }
+            (Ended(reason), Command::ProcessesEnded { id, node }) => {
+                *id == old.id && self.is_held_on(*id, node) && reason == cut_off.unwrap_or(ProcessesEnded)
             }
             // `check_resize` has judged what it becomes.
             (Resized, Command::Resize(id, _)) => return *id == old.id,
@@ -265,6 +280,11 @@ impl Auditor {
         let counts = self.live.values().flat_map(|live| live.extra.pools.iter());
         counts.filter(|(pool, _)| *pool == name).map(|(_, count)| count.0).sum()
     }
+}
+
+/// Whether a supervisor may have started work in it.
+fn is_working(allocation: &Allocation) -> bool {
+    allocation.extra.supervised && allocation.extra.waited.is_none_or(|waited| waited.collected)
 }
 
 fn companions_of(allocation: &Allocation) -> impl Iterator<Item = &ResourceAllocated> {

@@ -107,6 +107,7 @@ impl Auditor {
             priority,
             holder,
             preemptible,
+            supervised,
             rules: _,
             omits_cpu: _,
         } = request.clone();
@@ -122,6 +123,7 @@ impl Auditor {
             holder,
             rules,
             preemptible,
+            supervised,
             borrowed,
             waited,
             ..Extra::default()

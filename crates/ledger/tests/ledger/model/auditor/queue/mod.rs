@@ -45,7 +45,7 @@ impl QueueAuditor {
             _ => None,
         };
         for run in events.chunk_by(|a, b| reason(a).is_some() && reason(a) == reason(b)) {
-            let preempts = reason(&run[0]).filter(|reason| reason != "maintenance");
+            let preempts = reason(&run[0]).filter(|reason| reason.starts_with("preempted"));
             preempts.iter().for_each(|reason| self.check_victims(reason, run));
             for event in run {
                 self.books.seq += 1;

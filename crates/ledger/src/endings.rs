@@ -1,0 +1,105 @@
+//! Releasing and revoking allocations, and the reason with which each ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allotment_resources::Name;
+
+use crate::{Allocation, AllocationChange, AllocationId, Change, EndReason, Error, Ledger};
+
+/// How the reason of a preemption begins.
+pub(crate) const PREEMPTED_FOR: &str = "preempted for the waiting request";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Released {
+    Now,
+    Already,
+    /// It is revoked, and ends when its supervisor has stopped the work.
+    Stopping,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Revocation {
+    /// It holds its resources until it ends.
+    Revoked(Arc<Allocation>),
+    Ended(Released),
+}
+
+impl Ledger {
+    /// Adds an allocation back, unless supervised work may run in it: that is told to stop first.
+    pub fn release(&mut self, id: AllocationId) -> Result<Released, Error> {
+        let Some(live) = self.allocation(id).cloned() else { return self.not_live(id) };
+        if live.is_supervised() {
+            let by = if self.actor.is_empty() { "" } else { " by " };
+            self.mark_revoked(id.number, &format!("released{by}{}", self.actor).into());
+            return Ok(Released::Stopping);
+        }
+        let reason = self.cut_off_by(&live).unwrap_or(EndReason::Released);
+        self.end(live, reason);
+        Ok(Released::Now)
+    }
+
+    /// Ends an allocation now, for a caller who answers for its work.
+    pub fn finish(&mut self, id: AllocationId, reason: EndReason) -> Result<Released, Error> {
+        let Some(live) = self.allocation(id).cloned() else { return self.not_live(id) };
+        // Only the ledger knows a preemption from another revocation.
+        let revocation = revocation(&live).filter(|_| reason == EndReason::Revoked);
+        self.end(live, revocation.unwrap_or(reason));
+        Ok(Released::Now)
+    }
+
+    /// What has told its work to stop, if anything has.
+    fn cut_off_by(&self, allocation: &Allocation) -> Option<EndReason> {
+        let is_over = allocation.walltime_left(self.now) == Some(Duration::ZERO);
+        revocation(allocation).or(is_over.then_some(EndReason::WalltimeOver))
+    }
+
+    /// Adds back an allocation whose processes an agent saw end, if it `speaks_for` their node.
+    pub fn processes_ended(&mut self, id: AllocationId, speaks_for: impl Fn(&Name) -> bool) {
+        let held = self
+            .allocation(id)
+            .filter(|live| live.extra.holder.as_ref().is_some_and(|holder| speaks_for(&holder.node)));
+        if let Some(allocation) = held.cloned() {
+            let reason = self.cut_off_by(&allocation).unwrap_or(EndReason::ProcessesEnded);
+            self.end(allocation, reason);
+        }
+    }
+
+    /// Tells the holder to stop and refuses its renewals or, with `force`, ends the allocation now.
+    pub fn revoke(&mut self, id: AllocationId, reason: &Name, force: bool) -> Result<Revocation, Error> {
+        if force || self.allocation(id).is_none() {
+            return self.finish(id, EndReason::Forced).map(Revocation::Ended);
+        }
+        self.mark_revoked(id.number, reason);
+        Ok(Revocation::Revoked(self.allocations[id.number].clone()))
+    }
+
+    pub(crate) fn mark_revoked(&mut self, number: u64, reason: &Name) {
+        let live = &self.allocations[number];
+        if live.extra.revoked.is_none() {
+            let revoked = live.with(|extra| extra.revoked = Some(reason.clone()));
+            self.emit(Change::Allocation(AllocationChange::Revoked, Arc::new(revoked)));
+        }
+    }
+
+    fn not_live(&self, id: AllocationId) -> Result<Released, Error> {
+        if self.id_of(id.number) == Some(id) {
+            Ok(Released::Already)
+        } else {
+            Err(Error::UnknownAllocation(id.to_string().into()))
+        }
+    }
+
+    pub(crate) fn end(&mut self, allocation: Arc<Allocation>, reason: EndReason) {
+        self.emit(Change::Allocation(AllocationChange::Ended(reason), allocation.clone()));
+        // A departed node is lost, and so every allocation on it has an alert.
+        for alert in &allocation.extra.alerts {
+            self.remove_if_departed(&alert.node);
+        }
+    }
+}
+
+fn revocation(allocation: &Allocation) -> Option<EndReason> {
+    let reason = allocation.extra.revoked.as_ref()?;
+    Some(if reason.starts_with(PREEMPTED_FOR) { EndReason::Preempted } else { EndReason::Revoked })
+}
