@@ -85,7 +85,7 @@ async fn tokens_and_event_numbers_only_grow_whichever_backup_is_restored() {
 async fn watchers_and_holders_are_told_that_history_has_changed() {
     let mut broker = Broker::start("").await;
     broker.report([node("a", 8)]).await;
-    let client = Client::new(broker.address().parse().unwrap());
+    let client = Client::new(broker.brokers());
     let request = Request::new().ttl(Duration::from_secs(3600));
     let acquire = async || client.acquire(&request).await.unwrap().into_result().unwrap();
     let kept = acquire().await;

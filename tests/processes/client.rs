@@ -18,7 +18,11 @@ const SHORT: Duration = Duration::from_secs(3);
 const LONG: Duration = Duration::from_secs(3600);
 
 async fn cluster() -> (Broker, Client) {
-    let mut broker = Broker::stopped("--config allot.toml");
+    cluster_of(Broker::stopped).await
+}
+
+async fn cluster_of(stopped: fn(&str) -> Broker) -> (Broker, Client) {
+    let mut broker = stopped("--config allot.toml");
     broker.sandbox.write("allot.toml", "notice = '200ms'");
     broker.boot().await;
     broker.report([pb::NodeCapacity { gpus: gpus(1), ..node("a", 200) }, node("b", 200)]).await;
@@ -27,7 +31,7 @@ async fn cluster() -> (Broker, Client) {
 }
 
 fn connect(broker: &Broker) -> Client {
-    Client::new(broker.address().parse().unwrap())
+    Client::new(broker.brokers())
 }
 
 async fn acquire(client: &Client, request: Request) -> Lease {
@@ -180,7 +184,7 @@ async fn the_example_launcher_adds_back_as_main_returns_and_stops_when_revoked()
     let launch = |broker: &Broker, command: &[&str]| {
         Process::spawn(Command::new(&program).arg(broker.address()).args(command))
     };
-    let (broker, _) = cluster().await;
+    let (broker, _) = cluster_of(Broker::stopped_plain).await;
     launch(&broker, &["printenv", "NODE"]).finish().await.exits(0).prints(&["runs on"]);
     launch(&broker, &["./no-such-program"]).finish().await.exits(1).prints(&["runs on"]);
 
@@ -195,6 +199,6 @@ async fn the_example_launcher_adds_back_as_main_returns_and_stops_when_revoked()
 #[tokio::test]
 async fn a_program_that_uses_the_whole_promised_surface_works() {
     let mut program = Command::new(example("surface"));
-    let (broker, _) = cluster().await;
+    let (broker, _) = cluster_of(Broker::stopped_plain).await;
     Process::spawn(program.arg(broker.address())).finish().await.exits(0).prints(&["all of it works"]);
 }

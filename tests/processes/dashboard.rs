@@ -2,43 +2,33 @@
 
 use std::collections::BTreeSet;
 
-use allotment_tests::{Broker, FakeAgent, Pipeline, Rpc, Sandbox, cores, eventually, gpus, node, pb, soon};
-use http_body_util::{BodyExt, Full};
-use hyper::body::{Bytes, Incoming};
-use hyper::{Request, Response};
-use hyper_util::rt::TokioIo;
+use allotment_tests::{Broker, FakeAgent, Pipeline, Sandbox, cores, eventually, gpus, node, pb, soon};
+use reqwest::{Method, Response};
 use serde_json::{Value, json};
-use tokio::net::TcpStream;
 
 use crate::metrics::enqueue;
 
 const JSON: &str = "application/json";
 
 /// A POST if there is a body, which comes with its type.
-async fn send(rpc: &Rpc, path: &str, body: Option<(&str, String)>) -> Response<Incoming> {
-    let stream = TokioIo::new(TcpStream::connect(rpc.address()).await.unwrap());
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.unwrap();
-    tokio::spawn(connection);
-    let request = Request::builder().uri(path).header("host", rpc.address());
+async fn send(broker: &Broker, path: &str, body: Option<(&str, String)>) -> Response {
     let request = match body {
-        Some((kind, body)) => request.method("POST").header("content-type", kind).body(Full::from(body)),
-        None => request.body(Full::<Bytes>::default()),
+        Some((kind, body)) => broker.http(Method::POST, path).header("content-type", kind).body(body),
+        None => broker.http(Method::GET, path),
     };
-    soon(path, sender.send_request(request.unwrap())).await.unwrap()
+    soon(path, request.send()).await.unwrap()
 }
 
-async fn read(response: Response<Incoming>) -> (u16, String) {
-    let status = response.status().as_u16();
-    let body = soon("a body", response.into_body().collect()).await.unwrap().to_bytes();
-    (status, String::from_utf8(body.into()).unwrap())
+async fn read(response: Response) -> (u16, String) {
+    (response.status().as_u16(), soon("a body", response.text()).await.unwrap())
 }
 
-async fn get(rpc: &Rpc, path: &str) -> Value {
-    parsed(read(send(rpc, path, None).await).await)
+async fn get(broker: &Broker, path: &str) -> Value {
+    parsed(broker.get(path).await)
 }
 
-async fn post(rpc: &Rpc, path: &str, body: Value) -> (u16, String) {
-    read(send(rpc, path, Some((JSON, body.to_string()))).await).await
+async fn post(broker: &Broker, path: &str, body: Value) -> (u16, String) {
+    read(send(broker, path, Some((JSON, body.to_string()))).await).await
 }
 
 fn parsed((status, text): (u16, String)) -> Value {
@@ -132,7 +122,7 @@ async fn a_stream_resumes_only_where_it_can_and_says_when_the_broker_stops() {
     }
     let (_, text) = read(send(&broker, "/api/events?from_seq=2&no_follow=true", None).await).await;
     let update = lines(&text).pop().unwrap();
-    assert_eq!((&update["next_seq"], &update["events"][0]["actor"]), (&json!(3), &json!("anonymous")));
+    assert_eq!((&update["next_seq"], &update["events"][0]["actor"]), (&json!(3), &json!("token:operator")));
     assert_eq!(update["events"][0]["allocation"]["id"], id);
 
     let open = send(&broker, "/api/events", None).await;
@@ -175,9 +165,9 @@ async fn a_long_queue_is_counted_and_only_its_head_is_sent() {
 
 #[tokio::test]
 async fn the_demo_is_marked_and_busy_and_leaves_nothing_behind() {
-    let sandbox = Sandbox::default();
-    let mut demo = sandbox.spawn("up --demo --listen 127.0.0.1:0 --suspect-after 2s");
-    let rpc = Rpc::connect(&demo.listening().await);
+    let (rpc, sandbox) = (Broker::stopped_plain(""), Sandbox::default());
+    let mut demo = sandbox.spawn(&format!("up --demo --listen {} --suspect-after 2s", rpc.address()));
+    demo.listening().await;
     let is_on_disk = || std::fs::read_dir(sandbox.path("")).unwrap().count() > 0;
     assert!(is_on_disk());
     assert_eq!(get(&rpc, "/api/caller").await["demo"], true);
@@ -204,7 +194,7 @@ async fn the_demo_is_marked_and_busy_and_leaves_nothing_behind() {
     .await;
 
     demo.terminate().await.exits(0).prints(&["simulated", &format!("http://{}/", rpc.address())]);
-    assert!(!is_on_disk());
+    assert!(!is_on_disk(), "{:?}", allotment_tests::files_under(&sandbox.path("")));
 }
 
 #[tokio::test]

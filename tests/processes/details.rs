@@ -22,7 +22,7 @@ async fn an_allocation_has_its_history_also_once_it_has_ended() {
     assert_eq!(show("--json").await.json()["ended"], false);
 
     broker.release(&id).await.unwrap();
-    show("").await.prints(&["has ended: released, by anonymous", "GPU-0", "granted", "revoked"]);
+    show("").await.prints(&["has ended: released, by token:operator", "GPU-0", "granted", "revoked"]);
     let ended = show("--json").await.json();
     assert_eq!(each(&ended, "type"), json!(["granted", "revoked", "ended"]));
     let found = [&ended["allocation"]["id"], &ended["end_reason"], &ended["history"]["complete"]];
@@ -49,7 +49,7 @@ async fn a_node_has_its_history_also_once_it_is_removed() {
     assert_eq!(broker.run("nodes --node a --node b --json").await.json()[1]["name"], "b");
 
     broker.run("remove a --force").await.exits(0);
-    broker.run("nodes a").await.exits(0).prints(&["was removed", "by anonymous", "repair", "GPU-1"]);
+    broker.run("nodes a").await.exits(0).prints(&["was removed", "by token:operator", "repair", "GPU-1"]);
     let removed = broker.run("nodes a --json").await.exits(0).json();
     assert_eq!(each(&removed, "type"), json!(["node_joined", "node_drained", "node_removed"]));
     assert_eq!(json!([removed["removed"], removed["node"]["name"]]), json!([true, "a"]));

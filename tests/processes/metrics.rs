@@ -39,7 +39,7 @@ struct Scrape {
 
 impl Scrape {
     async fn of(broker: &Broker) -> Self {
-        let (status, text) = get(broker.address(), "/metrics").await.unwrap();
+        let (status, text) = broker.get("/metrics").await;
         assert_eq!(status, 200, "{text}");
         let mut series = BTreeMap::new();
         for line in text.lines().filter(|line| !line.starts_with('#')) {
@@ -260,14 +260,11 @@ async fn a_hung_journal_holds_no_scrape_up_and_fails_both_health_checks() {
 
 #[tokio::test]
 async fn probes_need_no_credentials_and_metrics_do() {
-    let mut broker = Broker::start_with_faults("").await;
-    let made = broker.sandbox.run("init --json --dir keys --host 127.0.0.1").await.exits(0).json();
-    broker.flags += " --config keys/allot.toml";
-    broker.kill_and_boot().await;
+    let broker = Broker::start_with_faults("").await;
     assert_eq!(get(broker.address(), "/metrics").await.unwrap().0, 401);
     let mut trusting = allotment_client::Settings::default();
     trusting.broker = Some(broker.address().parse().unwrap());
-    trusting.tls_ca = Some(broker.sandbox.path("keys/ca.crt"));
+    trusting.tls_ca = Some(broker.sandbox.path("pki/ca.crt"));
     let mut over_tls = HealthClient::new(trusting.load().unwrap().endpoints()[0].connect_lazy());
     let mut check = async || {
         over_tls.check(tonic_health::pb::HealthCheckRequest::default()).await.unwrap().into_inner().status()
@@ -275,8 +272,7 @@ async fn probes_need_no_credentials_and_metrics_do() {
     assert_eq!((broker.health().await, check().await), ((200, true), ServingStatus::Serving));
 
     broker.faults().set_disk(Disk::FailingSyncs);
-    let token = made["tokens"]["operator"].as_str().unwrap();
-    let _writing = Process::spawn(broker.command("pool set licence 1").env("ALLOT_TOKEN", token));
+    let _writing = broker.spawn("pool set licence 1");
     broker.health_becomes(false).await;
     assert_eq!(check().await, ServingStatus::NotServing);
 }

@@ -24,7 +24,7 @@ impl Top {
     }
 
     fn of(command: &Command) -> Self {
-        let top = Self(Sandbox::default());
+        let top = Self(Sandbox::logged_in());
         let dir = top.0.path("");
         let session = ["new-session", "-d", "-x", "150", "-y", "24", "-c", dir.to_str().unwrap()];
         let words = std::iter::once(command.get_program()).chain(command.get_args());
@@ -107,7 +107,7 @@ async fn it_follows_grants_usage_and_events_and_shows_text_as_text() {
     broker.launcher().push_samples(push).await.unwrap();
     top.shows(&["0.4/1"]).await;
     top.press("Right");
-    top.shows(&["node_drained", "anonymous", "ended", &whole.id, "granted", "node_joined"]).await;
+    top.shows(&["node_drained", "token:operator", "ended", &whole.id, "granted", "node_joined"]).await;
     top.press("?");
     top.shows(&["Scroll a page"]).await;
     top.press("Space q");

@@ -4,7 +4,7 @@ use std::{ops::Deref, path::PathBuf, process::Command};
 
 use tokio::net::TcpSocket;
 
-use crate::{Faults, Output, Process, Rpc, Sandbox};
+use crate::{Faults, Output, Process, Rpc, Sandbox, keys, operating};
 
 /// A loopback port that refuses connections until a broker listens on it.
 ///
@@ -25,12 +25,15 @@ impl Port {
     }
 }
 
-/// Dereferences to a connection to it.
+/// Dereferences to an operator's connection to it.
+///
+/// Unless it is plain, it has TLS and asks for credentials, and its sandbox is [logged in](Sandbox::logged_in).
 pub struct Broker {
     process: Option<Process>,
     rpc: Rpc,
     port: Port,
     faults: Option<Faults>,
+    is_plain: bool,
     /// For the next `boot`.
     pub flags: String,
     pub sandbox: Sandbox,
@@ -39,30 +42,51 @@ pub struct Broker {
 impl Broker {
     /// Unless `flags` say otherwise, a node that has reported once stays ready for the whole test.
     pub fn stopped(flags: &str) -> Self {
+        let plain = Self::stopped_plain(flags);
+        let (rpc, sandbox) = (Rpc::over(operating(plain.address())), Sandbox::logged_in());
+        keys::install(&sandbox);
+        Self { rpc, sandbox, is_plain: false, ..plain }
+    }
+
+    /// With no TLS and no credentials, but for what `flags` set up.
+    pub fn stopped_plain(flags: &str) -> Self {
         let liveness =
             if flags.contains("--suspect-after") { "" } else { "--suspect-after 1h --lost-after 2h" };
         let port = Port::reserve();
         let (rpc, flags) = (Rpc::connect(&port.address()), format!("{liveness} {flags}"));
-        Self { process: None, rpc, port, faults: None, flags, sandbox: Sandbox::default() }
+        Self { process: None, rpc, port, faults: None, is_plain: true, flags, sandbox: Sandbox::default() }
     }
 
     pub async fn start(flags: &str) -> Self {
-        let mut broker = Self::stopped(flags);
-        broker.boot().await;
-        broker
+        Self::stopped(flags).booted().await
     }
 
-    /// One whose disk and wall clock the test controls, through [`Broker::faults`].
+    pub async fn plain(flags: &str) -> Self {
+        Self::stopped_plain(flags).booted().await
+    }
+
     pub async fn start_with_faults(flags: &str) -> Self {
-        let mut broker = Self::stopped(flags);
-        broker.faults = Some(Faults::build(&broker.sandbox));
-        broker.boot().await;
-        broker
+        Self::stopped(flags).with_faults().booted().await
+    }
+
+    /// The test then controls its disk and its wall clock, through [`Broker::faults`].
+    pub fn with_faults(self) -> Self {
+        Self { faults: Some(Faults::build(&self.sandbox)), ..self }
+    }
+
+    pub async fn booted(mut self) -> Self {
+        self.boot().await;
+        self
+    }
+
+    pub(crate) fn is_plain(&self) -> bool {
+        self.is_plain
     }
 
     /// Starts the process, without waiting for it to be ready.
     pub fn serve(&self) -> Process {
-        let args = format!("serve --listen {} --data-dir data {}", self.port.address(), self.flags);
+        let access = if self.is_plain { "" } else { keys::FLAGS };
+        let args = format!("serve --listen {} --data-dir data {access} {}", self.port.address(), self.flags);
         let mut command = self.sandbox.command(&args);
         if let Some(faults) = &self.faults {
             faults.inject(&mut command);
@@ -72,7 +96,8 @@ impl Broker {
 
     pub async fn boot(&mut self) {
         let mut process = self.serve();
-        self.rpc = Rpc::connect(&process.listening().await);
+        process.listening().await;
+        self.rpc = self.rpc.another();
         self.process = Some(process);
     }
 

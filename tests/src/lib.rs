@@ -4,6 +4,8 @@
 //! is killed when its handle is dropped; a failing test prints what its processes wrote. Calls go
 //! through bare gRPC clients, so that no retry hides what the broker answered.
 //!
+//! A [`Broker`] has TLS and asks for credentials, as a deployed one does, unless a test asks for a plain one.
+//!
 //! The tests hold on a slow machine: they poll for what must happen, and assert only lower bounds on time.
 //! Set `ALLOT_BIN` to test another build than the workspace's.
 
@@ -13,6 +15,7 @@ mod binary;
 mod broker;
 mod etcd;
 mod faults;
+mod keys;
 mod pipeline;
 mod process;
 mod queue;
@@ -23,6 +26,7 @@ mod sandbox;
 mod secured;
 mod wait;
 mod watcher;
+mod web;
 
 pub use agent::{FakeAgent, Heartbeats};
 pub use allotment_api::pb;
@@ -31,6 +35,7 @@ pub use binary::{binary, example};
 pub use broker::{Broker, Port};
 pub use etcd::Etcd;
 pub use faults::{Disk, Faults};
+pub use keys::{operating, shared_token};
 pub use pipeline::{Pipeline, release_call, request_call};
 pub use process::{Output, Process};
 pub use queue::{waiting_call, waits};
@@ -42,3 +47,4 @@ pub use sandbox::{Sandbox, files_under};
 pub use secured::Secured;
 pub use wait::{eventually, soon};
 pub use watcher::Watcher;
+pub use web::web_client;

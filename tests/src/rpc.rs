@@ -30,6 +30,7 @@ pub struct Rpc {
 }
 
 impl Rpc {
+    /// With no TLS and no credentials.
     pub fn connect(address: &str) -> Self {
         Self::over(address.parse().unwrap())
     }
@@ -49,6 +50,11 @@ impl Rpc {
 
     pub fn address(&self) -> &str {
         &self.address
+    }
+
+    /// Its address and credentials, for the client library.
+    pub fn brokers(&self) -> Brokers {
+        self.brokers.clone()
     }
 
     pub fn channel(&self) -> Channel {

@@ -1,4 +1,4 @@
-//! A broker as `allot init` sets it up, and callers of each role.
+//! A broker with an authority of its own, as `allot init` sets it up, and callers of each role.
 
 use std::ops::{Deref, DerefMut};
 
@@ -16,19 +16,19 @@ pub struct Secured {
 impl Secured {
     /// Its files are in the sandbox's `secrets`.
     pub async fn start(flags: &str) -> Self {
-        let mut broker = Broker::stopped(&format!("--config secrets/allot.toml {flags}"));
+        let mut broker = Broker::stopped_plain(&format!("--config secrets/allot.toml {flags}"));
         let made = broker.sandbox.run("init --dir secrets --host localhost --json").await.exits(0).json();
         broker.boot().await;
         let token = |role: &str| made["tokens"][role].as_str().unwrap().to_owned();
         Self { broker, operator_token: token("operator"), join_token: token("join") }
     }
 
-    pub fn brokers(&self, credentials: Credentials) -> Brokers {
+    pub fn brokers_with(&self, credentials: Credentials) -> Brokers {
         self.address().parse::<Brokers>().unwrap().with_credentials(credentials)
     }
 
     pub fn with_token(&self, token: &str) -> Rpc {
-        Rpc::over(self.brokers(Credentials::new().token(token).unwrap()))
+        Rpc::over(self.brokers_with(Credentials::new().token(token).unwrap()))
     }
 
     pub fn as_operator(&self) -> Rpc {

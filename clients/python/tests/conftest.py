@@ -12,7 +12,8 @@ from harness import BINARY, Broker, Relay, Threaded, address_of, node, reserve_p
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "serve(flags): the broker's flags")
-    config.addinivalue_line("markers", "secured: the broker has TLS, and asks for credentials")
+    config.addinivalue_line("markers", "logged_out: the environment has no token for the broker")
+    config.addinivalue_line("markers", "plain: the broker has no TLS, and asks for no credentials")
     if not BINARY.is_file():
         raise pytest.UsageError(f"there is no {BINARY}; run `cargo build`, or set ALLOT_BIN")
 
@@ -28,12 +29,16 @@ def unconfigured(tmp_path, monkeypatch):
 
 @pytest.fixture
 def broker(request, tmp_path, monkeypatch):
-    marker = request.node.get_closest_marker("serve")
+    """It has TLS, and clients find an operator's token. A relay reads the calls, so it gets a plain one."""
+    marker, logged_out, plain = map(request.node.get_closest_marker, ["serve", "logged_out", "plain"])
     with reserve_port() as port:
         broker = Broker(tmp_path, port, marker.args[0].split() if marker else [])
         monkeypatch.setenv("ALLOT_BROKER", broker.address)
-        if request.node.get_closest_marker("secured"):
+        if logged_out:
             broker.secure()
+        elif not plain and "relay" not in request.fixturenames:
+            broker.secure()
+            monkeypatch.setenv("ALLOT_TOKEN", broker.access["token"])
         monkeypatch.chdir(tmp_path)
         try:
             broker.start()

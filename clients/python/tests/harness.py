@@ -21,6 +21,15 @@ BINARY = Path(os.environ.get("ALLOT_BIN") or ROOT / "target/debug/allot").resolv
 GIB = 1 << 30
 # In seconds. Only a test that fails waits this long.
 PATIENCE = 30
+# The broker's flag for each file of `allot init`.
+KEYS = {
+    "tls-cert": "broker.crt",
+    "tls-key": "broker.key",
+    "tls-ca": "ca.crt",
+    "client-ca": "ca.crt",
+    "client-ca-key": "ca.key",
+    "credentials": "credentials.toml",
+}
 
 
 def node(name="n1", **fields):
@@ -41,6 +50,10 @@ async def until(condition):
 def allot(*args, **env):
     run = subprocess.run([BINARY, *args], env={**os.environ, **env}, stdout=subprocess.PIPE, check=True)
     return run.stdout.decode().strip()
+
+
+def init(directory):
+    return json.loads(allot("init", "--json", "--host", "127.0.0.1", "--dir", directory))
 
 
 def reserve_port():
@@ -82,8 +95,9 @@ class Broker:
 
     def secure(self):
         """Gives it the files of `allot init`, before it starts. `access` is then an operator's."""
-        made = json.loads(allot("init", "--json", "--host", "127.0.0.1", "--dir", self.directory / "keys"))
-        self.flags = [*self.flags, "--config", made["config"]]
+        made = init(self.directory / "keys")
+        # Flags, so that a test can have a --config of its own.
+        self.flags = [*self.flags, *(f"--{flag}={self.directory}/keys/{file}" for flag, file in KEYS.items())]
         self.tls_ca, self.access = made["tls_ca"], {"token": made["tokens"]["operator"]}
 
     def operate(self, *args):

@@ -11,7 +11,7 @@ from allotment import pb
 from harness import PATIENCE, allot, node, until
 
 QUICK = {"first_contact_timeout": 0.1}
-secured = pytest.mark.secured
+logged_out = pytest.mark.logged_out
 
 
 def stranger(token):
@@ -19,7 +19,7 @@ def stranger(token):
     return token[:-32] + "0" * 32
 
 
-@secured
+@logged_out
 async def test_tokens_alone_serve_an_agent_and_a_launcher_of_one_tenant(connect, broker):
     agent = connect(token=broker.token("n1", "--role", "agent"))
     ours, theirs = (connect(token=broker.token(it, "--role", "launcher", "--tenant", it)) for it in "ab")
@@ -42,7 +42,7 @@ async def test_tokens_alone_serve_an_agent_and_a_launcher_of_one_tenant(connect,
         assert (await lease.wait(PATIENCE)).kind == allotment.NewsKind.REVOKED
 
 
-@secured
+@logged_out
 async def test_a_certificate_serves_until_it_is_revoked(connect, broker, monkeypatch):
     files = broker.certificate("n1", "--role", "agent")
     given = connect(tls_cert=files / "client.pem", tls_ca=broker.tls_ca)
@@ -55,7 +55,7 @@ async def test_a_certificate_serves_until_it_is_revoked(connect, broker, monkeyp
         await beats.wait()
 
 
-@secured
+@logged_out
 async def test_a_revoked_token_ends_its_watch_and_no_secret_shows(connect, broker, caplog):
     caplog.set_level(logging.DEBUG)
     token = broker.token("screen", "--role", "viewer")
@@ -70,14 +70,14 @@ async def test_a_revoked_token_ends_its_watch_and_no_secret_shows(connect, broke
     assert token.split("_")[1] not in f"{caplog.text} {caught.value!r} {vars(connection)}"
 
 
-@secured
+@logged_out
 async def test_callers_without_credentials_are_told_so(connect, broker):
     for client, cause in [(connect(), "speaks TLS"), (connect(tls_ca=broker.tls_ca), "has none")]:
         with pytest.raises(allotment.Unauthenticated, match=cause):
             await client.status()
 
 
-@secured
+@logged_out
 async def test_it_follows_allot_login_and_the_system_file(connect, broker, tmp_path, monkeypatch):
     files = broker.certificate("ci", "--role", "launcher")
     monkeypatch.delenv("ALLOT_BROKER")
@@ -90,13 +90,13 @@ async def test_it_follows_allot_login_and_the_system_file(connect, broker, tmp_p
     assert (await connect(tls_cert=files / "client.pem").caller()).name == "cert:ci"
 
 
-@secured
+@logged_out
 @pytest.mark.serve("--socket a%20é.sock")
 async def test_a_socket_knows_the_user(connect):
     assert (await connect("unix:a%20é.sock").caller()).name == f"unix:{getpass.getuser()}"
 
 
-@secured
+@logged_out
 async def test_the_system_authorities_serve_where_nothing_names_one(connect, broker, monkeypatch):
     unpinned = {"tls_cert": broker.certificate("ci", "--role", "viewer") / "client.pem", **QUICK}
     with pytest.raises(allotment.Untrusted, match="not from an authority"):
@@ -105,7 +105,7 @@ async def test_the_system_authorities_serve_where_nothing_names_one(connect, bro
     assert (await connect(**unpinned).caller()).name == "cert:ci"
 
 
-@secured
+@logged_out
 async def test_a_broker_of_another_authority_or_name_is_not_trusted(connect, broker, tmp_path):
     allot("init", "--dir", tmp_path / "other", "--host", "localhost")
     token = broker.access["token"]
@@ -124,7 +124,7 @@ async def test_a_broker_of_another_authority_or_name_is_not_trusted(connect, bro
     assert "other names" in await until(refusal)
 
 
-@secured
+@logged_out
 async def test_showing_the_right_authority_gets_an_impostor_no_token(connect, broker, relay):
     with pytest.raises(allotment.Untrusted, match="does not speak TLS"):
         await connect(relay.address, **broker.access, **QUICK).status()
@@ -134,12 +134,13 @@ async def test_showing_the_right_authority_gets_an_impostor_no_token(connect, br
     assert relay.tokens == [f"Bearer {broker.access['token']}"]
 
 
+@pytest.mark.plain
 async def test_a_plain_broker_is_not_taken_for_a_secured_one(connect):
     with pytest.raises(allotment.Untrusted, match="does not speak TLS"):
         await connect(token=f"allot_{'1' * 40}_{'2' * 32}", **QUICK).status()
 
 
-@secured
+@logged_out
 async def test_dead_addresses_are_passed_over_before_the_authority_is_known(
     connect, broker, refusing, silent
 ):

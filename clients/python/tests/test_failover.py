@@ -1,17 +1,18 @@
 """Two brokers that share a real etcd."""
 
 import contextlib
+import shutil
 import subprocess
 
 import pytest
 
 import allotment
 from allotment import pb
-from harness import Broker, address_of, node, reserve_port, until
+from harness import Broker, address_of, init, node, reserve_port, until
 
 
 @pytest.fixture
-def pair(tmp_path):
+def pair(tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
         url, peer = (f"http://{address_of(stack.enter_context(reserve_port()))}" for _ in range(2))
         flags = [
@@ -21,9 +22,13 @@ def pair(tmp_path):
         ]
         flags += [f"--initial-advertise-peer-urls={peer}", f"--initial-cluster=default={peer}"]
         stack.callback(stack.enter_context(subprocess.Popen(["etcd", *flags], cwd=tmp_path)).kill)
+        made = init(tmp_path / "keys")
+        monkeypatch.setenv("ALLOT_TOKEN", made["tokens"]["operator"])
         brokers = []
         for name in ["first", "second"]:
-            brokers.append(Broker(tmp_path / name, stack.enter_context(reserve_port()), ["--etcd", url]))
+            keys = shutil.copytree(tmp_path / "keys", tmp_path / name / "keys")
+            flags = ["--etcd", url, "--config", keys / "allot.toml"]
+            brokers.append(Broker(tmp_path / name, stack.enter_context(reserve_port()), flags))
             stack.callback(brokers[-1].kill)
             brokers[-1].start()
         yield brokers

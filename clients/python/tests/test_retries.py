@@ -37,6 +37,7 @@ async def test_dead_addresses_are_passed_over(connect, broker, refusing, silent)
     assert (await connect([refusing, silent, broker.address]).status()).role == pb.BROKER_ROLE_LEADER
 
 
+@pytest.mark.plain
 async def test_giving_up_says_whether_the_call_may_have_arrived(connect, refusing, silent):
     with pytest.raises(allotment.Unreachable, match=f"{refusing}.*refused") as caught:
         await connect(refusing, timeout=None, first_contact_timeout=0.2).request()

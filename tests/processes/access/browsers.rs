@@ -2,11 +2,9 @@
 
 use allotment_tests::*;
 
-use super::web_client;
-
 #[tokio::test]
 async fn a_foreign_page_gets_nothing_from_any_path() {
-    let broker = Broker::start("--allowed-hosts proxy.example").await;
+    let broker = Broker::plain("--allowed-hosts proxy.example").await;
     let (web, ours) = (web_client(None), format!("http://{}", broker.address()));
     let status = async |path: &str, headers: &[(&str, &str)]| {
         let request = if path.contains(".v1") {
@@ -46,7 +44,7 @@ async fn a_foreign_page_gets_nothing_from_any_path() {
 
 #[tokio::test]
 async fn a_foreign_page_cannot_make_a_grpc_call() {
-    let broker = Broker::start("").await;
+    let broker = Broker::plain("").await;
     let mut call = tonic::Request::new(pb::SetPoolRequest { name: "p".into(), capacity: 1 });
     call.metadata_mut().insert("origin", "http://foreign.example".parse().unwrap());
     super::assert_denied(broker.operator().set_pool(call).await);

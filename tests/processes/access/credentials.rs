@@ -90,16 +90,16 @@ async fn the_credentials_of_one_cluster_are_nothing_to_another() {
     let (ours, mut theirs) = (Secured::start("").await, Secured::start("").await);
     ours.certificate("c", "--role operator").await;
     let pem = ours.sandbox.path("c/client.pem");
-    let foreign = Rpc::over(theirs.brokers(theirs.stranger().tls_cert(&pem, &pem).unwrap()));
+    let foreign = Rpc::over(theirs.brokers_with(theirs.stranger().tls_cert(&pem, &pem).unwrap()));
     assert_unauthenticated(status(&foreign).await, "not from this broker's authority");
     assert_unauthenticated(
-        status(&Rpc::over(theirs.brokers(theirs.stranger().token(&ours.operator_token).unwrap()))).await,
+        status(&Rpc::over(theirs.brokers_with(theirs.stranger().token(&ours.operator_token).unwrap()))).await,
         "unknown",
     );
 
     // Nor does a client hand its token to a broker that the token or the CA file does not name.
     for credentials in [Credentials::new(), ours.stranger()] {
-        let client = Client::new(theirs.brokers(credentials.token(&ours.operator_token).unwrap()));
+        let client = Client::new(theirs.brokers_with(credentials.token(&ours.operator_token).unwrap()));
         assert!(matches!(client.status().await, Err(Error::Untrusted { .. })));
     }
     // A certificate of another authority, even with ours after it in the chain.
@@ -112,7 +112,7 @@ async fn the_credentials_of_one_cluster_are_nothing_to_another() {
 
 #[tokio::test]
 async fn a_mismatch_of_tls_is_named_on_either_side() {
-    let (secured, open) = (Secured::start("").await, Broker::start("").await);
+    let (secured, open) = (Secured::start("").await, Broker::plain("").await);
     secured.run("status").await.exits(1).complains(&["speaks TLS", "allot login"]);
     let plain = format!("status --broker http://{}", secured.address());
     let plain = Process::spawn(secured.sandbox.command(&plain).env("ALLOT_TOKEN", &secured.operator_token));
@@ -165,7 +165,7 @@ async fn no_token_is_stored_or_logged() {
 
 #[tokio::test]
 async fn login_keeps_a_token_for_its_broker_alone() {
-    let (broker, open) = (Secured::start("").await, Broker::start("").await);
+    let (broker, open) = (Secured::start("").await, Broker::plain("").await);
     let (sandbox, viewer) = (&broker.sandbox, broker.token("v --role viewer").await);
     broker.run(&format!("login {}", broker.join_token)).await.exits(2).complains(&["--join"]);
     broker

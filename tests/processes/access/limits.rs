@@ -33,7 +33,7 @@ async fn served(broker: &Broker, host: u8) -> Option<TcpStream> {
 #[tokio::test]
 async fn connections_are_limited_in_all_and_for_each_peer() {
     let mut broker =
-        Broker::start("--max-connections 3 --max-connections-per-peer 2 --handshake-timeout 1h").await;
+        Broker::plain("--max-connections 3 --max-connections-per-peer 2 --handshake-timeout 1h").await;
     let (first, _second) = (served(&broker, 1).await.unwrap(), served(&broker, 1).await.unwrap());
     assert!(served(&broker, 1).await.is_none());
     broker.process().says("max_connections_per_peer").await;
@@ -87,7 +87,7 @@ async fn a_stranger_gets_few_and_small_calls() {
 
 #[tokio::test]
 async fn headers_past_their_limit_are_refused() {
-    let broker = Broker::start("").await;
+    let broker = Broker::plain("").await;
     for (bytes, served) in [(63 << 10, true), (256 << 10, false)] {
         let mut stream = TcpStream::connect(broker.address()).await.unwrap();
         let head = format!("GET /healthz HTTP/1.1\r\nConnection: close\r\nX: {}\r\n\r\n", "x".repeat(bytes));
@@ -129,7 +129,7 @@ async fn a_caller_over_its_rate_holds_up_neither_others_nor_its_own_renewals() {
     assert_eq!(busy.health().await, (200, true));
 
     // The library waits its turn, and so does a stream.
-    let client = Client::new(broker.brokers(Credentials::new().token(&token).unwrap()));
+    let client = Client::new(broker.brokers_with(Credentials::new().token(&token).unwrap()));
     futures_util::future::try_join_all((0..RATE).map(|_| client.status())).await.unwrap();
     let (mut pipeline, began) = (Pipeline::open(&operator).await, Instant::now());
     pipeline.grant_all(vec![cores(1); 3 * RATE]).await;

@@ -30,11 +30,3 @@ fn assert_unauthenticated<T: std::fmt::Debug>(result: Result<T, Status>, cause: 
 fn assert_denied<T: std::fmt::Debug>(result: Result<T, Status>) {
     assert_refused(result, Code::PermissionDenied, pb::ErrorReason::PermissionDenied);
 }
-
-/// It trusts the authority of `broker`, and follows no proxy.
-fn web_client(broker: Option<&Secured>) -> reqwest::Client {
-    _ = Clone::clone(&*allotment_access::tls::provider()).install_default();
-    let pem = broker.map(|broker| std::fs::read(broker.sandbox.path("secrets/ca.crt")).unwrap());
-    let roots = pem.map(|pem| reqwest::Certificate::from_pem(&pem).unwrap());
-    reqwest::Client::builder().no_proxy().tls_certs_only(roots).build().unwrap()
-}

@@ -22,7 +22,7 @@ fn entry(name: &str, secret: &str) -> String {
 async fn tokens_that_are_edited_by_hand_come_and_go() {
     let mut broker = Secured::start("").await;
     let before = read(&broker, "secrets/credentials.toml");
-    let rpc = Rpc::over(broker.brokers(broker.stranger().token("own-secret").unwrap()));
+    let rpc = Rpc::over(broker.brokers_with(broker.stranger().token("own-secret").unwrap()));
     broker
         .sandbox
         .write("secrets/credentials.toml", format!("\u{feff}{before}{}", entry("own", "own-secret")));
@@ -101,7 +101,7 @@ async fn a_bad_file_leaves_everything_in_force() {
 
 #[tokio::test]
 async fn settings_change_under_live_grants_and_flags_still_win() {
-    let mut broker = Broker::stopped("--config allot.toml --suspect-after 30m --max-allocations 2");
+    let mut broker = Broker::stopped_plain("--config allot.toml --suspect-after 30m --max-allocations 2");
     broker.sandbox.write("allot.toml", "");
     broker.boot().await;
     let mut beats = broker.report([node("n", 8)]).await;

@@ -19,7 +19,7 @@ async fn run_as(broker: &Broker, uid: u32, args: &str) -> Output {
 
 #[tokio::test]
 async fn the_socket_knows_the_brokers_own_user_and_closes_the_port_to_strangers() {
-    let mut broker = Broker::start("--socket run/socket").await;
+    let mut broker = Broker::plain("--socket run/socket").await;
     broker.run("status").await.exits(1).complains(&["unix:"]);
     // A socket that was left behind is replaced, and one that is in use is not.
     broker.kill_and_boot().await;
@@ -42,7 +42,8 @@ async fn only_the_owner_or_an_operator_ends_an_allocation() {
     if !rustix::process::geteuid().is_root() {
         return eprintln!("not run: only root can act as other users");
     }
-    let mut broker = Broker::stopped("--socket run/socket --socket-operators @daemon --config allot.toml");
+    let mut broker =
+        Broker::stopped_plain("--socket run/socket --socket-operators @daemon --config allot.toml");
     broker.sandbox.write("allot.toml", "");
     fs::set_permissions(broker.sandbox.path(""), Permissions::from_mode(0o755)).unwrap();
     // The build may lie where others cannot look.

@@ -8,8 +8,6 @@ use prost::Message;
 use reqwest::{Method, StatusCode};
 use tonic::{Code, Request, client::Grpc};
 
-use super::web_client;
-
 /// Who gets in: an **o**perator, a **v**iewer, a **l**auncher, an **a**gent, a **j**oin token, a **s**tranger.
 const RPCS: &[(&str, &str)] = &[
     ("allot.v1.AgentService/Heartbeat", "oa"),
@@ -126,7 +124,7 @@ async fn try_rpc(rpc: &Rpc, name: &str) -> Code {
 async fn each_role_gets_in_exactly_where_its_row_says() {
     let broker = Secured::start("").await;
     let mut tokens = vec![('o', broker.operator_token.clone()), ('j', broker.join_token.clone())];
-    let mut callers = vec![('s', Rpc::over(broker.brokers(broker.stranger()))), ('s', broker.another())];
+    let mut callers = vec![('s', Rpc::over(broker.brokers_with(broker.stranger()))), ('s', broker.another())];
     for (letter, role) in [('o', "operator"), ('v', "viewer"), ('l', "launcher"), ('a', "agent")] {
         tokens.push((letter, broker.token(&format!("{letter} --role {role}")).await));
         callers.push((letter, broker.certificate(role, &format!("--role {role}")).await));
@@ -146,7 +144,7 @@ async fn each_role_gets_in_exactly_where_its_row_says() {
             assert_eq!(try_rpc(rpc, name).await, expected(allowed, *letter), "{name} as {letter}");
         }
     }
-    let web = web_client(Some(&broker));
+    let web = web_client(Some(&broker.sandbox.path("secrets/ca.crt")));
     let tokens = tokens.iter().map(|(letter, token)| (*letter, "https", Some(token)));
     for (letter, scheme, token) in
         tokens.chain([('s', "https", None), ('s', "http", Some(&broker.operator_token))])

@@ -192,6 +192,7 @@ async fn an_agent_without_privilege_measures_runs_and_takes_nothing_else_for_idl
     let mut confined = Command::new("setpriv");
     confined.args(rustix::process::geteuid().is_root().then_some("--bounding-set=-all"));
     confined.arg(agent.get_program()).args(agent.get_args()).current_dir(site.broker.sandbox.path(""));
+    confined.env("ALLOT_JOIN_TOKEN", shared_token("join"));
     site.join(confined).await;
 
     let (_run, id) = site.run("leased", "--ttl 1m --rule OverallSystemUsage", ASLEEP).await;
