@@ -45,7 +45,10 @@ impl From<Error> for Failure {
             Error::KeyConflict { .. } | Error::KeyWaits { .. } => {
                 (Code::AlreadyExists, ErrorReason::KeyConflict)
             }
-            Error::AlreadyEnded { .. } => (Code::FailedPrecondition, ErrorReason::AlreadyEnded),
+            Error::TooManyKeys => (Code::ResourceExhausted, ErrorReason::RateLimited),
+            Error::AlreadyEnded { .. } | Error::KeyUsed(_) => {
+                (Code::FailedPrecondition, ErrorReason::AlreadyEnded)
+            }
             Error::UnknownAllocation(_) => (Code::NotFound, ErrorReason::UnknownAllocation),
             Error::UnknownNode(_) => (Code::NotFound, ErrorReason::UnknownNode),
             Error::UnknownPool(_) => (Code::NotFound, ErrorReason::UnknownPool),

@@ -102,6 +102,12 @@ impl Request {
         self
     }
 
+    /// Takes the cards that your process `pid` is using without a grant, in place of any other GPUs.
+    pub fn claim(mut self, pid: u32) -> Self {
+        self.0.claim_pid = pid;
+        self
+    }
+
     /// Sets the count of one of the node's named resources.
     pub fn resource(mut self, name: impl Into<String>, count: u64) -> Self {
         self.0.resources.insert(name.into(), signed(count));

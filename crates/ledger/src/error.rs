@@ -11,6 +11,10 @@ pub enum Error {
     KeyConflict { key: Name, id: AllocationId },
     #[error("the allocation with key {key:?}, {id}, has already ended; use a new key to ask again")]
     AlreadyEnded { key: Name, id: AllocationId },
+    #[error("the key {0:?} was used for an allocation that has ended; use a new key to ask again")]
+    KeyUsed(Name),
+    #[error("keys are used faster than they can be forgotten safely; wait a moment, and ask again")]
+    TooManyKeys,
     #[error("there is no allocation {0:?}; `allot allocations` lists the live ones")]
     UnknownAllocation(Name),
     #[error("there is no node {0:?}; `allot nodes` lists them")]

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use allotment_resources::{Name, ResourceRequest};
+use allotment_resources::{Name, Need, ResourceRequest};
 
 use crate::admission::{Offer, Place};
 use crate::{
@@ -54,8 +54,14 @@ impl Ledger {
                 false => Err(Error::KeyWaits { key: request.key.clone(), id: waiting.id }),
             };
         }
+        if digest.is_some() && !self.keys.has_room_for(&request.tenant, self.settings.max_recent_keys) {
+            return Err(Error::TooManyKeys);
+        }
         let quota = self.tenants.quota(&request.tenant);
         let request = quota.map_or(Cow::Borrowed(request), |quota| quota.complete(request));
+        if let (Some(pid), Need::Node(demand)) = (request.claim_pid, &request.need) {
+            return self.claim(&request, demand, pid, dry_run);
+        }
         let rejection = match self.admit_request(&request, Place::Last, true)? {
             Ok(offer) => return self.grant(&request, offer, None, dry_run).map(Decision::Granted),
             Err(miss) => self.explain_miss(&request, miss),
@@ -142,7 +148,11 @@ impl Ledger {
         request: &ResourceRequest,
         digest: Option<KeyDigest>,
     ) -> Result<Option<AllocationId>, Error> {
-        let Some(used) = digest.and_then(|digest| self.keys.get(digest)) else { return Ok(None) };
+        let Some(digest) = digest else { return Ok(None) };
+        let Some(used) = self.keys.get(digest) else {
+            let is_recent = self.keys.is_recent(digest);
+            return if is_recent { Err(Error::KeyUsed(request.key.clone())) } else { Ok(None) };
+        };
         let live = self.allocations.get(used.number).map(|allocation| allocation.id);
         let (key, id) = (request.key.clone(), self.id_of(used.number).unwrap_or_default());
         if used.fingerprint != request.fingerprint {

@@ -114,7 +114,7 @@ impl Ledger {
     pub fn records(&self) -> u64 {
         (self.nodes.len()
             + self.allocations.len()
-            + self.keys.ended.len()
+            + self.keys.records()
             + self.ended_profiled.len()
             + self.queue.waiting.len()) as u64
     }
@@ -132,13 +132,19 @@ impl Ledger {
 
     /// When [`tick`](Self::tick) or [`tick_queue`](Self::tick_queue) next has work. It may be now: one tick does a bounded amount.
     pub fn next_tick(&self) -> Option<Time> {
-        let timers = [self.leases.timers.next(), self.silence.timers.next(), self.queue.timers.next()];
+        let timers = [
+            self.leases.timers.next(),
+            self.silence.timers.next(),
+            self.queue.timers.next(),
+            self.keys.next_due(),
+        ];
         timers.into_iter().flatten().chain(self.has_queue_work().then_some(self.now)).min()
     }
 
     /// Ends what has run out, and notices silence. `last_heard` tells of the unchanged heartbeats that
     /// never reached the ledger.
     pub fn tick(&mut self, last_heard: impl Fn(&Name) -> Option<Time>) {
+        self.keys.forget_due(self.now);
         for _ in 0..TIMERS_PER_TICK {
             if !(self.check_next_lease() | self.check_next_node(&last_heard)) {
                 break;
@@ -183,7 +189,7 @@ impl Ledger {
             nodes: self.nodes.table.clone(),
             allocations: self.allocations.clone(),
             ended_profiled: self.ended_profiled.clone(),
-            ended_keys: self.keys.ended.clone(),
+            keys: self.keys.stored(),
             pools: self.pools.clone(),
             waiting: self.queue.waiting.clone(),
             pace: self.queue.pace,
@@ -330,7 +336,7 @@ impl Ledger {
         self.pools.add_back(&allocation.extra.pools)?;
         self.nodes.vacate(&allocation)?;
         if let Some((digest, used)) = KeyUse::of(&allocation) {
-            self.keys.end(digest, used);
+            self.keys.end(&allocation.tenant, digest, used, self.now);
         }
         self.leases.stop(&allocation);
         self.tenants.let_go(&allocation, self.now);

@@ -10,6 +10,7 @@
 mod admission;
 mod alerts;
 mod allocation;
+mod claims;
 mod codec;
 mod companions;
 mod endings;
@@ -48,6 +49,7 @@ pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};
 pub use extra::{Extra, SparseExtra};
 pub use grants::Decision;
 use keys::KeyDigest;
+pub use keys::RETRY_WINDOW;
 pub use leases::Renewal;
 pub use ledger::Ledger;
 pub use lineage::RESTORED;

@@ -26,8 +26,10 @@ pub struct Settings {
     pub remove_ephemeral_after: Duration,
     /// The time that a holder has to stop, after its lease or walltime runs out.
     pub notice: Duration,
-    /// How many keys of ended allocations are remembered. A retry of an older one is a new request.
+    /// How many keys of ended allocations are remembered for longer than a client retries.
     pub keep_keys: u64,
+    /// How many more may be remembered for just that long. Each takes about 30 bytes of memory.
+    pub max_recent_keys: u64,
     /// How many ended allocations that have rules are remembered, with their verdicts.
     pub keep_reports: u64,
     /// Live ones. Each takes about half a kilobyte of memory.
@@ -53,6 +55,7 @@ impl Default for Settings {
             remove_ephemeral_after: Duration::from_secs(600),
             notice: Duration::from_secs(10),
             keep_keys: 1_000_000,
+            max_recent_keys: 40_000_000,
             keep_reports: 10_000,
             max_allocations: 10_000_000,
             policy: Policy::default(),

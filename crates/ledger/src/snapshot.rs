@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allotment_resources::{Count, Name};
 use serde::{Deserialize, Serialize};
 
-use crate::keys::KeyUse;
+use crate::keys::{Batch, KeyUse};
 use crate::lineage::Restore;
 use crate::queue::Pace;
 use crate::tenants::{Account, Books};
@@ -16,6 +16,8 @@ use crate::{
 
 /// A larger piece slows the commit that it joins.
 const PIECE_BYTES: usize = 96 * 1024;
+/// About a tenth of a piece.
+const KEYS_PER_RECORD: usize = 256;
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Record {
@@ -27,8 +29,11 @@ enum Record {
     },
     Pool(Name, Count),
     Node(Arc<NodeRecord>),
+    /// Format 1 does not say whose a key is.
     #[serde(rename = "k")]
     Key(KeyDigest, KeyUse),
+    TenantKeys(Name, Vec<(KeyDigest, KeyUse)>),
+    RecentKeys(Arc<Batch>),
     #[serde(rename = "a")]
     Allocation(Arc<Allocation>),
     EndedProfiled(Arc<Allocation>),
@@ -89,7 +94,7 @@ impl View {
             lineage,
             nodes,
             allocations,
-            ended_keys,
+            keys,
             waiting,
             pace,
             books,
@@ -105,7 +110,14 @@ impl View {
             // In the order of the table, which is the order in which placement tries them.
             .chain(nodes.by_id.into_values().map(|node| Record::Node(node.record)))
             .chain(allocations.into_values().map(Record::Allocation))
-            .chain(ended_keys.into_iter().map(|(digest, used)| Record::Key(digest, used)))
+            .chain(keys.recent.into_iter().map(Record::RecentKeys))
+            .chain(keys.ended.into_iter().flat_map(|(tenant, queue)| {
+                let mut queue = queue.into_iter().peekable();
+                std::iter::from_fn(move || {
+                    queue.peek()?;
+                    Some(Record::TenantKeys(tenant.clone(), queue.by_ref().take(KEYS_PER_RECORD).collect()))
+                })
+            }))
             .chain(waiting.into_iter().map(|(_, waiting)| Record::Waiting(waiting)))
             .chain(profiled)
     }
@@ -126,7 +138,11 @@ impl Ledger {
                 Record::Restore(restore) => Arc::make_mut(&mut self.lineage).push(restore),
                 Record::Pool(name, capacity) => self.pools.set(&name, capacity),
                 Record::Node(record) => self.put_node(&record),
-                Record::Key(digest, used) => self.keys.restore(digest, used),
+                Record::Key(digest, used) => self.keys.restore(&Name::default(), digest, used, self.now),
+                Record::TenantKeys(tenant, keys) => keys
+                    .into_iter()
+                    .for_each(|(digest, used)| self.keys.restore(&tenant, digest, used, self.now)),
+                Record::RecentKeys(batch) => self.keys.restore_recent(batch),
                 Record::Allocation(allocation) => {
                     self.pools.restore(&allocation.extra.pools)?;
                     self.nodes.occupy(&allocation, nodes::restore)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use allotment_resources::{Name, Quantity, ResourceAvailable, Stock};
 
-use crate::keys::KeyUse;
+use crate::keys::StoredKeys;
 use crate::lineage::Lineage;
 use crate::nodes::NodeTable;
 use crate::pools::Pools;
@@ -14,9 +14,9 @@ use crate::queue::Pace;
 use crate::table::Table;
 use crate::tenants::Books;
 use crate::verdicts::EndedProfiled;
-use crate::{Allocation, KeyDigest, Node, NodeState, Pool, Time, Waiting};
+use crate::{Allocation, Node, NodeState, Pool, Time, Waiting};
 
-/// Two views are equal when their stored state is, whatever their times.
+/// Two views are equal when their stored state is, whatever their times and what only time removes.
 #[derive(Debug, Clone)]
 pub struct View {
     pub id: u64,
@@ -29,7 +29,7 @@ pub struct View {
     pub(crate) nodes: NodeTable,
     pub(crate) allocations: Table<Arc<Allocation>>,
     pub(crate) ended_profiled: EndedProfiled,
-    pub(crate) ended_keys: imbl::Vector<(KeyDigest, KeyUse)>,
+    pub(crate) keys: StoredKeys,
     pub(crate) pools: Pools,
     pub(crate) waiting: imbl::OrdMap<u64, Arc<Waiting>>,
     pub(crate) pace: Pace,
@@ -108,7 +108,7 @@ impl PartialEq for View {
             && self.nodes().eq(other.nodes())
             && self.allocations().eq(other.allocations())
             && self.ended_profiled().eq(other.ended_profiled())
-            && self.ended_keys.iter().eq(&other.ended_keys)
+            && self.keys.ended == other.keys.ended
             && self.pools().eq(other.pools())
             && (&self.waiting, self.pace, &self.books) == (&other.waiting, other.pace, &other.books)
     }

@@ -76,6 +76,11 @@ impl ResourceAvailable {
         self.placements == 0
     }
 
+    /// Whether it can be granted whole: it has no grants, and no process uses a card without one.
+    pub fn is_vacant(&self) -> bool {
+        self.is_idle() && !self.gpu.iter().any(Card::is_withheld)
+    }
+
     pub fn is_held_exclusively(&self) -> bool {
         self.exclusive
     }
@@ -109,6 +114,7 @@ impl ResourceAvailable {
     pub fn can_fulfill(&self, demand: &Demand) -> bool {
         let amounts = (demand.cpu.min, demand.memory, demand.scratch, demand.bandwidth);
         self.has_free(amounts, &demand.resources, demand.exclusive)
+            && (!demand.exclusive || self.is_vacant())
             && demand.gpu.as_ref().is_none_or(|gpu| {
                 let cards = if let GpuAmount::Cards { count, .. } = gpu.amount { count } else { 1 };
                 card::eligible(&self.gpu, &self.capacity.gpus, gpu).count() as u64 >= cards

@@ -113,7 +113,13 @@ impl Card {
 
     pub(crate) fn can_give(&self, gpu: &GpuAllocated) -> bool {
         match gpu.sharing {
-            None => self.is_idle() && gpu.millis == GpuMillis::CARD && gpu.slots == 1,
+            // A claim takes a card with its intruders.
+            None => {
+                (self.usable || self.intruded)
+                    && self.clients == 0
+                    && gpu.millis == GpuMillis::CARD
+                    && gpu.slots == 1
+            }
             Some(_) => {
                 gpu.millis <= self.spare_millis() && (1..=self.free_slots()).contains(&gpu.slots.into())
             }

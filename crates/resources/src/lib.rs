@@ -31,7 +31,9 @@ pub use gang::{Layout, Part, Parts};
 pub use job::{Overflow, Resources, Scaled};
 pub use names::{Name, NameMap};
 pub use quantity::{Bytes, Count, GpuMillis, Mbps, Millicores, Performance, Quantity};
-pub use request::{ContainerRuntime, CpuRange, Demand, GpuAmount, GpuRequest, Holder, Need, ResourceRequest};
+pub use request::{
+    ContainerRuntime, CpuRange, Demand, GpuAmount, GpuRequest, Holder, Need, ResourceRequest, is_instance,
+};
 pub use rules::{BUILTIN, ProfilerRuleConfiguration, RuleStatus, Verdict};
 pub use sample::{GpuSample, Sample};
 pub use selector::{Selector, SelectorError};

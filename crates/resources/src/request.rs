@@ -36,6 +36,9 @@ pub struct ResourceRequest {
     /// Its launcher stops the work when it is revoked, and says when that is done.
     #[serde(default)]
     pub supervised: bool,
+    /// Adds the cards that this process uses without a grant. Such a request never waits, so it is not stored.
+    #[serde(skip)]
+    pub claim_pid: Option<u32>,
 }
 
 /// What a request needs of nodes.
@@ -176,6 +179,9 @@ pub struct GpuRequest {
     pub amount: GpuAmount,
     /// Any of these; empty means any model.
     pub models: Box<[Name]>,
+    /// Set where one process is to use several cards, which it cannot do with MIG instances.
+    #[serde(default)]
+    pub no_instances: bool,
 }
 
 /// No amount is zero. All but the first are a part of one card, which must have sharing on.
@@ -203,8 +209,17 @@ impl GpuAmount {
     }
 }
 
+/// Whether a GPU's id is that of a MIG instance.
+pub fn is_instance(id: &str) -> bool {
+    id.starts_with("MIG-")
+}
+
 impl GpuRequest {
+    /// Whoever names the model of an instance wants instances.
     pub fn accepts_model(&self, device: &GpuDevice) -> bool {
-        self.models.is_empty() || self.models.iter().any(|model| model.eq_ignore_ascii_case(&device.model))
+        match &*self.models {
+            [] => !(self.no_instances && is_instance(&device.id)),
+            models => models.iter().any(|model| model.eq_ignore_ascii_case(&device.model)),
+        }
     }
 }

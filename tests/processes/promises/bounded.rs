@@ -367,16 +367,3 @@ async fn live_allocations_have_a_limit_that_spares_retries_and_add_backs() {
     broker.release(&first.id).await.unwrap();
     broker.grant(cores(1)).await;
 }
-
-#[tokio::test]
-async fn the_newest_ended_keys_are_kept_and_a_live_key_always() {
-    let mut broker = Broker::start("--keep-keys 3").await;
-    broker.report([node("a", 8)]).await;
-    let live = broker.grant(keyed("live")).await;
-    Pipeline::open(&broker).await.cycle(["k1", "k2", "k3", "k4"].map(keyed)).await;
-
-    broker.kill_and_boot().await;
-    assert_refused(broker.request(keyed("k2")).await, Code::FailedPrecondition, ErrorReason::AlreadyEnded);
-    assert!(!broker.request(keyed("k1")).await.unwrap().repeated);
-    assert_eq!(broker.grant(keyed("live")).await, live);
-}

@@ -3,6 +3,7 @@
 mod atomic;
 mod bounded;
 mod calm;
+mod cards;
 mod complete;
 mod conserved;
 mod durable;

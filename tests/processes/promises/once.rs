@@ -89,3 +89,20 @@ async fn an_id_from_another_ledger_ends_nothing() {
     assert_eq!(ours.renew(&ids[1], None).await.status(), pb::RenewalStatus::Unknown);
     assert!(ours.allocation(&ids[0]).await.is_some());
 }
+
+#[tokio::test]
+async fn a_retry_is_never_granted_anew_however_many_keys_have_ended_since() {
+    let mut broker = Broker::start("--keep-keys 3").await;
+    broker.report([node("a", 8)]).await;
+    let live = broker.grant(keyed("live")).await;
+    let mut pipeline = Pipeline::open(&broker).await;
+    for round in 0..10 {
+        pipeline.cycle((0..7).map(|n| keyed(&format!("{round}-{n}")))).await;
+    }
+
+    broker.kill_and_boot().await;
+    for key in ["0-0", "9-6"] {
+        assert_refused(broker.request(keyed(key)).await, Code::FailedPrecondition, ErrorReason::AlreadyEnded);
+    }
+    assert_eq!(broker.grant(keyed("live")).await, live);
+}

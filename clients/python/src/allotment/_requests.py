@@ -91,6 +91,8 @@ class Request(Part, total=False):
     priority: int | None
     preemptible: bool | None
     """It may be revoked for a waiting request of a higher priority. It comes with a lease."""
+    claim: int | None
+    """Takes the GPUs that this process of yours is using without a grant."""
     profiler_rules: str | Sequence[str | Rule] | None
     """Each is a built-in rule as `NAME[:K=V,…]`, or a `Rule`."""
 
@@ -340,6 +342,7 @@ _REQUEST: dict[str, _Setter] = {
     "walltime_per_directory": _field("job.walltime.per_directory_ms", units.millis),
     "priority": _field("priority"),
     "preemptible": _field("preemptible"),
+    "claim": _field("claim_pid", _positive),
     "profiler_rules": _field("profiler_rules", _rules),
 }
 _CHANGE: dict[str, _Setter] = {

@@ -69,6 +69,7 @@ pub(super) fn bare_part(request: &pb::ResourceRequest, set_within: Option<&Name>
         ("priority", request.priority != 0),
         ("preemptible", request.preemptible),
         ("supervised", request.supervised),
+        ("claim_pid", request.claim_pid != 0),
         ("holder", request.holder.is_some()),
         ("profiler_rules", !request.profiler_rules.is_empty()),
     ];

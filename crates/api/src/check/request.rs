@@ -50,6 +50,7 @@ pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
     Ok(ResourceRequest {
         preemptible: request.preemptible,
         supervised: request.supervised,
+        claim_pid: claim_pid(request, &need)?,
         omits_cpu: parts.iter().rfold(0, |bits, part| bits << 1 | omits_cpu(part)),
         need,
         pools,
@@ -73,6 +74,9 @@ pub fn wait(wait: &pb::Wait, request: &ResourceRequest) -> Checked<Wait> {
             "must be set for a request that waits, or a retry would wait twice",
         ));
     }
+    if request.claim_pid.is_some() {
+        return Err(Invalid::new("wait", "does not go with claim_pid, whose cards are in use now; drop it"));
+    }
     Ok(Wait { timeout: duration("wait.timeout_ms", wait.timeout_ms)?, for_nodes: wait.for_nodes })
 }
 
@@ -93,8 +97,22 @@ pub fn end_reason(release: &pb::ReleaseRequest) -> Checked<Option<EndReason>> {
     }))
 }
 
+fn claim_pid(request: &pb::ResourceRequest, need: &Need) -> Checked<Option<u32>> {
+    match (request.claim_pid, need) {
+        (0, _) => Ok(None),
+        (pid, Need::Node(Demand { gpu: None, exclusive: false, .. })) => Ok(Some(pid)),
+        _ => Err(Invalid::new(
+            "claim_pid",
+            "takes the cards of one process, so it does not go with other GPUs, a whole node, a job or parts",
+        )),
+    }
+}
+
 fn single(request: &pb::ResourceRequest, takes_pools: bool) -> Checked<Need> {
     let demand = demand(request)?;
+    if request.claim_pid != 0 {
+        return Ok(Need::Node(demand));
+    }
     let no_cpu = demand.cpu == NO_CPU || (request.cpu_millis.is_none() && request.max_cpu_millis.is_none());
     let pools_alone =
         !request.pools.is_empty() && no_cpu && demand == Demand { cpu: demand.cpu, ..Demand::default() };
@@ -200,5 +218,5 @@ fn gpu(gpu: &pb::GpuRequest) -> Checked<Option<GpuRequest>> {
             ));
         }
     };
-    Ok(Some(GpuRequest { amount, models: models.into() }))
+    Ok(Some(GpuRequest { amount, models: models.into(), no_instances: count > 1 }))
 }

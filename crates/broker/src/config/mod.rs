@@ -185,6 +185,7 @@ impl Config {
             max_waiting: self.max_waiting,
             share_half_life: self.share_half_life,
             keep_reports: self.keep_reports,
+            ..Settings::default()
         })
     }
 

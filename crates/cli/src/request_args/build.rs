@@ -7,7 +7,8 @@ use super::spec::{Cpus, Gpus, Spec, Wait};
 use crate::{exit::bad_input, flags, output};
 
 /// The start of a field's path in the API's request, and the fields of [`Spec`] that can set it.
-const SOURCES: [(&str, &[&str]); 32] = [
+const SOURCES: [(&str, &[&str]); 33] = [
+    ("claim_pid", &["claim"]),
     ("cpu_millis", &["cpus"]),
     ("max_cpu_millis", &["cpus"]),
     ("memory_bytes", &["memory"]),
@@ -141,6 +142,7 @@ impl Spec {
         request = with(request, self.memory, Request::memory_bytes);
         request = with(request, self.scratch, Request::scratch_bytes);
         request = with(request, self.bandwidth, Request::bandwidth_mbps);
+        request = with(request, self.claim, Request::claim);
         request = with(request, self.gpu_shares, Request::gpu_shares);
         request = with(request, self.gpu_memory, Request::gpu_memory_bytes);
         let resources = flags::distinct(&self.name("resource"), self.resource.clone())?;

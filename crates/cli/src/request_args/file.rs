@@ -15,7 +15,8 @@ use super::{
 /// As in the API.
 const MAX_PARTS: usize = 16;
 /// The keys that speak of a whole allocation, and so have no place in a part.
-const TERMS: [&str; 13] = [
+const TERMS: [&str; 14] = [
+    "claim",
     "pool",
     "ttl",
     "walltime",

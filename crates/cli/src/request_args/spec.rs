@@ -60,6 +60,11 @@ pub struct Spec {
     #[arg(long, value_name = "NAME=N", value_parser = flags::counted, help_heading = AMOUNTS)]
     pub pool: Vec<(String, u64)>,
 
+    /// Take the GPUs that this process of yours is using without a grant
+    #[arg(long, value_name = "PID", value_parser = flags::small_positive)]
+    #[arg(allow_hyphen_values = true, help_heading = AMOUNTS)]
+    pub claim: Option<u32>,
+
     /// Take the whole of an empty node; the amounts are then the least it must have
     #[arg(long, help_heading = AMOUNTS)]
     pub exclusive: bool,
@@ -223,7 +228,7 @@ impl Spec {
             };
         }
         fill!(
-            cpus, memory, scratch, bandwidth, gpus, gpu_shares, gpu_memory, exclusive, processes,
+            cpus, memory, scratch, bandwidth, gpus, gpu_shares, gpu_memory, claim, exclusive, processes,
             threads_per_process, gpus_per_process, memory_per_cpu, memory_per_gpu, spread, processes_per_node,
             within, directories, select, node, prefer, gpu_model, image, min_performance, ttl, walltime, key,
             tenant, user, priority, wait, wait_for_nodes, preemptible, rule, profiler_rules, parts;

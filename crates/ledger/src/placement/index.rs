@@ -132,6 +132,7 @@ pub(crate) struct Index {
     pub not_held: Flag,
     /// All of the last three.
     pub open: Flag,
+    /// With no grants and no intruders.
     pub idle: Flag,
     pub without_gpus: Flag,
     label_keys: Postings,
@@ -249,7 +250,7 @@ impl Index {
         self.undrained.set(id, undrained);
         self.not_held.set(id, not_held);
         self.open.set(id, ready && undrained && not_held);
-        self.idle.set(id, node.available.is_idle());
+        self.idle.set(id, node.available.is_vacant());
     }
 
     pub fn update_all_free(&mut self, id: NodeId, node: &Node) {
@@ -277,7 +278,7 @@ impl Index {
                 ladder.set(id, available.resource(name).free().0);
             }
         }
-        self.idle.set(id, available.is_idle());
+        self.idle.set(id, available.is_vacant());
         if changed.exclusive {
             self.update_flags(id, node);
         }

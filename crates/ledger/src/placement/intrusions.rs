@@ -1,19 +1,27 @@
 //! The processes without a grant that keep cards from a request.
 
-use allotment_resources::{Bytes, Demand, GpuAmount, GpuDevice, GpuMillis, Name};
+use allotment_resources::{
+    Bytes, Demand, GpuAmount, GpuDevice, GpuMillis, GpuRequest, Name, ResourceAvailable,
+};
 
 use super::filter::Filter;
 use super::search::Search;
-use crate::Intrusion;
 use crate::RejectionKind::Never;
+use crate::node::NodeId;
 use crate::nodes::Nodes;
+use crate::{Intrusion, Node};
 
 /// As many as a person reads in a message.
 const MOST: usize = 8;
 /// Where intruders are everywhere, a rejection must not cost a visit to each node.
 const NODES_SEEN: usize = 256;
 
-/// Those on the cards that would serve a process of one of `demands`, on open nodes that are large enough
+/// The nodes on which intruders keep some of a card from being granted.
+pub(crate) fn intruded(nodes: &Nodes) -> impl Iterator<Item = &Node> {
+    nodes.index.free.withheld.at_least(1).into_ones().map(|at| &nodes[NodeId(at as u32)])
+}
+
+/// Those on the cards that would serve a process of one of `demands`, which for a whole node is all, on open nodes that are large enough
 /// for it. If each demand is to fit `alone`, a node that has a card to spare for it does not count.
 pub(crate) fn intrusions<'a>(
     nodes: &Nodes,
@@ -24,18 +32,21 @@ pub(crate) fn intrusions<'a>(
     if index.free.withheld.height() == 0 {
         return found;
     }
-    for (demand, gpu) in demands.into_iter().filter_map(|demand| Some((demand, demand.gpu.as_ref()?))) {
+    for demand in demands.into_iter().filter(|demand| demand.exclusive || demand.gpu.is_some()) {
         let filter = Filter::new(nodes, demand, Never);
         let search = Search::new(nodes, demand, &filter).among(&index.open);
         for id in search.with_at_least(&index.free.withheld, 1).candidates().take(NODES_SEEN) {
             let (node, available) = (&nodes[id], &nodes[id].available);
-            let (GpuAmount::Cards { count: each, .. }
-            | GpuAmount::Shares(each)
-            | GpuAmount::Fraction(GpuMillis(each))
-            | GpuAmount::Memory(Bytes(each))) = gpu.amount;
-            let has_spare = available.gpu_on_offer(gpu) / each > available.room_for(demand);
-            if !(alone && has_spare) && node.offer(Never).can_fulfill(demand) {
-                note_intrusions(&mut found, node.record.name(), available.withheld(gpu));
+            if node.offer(Never).can_fulfill(demand) {
+                let name = node.record.name();
+                match &demand.gpu {
+                    Some(gpu) if !demand.exclusive => {
+                        if !(alone && has_spare(available, demand, gpu)) {
+                            note_intrusions(&mut found, name, available.withheld(gpu));
+                        }
+                    }
+                    _ => note_intrusions(&mut found, name, node.record.capacity.gpus.iter()),
+                }
             }
             if found.len() == MOST {
                 return found;
@@ -43,6 +54,14 @@ pub(crate) fn intrusions<'a>(
         }
     }
     found
+}
+
+fn has_spare(available: &ResourceAvailable, demand: &Demand, gpu: &GpuRequest) -> bool {
+    let (GpuAmount::Cards { count: each, .. }
+    | GpuAmount::Shares(each)
+    | GpuAmount::Fraction(GpuMillis(each))
+    | GpuAmount::Memory(Bytes(each))) = gpu.amount;
+    available.gpu_on_offer(gpu) / each > available.room_for(demand)
 }
 
 /// Adds those of a node's `cards`, as far as there is room.

@@ -19,7 +19,7 @@ pub(crate) use companions::Companions;
 pub(crate) use explain::{explain, shortfalls};
 use filter::Filter;
 pub(crate) use index::Index;
-pub(crate) use intrusions::{intrusions, note_intrusions};
+pub(crate) use intrusions::{intruded, intrusions, note_intrusions};
 pub(crate) use policy::Mix;
 pub use policy::{Policy, UnknownPolicy};
 use search::Search;

@@ -131,7 +131,9 @@ impl<'a> Search<'a> {
     /// no visit to the node, which is a cache miss.
     fn fits(&self, candidate: NodeId) -> bool {
         let any_card = |gpu: &GpuRequest| {
-            gpu.models.is_empty() && !matches!(gpu.amount, GpuAmount::Cards { min_memory: Bytes(1..), .. })
+            gpu.models.is_empty()
+                && !gpu.no_instances
+                && !matches!(gpu.amount, GpuAmount::Cards { min_memory: Bytes(1..), .. })
         };
         self.demand.gpu.as_ref().is_none_or(any_card)
             || self.node(candidate).available.can_fulfill(self.demand)

@@ -90,7 +90,7 @@ impl Listing {
         }
         let first = self.entries.iter().take(FORECAST_REQUESTS);
         view.waiting = first.map(|entry| (entry.waiting.id.number(), entry.waiting.clone())).collect();
-        view.ended_keys.clear();
+        view.keys = Default::default();
         let Ok(mut ledger) = view.into_ledger(self.settings.clone()) else { return };
         ledger.leases.grace_from = FOR_EVER;
         let (mut starts, mut looks) = (HashMap::default(), 0);

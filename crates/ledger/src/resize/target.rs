@@ -2,7 +2,7 @@
 
 use allotment_resources::{
     Bytes, Count, CpuRange, Demand, GpuAllocated, GpuAmount, GpuMillis, GpuRequest, Mbps, Millicores,
-    Quantity, ResourceAllocated, ResourceAvailable,
+    Quantity, ResourceAllocated, ResourceAvailable, is_instance,
 };
 
 use super::{PlacementChange, excess, overlay};
@@ -44,7 +44,7 @@ impl Target {
         gpus.retain(|gpu| !change.release_gpus.contains(&gpu.id));
         let scaled = change.release_gpus.is_empty().then(|| share(old.gpu_millis().0));
         let more_gpus = match change.gpu.map(|millis| millis.0).or(scaled) {
-            Some(millis) => change_gpus(&mut gpus, millis, available)?,
+            Some(millis) => change_gpus(&mut gpus, millis, processes, available)?,
             None => None,
         };
         let placement = ResourceAllocated {
@@ -104,6 +104,7 @@ impl Target {
 fn change_gpus(
     gpus: &mut Vec<GpuAllocated>,
     millis: u64,
+    processes: u32,
     available: &ResourceAvailable,
 ) -> Result<Option<GpuRequest>, Problem> {
     let node = available.capacity();
@@ -128,5 +129,9 @@ fn change_gpus(
             (count > 0).then_some(GpuAmount::Cards { count, min_memory: Bytes(0) })
         }
     };
-    Ok(amount.map(|amount| GpuRequest { amount, models }))
+    let no_instances = millis / CARD > processes.into();
+    if no_instances && amount.is_some() && gpus.iter().any(|gpu| is_instance(&gpu.id)) {
+        return Err(("gpu_millis", "would give a process several MIG instances, and it can use only one"));
+    }
+    Ok(amount.map(|amount| GpuRequest { amount, models, no_instances }))
 }

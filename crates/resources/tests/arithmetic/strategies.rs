@@ -68,6 +68,7 @@ fn gpu_request() -> impl Strategy<Value = GpuRequest> {
         select(&[1, 500, 999, 8000, 8001]).prop_map(|bytes| GpuAmount::Memory(Bytes(bytes))),
     ];
     (amount, option::weighted(0.2, select(&["t4", "A100"]))).prop_map(|(amount, model)| GpuRequest {
+        no_instances: false,
         amount,
         models: model.map(Name::from).into_iter().collect(),
     })

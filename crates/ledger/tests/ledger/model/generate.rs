@@ -310,7 +310,7 @@ impl Dice {
             4 => GpuAmount::Shares(self.pick(&[1, 1, 2, 3, 20])),
             _ => GpuAmount::Memory(Bytes(self.near(&[1, 8, 15, 20], GIB))),
         };
-        GpuRequest { amount, models: self.some(12, &["t4", "A100", "L4"]).into() }
+        GpuRequest { amount, models: self.some(12, &["t4", "A100", "L4"]).into(), no_instances: false }
     }
 
     fn selector(&mut self, depth: u32) -> Selector {

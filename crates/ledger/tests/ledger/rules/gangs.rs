@@ -97,7 +97,7 @@ fn each_node_of_a_gang_gives_linked_cards() {
         Rig::new(["a", "b"].map(|name| NodeCapacity { gpus: (0..4).map(card).collect(), ..node(name, 8) }));
     let mut gang = part(4, 1, Layout::PerNode(2));
     let amount = GpuAmount::Cards { count: 1, min_memory: Bytes(0) };
-    gang.demand.gpu = Some(GpuRequest { amount, models: Box::default() });
+    gang.demand.gpu = Some(GpuRequest { amount, models: Box::default(), no_instances: false });
     for pair in [[0, 2], [1, 3]] {
         let granted = rig.grant(&set([gang.clone()]));
         let cards = granted.placements.iter().flat_map(|placed| &placed.gpus);

@@ -12,7 +12,10 @@ pub fn gpu_node(cards: u32, clients: Option<u16>) -> NodeCapacity {
 }
 
 pub fn gpus(amount: GpuAmount) -> ResourceRequest {
-    asking(Demand { gpu: Some(GpuRequest { amount, models: Box::default() }), ..Demand::default() })
+    asking(Demand {
+        gpu: Some(GpuRequest { amount, models: Box::default(), no_instances: false }),
+        ..Demand::default()
+    })
 }
 
 pub fn cards(count: u64) -> ResourceRequest {
@@ -113,7 +116,7 @@ fn the_model_and_the_room_must_be_on_the_same_card() {
     let mut rig = Rig::new([mixed]);
     let amount = GpuAmount::Cards { count: 1, min_memory: Bytes(0) };
     let a100 = asking(Demand {
-        gpu: Some(GpuRequest { amount, models: ["a100".into()].into() }),
+        gpu: Some(GpuRequest { amount, models: ["a100".into()].into(), no_instances: false }),
         ..Demand::default()
     });
     assert_eq!(ids(&rig.grant(&a100)), ["g0"]);

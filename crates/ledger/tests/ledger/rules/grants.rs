@@ -46,7 +46,49 @@ fn a_key_is_kept_while_it_lives_and_then_among_the_newest_ended() {
         rig.request(&keyed("second"), false),
         Err(Error::AlreadyEnded { key: "second".into(), id: second })
     );
+    rig.wait(39);
+    rig.restart();
+    assert_eq!(rig.request(&keyed("first"), false), Err(Error::KeyUsed("first".into())));
+    rig.wait(2);
     assert_eq!(rig.grant(&keyed("first")).id.number, 5, "a forgotten key is a new request, with a new id");
+}
+
+fn use_key(rig: &mut Rig, tenant: &str, key: &str) -> Result<AllocationId, Error> {
+    let Decision::Granted(grant) =
+        rig.request(&ResourceRequest { tenant: tenant.into(), ..keyed(key) }, false)?
+    else {
+        panic!("there is room")
+    };
+    rig.release(grant.id).map(|_| grant.id)
+}
+
+#[test]
+fn one_tenants_load_pushes_out_none_of_anothers_keys() {
+    let mut rig = Rig::with(Settings { keep_keys: 10, ..Settings::default() }, [node("a", 4)]);
+    let id = use_key(&mut rig, "lab", "nightly").unwrap();
+    for round in 0..3 {
+        (0..100).for_each(|n| _ = use_key(&mut rig, "ci", &format!("{round}-{n}")).unwrap());
+        rig.wait(100);
+        rig.restart();
+    }
+    assert_eq!(use_key(&mut rig, "lab", "nightly"), Err(Error::AlreadyEnded { key: "nightly".into(), id }));
+    assert!(use_key(&mut rig, "ci", "0-0").is_ok());
+}
+
+#[test]
+fn where_keys_come_faster_than_they_may_be_forgotten_the_busiest_tenant_waits() {
+    let settings = Settings { keep_keys: 10, max_recent_keys: 4000, ..Settings::default() };
+    let mut rig = Rig::with(settings, [node("a", 4)]);
+    let used = (0..).take_while(|n| use_key(&mut rig, "ci", &n.to_string()).is_ok()).count();
+    assert_eq!((used, use_key(&mut rig, "ci", "new")), (3010, Err(Error::TooManyKeys)));
+    assert!(use_key(&mut rig, "lab", "nightly").is_ok());
+    for retry in 0..used {
+        let refusal = use_key(&mut rig, "ci", &retry.to_string());
+        assert!(matches!(refusal, Err(Error::KeyUsed(_) | Error::AlreadyEnded { .. })), "{refusal:?}");
+    }
+    rig.wait(41);
+    assert_eq!(rig.records(), 1 + 10);
+    assert!(use_key(&mut rig, "ci", "new").is_ok());
 }
 
 #[test]

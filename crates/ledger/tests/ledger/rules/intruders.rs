@@ -19,12 +19,12 @@ fn named(rejection: &Rejection) -> Vec<(&str, &str)> {
 #[test]
 fn an_intruded_card_gets_no_grant_of_any_kind_until_it_clears() {
     let mut rig = Rig::new([intruded(gpu_node(2, Some(4)), [0])]);
-    for request in [cards(1), fraction(250), asking(Demand { exclusive: true, ..Demand::default() })] {
+    for request in [cards(1), fraction(250)] {
         let granted = rig.grant(&request);
         assert_eq!(ids(&granted), ["g1"]);
         rig.release(granted.id).unwrap();
     }
-    for request in [cards(2), gang_of(2, cards(1))] {
+    for request in [cards(2), gang_of(2, cards(1)), asking(Demand { exclusive: true, ..Demand::default() })] {
         let rejection = rig.reject(&request);
         assert_eq!((rejection.kind, named(&rejection)), (RejectionKind::NotNow, vec![("a", "g0")]));
     }

@@ -10,7 +10,11 @@ fn shared_card() -> NodeCapacity {
 }
 
 fn half_a_card(cores: u64) -> ResourceRequest {
-    let gpu = Some(GpuRequest { amount: GpuAmount::Fraction(GpuMillis(500)), models: Box::default() });
+    let gpu = Some(GpuRequest {
+        amount: GpuAmount::Fraction(GpuMillis(500)),
+        models: Box::default(),
+        no_instances: false,
+    });
     asking(Demand { cpu: CpuRange::exactly(Millicores(cores * 1000)), gpu, ..Demand::default() })
 }
 

@@ -115,7 +115,9 @@ impl<'a> Offer<'a> {
             Constraint::Ready => (self.record.state == NodeState::Ready).into(),
             Constraint::Undrained => self.record.drained.is_none().into(),
             Constraint::NotHeld => self.grants.iter().all(|grant| !grant.exclusive).into(),
-            Constraint::Exclusive => self.grants.is_empty().into(),
+            Constraint::Exclusive => {
+                (self.grants.is_empty() && !healthy.clone().any(|card| self.is_intruded(card))).into()
+            }
             Constraint::GpuModel => node.gpus.iter().any(|card| is_of_model(card, demand)).into(),
             Constraint::GpuCardMemory => healthy.map(|card| card.memory.0).max().unwrap_or(0),
             Constraint::Gpus => usable.map(|card| self.of_card(constraint, card)).sum(),

@@ -23,7 +23,7 @@ impl Auditor {
         let Command::Request { request, .. } = command else { return };
         let Need::Node(demand) = &request.need else { return };
         assert!(
-            rejection.intrusions.iter().all(|it| is_suitable(card(it), demand)),
+            rejection.intrusions.iter().all(|it| demand.exclusive || is_suitable(card(it), demand)),
             "Explained: {rejection}"
         );
         if self.has_node(demand, NotNow) {

@@ -46,9 +46,9 @@ pub struct Auditor {
     pub live: BTreeMap<u64, Arc<Allocation>>,
     pub last_number: u64,
     pools: BTreeMap<Name, u64>,
-    /// The newest ended allocations that had a key, oldest first.
-    ended: VecDeque<Arc<Allocation>>,
-    /// The same, of those that had rules.
+    /// The ended allocations that had a key, oldest first, with when they ended.
+    ended: Vec<(Arc<Allocation>, u64)>,
+    /// The newest of those that had rules.
     pub ended_profiled: VecDeque<Arc<Allocation>>,
     idle: BTreeSet<u64>,
     /// The time up to which each holder was promised its lease.
@@ -254,10 +254,7 @@ impl Auditor {
         }
         if has_ended {
             self.live.remove(&number);
-            self.ended.extend((!allocation.key.is_empty()).then(|| allocation.clone()));
-            if self.ended.len() as u64 > self.settings.keep_keys {
-                self.ended.pop_front();
-            }
+            self.ended.extend((!allocation.key.is_empty()).then(|| (allocation.clone(), self.now)));
             self.ended_profiled.extend((!allocation.extra.rules.is_empty()).then(|| allocation.clone()));
             if self.ended_profiled.len() as u64 > self.settings.keep_reports {
                 self.ended_profiled.pop_front();

@@ -1,5 +1,7 @@
 //! *Once*, *Atomic*, *Complete* and *Explained*: the answer to a request, by brute force.
 
+use std::sync::Arc;
+
 use allotment_ledger::RejectionKind::{Never, NotNow};
 use allotment_ledger::*;
 use allotment_resources::*;
@@ -17,7 +19,7 @@ impl Auditor {
     ) {
         let changes: Vec<_> = events.iter().map(|event| event.change.clone()).collect();
         let mut expected_changes = Vec::new();
-        if let Some(expected) = self.answer_without_placing(request) {
+        if let Some(expected) = self.answer_without_placing(request, answer) {
             assert_eq!(*answer, expected, "Once, Bounded");
         } else if self.refuses_image(request, answer) || self.blames_companions(request, answer) {
             // Those two have judged it.
@@ -50,11 +52,26 @@ impl Auditor {
         assert_eq!(changes, expected_changes, "Atomic: a grant is one event, and any other answer is none");
     }
 
-    fn answer_without_placing(&self, request: &ResourceRequest) -> Option<Answer> {
-        let mut known = self.live.values().chain(&self.ended).filter(|_| !request.key.is_empty());
-        let Some(earlier) =
-            known.find(|known| (&known.tenant, &known.key) == (&request.tenant, &request.key))
-        else {
+    /// The last allocation that had the request's key, and whether the ledger must still know it in full, and
+    /// at all. Each of the model's tenants is owed a quarter of `keep_keys`.
+    pub(super) fn with_key(&self, request: &ResourceRequest) -> Option<(&Arc<Allocation>, bool, bool)> {
+        let is_it =
+            |it: &Allocation| !it.key.is_empty() && (&it.tenant, &it.key) == (&request.tenant, &request.key);
+        let live = self.live.values().find(|it| is_it(it)).map(|it| (it, true, true));
+        live.or_else(|| {
+            let own = self.ended.iter().rev().filter(|(it, _)| it.tenant == request.tenant);
+            let (later, (it, ended)) = own.enumerate().find(|(_, (it, _))| is_it(it))?;
+            let in_full = (later as u64) < self.settings.keep_keys / 4;
+            Some((it, in_full, in_full || self.now < ended + RETRY_WINDOW.as_millis() as u64))
+        })
+    }
+
+    fn answer_without_placing(&self, request: &ResourceRequest, answer: &Answer) -> Option<Answer> {
+        let earlier = self.with_key(request).filter(|&(.., is_owed)| {
+            use Error::{AlreadyEnded, KeyConflict, KeyUsed};
+            is_owed || matches!(answer, Answer::Failed(AlreadyEnded { .. } | KeyConflict { .. } | KeyUsed(_)))
+        });
+        let Some((earlier, in_full, _)) = earlier else {
             let most = self.settings.max_allocations;
             let unknown = request.holder.as_ref().filter(|holder| !self.nodes.contains_key(&holder.node));
             let too_many = (self.live.len() as u64 >= most).then_some(Error::TooManyAllocations(most));
@@ -64,6 +81,9 @@ impl Auditor {
         };
         let (key, id) = (request.key.clone(), earlier.id);
         Some(match self.live(id) {
+            _ if !in_full && matches!(answer, Answer::Failed(Error::KeyUsed(_))) => {
+                Answer::Failed(Error::KeyUsed(key))
+            }
             _ if earlier.fingerprint != request.fingerprint => Answer::Failed(Error::KeyConflict { key, id }),
             None => Answer::Failed(Error::AlreadyEnded { key, id }),
             Some(live) => Answer::Decision(Decision::Repeated(live.clone(), self.renewal(id, None))),
@@ -110,6 +130,7 @@ impl Auditor {
             supervised,
             rules: _,
             omits_cpu: _,
+            claim_pid: _,
         } = request.clone();
         let (granted_at, notice, alerts) =
             (Time(self.now), self.settings.notice, self.alerts(allocation).into());

@@ -243,7 +243,7 @@ fn changed<'a>(
         _ => more = Some(GpuAmount::Cards { count: (millis - held) / 1000, min_memory: Bytes(0) }),
     }
     let models = node.gpus.iter().filter(|card| holds(&card.id)).map(|card| card.model.clone()).collect();
-    let gpu = more.map(|amount| GpuRequest { amount, models });
+    let gpu = more.map(|amount| GpuRequest { amount, models, no_instances: false });
     let cpu = CpuRange { min: Millicores(0), max: Millicores(0) };
     let new = ResourceAllocated {
         processes,

@@ -121,7 +121,9 @@ impl QueueAuditor {
                 let request = match (allocation.extra.waited, command) {
                     (Some(waited), _) => {
                         self.judged.insert("granted-from-queue");
-                        self.waiting.get(&waited.id.number()).expect("Once: it does not wait").request.clone()
+                        self.completed(
+                            &self.waiting.get(&waited.id.number()).expect("Once: it does not wait").request,
+                        )
                     }
                     (None, Command::Request { request, dry_run: false } | Command::Wait(request, _)) => {
                         self.assert_is_new(request);
@@ -172,8 +174,8 @@ impl QueueAuditor {
     }
 
     fn assert_is_new(&self, request: &ResourceRequest) {
-        let granted = self.books.live.values().chain(&self.books.ended).map(|it| &it.key);
-        let mut keys = granted.chain(self.waiting.values().map(|it| &it.request.key));
+        assert!(!self.books.with_key(request).is_some_and(|(.., is_owed)| is_owed), "Once: its key was used");
+        let mut keys = self.waiting.values().map(|it| &it.request.key);
         assert!(request.key.is_empty() || keys.all(|key| *key != request.key), "Once: its key is in use");
     }
 
