@@ -116,6 +116,11 @@ fn uuid(card: u32) -> String {
     format!("GPU-ab{card}-5f2c")
 }
 
+/// That of a card on a machine with `driver serial=SERIAL`.
+fn long_uuid(serial: u32, card: u32) -> String {
+    format!("GPU-{serial:08x}-5f2c-77aa-0000-{card:012x}")
+}
+
 fn plain_cards(cards: impl IntoIterator<Item = u32>) -> String {
     cards.into_iter().map(|card| format!("card {card};")).collect()
 }

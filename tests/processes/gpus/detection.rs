@@ -83,6 +83,43 @@ async fn an_index_keeps_its_card_when_the_others_shift() {
 }
 
 #[tokio::test]
+async fn the_order_is_labelled_only_while_cuda_surely_numbers_the_cards_alike() {
+    let rig = Rig::new("card 0; card 1").await;
+    // The cards that it does not offer count too.
+    let _agent = rig.join(rig.command("a", "").env("CUDA_VISIBLE_DEVICES", "1")).await;
+    let becomes = async |machine: &str, order: Option<&str>| {
+        rig.set(machine);
+        let label = async || rig.broker.node("a").await.unwrap().labels.remove("gpu.order");
+        let what = format!("the order {order:?} of `{machine}`");
+        eventually(&what, async || (label().await.as_deref() == order).then_some(())).await;
+    };
+    for doubtful in [
+        "card 0 bus=9; card 1",
+        "card 0 plain=1; card 1",
+        "card 0 mig=1 slots=1; card 1",
+        "card 0 lost=1; card 1",
+        "card 0 ecc=1; card 1",
+        "card 0; card 1; card 2 lost=1",
+        "driver count=999; card 0; card 1",
+    ] {
+        becomes("card 0; card 1", Some("pci")).await;
+        becomes(doubtful, None).await;
+    }
+    becomes("card 0; card 1", Some("pci")).await;
+    let _declared = rig.join(&mut rig.command("b", "--gpus 3")).await;
+    assert!(!rig.broker.node("b").await.unwrap().labels.contains_key("gpu.order"));
+}
+
+#[tokio::test]
+async fn a_jetsons_card_gets_the_prefix_and_may_be_named_without_it() {
+    let (rig, id) = (Rig::new("driver serial=7 bare=1; card 0 plain=1").await, long_uuid(7, 0));
+    let _agent = rig.agent(&format!("--share-gpu {}=mps:2", &id["GPU-".len()..])).await;
+    let node = rig.broker.node("a").await.unwrap();
+    assert_eq!((ids(&node.gpus), &*node.labels["gpu.order"]), (vec![id], "pci"));
+    assert!(node.gpus[0].sharing.is_some());
+}
+
+#[tokio::test]
 async fn a_split_card_offers_its_instances_and_not_itself() {
     let rig = Rig::new("card 0 mig=1 slots=0x49; card 1 mig=1; card 2").await;
     let mut agent = rig.agent("").await;

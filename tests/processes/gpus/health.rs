@@ -62,12 +62,12 @@ async fn an_xid_that_the_driver_cannot_name_is_critical() {
 async fn unsupported_checks_and_faulty_programs_change_nothing() {
     let rig = Rig::new(
         "card 0 plain=1; card 1 xid=13; card 2 xid=31; card 3 xid=43; card 4 xid=45; card 5 xid=39; \
-         card 6 xid=83; card 7 xid=121; card 8 error=26",
+         card 6 xid=83; card 7 xid=121; card 8 error=26; card 9 xid=162; card 10 xid=163",
     )
     .await;
     let agent = rig.agent("").await;
     rig.probed().await;
-    rig.shows(&Vec::from_iter(0..9), &[]).await;
+    rig.shows(&Vec::from_iter(0..11), &[]).await;
     let events = rig.broker.history(1).await.unwrap();
     assert_eq!(Vec::from_iter(events.iter().map(pb::Event::r#type)), [EventType::NodeJoined]);
     assert!(!agent.stderr().contains("WARN"), "{}", agent.stderr());

@@ -3,8 +3,9 @@
 // A line is `driver` or `card N`, settings as `key=value`, and a space. An index is a place among the
 // cards, and a UUID is made from N. `name` and `version` take the rest of their line.
 //
-//   driver  init, count: the error that the call returns; hang: both block; version
-//   card    name; gib; lost: no handle either; error: what queries return; hang: queries block;
+//   driver  init, count: the error that the call returns; hang: both block; version;
+//           serial: UUIDs have their real length, and begin with this number; bare: they lack `GPU-`
+//   card    name; gib; bus: on PCI, by default N + 1; lost: no handle either; error: what queries return; hang: queries block;
 //           plain: every optional query is unsupported; ecc, retiring, remapping, unmappable, recovery;
 //           xid: raised once in each probe; mig: MIG is on; slots: a mask of those with an instance;
 //           fabric: cards with the same one are NVLink peers; unplugged: its links are down;
@@ -116,7 +117,10 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *h) {
 }
 
 int nvmlDeviceGetUUID(handle h, char *uuid, unsigned size) {
-    if (slot(h) < 0) snprintf(uuid, size, "GPU-ab%d-5f2c", card(h));
+    long serial = setting(DRIVER, "serial");
+    const char *kind = slot(h) >= 0 ? "MIG-" : setting(DRIVER, "bare") ? "" : "GPU-";
+    if (serial) snprintf(uuid, size, "%s%08lx-5f2c-77aa-%04x-%012x", kind, serial, slot(h) + 1, card(h));
+    else if (slot(h) < 0) snprintf(uuid, size, "GPU-ab%d-5f2c", card(h));
     else snprintf(uuid, size, "MIG-cd%d%d-77aa", card(h), slot(h));
     return OK;
 }
@@ -126,6 +130,14 @@ int nvmlDeviceGetName(handle h, char *name, unsigned size) {
     const char *product = text(card(h), "name", line);
     snprintf(name, size, "%s%s", product ? product : "NVIDIA A100-SXM4-80GB", slot(h) < 0 ? "" : " MIG 1g.10gb");
     return query(h);
+}
+
+struct pci { char legacy_id[16]; unsigned domain, bus, device, device_id, subsystem_id; char id[32]; };
+
+int nvmlDeviceGetPciInfo_v3(handle h, struct pci *pci) {
+    long bus = setting(card(h), "bus");
+    *pci = (struct pci){.bus = bus ? bus : card(h) + 1};
+    return optional(h);
 }
 
 struct memory { unsigned version; uint64_t total, reserved, free, used; };

@@ -30,6 +30,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 const PRODUCT_LABEL: &str = "gpu.product";
 const MIG_LABEL: &str = "gpu.mig";
+/// `pci` tells `allot run` that it may name the cards to CUDA by their indexes.
+const ORDER_LABEL: &str = "gpu.order";
 
 /// What the operator says about the node's GPUs.
 #[derive(Debug, Clone, Default)]
@@ -236,6 +238,9 @@ impl Gpus {
             offer.labels.insert(PRODUCT_LABEL.to_owned(), Vec::from_iter(products).join(", "));
         }
         if let Some(survey) = &self.survey {
+            if !offer.devices.is_empty() && self.declared.is_empty() && survey.is_in_pci_order() {
+                offer.labels.insert(ORDER_LABEL.to_owned(), "pci".to_owned());
+            }
             let ids: Vec<_> = offer.devices.iter().map(|device| device.id.clone()).collect();
             for device in &mut offer.devices {
                 device.links = ids.iter().filter(|peer| survey.linked(&device.id, peer)).cloned().collect();

@@ -29,8 +29,12 @@ impl Pick {
 
     pub fn parse(text: &str) -> Option<Self> {
         let is_uuid = ["GPU-", "MIG-"].iter().any(|kind| text.len() > kind.len() && begins(text, kind));
-        let uuid = is_uuid.then(|| Self { text: text.to_owned(), index: None, id: None });
-        text.parse().ok().map(Self::index).or(uuid)
+        // As `nvidia-smi -L` shows it on a Jetson.
+        let is_bare = text
+            .split_once('-')
+            .is_some_and(|(head, _)| head.len() == 8 && u32::from_str_radix(head, 16).is_ok());
+        let uuid = if is_bare { Some(format!("GPU-{text}")) } else { is_uuid.then(|| text.to_owned()) };
+        text.parse().ok().map(Self::index).or(uuid.map(|text| Self { text, index: None, id: None }))
     }
 
     /// The card that it stands for where nothing is detected. A UUID does not tell its index, so it

@@ -93,6 +93,21 @@ impl Survey {
         self.links.contains(&(one.min(other).to_owned(), one.max(other).to_owned()))
     }
 
+    /// Whether each card's index is surely its number in CUDA under `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
+    ///
+    /// CUDA skips a card that it cannot open and numbers a split one by its instances, and NVML promises no order.
+    pub fn is_in_pci_order(&self) -> bool {
+        let is_plain = |(card, index): (&Card, u32)| {
+            card.index == index && card.fault.is_none() && card.shape.instances.is_none()
+        };
+        let ascends = |one: &Card, next: &Card| {
+            one.shape.pci_address.is_some() && one.shape.pci_address < next.shape.pci_address
+        };
+        self.cards.len() == self.probes.len()
+            && self.cards.iter().zip(0..).all(is_plain)
+            && self.cards.is_sorted_by(ascends)
+    }
+
     /// Tries to load the library until that works, since a driver may come up after the agent.
     fn count(&mut self) -> Result<(Arc<Library>, u32), Outage> {
         let (library, path) = (self.library.get().cloned(), self.path.clone());

@@ -89,6 +89,8 @@ fn is_critical(xid: u64) -> bool {
         // It says to ignore them.
         14 | 37 | 38 | 43 | 44 | 63 | 66 | 67 | 92 | 93 | 106..=108 | 121 | 137 | 141 | 152 | 153 => false,
         157 | 160 | 161 => false,
+        // They only tell that power smoothing has come on or gone off.
+        162 | 163 => false,
         // NVIDIA's device plugin for Kubernetes puts these down to programs.
         45 | 109 => false,
         // The recovery action has changed, which `fault` reads.

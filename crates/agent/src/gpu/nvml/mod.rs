@@ -28,6 +28,8 @@ const UNNAMED_FAILURES: [u32; 3] = [23, 27, 28];
 pub struct Shape {
     pub product: String,
     pub memory_bytes: u64,
+    /// Its domain, bus and device. A card that is part of the processor has none.
+    pub pci_address: Option<[u32; 3]>,
     /// Set when MIG is on, even with no instances, because CUDA cannot use the card itself then.
     pub instances: Option<Vec<Instance>>,
 }
@@ -96,7 +98,7 @@ impl Library {
     /// Fails if the card does not even say which it is.
     pub fn probe(&self, index: u32) -> Result<Probe, String> {
         let device = self.nvml.device_by_index(index).map_err(cause)?;
-        let id = device.uuid().map_err(cause)?;
+        let id = card_id(&device).map_err(cause)?;
         let (shape, fault) = match shape(&device) {
             Ok(shape) => (Some(shape), health::fault(&device).map(|fault| fault.map(str::to_owned))),
             Err(error) => (None, Err(error)),
@@ -108,7 +110,7 @@ impl Library {
     /// Of the card at `index`, or of its instance. It fails if neither is `id`.
     pub fn load(&self, index: u32, id: &str) -> Result<Load, NvmlError> {
         let card = self.nvml.device_by_index(index)?;
-        if card.uuid()? == id {
+        if card_id(&card)? == id {
             return load::read(&card, self.lists_processes);
         }
         let mut instances =
@@ -157,10 +159,17 @@ fn lack(driver: &str) -> Option<&'static str> {
     }
 }
 
+/// On a Jetson, NVML leaves out the prefix without which CUDA does not take a UUID.
+fn card_id(card: &Device) -> Result<String, NvmlError> {
+    let uuid = card.uuid()?;
+    Ok(if uuid.starts_with("GPU-") { uuid } else { format!("GPU-{uuid}") })
+}
+
 fn shape(device: &Device) -> Result<Shape, NvmlError> {
     let split = optional(device.mig_mode())?.is_some_and(|mode| mode.current != 0);
     let instances = split.then(|| instances(device)).transpose()?;
-    Ok(Shape { product: name(device)?, memory_bytes: memory_bytes(device)?, instances })
+    let pci_address = device.pci_info().ok().map(|pci| [pci.domain, pci.bus, pci.device]);
+    Ok(Shape { product: name(device)?, memory_bytes: memory_bytes(device)?, pci_address, instances })
 }
 
 fn instances(card: &Device) -> Result<Vec<Instance>, NvmlError> {
