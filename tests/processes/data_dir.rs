@@ -83,6 +83,20 @@ async fn a_damaged_directory_is_refused_and_left_as_it_is() {
     assert_eq!(broker.audit().await, picture);
 }
 
+#[tokio::test]
+async fn a_directory_that_lost_its_log_and_the_means_to_tell_is_refused() {
+    let mut broker = broker_with_a_grant().await;
+    let picture = broker.audit().await;
+    broker.kill();
+    let names = ["journal.db-wal", "high-water", "journal.db-shm", "format", "lock"];
+    for lost in [&names[..2], &names] {
+        let lose = |dir: &Path| lost.iter().for_each(|name| delete(&dir.join(name)));
+        assert_refused_untouched(&broker, "`allot restore`", lose).await;
+    }
+    broker.boot().await;
+    assert_eq!(broker.audit().await, picture);
+}
+
 fn delete(path: &Path) {
     fs::remove_file(path).unwrap();
 }

@@ -17,8 +17,8 @@ pub enum Error {
     Locked { dir: PathBuf, pid: Option<u32> },
 
     #[error(
-        "the data directory {} is damaged: {cause}; it is left as it is, so restore the whole directory \
-         from a copy, or move it away to start an empty ledger that knows none of its grants",
+        "the data directory {} is damaged: {cause}; it is left as it is, so put back its own files, \
+         or move it away and `allot restore` a backup; a new, empty ledger would know none of its grants",
         dir.display()
     )]
     Damaged { dir: PathBuf, cause: String },
@@ -36,6 +36,13 @@ pub enum Error {
         dir.display()
     )]
     Occupied { dir: PathBuf },
+
+    #[error(
+        "the data directory {} holds a restore that did not end; run `allot restore` again, or move the \
+         directory away to start an empty ledger",
+        dir.display()
+    )]
+    Restoring { dir: PathBuf },
 
     /// The disk or the operating system refused, which says nothing against what is stored.
     #[error(

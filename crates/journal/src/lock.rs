@@ -3,7 +3,7 @@
 use std::fs::{File, TryLockError};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::Error;
 use crate::error::Fault;
@@ -21,11 +21,14 @@ pub struct Lock {
     dir: File,
     /// Put back on release, so that a refused directory ends up as it was found.
     found: Vec<u8>,
+    /// The file's path, if there was none before.
+    created: Option<PathBuf>,
 }
 
 impl Lock {
     pub fn take(path: &Path) -> Result<Self, Error> {
         let storage = |error: io::Error| Fault::from(error).at(path);
+        let created = Some(path.join(LOCK)).filter(|file| !file.exists());
         let mut options = File::options();
         options.read(true).write(true).create(true).truncate(false);
         let file = options.open(path.join(LOCK)).map_err(storage)?;
@@ -41,9 +44,16 @@ impl Lock {
             }
             Err(TryLockError::Error(error)) => return Err(storage(error)),
         }
-        let lock = Self { file, dir, found };
+        let lock = Self { file, dir, found, created };
         lock.write(format!("{}\n", std::process::id()).as_bytes()).map_err(storage)?;
         Ok(lock)
+    }
+
+    /// Releases the lock, and deletes its file if taking the lock made that.
+    pub(crate) fn undo(self) {
+        if let Some(file) = &self.created {
+            let _ = std::fs::remove_file(file);
+        }
     }
 
     fn write(&self, bytes: &[u8]) -> io::Result<()> {

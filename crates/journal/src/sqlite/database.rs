@@ -42,7 +42,7 @@ const SCHEMA: &str = "
     CREATE TABLE pieces (id INTEGER PRIMARY KEY, frame BLOB NOT NULL) STRICT;";
 
 /// Makes the database of a new ledger, whole in one file. The caller syncs it and moves it into place.
-pub fn create(path: &Path) -> Result<(), Fault> {
+pub fn create(path: &Path) -> Result<State, Fault> {
     let db = Connection::open(path)?;
     db.execute_batch(&format!(
         "PRAGMA page_size = {PAGE_SIZE}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
@@ -50,9 +50,10 @@ pub fn create(path: &Path) -> Result<(), Fault> {
     ))?;
     let random: i64 = db.query_one("SELECT random()", [], |row| row.get(0))?;
     // Zero is left free to mean "no ledger".
-    State::new(random.cast_unsigned().max(1)).store(&db)?;
+    let mut state = State::new(random.cast_unsigned().max(1));
+    state.store(&db)?;
     db.pragma_update(None, "journal_mode", "WAL")?;
-    db.close().map_err(|(_, error)| error.into())
+    db.close().map(|()| state).map_err(|(_, error)| error.into())
 }
 
 pub fn writer(dir: &Path) -> Result<Connection, Fault> {

@@ -1,7 +1,7 @@
 //! The files of a data directory, and the order in which they come to be.
 //!
-//! The database appears whole, by a rename, and the marker after it. So a crash during creation
-//! leaves nothing or a sound database, and a marker without one is damage.
+//! A database starts as a draft. The marker and the high-water mark are written beside the draft, which is
+//! then renamed. So a crash during creation leaves a draft or a whole directory, and anything else is damage.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::database;
+use super::state::State;
 use crate::FORMAT_VERSION;
 use crate::error::Fault;
 use crate::frame::{Frame, Kind, Stamp};
@@ -16,6 +17,11 @@ use crate::frame::{Frame, Kind, Stamp};
 pub const DATABASE: &str = "journal.db";
 /// SQLite's write-ahead log, which holds the newest commits.
 pub const LOG: &str = "journal.db-wal";
+/// SQLite's index of the log, which it can make again.
+const INDEX: &str = "journal.db-shm";
+pub const DRAFT: &str = "journal.db.new";
+/// The folder in which a restore builds its database. The data directory may be a mount point, so it is inside.
+pub const RESTORING: &str = "restoring";
 pub const MARKER: &str = "format";
 pub const HIGH_WATER: &str = "high-water";
 
@@ -34,12 +40,13 @@ pub fn create(dir: &Path) -> io::Result<()> {
 
 /// Whether the directory shows that it has had a database.
 pub fn has_ledger(dir: &Path) -> io::Result<bool> {
-    for name in [DATABASE, LOG, MARKER, HIGH_WATER] {
-        if dir.join(name).try_exists()? {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+    let has = |name| dir.join(name).try_exists();
+    Ok(has(DATABASE)? || has(LOG)? || has(INDEX)? || (!has(DRAFT)? && (has(MARKER)? || has(HIGH_WATER)?)))
+}
+
+/// Whether a restore was killed before its database was in place.
+pub fn is_half_restored(dir: &Path) -> io::Result<bool> {
+    Ok(dir.join(RESTORING).try_exists()? && !has_ledger(dir)?)
 }
 
 /// Creates the database, unless the directory shows that it has had one.
@@ -47,11 +54,20 @@ pub fn create_database_if_new(dir: &Path) -> Result<(), Fault> {
     if has_ledger(dir)? {
         return Ok(());
     }
-    let draft = dir.join(format!("{DATABASE}.new"));
+    let draft = dir.join(DRAFT);
     // SQLite takes an empty file for a new database, and discards any log that it finds beside one.
     File::create(&draft)?;
-    database::create(&draft)?;
-    Ok(publish(dir, &draft, DATABASE)?)
+    let state = database::create(&draft)?;
+    Ok(publish_draft(dir, &state, 0)?)
+}
+
+/// Makes the draft, which has this state and ends at this event, the directory's database.
+pub fn publish_draft(dir: &Path, state: &State, last_seq: u64) -> io::Result<()> {
+    // The draft must outlast a power cut if the next two files do.
+    sync(dir)?;
+    HighWater::open(dir, state.stamp, last_seq)?;
+    write_marker(dir, state.ledger_id)?;
+    publish(dir, &dir.join(DRAFT), DATABASE)
 }
 
 /// The ledger that the marker names, if there is a marker.
@@ -78,16 +94,16 @@ pub fn write_marker(dir: &Path, ledger_id: u64) -> io::Result<()> {
 }
 
 /// The last event known to be committed, kept outside the database because SQLite takes a deleted or
-/// cut log for an older state. It is written after the commit and never synced: it costs no second
-/// wait, and a power cut can only leave it behind the truth.
+/// cut log for an older state. It is written after the commit and synced only at a start: it costs no
+/// second wait, and a power cut can only leave it behind the truth.
 #[derive(Debug)]
 pub struct HighWater(File);
 
 impl HighWater {
-    /// 0 when there is none, or when a power cut has left it unreadable.
-    pub fn read(dir: &Path) -> io::Result<u64> {
+    /// `None` when there is none, or when a power cut has left it unreadable.
+    pub fn read(dir: &Path) -> io::Result<Option<u64>> {
         let bytes = read_start(&dir.join(HIGH_WATER))?.unwrap_or_default();
-        Ok(Frame::decode(&bytes, HIGH_WATER).map_or(0, |frame| frame.seq))
+        Ok(Frame::decode(&bytes, HIGH_WATER).ok().map(|frame| frame.seq))
     }
 
     pub fn open(dir: &Path, stamp: Stamp, last_seq: u64) -> io::Result<Self> {
@@ -95,6 +111,8 @@ impl HighWater {
         let bytes = Self::encode(stamp, last_seq);
         mark.0.write_all_at(&bytes, 0)?;
         mark.0.set_len(bytes.len() as u64)?;
+        mark.0.sync_all()?;
+        sync(dir)?;
         Ok(mark)
     }
 
@@ -118,11 +136,11 @@ pub fn read_start(path: &Path) -> io::Result<Option<Vec<u8>>> {
     Ok(Some(bytes))
 }
 
-pub fn sync(path: &Path) -> io::Result<()> {
+fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-pub fn publish(dir: &Path, draft: &Path, name: &str) -> io::Result<()> {
+fn publish(dir: &Path, draft: &Path, name: &str) -> io::Result<()> {
     sync(draft)?;
     fs::rename(draft, dir.join(name))?;
     sync(dir)

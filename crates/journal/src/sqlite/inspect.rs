@@ -20,7 +20,8 @@ const MAGIC: &[u8] = b"SQLite format 3\0";
 pub fn inspect(dir: &Path, marked: Option<u64>) -> Result<(), Fault> {
     let had_log = dir.join(LOG).try_exists()?;
     check_file(dir, had_log)?;
-    let outcome = check_contents(dir, marked);
+    let log_is_empty = !had_log || dir.join(LOG).metadata()?.len() < PAGE_SIZE;
+    let outcome = check_contents(dir, marked, log_is_empty);
     if !had_log && dir.join(LOG).try_exists()? {
         // SQLite makes an empty log even to read.
         fs::remove_file(dir.join(LOG))?;
@@ -42,7 +43,7 @@ fn check_file(dir: &Path, has_log: bool) -> Result<(), Fault> {
     Err(Fault::Damaged(format!("{DATABASE} {problem}")))
 }
 
-fn check_contents(dir: &Path, marked: Option<u64>) -> Result<(), Fault> {
+fn check_contents(dir: &Path, marked: Option<u64>, log_is_empty: bool) -> Result<(), Fault> {
     let db = database::inspector(dir)?;
     let Position { state, last_seq, .. } = Position::load(&db)?;
     if let Some(marked) = marked.filter(|marked| *marked != state.ledger_id) {
@@ -52,7 +53,15 @@ fn check_contents(dir: &Path, marked: Option<u64>) -> Result<(), Fault> {
         )));
     }
     let high_water = HighWater::read(dir)?;
-    if last_seq < high_water {
+    // Release 0.1.0 restores a directory as the database alone.
+    let is_complete_alone = marked.is_none() && state.is_as_restored();
+    if high_water.is_none() && log_is_empty && !is_complete_alone {
+        return Err(Fault::Damaged(format!(
+            "{LOG}, which holds the newest grants after a crash, is missing or empty, and the file \
+             `{HIGH_WATER}`, which would show whether any are lost, is missing or unreadable"
+        )));
+    }
+    if let Some(high_water) = high_water.filter(|high_water| last_seq < *high_water) {
         return Err(Fault::Damaged(format!(
             "the file `{HIGH_WATER}` shows that event {high_water} was committed, but the journal ends at \
              event {last_seq}, as when {LOG} is deleted or cut or {DATABASE} is an older copy"

@@ -49,7 +49,13 @@ impl SqliteJournal {
         let dir = &std::path::absolute(dir).map_err(|error| Fault::from(error).at(dir))?;
         directory::create(dir).map_err(|error| Fault::from(error).at(dir))?;
         let lock = Lock::take(dir)?;
-        Self::open_locked(dir, lock).map_err(|fault| fault.at(dir))
+        match admit(dir) {
+            Ok(is_marked) => Self::open_admitted(dir, lock, is_marked).map_err(|fault| fault.at(dir)),
+            Err(refusal) => {
+                lock.undo();
+                Err(refusal)
+            }
+        }
     }
 
     /// Whether `dir` has, or has had, a ledger.
@@ -57,20 +63,17 @@ impl SqliteJournal {
         directory::has_ledger(dir).map_err(|error| Fault::from(error).at(dir))
     }
 
-    fn open_locked(dir: &Path, lock: Lock) -> Result<Self, Fault> {
-        let marked = directory::read_marker(dir)?;
-        directory::create_database_if_new(dir)?;
-        inspect::inspect(dir, marked)?;
-
+    fn open_admitted(dir: &Path, lock: Lock, is_marked: bool) -> Result<Self, Fault> {
         let db = database::writer(dir)?;
         let mut position = settle(&db)?;
-        if marked.is_none() {
-            directory::write_marker(dir, position.state.ledger_id)?;
-        }
         position.state.stamp.epoch += 1;
         let high_water = HighWater::open(dir, position.state.stamp, position.last_seq)?;
-        directory::sync(dir)?;
+        if !is_marked {
+            directory::write_marker(dir, position.state.ledger_id)?;
+        }
         position.state.store(&db)?;
+        // The database alone then shows that it has been served.
+        database::checkpoint(&db)?;
 
         let readers = Arc::new(Readers::new(dir.to_owned(), database::reader(dir)?, position.last_seq));
         let dir = dir.to_owned();
@@ -127,6 +130,17 @@ impl SqliteJournal {
         }
         Ok(())
     }
+}
+
+/// Creates the database of a new directory, refuses a damaged one, and says whether it has its marker.
+fn admit(dir: &Path) -> Result<bool, Error> {
+    let at = |fault: Fault| fault.at(dir);
+    if directory::is_half_restored(dir).map_err(|error| at(error.into()))? {
+        return Err(Error::Restoring { dir: dir.to_owned() });
+    }
+    directory::create_database_if_new(dir).map_err(at)?;
+    let marked = directory::read_marker(dir).map_err(at)?;
+    inspect::inspect(dir, marked).map(|()| marked.is_some()).map_err(at)
 }
 
 /// Puts all that the log holds on disk, and reads where that leaves the journal. Syncing the log would

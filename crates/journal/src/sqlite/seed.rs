@@ -3,15 +3,12 @@
 use std::path::Path;
 use std::{fs, io};
 
-use super::directory::{self, DATABASE};
+use super::directory::{self, DATABASE, DRAFT, RESTORING};
 use super::position::Position;
 use super::{SqliteJournal, database, inspect};
 use crate::Lock;
 use crate::error::Fault;
 use crate::{Commit, Error, Journal, Seed, SnapshotPiece};
-
-/// Inside the data directory, which may be a mount point, so that a rename can publish the database.
-const DRAFT: &str = "restoring";
 
 impl SqliteJournal {
     /// Gives `dir` a new ledger, which `fill` writes. It refuses a directory that has one. Until it
@@ -26,7 +23,7 @@ impl SqliteJournal {
         if directory::has_ledger(dir).map_err(storage)? {
             return Err(Error::Occupied { dir: dir.to_owned() });
         }
-        let draft = dir.join(DRAFT);
+        let draft = dir.join(RESTORING);
         if draft.try_exists().map_err(storage)? {
             fs::remove_dir_all(&draft).map_err(storage)?;
         }
@@ -40,14 +37,15 @@ impl SqliteJournal {
         made
     }
 
-    /// Moves the database to `dir`. The first opening there adds the other files.
+    /// Moves the database to `dir`.
     fn publish(self, dir: &Path) -> Result<(), Fault> {
         // Closing would do this too, but would not tell of a failure.
         database::checkpoint(&self.db)?;
-        let (draft, ledger_id) = (self.dir.clone(), self.position.state.ledger_id);
+        let (built, Position { state, last_seq, .. }) = (self.dir.clone(), self.position);
         drop(self);
-        inspect::inspect(&draft, Some(ledger_id))?;
-        Ok(directory::publish(dir, &draft.join(DATABASE), DATABASE)?)
+        inspect::inspect(&built, Some(state.ledger_id))?;
+        fs::rename(built.join(DATABASE), dir.join(DRAFT))?;
+        Ok(directory::publish_draft(dir, &state, last_seq)?)
     }
 
     pub(super) fn write_seed(&self, seed: Seed<'_>) -> Result<Position, Error> {

@@ -45,6 +45,11 @@ impl State {
         self.snapshot.map_or(1, |snapshot| snapshot.seq + 1)
     }
 
+    /// A restore gives its snapshot and the epoch one number, and every opening raises the epoch.
+    pub fn is_as_restored(&self) -> bool {
+        self.snapshot.is_some_and(|snapshot| snapshot.first_row == 1 && snapshot.seq == self.stamp.epoch)
+    }
+
     pub fn load(db: &Connection) -> Result<Self, Fault> {
         let bytes: Vec<u8> = db
             .prepare_cached("SELECT frame FROM state WHERE id = 1")?

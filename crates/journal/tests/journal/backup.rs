@@ -104,5 +104,6 @@ fn a_seed_that_fails_or_is_killed_leaves_no_ledger() {
     });
     assert!(failed.is_err());
     assert_eq!(Vec::from_iter(contents(dir.path()).into_keys()), ["lock"]);
+    assert!(matches!(SqliteJournal::open(killed.path()), Err(Error::Restoring { .. })));
     SqliteJournal::create(killed.path(), |journal| seed(journal, &[])).unwrap();
 }

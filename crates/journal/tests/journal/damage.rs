@@ -159,15 +159,53 @@ fn a_crash_during_creation_is_not_damage() {
     for name in ["lock", "journal.db.new", "journal.db.new-wal"] {
         fs::write(dir.path().join(name), "half written").unwrap();
     }
-    let ledger_id = SqliteJournal::open(dir.path()).unwrap().head().ledger_id;
+    drop(SqliteJournal::open(dir.path()).unwrap());
 
-    // The database is in place, and the marker is not.
-    let marker = fs::read(dir.path().join("format")).unwrap();
-    fs::remove_file(dir.path().join("high-water")).unwrap();
-    fs::remove_file(dir.path().join("format")).unwrap();
-    fs::write(dir.path().join("format.new"), "allot").unwrap();
-    assert_eq!(SqliteJournal::open(dir.path()).unwrap().head().ledger_id, ledger_id);
-    assert_eq!(fs::read(dir.path().join("format")).unwrap(), marker);
+    // The other files are in place, and the database is still a draft.
+    fs::rename(dir.path().join(DATABASE), dir.path().join("journal.db.new")).unwrap();
+    drop(SqliteJournal::open(dir.path()).unwrap());
+    assert_eq!(SqliteJournal::open(dir.path()).unwrap().head().epoch, 2);
+}
+
+/// The directory is served only if the ledger is whole. With nothing left but the lock, it is a new one.
+fn assert_every_loss_is_refused(original: &Path, last_seq: u64) {
+    let names: Vec<_> = contents(original).into_keys().collect();
+    assert_eq!(names, ["format", "high-water", DATABASE, "journal.db-shm", LOG, "lock"]);
+    for subset in 0..1 << names.len() {
+        let dir = as_if_killed(original);
+        let lost = names.iter().enumerate().filter(|(at, _)| subset >> at & 1 == 1);
+        lost.for_each(|(_, name)| fs::remove_file(dir.path().join(name)).unwrap());
+        let left = contents(dir.path());
+        if left.contains_key(DATABASE) && left.contains_key(LOG) {
+            assert_eq!(SqliteJournal::open(dir.path()).unwrap().head().last_seq, last_seq);
+        } else if left.keys().any(|name| name != "lock") {
+            assert_refused(dir.path(), "is damaged");
+        }
+    }
+}
+
+#[test]
+fn any_files_lost_after_a_crash() {
+    assert_every_loss_is_refused(killed().path(), 20);
+}
+
+#[test]
+fn a_restored_database_may_stand_alone_only_until_it_is_first_opened() {
+    let dir = TempDir::new().unwrap();
+    let pieces = &mut [vec![1]].into_iter();
+    let seed = allotment_journal::Seed { seq: 70, epoch: 70, time_ms: 0, pieces, batches: &[] };
+    SqliteJournal::create(dir.path(), |journal| journal.seed(seed)).unwrap();
+    ["format", "high-water"].iter().for_each(|name| fs::remove_file(dir.path().join(name)).unwrap());
+    let mut journal = SqliteJournal::open(dir.path()).unwrap();
+    append(&mut journal, 2, 64);
+    assert_every_loss_is_refused(dir.path(), 72);
+}
+
+#[test]
+fn a_log_and_a_high_water_mark_that_are_both_emptied() {
+    let dir = killed();
+    [LOG, "high-water"].iter().for_each(|name| edit(dir.path(), name, Vec::clear));
+    assert_refused(dir.path(), "is missing or empty");
 }
 
 #[test]

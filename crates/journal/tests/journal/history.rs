@@ -64,6 +64,8 @@ fn time_is_stored_with_or_without_batches_and_never_goes_back() {
 fn a_small_commit_writes_one_page_and_so_does_one_that_changes_nothing() {
     const LOGGED_PAGE: u64 = 8192 + 24;
     let (dir, mut journal) = fresh();
+    // The first commit starts the log over.
+    append(&mut journal, 1, 200);
     let start = size(dir.path(), LOG);
     append(&mut journal, 1, 200);
     assert_eq!(size(dir.path(), LOG), start + LOGGED_PAGE);
