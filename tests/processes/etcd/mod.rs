@@ -1,5 +1,6 @@
 //! Brokers that share a ledger in a real etcd.
 
+mod cluster;
 mod failover;
 mod journal;
 mod moving;

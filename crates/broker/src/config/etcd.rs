@@ -113,7 +113,7 @@ impl EtcdSettings {
         if !(1..=MAX_URLS).contains(&urls.len()) {
             return Err(refusal(format_args!("etcd must list from 1 to {MAX_URLS} URLs")).into());
         }
-        Ok(Connection { urls, ca: self.ca.clone(), identity, login })
+        Ok(Connection { urls, prefix: self.prefix.clone(), ca: self.ca.clone(), identity, login })
     }
 }
 

@@ -1,46 +1,30 @@
 //! Calls a real etcd, one member at a time, and moves to the next when that one does not answer.
 
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use prost::Message;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
-use tonic::client::Grpc;
-use tonic::metadata::AsciiMetadataValue;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
-use tonic::{Code, Request, Status};
-use tonic_prost::ProstCodec;
+use tonic::{Code, Status};
 
-use super::failure::{judge, root_cause};
+use super::cluster::Cluster;
+use super::failure::judge;
+use super::link::{Connection, Link};
 use super::store::{Outcome, Store, StoreError, Transaction};
-use super::wire::{self, Lease, Login, Number, Token, TxnRequest, TxnResponse};
+use super::wire::{self, Lease, Number, TxnRequest, TxnResponse};
 
 /// A healthy member answers in milliseconds. It doubles with each round of silence, for a slow disk's sake.
 const FIRST_PATIENCE: Duration = Duration::from_millis(750);
 const MAX_DOUBLINGS: u32 = 3;
 /// After every member has failed.
 const PAUSE: Duration = Duration::from_millis(50);
-/// Far more than a system's whole bundle of authorities.
-const MAX_PEM_MIB: u64 = 32;
-
-/// How to reach etcd. The files are read at each connection, so they can be renewed in place.
-#[derive(Clone, Default)]
-pub struct Connection {
-    /// At least one, each with `http://` or `https://`.
-    pub urls: Vec<String>,
-    /// Without it, the system's authorities are trusted.
-    pub ca: Option<PathBuf>,
-    /// A certificate and its key.
-    pub identity: Option<(PathBuf, PathBuf)>,
-    /// A user and the password.
-    pub login: Option<(String, String)>,
-}
 
 /// Its calls block. It has a thread of its own, so that a busy broker does not delay them.
 pub struct Client {
     connection: Connection,
+    /// Set before the first call, if there are several URLs.
+    cluster: Mutex<Option<Arc<Cluster>>>,
     route: Mutex<Route>,
     runtime: Handle,
     _alive: oneshot::Sender<()>,
@@ -55,19 +39,13 @@ struct Route {
     link: Option<Link>,
 }
 
-#[derive(Clone)]
-struct Link {
-    channel: Channel,
-    token: Option<AsciiMetadataValue>,
-}
-
 impl Client {
     /// It connects at its first call.
     pub fn new(connection: Connection) -> std::io::Result<Self> {
         let (runtime, (alive, dropped)) =
             (Builder::new_current_thread().enable_all().build()?, oneshot::channel());
-        let client =
-            Self { connection, route: Mutex::default(), runtime: runtime.handle().clone(), _alive: alive };
+        let (cluster, route) = Default::default();
+        let client = Self { connection, cluster, route, runtime: runtime.handle().clone(), _alive: alive };
         std::thread::Builder::new().name("etcd".into()).spawn(move || runtime.block_on(dropped))?;
         Ok(client)
     }
@@ -76,8 +54,33 @@ impl Client {
         self.route.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The cluster of the first member that answers. It fails if another URL leads to a different one.
+    fn cluster(&self) -> Result<Option<Arc<Cluster>>, StoreError> {
+        let mut known = self.cluster.lock().unwrap_or_else(PoisonError::into_inner);
+        if known.is_none() && self.connection.urls.len() > 1 {
+            let url = &self.connection.urls[self.route().turn % self.connection.urls.len()];
+            let cluster = Arc::new(Cluster::mark(&self.connection, url, |transaction| {
+                let response = self.attempt::<TxnResponse>(None, wire::TXN, TxnRequest::from(transaction));
+                response.map(Into::into).map_err(|(_, error)| error)
+            })?);
+            self.runtime.block_on(cluster.check_all())?;
+            *known = Some(cluster);
+        }
+        Ok(known.clone())
+    }
+
     fn call<A: Message + Default + 'static>(
         &self,
+        path: &'static str,
+        message: impl Message + 'static,
+    ) -> Result<A, (Code, StoreError)> {
+        let cluster = self.cluster().map_err(|error| (Code::Unknown, error))?;
+        self.attempt(cluster.as_deref(), path, message)
+    }
+
+    fn attempt<A: Message + Default + 'static>(
+        &self,
+        cluster: Option<&Cluster>,
         path: &'static str,
         message: impl Message + 'static,
     ) -> Result<A, (Code, StoreError)> {
@@ -86,9 +89,10 @@ impl Client {
         let owes_login =
             self.connection.login.is_some() && link.as_ref().is_some_and(|it| it.token.is_none());
         let attempt = async {
-            let link = match link {
-                Some(link) => link,
-                None => self.connect(url).await?,
+            let link = match (link, cluster) {
+                (Some(link), _) => link,
+                (None, Some(cluster)) => cluster.connect(url).await?,
+                (None, None) => self.connection.connect(url).await?,
             };
             Ok((link.call(path, message).await?, link))
         };
@@ -125,66 +129,11 @@ impl Client {
         Err((code, error))
     }
 
-    async fn connect(&self, url: &str) -> Result<Link, Status> {
-        let Connection { ca, identity, login, .. } = &self.connection;
-        let unfit = |error: tonic::transport::Error| Status::invalid_argument(root_cause(error));
-        let mut endpoint = Endpoint::from_shared(url.to_owned()).map_err(unfit)?;
-        if url.starts_with("https://") {
-            let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
-            let mut tls = ClientTlsConfig::new().domain_name(host);
-            tls = match ca {
-                Some(ca) => tls.ca_certificate(Certificate::from_pem(read(ca)?)),
-                None => tls.with_native_roots(),
-            };
-            if let Some((certificate, key)) = identity {
-                tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
-            }
-            endpoint = endpoint.tls_config(tls).map_err(unfit)?;
-        }
-        let mut link = Link { channel: endpoint.connect_lazy(), token: None };
-        if let Some((name, password)) = login.clone() {
-            match link.call(wire::AUTHENTICATE, Login { name, password }).await {
-                Ok(Token { token }) => link.token = token.parse().ok(),
-                // So the brokers can be given their user first, and then authentication be turned on.
-                Err(status) if status.message().contains("authentication is not enabled") => {
-                    tracing::warn!("etcd at {url} has authentication off, so it does not ask for etcd_user");
-                }
-                Err(status) => return Err(status),
-            }
-        }
-        Ok(link)
-    }
-
     /// For a call whose failure with this code is as good as its success.
     fn settle(&self, path: &'static str, number: i64, harmless: Code) -> Result<(), StoreError> {
         self.call(path, Number { number })
             .or_else(|(code, error)| if code == harmless { Ok(()) } else { Err(error) })
     }
-}
-
-impl Link {
-    /// One message each way, which also serves for the stream that renews leases.
-    async fn call<A: Message + Default + 'static>(
-        &self,
-        path: &'static str,
-        message: impl Message + 'static,
-    ) -> Result<A, Status> {
-        let mut request = Request::new(message);
-        // A member that is cut off from the others then says so at once.
-        request.metadata_mut().insert("hasleader", AsciiMetadataValue::from_static("true"));
-        if let Some(token) = &self.token {
-            request.metadata_mut().insert("token", token.clone());
-        }
-        let mut grpc = Grpc::new(self.channel.clone()).max_decoding_message_size(usize::MAX);
-        grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
-        let path = tonic::codegen::http::uri::PathAndQuery::from_static(path);
-        Ok(grpc.unary(request, path, ProstCodec::default()).await?.into_inner())
-    }
-}
-
-fn read(path: &Path) -> Result<String, Status> {
-    allotment_input::text::read(path, MAX_PEM_MIB)
-        .map_err(|error| Status::invalid_argument(format!("cannot read {path:?}: {error}")))
 }
 
 impl Store for Client {

@@ -4,9 +4,11 @@
 //! head, which a new leader replaces.
 
 mod client;
+mod cluster;
 mod document;
 mod failure;
 mod lead;
+mod link;
 mod reader;
 mod seed;
 mod space;
@@ -17,9 +19,10 @@ mod write;
 
 use std::time::Duration;
 
-pub use client::{Client, Connection};
+pub use client::Client;
 pub use document::{Document, Version};
 use lead::Term;
+pub use link::Connection;
 pub use space::Space;
 use state::State;
 use store::{Condition, Operation, Transaction};

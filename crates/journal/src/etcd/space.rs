@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `head` | The [`State`](super::state::State). Nothing else counts until it says so. |
 //! | `leader` | The leader's name, for as long as its lease lasts |
+//! | `cluster` | A random number, by which a [`Client`](super::Client) knows the members of one cluster |
 //! | `batch/LAST/PART` | A batch, by the number of its last event |
 //! | `snapshot/SEQ/INDEX/PART` | A piece of the snapshot as of an event |
 //! | `document/NAME` | A [`Document`](super::Document) |
