@@ -49,7 +49,7 @@ async fn each_alert_fires_when_it_should() {
 
 #[tokio::test]
 async fn prometheus_scrapes_a_secured_broker_and_every_query_finds_its_series() {
-    let mut broker = Broker::stopped("--config keys/allot.toml");
+    let mut broker = Broker::stopped_plain("--config keys/allot.toml");
     let made = broker.sandbox.run("init --json --dir keys --host 127.0.0.1").await.exits(0).json();
     broker.boot().await;
     let token = made["tokens"]["operator"].as_str().unwrap();

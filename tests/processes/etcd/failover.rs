@@ -36,12 +36,8 @@ async fn a_standby_follows_says_so_and_serves_nothing() {
     assert_refused(standby.history(1).await, Code::Unavailable, ErrorReason::NotLeader);
     assert_eq!(standby.health().await, (200, true));
     for (broker, code, gauge) in [(&leader, 200, "allot_leader 1"), (&standby, 503, "allot_leader 0")] {
-        let client =
-            reqwest::Client::builder().tls_backend_preconfigured(no_tls()).no_proxy().build().unwrap();
-        let get =
-            async |path| client.get(format!("http://{}/{path}", broker.address())).send().await.unwrap();
-        assert_eq!(get("healthz?leader").await.status(), code);
-        assert!(get("metrics").await.text().await.unwrap().contains(gauge));
+        assert_eq!(broker.get("/healthz?leader").await.0, code);
+        assert!(broker.get("/metrics").await.1.contains(gauge));
     }
 
     let list = both(&standby, &leader);
@@ -53,15 +49,6 @@ async fn a_standby_follows_says_so_and_serves_nothing() {
     run(&format!("release {}", held.id)).await;
 }
 
-fn no_tls() -> rustls::ClientConfig {
-    let config = rustls::ClientConfig::builder_with_provider(allotment_access::tls::provider());
-    config
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_root_certificates(rustls::RootCertStore::empty())
-        .with_no_client_auth()
-}
-
 #[tokio::test]
 async fn after_a_kill_clients_agents_and_watchers_go_on_with_the_standby() {
     let etcd = Etcd::start("", "").await;
@@ -71,7 +58,7 @@ async fn after_a_kill_clients_agents_and_watchers_go_on_with_the_standby() {
     let second = etcd.broker(flags).await;
     let list = both(&first, &second);
     let mut agent = second.sandbox.spawn(&format!("agent --name a --cpus 4 --broker {list}"));
-    let client = Client::new(list.parse().unwrap());
+    let client = Client::new(operating(&list));
     let mut watcher = client.watch(Watch::new().from_seq(1)).await.unwrap();
     let mut next_event = async || match soon("an event", watcher.next()).await.unwrap() {
         Some(Update::Event(event)) => event,
@@ -171,7 +158,7 @@ async fn a_failover_expires_no_lease_and_loses_no_node() {
 async fn without_etcd_health_fails_and_the_broker_leads_again_when_it_is_back() {
     let mut etcd = Etcd::start("", "").await;
     let mut broker = etcd.broker("--etcd-lease 2s").await;
-    let client = Client::new(broker.address().parse().unwrap());
+    let client = Client::new(broker.brokers());
     client.set_pool("licence", 1).await.unwrap();
     etcd.members[0].kill();
     broker.health_becomes(false).await;

@@ -62,7 +62,7 @@ async fn tokens_and_their_revocations_outlast_a_failover() {
     let etcd = Etcd::start("", "").await;
     let flags = format!("--etcd {} --etcd-lease 10m", etcd.urls());
     let mut first = Secured::start(&flags).await;
-    let mut second = Broker::stopped(&format!("--config secrets/allot.toml {flags}"));
+    let mut second = Broker::stopped_plain(&format!("--config secrets/allot.toml {flags}"));
     std::fs::create_dir(second.sandbox.path("secrets")).unwrap();
     for file in files_under(&first.sandbox.path("secrets")) {
         std::fs::copy(&file, second.sandbox.path("secrets").join(file.file_name().unwrap())).unwrap();

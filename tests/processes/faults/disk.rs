@@ -31,7 +31,7 @@ async fn restart(broker: &mut Broker, load: &Load, meanwhile: impl AsyncFnOnce(&
 #[test]
 fn kills_lose_nothing() {
     isolated("disk::kills_lose_nothing", async {
-        let mut broker = Broker::start(FLAGS).await;
+        let mut broker = Broker::plain(FLAGS).await;
         let mut load = loaded(&broker).await;
         for round in 0..kills() {
             // Some live long enough for leases to run out, and some die as they start.
@@ -67,7 +67,7 @@ fn cut_power(file: &Path, tears: bool) {
 #[test]
 fn power_cuts_lose_nothing_that_was_acknowledged() {
     isolated("disk::power_cuts_lose_nothing_that_was_acknowledged", async {
-        let mut broker = Broker::start_with_faults(FLAGS).await;
+        let mut broker = Broker::stopped_plain(FLAGS).with_faults().booted().await;
         let files = ["journal.db", "journal.db-wal"].map(|name| broker.data_dir().join(name));
         broker.kill();
         files.iter().for_each(|file| _ = fs::copy(file, file.with_added_extension("synced")).unwrap());
@@ -96,7 +96,7 @@ fn power_cuts_lose_nothing_that_was_acknowledged() {
 #[test]
 fn a_full_disk_failing_syncs_and_a_lack_of_descriptors_pass() {
     isolated("disk::a_full_disk_failing_syncs_and_a_lack_of_descriptors_pass", async {
-        let mut broker = Broker::start_with_faults(FLAGS).await;
+        let mut broker = Broker::stopped_plain(FLAGS).with_faults().booted().await;
         broker.kill();
         let (dir, filler) = (broker.data_dir(), broker.data_dir().join("filler"));
         shell(&format!("mount -t tmpfs -o size=64m tmpfs {}", dir.display()));
@@ -174,14 +174,14 @@ async fn try_damaged(copy: &Broker, seen: &[pb::Event]) -> bool {
 #[test]
 fn damaged_files_are_refused_or_serve_the_whole_ledger() {
     isolated("disk::damaged_files_are_refused_or_serve_the_whole_ledger", async {
-        let mut broker = Broker::start(FLAGS).await;
+        let mut broker = Broker::plain(FLAGS).await;
         let (load, mut served) = (loaded(&broker).await, 0);
         for _ in 0..rounds() {
             pause(300..1500).await;
             restart(&mut broker, &load, async |broker| {
                 let seen: Vec<_> = load.history().events().cloned().collect();
                 for round in 0..10 {
-                    let copy = Broker::stopped(FLAGS);
+                    let copy = Broker::stopped_plain(FLAGS);
                     shell(&format!("cp -r {} {}", broker.data_dir().display(), copy.data_dir().display()));
                     damage(&copy.data_dir(), round);
                     served += usize::from(try_damaged(&copy, &seen).await);
