@@ -77,3 +77,10 @@ async fn up_has_its_own_agent_in_a_secured_broker() {
     broker.run("status").await.exits(1);
     up.terminate().await.exits(0);
 }
+
+#[tokio::test]
+async fn init_tells_agents_and_users_of_every_host_that_it_is_given() {
+    let printed =
+        Sandbox::default().run("init --dir s --host head1,head2 --host 2001:db8::3").await.exits(0).stdout;
+    assert_eq!(printed.matches("head1:7411,head2:7411,[2001:db8::3]:7411").count(), 3, "{printed}");
+}

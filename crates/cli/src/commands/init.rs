@@ -22,8 +22,8 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A name or an address by which other machines reach the broker. Repeat it for more [default: this
-    /// machine's name and addresses]
+    /// A name or an address by which other machines reach the broker. Repeat it for more names, or for standbys
+    /// [default: this machine's name and addresses]
     #[arg(long, value_name = "HOST", value_parser = host, value_delimiter = ',')]
     host: Vec<String>,
     /// Where the files go [default: /etc/allot/broker for root, else ~/.config/allotment/broker]
@@ -47,6 +47,7 @@ fn host(text: &str) -> Result<String, &'static str> {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let dir = std::path::absolute(args.dir.map_or_else(dirs::broker_config_dir, Ok)?)?;
+    let named = args.host.len();
     let mut hosts = if args.host.is_empty() && !args.renew { own_hosts() } else { args.host };
     for local in ["localhost", "127.0.0.1", "::1"] {
         if (!hosts.is_empty() || !args.renew) && !hosts.iter().any(|host| host == local) {
@@ -62,11 +63,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let port = port.ok_or_else(|| bad_input("--listen needs a host and a port, such as 0.0.0.0:7411"))?;
     let Setup { config, ca, operator_token, launcher_token, join_token } =
         Setup::create(&dir, &hosts, &args.listen).map_err(bad_input)?;
-    let broker = if hosts[0].contains(':') {
-        format!("[{}]:{port}", hosts[0])
-    } else {
-        format!("{}:{port}", hosts[0])
+    let address = |host: &String| {
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     };
+    let broker = address(&hosts[0]);
     if args.json {
         let tokens = json!({ "operator": operator_token, "launcher": launcher_token, "join": join_token });
         let (config, ca) = (config.to_string_lossy(), ca.to_string_lossy());
@@ -75,6 +75,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         )?;
         return Ok(ExitCode::SUCCESS);
     }
+    // They may be a leader and its standbys, all of which a client must know.
+    let broker = hosts[..named.max(1)].iter().map(address).collect::<Vec<_>>().join(",");
     let (here, broker) = (hint::program(), hint::quoted(&broker));
     output::print_line(format_args!(
         "The broker's certificate is for {}.\n\
