@@ -43,7 +43,7 @@ pub use rpc::{Answer, Rpc, assert_refused};
 pub use rustix::process::Signal;
 pub use s3::S3Server;
 pub use samples::*;
-pub use sandbox::{Sandbox, files_under};
+pub use sandbox::{Sandbox, can_change_user, files_under};
 pub use secured::Secured;
 pub use wait::{eventually, soon};
 pub use watcher::Watcher;

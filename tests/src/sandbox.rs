@@ -1,7 +1,8 @@
 //! A temporary directory that stands for one machine's disk and home.
 
 use std::{
-    fs,
+    fs::{self, Permissions},
+    os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -42,7 +43,29 @@ impl Sandbox {
 
     /// `allot` with these space-separated arguments, and nothing of the caller's environment.
     pub fn command(&self, args: &str) -> Command {
-        let mut command = Command::new(&*ALLOT);
+        self.command_of(&ALLOT, args)
+    }
+
+    /// As another user, who needs no account, and has a home of its own. It opens the sandbox to everyone.
+    pub fn command_as(&self, uid: u32, args: &str) -> Command {
+        let mut command = self.command_of(&self.open_to_all(), args);
+        command.uid(uid).gid(uid).env("HOME", self.path(&format!("home-{uid}")));
+        command
+    }
+
+    /// Gives the path of an `allot` that every user can run, since the build may lie where they cannot look.
+    pub fn open_to_all(&self) -> PathBuf {
+        let program = self.path("allot");
+        fs::set_permissions(self.dir.path(), Permissions::from_mode(0o1777)).unwrap();
+        if !program.exists() && fs::hard_link(&*ALLOT, &program).is_err() {
+            // A file that this process writes could be open in another test's child, and then would not run.
+            assert!(Command::new("cp").arg(&*ALLOT).arg(&program).status().unwrap().success());
+        }
+        program
+    }
+
+    fn command_of(&self, program: &Path, args: &str) -> Command {
+        let mut command = Command::new(program);
         command.args(args.split_whitespace()).current_dir(self.dir.path()).env_clear();
         command.env("HOME", self.path("home")).env("TMPDIR", self.dir.path());
         if let Some(token) = self.join_token.filter(|_| args.split_whitespace().next() == Some("agent")) {
@@ -58,6 +81,15 @@ impl Sandbox {
     pub async fn run(&self, args: &str) -> Output {
         self.spawn(args).finish().await
     }
+}
+
+/// Only root can. Otherwise it says that the test is passed over.
+pub fn can_change_user() -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        eprintln!("not run: only root can act as other users");
+    }
+    is_root
 }
 
 /// Every file below `dir`, sorted.

@@ -14,6 +14,11 @@ pub enum Rights {
         tenant: Name,
         user: Name,
     },
+    /// A launcher of any tenant: another user of the machine of a broker without credentials. No token or
+    /// certificate carries it.
+    LocalUser {
+        user: Name,
+    },
     Agent {
         node: Name,
     },
@@ -63,6 +68,14 @@ impl Rights {
         Ok(checked)
     }
 
+    /// As a broker describes its caller. Only there does a launcher without a tenant mean one of any tenant.
+    pub fn reported(rights: &pb::Rights) -> Result<Self, Invalid> {
+        Ok(match Self::check(rights)? {
+            Self::Launcher { user, .. } if rights.tenant.is_empty() => Self::LocalUser { user },
+            checked => checked,
+        })
+    }
+
     /// With the role as a word, in any letter case.
     pub fn from_words(role: &str, tenant: &str, user: &str, node: &str) -> Result<Self, Invalid> {
         let known = ROLES.iter().find(|(word, _)| word.eq_ignore_ascii_case(role.trim()));
@@ -95,6 +108,7 @@ impl From<&Rights> for pb::Rights {
             Rights::Operator => (pb::CallerRole::Operator, "", "", ""),
             Rights::Viewer => (pb::CallerRole::Viewer, "", "", ""),
             Rights::Launcher { tenant, user } => (pb::CallerRole::Launcher, &**tenant, &**user, ""),
+            Rights::LocalUser { user } => (pb::CallerRole::Launcher, "", &**user, ""),
             Rights::Agent { node } => (pb::CallerRole::Agent, "", "", &**node),
             Rights::Join { nodes } => (pb::CallerRole::Join, "", "", &**nodes),
         };
@@ -119,6 +133,7 @@ impl fmt::Display for Rights {
                 write!(f, "a launcher of tenant {tenant:?}")
             }
             Self::Launcher { tenant, user } => write!(f, "a launcher of tenant {tenant:?}, as user {user:?}"),
+            Self::LocalUser { user } => write!(f, "a launcher of any tenant, as user {user:?}"),
             Self::Agent { node } => write!(f, "the agent of node {node:?}"),
             Self::Join { nodes } => write!(f, "a join token for nodes {nodes:?}"),
         }

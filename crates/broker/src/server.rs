@@ -17,7 +17,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tonic_health::server::HealthReporter;
 
-use crate::access::{Peer, Source, Trust, may_log};
+use crate::access::{Peer, Source, Trust, Users, may_log};
 use crate::health;
 use crate::listeners::{Accepted, Listeners};
 use crate::routes::Routes;
@@ -49,6 +49,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 pub(crate) async fn serve(listeners: Listeners, services: Arc<Services>, stopping: CancellationToken) {
     let reporter = HealthReporter::new();
     let routes = Routes::new(&reporter, &services);
+    let users = Arc::new(Users::new(listeners.address));
     let serving = async {
         let mut connections = JoinSet::new();
         while let Some(accepted) = stopping.run_until_cancelled(listeners.accept()).await {
@@ -56,7 +57,8 @@ pub(crate) async fn serve(listeners: Listeners, services: Arc<Services>, stoppin
             let trust = services.gate.trust();
             if let Some(seat) = services.seats.take(accepted.who(), &trust.settings) {
                 // A token of its own, since each wait on a shared one takes its lock.
-                connections.spawn(converse(accepted, seat, trust, routes.clone(), stopping.child_token()));
+                let stopping = stopping.child_token();
+                connections.spawn(converse(accepted, seat, trust, users.clone(), routes.clone(), stopping));
             }
         }
         drop(listeners);
@@ -75,14 +77,15 @@ async fn converse(
     accepted: Accepted,
     _seat: Seat,
     trust: Arc<Trust>,
+    users: Arc<Users>,
     routes: Routes,
     stopping: CancellationToken,
 ) {
     let (who, patience) = (accepted.who(), trust.settings.handshake_timeout);
     let deadline = Instant::now() + patience;
     // Boxed, so that a connection does not keep the handshake's memory.
-    let (stream, source) = match stopping
-        .run_until_cancelled(timeout_at(deadline, Box::pin(shake_hands(accepted, trust))))
+    let (stream, peer) = match stopping
+        .run_until_cancelled(timeout_at(deadline, Box::pin(shake_hands(accepted, trust, users))))
         .await
     {
         Some(Ok(Ok(opened))) => opened,
@@ -91,7 +94,6 @@ async fn converse(
         }
         _ => return,
     };
-    let peer = Peer::new(source);
     let mut http = Builder::new(TokioExecutor::new());
     http.http1()
         .timer(TokioTimer::new())
@@ -121,6 +123,7 @@ async fn converse(
         ended = &mut serving => Some(ended),
         () = stopping.cancelled() => None,
         () = outstays => None,
+        () = peer.close.notified() => None,
     };
     let ended = match ended {
         Some(ended) => ended,
@@ -136,13 +139,18 @@ async fn converse(
 
 /// A plain connection to a broker that has TLS is served too, so that it can be told what is wrong, and so
 /// that probes need no certificate. The gate lets it use only the paths that need nothing.
-async fn shake_hands(accepted: Accepted, trust: Arc<Trust>) -> io::Result<(Box<dyn Stream>, Source)> {
+async fn shake_hands(
+    accepted: Accepted,
+    trust: Arc<Trust>,
+    users: Arc<Users>,
+) -> io::Result<(Box<dyn Stream>, Arc<Peer>)> {
     let (stream, ip) = match accepted {
         Accepted::Unix(stream, uid) => {
-            return Ok((Box::new(stream), tokio::task::spawn_blocking(move || Source::unix(uid)).await?));
+            return Ok((Box::new(stream), Peer::new(Source::Unix, Some(users.with_uid(uid).await))));
         }
         Accepted::Tcp(stream, ip) => (stream, ip),
     };
+    let user = if trust.goes_by_uid() { Some(users.behind(&stream).await) } else { None };
     let mut first = [0];
     if let Some(tls) = &trust.tls
         && stream.peek(&mut first).await? == 1
@@ -150,7 +158,7 @@ async fn shake_hands(accepted: Accepted, trust: Arc<Trust>) -> io::Result<(Box<d
     {
         let stream = TlsAcceptor::from(tls.server.clone()).accept(stream).await?;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        return Ok((Box::new(stream), Source::Tls(ip, chain)));
+        return Ok((Box::new(stream), Peer::new(Source::Tls(ip, chain), user)));
     }
-    Ok((Box::new(stream), Source::Plain(ip)))
+    Ok((Box::new(stream), Peer::new(Source::Plain(ip), user)))
 }

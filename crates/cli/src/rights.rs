@@ -52,7 +52,7 @@ pub fn role(rights: &pb::Rights) -> &'static str {
 /// As in "is a viewer".
 pub fn describe(rights: Option<&pb::Rights>) -> String {
     rights
-        .and_then(|rights| Rights::check(rights).ok())
+        .and_then(|rights| Rights::reported(rights).ok())
         .map_or_else(|| "of an unknown role".to_owned(), |known| known.to_string())
 }
 

@@ -175,7 +175,11 @@ async fn login_keeps_a_token_for_its_broker_alone() {
         .prints(&["token:operator is an operator"]);
     sandbox.run(&format!("login {viewer}")).await.exits(2).complains(&["--force"]);
     assert_eq!(sandbox.run("whoami --json").await.exits(0).json()["name"], "token:operator");
-    sandbox.run(&format!("whoami --broker {}", open.address())).await.exits(0).prints(&["anonymous"]);
+    sandbox
+        .run(&format!("whoami --broker {}", open.address()))
+        .await
+        .exits(0)
+        .prints(&["unix:", "an operator"]);
 
     sandbox.write("token.txt", format!("\u{feff}{viewer}\r\n"));
     sandbox.run("whoami --token-file token.txt").await.exits(0).prints(&["token:v is a viewer"]);

@@ -4,6 +4,7 @@ mod browsers;
 mod credentials;
 mod joining;
 mod limits;
+mod loopback;
 mod network;
 mod reload;
 mod socket;

@@ -1,9 +1,5 @@
 //! Unix users of a shared server, who are known by their uid.
 
-use std::fs::{self, Permissions};
-use std::os::unix::{fs::PermissionsExt, process::CommandExt};
-use std::process::Command;
-
 use allotment_tests::*;
 
 /// `daemon`, which every Linux has, and two ids that name nobody.
@@ -12,9 +8,8 @@ const ONE: u32 = 54_321;
 const TWO: u32 = 54_322;
 
 async fn run_as(broker: &Broker, uid: u32, args: &str) -> Output {
-    let mut command = Command::new(broker.sandbox.path("allot"));
-    command.args(args.split(' ')).env_clear().env("ALLOT_BROKER", broker.sandbox.path("run/socket"));
-    Process::spawn(command.current_dir("/").uid(uid).gid(uid)).finish().await
+    let mut command = broker.sandbox.command_as(uid, args);
+    Process::spawn(command.env("ALLOT_BROKER", broker.sandbox.path("run/socket"))).finish().await
 }
 
 #[tokio::test]
@@ -39,17 +34,12 @@ async fn the_socket_knows_the_brokers_own_user_and_closes_the_port_to_strangers(
 
 #[tokio::test]
 async fn only_the_owner_or_an_operator_ends_an_allocation() {
-    if !rustix::process::geteuid().is_root() {
-        return eprintln!("not run: only root can act as other users");
+    if !can_change_user() {
+        return;
     }
     let mut broker =
         Broker::stopped_plain("--socket run/socket --socket-operators @daemon --config allot.toml");
     broker.sandbox.write("allot.toml", "");
-    fs::set_permissions(broker.sandbox.path(""), Permissions::from_mode(0o755)).unwrap();
-    // The build may lie where others cannot look.
-    let copied =
-        Command::new("cp").arg(broker.command("").get_program()).arg(broker.sandbox.path("allot")).status();
-    assert!(copied.unwrap().success());
     broker.boot().await;
     let root = Rpc::over(broker.sandbox.path("run/socket").to_str().unwrap().parse().unwrap());
     root.report([node("n", 8)]).await;

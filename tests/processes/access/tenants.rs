@@ -178,7 +178,7 @@ async fn every_event_names_who_caused_it_also_after_a_restart() {
         ["cert:n", ci, ci, ci, operator, ci, ci, ci, ci, "broker", operator, operator, "cert:n"]
     );
 
-    let open = Broker::plain("").await;
+    let open = Broker::plain("--insecure").await;
     open.set_pool("p", 1).await;
     assert_eq!(open.history(1).await.unwrap()[0].actor, "anonymous");
 }

@@ -21,8 +21,7 @@ pub(super) fn check(trust: &Trust, peer: &Peer, request: &Parts) -> Result<(), F
     let host = request.uri.authority().or(header.as_ref());
     let is_listed = |name: &str| trust.settings.allowed_hosts.iter().any(|it| it.eq_ignore_ascii_case(name));
     // Another site can point a name of its own at this address, and its pages are then of our origin.
-    let rebindable =
-        !trust.authenticates() && !trust.settings.insecure && matches!(peer.source, Source::Plain(_));
+    let rebindable = trust.goes_by_uid() && matches!(peer.source, Source::Plain(_));
     if rebindable
         && !host.map_or(!request.headers.contains_key(HOST), |host| {
             is_beyond_dns(host.host()) || is_listed(host.host())

@@ -32,7 +32,13 @@ impl Identity {
 
     pub fn denied(&self, why: impl Display) -> Failure {
         let role = self.rights.as_ref().map_or_else(|| "a stranger".to_owned(), Rights::to_string);
-        denied(format!("{} is {role}, {why}; ask an operator, or use another credential", self.name))
+        let remedy = match self.rights {
+            Some(Rights::LocalUser { .. }) => {
+                "the operators are root, the broker's user, and those in its `socket_operators`"
+            }
+            _ => "ask an operator, or use another credential",
+        };
+        denied(format!("{} is {role}, {why}; {remedy}", self.name))
     }
 }
 
@@ -108,22 +114,32 @@ impl Caller {
         rates.wait(&self.identity, lane, operations).await;
     }
 
-    /// The tenant and the user, if it is a launcher.
-    fn launcher(&self) -> Option<(&Name, &Name)> {
-        if let Some(Rights::Launcher { tenant, user }) = &self.rights { Some((tenant, user)) } else { None }
+    /// The only tenant that it may name and see.
+    fn own_tenant(&self) -> Option<&Name> {
+        if let Some(Rights::Launcher { tenant, .. }) = &self.rights { Some(tenant) } else { None }
+    }
+
+    /// The only user for whom it may act.
+    fn own_user(&self) -> Option<&Name> {
+        match &self.rights {
+            Some(Rights::Launcher { user, .. }) if !user.is_empty() => Some(user),
+            Some(Rights::LocalUser { user }) => Some(user),
+            _ => None,
+        }
     }
 
     /// Puts the request in the caller's name. A user that is only claimed, such as a login name, gives way.
+    ///
+    /// The user is then part of the request's fingerprint, so a key never repeats another user's grant.
     pub fn sign(&self, request: &mut pb::ResourceRequest, dry_run: bool) -> Result<(), Failure> {
         if !dry_run && self.rights == Some(Rights::Viewer) {
             return Err(self.denied("and can make only dry runs"));
         }
-        let Some((tenant, user)) = self.launcher() else { return Ok(()) };
         self.check_tenant(&request.tenant)?;
-        if request.tenant.is_empty() {
+        if let Some(tenant) = self.own_tenant().filter(|_| request.tenant.is_empty()) {
             request.tenant.push_str(tenant);
         }
-        if !user.is_empty() {
+        if let Some(user) = self.own_user() {
             request.user = user.to_string();
         }
         Ok(())
@@ -132,22 +148,21 @@ impl Caller {
     /// Checks a filter, and keeps other tenants' allocations from passing it.
     pub fn filter(&self, filter: Option<&pb::Filter>) -> Result<Filter, Failure> {
         let checked = Filter::new(filter)?;
-        let Some((tenant, _)) = self.launcher() else { return Ok(checked) };
+        let Some(tenant) = self.own_tenant() else { return Ok(checked) };
         self.check_tenant(filter.map_or("", |filter| &filter.tenant))?;
         Ok(checked.confined_to(tenant.clone()))
     }
 
     pub fn sees_tenant(&self, tenant: &str) -> bool {
-        self.launcher().is_none_or(|(own, _)| own == tenant)
+        self.own_tenant().is_none_or(|own| own == tenant)
     }
 
     /// It may be empty.
     pub fn check_tenant(&self, named: &str) -> Result<(), Failure> {
-        match self.launcher() {
-            Some((tenant, _)) if !named.is_empty() && named != tenant => {
-                Err(self.denied("and cannot name another tenant"))
-            }
-            _ => Ok(()),
+        if named.is_empty() || self.sees_tenant(named) {
+            Ok(())
+        } else {
+            Err(self.denied("and cannot name another tenant"))
         }
     }
 
@@ -170,8 +185,8 @@ impl Caller {
     /// For an allocation or a waiting request.
     pub fn may_change_as(&self, id: impl Display, tenant: &str, owner: &Name) -> Result<(), Failure> {
         self.may_read_of(&id, tenant)?;
-        match self.launcher() {
-            Some((_, user)) if !user.is_empty() && user != owner => {
+        match self.own_user() {
+            Some(user) if user != owner => {
                 Err(self.denied(format_args!("and {id} belongs to user {owner:?}")))
             }
             _ => Ok(()),
@@ -180,7 +195,10 @@ impl Caller {
 
     /// Call it in the turn that makes the change. An id that is not live can come to no harm.
     pub fn may_change_live(&self, ledger: &Ledger, id: AllocationId) -> Result<(), Failure> {
-        self.launcher().and_then(|_| ledger.allocation(id)).map_or(Ok(()), |live| self.may_change(live))
+        self.own_tenant()
+            .or(self.own_user())
+            .and_then(|_| ledger.allocation(id))
+            .map_or(Ok(()), |live| self.may_change(live))
     }
 
     pub fn may_speak_for(&self, node: &str) -> Result<(), Failure> {

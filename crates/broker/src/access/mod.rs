@@ -7,6 +7,7 @@ mod body;
 mod browser;
 mod caller;
 mod changes;
+mod owners;
 mod peer;
 mod rates;
 mod settings;
@@ -14,6 +15,7 @@ mod shared;
 pub(crate) mod table;
 mod tls;
 mod trust;
+mod users;
 
 use std::sync::{Arc, Mutex};
 
@@ -34,6 +36,7 @@ use table::Need;
 use tokio::sync::watch;
 use tonic::Code;
 pub(crate) use trust::Trust;
+pub(crate) use users::Users;
 
 pub(crate) struct Gate {
     trust: ArcSwap<Trust>,

@@ -1,15 +1,15 @@
 //! The other end of one connection.
 
-use std::ffi::CString;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allotment_access::tls::Certificate;
 use allotment_api::Failure;
-use nix::unistd::{Group, Uid, User, getgrouplist};
+use tokio::sync::Notify;
 
 use super::Identity;
+use super::users::FoundUser;
 
 /// On a connection that has shown no credential, and so is soon closed. The dashboard's page takes 21.
 const STRANGERS_CALLS: u32 = 256;
@@ -18,30 +18,17 @@ pub(crate) enum Source {
     Plain(IpAddr),
     /// With the client's chain, whose first key it has proved to hold. Nothing else of it is verified yet.
     Tls(IpAddr, Vec<Certificate>),
-    Unix {
-        uid: u32,
-        user: String,
-        groups: Vec<String>,
-    },
-}
-
-impl Source {
-    /// It blocks, since names may come from a directory server.
-    pub fn unix(uid: u32) -> Self {
-        let Ok(Some(user)) = User::from_uid(Uid::from_raw(uid)) else {
-            return Self::Unix { uid, user: uid.to_string(), groups: Vec::new() };
-        };
-        let ids = CString::new(&*user.name).ok().and_then(|name| getgrouplist(&name, user.gid).ok());
-        let groups =
-            ids.into_iter().flatten().filter_map(|id| Some(Group::from_gid(id).ok()??.name)).collect();
-        Self::Unix { uid, user: user.name, groups }
-    }
+    Unix,
 }
 
 type Judgement = Result<Arc<Identity>, Failure>;
 
 pub(crate) struct Peer {
     pub source: Source,
+    /// `None` if the settings had no use for it when the connection was made.
+    pub(super) user: Option<FoundUser>,
+    /// Has the connection closed, once its calls are answered.
+    pub close: Notify,
     /// Who it is without a credential.
     pub(super) stranger: Arc<Identity>,
     /// What the connection itself proves, and the version of the trust that said so.
@@ -52,7 +39,7 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    pub fn new(source: Source) -> Arc<Self> {
+    pub fn new(source: Source, user: Option<FoundUser>) -> Arc<Self> {
         let name = match &source {
             Source::Plain(ip) | Source::Tls(ip, _) if !ip.is_loopback() => format!("anonymous@{ip}"),
             _ => "anonymous".to_owned(),
@@ -60,6 +47,8 @@ impl Peer {
         let (stranger, judged) = (Identity::new(name, None, None), Mutex::new(None));
         Arc::new(Self {
             source,
+            user,
+            close: Notify::new(),
             stranger,
             judged,
             known: false.into(),

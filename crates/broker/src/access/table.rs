@@ -12,6 +12,7 @@ pub(crate) enum Need {
     AnyRole,
     /// A viewer, or a launcher, who sees no other tenant's allocations.
     Reader,
+    /// A caller who sees every tenant.
     Viewer,
     Launcher,
     Agent,
@@ -27,6 +28,7 @@ impl Need {
                 | (Self::Nothing | Self::AnyRole, _)
                 | (Self::Reader | Self::Viewer, Rights::Viewer)
                 | (Self::Reader | Self::Launcher, Rights::Launcher { .. })
+                | (Self::Reader | Self::Viewer | Self::Launcher, Rights::LocalUser { .. })
                 | (Self::Agent, Rights::Agent { .. })
                 | (Self::Join, Rights::Join { .. })
         )

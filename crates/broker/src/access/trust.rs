@@ -10,11 +10,14 @@ use allotment_access::tls::Certificate;
 use allotment_access::token::Digest;
 use allotment_access::{Authority, Credentials, CredentialsFile, FileError, Rights};
 use allotment_api::Failure;
+use allotment_api::pb::ErrorReason;
 use jiff::Timestamp;
+use tonic::Code;
 
 use super::rates::Rates;
 use super::tls::Tls;
-use super::{AccessError, AccessSettings, Identity, Peer, Source, unauthenticated};
+use super::users::User;
+use super::{AccessError, AccessSettings, Identity, Peer, Source, denied, unauthenticated};
 
 pub(crate) struct Trust {
     pub(super) version: u64,
@@ -91,6 +94,12 @@ impl Trust {
         self.settings.authenticates()
     }
 
+    /// Whether a caller on the port is the user who owns its connection. That holds whatever its address, since
+    /// a process can call loopback from any address of the machine.
+    pub fn goes_by_uid(&self) -> bool {
+        !self.authenticates() && !self.settings.insecure
+    }
+
     pub(super) fn identify(&self, peer: &Peer, token: Option<&Digest>) -> Result<Arc<Identity>, Failure> {
         if self.tls.is_some() && matches!(peer.source, Source::Plain(_)) {
             return Err(self.refusal("this broker speaks TLS, and the call came without"));
@@ -114,7 +123,8 @@ impl Trust {
     /// Who the connection itself says that the caller is.
     fn judge(&self, peer: &Peer) -> Result<Arc<Identity>, Failure> {
         match (&peer.source, &self.tls) {
-            (Source::Unix { uid, user, groups }, _) => Ok(self.local_user(*uid, user, groups)),
+            (Source::Unix, _) => self.local_user(peer),
+            _ if self.goes_by_uid() => self.local_user(peer),
             _ if !self.authenticates() => {
                 Ok(Identity::new(&peer.stranger.name, Some(Rights::Operator), None))
             }
@@ -137,23 +147,38 @@ impl Trust {
         Ok(Identity::new(format_args!("cert:{}", subject.name), Some(subject.rights), Some(subject.expires)))
     }
 
-    fn local_user(&self, uid: u32, user: &str, groups: &[String]) -> Arc<Identity> {
+    fn local_user(&self, peer: &Peer) -> Result<Arc<Identity>, Failure> {
+        let User { uid, name, groups } = match &peer.user {
+            Some(Ok(user)) => &**user,
+            Some(Err(cause)) => {
+                return Err(denied(format!(
+                    "the broker cannot tell which user is calling, since {cause}; give it credentials with \
+                     `allot init` and use a token, or start it with --insecure to trust every caller"
+                )));
+            }
+            None => {
+                peer.close.notify_one();
+                let message = "the broker's settings have changed; connect again".to_owned();
+                return Err(Failure::new(Code::Unavailable, ErrorReason::Unspecified, message));
+            }
+        };
         let names_it = |entry: &String| match entry.strip_prefix('@') {
             Some(group) => groups.iter().any(|its| its == group),
-            None => entry == user,
+            None => entry == name,
         };
         // The first two could edit the broker's files anyway.
-        let operates = uid == 0
-            || uid == rustix::process::geteuid().as_raw()
+        let operates = *uid == 0
+            || *uid == rustix::process::geteuid().as_raw()
             || self.settings.socket_operators.iter().any(names_it);
-        let rights = match operates {
-            true => Rights::Operator,
-            false => Rights::Launcher {
-                tenant: self.settings.socket_tenant.replace("{user}", user).into(),
-                user: user.into(),
-            },
+        let user = name.as_str().into();
+        let rights = if operates {
+            Rights::Operator
+        } else if self.authenticates() {
+            Rights::Launcher { tenant: self.settings.socket_tenant.replace("{user}", name).into(), user }
+        } else {
+            Rights::LocalUser { user }
         };
-        Identity::new(format_args!("unix:{user}"), Some(rights), None)
+        Ok(Identity::new(format_args!("unix:{name}"), Some(rights), None))
     }
 
     fn refusal(&self, cause: &str) -> Failure {

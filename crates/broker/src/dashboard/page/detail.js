@@ -163,7 +163,7 @@ function requestFacts(request, isListed) {
 function notListed() {
   const { requests, waiting } = store.queue;
   if (requests.length < waiting) return "It has left the queue, or is further back than this page lists.";
-  return store.rights.role === "launcher" ? "It is not in your tenant's queue." : "It has left the queue.";
+  return store.rights.tenant ? "It is not in your tenant's queue." : "It has left the queue.";
 }
 
 function mayCancel(request) {

@@ -91,7 +91,7 @@ function applyTheme() {
 async function greet() {
   const { caller, demo } = await get("caller");
   const { role, tenant } = (store.rights = caller.rights);
-  say($("who"), `${caller.name} · ${role}${role === "launcher" ? ` of ${tenant}` : ""}`);
+  say($("who"), `${caller.name} · ${role}${tenant ? ` of ${tenant}` : ""}`);
   document.title = demo ? "Allotment (demo)" : "Allotment";
   $("demo").hidden = !demo;
   $("sign-out").hidden = !token.get();

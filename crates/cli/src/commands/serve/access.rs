@@ -39,15 +39,17 @@ pub struct AccessArgs {
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
 
-    /// A user, or a @GROUP, that is an operator there, beside root and the broker's own; repeat for several
+    /// A user, or a @GROUP, that is an operator beside root and the broker's own: on the socket, or on loopback
+    /// if there are no credentials; repeat for several
     #[arg(long, value_name = "USER", value_parser = flags::text)]
     socket_operators: Vec<String>,
 
-    /// The tenant of its other users; {user} gives each their own [default: local]
+    /// The tenant of the socket's other users; {user} gives each their own [default: local]
     #[arg(long, value_name = "NAME", value_parser = flags::text)]
     socket_tenant: Option<String>,
 
-    /// Serve beyond loopback without TLS or without authentication, so that anyone there can take over
+    /// Serve beyond loopback without TLS or without authentication, so that anyone there can take over. Without
+    /// authentication, every user of this machine is then an operator too
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     insecure: Option<bool>,
 
