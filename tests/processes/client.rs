@@ -182,9 +182,14 @@ async fn a_restarted_launcher_adopts_its_allocations_and_no_others() {
 async fn the_example_launcher_adds_back_as_main_returns_and_stops_when_revoked() {
     let program = example("launcher");
     let launch = |broker: &Broker, command: &[&str]| {
-        Process::spawn(Command::new(&program).arg(broker.address()).args(command))
+        Process::spawn(
+            Command::new(&program)
+                .arg(broker.address())
+                .args(command)
+                .env("ALLOT_TOKEN", shared_token("operator")),
+        )
     };
-    let (broker, _) = cluster_of(Broker::stopped_plain).await;
+    let (broker, _) = cluster().await;
     launch(&broker, &["printenv", "NODE"]).finish().await.exits(0).prints(&["runs on"]);
     launch(&broker, &["./no-such-program"]).finish().await.exits(1).prints(&["runs on"]);
 
@@ -193,7 +198,10 @@ async fn the_example_launcher_adds_back_as_main_returns_and_stops_when_revoked()
     broker.revoke(line.split(' ').next().unwrap(), false).await;
     launcher.finish().await.exits(1).complains(&["revoked"]);
     let ended = broker.run("watch --from 1 --no-follow --type ended --json").await.exits(0).json_lines();
-    assert_eq!(ended.iter().map(|event| &event["end_reason"]).collect::<Vec<_>>(), ["released"; 3]);
+    assert_eq!(
+        ended.iter().map(|event| &event["end_reason"]).collect::<Vec<_>>(),
+        ["released", "released", "revoked"]
+    );
 }
 
 #[tokio::test]

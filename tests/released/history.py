@@ -174,6 +174,9 @@ class History:
     def allocations_end(self):
         self.call("Launcher.Release", id=self.ask({}))
         self.call("Operator.Revoke", id=self.ask({}), force=True)
+        supervised = self.ask({"supervised": True})
+        self.call("Launcher.Release", id=supervised)
+        self.call("Launcher.Release", id=supervised, end_reason="END_REASON_REVOKED")
         self.ask({"ttl_ms": 200})
         self.ask({"walltime_ms": 200})
         holder = {"node": "small-5", "boot_id": "first", "pid_namespace": 7, "mark": 2}
@@ -198,6 +201,11 @@ class History:
             "Launcher.Release", id=self.call("Launcher.Collect", id=collected)["answer"]["allocation"]["id"]
         )
         self.happens("not_collected")
+        victim = self.ask({**seat, "preemptible": True, "ttl_ms": DAY_MS})
+        urgent = self.ask({**seat, "priority": 1}, wait={})
+        self.happens("revoked", victim)
+        self.call("Launcher.Release", id=victim)
+        self.call("Launcher.Cancel", id=urgent)
         self.call("Operator.RemovePool", name="seat")
 
     def rules_judge(self):

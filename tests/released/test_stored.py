@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 import views
-from releases import RELEASES, read
+from history import History
+from releases import read
 from rig import API, CALM, agent, etcd, serve, until
 
 from harness import allot
@@ -97,19 +98,19 @@ def test_an_agent_keeps_its_node(release, tmp_path):
             assert process.poll() is None
 
 
-@pytest.mark.parametrize("enum", ["EventType", "EndReason", "DequeueReason", "AlertKind"])
-def test_every_kind_of_event_is_recorded(enum):
-    """So whoever adds a kind also records a ledger that has it."""
-    events = [event for each in RELEASES for event in read(each, "plain")["events"]]
+def test_the_next_recording_has_every_kind_of_event(tmp_path):
+    """So whoever adds a kind also has it recorded with the release that brings it."""
+    History().live(tmp_path)
+    with serve(tmp_path, *CALM) as broker:
+        events = views.ledger(broker)["events"]
     alerts = [alert for event in events for alert in (event["allocation"] or {}).get("alerts", [])]
-    entries, key = {
-        "EventType": (events, "type"),
-        "EndReason": (events, "end_reason"),
-        "DequeueReason": (events, "dequeue_reason"),
-        "AlertKind": (alerts, "kind"),
-    }[enum]
-    unspecified, *values = API.FindEnumTypeByName(f"allot.v1.{enum}").values
-    words = {
-        value.name.removeprefix(unspecified.name.removesuffix("UNSPECIFIED")).lower() for value in values
-    }
-    assert words - {entry.get(key) for entry in entries} == set()
+    for enum, entries, key in [
+        ("EventType", events, "type"),
+        ("EndReason", events, "end_reason"),
+        ("DequeueReason", events, "dequeue_reason"),
+        ("AlertKind", alerts, "kind"),
+    ]:
+        unspecified, *values = API.FindEnumTypeByName(f"allot.v1.{enum}").values
+        prefix = unspecified.name.removesuffix("UNSPECIFIED")
+        words = {value.name.removeprefix(prefix).lower() for value in values}
+        assert words - {entry.get(key) for entry in entries} == set()

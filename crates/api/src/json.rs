@@ -73,7 +73,7 @@ objects! {
     Allocation {
         id, placements, pools, fencing_token, key, tenant, user, tags, priority, granted_unix_ms, ttl_ms,
         walltime_ms, notice_ms, cost, revoked, revoke_reason, alerts, holder, revision, profiler_rules, verdicts,
-        companions, used, preemptible, borrowed, waiting_id, waited_ms, uncollected, supervised
+        companions, used, preemptible, borrowed, waiting_id, waited_ms, uncollected, supervised, port
     }
     Holder { node, boot_id, pid_namespace, mark, container_runtime() }
     ResourceAllocated {

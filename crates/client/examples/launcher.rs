@@ -6,7 +6,7 @@
 
 use std::{env, error::Error, process::ExitCode};
 
-use allotment_client::{Client, Request};
+use allotment_client::{Client, Request, Settings};
 use tokio::process::Command;
 
 #[tokio::main]
@@ -15,7 +15,10 @@ async fn main() -> Result<ExitCode, Box<dyn Error>> {
     let [brokers, program, arguments @ ..] = &arguments[..] else {
         return Err("usage: launcher BROKER[,BROKER…] COMMAND…".into());
     };
-    let client = Client::new(brokers.parse()?);
+    // The credential comes from the environment, or from `allot login`.
+    let mut settings = Settings::default();
+    settings.broker = Some(brokers.parse()?);
+    let client = Client::new(settings.resolve()?);
     let request = Request::new().cpus(1).tag("launcher", "example");
     // The guard renews the lease, and adds back on each way out of this function.
     let lease = match client.acquire(&request).await?.into_result() {

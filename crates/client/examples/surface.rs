@@ -134,6 +134,7 @@ async fn ask(client: &Client) -> Done<String> {
     assert!(matches!(refusal, Error::Invalid(_)) && !describe(&refusal).is_empty());
 
     let request = Request::new().cpus(2).key("k").ttl(HOUR).walltime(HOUR).priority(1).preemptible(true);
+    let request = request.supervised(false).claim(0);
     let rule = Rule::builtin("IdleAllocation").name("idle").parameter("patience", 600);
     let request = request.tenant("lab").user("ada").tag("job", "1").rule(rule);
     let Answer::Granted(grant) = client.request(&request).await? else { return Err("no grant".into()) };
@@ -177,6 +178,7 @@ async fn hold(client: &Client, id: &str) -> Done {
     assert_eq!((lease.stopped().await, lease.must_stop()), (Stop::Revoked, Some(Stop::Revoked)));
     _ = [Stop::WalltimeOver, Stop::LeaseExpired, Stop::Ended];
     lease.release().await?;
+    assert!(!client.finish(id, EndReason::Released).await?.stopping);
     assert!(client.release(id).await?.already_ended && client.force_revoke(id, "").await?.already_ended);
     client.acquire(&Request::new()).await?.into_result()?.release().await?;
     Ok(())

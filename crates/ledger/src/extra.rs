@@ -28,6 +28,9 @@ pub struct Extra {
     /// Its launcher stops the work when it is revoked, and says when that is done.
     #[serde(default)]
     pub supervised: bool,
+    /// Set where the usual port was taken.
+    #[serde(default)]
+    pub spare_port: Option<u16>,
 }
 
 static NONE: LazyLock<Extra> = LazyLock::new(Extra::default);
@@ -66,10 +69,11 @@ impl From<Extra> for SparseExtra {
             borrowed,
             waited,
             supervised,
+            spare_port,
         } = &extra;
         let is_used = !(pools.is_empty() && tags.is_empty() && alerts.is_empty() && rules.is_empty())
             || (*priority != 0 || revoked.is_some() || holder.is_some() || last_resize.is_some())
-            || (*preemptible || *borrowed || waited.is_some() || *supervised);
+            || (*preemptible || *borrowed || waited.is_some() || *supervised || spare_port.is_some());
         Self(is_used.then(|| Box::new(extra)))
     }
 }

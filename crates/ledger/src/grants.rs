@@ -114,6 +114,7 @@ impl Ledger {
             rules,
             preemptible: request.preemptible,
             supervised: request.supervised,
+            spare_port: placements.first().and_then(|first| self.spare_port(&first.node, self.granted + 1)),
             borrowed,
             waited: waiting.map(|it| Waited { id: it.id, queued_at: it.queued_at, collected: false }),
             ..Extra::default()

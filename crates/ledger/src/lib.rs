@@ -28,6 +28,7 @@ mod node;
 mod nodes;
 mod placement;
 mod pools;
+mod ports;
 mod prefetch;
 mod queue;
 mod rejection;

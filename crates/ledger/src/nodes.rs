@@ -90,6 +90,10 @@ impl Nodes {
         numbers
     }
 
+    pub fn unsorted_holders(&self, id: NodeId) -> &HashSet<u64> {
+        &self.holders[id.at()]
+    }
+
     /// Adds a node, or replaces its record under its grants and returns the old one.
     pub fn put(&mut self, record: &Arc<NodeRecord>) -> (NodeId, Option<Arc<NodeRecord>>) {
         self.table.count(record, u128::saturating_add);

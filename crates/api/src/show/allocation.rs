@@ -49,6 +49,7 @@ impl From<&Allocation> for pb::Allocation {
                 .map_or(0, |waited| millis(waited.queued_at.until(allocation.granted_at))),
             uncollected: allocation.is_uncollected(),
             supervised: allocation.extra.supervised,
+            port: allocation.port().map_or(0, u32::from),
         }
     }
 }

@@ -47,6 +47,7 @@ impl Fields {
             borrowed,
             waited: _,
             supervised,
+            spare_port: _,
         } = &**extra;
         self.nested(1, |fields| fields.id(*id));
         placements.iter().for_each(|placement| self.nested(2, |fields| fields.placement(placement)));
@@ -70,6 +71,7 @@ impl Fields {
         self.number(24, (*preemptible).into());
         self.number(25, (*borrowed).into());
         self.number(29, (*supervised).into());
+        self.number(30, grant.port().map_or(0, u64::from));
     }
 
     /// As its `Display` does.

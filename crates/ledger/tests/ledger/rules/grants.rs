@@ -201,3 +201,19 @@ fn replay_refuses_a_gap_and_a_grant_that_does_not_add_up() {
     events.iter().for_each(|event| replica.apply(event).unwrap());
     assert!(matches!(replica.apply(&Event { seq: 3, ..events[1].clone() }), Err(ReplayError::Arithmetic(_))));
 }
+
+#[test]
+fn live_grants_on_a_node_have_different_ports_however_far_apart_they_are() {
+    let mut rig = Rig::new([node("a", 4)]);
+    let mut ports = Vec::new();
+    for number in 0..=20_000 {
+        let grant = rig.grant(&cores(1));
+        if number % 10_000 == 0 {
+            ports.push(grant.port().unwrap());
+            rig.restart();
+        } else {
+            rig.release(grant.id).unwrap();
+        }
+    }
+    assert_eq!(ports, [20_001, 18_000, 18_001]);
+}
