@@ -51,7 +51,7 @@ async fn a_wait_ends_in_a_typed_timeout_or_cancellation_also_without_a_broker() 
 async fn a_lost_place_is_asked_for_again_with_what_is_left_of_the_timeout() {
     let (mut broker, _) = full("").await;
     broker.run("backup ledger").await.exits(0);
-    let client = Client::builder(broker.address().parse().unwrap()).timeout(Duration::from_secs(1)).build();
+    let client = Client::builder(broker.brokers()).timeout(Duration::from_secs(1)).build();
     let mut ticket = client.submit(&Request::new().wait(HOUR)).unwrap();
     let first = ticket.queued().await.unwrap();
     broker.kill();
@@ -96,7 +96,7 @@ async fn one_client_has_more_waits_than_a_connection_has_streams() {
     const WAITS: usize = 4200;
     let (broker, holder) = full(PATIENT).await;
     // A busy machine may take long over so many cancellations.
-    let client = Client::builder(broker.address().parse().unwrap()).timeout(HOUR).build();
+    let client = Client::builder(broker.brokers()).timeout(HOUR).build();
     let mut tickets = Vec::new();
     while tickets.len() < WAITS {
         let from = tickets.len();

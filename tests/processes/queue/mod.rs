@@ -21,7 +21,7 @@ async fn full(flags: &str) -> (Broker, String) {
 }
 
 fn connect(broker: &Broker) -> Client {
-    Client::new(broker.address().parse().unwrap())
+    Client::new(broker.brokers())
 }
 
 /// An `allot request` that has joined the queue, and its id there.
