@@ -57,7 +57,9 @@ pub enum Error {
     Abandoned(WaitingId),
     #[error("{0} requests are waiting, the most allowed; try later, or raise `max_waiting`")]
     TooManyWaiting(u64),
-    #[error("there are {MAX_TENANTS} tenants, the most allowed; use one that is known")]
+    #[error(
+        "{MAX_TENANTS} tenants hold allocations or have a quota, the most allowed; use one that is known"
+    )]
     TooManyTenants,
     /// A field that does not fit the allocation or the cluster that it is for.
     #[error("{field} {problem}")]

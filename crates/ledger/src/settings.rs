@@ -12,7 +12,7 @@ pub const MAX_PLACEMENTS: usize = 4096;
 pub const MAX_POOLS: usize = 4096;
 /// Across the cluster. Each name has an index of its own, as long as the list of nodes.
 pub const MAX_RESOURCE_NAMES: usize = 256;
-/// Each has an account for good.
+/// Of those that hold something, of those that have a quota, and of the idle ones that keep an account.
 pub const MAX_TENANTS: usize = 100_000;
 
 /// None of these is stored, so each may differ from one start to the next.

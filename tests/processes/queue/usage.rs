@@ -86,3 +86,28 @@ async fn it_sums_by_period_and_keeps_names_as_text_in_a_spreadsheet() {
     );
     broker.run("usage --period day").await.exits(0).prints(&["CPU-HOURS GRANTED", "=1+1", &day]);
 }
+
+#[tokio::test]
+async fn a_flood_of_names_refuses_no_new_tenant_and_leaves_the_sums_and_a_teams_account() {
+    const NAMES: usize = 101_000;
+    const AT_ONCE: usize = 1000;
+    let mut broker = Broker::start("").await;
+    broker.report([node("a", 64)]).await;
+    let of = |tenant: String, cpu_millis| pb::ResourceRequest { tenant, cpu_millis, ..Default::default() };
+    let mut pipeline = Pipeline::open(&broker).await;
+    pipeline.cycle(vec![of("team".into(), Some(1000)); 3]).await;
+    for first in (0..NAMES).step_by(AT_ONCE) {
+        pipeline.cycle((first..first + AT_ONCE).map(|number| of(format!("t{number}"), Some(1)))).await;
+    }
+    broker.process().says("merged into").await;
+
+    let accounts = async |broker: &Broker| connect(broker).usage(&Default::default()).await.unwrap();
+    let before = accounts(&broker).await;
+    let grants =
+        |tenant: &str| before.iter().find(|record| record.tenant == tenant).map(|record| record.grants);
+    assert!(before.len() <= 100_001 && grants("(retired)") >= Some(1000), "{}", before.len());
+    assert_eq!(grants("team"), Some(3));
+    assert_eq!(before.iter().map(|record| record.grants as usize).sum::<usize>(), NAMES + 3);
+    broker.kill_and_boot().await;
+    assert!(accounts(&broker).await == before, "the restart changed the accounts");
+}

@@ -34,6 +34,15 @@ pub struct Totals {
     pub grants: u64,
 }
 
+impl Totals {
+    /// One number by which to compare accounts. A grant counts as a core for a minute, since it may be of a
+    /// licence or of memory alone.
+    fn size(&self) -> u128 {
+        const CORE_MINUTE: u128 = 1000 * 60_000;
+        self.granted.cpu + self.granted.gpu + u128::from(self.grants) * CORE_MINUTE
+    }
+}
+
 impl std::ops::AddAssign for Totals {
     fn add_assign(&mut self, other: Self) {
         self.granted += other.granted;
@@ -59,6 +68,9 @@ pub struct Account {
     /// By the number of days since 1970, in UTC.
     #[serde(with = "as_list")]
     days: imbl::OrdMap<i64, Totals>,
+    /// The sum of [`Totals::size`] over `days`.
+    #[serde(skip)]
+    size_of_days: u128,
 }
 
 /// How ledger time maps to the calendar, and how usage fades.
@@ -111,8 +123,34 @@ impl Account {
             if self.days.len() as i64 > KEEP_DAYS {
                 self.days = self.days.without_min().1;
             }
+            self.sum_days();
         }
         &mut self.open.1
+    }
+
+    pub(super) fn sum_days(&mut self) {
+        self.size_of_days = self.days.values().map(Totals::size).sum();
+    }
+
+    /// How much it has had in all.
+    pub(super) fn size(&self) -> u128 {
+        self.size_of_days + self.open.1.size()
+    }
+
+    /// Adds the days of an account that holds nothing.
+    pub(super) fn merge(&mut self, other: Self) {
+        for (day, totals) in other.days.into_iter().chain([other.open]) {
+            if day == self.open.0 {
+                self.open.1 += totals;
+            } else if totals != Totals::default() {
+                *self.days.entry(day).or_default() += totals;
+                self.size_of_days += totals.size();
+            }
+        }
+        while self.days.len() as i64 > KEEP_DAYS {
+            let (oldest, rest) = self.days.without_min();
+            (self.size_of_days, self.days) = (self.size_of_days - oldest.unwrap_or_default().size(), rest);
+        }
     }
 
     fn recent_at(&self, now: Time, calendar: Calendar) -> [f64; 3] {

@@ -2,6 +2,7 @@
 
 mod account;
 mod quota;
+mod retire;
 mod tally;
 
 use std::ops::Bound;
@@ -55,7 +56,13 @@ impl PartialEq for Books {
 
 pub(crate) struct Tenants {
     pub books: Books,
+    /// They grow with each new account, so a snapshot keeps the accounts in the order of their age.
     ids: HashMap<Name, u64>,
+    next_id: u64,
+    /// How many tenants have a live allocation.
+    busy: usize,
+    /// How many have been retired since the count was last taken.
+    retired: usize,
     /// Each tenant's own quota over that of every tenant.
     in_force: HashMap<Name, Arc<Quota>>,
 }
@@ -69,7 +76,7 @@ impl Tenants {
             names: imbl::OrdMap::new(),
             calendar,
         };
-        Self { books, ids: HashMap::default(), in_force: HashMap::default() }
+        Self { books, ids: HashMap::default(), next_id: 0, busy: 0, retired: 0, in_force: HashMap::default() }
     }
 
     pub fn quota(&self, tenant: &str) -> Option<&Arc<Quota>> {
@@ -84,7 +91,7 @@ impl Tenants {
     }
 
     pub fn check_room_for(&self, tenant: &str) -> Result<(), Error> {
-        if self.ids.len() < MAX_TENANTS || self.ids.contains_key(tenant) {
+        if self.busy < MAX_TENANTS || self.ids.contains_key(tenant) {
             Ok(())
         } else {
             Err(Error::TooManyTenants)
@@ -97,18 +104,27 @@ impl Tenants {
         self.account(tenant).map_or(0.0, |account| self.books.share(account, quota, now, capacity))
     }
 
-    pub fn put(&mut self, account: Account) -> u64 {
-        let id = self.ids.len() as u64;
+    pub fn put(&mut self, mut account: Account) -> u64 {
+        let id = self.next_id;
+        self.next_id += 1;
+        account.sum_days();
         self.ids.insert(account.tenant.clone(), id);
         self.books.names.insert(account.tenant.clone(), Some(id));
         self.books.accounts.insert(id, account);
         id
     }
 
+    fn id_or_new(&mut self, tenant: &Name, now: Time) -> u64 {
+        self.ids.get(tenant).copied().unwrap_or_else(|| self.put(Account::new(tenant.clone(), now)))
+    }
+
     /// Counted up to `now`.
     pub fn open(&mut self, tenant: &Name, now: Time) -> &mut Account {
-        let id = self.ids.get(tenant).copied().unwrap_or_else(|| self.put(Account::new(tenant.clone(), now)));
-        let account = self.books.accounts.get_mut(id).expect("accounts are never removed");
+        let id = self.ids.get(tenant).copied().unwrap_or_else(|| {
+            self.make_room(now);
+            self.id_or_new(tenant, now)
+        });
+        let account = self.books.accounts.get_mut(id).expect("an id goes with its account");
         account.accrue(now, self.books.calendar);
         account
     }
@@ -117,8 +133,8 @@ impl Tenants {
     pub fn set_clock(&mut self, now: Time, unix_ms: i64) {
         let (calendar, offset_ms) = (self.books.calendar, unix_ms.saturating_sub_unsigned(now.0));
         if offset_ms.abs_diff(calendar.offset_ms) > CLOCK_SLACK_MS {
-            for id in 0..self.ids.len() as u64 {
-                self.books.accounts.get_mut(id).expect("accounts are never removed").accrue(now, calendar);
+            for &id in self.ids.values() {
+                self.books.accounts.get_mut(id).expect("an id goes with its account").accrue(now, calendar);
             }
             self.books.calendar.offset_ms = offset_ms;
         }
@@ -128,6 +144,7 @@ impl Tenants {
     pub fn hold(&mut self, allocation: &Allocation, now: Time, is_new: bool) {
         let (tally, calendar) = (Tally::of(allocation), self.books.calendar);
         let account = self.open(&allocation.tenant, now);
+        let was_idle = account.held.is_empty();
         account.held.add(&tally);
         if allocation.extra.borrowed {
             account.borrowed.add(&tally);
@@ -135,6 +152,7 @@ impl Tenants {
         if is_new {
             account.today(now, calendar).grants += 1;
         }
+        self.busy += usize::from(was_idle);
     }
 
     pub fn let_go(&mut self, allocation: &Allocation, now: Time) {
@@ -143,6 +161,8 @@ impl Tenants {
         if allocation.extra.borrowed {
             account.borrowed.subtract(&tally);
         }
+        let is_idle = account.held.is_empty();
+        self.busy -= usize::from(is_idle);
     }
 
     pub fn add_used(&mut self, tenant: &Name, used: Hours, now: Time) {
@@ -202,6 +222,8 @@ impl Ledger {
 
     /// Adds what a tenant's allocations were measured to use.
     pub fn record_use(&mut self, tenant: &Name, used: Hours) {
+        // It may have been retired since the samples were taken.
+        let tenant = if self.tenants.account(tenant).is_some() { tenant } else { &retire::RETIRED };
         if used != Hours::default() && self.tenants.account(tenant).is_some() {
             self.emit(Change::Used(tenant.clone(), Box::new(used)));
         }

@@ -104,6 +104,11 @@ impl Tally {
         all.map(|resource| (resource.clone(), self.get(&resource))).filter(|&(_, amount)| amount > 0)
     }
 
+    /// Whether it is of no allocation.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.fixed[5] == 0
+    }
+
     /// CPU, memory and GPUs, by which tenants' shares are compared.
     pub(crate) fn dominant_kinds(&self) -> [u128; 3] {
         [self.fixed[0], self.fixed[1], self.fixed[2]]
