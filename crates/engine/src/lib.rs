@@ -15,15 +15,15 @@ mod log;
 mod notices;
 mod replay;
 mod snapshots;
+mod ticks;
 mod writer;
 
-use std::convert::Infallible;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 pub use alarms::{Alarm, Subject};
-use allotment_journal::{Head, Journal};
-use allotment_ledger::{Ledger, Settings, Time, View};
+use allotment_journal::Journal;
+use allotment_ledger::{Ledger, Settings, View};
 use arc_swap::ArcSwap;
 use attendance::Attendance;
 pub use attendance::Attendant;
@@ -36,31 +36,19 @@ use log::Log;
 pub use log::{Health, Round, Ticket, Unavailable};
 pub use snapshots::Snapshot;
 use snapshots::Snapshots;
+use ticks::Progress;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
 pub use writer::{Follower, Writer, batches};
 
 /// Operations that may wait for their turn or for the disk. Further ones wait unread in their sockets,
 /// so that heartbeats and renewals, which need no place, are never behind more than this much work.
 const IN_FLIGHT: usize = 32_768;
-/// How late a lease may end, or a silence be noticed.
-const LONGEST_TICK: Duration = Duration::from_millis(100);
 
 /// What only one caller at a time may touch.
 struct Core {
     ledger: Ledger,
-    clock: LedgerClock,
+    progress: Progress,
     snapshots: Snapshots,
-}
-
-impl Core {
-    fn timers(
-        clocks: &Arc<dyn Clocks>,
-        head: &Head,
-        now: Time,
-        keep_events: u64,
-    ) -> (LedgerClock, Snapshots) {
-        (LedgerClock::new(now, &**clocks), Snapshots::new(head, keep_events))
-    }
 }
 
 pub struct Engine {
@@ -70,6 +58,7 @@ pub struct Engine {
     pub liveness: Liveness,
     pub holdings: Holdings,
     clocks: Arc<dyn Clocks>,
+    clock: LedgerClock,
     attendance: Attendance,
     keep_events: u64,
     core: Mutex<Core>,
@@ -91,7 +80,6 @@ impl Engine {
         clocks: Arc<dyn Clocks>,
     ) -> Result<(Arc<Self>, Writer), allotment_journal::Error> {
         let head = journal.head();
-        let (clock, snapshots) = Core::timers(&clocks, &head, Time(0), keep_events);
         let engine = Arc::new(Self {
             holdings: Holdings::default(),
             attendance: Attendance::default(),
@@ -101,11 +89,12 @@ impl Engine {
             log: Arc::new(Log::new(journal.is_shared(), clocks.clone())),
             core: Mutex::new(Core {
                 ledger: Ledger::new(head.ledger_id, settings.clone()),
-                clock,
-                snapshots,
+                progress: Progress::default(),
+                snapshots: Snapshots::new(&head, keep_events),
             }),
             places: Arc::new(Semaphore::new(IN_FLIGHT)),
             resumed: RwLock::new(clocks.now()),
+            clock: LedgerClock::new(clocks.clone()),
             clocks,
             keep_events,
             settings: ArcSwap::from_pointee(settings),
@@ -158,12 +147,19 @@ impl Engine {
         let slowest_commit = self.log.take_slowest_commit()?;
         // A panic may leave the ledger half changed, so it is treated like a failed write.
         let _guard = self.log.fail_on_panic();
-        if core.clock.advance(&mut core.ledger, &*self.clocks, slowest_commit) {
+        let mut paused = false;
+        let began = self.clock.read(slowest_commit, |time, has_paused| {
+            self.liveness.set_time(time);
+            paused = std::mem::take(has_paused);
+        });
+        core.ledger.advance(began.time, self.clocks.unix_ms());
+        if paused {
+            core.ledger.resume();
             self.note_resumed();
         }
-        self.liveness.set_time(core.ledger.now());
         let result = job(core);
         core.ledger.settle();
+        self.clock.end_turn(&began);
         let events = core.ledger.take_events();
         self.liveness.follow(&events);
         Ok((result, self.log.append(events, core.ledger.now(), place)?))
@@ -195,32 +191,6 @@ impl Engine {
     /// A durable state, no older than any reply so far.
     pub async fn view(&self) -> Result<View, Unavailable> {
         self.call(|ledger| ledger.view()).await
-    }
-
-    /// Drives the timers and the snapshots. Its steady beat is also how the clock knows of no pause.
-    pub async fn keep_time(&self) -> Infallible {
-        loop {
-            let (rest, snapshot) = self.tick().await;
-            snapshot.into_iter().for_each(Snapshot::spawn);
-            if rest.is_zero() { tokio::task::yield_now().await } else { tokio::time::sleep(rest).await }
-        }
-    }
-
-    /// Gives the time until the next, and a snapshot if one is due.
-    pub async fn tick(&self) -> (Duration, Option<Snapshot>) {
-        let ticking = self.turn(Place::default(), |Core { ledger, snapshots, .. }| {
-            // Before the tick, whose events have yet to reach the log.
-            let snapshot = snapshots.start_if_due(ledger, &self.log);
-            ledger.tick(|name| self.liveness.last_heard(name));
-            let now = ledger.now();
-            ledger.tick_queue(|number| self.attendance.last_seen(number, now));
-            (ledger.next_tick().is_some_and(|next| next <= now), snapshot)
-        });
-        let (has_more, snapshot) = ticking.await.map_or((false, None), |(ticked, _)| ticked);
-        self.log.check_for_hang();
-        // A heartbeat's time is that of the last tick, so ticks must be short beside its period.
-        let rest = LONGEST_TICK.min(self.settings().heartbeat_period() / 4);
-        (if has_more { Duration::ZERO } else { rest }, snapshot)
     }
 
     /// When the broker last started, or came out of a pause. It is exact within a turn.

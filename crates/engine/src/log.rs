@@ -275,6 +275,10 @@ impl Log {
         self.wake_all();
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.state().closed
+    }
+
     /// Sleeps for `time`, unless the log is closed first, and says whether it is.
     pub fn closes_within(&self, time: Duration) -> bool {
         let waited = self.work.wait_timeout_while(self.state(), time, |state| !state.closed);

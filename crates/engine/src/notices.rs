@@ -33,3 +33,13 @@ pub(crate) fn log(event: &Event) {
         Change::Allocation(..) | Change::Judged(..) | Change::PoolSet(..) | Change::PoolRemoved(..) => {}
     }
 }
+
+pub(crate) fn log_retired(tenants: usize) {
+    if tenants > 0 {
+        warn!(
+            "there are too many idle tenants, so the accounts of the {tenants} that used least are merged into \
+             that of {}; a tenant with a quota always keeps its own",
+            allotment_ledger::Ledger::RETIRED_TENANTS
+        );
+    }
+}

@@ -8,7 +8,9 @@ use allotment_journal::{Batch, Commit, Error, Journal};
 use allotment_ledger::{Event, Ledger, Settings, Time, View, encode_some_events};
 
 use crate::log::Round;
-use crate::{Core, Engine, Health, notices, replay};
+use crate::snapshots::Snapshots;
+use crate::ticks::Progress;
+use crate::{Engine, Health, notices, replay};
 
 /// A crash gives a walltime back at most this much.
 const STORE_TIME_EVERY: Duration = Duration::from_secs(60);
@@ -187,7 +189,10 @@ impl Writer {
         engine.holdings.reset(&view);
         engine.feed.restart(head);
         engine.note_resumed();
-        (core.clock, core.snapshots) = Core::timers(&engine.clocks, &head, view.now, engine.keep_events);
+        engine.clock.restart(view.now);
+        (core.progress, core.snapshots) = (Progress::at(view.now), Snapshots::new(&head, engine.keep_events));
+        // These were retired before, and are only replayed.
+        core.ledger.take_retired_tenants();
         engine.log.reopen(view.now);
         (self.role, self.said) = (Role::Leading, String::new());
         if engine.log.is_shared {

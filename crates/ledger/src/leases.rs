@@ -118,7 +118,7 @@ impl Ledger {
         let Some((number, renewed_to)) = self.leases.timers.due(self.now) else { return false };
         let allocation = self.allocations[number].clone();
         match self.leases.ending(&allocation, renewed_to) {
-            Some((at, reason)) if at <= self.now => self.end(allocation, reason),
+            Some((at, reason)) if self.leases.timers.is_due(at, self.now) => self.end(allocation, reason),
             Some((at, _)) => self.leases.timers.set(number, at, renewed_to),
             None => self.leases.timers.remove(number),
         }

@@ -9,6 +9,8 @@ use std::time::Duration;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use crate::Ledger;
+
 /// Milliseconds for which a broker has been able to commit to this ledger. It never goes back.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -38,11 +40,13 @@ pub(crate) struct Timers<K, V> {
     /// they are due, and finding each would cost more than sweeping them out together.
     queue: BinaryHeap<Reverse<(Time, K)>>,
     entries: HashMap<K, (Time, V)>,
+    /// While set, nothing that runs out later is due.
+    held_at: Option<Time>,
 }
 
 impl<K: Ord, V> Default for Timers<K, V> {
     fn default() -> Self {
-        Self { queue: BinaryHeap::new(), entries: HashMap::default() }
+        Self { queue: BinaryHeap::new(), entries: HashMap::default(), held_at: None }
     }
 }
 
@@ -86,14 +90,28 @@ impl<K: Copy + Ord + Hash, V: Copy> Timers<K, V> {
         self.queue.peek().map(|&Reverse((at, _))| at)
     }
 
+    /// Whether a deadline counts as passed.
+    pub fn is_due(&self, deadline: Time, now: Time) -> bool {
+        deadline <= self.held_at.map_or(now, |held_at| held_at.min(now))
+    }
+
     /// The earliest timer that is due. It stays until it is set again or removed.
     pub fn due(&self, now: Time) -> Option<(K, V)> {
-        let &Reverse((_, key)) = self.queue.peek().filter(|&&Reverse((at, _))| at <= now)?;
+        let &Reverse((_, key)) = self.queue.peek().filter(|&&Reverse((at, _))| self.is_due(at, now))?;
         Some((key, self.entries[&key].1))
     }
 
     pub fn len(&self) -> usize {
         self.entries.len()
+    }
+}
+
+impl Ledger {
+    /// For a broker that has yet to read what was sent after `time`: ticks end nothing that runs out later.
+    pub fn hold_timers_at(&mut self, time: Option<Time>) {
+        self.leases.timers.held_at = time;
+        self.silence.timers.held_at = time;
+        self.queue.timers.held_at = time;
     }
 }
 

@@ -55,6 +55,7 @@ async fn a_pause_expires_nothing() {
     let recovered = Instant::now();
     broker.process().signal(Signal::CONT);
     assert_full_grace(&broker, from_seq, recovered).await;
+    broker.process().says("the broker was paused for").await;
 }
 
 #[tokio::test]
@@ -64,10 +65,10 @@ async fn a_full_disk_expires_nothing() {
 
 #[tokio::test]
 async fn a_stalled_disk_expires_nothing() {
-    expires_nothing(Disk::Stalled).await;
+    expires_nothing(Disk::Stalled).await.process().says("a write to the journal has taken").await;
 }
 
-async fn expires_nothing(fault: Disk) {
+async fn expires_nothing(fault: Disk) -> Broker {
     let broker = Broker::start_with_faults(FLAGS).await;
     let from_seq = start_the_clocks(&broker).await;
     broker.faults().set_disk(fault);
@@ -83,6 +84,7 @@ async fn expires_nothing(fault: Disk) {
     let (_, recovered) = tokio::join!(write, outage);
     broker.health_becomes(true).await;
     assert_full_grace(&broker, from_seq, recovered).await;
+    broker
 }
 
 #[tokio::test]

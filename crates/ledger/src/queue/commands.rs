@@ -138,7 +138,9 @@ impl Ledger {
             let over =
                 waiting.wait.timeout.map(|timeout| (waiting.queued_at + timeout, DequeueReason::TimedOut));
             match over.filter(|over| over.0 <= gone.0).unwrap_or(gone) {
-                (at, _) if at > self.now => self.queue.timers.set(number, at, heard),
+                (at, _) if !self.queue.timers.is_due(at, self.now) => {
+                    self.queue.timers.set(number, at, heard)
+                }
                 (_, why) => self.emit(Change::Dequeued(why, waiting)),
             }
         }
