@@ -1,11 +1,14 @@
 //! A rejection, as data and in words.
 
+mod counts;
+
 use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
 use allotment_resources::text::{format_bandwidth, format_duration, format_millis, format_size, printable};
 use allotment_resources::{Intruder, Name};
+pub(crate) use counts::{Counts, Named, Narrowed};
 
 use crate::{Ahead, OverQuota};
 
@@ -22,7 +25,7 @@ pub struct Rejection {
     /// How many are registered.
     pub nodes: usize,
     /// For `Never`, these and the near miss are judged against empty nodes.
-    pub constraints: Vec<ConstraintCount>,
+    pub constraints: Counts,
     /// `None` when some node would do, or there is none.
     pub near_miss: Option<NearMiss>,
     pub pools: Vec<Shortfall<Name>>,
@@ -171,7 +174,7 @@ pub struct Shortfall<T> {
 /// How a constraint is put into words.
 enum Wording {
     /// What is said of one node that fails it, and of several.
-    Flag(&'static str, &'static str),
+    Flag(Cow<'static, str>, Cow<'static, str>),
     /// An amount with its unit, and with the resource's name.
     Amount(String, String),
 }
@@ -204,19 +207,18 @@ impl Constraint {
     }
 
     fn wording(&self, amount: u64) -> Wording {
+        let flag = |one: &'static str, several: &'static str| Wording::Flag(one.into(), several.into());
         let named = |amount: String, name: &str| Wording::Amount(amount.clone(), format!("{amount} {name}"));
         match self {
-            Self::Selector => Wording::Flag("does not match the selector", "do not match the selector"),
-            Self::Image => Wording::Flag("lacks the image", "lack the image"),
-            Self::Evaluator => Wording::Flag("does not map its image", "do not map its image"),
-            Self::InstanceType => {
-                Wording::Flag("lacks its instance_type label", "lack its instance_type label")
-            }
-            Self::GpuModel => Wording::Flag("has no GPU of that model", "have no GPU of that model"),
-            Self::Ready => Wording::Flag("is silent", "are silent"),
-            Self::Undrained => Wording::Flag("is drained", "are drained"),
-            Self::NotHeld => Wording::Flag("is held whole", "are held whole"),
-            Self::Exclusive => Wording::Flag("is in use", "are in use"),
+            Self::Selector => flag("does not match the selector", "do not match the selector"),
+            Self::Image => flag("lacks the image", "lack the image"),
+            Self::Evaluator => flag("does not map its image", "do not map its image"),
+            Self::InstanceType => flag("lacks its instance_type label", "lack its instance_type label"),
+            Self::GpuModel => flag("has no GPU of that model", "have no GPU of that model"),
+            Self::Ready => flag("is silent", "are silent"),
+            Self::Undrained => flag("is drained", "are drained"),
+            Self::NotHeld => flag("is held whole", "are held whole"),
+            Self::Exclusive => flag("is in use", "are in use"),
             Self::Performance => named(format_millis(amount), "times the reference performance"),
             Self::GpuCardMemory => named(format_size(amount), "of memory on a GPU"),
             Self::Gpus => named(amount.to_string(), if amount == 1 { "whole GPU" } else { "whole GPUs" }),
@@ -243,7 +245,7 @@ impl Constraint {
         if on_one_card { " on a single shared card" } else { "" }
     }
 
-    fn is_used_up_by_grants(&self) -> bool {
+    pub(crate) fn is_used_up_by_grants(&self) -> bool {
         !matches!(self, Self::Performance | Self::GpuCardMemory)
     }
 }
@@ -253,7 +255,7 @@ impl Rejection {
         Self {
             kind,
             nodes,
-            constraints: Vec::new(),
+            constraints: Counts::default(),
             near_miss: None,
             pools: Vec::new(),
             set: None,
@@ -269,29 +271,9 @@ impl Rejection {
         if self.kind == RejectionKind::NotNow && used_up_by_grants { " free" } else { "" }
     }
 
-    fn count_in_words(&self, count: &ConstraintCount) -> String {
-        let ConstraintCount { constraint, nodes_failing, need, best } = count;
-        let who = match (*nodes_failing, self.nodes) {
-            (1, 1) => "the only node".to_owned(),
-            (failing, all) if failing == all => format!("all {all} nodes"),
-            (failing, all) => format!("{failing} of {all} nodes"),
-        };
-        let singular = *nodes_failing == 1;
-        match constraint.wording(*need) {
-            Wording::Flag(one, several) => format!("{who} {}", if singular { one } else { several }),
-            Wording::Amount(_, need) => format!(
-                "{who} {} less than {need}{}{} (best on offer: {})",
-                if singular { "has" } else { "have" },
-                self.free(constraint.is_used_up_by_grants()),
-                constraint.place(),
-                constraint.bare(*best),
-            ),
-        }
-    }
-
     fn shortfall_in_words(&self, Shortfall { of, need, offered }: &Shortfall<Constraint>) -> String {
-        match of.wording(*need) {
-            Wording::Flag(one, _) => one.to_owned(),
+        match self.wording(of, *need) {
+            Wording::Flag(one, _) => one.into_owned(),
             Wording::Amount(_, need) => {
                 format!(
                     "has {}{} of the {need} needed",
@@ -300,6 +282,15 @@ impl Rejection {
                 )
             }
         }
+    }
+
+    /// All that the near miss lacks.
+    fn lacks_in_words(&self, NearMiss { shortfalls, .. }: &NearMiss) -> String {
+        // A node with no card of the kind has none free, which goes without saying.
+        let wrong_cards =
+            shortfalls.iter().any(|it| matches!(it.of, Constraint::GpuModel | Constraint::GpuCardMemory));
+        let worth_saying = shortfalls.iter().filter(|it| !(wrong_cards && it.of == Constraint::Gpus));
+        worth_saying.map(|short| self.shortfall_in_words(short)).collect::<Vec<_>>().join(" and ")
     }
 }
 
@@ -321,45 +312,44 @@ impl fmt::Display for Rejection {
         let mut causes: Vec<String> = self.pools.iter().map(pool_in_words).collect();
         causes.extend(self.set.iter().map(ToString::to_string));
         causes.extend(self.companions.iter().map(ToString::to_string));
+        let is_of_nodes = self.near_miss.is_some() || self.set.is_some();
+        let named = self.named().filter(|_| is_of_nodes).map(|named| named.known);
+        let mut near_miss = self.near_miss.as_ref();
+        causes.extend(self.unknown_in_words().filter(|_| is_of_nodes));
         if self.nodes == 0 && !self.constraints.is_empty() {
             causes.push("no node is registered (start one with `allot agent`)".to_owned());
-        } else if self.near_miss.is_some() && self.constraints.is_empty() {
+        } else if near_miss.is_some() && self.constraints.is_empty() {
             causes.push("its node cannot add that much".to_owned());
-        } else if self.near_miss.is_some() || self.set.is_some() {
-            // What rules out the most nodes comes first.
-            let mut failed: Vec<_> =
-                self.constraints.iter().filter(|count| count.nodes_failing > 0).collect();
-            failed.sort_by_key(|count| std::cmp::Reverse(count.nodes_failing));
-            if self.set.is_none() && failed.first().is_none_or(|count| count.nodes_failing < self.nodes) {
-                causes.push("no one node has all that is needed".to_owned());
-            }
-            causes.extend(failed.iter().map(|count| self.count_in_words(count)));
-            if let Some(SetShortfall::Processes { within: Some(label), .. }) = &self.set
-                && failed.iter().any(|count| count.constraint == Constraint::Selector)
-            {
-                causes.push(format!("a node without the label {label} counts as not matching"));
-            }
+        } else if named == Some(0) {
+            near_miss = None;
+        } else if let Some(only) = near_miss.take_if(|_| named == Some(1) && self.set.is_none()) {
+            causes.push(format!("node {} {}", printable(&only.node), self.lacks_in_words(only)));
+        } else if is_of_nodes {
+            causes.extend(self.counts_in_words());
         }
-        let verdict = match self.kind {
-            RejectionKind::NotNow => "does not fit now",
-            RejectionKind::Never => "cannot fit in this cluster, even when it is empty",
+        let verdict = match (self.kind, named) {
+            (RejectionKind::NotNow, _) => "does not fit now",
+            (RejectionKind::Never, None) => "cannot fit in this cluster, even when it is empty",
+            (RejectionKind::Never, Some(0)) => "cannot fit in this cluster",
+            (RejectionKind::Never, Some(1)) => "cannot fit on its node, even when that is empty",
+            (RejectionKind::Never, Some(_)) => "cannot fit on its nodes, even when they are empty",
         };
         if causes.is_empty() {
             causes.push("others were served first".to_owned());
         }
         write!(f, "the request {verdict}: {}", causes.join("; "))?;
-        if let Some(NearMiss { node, shortfalls }) = &self.near_miss {
-            // A node with no card of the kind has none free, which goes without saying.
-            let wrong_cards =
-                shortfalls.iter().any(|it| matches!(it.of, Constraint::GpuModel | Constraint::GpuCardMemory));
-            let worth_saying = shortfalls.iter().filter(|it| !(wrong_cards && it.of == Constraint::Gpus));
-            let lacks: Vec<String> = worth_saying.map(|short| self.shortfall_in_words(short)).collect();
+        if let Some(miss @ NearMiss { node, shortfalls }) = near_miss {
             // Where some of a gang's processes fit, the near miss is of all of them on one node.
             let whole = shortfalls.iter().any(|short| {
                 self.constraints.iter().any(|it| it.constraint == short.of && it.need < short.need)
             });
             let nearest = if whole { "Nearest to holding them all" } else { "Nearest" };
-            write!(f, ". {nearest}: {node}, which {}", lacks.join(" and "))?;
+            write!(f, ". {nearest}: {node}, which {}", self.lacks_in_words(miss))?;
+        }
+        if self.constraints.narrowed.as_ref().is_some_and(|narrowed| narrowed.passed_over_instances) {
+            f.write_str(
+                ". A process can use only one MIG instance; name their model with --gpu-model to get several",
+            )?;
         }
         if !self.intrusions.is_empty() {
             let uses: Vec<String> = self.intrusions.iter().map(ToString::to_string).collect();

@@ -86,3 +86,72 @@ async fn a_short_pool_is_named() {
         assert!(rejection.message.contains(pool), "{}", rejection.message);
     }
 }
+
+#[tokio::test]
+async fn the_words_count_no_node_that_is_ruled_out_and_no_selector_that_nobody_wrote() {
+    let broker = Broker::start("").await;
+    let with_cards = |name, count, zone| pb::NodeCapacity {
+        gpus: gpus(count),
+        labels: entry("zone", zone),
+        ..node(name, 8)
+    };
+    broker
+        .report([with_cards("gpu-01", 1, "a"), with_cards("gpu-02", 1, "a"), with_cards("spare", 8, "b")])
+        .await;
+    for node in ["gpu-01", "gpu-02"] {
+        broker.run(&format!("request --gpus 1 --node {node}")).await.exits(0);
+    }
+    let says = async |line: &str, code, words: &str| {
+        let Output { stdout, stderr, .. } = broker.run(line).await.exits(code);
+        let said = stdout + &stderr;
+        assert!(said.contains(words), "`{line}` said: {said}");
+        assert!(
+            !said.contains("offer: 8") && (line.contains("--select") || !said.contains("selector")),
+            "{said}"
+        );
+    };
+    says("request --gpus 1 --node gpu-01", 3, "now: node gpu-01 has 0 free of the 1 whole GPU needed\n")
+        .await;
+    says("request --gpus 2 --node gpu-01", 4, "on its node, even when that is empty: node gpu-01 has 1 of")
+        .await;
+    says(
+        "request --gpus 1 --node gpu-01 --node gpu-02",
+        3,
+        "all 2 named nodes have less than 1 whole GPU free",
+    )
+    .await;
+    says("request --gpus 1 --select zone=a", 3, "all 2 remaining nodes have less than 1 whole GPU free")
+        .await;
+    says("request --select zone=b --node gpu-01", 4, "node gpu-01 does not match the selector").await;
+    says("request --processes 9 --node gpu-01", 4, "room for only 8 of the 9 processes").await;
+    says("request --processes 2 --within rack", 4, "all 3 nodes lack the label rack").await;
+
+    for typed in ["gpu-1", "GPU-01", "gup-01", "gpu-01.example.org"] {
+        says(
+            &format!("request --node {typed}"),
+            4,
+            &format!("{typed:?} is unknown (did you mean gpu-01?)\n"),
+        )
+        .await;
+    }
+    says("request --node elsewhere", 4, "node \"elsewhere\" is unknown (`allot nodes` lists").await;
+    says(
+        "request --gpus 1 --node gpu-01 --node sprae",
+        3,
+        "is unknown (did you mean spare?); node gpu-01 has",
+    )
+    .await;
+
+    broker.drain("spare").await;
+    says("request --gpus 1", 3, "1 of 3 nodes is drained; all 2 remaining nodes have less than").await;
+}
+
+#[tokio::test]
+async fn mig_instances_that_a_request_cannot_take_are_mentioned() {
+    let broker = Broker::start("").await;
+    let instances =
+        gpus(2).into_iter().map(|card| pb::GpuDevice { id: format!("MIG-{}", card.index), ..card });
+    broker.report([pb::NodeCapacity { gpus: instances.collect(), ..node("a", 8) }]).await;
+    let message = broker.rejection(cards(2)).await.message;
+    assert!(message.contains("only one MIG instance"), "{message}");
+}
