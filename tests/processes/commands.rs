@@ -1,5 +1,7 @@
 //! The command line's contract: its commands, JSON keys and exit statuses.
 
+mod request;
+
 use allotment_tests::*;
 use serde_json::{Value, json};
 
@@ -208,7 +210,7 @@ async fn drain_waits_until_the_node_is_empty_and_remove_needs_force() {
     let mut drain = broker.spawn("drain a --wait");
     drain.says("Waiting").await;
     broker.run("request").await.exits(3);
-    broker.run("drain a --wait=300ms").await.exits(1);
+    broker.run("drain a --wait=300ms").await.exits(3);
     assert!(drain.is_running());
     broker.release(&id).await.unwrap();
     drain.finish().await.exits(0);

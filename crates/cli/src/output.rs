@@ -4,6 +4,7 @@ use std::{
     fmt::Display,
     io::{self, BufWriter, StdoutLock, Write},
     os::fd::AsFd,
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use serde::Serialize;
@@ -13,6 +14,26 @@ use tokio::{io::Interest, net::unix::pipe};
 #[derive(Debug, thiserror::Error)]
 #[error("standard output is closed")]
 pub struct ClosedPipe;
+
+static WAS_CLOSED: AtomicBool = AtomicBool::new(false);
+
+// Rust opens /dev/null in place of a closed descriptor before `main`, so only a constructor can tell.
+// SAFETY: the loader calls it once, and F_GETFD changes nothing and takes any number.
+#[allow(unsafe_code)]
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_CLOSED: extern "C" fn() = {
+    extern "C" fn note() {
+        use nix::libc::{F_GETFD, STDOUT_FILENO, fcntl};
+        WAS_CLOSED.store(unsafe { fcntl(STDOUT_FILENO, F_GETFD) } < 0, Ordering::Relaxed);
+    }
+    note
+};
+
+/// Whether the program was started with no standard output, as by `>&-`. Printing then seems to work.
+pub fn was_closed() -> bool {
+    WAS_CLOSED.load(Ordering::Relaxed)
+}
 
 /// Prints a result and a line break, and flushes.
 pub fn print_line(text: impl Display) -> anyhow::Result<()> {

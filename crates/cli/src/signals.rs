@@ -20,8 +20,31 @@ pub fn interruption() -> anyhow::Result<impl Future<Output = ExitCode>> {
             _ = terminate.recv() => SignalKind::terminate(),
             _ = interrupt.recv() => SignalKind::interrupt(),
         };
-        ExitCode::from(SIGNALLED + kind.as_raw_value() as u8)
+        status(kind)
     })
+}
+
+/// Like an [`interruption`], and also at SIGHUP, unless that is ignored, as under `nohup`.
+pub fn interruption_or_hangup() -> anyhow::Result<impl Future<Output = ExitCode>> {
+    let (interruption, kind) = (interruption()?, SignalKind::hangup());
+    let mut hangup = (!is_ignored(kind)).then(|| signal(kind)).transpose().context("cannot handle SIGHUP")?;
+    Ok(async move {
+        tokio::select! {
+            code = interruption => code,
+            Some(()) = async { hangup.as_mut()?.recv().await } => status(kind),
+        }
+    })
+}
+
+fn status(kind: SignalKind) -> ExitCode {
+    ExitCode::from(SIGNALLED + kind.as_raw_value() as u8)
+}
+
+fn is_ignored(kind: SignalKind) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (kind.as_raw_value() - 1) & 1 == 1)
 }
 
 /// A token that an [`interruption`] cancels.

@@ -1,8 +1,10 @@
 //! Waiting requests in words, and what `request` and `run` say and do while theirs waits.
 
+mod holders;
+
 use std::time::Duration;
 
-use allotment_client::{Request, Ticket, pb};
+use allotment_client::{Client, Error, Request, Ticket, pb};
 use allotment_resources::text::printable;
 use jiff::Timestamp;
 
@@ -46,18 +48,43 @@ pub async fn announce(ticket: &mut Ticket) {
     }
 }
 
+/// Says that the request waits, why and for whom, until its answer is ready. It is cancel safe.
+pub async fn announce_with_holders(ticket: &mut Ticket, client: &Client, request: &Request) {
+    let mut again = "";
+    while let Some(waiting) = ticket.queued().await {
+        let why = waiting.rejection.as_ref().map_or("others are before it", |why| &why.message);
+        output::note(printable(&format!("allot: waiting{again} as {}: {why}", waiting.id)));
+        again = " again, as its place was lost,";
+        if let Some(rejection) = &waiting.rejection {
+            holders::note(client, request.as_pb(), rejection).await;
+        }
+    }
+}
+
+/// After a rejection: says who holds what is short, and points to `--wait` where that would help.
+pub async fn advise_with_holders(rejection: &pb::Rejection, client: &Client, request: &Request) {
+    holders::note(client, request.as_pb(), rejection).await;
+    advise(rejection, request);
+}
+
 /// For a command that is interrupted.
 pub async fn cancel(ticket: Ticket) {
-    let cause = match tokio::time::timeout(LAST_CHANCE, ticket.cancel()).await {
-        Ok(Ok(None)) => return output::note("allot: the request is cancelled"),
-        Ok(Ok(Some(id))) => {
+    note_cancelled(tokio::time::timeout(LAST_CHANCE, ticket.cancel()).await.ok());
+}
+
+/// Says how [`Ticket::cancel`] went, or with `None` that it had no answer.
+pub fn note_cancelled(outcome: Option<Result<Option<String>, Error>>) {
+    let cause = match outcome {
+        Some(Ok(None)) => return output::note("allot: the request is cancelled"),
+        Some(Ok(Some(id))) => {
             return output::note(format_args!("allot: its key belongs to {}, which stands", printable(&id)));
         }
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => "the broker does not answer".to_owned(),
+        Some(Err(error)) => error.to_string(),
+        None => "the broker does not answer".to_owned(),
     };
     output::note(format_args!(
-        "allot: cannot cancel the request ({}); if it still waits, it leaves the queue by itself",
+        "allot: cannot cancel the request ({}); if it still waits, it leaves the queue by itself, and \
+         `allot allocations` will tell if it was granted",
         printable(&cause)
     ));
 }

@@ -6,13 +6,15 @@ use allotment_client::{Client, Error, pb};
 use allotment_resources::text::{format_duration, parse_duration, printable};
 use tokio::time::{sleep, timeout};
 
-use crate::{connect::ClientArgs, flags, hint, human, json, output};
+use crate::{connect::ClientArgs, exit, flags, hint, human, json, output};
 
 const EXAMPLES: &str = "\
 Examples:
   allot drain gpu-01 --reason 'new disks'
   allot drain gpu-01 --wait                   # return once it is empty
-  allot drain gpu-01 --wait=30m               # or fail after half an hour";
+  allot drain gpu-01 --wait=30m               # or give up after half an hour
+
+Exit status: 0 drained (and empty, with --wait), 1 failure, 2 bad input, 3 timed out.";
 
 /// Feels immediate to a person, and one lookup is nothing to a broker.
 const POLL: Duration = Duration::from_millis(200);
@@ -48,12 +50,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let limit = limit.unwrap_or(Duration::MAX);
         let Ok(waited) = timeout(limit, until_empty(&patient, &mut node)).await else {
             let list = format!("allocations --node {}", hint::quoted(&args.node));
-            anyhow::bail!(
-                "{name} still has {} after {}, and stays drained; see {}",
+            output::note(format_args!(
+                "error: {name} still has {} after {}, and stays drained; see {}",
                 grants(&node),
                 format_duration(limit),
                 hint::command(&list, &args.connection.brokers),
-            );
+            ));
+            return Ok(ExitCode::from(exit::NOT_NOW));
         };
         waited?;
     }

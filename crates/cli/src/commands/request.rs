@@ -1,10 +1,12 @@
 //! `allot request`: ask for resources, and show the grant or the rejection.
+//!
+//! A grant may have no lease, so however the command ends, it has printed the id or added the grant back.
 
-use std::process::ExitCode;
+use std::{pin::pin, process::ExitCode};
 
-use allotment_client::{Answer, Brokers, Error, Grant, pb};
+use allotment_client::{Answer, Brokers, Client, Error, Grant, pb};
 use allotment_resources::text::printable;
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use serde::Serialize;
 
 use crate::{
@@ -26,7 +28,11 @@ Examples:
   allot request --gpus 8 --walltime 4h --wait=30m
   allot request --gpus 0.25 --dry-run         # would it fit?
 
-Exit status: 0 granted, 1 failure, 2 bad input, 3 rejected for now or timed out, 4 rejected for good.";
+Exit status: 0 granted, 1 failure, 2 bad input, 3 rejected for now or timed out, 4 rejected for good,
+128 plus its number after a signal. A grant whose id could not be printed is added back.";
+
+const UNKNOWN: &str = "the request may or may not be granted (`allot allocations` will tell)";
+const ENDLESS: &str = "only when released: it has no lease (--ttl) or --walltime";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -57,41 +63,75 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Args { dry_run, quiet, request, connection } = args;
     let request = request.into_request()?;
     let client = connection.client();
+    anyhow::ensure!(
+        dry_run || !output::was_closed(),
+        "standard output is closed, so the grant's id would be lost"
+    );
+    let mut signal = pin!(signals::interruption_or_hangup()?);
     let answer = if dry_run {
-        client.dry_run(&request).await
+        tokio::select! {
+            code = &mut signal => return Ok(code),
+            answer = client.dry_run(&request) => answer,
+        }
     } else if request.waits().is_some() {
-        let interruption = signals::interruption()?;
         let mut ticket = client.submit(&request)?;
         tokio::select! {
             biased;
-            code = interruption => {
-                waiting::cancel(ticket).await;
+            code = &mut signal => {
+                waiting::note_cancelled(see_through(ticket.cancel()).await);
                 return Ok(code);
             }
-            () = waiting::announce(&mut ticket) => ticket.answer().await,
+            () = waiting::announce_with_holders(&mut ticket, &client, &request) => ticket.answer().await,
         }
     } else {
-        client.request(&request).await
+        let mut asking = pin!(client.request(&request));
+        tokio::select! {
+            biased;
+            code = &mut signal => {
+                match see_through(asking).await {
+                    Some(Ok(Answer::Granted(grant))) => note(&add_back(&client, &grant).await),
+                    None | Some(Err(Error::Unreachable { outcome_unknown: true, .. })) => note(UNKNOWN),
+                    Some(_) => {}
+                }
+                return Ok(code);
+            }
+            answer = &mut asking => answer,
+        }
     };
     match answer {
         Ok(Answer::Granted(grant)) => {
             let Grant { allocation, repeated, .. } = &grant;
+            let id = printable(&allocation.id);
             if let Some(stop) = grant.must_stop() {
-                let id = printable(&allocation.id);
                 anyhow::bail!("the key belongs to {id}, and {stop}; release it, and ask with another key");
             }
-            let printed = if connection.json {
-                output::print_json(&Printed::Granted {
-                    allocation: Json(allocation),
-                    repeated: *repeated,
-                    dry_run,
-                })
+            let text = if connection.json {
+                let allocation = Json(allocation);
+                serde_json::to_string(&Printed::Granted { allocation, repeated: *repeated, dry_run })?
             } else if quiet {
-                output::print_line(printable(&allocation.id))
+                id.to_string()
             } else {
-                output::print_line(describe(&grant, dry_run, &connection.brokers))
+                describe(&grant, dry_run, &connection.brokers)
             };
-            if dry_run { printed } else { printed.context(format!("{} is granted", allocation.id)) }?;
+            // On a thread, since a pipe that is full blocks the write.
+            let printing = tokio::task::spawn_blocking(|| output::print_line(text));
+            tokio::select! {
+                biased;
+                printed = printing => match printed? {
+                    // Anew, since a closed pipe would otherwise pass for success.
+                    Err(error) if !dry_run => return Err(anyhow!("{error:#}; {}", add_back(&client, &grant).await)),
+                    printed => printed?,
+                },
+                code = &mut signal => {
+                    if !dry_run {
+                        note(&add_back(&client, &grant).await);
+                    }
+                    return Ok(code);
+                }
+            }
+            if (quiet || connection.json) && !dry_run && is_endless(allocation) {
+                note(&format!("{id} ends {ENDLESS}"));
+            }
             Ok(ExitCode::SUCCESS)
         }
         Ok(Answer::Rejected(rejection)) => {
@@ -104,16 +144,56 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 output::even_if_closed(output::print_line(grant::rejected(&rejection)))?;
             }
             if !connection.json {
-                waiting::advise(&rejection, &request);
+                tokio::select! {
+                    code = signal => return Ok(code),
+                    () = waiting::advise_with_holders(&rejection, &client, &request) => {}
+                }
             }
             Ok(exit::of_rejection(&rejection))
         }
         Ok(other) => anyhow::bail!("unexpected answer from the broker: {other:?}"),
         Err(error @ Error::Unreachable { outcome_unknown: true, .. }) if !dry_run => {
-            Err(error).context("the request may or may not be granted (`allot allocations` will tell)")
+            Err(error).context(UNKNOWN)
         }
         Err(error) => Err(error.into()),
     }
+}
+
+fn note(text: &str) {
+    output::note(format_args!("allot: {}", printable(text)));
+}
+
+/// Finishes a call on which a grant may depend. Signals often come in pairs, so only a later one cuts it short.
+async fn see_through<T>(call: impl Future<Output = T>) -> Option<T> {
+    let mut call = pin!(call);
+    if let Ok(done) = tokio::time::timeout(waiting::LAST_CHANCE, &mut call).await {
+        return Some(done);
+    }
+    let again = signals::interruption().ok()?;
+    note("waiting for the broker, so as to leave nothing granted; interrupt again to give up");
+    tokio::select! {
+        done = call => Some(done),
+        _ = again => None,
+    }
+}
+
+/// For a grant that nobody has been told of. It says what became of it.
+async fn add_back(client: &Client, Grant { allocation, repeated, .. }: &Grant) -> String {
+    let id = &allocation.id;
+    if *repeated {
+        return format!("the key belongs to {id}, which stands");
+    }
+    match see_through(client.release(id)).await {
+        Some(Ok(_)) => format!("{id} was granted, and is added back"),
+        _ => {
+            let release = hint::command(&format!("release {}", hint::quoted(id)), client.brokers());
+            format!("{id} is granted, and could not be added back; do that with: {release}")
+        }
+    }
+}
+
+fn is_endless(allocation: &pb::Allocation) -> bool {
+    allocation.ttl_ms.is_none() && allocation.walltime_ms.is_none()
 }
 
 fn describe(grant: &Grant, dry_run: bool, brokers: &Brokers) -> String {
@@ -129,5 +209,6 @@ fn describe(grant: &Grant, dry_run: bool, brokers: &Brokers) -> String {
         ("Renew it with:", human::when(renewable, &next("renew"))),
         ("Add it back with:", next("release")),
     ]);
-    format!("Granted {id}{earlier}\n{details}\n{steps}")
+    let endless = human::when(is_endless(allocation), &format!("It ends {ENDLESS}.\n"));
+    format!("Granted {id}{earlier}\n{details}\n{endless}{steps}")
 }
