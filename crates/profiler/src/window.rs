@@ -2,10 +2,22 @@
 
 use std::collections::VecDeque;
 
+use crate::words::percent;
+
 /// A window is judged each time that this part of it is new, which keeps the cost of a sample constant.
 const JUDGED_EVERY: usize = 8;
 /// Values are kept in hundredths of a percent.
 const SCALE: f64 = 100.0;
+
+/// A percentile in words. It is rounded down, so that one below a threshold never reads as equal to it.
+pub fn level(percentile: f64) -> String {
+    // A window keeps nothing above that.
+    if percentile >= 100.0 {
+        "100% or more".to_owned()
+    } else {
+        percent(((percentile * SCALE).round() / 10.0).floor() / 10.0)
+    }
+}
 
 #[derive(Debug, Default)]
 pub struct Window {

@@ -5,8 +5,8 @@
 use super::{Context, LONG_PATIENCE, Outcome, Rule, Spec};
 use crate::parameters::Parameter;
 use crate::reading::{Reading, Use};
-use crate::window::Window;
-use crate::words::{count, percent};
+use crate::window::{Window, level};
+use crate::words::count;
 
 const CPU: Parameter = Parameter::percent("cpu_threshold_p95", 70.0);
 const GPU: Parameter = Parameter::percent("gpu_threshold_p95", 70.0);
@@ -63,13 +63,13 @@ impl Rule for BatchSize {
             let what = "CPU use, GPU use and the memory of a card of known size together";
             return context.gpu_shortfall(what, first.seen, self.patience);
         }
-        let [cpu, gpu, memory] = self.levels.each_ref().map(|level| percent(level.percentile(95)));
+        let [cpu, gpu, memory] = self.levels.each_ref().map(|window| level(window.percentile(95)));
         let levels = format!(
             "over {}, the p95 was {cpu} of the granted CPU, {gpu} of the GPU and {memory} of its memory.",
             count(first.held(), "sample"),
         );
         if !self.all_are_low() {
-            return Outcome::Fine(format!("Something is well used: {levels}"));
+            return Outcome::Fine(format!("Not everything has room to spare: {levels}"));
         }
         Outcome::Found {
             message: format!("Everything has room to spare: {levels}"),

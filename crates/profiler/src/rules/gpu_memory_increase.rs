@@ -101,8 +101,10 @@ impl Rule for GpuMemoryIncrease {
         };
         if rise.percent <= self.increase {
             return Outcome::Fine(format!(
-                "GPU memory never jumped by more than {}.",
-                percent(self.increase)
+                "From sample {} on, no card's mean memory rose by more than {} of {} from one window to the next.",
+                self.patience,
+                percent(self.increase),
+                rise.of,
             ));
         }
         Outcome::Found {

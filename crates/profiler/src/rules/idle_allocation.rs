@@ -174,7 +174,7 @@ impl Rule for IdleAllocation {
         }
         let (held, advice) = if grant.cards.is_empty() {
             (
-                millis(grant.cpu, "CPU"),
+                if grant.cpu == 0 { "its grant".to_owned() } else { millis(grant.cpu, "CPU") },
                 "Release it while it has nothing to do, or check whether the work is stuck.",
             )
         } else {

@@ -105,15 +105,17 @@ impl Rule for LoadBalancing {
             let second_most = seen.iter().rev().nth(1).copied().unwrap_or(0);
             return context.gpu_shortfall("the use of two GPUs", second_most, self.patience);
         };
+        // Rounded up, less the noise of the sums, so that one above the threshold never reads as equal to it.
+        let shown = (distance * 100.0 - 1e-6).ceil().abs() / 100.0;
         if distance <= self.threshold {
             return Outcome::Fine(format!(
-                "The cards' loads differ by at most {distance:.2}, on a scale of 0 to 1."
+                "The measured cards' loads differ by at most {shown:.2}, on a scale of 0 to 1."
             ));
         }
         let (busier, other) = if a.1.mean() >= b.1.mean() { (a, b) } else { (b, a) };
         Outcome::Found {
             message: format!(
-                "{} was {} busy on average and {} was {}. Their histograms differ by {distance:.2}, more than {}.",
+                "{} was {} busy on average and {} was {}. Their histograms differ by {shown:.2}, more than {}.",
                 grant.card_name(busier.0),
                 percent(busier.1.mean()),
                 grant.card_name(other.0),

@@ -4,7 +4,7 @@ use super::{Context, LONG_PATIENCE, Outcome, Rule, Spec};
 use crate::grant::PerCard;
 use crate::parameters::Parameter;
 use crate::reading::Reading;
-use crate::window::Window;
+use crate::window::{Window, level};
 use crate::words::{count, percent};
 
 const THRESHOLD_P95: Parameter = Parameter::percent("threshold_p95", 70.0);
@@ -69,7 +69,7 @@ impl Rule for LowGpuUtilization {
                     "{} is underused: over {}, its p95 was {} of the grant, below {}.{others}",
                     context.grant.card_name(card),
                     count(window.held(), "sample"),
-                    percent(p95),
+                    level(p95),
                     percent(self.threshold_p95),
                 ),
                 advice: "Give it more work at a time, with larger batches or faster input, or ask for fewer \
@@ -83,8 +83,8 @@ impl Rule for LowGpuUtilization {
                     "{} stalls between bursts: over {}, its p95 was {} of the grant and its p5 {}, below {}.",
                     context.grant.card_name(stalling),
                     count(bursts.held(), "sample"),
-                    percent(bursts.percentile(95)),
-                    percent(p5),
+                    level(bursts.percentile(95)),
+                    level(p5),
                     percent(self.threshold_p5),
                 ),
                 advice: "Look for what it waits on, such as loading data, writing checkpoints or other \
@@ -93,9 +93,9 @@ impl Rule for LowGpuUtilization {
             };
         }
         Outcome::Fine(format!(
-            "Each measured card stayed busy, lately with a p95 of at least {} of the grant and a p5 of at least {}.",
-            percent(p95),
-            percent(p5),
+            "Over the latest window, the lowest p95 of a measured card was {} of the grant, and the lowest p5 {}.",
+            level(p95),
+            level(p5),
         ))
     }
 

@@ -96,11 +96,42 @@ impl Peak {
 }
 
 impl OverRequested {
+    fn is_low(&self, peak: u64, granted: u64) -> bool {
+        100.0 * (peak as f64) < self.threshold * granted as f64
+    }
+
+    /// The peaks, where there is no advice to give. They may be low all the same.
+    fn peaks(&self, grant: &Grant) -> Outcome {
+        let (cpu, memory) = (self.cpu.against(grant.cpu, grant), self.memory.against(grant.memory, grant));
+        let mut used = Vec::new();
+        used.extend((grant.cpu > 0).then(|| cpu_used(cpu.0, cpu.1)));
+        used.extend((grant.memory > 0).then(|| memory_used(memory.0, memory.1)));
+        let mut message = Vec::from_iter((!used.is_empty()).then(|| at_most(grant, &used)));
+        let cards = || self.cards.iter().map(|(card, peak)| (&grant.cards[card], peak));
+        let busiest = cards().map(|(card, peak)| card.percent_busy(peak.busy)).reduce(f64::max);
+        let fullest = cards().filter_map(|(card, peak)| card.percent_full(peak.memory?)).reduce(f64::max);
+        if let Some(busiest) = busiest {
+            let full = fullest.map(|full| format!(" and {} full", percent(full))).unwrap_or_default();
+            message.push(format!("A granted GPU was at most {} busy{full}.", percent(busiest)));
+        }
+        let is_low = [cpu, memory].into_iter().any(|(peak, granted)| self.is_low(peak, granted))
+            || busiest.is_some_and(|busiest| busiest.max(fullest.unwrap_or(0.0)) < self.threshold);
+        if is_low {
+            message.push(format!(
+                "Much was unused, but no smaller request is advised: advice adds {} of headroom, rounds up, and \
+                 keeps one core for each process.",
+                percent(self.headroom)
+            ));
+        }
+        Outcome::Fine(message.join(" "))
+    }
+
     /// The peak with its headroom, rounded up, if the grant is far enough above the peak and above that.
     fn enough(&self, peak: u64, granted: u64, round: impl Fn(u64) -> u64) -> Option<u64> {
         let wanted = (peak as f64 * (100.0 + self.headroom) / 100.0).ceil() as u64;
-        let is_low = 100.0 * (peak as f64) < self.threshold * granted as f64;
-        (is_low && wanted < granted).then(|| round(wanted)).filter(|&amount| amount < granted)
+        (self.is_low(peak, granted) && wanted < granted)
+            .then(|| round(wanted))
+            .filter(|&amount| amount < granted)
     }
 
     /// One core is what a request gets that names none, so it is never too much.
@@ -109,8 +140,11 @@ impl OverRequested {
         let least = if grant.has_parts { grant.processes.saturating_mul(CORE) } else { CORE };
         let round = |cpu: u64| cpu.next_multiple_of(if cpu < 4 * CORE { CORE / 2 } else { CORE }).max(least);
         let cpu = self.enough(peak, granted, round)?;
-        let used = format!("{} of {}", format_millis(peak), millis(granted, "CPU"));
-        Some(Surplus { used, flag: Some(format!("--cpus {}", format_millis(cpu))), caveat: "" })
+        Some(Surplus {
+            used: cpu_used(peak, granted),
+            flag: Some(format!("--cpus {}", format_millis(cpu))),
+            caveat: "",
+        })
     }
 
     fn memory_surplus(&self, grant: &Grant) -> Option<Surplus> {
@@ -124,8 +158,7 @@ impl OverRequested {
             bytes if bytes < GIB => format!("--memory {}M", bytes / MIB),
             bytes => format!("--memory {}G", bytes as f64 / GIB as f64),
         };
-        let used = format!("{} of {} of memory", format_size(peak), format_size(granted));
-        Some(Surplus { used, flag: Some(flag), caveat: "" })
+        Some(Surplus { used: memory_used(peak, granted), flag: Some(flag), caveat: "" })
     }
 
     /// A card that came late, in a resize, has not had its chance.
@@ -156,7 +189,7 @@ impl OverRequested {
         }
         (cards < granted).then(|| Surplus {
             used: match cards {
-                0 => "no GPU".to_owned(),
+                0 => "next to no GPU".to_owned(),
                 _ => format!("{cards} of {granted} GPUs"),
             },
             flag: (cards > 0).then(|| format!("--gpus {cards}")),
@@ -193,11 +226,29 @@ impl OverRequested {
     }
 }
 
+fn cpu_used(peak: u64, granted: u64) -> String {
+    format!("{} of {}", format_millis(peak), millis(granted, "CPU"))
+}
+
+fn memory_used(peak: u64, granted: u64) -> String {
+    format!("{} of {} of memory", format_size(peak), format_size(granted))
+}
+
+fn at_most<T: AsRef<str>>(grant: &Grant, used: impl IntoIterator<Item = T>) -> String {
+    let who = match grant.processes {
+        _ if grant.has_parts => "its parts together",
+        1 => "it",
+        // Samples are of a whole node.
+        _ => "a node's average process",
+    };
+    format!("At most, {who} used {}.", list(used, "and"))
+}
+
 fn finding(surpluses: &[Surplus], grant: &Grant) -> Outcome {
-    let (who, scope) = match grant.processes {
-        _ if grant.has_parts => ("its parts together", " over all of its parts".to_owned()),
-        1 => ("it", String::new()),
-        processes => ("a process", format!(" for each of the {processes} processes")),
+    let scope = match grant.processes {
+        _ if grant.has_parts => " over all of its parts".to_owned(),
+        1 => String::new(),
+        processes => format!(" for each of the {processes} processes"),
     };
     let flags: Vec<&str> = surpluses.iter().filter_map(|surplus| surplus.flag.as_deref()).collect();
     let mut wants = Vec::new();
@@ -205,10 +256,7 @@ fn finding(surpluses: &[Surplus], grant: &Grant) -> Outcome {
     wants.extend((flags.len() < surpluses.len()).then(|| "no GPU".to_owned()));
     let caveats: String = surpluses.iter().map(|surplus| surplus.caveat).collect();
     Outcome::Found {
-        message: format!(
-            "At most, {who} used {}.",
-            list(surpluses.iter().map(|surplus| &surplus.used), "and")
-        ),
+        message: at_most(grant, surpluses.iter().map(|surplus| &surplus.used)),
         advice: format!("Next time, ask for {}.{caveats}", list(wants, "and")),
     }
 }
@@ -251,7 +299,7 @@ impl Rule for OverRequested {
             None if ready.is_empty() => {
                 Outcome::NotApplicable("No CPU, memory or GPU is granted.".to_owned())
             }
-            None => Outcome::Fine("At its peak, it left no large part of the grant unused.".to_owned()),
+            None => self.peaks(grant),
         }
     }
 

@@ -6,7 +6,7 @@ use super::{Context, Outcome, Rule, Spec};
 use crate::grant::Grant;
 use crate::parameters::{Kind, Parameter};
 use crate::reading::Reading;
-use crate::words::{count, millis};
+use crate::words::{count, millis, percent};
 
 /// CPU time is counted in ticks, and pages that processes share are counted for each.
 const TOLERANCE: Parameter = Parameter { name: "tolerance", kind: Kind::Margin, default: 10.0 };
@@ -173,7 +173,18 @@ impl Rule for OverUse {
             limits().filter_map(|(limit, streak)| Some((limit.needs(context.grant)?, streak.seen)));
         match needed.find(|&(_, seen)| seen < self.patience) {
             Some((what, seen)) => context.shortfall(what, seen, self.patience),
-            None => Outcome::Fine(format!("It was never over its grant for {in_a_row}.")),
+            None => {
+                let (grant, tolerance) = (context.grant, percent(self.tolerance));
+                let mut message =
+                    format!("It was never more than {tolerance} over its grant for {in_a_row}.");
+                if grant.nodes.iter().any(|node| node.cpu < NEGLIGIBLE_CPU) {
+                    message += &format!(" Up to {} do not count.", millis(NEGLIGIBLE_CPU, "CPU"));
+                }
+                if grant.memory == 0 {
+                    message += " Its memory was not judged, since none is granted.";
+                }
+                Outcome::Fine(message)
+            }
         }
     }
 }

@@ -128,3 +128,38 @@ fn a_long_gap_voids_claims_about_the_peak_and_a_short_one_is_mentioned() {
     expect(judge("OverUse", 8000, 20), IssuesFound, "No sample covers");
     expect(judge("IdleAllocation", 2000, 20), NoIssuesFound, "No sample covers");
 }
+
+#[test]
+fn a_rule_that_finds_nothing_says_only_what_it_saw() {
+    let (core, card) = (grant(1000, 0, &[]), grant(1000, 0, &[1000]));
+    let start_up = [times(10, using(0, 0, &[(0, 0)])), times(40, using(0, 0, &[(0, 90 * GIB)]))].concat();
+    for (rule, placement, samples, words) in [
+        ("OverRequested", &core, times(10, using(2, 0, &[])), "used 0.002 of 1 CPU. Much was unused"),
+        (
+            "OverRequested",
+            &grant(1000, 40 * MIB, &[]),
+            times(10, using(900, MIB, &[])),
+            "40 MiB of memory. Much",
+        ),
+        (
+            "OverRequested",
+            &card,
+            times(10, using(900, 0, &[(50, 70 * GIB)])),
+            "at most 5% busy and 70% full.",
+        ),
+        ("OverUse", &core, times(10, using(1090, 0, &[])), "never more than 10% over"),
+        ("OverUse", &core, times(10, using(0, 99 * GIB, &[])), "memory was not judged"),
+        ("OverUse", &grant(10, 0, &[]), times(10, using(40, 0, &[])), "0.05 CPUs do not count"),
+        ("GPUMemoryIncrease:patience=40", &card, start_up, "From sample 40 on"),
+        (
+            "BatchSize:patience=5",
+            &card,
+            times(5, using(4000, 0, &[(0, 0)])),
+            "100% or more of the granted CPU",
+        ),
+    ] {
+        expect(judged(rule, placement, samples), NoIssuesFound, words);
+    }
+    let busy = judged("OverRequested", &core, times(10, using(990, 0, &[])));
+    assert_eq!(busy.message, "At most, it used 0.99 of 1 CPU.");
+}
