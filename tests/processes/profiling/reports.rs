@@ -293,18 +293,19 @@ async fn a_path_that_leaves_the_root_is_refused_and_never_written() {
 }
 
 #[tokio::test]
-async fn a_root_that_cannot_be_written_fails_only_its_delivery() {
+async fn a_root_that_cannot_be_written_holds_up_only_its_delivery_and_only_until_it_can() {
     let s3 = S3Server::start().await;
     let broker = started(&(s3_settings(&s3, S3Server::SECRET_ACCESS_KEY) + "report_root = 'root'")).await;
     // Unlike a mode, this stops the superuser too.
     broker.sandbox.write("root", "");
     let (id, tried) = job(&broker, going_to("r", "x", "s3://profiles/team")).await;
-    assert_eq!(states(&tried), [Failed, Delivered]);
+    assert_eq!(states(&tried), [Pending, Delivered]);
     assert!(tried[0].error.contains("report root"), "{tried:?}");
     assert_eq!(rule_names(&report(&broker, &id).await.json), ["r"]);
 
     fs::remove_file(broker.sandbox.path("root")).unwrap();
-    assert_eq!(states(&job(&broker, going_to("r", "x", "")).await.1), [Delivered]);
+    assert_eq!(states(&settled(&broker, &id).await), [Delivered, Delivered]);
+    assert!(broker.sandbox.path("root/x").join(&id).join("report.json").exists());
 }
 
 #[tokio::test]

@@ -114,8 +114,18 @@ pub fn write(root: &Path, directory: &Path, report: &Report, made: &Made) -> io:
         FILES.iter().try_for_each(|file| replace(&directory, file.name, (file.render)(report).as_bytes()))
     };
     write().map_err(|error| {
-        if leads_out(&error) { io::Error::other("a link on the way leaves the report root") } else { error }
+        if leads_out(&error) {
+            io::Error::new(io::ErrorKind::InvalidInput, "a link on the way leaves the report root")
+        } else {
+            error
+        }
     })
+}
+
+/// Whether a [`write`] failed for the state of the disk, such as no room, and not for the path that the rule gave.
+pub fn may_pass(error: &io::Error) -> bool {
+    use io::ErrorKind::{InvalidFilename, InvalidInput, IsADirectory, NotADirectory};
+    !matches!(error.kind(), InvalidFilename | InvalidInput | IsADirectory | NotADirectory)
 }
 
 /// Removes a report, and the directories that were made for it unless something else is in them.

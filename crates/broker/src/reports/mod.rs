@@ -29,7 +29,7 @@ use uploads::Schedule;
 
 /// The default report root, in the data directory.
 const DEFAULT_ROOT: &str = "reports";
-/// Reports that wait for an upload. They stay on disk beyond `keep`, so an outage could else fill it.
+/// Reports that wait for a delivery. They stay on disk beyond `keep`, so an outage could else fill it.
 const MAX_BACKLOG: usize = 10_000;
 
 /// One of the files that make a report.
@@ -139,23 +139,27 @@ impl Reports {
         Ok(())
     }
 
-    /// Returns when the local files are written. Uploads go on in [`Self::run`].
+    /// Returns when the local files have been tried. Uploads and further tries go on in [`Self::run`].
     pub async fn store(&self, allocation: &Allocation, report: Report) {
         let id = allocation.id;
         let mut record = Record { stored: SystemTime::now(), deliveries: self.plan(allocation) };
         let uploads = self.change(move |archive| {
-            if archive.backlog() >= MAX_BACKLOG {
+            let mut can_wait = archive.backlog() < MAX_BACKLOG;
+            if !can_wait {
                 record.fail_uploads(&format!("{MAX_BACKLOG} reports are waiting to be uploaded already"));
             }
             if let Err(error) = archive.add(id, &report, &record) {
                 tracing::warn!(%id, "cannot keep a report: {error}");
                 record.fail_uploads(&format!("the broker cannot keep the report for an upload: {error}"));
+                can_wait = false;
             }
             for delivery in &mut record.deliveries {
                 if let Place::Local { root, directory } = &delivery.place {
-                    let outcome =
-                        local::write(root, directory, &report.only(&delivery.rules), archive.made());
-                    delivery.settle(id, outcome);
+                    match local::write(root, directory, &report.only(&delivery.rules), archive.made()) {
+                        // It stays pending, and is tried again like an upload.
+                        Err(error) if can_wait && local::may_pass(&error) => {}
+                        outcome => delivery.settle(id, outcome),
+                    }
                 }
             }
             let uploads: Vec<_> = record.pending().collect();

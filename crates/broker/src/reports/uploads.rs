@@ -1,4 +1,4 @@
-//! Makes the pending deliveries, a few at a time, and tries a failed upload again with growing pauses.
+//! Makes the pending deliveries, a few at a time, and tries one that failed again with growing pauses.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -93,7 +93,7 @@ async fn work(reports: &Reports, job: Job) {
         Ok(()) => Ok(()),
         Err(Failure::Passing(error)) if record.stored.elapsed().unwrap_or_default() < RETRY_FOR => {
             if delivery.error.is_empty() {
-                tracing::warn!(%id, "will try again to upload a report to {:?}: {error}", delivery.place.to_string());
+                tracing::warn!(%id, "will try again to deliver a report to {:?}: {error}", delivery.place.to_string());
             }
             reports.archive.note_failure(id, index, error);
             let job = Job { pause: (pause * 2).min(LONGEST_PAUSE), ..job };
@@ -121,12 +121,14 @@ async fn attempt(reports: &Reports, id: AllocationId, delivery: &Delivery) -> Re
         if lost { Failure::Final(error) } else { Failure::Passing(error) }
     })?;
     match delivery.place.clone() {
-        // Pending only if the broker stopped while it stored the report.
         Place::Local { root, directory } => {
             let write =
                 reports.change(move |archive| local::write(&root, &directory, &report, archive.made()));
             let written = write.await.ok_or_else(|| Failure::Passing("the broker is stopping".to_owned()))?;
-            written.map_err(|error| Failure::Final(error.to_string()))
+            written.map_err(|error| match local::may_pass(&error) {
+                true => Failure::Passing(error.to_string()),
+                false => Failure::Final(error.to_string()),
+            })
         }
         Place::S3(url) => {
             // The operator may have taken the prefix away since the grant.
