@@ -34,6 +34,24 @@ async fn a_replay_gives_the_waits_the_drops_and_a_plot() {
 }
 
 #[tokio::test]
+async fn absurd_values_cost_only_their_own_jobs() {
+    let sandbox = Sandbox::default();
+    let absurd = "5 40 -1 4294967295 2 -1 -1 2 80 -1 1 3 1 -1 -1 -1 -1 -1
+6 40 -1 10 2 -1 -1 2 1e999 -1 1 3 1 -1 -1 -1 -1 -1
+7 40 -1 10 2 -1 -1 2.5 80 -1 1 3 1 -1 -1 -1 -1 -1
+";
+    sandbox.write("log.swf", format!("{LOG}{absurd}"));
+    let replayed = sandbox.run("simulate swf log.swf --json").await.exits(0);
+    let replayed = replayed.complains(&["3 jobs with an impossible value", "line 6", "4294967295"]).json();
+    assert_eq!(
+        [&replayed["jobs"], &replayed["dropped_jobs"], &replayed["dropped"]["impossible_value"]],
+        [3, 4, 3]
+    );
+    sandbox.write("log.swf", absurd);
+    sandbox.run("simulate swf log.swf --processors 8").await.exits(2).complains(&["no job", "line 1"]);
+}
+
+#[tokio::test]
 async fn what_a_log_lacks_is_named_with_the_flag_that_gives_it() {
     let sandbox = Sandbox::default();
     sandbox.write("bare.swf", "1 0 -1 100 6 -1 -1 -1 -1 -1 -1 1 1 -1 -1 -1 -1 -1\n");

@@ -61,6 +61,8 @@ pub struct Reading {
 /// Each job counts under the first of these that applies.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Dropped {
+    /// Such as a run time of a century, or half a processor.
+    pub impossible_value: usize,
     pub no_processors: usize,
     pub too_many_processors: usize,
     pub no_run_time: usize,
@@ -69,8 +71,9 @@ pub struct Dropped {
 }
 
 impl Dropped {
-    fn causes(&self) -> [(usize, &'static str); 5] {
+    fn causes(&self) -> [(usize, &'static str); 6] {
         [
+            (self.impossible_value, "an impossible value"),
             (self.no_processors, "no processors"),
             (self.too_many_processors, "more processors than the machine has"),
             (self.no_run_time, "no run time"),
@@ -105,6 +108,8 @@ pub struct Log {
     pub(super) jobs: Vec<Job>,
     pub processors: u64,
     pub dropped: Dropped,
+    /// The line and the value of the first job that has an impossible one.
+    pub first_impossible: Option<String>,
     /// How many jobs got an assumed walltime.
     pub assumed: usize,
     /// How many ran for longer than their walltime, and end with it here.
@@ -116,11 +121,19 @@ impl Log {
     pub fn read(source: impl Read, name: &Path, reading: Reading) -> Result<Self, FileError> {
         let refuse = |problem: String| FileError::new(name, problem);
         let records = Records::read(source).map_err(refuse)?;
-        if records.jobs.is_empty() {
+        if records.jobs.is_empty() && records.impossible == 0 {
             return Err(refuse("has no jobs; each is a line of 18 numbers".to_owned()));
         }
         let processors = reading.processors.map_or_else(|| records.max_procs(), Ok).map_err(refuse)?;
-        let mut log = Self { jobs: Vec::new(), processors, dropped: Dropped::default(), assumed: 0, cut: 0 };
+        let dropped = Dropped { impossible_value: records.impossible, ..Dropped::default() };
+        let mut log = Self {
+            jobs: Vec::new(),
+            processors,
+            dropped,
+            first_impossible: records.first_impossible,
+            assumed: 0,
+            cut: 0,
+        };
         records.jobs.into_iter().for_each(|record| log.add(record, reading.assumed));
         log.jobs.sort_by_key(|job| job.submit);
         match log.dropped {
@@ -130,7 +143,10 @@ impl Log {
                  --assume-walltime 3x (times each job's run time) or --assume-walltime 24h (the same for all)"
                     .to_owned(),
             )),
-            dropped => Err(refuse(format!("has no job that can be replayed: {}", dropped.why()))),
+            dropped => {
+                let first = log.first_impossible.map(|first| format!("; {first}")).unwrap_or_default();
+                Err(refuse(format!("has no job that can be replayed: {}{first}", dropped.why())))
+            }
         }
     }
 

@@ -1,4 +1,5 @@
 //! The lines of a log, as they are written. What cannot be read in exactly one way is refused.
+//! A number that no job can have costs only its own job, since real logs have a few.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::time::Duration;
@@ -35,6 +36,9 @@ pub(super) struct Record {
 #[derive(Default)]
 pub(super) struct Records {
     pub jobs: Vec<Record>,
+    /// How many lines have a number that no job can have, and what is wrong with the first.
+    pub impossible: usize,
+    pub first_impossible: Option<String>,
     /// What follows each `MaxProcs:` in the comments.
     max_procs: Vec<String>,
 }
@@ -68,7 +72,7 @@ impl Records {
             let lines = str::from_utf8(&bytes).expect("decoded text is whole at the end of a line");
             for line in lines.lines().flat_map(|line| line.split('\r')) {
                 number += 1;
-                records.add(line).map_err(|problem| format!("line {number} {problem}"))?;
+                records.add(number, line).map_err(|problem| format!("line {number} {problem}"))?;
             }
             if records.jobs.len() > MAX_JOBS {
                 return Err(over(format_args!("{MAX_JOBS} jobs")));
@@ -81,13 +85,19 @@ impl Records {
         Ok(records)
     }
 
-    fn add(&mut self, line: &str) -> Result<(), String> {
+    fn add(&mut self, number: usize, line: &str) -> Result<(), String> {
         // A spreadsheet puts a comment in quotes, and logs that were joined keep their byte order marks.
         let line = line.trim_start_matches('\u{feff}').trim_matches(['"', '\t']);
         let (data, comment) = line.split_once([';', '#']).unwrap_or((line, ""));
         match &*data.split_whitespace().collect::<Vec<_>>() {
             [] => self.note_comment(comment),
-            fields => self.jobs.push(record(line, fields)?),
+            fields => match record(line, fields)? {
+                Ok(record) => self.jobs.push(record),
+                Err(problem) => {
+                    self.impossible += 1;
+                    self.first_impossible.get_or_insert_with(|| format!("line {number} {problem}"));
+                }
+            },
         }
         Ok(())
     }
@@ -123,7 +133,8 @@ fn over(limit: std::fmt::Arguments) -> String {
     format!("holds more than {limit}, the limit; replay a part of it")
 }
 
-fn record(line: &str, fields: &[&str]) -> Result<Record, String> {
+/// The outer error is of a line that cannot be read, and the inner one of a job that cannot be.
+fn record(line: &str, fields: &[&str]) -> Result<Result<Record, String>, String> {
     if fields.len() != FIELDS {
         return Err(format!(
             "({}) has {} field(s), and a job in the Standard Workload Format has {FIELDS} numbers with spaces \
@@ -135,34 +146,38 @@ fn record(line: &str, fields: &[&str]) -> Result<Record, String> {
     let refuse = |field: usize, name: &str, problem: &str| {
         format!("has {} as its {name} (field {field}), which {problem}", quoted(fields[field - 1]))
     };
-    let number = |field: usize, name: &str| {
-        let number = fields[field - 1].parse::<f64>().ok().filter(|number| number.is_finite());
+    let number = |field: usize, name: &'static str| {
+        let number = fields[field - 1].parse::<f64>().ok().filter(|number| !number.is_nan());
         let remedy = "is not a number; write plain digits, -1 if it is unknown, or start the line with ;";
-        number.ok_or_else(|| refuse(field, name, remedy))
+        number.map(|number| (number, field, name)).ok_or_else(|| refuse(field, name, remedy))
     };
-    let whole = |field, name| match number(field, name)? {
-        number if number.fract() == 0.0 => Ok(number as i64),
-        _ => Err(refuse(field, name, "is not a whole number")),
+    let (submit, run) = (number(2, "submit time")?, number(4, "run time")?);
+    let counts = [number(8, "requested processors")?, number(5, "processors")?];
+    let (asked, user) = (number(9, "requested time")?, number(12, "user")?);
+
+    let whole = |(number, field, name): (f64, _, _)| match number.fract() == 0.0 {
+        true => Ok(number as i64),
+        false => Err(refuse(field, name, "is not a whole number")),
     };
-    let time = |field, name, most: f64| match number(field, name)? {
-        seconds if seconds > most => {
-            Err(refuse(field, name, &format!("is more than {most} seconds, the limit")))
-        }
+    let time = |(seconds, field, name): (f64, _, _), most: f64| match seconds > most {
+        true => Err(refuse(field, name, &format!("is more than {most} seconds, the limit"))),
         // The ledger counts milliseconds.
-        seconds => Ok((seconds >= 0.0).then(|| Duration::from_millis((1000.0 * seconds).round() as u64))),
+        false => Ok((seconds >= 0.0).then(|| Duration::from_millis((1000.0 * seconds).round() as u64))),
     };
-    let length = |field, name| {
-        time(field, name, MAX_DURATION.as_secs_f64()).map(|length| length.filter(|length| !length.is_zero()))
+    let length = |field| {
+        time(field, MAX_DURATION.as_secs_f64()).map(|length| length.filter(|length| !length.is_zero()))
     };
-    let (submit, run) = (time(2, "submit time", MAX_SUBMIT_SECONDS)?, length(4, "run time")?);
-    let counts = [whole(8, "requested processors")?, whole(5, "processors")?];
-    Ok(Record {
-        submit,
-        run,
-        processors: counts.into_iter().find(|&count| count > 0).map(i64::unsigned_abs),
-        asked: length(9, "requested time")?,
-        user: whole(12, "user")?,
-    })
+    let job = || {
+        let processors = counts.into_iter().find(|count| count.0 > 0.0).map(whole).transpose()?;
+        Ok(Record {
+            submit: time(submit, MAX_SUBMIT_SECONDS)?,
+            run: length(run)?,
+            processors: processors.map(i64::unsigned_abs),
+            asked: length(asked)?,
+            user: whole(user)?,
+        })
+    };
+    Ok(job())
 }
 
 fn quoted(text: &str) -> String {

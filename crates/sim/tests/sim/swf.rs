@@ -93,9 +93,13 @@ fn each_dropped_job_counts_under_one_cause() {
         [0, -1, 1, -1, 1],
         [-1, 5, 1, 5, 1],
         [0, 5, 1, -1, 1],
+        [0, 4_294_967_295, 1, 5, 1],
+        [0, 5, 1, 2_147_483_647, 1],
+        [i64::MAX, 5, 1, 5, 1],
     ];
     let log = read(text(10, &[&bad[..], &BACKFILL].concat()), Reading::default()).unwrap();
     let dropped = Dropped {
+        impossible_value: 3,
         no_processors: 1,
         too_many_processors: 1,
         no_run_time: 2,
@@ -158,7 +162,6 @@ fn what_cannot_be_read_in_one_way_is_refused_with_its_place() {
     for (log, expected) in [
         (with(" 50 ", " 5O "), "line 4 has \"5O\" as its run time"),
         (with(" 50 ", " NaN "), "is not a number"),
-        (with(" 50 ", " 1e30 "), "the limit"),
         (with(" 50 ", " 1 050 "), "has 19 field(s)"),
         // A column of row numbers, and one that is empty all the way down.
         (
@@ -166,7 +169,6 @@ fn what_cannot_be_read_in_one_way_is_refused_with_its_place() {
             "has 19 field(s)",
         ),
         (clean.replace(" -1 1 ", "\t\t1 ").into(), "has 17 field(s)"),
-        (with(" 10 60 ", " 2.5 60 "), "is not a whole number"),
         (with("1 0 -1 100 6 -1 -1 6 100 ", "1,0,-1,100,6,-1,-1,6,100,"), "18 numbers with spaces"),
         (with("MaxProcs", "MaxNodes"), "--processors"),
         (with("MaxProcs: 10", "MaxProcs: 1 024"), "MaxProcs \"1 024\""),

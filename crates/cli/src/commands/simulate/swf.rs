@@ -77,6 +77,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             plural(count, "job")
         ));
     }
+    if let Some(first) = &log.first_impossible {
+        let jobs = plural(log.dropped.impossible_value, "job");
+        note(format_args!("Dropped {jobs} with an impossible value; {first}."));
+    }
     let bar = progress_bar(log.jobs(), "jobs")?;
     let figures = swf::replay(&log, args.policy, || bar.inc(1));
     drop(bar);
