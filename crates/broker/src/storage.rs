@@ -1,5 +1,7 @@
 //! Opens the journal that the settings name, and serves no ledger in place of a later one that is elsewhere.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -10,7 +12,7 @@ use allotment_journal::{Error, EtcdJournal, Head, Journal, Lock, SqliteJournal};
 
 use crate::{Config, StartError};
 
-/// In the data directory of a broker that has used etcd: the ledger's id and its epoch then.
+/// In the data directory of a broker that has used etcd: the ledger's id, its epoch and its last event.
 pub const IN_ETCD: &str = "in-etcd";
 /// As long as any client tries. etcd may be starting too.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -21,6 +23,37 @@ pub(crate) struct Storage {
     pub etcd: Option<Space>,
     /// On the data directory, which has reports even then. A journal in the directory holds the lock itself.
     pub lock: Option<Lock>,
+}
+
+/// How far a ledger had come when a data directory was last used for it.
+#[derive(Clone, Copy)]
+struct Seen {
+    ledger_id: u64,
+    epoch: u64,
+    last_seq: u64,
+}
+
+impl From<Head> for Seen {
+    fn from(Head { ledger_id, epoch, last_seq, .. }: Head) -> Self {
+        Self { ledger_id, epoch, last_seq }
+    }
+}
+
+impl Seen {
+    /// Always of one length, so that it can be overwritten in place.
+    fn line(self) -> String {
+        format!("{:016x} {:020} {:020}\n", self.ledger_id, self.epoch, self.last_seq)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut fields = text.split_whitespace();
+        Some(Self {
+            ledger_id: u64::from_str_radix(fields.next()?, 16).ok()?,
+            epoch: fields.next()?.parse().ok()?,
+            // Release 0.1.0 wrote none.
+            last_seq: fields.next().unwrap_or("0").parse().ok()?,
+        })
+    }
 }
 
 /// It blocks.
@@ -51,28 +84,39 @@ pub(crate) fn open(config: &Config, dir: &Path) -> Result<Storage, StartError> {
         })
     };
     let new_id = || if earlier.is_none() { Ok(rand::random()) } else { Err(refusal("no ledger")) };
-    let journal = open_patiently(&space, &options, new_id)?;
-    let Head { ledger_id, epoch, oldest_seq, .. } = journal.head();
-    // A restore raises the epoch above every earlier ledger's, and skips their events.
-    if earlier.is_some_and(|(id, then)| id != ledger_id && (epoch <= then || oldest_seq == 1)) {
-        return Err(refusal("another ledger").into());
+    let mut journal = open_patiently(&space, &options, new_id)?;
+    let now @ Head { ledger_id, epoch, oldest_seq, last_seq, .. } = journal.head();
+    if let Some(then) = earlier {
+        // A restore raises the epoch above every earlier ledger's, and skips their events.
+        if then.ledger_id != ledger_id && (epoch <= then.epoch || oldest_seq == 1) {
+            return Err(refusal("another ledger").into());
+        }
+        if then.ledger_id == ledger_id && last_seq < then.last_seq {
+            let older = format!(
+                "an older copy of the ledger, which ends at event {last_seq} of {}, as when etcd is restored \
+                 from its own snapshot",
+                then.last_seq
+            );
+            return Err(refusal(&older).into());
+        }
     }
-    files::write(&marker, &format!("{ledger_id:016x} {epoch}\n"), Readers::Owner)?;
+    files::write(&marker, &Seen::from(now).line(), Readers::Owner)?;
+    let file = File::options().write(true).open(&marker).map_err(|error| FileError::new(&marker, error))?;
+    // It is not synced, and a failure is passed over: a mark that lags refuses nothing that is sound.
+    journal.on_progress(move |head| _ = file.write_all_at(Seen::from(head).line().as_bytes(), 0));
     Ok(Storage { journal: Box::new(journal), etcd: Some(space), lock: Some(lock) })
 }
 
-/// The id and the epoch of the one that this directory was last used for.
-fn earlier_ledger(dir: &Path, marker: &Path) -> Result<Option<(u64, u64)>, StartError> {
+/// The one that this directory was last used for.
+fn earlier_ledger(dir: &Path, marker: &Path) -> Result<Option<Seen>, StartError> {
     if marker.exists() {
-        let text = files::read(marker)?;
-        let fields = text.trim().split_once(' ');
-        let read = fields.and_then(|(id, epoch)| u64::from_str_radix(id, 16).ok().zip(epoch.parse().ok()));
+        let read = Seen::parse(&files::read(marker)?);
         return Ok(Some(
             read.ok_or_else(|| FileError::new(marker, "is damaged; check --etcd, and delete it"))?,
         ));
     }
     let local = SqliteJournal::is_in(dir)?.then(|| SqliteJournal::open(dir)).transpose()?;
-    Ok(local.map(|journal| (journal.head().ledger_id, journal.head().epoch)))
+    Ok(local.map(|journal| journal.head().into()))
 }
 
 fn open_patiently(

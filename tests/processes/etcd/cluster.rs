@@ -41,12 +41,7 @@ async fn a_copy_of_the_cluster_is_refused() {
     let ((first, _ports), (mut copy, _more)) = tokio::join!(lone_member(), lone_member());
     copy.members[0].kill();
     Broker::start(&format!("--etcd {},{}", first.urls(), copy.urls())).await.terminate().await.exits(0);
-    std::fs::remove_dir_all(copy.sandbox.path("m0")).unwrap();
-    let mut cp = std::process::Command::new("cp");
-    Process::spawn(cp.arg("-r").args([&first, &copy].map(|it| it.sandbox.path("m0"))))
-        .finish()
-        .await
-        .exits(0);
+    super::copy_directory(&first.sandbox.path("m0"), &copy.sandbox.path("m0")).await;
     copy.members[0].start();
     copy.is_ready().await;
     assert_eq!(copy.keys("/allot/head").await, ["/allot/head"]);

@@ -62,6 +62,30 @@ async fn a_ledger_that_is_deleted_or_damaged_is_not_taken_for_an_empty_one() {
 }
 
 #[tokio::test]
+async fn an_etcd_that_went_back_while_its_brokers_were_down_is_refused() {
+    let mut etcd = Etcd::start("", "").await;
+    let (mut leader, mut standby) = (etcd.broker("").await, etcd.broker("").await);
+    leader.report([node("a", 4)]).await;
+    let [dir, copy] = ["m0", "copy"].map(|name| etcd.sandbox.path(name));
+    etcd.members[0].kill();
+    super::copy_directory(&dir, &copy).await;
+    etcd.members[0].start();
+    etcd.is_ready().await;
+    leader.run("request --cpus 1").await.exits(0);
+    let has_followed = async || (standby.status().await.allocations == 1).then_some(());
+    eventually("the standby to follow", has_followed).await;
+
+    leader.kill();
+    standby.kill();
+    etcd.members[0].kill();
+    super::copy_directory(&copy, &dir).await;
+    etcd.members[0].start();
+    for broker in [leader, standby] {
+        broker.serve().finish().await.exits(1).complains(&["an older copy of the ledger", "`allot restore`"]);
+    }
+}
+
+#[tokio::test]
 async fn two_brokers_do_not_share_a_data_directory() {
     let etcd = Etcd::start("", "").await;
     let mut first = etcd.broker("").await;

@@ -63,6 +63,7 @@ pub struct EtcdJournal {
     /// The event of the snapshot that is being written, and its next piece.
     unfinished: Option<(u64, u32)>,
     untrimmed: bool,
+    on_progress: Box<dyn Fn(Head) + Send>,
 }
 
 impl EtcdJournal {
@@ -90,6 +91,18 @@ impl EtcdJournal {
             writes: false,
             unfinished: None,
             untrimmed: false,
+            on_progress: Box::new(drop),
+        }
+    }
+
+    /// Calls `note` with each later event that is known to be in etcd, before anyone is told of it.
+    pub fn on_progress(&mut self, note: impl Fn(Head) + Send + 'static) {
+        self.on_progress = Box::new(note);
+    }
+
+    fn note_progress_since(&self, last_seq: u64) {
+        if self.state.last_seq > last_seq {
+            (self.on_progress)(self.head());
         }
     }
 
@@ -136,7 +149,8 @@ impl Journal for EtcdJournal {
 
     fn commit(&mut self, commit: &Commit<'_>) -> Result<(), Error> {
         self.check(commit)?;
-        self.as_writer(|journal| journal.write(commit))
+        let before = self.state.last_seq;
+        self.as_writer(|journal| journal.write(commit)).map(|()| self.note_progress_since(before))
     }
 
     fn seed(&mut self, seed: Seed<'_>) -> Result<(), Error> {
@@ -160,6 +174,7 @@ impl Journal for EtcdJournal {
             ))));
         }
         (self.state, self.leader) = (new, outcome.value(1).map(|name| String::from_utf8_lossy(name).into()));
+        self.note_progress_since(old.last_seq);
         Ok(())
     }
 
