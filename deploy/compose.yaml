@@ -68,12 +68,18 @@ services:
     <<: *allot
     pull_policy: never
     depends_on: [broker]
-    # To see the work that runs on this machine.
+    # To see the work that runs on this machine, and to end that of an `allot run` whose supervisors were killed.
+    # AppArmor's default profile lets a container signal only its own processes.
     pid: host
+    security_opt: ["no-new-privileges:true", "apparmor:unconfined"]
+    # Docker gives capabilities only to root. The entry point becomes the image's user, and keeps only KILL.
+    user: "0"
+    cap_add: [KILL, SETGID, SETUID]
+    entrypoint: setpriv --reuid 10001 --regid 10001 --clear-groups --inh-caps -all,+kill --ambient-caps +kill
     environment:
       ALLOT_BROKER: broker:7411
       ALLOT_HOST: ${ALLOT_HOST:-localhost}
-    entrypoint:
+    command:
       - sh
       - -ec
       - |

@@ -69,6 +69,9 @@ spec:
             readOnlyRootFilesystem: true
             seccompProfile:
               type: RuntimeDefault
+            # The default profile lets a container signal only its own processes. This needs Kubernetes 1.30.
+            appArmorProfile:
+              type: Unconfined
             capabilities:
               drop: [ALL]
               # To end the work of an `allot run` whose supervisors were killed.

@@ -134,7 +134,7 @@ def test_compose_starts_a_secured_cluster_and_keeps_it_over_a_restart(host):
         assert init.run(*services["init"]["entrypoint"]).stdout == ""
         assert broker.run(*check, check=False).returncode != 0
         broker.start("allot", *services["broker"]["command"], "--listen=127.0.0.1:7411")
-        agent.start(*services["agent"]["entrypoint"])
+        agent.start(*services["agent"]["command"])
         until(lambda: broker.run(*check, check=False).returncode == 0)
         assert [node["name"] for node in until(broker.nodes)] == ["head"]
         assert agent.nodes() is None, "a caller without credentials is let in"

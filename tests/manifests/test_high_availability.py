@@ -47,6 +47,7 @@ def test_the_files_make_a_secured_pair_of_which_the_second_takes_over(tmp_path):
             lines = [line for line in (HA / "etcd.env").read_text().splitlines() if line.startswith("ETCD_")]
             lines[:3] = [line.replace("head1", name) for line in lines[:3]]
             text = adapt("\n".join(lines).replace("0.0.0.0", f"{name}.example.org"))
+            text = text.replace("/var/lib/etcd", name)
             start(shutil.which("etcd"), **dict(line.split("=", 1) for line in text.splitlines()))
         with (keys / "allot.toml").open("a") as config:
             config.write(adapt((HA / "allot.toml").read_text()))
