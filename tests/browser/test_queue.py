@@ -1,6 +1,9 @@
 """The queue and the tenants, on a broker that asks for no credentials."""
 
+import os
+
 import pytest
+from forwarder import forwarded
 from playwright.sync_api import expect
 from test_page import MARKUP, ask, expect_redrawn, picture, press, rows, shows
 from waiters import enqueue
@@ -114,3 +117,21 @@ def test_a_long_queue_is_counted_and_only_its_head_is_listed(broker, client, das
     assert dashboard.locator("*").count() < 1000
     dashboard.get_by_label("Filter the queue").fill("JOB-42.")
     expect(rows(dashboard, "Queue")).to_contain_text([ids[42]])
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_another_user_of_the_machine_sees_every_tenant_and_cancels_only_its_own(broker, client, page):
+    held = client.request(cpus=4, tenant="lab")
+    theirs, own = enqueue(broker.address, [{"tenant": "lab"}, {"tenant": "art", "user": "54321"}])
+    with forwarded(broker.address, uid=54321) as address:
+        page.goto(f"http://{address}/")
+        expect(page.locator("#who")).to_have_text("unix:54321 · launcher")
+        for panel, id in [("Allocations", held.id), ("Queue", theirs)]:
+            rows(page, panel).filter(has_text=id).click()
+            expect(page.locator("#facts")).to_contain_text("lab")
+            expect(page.locator("#action")).to_be_hidden()
+            press(page, "Escape")
+        rows(page, "Queue").filter(has_text=own).click()
+        page.get_by_role("button", name="Cancel request").click()
+        expect(rows(page, "Queue")).to_contain_text([theirs])
+        expect(page.locator("#queue-count")).to_have_text("1")
