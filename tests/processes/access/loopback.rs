@@ -58,7 +58,9 @@ async fn others_see_everything_and_change_only_their_own() {
     run_as(&broker, BOB, "allocations").await.exits(0).prints(&[&id, "lab", "54321"]);
     run_as(&broker, BOB, "queue").await.exits(0).prints(&[&waiting]);
     let seq = broker.status().await.seq;
-    for args in [format!("release {id}"), format!("resize {id} --cpus 1"), format!("cancel {waiting}")] {
+    for args in
+        [format!("release {id} --force"), format!("resize {id} --cpus 1"), format!("cancel {waiting}")]
+    {
         run_as(&broker, BOB, &args).await.exits(1).complains(&["belongs to user \"54321\""]);
     }
     for args in [&*format!("revoke {id}"), "drain n", "pool set p 1", "quota set lab --cpus 1", "backup b"] {
@@ -69,10 +71,12 @@ async fn others_see_everything_and_change_only_their_own() {
     // The very same request, which for its owner is a retry.
     assert_eq!(run_as(&broker, BOB, &ask).await.complains(&["job"]).stdout, "");
     run_as(&broker, ANN, &ask).await.exits(0).prints(&[&id]);
+    run_as(&broker, BOB, "release --mine").await.exits(0);
+    run_as(&broker, BOB, "request --cpus 1").await.exits(3).complains(&[&id, "54321"]);
     assert_eq!(broker.status().await.seq, seq);
 
     run_as(&broker, ANN, &format!("cancel {waiting}")).await.exits(0);
-    run_as(&broker, ANN, &format!("release {id}")).await.exits(0);
+    run_as(&broker, ANN, "release --mine").await.exits(0).prints(&[&id]);
     run_as(&broker, OWNER, "drain n").await.exits(0);
     let mut actors: Vec<_> = broker.history(1).await.unwrap().into_iter().map(|event| event.actor).collect();
     actors.dedup();
