@@ -10,7 +10,7 @@ use std::time::Duration;
 use allotment_api::pb;
 use allotment_resources::text::printable;
 use allotment_supervisor::{
-    ALLOCATION_LABEL, Census, Containers, Machine, Mark, Moment, Process, runtime_program,
+    ALLOCATION_LABEL, Census, Containers, Machine, Mark, Process, Sweep, runtime_program,
 };
 use tokio::sync::watch;
 
@@ -60,20 +60,21 @@ impl Holders {
 enum State {
     /// In another pid namespace, of which this agent can say nothing.
     Invisible,
-    Unknown,
+    /// In another container, whose supervisors announce themselves.
+    Elsewhere,
+    /// Not yet looked at, or its work is being stopped.
+    Unsupervised,
     /// With its CPU time when it was last found to be a supervisor.
     Supervised(Process, Option<Duration>),
-    /// Its work has had SIGTERM, and gets SIGKILL from this moment on.
-    Abandoned(Moment),
     Ended,
 }
 
 struct Case {
     mark: Mark,
-    containers: Option<Containers>,
-    grace: Duration,
+    sweep: Sweep,
     state: State,
-    warned: bool,
+    told_of_stop: bool,
+    told_of_refusal: bool,
 }
 
 struct Lookout {
@@ -98,19 +99,18 @@ impl Lookout {
             tracing::info!("{} was held before this boot, and is added back", printable(id));
             State::Ended
         } else if *pid_namespace != 0 && holder.pid_namespace == *pid_namespace {
-            State::Unknown
+            State::Unsupervised
+        } else if Mark(holder.mark).is_announced().is_some() {
+            State::Elsewhere
         } else {
             tracing::warn!("cannot see the processes that hold {}, so it is left alone", printable(id));
             State::Invisible
         };
         let program = runtime_program(holder.container_runtime());
-        Case {
-            mark: Mark(holder.mark),
-            containers: program.map(|program| Containers::new(program, ALLOCATION_LABEL, id)),
-            grace: Duration::from_millis(notice_ms.try_into().unwrap_or(0)) / 2,
-            state,
-            warned: false,
-        }
+        let containers = program.map(|program| Containers::new(program, ALLOCATION_LABEL, id));
+        let (mark, grace) = (Mark(holder.mark), Duration::from_millis(notice_ms.try_into().unwrap_or(0)) / 2);
+        let sweep = Sweep::new(mark, containers, grace);
+        Case { mark, sweep, state, told_of_stop: false, told_of_refusal: false }
     }
 
     /// Gives the allocations of which nothing is left.
@@ -118,8 +118,7 @@ impl Lookout {
         let doubtful: Vec<_> =
             self.cases.iter_mut().filter_map(|(id, case)| case.is_in_doubt().then_some((id, case))).collect();
         if !doubtful.is_empty() {
-            // Twice, because one pass misses a process that forks and exits as the pass goes by.
-            let passes = Census::take().and_then(|first| Ok([first, Census::take()?]));
+            let passes = Census::take_twice();
             match &passes {
                 Ok(passes) => doubtful.into_iter().for_each(|(id, case)| case.settle(id, passes)),
                 Err(error) if !self.blind => {
@@ -137,64 +136,47 @@ impl Case {
     fn is_in_doubt(&mut self) -> bool {
         match self.state {
             State::Invisible | State::Ended => false,
-            State::Supervised(witness, checked) => {
+            State::Elsewhere => {
+                if self.mark.is_announced() == Some(false) {
+                    self.state = State::Ended;
+                }
+                false
+            }
+            State::Supervised(supervisor, checked) => {
                 // It can neither exit nor change its mark without running.
-                let cpu = witness.cpu_time();
-                let stands = (cpu.is_some() && cpu == checked) || self.mark.has_supervisor(witness);
-                self.state = State::Supervised(witness, cpu.filter(|_| stands));
+                let cpu = supervisor.cpu_time();
+                let stands = (cpu.is_some() && cpu == checked) || self.mark.has_supervisor(supervisor);
+                self.state = State::Supervised(supervisor, cpu.filter(|_| stands));
                 !stands
             }
-            State::Unknown | State::Abandoned(_) => true,
+            State::Unsupervised => true,
         }
     }
 
-    fn settle(&mut self, id: &str, [first, second]: &[Census; 2]) {
-        // The youngest, since the wrapper keeps waking for its connection, and a look at it then costs more.
-        if let Some(&witness) = second.supervisors(self.mark).last().or(first.supervisors(self.mark).last()) {
-            self.state = State::Supervised(witness, None);
+    fn settle(&mut self, id: &str, passes: &[Census; 2]) {
+        let [first, second] = passes;
+        // The keeper, since the wrapper keeps waking for its connection, and a look at it then costs more. The
+        // witness would sleep through a call for help.
+        let supervisors = [second, first].map(|pass| pass.supervisors(self.mark)).concat();
+        if let Some(&supervisor) = supervisors.iter().find(|it| it.is_keeper()).or(supervisors.first()) {
+            self.state = State::Supervised(supervisor, None);
             return;
         }
-        let work = second.work(self.mark);
-        let (kill_at, fresh) = match self.state {
-            State::Abandoned(kill_at) => (kill_at, false),
-            _ => (Moment::now() + self.grace, true),
-        };
-        let containers = if fresh {
-            work.iter().for_each(|process| process.terminate());
-            self.has_containers(id, Some("TERM"))
-        } else if kill_at.has_passed() {
-            work.iter().for_each(|process| process.kill());
-            self.has_containers(id, Some("KILL"))
-        } else {
-            self.has_containers(id, None)
-        };
-        if containers || !work.is_empty() || !first.work(self.mark).is_empty() {
-            if fresh {
-                tracing::warn!("the work of {} has lost its supervisors, and is stopped", printable(id));
-            }
-            self.state = State::Abandoned(kill_at);
-        } else {
-            self.state = State::Ended;
+        let (remains, id) = (self.sweep.step(passes), printable(id));
+        let is_asked = passes.iter().any(|pass| !pass.asking_for_help(self.mark).is_empty());
+        self.state = if remains.any || is_asked { State::Unsupervised } else { State::Ended };
+        if remains.any && !std::mem::replace(&mut self.told_of_stop, true) {
+            let why = if is_asked { "may not be signalled by" } else { "has lost" };
+            tracing::warn!("the work of {id} {why} its supervisors, and is stopped");
         }
-    }
-
-    /// Containers that cannot be listed may be running.
-    fn has_containers(&mut self, id: &str, signal: Option<&str>) -> bool {
-        let Some(containers) = &self.containers else { return false };
-        let found = match signal {
-            Some(signal) => containers.signal(signal, None),
-            None => containers.list(None).map(|ids| !ids.is_empty()),
-        };
-        found.unwrap_or_else(|error| {
-            if !std::mem::replace(&mut self.warned, true) {
-                let (id, error) = (printable(id), error.to_string());
-                tracing::warn!(
-                    "{id} is kept, since its containers may be running: {}; give this agent access to the \
-                     runtime, or stop them and run `allot release {id}`",
-                    printable(&error)
-                );
-            }
-            true
-        })
+        if let Some(refusal) = remains.refusal
+            && !std::mem::replace(&mut self.told_of_refusal, true)
+        {
+            tracing::error!(
+                "{id} is kept until its work has ended: {}; stop it as root. This agent needs CAP_KILL, and \
+                 an AppArmor profile that lets it signal the host's processes, such as Unconfined",
+                printable(&refusal)
+            );
+        }
     }
 }

@@ -3,6 +3,7 @@
 
 use std::{
     env,
+    ffi::CStr,
     fs::{self, File},
     io,
     os::{fd::AsFd, unix::process::ExitStatusExt},
@@ -23,7 +24,8 @@ use nix::{
 use rustix::process::{self, Pid, getppid, kill_process, kill_process_group, setsid};
 
 use crate::{
-    ContainerError, Moment,
+    ContainerError, Mark, Moment,
+    grant::{AddBack, Cause},
     link::{Link, Order, Plan, Report},
     signals::{self, FORWARDED},
     sys,
@@ -32,28 +34,34 @@ use crate::{
 
 /// Unlike the wrapper's, so that `pkill -9 allot` leaves one process to clean up.
 pub const NAME: &str = "(keeper)";
+pub const SHORT_NAME: &CStr = c"keeper";
 
 /// Between listings of the containers that outlive the command, each of which starts a program.
 const CONTAINER_POLL: Duration = Duration::from_secs(1);
 
 pub fn main() -> io::Result<()> {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    set_name(c"keeper")?;
+    set_name(SHORT_NAME)?;
     let socket = env::args().nth(1).and_then(|fd| sys::inherited(fd.parse().ok()?));
     let mut link = Link::new(socket.ok_or(io::ErrorKind::InvalidInput)?.into());
     let plan: Plan = link.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?;
     link.stop_blocking()?;
+    plan.work.mark.map(Mark::announce);
     let mut keeper = Keeper {
-        tree: Tree::root_here(plan.work.containers.clone())?,
+        tree: Tree::root_here(&plan.work)?,
         children: signals::reader([Signal::SIGCHLD])?,
         wrapper: Wrapper { link, pid: getppid(), group: getpgrp() },
+        cancelled: plan.work.stop_leftovers,
+        cut_off: None,
         plan,
-        cancelled: false,
     };
     let over = match keeper.start(mask) {
         Ok(()) => keeper.keep(),
         Err(error) => {
-            keeper.wrapper.link.send(&Report::NotStarted(error.to_string()));
+            keeper
+                .wrapper
+                .link
+                .send(&Report::NotStarted(error.raw_os_error().unwrap_or(Errno::EINVAL as i32)));
             Ok(())
         }
     };
@@ -89,12 +97,13 @@ struct Keeper {
     tree: Tree,
     children: SignalFd,
     cancelled: bool,
+    cut_off: Option<Cause>,
 }
 
 impl Keeper {
     /// `mask` is the wrapper's. After an error there is no command.
     fn start(&mut self, mut mask: SigSet) -> io::Result<()> {
-        let Plan { work, signals: changes, .. } = &self.plan;
+        let Plan { work, signals: changes, add_back, .. } = &self.plan;
         let mut command = Command::new(&work.program);
         command.args(&work.arguments);
         for (name, value) in &work.variables {
@@ -108,8 +117,8 @@ impl Keeper {
             mask: Some(mask),
             ignored: signals::named(&changes.were_ignored).collect(),
             work_of: work.mark,
-            // With no agent behind them, this is all that is left if both supervisors are killed.
-            on_parent_death: work.mark.is_none().then_some(Signal::SIGTERM),
+            // With no agent behind them, this is all that is left if all supervisors are killed.
+            on_parent_death: (!add_back.as_ref().is_some_and(AddBack::is_held)).then_some(Signal::SIGTERM),
         };
         sys::prepare(&mut command, birth);
 
@@ -132,39 +141,44 @@ impl Keeper {
         let mut next_listing = Moment::now();
         loop {
             let processes = self.tree.reap(|status| self.wrapper.tell(status));
-            let deadline = self.plan.deadline;
+            let by = self.plan.deadline.map(|deadline| deadline.at);
             if !processes && next_listing.has_passed() {
-                if !self.tree.has_containers(|containers| Ok(!containers.list(deadline)?.is_empty()))? {
+                if !self.tree.find_containers(|containers| containers.find(by))?.any() {
                     return Ok(());
                 }
                 next_listing = Moment::now() + CONTAINER_POLL;
             }
-            let stop = self.obey();
-            let overdue = self.plan.deadline.is_some_and(Moment::has_passed);
-            if overdue {
-                self.wrapper.link.send(&Report::Overdue);
+            let ordered = self.obey();
+            let deadline = self.plan.deadline;
+            let overdue = deadline.filter(|deadline| deadline.at.has_passed()).map(|deadline| deadline.cause);
+            if let Some(cause) = overdue {
+                self.wrapper.link.send(&Report::Overdue(cause));
             }
+            self.cut_off = ordered.or(overdue);
             let abandoned =
                 self.tree.status.is_some_and(|status| self.cancelled || status.signal().is_some());
-            if stop || overdue || abandoned {
-                let kill_at = kill_time(self.plan.deadline, self.plan.grace);
-                return self.tree.end(kill_at, |status| self.wrapper.tell(status));
+            if self.cut_off.is_some() || abandoned {
+                let (kill_at, wrapper) = (kill_time(deadline, self.plan.grace), &self.wrapper);
+                let refused = |refusal| wrapper.link.send(&Report::Refused(refusal));
+                return self.tree.end(kill_at, |status| wrapper.tell(status), refused);
             }
-            self.wait(self.plan.deadline.into_iter().chain((!processes).then_some(next_listing)).min());
+            let deadline = deadline.map(|deadline| deadline.at);
+            self.wait(deadline.into_iter().chain((!processes).then_some(next_listing)).min());
         }
     }
 
-    /// Carries out the orders that have come, and says whether to stop the tree.
-    fn obey(&mut self) -> bool {
+    /// Carries out the orders that have come, and says why to stop the tree, if it is to be stopped.
+    fn obey(&mut self) -> Option<Cause> {
         loop {
             match self.wrapper.link.receive() {
-                Ok(None) => return false,
+                Ok(None) => return None,
                 Ok(Some(Order::Deadline(deadline))) => self.plan.deadline = deadline,
                 Ok(Some(Order::Signal { number, to_group, cancels })) => {
                     self.cancelled |= cancels;
                     self.forward(number, to_group);
                 }
-                Ok(Some(Order::Stop | Order::Dismissed)) | Err(_) => return true,
+                Ok(Some(Order::Stop(cause))) => return Some(cause),
+                Ok(Some(Order::Dismissed)) | Err(_) => return Some(Cause::SupervisorDied),
             }
         }
     }
@@ -196,7 +210,7 @@ impl Keeper {
 
     /// Stays until the wrapper has added back, to do it in its place if it dies.
     fn finish(mut self, over: Result<(), ContainerError>) -> io::Result<()> {
-        self.wrapper.link.send(&Report::Over(over.clone()));
+        self.wrapper.link.send(&Report::Over(over.clone(), self.cut_off));
         self.wrapper.wake();
         loop {
             match self.wrapper.link.receive() {
@@ -206,9 +220,9 @@ impl Keeper {
                 Err(_) => break,
             }
         }
-        let removed = self.plan.work.temporary.map_or(Ok(()), fs::remove_file);
+        let removed = self.plan.work.temporary.iter().try_for_each(fs::remove_file);
         if let (Some(add_back), Ok(())) = (self.plan.add_back, over) {
-            add_back.send_over(self.plan.connection)?;
+            add_back.send_over(self.plan.connection, self.cut_off)?;
         }
         removed
     }

@@ -10,8 +10,8 @@
 //! The wrapper is the process that the user started, and it talks to the broker. The keeper is the
 //! command's parent, and enforces deadlines from a session of its own, where job control does not reach
 //! it. Both are subreapers, so no descendant can leave, and each ends the tree if the other dies. The
-//! command stays in the wrapper's process group, as it would be without one. If both are killed, a node's
-//! agent finds what is left by its [`Mark`].
+//! command stays in the wrapper's process group, as it would be without one. If both are killed, the witness
+//! finds what is left by its [`Mark`], and so does a node's agent.
 
 mod clock;
 mod connection;
@@ -19,11 +19,13 @@ mod containers;
 mod grant;
 mod keeper;
 mod link;
+mod locks;
 mod machine;
 mod mark;
 mod part;
 mod processes;
 mod signals;
+mod sweep;
 mod sys;
 mod tree;
 mod witness;
@@ -33,14 +35,16 @@ use std::{env, io, process::ExitCode};
 
 pub use clock::Moment;
 pub use connection::Connection;
-pub use containers::{ALLOCATION_LABEL, ContainerError, Containers, runtime_program};
+pub use containers::{ALLOCATION_LABEL, ContainerError, Containers, call_runtime, runtime_program};
 pub use grant::Grant;
 pub use link::Work;
+pub use locks::lock_free_bytes;
 pub use machine::Machine;
 pub use mark::{Census, Mark};
 pub use part::Part;
 pub use processes::{CpuClock, Process, runs};
 pub use signals::Exit;
+pub use sweep::{Remains, Sweep};
 pub use wrapper::{ALLOCATION_VARIABLE, Wrapper};
 
 /// Why a command was not started.
@@ -53,7 +57,10 @@ pub enum Error {
     NoProc,
 
     #[error("cannot start {program:?}: {cause}")]
-    NotStarted { program: String, cause: String },
+    NotStarted { program: String, cause: io::Error },
+
+    #[error("the command's keeper died, and how the command ended is not known")]
+    KeeperDied,
 
     #[error("cannot run in {id}: {reason}")]
     Over { id: String, reason: &'static str },

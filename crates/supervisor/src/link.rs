@@ -13,7 +13,11 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Connection, ContainerError, Containers, Mark, Moment, grant::AddBack, signals::Changes};
+use crate::{
+    Connection, ContainerError, Containers, Mark,
+    grant::{AddBack, Cause, Deadline},
+    signals::Changes,
+};
 
 /// The very file that is running, even if an upgrade has replaced it, so both ends speak alike.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
@@ -27,8 +31,10 @@ pub struct Work {
     pub variables: Vec<(String, Option<String>)>,
     pub containers: Option<Containers>,
     pub mark: Option<Mark>,
-    /// A file that the keeper removes if the wrapper dies.
-    pub temporary: Option<PathBuf>,
+    /// Whatever outlives the command is to be stopped, not waited for.
+    pub stop_leftovers: bool,
+    /// Files that the other supervisors remove if the wrapper dies.
+    pub temporary: Vec<PathBuf>,
 }
 
 /// The keeper's first message.
@@ -36,7 +42,7 @@ pub struct Work {
 pub struct Plan {
     pub work: Work,
     pub signals: Changes,
-    pub deadline: Option<Moment>,
+    pub deadline: Option<Deadline>,
     /// From SIGTERM to SIGKILL.
     pub grace: Duration,
     pub add_back: Option<AddBack>,
@@ -46,7 +52,7 @@ pub struct Plan {
 /// From the wrapper.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    Deadline(Option<Moment>),
+    Deadline(Option<Deadline>),
     Signal {
         number: i32,
         /// It went to the wrapper's whole process group.
@@ -54,7 +60,7 @@ pub enum Order {
         /// Whatever outlives the command is to be stopped, not waited for.
         cancels: bool,
     },
-    Stop,
+    Stop(Cause),
     /// The wrapper has seen to the add-back.
     Dismissed,
 }
@@ -62,13 +68,16 @@ pub enum Order {
 /// From the keeper.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    NotStarted(String),
+    /// With the error's number.
+    NotStarted(i32),
     Started(i32),
     /// The command's wait status: it has stopped, continued or ended.
     Changed(i32),
-    Overdue,
-    /// No process is left, and no container unless those could not be listed.
-    Over(Result<(), ContainerError>),
+    Overdue(Cause),
+    /// Something may not be signalled, for this reason.
+    Refused(String),
+    /// No process is left, and no container unless those could not be listed. With why the work was cut off.
+    Over(Result<(), ContainerError>, Option<Cause>),
 }
 
 pub struct Link {

@@ -5,6 +5,9 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path};
 use procfs::{ProcResult, process::Process};
 use rustix::thread::CapabilitySet;
 
+/// Linux fixes this inode number.
+const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Machine {
     pub host: String,
@@ -23,6 +26,11 @@ impl Machine {
             boot_id: procfs::sys::kernel::random::boot_id().unwrap_or_default().trim().to_owned(),
             pid_namespace: namespace.map_or(0, |namespace| namespace.ino()),
         }
+    }
+
+    /// Whether its processes can all end, and an agent start again, with no reboot.
+    pub fn is_container(&self) -> bool {
+        self.pid_namespace != INITIAL_PID_NAMESPACE
     }
 
     /// The same, without the pid namespace unless other users' processes are visible in it. One that

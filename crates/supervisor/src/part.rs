@@ -1,9 +1,7 @@
 //! How a supervisor shows in its command line, which every user can read. An agent learns from the keeper's
 //! whose work its descendants are, also where it may not read their environment.
 
-use std::ffi::OsString;
-
-use crate::{Work, keeper, witness};
+use crate::{ALLOCATION_VARIABLE, Work, keeper, witness};
 
 const NODE_VARIABLE: &str = "ALLOT_NODE";
 
@@ -29,8 +27,7 @@ impl<'a> Part<'a> {
 }
 
 /// Those that follow the link.
-pub(crate) fn keeper_arguments(allocation: &str, work: &Work) -> impl Iterator<Item = OsString> {
-    let node =
-        work.variables.iter().find(|(name, _)| name == NODE_VARIABLE).and_then(|(_, node)| node.clone());
-    std::iter::once(allocation.into()).chain(node.map(Into::into))
+pub(crate) fn keeper_arguments(work: &Work) -> impl Iterator<Item = &String> {
+    let value = |wanted| work.variables.iter().find(|(name, _)| name == wanted)?.1.as_ref();
+    [ALLOCATION_VARIABLE, NODE_VARIABLE].into_iter().map_while(value)
 }

@@ -23,6 +23,8 @@ pub const FORWARDED: [Signal; 10] =
 
 /// How shells report a death by signal: this plus its number.
 const SIGNALLED: i32 = 128;
+/// As `timeout` exits.
+const CUT_OFF: i32 = 124;
 
 pub fn reader(signals: impl IntoIterator<Item = Signal>) -> io::Result<SignalFd> {
     Ok(SignalFd::with_flags(&SigSet::from_iter(signals), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)
@@ -108,11 +110,16 @@ pub fn suffer(signal: Signal) {
 
 /// How the wrapper is to end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Exit(pub(crate) ExitStatus);
+pub struct Exit(ExitStatus);
 
 impl Exit {
     pub(crate) fn by(signal: Signal) -> Self {
         Self(ExitStatus::from_raw(signal as i32))
+    }
+
+    /// Work that was cut off is never a success.
+    pub(crate) fn of(status: ExitStatus, cut_off: bool) -> Self {
+        Self(if cut_off && status.success() { ExitStatus::from_raw(CUT_OFF << 8) } else { status })
     }
 
     /// Gives the status to exit with, or dies of the signal, which is how a shell knows to end its loop.

@@ -5,8 +5,10 @@ use std::{io, os::unix::process::ExitStatusExt, process::ExitStatus, thread, tim
 use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, wait, waitid};
 
 use crate::{
-    ContainerError, Containers, Moment,
-    processes::{Process, descendants},
+    ContainerError, Containers, Mark, Moment, Work,
+    containers::Found,
+    grant::Deadline,
+    processes::{self, Process, descendants},
 };
 
 /// Most trees end within a few of these.
@@ -21,19 +23,21 @@ pub struct Tree {
     pub command: Option<Pid>,
     pub status: Option<ExitStatus>,
     containers: Option<Containers>,
+    mark: Option<Mark>,
     /// Children from before the exec, such as the `tee` of a shell's `> >(tee log)`.
-    strangers: Vec<Process>,
+    pub strangers: Vec<Process>,
     /// When to stop asking an engine that does not answer.
     give_up: Option<Moment>,
 }
 
 impl Tree {
     /// From here on, an orphaned descendant becomes this process's child.
-    pub fn root_here(containers: Option<Containers>) -> io::Result<Self> {
+    pub fn root_here(work: &Work) -> io::Result<Self> {
         nix::sys::prctl::set_child_subreaper(true)?;
         let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let strangers = if waitid(WaitId::All, peek).is_ok() { descendants(&[]) } else { Vec::new() };
-        Ok(Self { command: None, status: None, containers, strangers, give_up: None })
+        let (containers, mark) = (work.containers.clone(), work.mark);
+        Ok(Self { command: None, status: None, containers, mark, strangers, give_up: None })
     }
 
     /// Tells `changed` of each change of the command, and says whether any process is left.
@@ -54,47 +58,59 @@ impl Tree {
         }
     }
 
-    /// Whether containers may be running, by `look`. An engine that stays silent is an error.
-    pub fn has_containers(
+    /// The containers that may be running, by `look`. An engine that stays silent is an error.
+    pub fn find_containers(
         &mut self,
-        look: impl FnOnce(&Containers) -> Result<bool, ContainerError>,
-    ) -> Result<bool, ContainerError> {
-        match self.containers.as_ref().map_or(Ok(false), look) {
-            Ok(any) => {
+        look: impl FnOnce(&Containers) -> Result<Found, ContainerError>,
+    ) -> Result<Found, ContainerError> {
+        match self.containers.as_ref().map_or(Ok(Found::Nothing), look) {
+            Ok(found) => {
                 self.give_up = None;
-                Ok(any)
+                Ok(found)
             }
             Err(error) if self.give_up.is_some_and(Moment::has_passed) => Err(error),
             Err(_) => {
                 self.give_up.get_or_insert(Moment::now() + ENGINE_OUTAGE);
-                Ok(true)
+                Ok(Found::Running)
             }
         }
     }
 
     /// SIGTERM to all, and SIGKILL from `kill_at` on. It blocks until no process is left, however long
-    /// that takes: one that cannot be killed still uses the resources.
+    /// that takes: one that cannot be killed still uses the resources. `refused` hears of the first such.
     pub fn end(
         &mut self,
         kill_at: Moment,
         mut changed: impl FnMut(ExitStatus),
+        refused: impl FnOnce(String),
     ) -> Result<(), ContainerError> {
-        descendants(&self.strangers).into_iter().for_each(Process::terminate);
-        let _ = self.has_containers(|containers| containers.signal("TERM", Some(kill_at)));
+        let (mut refused, mark) = (Some(refused), self.mark);
+        let mut note = |refusal: Option<String>| {
+            if let Some(refusal) = refusal
+                && let Some(refused) = refused.take()
+            {
+                mark.into_iter().for_each(Mark::ask_for_help);
+                refused(refusal);
+            }
+        };
+        note(processes::terminate(&descendants(&self.strangers)));
+        let found = self.find_containers(|containers| containers.signal("TERM", Some(kill_at)));
+        note(found.ok().and_then(Found::refusal));
         let mut pause = FIRST_PAUSE;
         loop {
             let (processes, late) = (self.reap(&mut changed), kill_at.has_passed());
-            let containers = if late {
-                descendants(&self.strangers).into_iter().for_each(Process::kill);
-                self.has_containers(|containers| containers.signal("KILL", None))
+            let found = if late {
+                note(processes::kill(&descendants(&self.strangers), kill_at));
+                self.find_containers(|containers| containers.signal("KILL", None))
             } else if processes {
-                Ok(true)
+                Ok(Found::Running)
             } else {
-                self.has_containers(|containers| Ok(!containers.list(Some(kill_at))?.is_empty()))
+                self.find_containers(|containers| containers.find(Some(kill_at)))
             };
-            if !processes && !matches!(containers, Ok(true)) {
-                return containers.map(drop);
+            if !processes && !found.as_ref().is_ok_and(Found::any) {
+                return found.map(drop);
             }
+            note(found.ok().and_then(Found::refusal));
             thread::sleep(if late { pause } else { pause.min(kill_at.next_wait()) });
             let just_late = !late && kill_at.has_passed();
             pause = if just_late { FIRST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
@@ -108,7 +124,7 @@ pub fn has_ended(status: ExitStatus) -> bool {
 }
 
 /// When to send SIGKILL, for a stop that begins now. A late start, as after a suspend, gains no time.
-pub fn kill_time(deadline: Option<Moment>, grace: Duration) -> Moment {
+pub fn kill_time(deadline: Option<Deadline>, grace: Duration) -> Moment {
     let now = Moment::now();
-    deadline.map_or(now, |deadline| deadline.min(now)) + grace
+    deadline.map_or(now, |deadline| deadline.at.min(now)) + grace
 }

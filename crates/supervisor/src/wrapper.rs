@@ -1,7 +1,7 @@
 //! The wrapper: the process that stands for the command to its caller, and for the holder to the broker.
 
 use std::{
-    io::{self, IsTerminal},
+    io,
     os::{
         fd::{AsRawFd, OwnedFd},
         unix::{
@@ -22,8 +22,8 @@ use rustix::{
 use tokio::{io::unix::AsyncFd, sync::mpsc, task::spawn_blocking};
 
 use crate::{
-    Connection, ContainerError, Error, Exit, Grant, Machine, Moment, Work,
-    grant::News,
+    Connection, ContainerError, Error, Exit, Grant, Machine, Moment, Process, Work,
+    grant::{Cause, News},
     keeper,
     link::{Link, Order, Plan, Report, THIS_PROGRAM},
     part, processes,
@@ -33,10 +33,11 @@ use crate::{
     witness::Witness,
 };
 
-/// After this long, someone at a terminal wonders why the prompt is not back.
+/// After this long, someone wonders why the run has not ended.
 const LINGERING: Duration = Duration::from_secs(2);
 
-const LOOK_FOR_JOINERS_EVERY: Duration = Duration::from_millis(100);
+/// Of the processes that a command has left running.
+const MOST_NAMED: usize = 3;
 
 /// Every command that runs in an allocation has its id there.
 pub const ALLOCATION_VARIABLE: &str = "ALLOT_ALLOCATION";
@@ -75,8 +76,12 @@ impl Wrapper {
 
     /// Adds back a grant that this process owns, and in which nothing runs. A signal cuts the wait short.
     pub async fn add_back(&self, grant: &Grant) {
+        self.finish(grant, grant.refused).await;
+    }
+
+    async fn finish(&self, grant: &Grant, cause: Option<Cause>) {
         let Some(add_back) = grant.add_back() else { return };
-        let mut sending = pin!(add_back.send(&grant.client));
+        let mut sending = pin!(add_back.send(&grant.client, cause));
         let sent = match self.unless_signalled(&mut sending).await {
             Ok(sent) => sent,
             // It may be the very signal that ended the command, so a broker that is up still gets its moment.
@@ -104,11 +109,9 @@ impl Wrapper {
             never = grant.clone().follow(sender) => match never {},
         };
         match (over, grant.add_back()) {
-            (Ok(()), owned) => {
-                if let Some(told) = run.told_to_stop.filter(|_| owned.is_some()) {
-                    let _ = self.unless_signalled(outlast_joiners(&grant, told)).await;
-                }
-                self.add_back(&grant).await;
+            (Ok(()), _) => {
+                let _ = self.unless_signalled(grant.outlast_joiners(run.told_to_stop)).await;
+                self.finish(&grant, run.cut_off).await;
             }
             (Err(error), Some(add_back)) => (self.warn)(&add_back.excuse(&error.to_string())),
             (Err(error), None) => (self.warn)(&format!("containers may be left: {error}")),
@@ -116,19 +119,11 @@ impl Wrapper {
         run.link.send(&Order::Dismissed);
         // It fails if the keeper died and has been reaped with the tree.
         let _ = run.keeper.wait();
-        let cause = run.not_started.unwrap_or_else(|| "its keeper died".to_owned());
-        run.status.map(Exit).ok_or(Error::NotStarted { program, cause })
-    }
-}
-
-/// Commands that joined the allocation were told to stop at about the same moment, and have their own
-/// grace. Those on other nodes cannot be seen, so they get all of it.
-async fn outlast_joiners(grant: &Grant, told: Moment) {
-    let (killed, id) = (told + grant.grace() * 3 / 2, &grant.allocation().id);
-    while !killed.has_passed()
-        && (grant.reaches_elsewhere || processes::any_with_variable(ALLOCATION_VARIABLE, id))
-    {
-        tokio::time::sleep(LOOK_FOR_JOINERS_EVERY).await;
+        match (run.status, run.not_started) {
+            (Some(status), _) => Ok(Exit::of(status, run.cut_off.is_some())),
+            (None, Some(cause)) => Err(Error::NotStarted { program, cause }),
+            (None, None) => Err(Error::KeeperDied),
+        }
     }
 }
 
@@ -141,10 +136,14 @@ struct Run<'a> {
     witness: Option<Witness>,
     command: Option<Pid>,
     status: Option<ExitStatus>,
-    not_started: Option<String>,
+    not_started: Option<io::Error>,
     /// Whether a SIGTSTP has come since the last SIGCONT.
     suspending: bool,
-    stopping: bool,
+    stop_leftovers: bool,
+    /// Why the keeper was told to stop the work, which may have ended by itself before that.
+    stopping: Option<Cause>,
+    /// Why it did stop it.
+    cut_off: Option<Cause>,
     /// When the grant itself ran out or was revoked.
     told_to_stop: Option<Moment>,
     /// When to say why this process is still here.
@@ -154,17 +153,18 @@ struct Run<'a> {
 impl<'a> Run<'a> {
     /// The keeper starts nothing before it has the plan, and exits if this fails before that.
     fn start(wrapper: &'a Wrapper, work: Work, grant: Grant) -> io::Result<(Self, Tree)> {
-        let tree = Tree::root_here(work.containers.clone())?;
+        let tree = Tree::root_here(&work)?;
         let (ours, theirs) = UnixStream::pair()?;
         fcntl_setfd(&theirs, FdFlags::empty())?;
         let mut command = Command::new(THIS_PROGRAM);
         command.arg0(keeper::NAME).arg(theirs.as_raw_fd().to_string());
-        command.args(part::keeper_arguments(&grant.allocation().id, &work));
+        command.args(part::keeper_arguments(&work));
         sys::prepare(&mut command, sys::Birth::default());
         let keeper = command.spawn()?;
         drop(theirs);
         sys::let_go_of_descriptors()?;
-        let witness = Some(Witness::start()?);
+        let witness = Some(Witness::start(&keeper, &work, grant.grace())?);
+        let stop_leftovers = work.stop_leftovers;
         let link = Link::new(ours);
         let reported = sys::readiness(&link)?;
         let (signals, add_back) = (wrapper.signals.changes.clone(), grant.add_back());
@@ -182,7 +182,9 @@ impl<'a> Run<'a> {
             status: None,
             not_started: None,
             suspending: false,
-            stopping: false,
+            stop_leftovers,
+            stopping: None,
+            cut_off: None,
             told_to_stop: None,
             explain_at: None,
         };
@@ -200,11 +202,12 @@ impl<'a> Run<'a> {
                 (signal, sender) = self.wrapper.signals.next() => self.pass_on(signal, sender),
                 report = receive(&mut self.link, &self.reported) => match report {
                     Ok(Report::Started(pid)) => self.command = Pid::from_raw(pid),
-                    Ok(Report::NotStarted(cause)) => self.not_started = Some(cause),
+                    Ok(Report::NotStarted(number)) => self.not_started = Some(io::Error::from_raw_os_error(number)),
                     Ok(Report::Changed(status)) => self.mirror(ExitStatus::from_raw(status)),
-                    Ok(Report::Overdue) => self.lose_grant(self.grant.why_overdue()),
-                    Ok(Report::Over(over)) => {
-                        self.witness = None;
+                    Ok(Report::Overdue(cause)) => self.lose_grant(cause, cause.words()),
+                    Ok(Report::Refused(refusal)) => (self.wrapper.warn)(&with_remedy(&refusal)),
+                    Ok(Report::Over(over, cut_off)) => {
+                        (self.witness, self.cut_off) = (None, cut_off);
                         return over;
                     }
                     Err(_) => return self.take_over(tree).await,
@@ -212,10 +215,25 @@ impl<'a> Run<'a> {
                 Some(news) = news.recv() => self.heed(news),
                 () = self.explain_at.unwrap_or_else(Moment::now).arrival(), if self.explain_at.is_some() => {
                     self.explain_at = None;
-                    (self.wrapper.warn)("the command has ended; waiting for what it left running (Ctrl-C stops that)");
+                    self.explain();
                 }
             }
         }
+    }
+
+    fn explain(&self) {
+        let left = processes::with_descendants(Process::with_id(self.keeper.id()).as_slice());
+        let named: Vec<_> = left.iter().skip(1).take(MOST_NAMED).filter_map(|it| it.describe()).collect();
+        let what = match left.len().saturating_sub(1) {
+            0 => "its containers".to_owned(),
+            1 => format!("process {}", named.concat()),
+            ..=MOST_NAMED => format!("processes {}", named.join(", ")),
+            all => format!("processes {} and {} more", named.join(", "), all - MOST_NAMED),
+        };
+        (self.wrapper.warn)(&format!(
+            "the command has ended; waiting for what it left running: {what}. Ctrl-C stops that, and \
+             --stop-leftovers would have"
+        ));
     }
 
     fn pass_on(&mut self, signal: Signal, sender: u32) {
@@ -233,7 +251,9 @@ impl<'a> Run<'a> {
             return;
         }
         let (number, to_group) = (signal as i32, to_group == Some(true));
-        self.link.send(&Order::Signal { number, to_group, cancels: self.wrapper.signals.cancels(signal) });
+        let cancels = self.wrapper.signals.cancels(signal);
+        self.stop_leftovers |= cancels;
+        self.link.send(&Order::Signal { number, to_group, cancels });
         if signal == SIGTSTP && (self.status.is_some() || self.command_is_stopped()) {
             suffer(SIGTSTP);
         }
@@ -244,8 +264,8 @@ impl<'a> Run<'a> {
     fn mirror(&mut self, status: ExitStatus) {
         if has_ended(status) {
             (self.command, self.status) = (None, Some(status));
-            self.explain_at =
-                (!self.stopping && io::stderr().is_terminal()).then(|| Moment::now() + LINGERING);
+            self.explain_at = (self.stopping.is_none() && !self.stop_leftovers && status.code().is_some())
+                .then(|| Moment::now() + LINGERING);
         } else if status.stopped_signal().is_some_and(|signal| self.suspending || signal == SIGTSTP as i32)
             && self.command_is_stopped()
         {
@@ -269,36 +289,44 @@ impl<'a> Run<'a> {
                 self.grant.extended(walltime_ends);
                 self.link.send(&Order::Deadline(self.grant.deadline()));
             }
-            News::Stop(reason) => self.lose_grant(&reason),
+            News::Stop(cause, words) => self.lose_grant(cause, &words),
             News::Alert(alert) => (self.wrapper.warn)(&format!("{}: {alert}", self.grant.allocation().id)),
         }
     }
 
-    fn lose_grant(&mut self, reason: &str) {
+    fn lose_grant(&mut self, cause: Cause, words: &str) {
         self.told_to_stop.get_or_insert_with(Moment::now);
-        self.stop(reason);
+        self.stop(cause, words);
     }
 
     /// The order goes first, because printing can block.
-    fn stop(&mut self, reason: &str) {
-        self.link.send(&Order::Stop);
+    fn stop(&mut self, cause: Cause, words: &str) {
+        self.link.send(&Order::Stop(cause));
         self.explain_at = None;
-        if !std::mem::replace(&mut self.stopping, true) {
-            (self.wrapper.warn)(&format!("stopping the command in {}: {reason}", self.grant.allocation().id));
+        if self.stopping.is_none() {
+            self.stopping = Some(cause);
+            (self.wrapper.warn)(&format!("stopping the command in {}: {words}", self.grant.allocation().id));
         }
     }
 
     /// The keeper is dead, and its children are this process's.
     async fn take_over(&mut self, mut tree: Tree) -> Result<(), ContainerError> {
-        self.witness = None;
+        tree.strangers.extend(self.witness.as_ref().and_then(Witness::process));
         tree.command = self.command;
         let kill_at = kill_time(self.grant.deadline(), self.grant.grace());
-        let ending = spawn_blocking(move || (tree.end(kill_at, drop), tree.status));
-        self.stop("its keeper died");
+        let (was_running, warn) = (tree.reap(drop), self.wrapper.warn);
+        let refused = move |refusal: String| warn(&with_remedy(&refusal));
+        let ending = spawn_blocking(move || (tree.end(kill_at, drop, refused), tree.status));
+        self.stop(Cause::SupervisorDied, Cause::SupervisorDied.words());
         let (over, status) = ending.await.expect("ending a tree does not panic");
-        self.status = self.status.or(status);
+        self.cut_off = self.stopping.filter(|_| was_running || self.status.is_none());
+        (self.status, self.witness) = (self.status.or(status), None);
         over
     }
+}
+
+fn with_remedy(refusal: &str) -> String {
+    format!("{refusal}; waiting for it to end. The node's agent stops it if it can, or else stop it as root")
 }
 
 /// It is cancel safe.

@@ -8,6 +8,9 @@ mkdir -p containers
 verb=$1
 shift
 case $verb in
+--version)
+    cat version
+    ;;
 run)
     printf '%s\n' "$@" > "new-$$" && mv "new-$$" "containers/$$"
     ;;
@@ -17,6 +20,7 @@ ps)
     ;;
 kill)
     [ "$1" = --signal ] || exit 2
+    [ -e kill-refused ] && echo "permission denied" >&2 && exit 1
     signal=$2
     shift 2
     echo "$signal" >> signals

@@ -1,6 +1,6 @@
 //! How a run gets and keeps its grant: through an agent or on a lease, and what an outage does to each.
 
-use std::{os::unix::fs::MetadataExt, time::Duration};
+use std::time::Duration;
 
 use tokio::time::sleep;
 
@@ -144,8 +144,9 @@ async fn each_failure_has_its_status_and_leaves_nothing() {
         (&format!("--allocation {} --cpus 1 -- true", busy.id), 2, "takes only --node"),
         (&format!("--allocation {} --node b -- true", busy.id), 2, "its nodes are [a]"),
         ("--allocation 1-1 -- true", 125, "1-1"),
-        ("-- no-such-program", 125, "cannot start \"no-such-program\": No such file"),
-        ("-- ./data.txt", 125, "Permission denied"),
+        ("-- no-such-program", 127, "cannot start \"no-such-program\": No such file"),
+        ("-- ./data.txt", 126, "Permission denied"),
+        ("-- bin/docker run image", 127, "cannot start \"bin/docker\": No such file"),
     ] {
         let output = Process::spawn(&mut site.allot(&format!("run {args}"))).finish().await;
         assert_eq!(output.exits(code).complains(&[complaint]).stdout, "");
@@ -215,4 +216,49 @@ async fn a_run_inside_an_allocation_adds_nothing_back_and_stops_with_it() {
     let refused = site.launch(&format!("--allocation {}", revoked.id), "say ran").finish().await;
     refused.exits(125).complains(&["it is revoked"]);
     assert!(!site.has("ran") && site.only().await.id == revoked.id);
+}
+
+#[tokio::test]
+async fn a_run_on_an_ephemeral_node_has_a_lease_beside_its_agent() {
+    let mut site = Site::bare(FLAGS).await;
+    site.start_agent("--ephemeral").await;
+    site.set_pool("licence", 1).await;
+    let _wrapper = site.launch("--pool licence=1", "hold_as command");
+    site.pid("command").await;
+    let grant = site.only().await;
+    assert_eq!((grant.ttl_ms, grant.holder.is_some()), (Some(60_000), true));
+}
+
+#[tokio::test]
+async fn the_grant_of_a_container_comes_back_when_that_is_gone_and_not_before() {
+    if !can_change_user() {
+        return;
+    }
+    let site = Site::bare(FLAGS).await;
+    site.set_pool("licence", 1).await;
+    let container = |script: &str| {
+        let script = format!(". ./lib; $ALLOT {AGENT} & {script}");
+        let words = ["unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-c", &script];
+        Process::spawn(&mut site.program(&words))
+    };
+    let until = |name| format!("until [ -e {name} ]; do sleep 0.05; done");
+    let run = "$ALLOT run --cpus 1 --pool licence=1 -- sh -c '. ./lib; hold_as command'";
+    let (start, stop) = (until("start"), until("stop"));
+    let first =
+        container(&format!("agent=$!; {start}; {run} & {stop}; kill $agent; wait $agent; say stopped; hold"));
+    site.node_becomes("a", NodeState::Ready).await;
+    site.sandbox.write("start", "");
+    site.hear("command").await;
+    let grant = site.only().await;
+    assert_eq!(grant.ttl_ms, None);
+
+    // The agent moves to another container, and the first one lives on.
+    site.sandbox.write("stop", "");
+    site.hear("stopped").await;
+    let mut second = container("hold");
+    second.says("reporting a").await;
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(site.only().await.id, grant.id);
+    drop(first);
+    assert_eq!(site.ending().await, EndReason::ProcessesEnded);
 }

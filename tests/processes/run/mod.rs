@@ -5,13 +5,15 @@
 
 mod containers;
 mod credentials;
+mod endings;
 mod holding;
+mod nested;
 mod transparent;
 mod tree;
 mod variables;
 mod waiting;
 
-use std::{fs, ops::Deref, process::Command};
+use std::{fs, ops::Deref, os::unix::fs::MetadataExt, process::Command};
 
 use allotment_tests::pb::{EndReason, EventType, NodeState};
 use allotment_tests::*;
@@ -161,6 +163,41 @@ async fn kill_both(site: &Site, mut wrapper: Process, keeper: Pid) {
     kill_process(keeper, Signal::KILL).unwrap();
     dies(keeper).await;
     drop(wrapper);
+}
+
+/// The same with the witness first, so that only an agent is left.
+async fn kill_all(site: &Site, wrapper: Process) {
+    let (pid, keeper) = (wrapper.id(), site.pid("keeper").await);
+    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+    for child in children.split_whitespace().filter_map(|id| Pid::from_raw(id.parse().ok()?)) {
+        if child != keeper {
+            kill_process(child, Signal::KILL).unwrap();
+        }
+    }
+    kill_both(site, wrapper, keeper).await;
+}
+
+/// The files that runs have made for their commands.
+fn temporary_files(site: &Site) -> usize {
+    let names = fs::read_dir(site.sandbox.path("")).unwrap().map(|entry| entry.unwrap().file_name());
+    names.filter(|name| name.to_string_lossy().starts_with("allot-")).count()
+}
+
+/// A node whose agent, as it says, runs beside the tests, with these cards in PCI order.
+fn node_with_cards(cards: &[(&str, i32)]) -> pb::NodeCapacity {
+    let agent = pb::AgentIdentity {
+        id: "1".into(),
+        boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().trim().to_owned(),
+        pid_namespace: fs::metadata("/proc/self/ns/pid").unwrap().ino(),
+        ..Default::default()
+    };
+    let card = |&(id, index): &(&str, i32)| pb::GpuDevice { id: id.into(), index, ..Default::default() };
+    pb::NodeCapacity {
+        agent: Some(agent),
+        gpus: cards.iter().map(card).collect(),
+        labels: [("gpu.order".into(), "pci".into())].into(),
+        ..node("g", 4)
+    }
 }
 
 /// Has a command tell the ids of its supervisors.

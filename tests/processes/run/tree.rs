@@ -72,8 +72,7 @@ async fn killing_the_whole_process_group_leaves_the_keeper_to_clean_up() {
     kill_process_group(site.pid("wrapper").await, Signal::KILL).unwrap();
     assert_ends_first(&site, family, EndReason::Released).await;
     dies(keeper).await;
-    let names = fs::read_dir(site.sandbox.path("")).unwrap().map(|entry| entry.unwrap().file_name());
-    assert_eq!(names.filter(|name| name.to_string_lossy().contains("hostfile")).count(), 0);
+    assert_eq!(temporary_files(&site), 0);
 }
 
 #[tokio::test]
@@ -86,11 +85,11 @@ async fn a_killed_keeper_has_the_wrapper_end_the_tree() {
 }
 
 #[tokio::test]
-async fn with_both_killed_the_agent_ends_the_tree_even_after_its_own_restart() {
+async fn with_all_killed_the_agent_ends_the_tree_even_after_its_own_restart() {
     let mut site = Site::start("2s").await;
     let (wrapper, family) = launch_family(&site, "").await;
     site.agent.take().unwrap().terminate().await.exits(0);
-    kill_both(&site, wrapper, site.pid("keeper").await).await;
+    kill_all(&site, wrapper).await;
     assert_eq!((site.live().await.len(), family.map(is_alive)), (1, [true; 2]));
 
     site.start_agent("").await;
@@ -100,14 +99,14 @@ async fn with_both_killed_the_agent_ends_the_tree_even_after_its_own_restart() {
 
 #[tokio::test]
 async fn the_agent_of_allot_up_answers_for_holders_too() {
-    let mut site = Site { agent: None, broker: Broker::stopped("") };
+    let mut site = Site { agent: None, broker: Broker::stopped_plain("") };
     site.sandbox.write("hold", "");
     site.sandbox.write("lib", PRELUDE);
     let up = format!("up --listen {} {FLAGS} --notice 2s --cpus 2 --gpus 0", site.address());
     site.agent = Some(site.sandbox.spawn(&up));
     site.agent.as_mut().unwrap().says("Allotment is up").await;
     let (wrapper, family) = launch_family(&site, "").await;
-    kill_both(&site, wrapper, site.pid("keeper").await).await;
+    kill_all(&site, wrapper).await;
     assert_ends_first(&site, family, EndReason::ProcessesEnded).await;
 }
 
@@ -125,7 +124,7 @@ async fn revocation_ends_the_tree_and_says_why() {
     let site = Site::start("2s").await;
     let (wrapper, family) = launch_family(&site, "").await;
     site.run(&format!("revoke {} --reason maintenance", site.only().await.id)).await.exits(0);
-    assert_ends_first(&site, family, EndReason::Released).await;
+    assert_ends_first(&site, family, EndReason::Revoked).await;
     wrapper.finish().await.exits(7).complains(&["it is revoked (maintenance)"]);
 }
 
@@ -133,7 +132,7 @@ async fn revocation_ends_the_tree_and_says_why() {
 async fn the_walltime_ends_the_tree_before_the_broker_does() {
     let site = Site::start("6s").await;
     let (wrapper, family) = launch_family(&site, "--walltime 3s").await;
-    assert_ends_first(&site, family, EndReason::Released).await;
+    assert_ends_first(&site, family, EndReason::WalltimeOver).await;
     wrapper.finish().await.exits(7).complains(&["its walltime is over"]);
 }
 
@@ -142,7 +141,7 @@ async fn a_stopped_wrapper_does_not_keep_a_leased_tree_past_its_deadline() {
     let site = Site::start("6s").await;
     let (wrapper, family) = launch_family(&site, "--ttl 3s").await;
     kill_process_group(site.pid("wrapper").await, Signal::STOP).unwrap();
-    assert_ends_first(&site, family, EndReason::Released).await;
+    assert_ends_first(&site, family, EndReason::LeaseExpired).await;
     wrapper.finish().await.exits(7);
 }
 
@@ -152,18 +151,22 @@ async fn what_outlives_the_command_is_waited_for() {
     let mut wrapper = site.launch("", &format!("{ESCAPE}; say command $$; exit 9"));
     let escapee = site.pid("escapee").await;
     dies(site.pid("command").await).await;
-    tokio::time::sleep(Duration::from_secs(2)).await;
+    let line = wrapper.says("waiting for what it left running").await;
+    assert!(
+        line.contains(&format!("{} (sh)", escapee.as_raw_pid())) && line.contains("--stop-leftovers"),
+        "{line}"
+    );
     assert!(is_alive(escapee) && wrapper.is_running() && site.live().await.len() == 1);
 
     site.let_go();
-    assert_eq!(wrapper.finish().await.exits(9).stderr, "");
+    wrapper.finish().await.exits(9);
     assert!(!is_alive(escapee) && site.live().await.is_empty());
 }
 
 #[tokio::test]
 async fn runs_nest_and_the_outer_one_ends_both() {
     let site = Site::start("2s").await;
-    let inner = r#"say outer $ALLOT_ALLOCATION; $ALLOT run -- sh -c '. ./lib; say inner $ALLOT_ALLOCATION; hold_as command'"#;
+    let inner = r#"say outer $ALLOT_ALLOCATION; $ALLOT run --cpus 2 -- sh -c '. ./lib; say inner $ALLOT_ALLOCATION; hold_as command'"#;
     let wrapper = site.launch("", inner);
     let command = site.pid("command").await;
     let ids: Vec<_> = site.live().await.into_iter().map(|allocation| allocation.id).collect();
@@ -182,7 +185,7 @@ async fn a_revoked_owner_outlasts_a_command_that_joined_it() {
     let _joiner = site.launch(&format!("--allocation {id}"), "trap '' TERM; hold_as joiner");
     let joiner = site.pid("joiner").await;
     site.run(&format!("revoke {id}")).await.exits(0);
-    assert_eq!((site.ending().await, is_alive(joiner)), (EndReason::Released, false));
+    assert_eq!((site.ending().await, is_alive(joiner)), (EndReason::Revoked, false));
 }
 
 #[tokio::test]
@@ -195,4 +198,92 @@ async fn a_node_that_answers_for_a_grant_of_pools_is_removed_only_with_it() {
     site.run(&remove).await.exits(1);
     site.run(&format!("{remove} --force")).await.exits(0);
     assert_eq!(site.ending().await, EndReason::NodeRemoved);
+}
+
+#[tokio::test]
+async fn leftovers_are_stopped_on_request_and_the_status_stays() {
+    let site = Site::start("0s").await;
+    let script = format!("{ESCAPE}; until [ -e escapee ]; do sleep 0.05; done");
+    assert_eq!(site.launch("--stop-leftovers", &script).finish().await.exits(0).stderr, "");
+    assert!(!is_alive(site.pid("escapee").await) && site.live().await.is_empty());
+}
+
+#[tokio::test]
+async fn with_both_killed_and_no_agent_the_witness_ends_the_tree_and_removes_the_files() {
+    let site = Site::bare("--notice 1s").await;
+    site.report([node("far", 1)]).await;
+    let (wrapper, family) = launch_family(&site, "--node far").await;
+    assert!(temporary_files(&site) > 0);
+    kill_both(&site, wrapper, site.pid("keeper").await).await;
+    for pid in family {
+        dies(pid).await;
+    }
+    assert_eq!((temporary_files(&site), site.live().await.len()), (0, 1));
+}
+
+#[tokio::test]
+async fn the_agent_ends_a_leased_tree_too_and_a_child_that_has_lost_the_mark() {
+    let site = Site::start("1s").await;
+    let unmarked = r#"prlimit --locks=unlimited sh -c '. ./lib; trap "" TERM; hold_as child'"#;
+    let wrapper = site.launch("--ttl 1h", &format!("{SUPERVISORS}; {unmarked} & hold"));
+    let child = site.pid("child").await;
+    kill_all(&site, wrapper).await;
+    assert_eq!((site.ending().await, is_alive(child)), (EndReason::ProcessesEnded, false));
+}
+
+#[tokio::test]
+async fn an_owner_that_ends_stops_a_command_that_joined_it_before_it_adds_back() {
+    let site = Site::start("2s").await;
+    let _owner = site.launch("", "say owner; until [ -e joiner ]; do sleep 0.05; done");
+    site.hear("owner").await;
+    let inside = format!("--allocation {}", site.only().await.id);
+    let _joiner = site.launch(&inside, "trap '' TERM; hold_as joiner");
+    let joiner = site.pid("joiner").await;
+    assert_eq!((site.ending().await, is_alive(joiner)), (EndReason::Released, false));
+}
+
+/// Root without CAP_KILL may not signal another user's process.
+const WITHOUT_KILL: &str = "exec setpriv --bounding-set=-kill --inh-caps=-kill $ALLOT";
+
+/// Starts a command, as another user, that only the end of the test ends by itself.
+fn launch_unsignallable(site: &Site, flags: &str) -> Process {
+    let tail = format!("tail --pid={} -f /dev/null", std::process::id());
+    let script = format!("{SUPERVISORS}; say command $$; exec setpriv --reuid=54321 {tail}");
+    let run = format!("{WITHOUT_KILL} run {flags} -- sh -c \"$0\"");
+    Process::spawn(&mut site.program(&["sh", "-c", &run, &format!(". ./lib; {script}")]))
+}
+
+#[tokio::test]
+async fn the_agent_stops_what_a_run_may_not_signal_before_the_walltime_frees_it() {
+    if !can_change_user() {
+        return;
+    }
+    let site = Site::start("20s").await;
+    let wrapper = launch_unsignallable(&site, "--walltime 2s");
+    let command = site.pid("command").await;
+    assert_eq!((site.ending().await, is_alive(command)), (EndReason::WalltimeOver, false));
+    wrapper.finish().await.complains(&[&format!("cannot stop process {} (tail)", command.as_raw_pid())]);
+}
+
+#[tokio::test]
+async fn an_agent_that_may_not_signal_says_so_and_keeps_the_grant() {
+    if !can_change_user() {
+        return;
+    }
+    let site = Site::bare(&format!("{FLAGS} --notice 0s")).await;
+    let mut agent = Process::spawn(&mut site.program(&["sh", "-c", &format!("{WITHOUT_KILL} {AGENT}")]));
+    site.node_becomes("a", NodeState::Ready).await;
+    let wrapper = launch_unsignallable(&site, "");
+    let command = site.pid("command").await;
+    let name = async || fs::read_to_string(format!("/proc/{}/comm", command.as_raw_pid())).ok();
+    eventually("the other user's program", async || name().await.filter(|name| name == "tail\n")).await;
+    kill_all(&site, wrapper).await;
+    let line = agent.says(&format!("cannot stop process {} (tail)", command.as_raw_pid())).await;
+    assert!(
+        line.contains("not permitted") && line.contains("CAP_KILL") && line.contains("AppArmor"),
+        "{line}"
+    );
+    assert_eq!((is_alive(command), site.live().await.len()), (true, 1));
+    kill_process(command, Signal::KILL).unwrap();
+    site.empties().await;
 }

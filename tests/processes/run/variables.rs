@@ -47,7 +47,7 @@ async fn a_command_sees_only_the_gpus_that_it_was_granted() {
     ] {
         assert_eq!(values(&site, flags, names).await, expected, "{flags}");
     }
-    let nested = "$ALLOT run --node timed -- printenv CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
+    let nested = "$ALLOT run --node timed --gpus 1 -- printenv CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
     site.launch("--node mps --gpu-shares 1", nested).finish().await.exits(1);
 }
 
@@ -93,7 +93,7 @@ async fn each_node_of_a_gang_gets_its_share_and_rank_from_run_and_env_alike() {
 async fn a_node_with_several_parts_has_them_all_or_the_one_that_is_named() {
     let site = Site::start("1s").await;
     site.sandbox.write("set.toml", "[[parts]]\ncpus = 0.5\n[[parts]]\nprocesses = 3\ncpus = 0.5\n");
-    let script = "echo $ALLOT_PROCESSES $NNODES; $ALLOT env; echo $?; $ALLOT env --part 1 | grep -w -e ALLOT_PROCESSES -e NODE_RANK";
+    let script = "echo $ALLOT_PROCESSES $NNODES; $ALLOT env; echo $?; $ALLOT env --part 1 | grep -e ' ALLOT_PROCESSES' -e ' NODE_RANK'";
     let output = site.launch("--file set.toml", script).finish().await.exits(0);
     let output = output.complains(&["several parts on this node (0, 1); choose one with --part"]);
     assert_eq!(output.stdout, "4 1\n2\nexport ALLOT_PROCESSES=3\nexport NODE_RANK=1\n");
@@ -122,4 +122,58 @@ async fn mpirun_starts_a_gang_from_its_hostfile() {
         assert_eq!(output.stdout, "0/5\n1/5\n2/5\n3/5\n4/5\n", "{output:#?}");
     }
     assert_eq!(site.live().await, []);
+}
+
+#[tokio::test]
+async fn cards_go_by_index_where_that_is_sure_and_always_by_id_too() {
+    let site = Site::bare(FLAGS).await;
+    let mut agent = site.report([node_with_cards(&[("GPU-a", 0), ("GPU-b", 1)])]).await;
+    let names = "CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER ALLOT_GPUS NPROC_PER_NODE";
+    assert_eq!(values(&site, "--gpus 2", names).await, "0,1 PCI_BUS_ID GPU-a,GPU-b 2");
+    let own_order = "CUDA_DEVICE_ORDER=FASTEST_FIRST $ALLOT run --gpus 1 -- printenv CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER";
+    assert_eq!(site.shell(own_order).await.stdout, "GPU-a\nFASTEST_FIRST\n");
+
+    let id = site.run("request --gpus 2 --quiet").await.exits(0).stdout;
+    let moved = node_with_cards(&[("GPU-new", 0), ("GPU-a", 1), ("GPU-b", 2)]);
+    let unordered = pb::NodeCapacity { labels: Default::default(), ..moved.clone() };
+    let under_mps = pb::GpuSharingConfig {
+        gpu_sharing_strategy: pb::GpuSharingStrategy::Mps.into(),
+        max_shared_clients_per_gpu: 2,
+    };
+    let renumbered = pb::NodeCapacity { gpu_sharing: Some(under_mps), ..moved.clone() };
+    for (node, expected) in [(moved, "1,2"), (unordered, "GPU-a,GPU-b"), (renumbered, "GPU-a,GPU-b")] {
+        agent.beat([node]).await.unwrap();
+        assert_eq!(
+            site.run(&format!("env {id} --json")).await.exits(0).json()["CUDA_VISIBLE_DEVICES"],
+            expected
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_users_own_values_stay_and_an_outer_runs_do_not() {
+    let site = Site::start("1s").await;
+    let show = "printenv OMP_NUM_THREADS MASTER_PORT PET_MASTER_PORT";
+    let own = site
+        .shell(&format!("OMP_NUM_THREADS=7 MASTER_PORT=1234 $ALLOT run -- $ALLOT run --cpus 2 -- {show}"))
+        .await;
+    assert_eq!(own.exits(0).stdout, "7\n1234\n1234\n");
+    let nested = site.launch("--cpus 2", "$ALLOT run --cpus 1 -- printenv OMP_NUM_THREADS");
+    assert_eq!(nested.finish().await.exits(0).stdout, "1\n");
+}
+
+#[tokio::test]
+async fn live_grants_ten_thousand_apart_have_different_ports() {
+    let site = Site::bare("").await;
+    site.report([node("n", 4)]).await;
+    site.set_pool("filler", 10_000).await;
+    let first = site.grant(cores(1)).await;
+    let filler = pb::ResourceRequest { pools: [("filler".into(), 1)].into(), ..Default::default() };
+    for count in [999; 10].into_iter().chain([9]) {
+        futures_util::future::join_all((0..count).map(|_| site.grant(filler.clone()))).await;
+    }
+    let second = site.grant(cores(1)).await;
+    assert_eq!(second.fencing_token - first.fencing_token, 10_000);
+    let port = async |id: &str| values(&site, &format!("--allocation {id} --node n"), "MASTER_PORT").await;
+    assert_ne!(port(&first.id).await, port(&second.id).await);
 }

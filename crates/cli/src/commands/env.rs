@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, fs, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
-use allotment_supervisor::Machine;
+use allotment_supervisor::{ALLOCATION_VARIABLE, Machine};
 use anyhow::Context;
 use etcetera::base_strategy::{BaseStrategy, Xdg};
 
-use super::run::share::{self, ALLOCATION_VARIABLE, Share};
+use super::run::{share::Share, variables};
 use crate::{connect::ClientArgs, flags, human, output};
 
 const EXAMPLES: &str = "\
@@ -42,10 +42,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let client = args.connection.client();
     let found = client.allocation(&args.id).await?;
     let allocation = found.allocation.context("the broker's answer has no allocation")?;
-    let share = Share::find(&allocation, &client, &Machine::this(), args.node.as_deref(), args.part).await?;
+    let machine = Machine::this();
+    let share = Share::find(&allocation, &client, &machine, args.node.as_deref(), args.part).await?;
     let hostfile = share.hostfile()?.map(|text| keep(&allocation.id, &text)).transpose();
     let hostfile = hostfile.context("cannot write the hostfile (XDG_CACHE_HOME names its place)")?;
-    let variables = share.variables(client.brokers(), hostfile.as_deref())?;
+    let indexes = variables::cuda_indexes(&share, &client, &machine).await;
+    let variables = variables::of(&share, indexes, &client, hostfile.as_deref())?;
     if args.connection.json {
         let set = variables.into_iter().filter_map(|(name, value)| Some((name, value?)));
         output::print_json(&set.collect::<BTreeMap<_, _>>())?;
@@ -54,7 +56,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             Some(value) => Ok(format!("export {name}={}", shlex::try_quote(&value)?)),
             None => Ok(format!("unset {name}")),
         };
-        let lines = share::changes(variables, &args.connection)
+        let lines = variables::changes(variables, &args.connection)
             .into_iter()
             .map(line)
             .collect::<anyhow::Result<Vec<_>>>()?;

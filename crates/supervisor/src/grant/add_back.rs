@@ -2,11 +2,11 @@
 
 use std::{io, time::Duration};
 
-use allotment_client::Client;
+use allotment_client::{Client, pb::EndReason};
 use serde::{Deserialize, Serialize};
 use tokio::{task::spawn_blocking, time::timeout};
 
-use super::Grant;
+use super::{Cause, Grant};
 use crate::Connection;
 
 /// A credential may be in a named pipe that nobody writes to any more.
@@ -37,10 +37,21 @@ impl Grant {
 }
 
 impl AddBack {
-    pub async fn send(&self, client: &Client) -> Result<(), String> {
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+
+    /// The broker's history gets the `cause`, if the work was cut off.
+    pub async fn send(&self, client: &Client, cause: Option<Cause>) -> Result<(), String> {
         let patience = if self.held { HELD_PATIENCE } else { LEASED_PATIENCE };
         let patience = patience + if self.has_companions { JUDGING_PATIENCE } else { Duration::ZERO };
-        match timeout(patience, client.release(&self.id)).await {
+        let reason = match cause {
+            Some(Cause::Walltime) => EndReason::WalltimeOver,
+            Some(Cause::Lease) => EndReason::LeaseExpired,
+            Some(Cause::Revoked) => EndReason::Revoked,
+            Some(Cause::Ended | Cause::SupervisorDied) | None => EndReason::Released,
+        };
+        match timeout(patience, client.finish(&self.id, reason)).await {
             Ok(Ok(_) | Err(allotment_client::Error::UnknownAllocation(_))) => Ok(()),
             Ok(Err(error)) => Err(error.to_string()),
             Err(_) => Err(format!("no answer from {}", client.brokers())),
@@ -48,11 +59,11 @@ impl AddBack {
     }
 
     /// For the keeper, which has no client and no runtime.
-    pub fn send_over(&self, connection: Connection) -> io::Result<()> {
+    pub fn send_over(&self, connection: Connection, cause: Option<Cause>) -> io::Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let sent = runtime.block_on(async {
             let client = timeout(READING_PATIENCE, spawn_blocking(|| connection.client())).await??;
-            self.send(&client.map_err(io::Error::other)?).await.map_err(io::Error::other)
+            self.send(&client.map_err(io::Error::other)?, cause).await.map_err(io::Error::other)
         });
         runtime.shutdown_background();
         sent

@@ -1,6 +1,7 @@
 //! The broker's side of a run: how long the grant is good for.
 
 mod add_back;
+mod joiners;
 mod news;
 
 use std::{
@@ -13,6 +14,7 @@ use allotment_client::{
     Client,
     pb::{self, RenewalStatus, RuleStatus},
 };
+use serde::{Deserialize, Serialize};
 
 pub use self::{add_back::AddBack, news::News};
 use crate::{Error, Moment};
@@ -22,9 +24,34 @@ const RENEWALS_PER_LEASE: u32 = 3;
 /// A grant that took longer than this to come has its clocks read again, or they would run short.
 const PROMPT: Duration = Duration::from_secs(1);
 
-const WALLTIME_OVER: &str = "its walltime is over";
-const REVOKED: &str = "it is revoked";
-const ENDED: &str = "it has ended";
+/// Why work is cut off.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    Walltime,
+    Lease,
+    Revoked,
+    Ended,
+    SupervisorDied,
+}
+
+impl Cause {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Walltime => "its walltime is over",
+            Self::Lease => "its lease could not be renewed in time",
+            Self::Revoked => "it is revoked",
+            Self::Ended => "it has ended",
+            // The wrapper cannot tell of its own death.
+            Self::SupervisorDied => "its keeper died",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Deadline {
+    pub at: Moment,
+    pub cause: Cause,
+}
 
 /// An allocation, and until when work may run in it.
 #[derive(Debug, Clone)]
@@ -33,9 +60,13 @@ pub struct Grant {
     allocation: pb::Allocation,
     owned: bool,
     /// Whether it is owned, and has a placement on another machine.
-    pub(crate) reaches_elsewhere: bool,
+    reaches_elsewhere: bool,
     lease: Option<Lease>,
     walltime_ends: Option<Moment>,
+    /// That of a run which has a walltime and no allocation of its own.
+    own_walltime_ends: Option<Moment>,
+    /// Why the work could not start.
+    pub(crate) refused: Option<Cause>,
     /// The rules of whose findings the user has heard.
     told: Arc<Mutex<HashSet<String>>>,
 }
@@ -70,12 +101,15 @@ impl Grant {
             reaches_elsewhere,
             lease,
             walltime_ends,
+            own_walltime_ends: None,
+            refused: None,
             told: Arc::default(),
         }
     }
 
     /// Someone else's. Its lease is renewed all the same, since only a renewal proves that it lasts.
-    pub fn joined(client: Client, allocation: pb::Allocation) -> Self {
+    pub fn joined(client: Client, allocation: pb::Allocation, walltime: Option<Duration>) -> Self {
+        joiners::announce(&allocation.id);
         Self {
             client,
             allocation,
@@ -83,6 +117,8 @@ impl Grant {
             reaches_elsewhere: false,
             lease: None,
             walltime_ends: None,
+            own_walltime_ends: walltime.map(|walltime| Moment::now() + walltime),
+            refused: None,
             told: Arc::default(),
         }
     }
@@ -126,20 +162,15 @@ impl Grant {
         let renewal = self.client.renew(&self.allocation.id, None).await?;
         self.lease = lease_of(&renewal, sent);
         self.walltime_ends = renewal.walltime_left_ms.map(|ms| sent + duration(ms));
+        self.refused = refusal(&renewal);
         let id = self.allocation.id.clone();
-        Ok(refusal(&renewal).map_or(Ok(()), |reason| Err(Error::Over { id, reason })))
+        Ok(self.refused.map_or(Ok(()), |cause| Err(Error::Over { id, reason: cause.words() })))
     }
 
-    pub(crate) fn deadline(&self) -> Option<Moment> {
-        self.lease.map(|lease| lease.sent + lease.period).into_iter().chain(self.walltime_ends).min()
-    }
-
-    pub(crate) fn why_overdue(&self) -> &'static str {
-        if self.walltime_ends.is_some_and(Moment::has_passed) {
-            WALLTIME_OVER
-        } else {
-            "its lease could not be renewed in time"
-        }
+    pub(crate) fn deadline(&self) -> Option<Deadline> {
+        let walltimes = [self.walltime_ends, self.own_walltime_ends].into_iter().flatten();
+        let lease = self.lease.map(|lease| Deadline { at: lease.sent + lease.period, cause: Cause::Lease });
+        walltimes.map(|at| Deadline { at, cause: Cause::Walltime }).chain(lease).min_by_key(|it| it.at)
     }
 
     /// From SIGTERM to SIGKILL. The other half of the notice is for the processes to go.
@@ -160,11 +191,11 @@ fn lease_of(renewal: &pb::Renewal, sent: Moment) -> Option<Lease> {
     renewal.ttl_ms.map(|ms| Lease { sent, period: duration(ms) })
 }
 
-fn refusal(renewal: &pb::Renewal) -> Option<&'static str> {
+fn refusal(renewal: &pb::Renewal) -> Option<Cause> {
     match renewal.status() {
         RenewalStatus::Renewed => None,
-        RenewalStatus::Revoked => Some(REVOKED),
-        RenewalStatus::WalltimeOver => Some(WALLTIME_OVER),
-        _ => Some(ENDED),
+        RenewalStatus::Revoked => Some(Cause::Revoked),
+        RenewalStatus::WalltimeOver => Some(Cause::Walltime),
+        _ => Some(Cause::Ended),
     }
 }

@@ -11,7 +11,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{ENDED, Grant, Lease, REVOKED, WALLTIME_OVER, duration, lease_of, refusal};
+use super::{Cause, Grant, Lease, duration, lease_of, refusal};
 use crate::Moment;
 
 /// After an answer that is an error, such as a broker with too many watches.
@@ -21,8 +21,15 @@ pub enum News {
     Renewed(Option<Lease>),
     /// The walltime is longer, and ends then.
     Extended(Option<Moment>),
-    Stop(String),
+    /// With the words for the user.
+    Stop(Cause, String),
     Alert(String),
+}
+
+impl From<Cause> for News {
+    fn from(cause: Cause) -> Self {
+        Self::Stop(cause, cause.words().to_owned())
+    }
 }
 
 impl Grant {
@@ -43,8 +50,8 @@ impl Grant {
                 sleep(PAUSE).await;
                 continue;
             };
-            if let Some(reason) = refusal(&renewal) {
-                return tell(News::Stop(reason.to_owned()));
+            if let Some(cause) = refusal(&renewal) {
+                return tell(cause.into());
             }
             lease = lease_of(&renewal, sent);
             tell(News::Renewed(lease));
@@ -58,7 +65,7 @@ impl Grant {
             let sent = Moment::now();
             match self.client.renew(&self.allocation.id, None).await {
                 Ok(renewal) => match refusal(&renewal) {
-                    Some(reason) => return tell(News::Stop(reason.to_owned())),
+                    Some(cause) => return tell(cause.into()),
                     None => tell(News::Extended(renewal.walltime_left_ms.map(|ms| sent + duration(ms)))),
                 },
                 Err(_) => {
@@ -87,7 +94,7 @@ impl Grant {
                             known = alerts;
                         }
                         Ok(None) => {}
-                        Err(reason) => return tell(News::Stop(reason)),
+                        Err(stop) => return tell(stop),
                     }
                 }
             }
@@ -105,27 +112,29 @@ fn verdicts(update: &Update) -> &[pb::Verdict] {
 }
 
 /// The allocation, if the update has it, or why its work must stop.
-fn standing(update: Update) -> Result<Option<pb::Allocation>, String> {
+fn standing(update: Update) -> Result<Option<pb::Allocation>, News> {
     let allocation = match update {
-        Update::Snapshot(mut snapshot) => snapshot.allocations.pop().ok_or(ENDED)?,
+        Update::Snapshot(mut snapshot) => snapshot.allocations.pop().ok_or(Cause::Ended)?,
         Update::Event(event) if event.r#type() == EventType::Ended => {
-            return Err(match event.end_reason() {
+            let words = match event.end_reason() {
                 EndReason::Released => "it has been added back",
                 EndReason::LeaseExpired => "its lease has run out",
-                EndReason::WalltimeOver => WALLTIME_OVER,
+                EndReason::WalltimeOver => Cause::Walltime.words(),
+                EndReason::Revoked => "it has been revoked",
+                EndReason::Preempted => "it has been preempted",
                 EndReason::Forced => "it has been ended by force",
                 EndReason::NodeRemoved => "one of its nodes has been removed",
-                _ => ENDED,
-            }
-            .to_owned());
+                _ => Cause::Ended.words(),
+            };
+            return Err(News::Stop(Cause::Ended, words.to_owned()));
         }
         Update::Event(pb::Event { subject: Some(Subject::Allocation(allocation)), .. }) => allocation,
         _ => return Ok(None),
     };
     match allocation.revoke_reason.as_str() {
         _ if !allocation.revoked => Ok(Some(allocation)),
-        "" => Err(REVOKED.to_owned()),
-        reason => Err(format!("{REVOKED} ({reason})")),
+        "" => Err(Cause::Revoked.into()),
+        reason => Err(News::Stop(Cause::Revoked, format!("{} ({reason})", Cause::Revoked.words()))),
     }
 }
 

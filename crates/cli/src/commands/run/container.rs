@@ -1,11 +1,17 @@
 //! The arguments that put a Docker or Podman container inside a grant.
 
-use std::{ffi::OsString, path::Path};
+use std::{env, ffi::OsString, path::Path};
 
 use allotment_client::pb;
-use allotment_supervisor::{ALLOCATION_LABEL, Containers, runtime_program};
+use allotment_supervisor::{ALLOCATION_LABEL, Containers, Mark, call_runtime, runtime_program};
+use rustix::process::{getegid, geteuid};
 
-use super::share::{DEVICES_VARIABLE, HOSTFILE_VARIABLES, Share, Variables};
+use super::{
+    share::{Share, processes},
+    variables::{
+        self, DEFAULTS_VARIABLE, DEVICES_VARIABLE, HOSTFILE_VARIABLES, MPS_DIRECTORY_VARIABLE, Variables,
+    },
+};
 use crate::human;
 
 pub const ARGUMENTS_VARIABLE: &str = "ALLOT_CONTAINER_ARGS";
@@ -16,6 +22,8 @@ const RUN_LABEL: &str = "allot.run";
 /// The least limits that Docker accepts.
 const LEAST_CPU_MILLIS: i64 = 10;
 const LEAST_MEMORY: i64 = 6 << 20;
+
+const USUAL_MPS_DIRECTORY: &str = "/tmp/nvidia-mps";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Kind {
@@ -45,6 +53,10 @@ pub struct Runtime {
     pub insert_at: Option<usize>,
     /// This run's, among those of its allocation.
     run: String,
+    /// Whether the container's network is for `run` to choose: its command line is known, and names none.
+    may_choose_network: bool,
+    /// Whether the request named its CPUs.
+    pub has_asked_for_cpus: bool,
 }
 
 impl Runtime {
@@ -57,11 +69,25 @@ impl Runtime {
             [_, container, run, ..] if container == "container" && run == "run" => Some(3),
             _ => None,
         };
-        let run = run.to_owned();
-        match [Kind::Docker, Kind::Podman].into_iter().find(called).filter(|_| insert_at.is_some()) {
-            Some(kind) => Some(Self { kind, program: command[0].clone(), insert_at, run }),
-            None => named.map(|kind| Self { kind, program: kind.program().into(), insert_at: None, run }),
-        }
+        let (kind, program, insert_at) =
+            match [Kind::Docker, Kind::Podman].into_iter().find(called).filter(|_| insert_at.is_some()) {
+                Some(kind) => (kind, command[0].clone(), insert_at),
+                None => (named?, named?.program().into(), None),
+            };
+        let is_about_network = |word: &OsString| {
+            ["--net", "--pod", "--publish", "-p", "-P"]
+                .iter()
+                .any(|flag| word.to_string_lossy().starts_with(flag))
+        };
+        let may_choose_network = insert_at.is_some() && !command.iter().any(is_about_network);
+        Some(Self {
+            kind,
+            program,
+            insert_at,
+            run: run.to_owned(),
+            may_choose_network,
+            has_asked_for_cpus: false,
+        })
     }
 
     /// All of the allocation's, for the run that adds it back.
@@ -73,30 +99,94 @@ impl Runtime {
         Containers::new(&self.program, RUN_LABEL, &self.run)
     }
 
-    /// Variables go by name alone, so that no word has a space and a script can use them all unquoted.
-    pub fn arguments(&self, id: &str, share: &Share, variables: &Variables) -> Vec<String> {
+    /// No word has a space, so that a script can use them all unquoted. For that, variables go by name alone.
+    pub fn arguments(&self, share: &Share, variables: &Variables, mark: Option<Mark>) -> Vec<String> {
+        let id = &share.allocation.id;
         let mut arguments =
             vec![format!("--label={ALLOCATION_LABEL}={id}"), format!("--label={RUN_LABEL}={}", self.run)];
-        let cpu_millis: i64 = share.placements().map(|placement| placement.cpu_millis).sum();
-        let memory: i64 = share.placements().map(|placement| placement.memory_bytes).sum();
-        arguments.extend(
-            (cpu_millis > 0).then(|| format!("--cpus={}", human::millis(cpu_millis.max(LEAST_CPU_MILLIS)))),
-        );
-        arguments.extend((memory > 0).then(|| format!("--memory={}", memory.max(LEAST_MEMORY))));
+        // An agent finds its processes by this, whoever's runtime has started them.
+        arguments.extend(mark.map(|mark| format!("--ulimit=locks={}", mark.on_work())));
+        arguments.extend(self.limits(share));
+        arguments.extend(self.cards(share));
 
-        let gpus: Vec<_> = share.gpus().into_iter().map(|gpu| gpu.id).collect();
-        match self.kind {
-            // CUDA's images ask for every GPU, which an engine with NVIDIA's runtime as its default gives.
-            _ if gpus.is_empty() => arguments.push("--env=NVIDIA_VISIBLE_DEVICES=void".to_owned()),
-            // Docker reads the value as CSV, so the quotes are a part of it.
-            Kind::Docker => arguments.push(format!("--gpus=\"device={}\"", gpus.join(","))),
-            Kind::Podman => arguments.extend(gpus.iter().map(|id| format!("--device=nvidia.com/gpu={id}"))),
+        // A container on a bridge does not have the node's address.
+        let is_alone = share.launchers() == 1;
+        if share.launchers() > 1 && !share.own.is_empty() && self.may_choose_network {
+            arguments.push("--network=host".to_owned());
         }
-        // A container has no hostfile, and it sees only its own cards, under other indexes.
-        let stays_out =
-            |name: &str| HOSTFILE_VARIABLES.contains(&name) || (name == DEVICES_VARIABLE && !gpus.is_empty());
-        let passed = variables.iter().filter(|(name, value)| value.is_some() && !stays_out(name));
-        arguments.extend(passed.map(|(name, _)| format!("--env={name}")));
+        let names_master = ["MASTER_ADDR", "PET_MASTER_ADDR"];
+        let is_own_master = is_alone && names_master.iter().all(|name| variables::users(name).is_none());
+        for (name, _) in variables.iter().filter(|(_, value)| value.is_some()) {
+            match name.as_str() {
+                // It sees only its own cards, under other indexes.
+                DEVICES_VARIABLE if !share.gpus.is_empty() => {}
+                DEFAULTS_VARIABLE => {}
+                name if HOSTFILE_VARIABLES.contains(&name) => {}
+                name if is_own_master && names_master.contains(&name) => {
+                    arguments.push(format!("--env={name}=127.0.0.1"));
+                }
+                name => arguments.push(format!("--env={name}")),
+            }
+        }
         arguments
+    }
+
+    fn limits(&self, share: &Share) -> impl Iterator<Item = String> {
+        let pb::Amounts { cpu_millis, memory_bytes, .. } =
+            human::sum(&Vec::from_iter(share.placements().cloned()));
+        // A request that names no CPUs gets one for each process, and an exclusive one gets them all.
+        let is_implied =
+            cpu_millis == 1000 * processes(share.placements()) || share.placements().any(|it| it.exclusive);
+        let is_capped = cpu_millis > 0 && (self.has_asked_for_cpus || !is_implied);
+        let cpus = is_capped.then(|| format!("--cpus={}", human::millis(cpu_millis.max(LEAST_CPU_MILLIS))));
+        cpus.into_iter()
+            .chain((memory_bytes > 0).then(|| format!("--memory={}", memory_bytes.max(LEAST_MEMORY))))
+    }
+
+    fn cards(&self, share: &Share) -> Vec<String> {
+        let ids: Vec<_> = share.gpus.iter().map(|gpu| gpu.id.as_str()).collect();
+        if ids.is_empty() {
+            // CUDA's images ask for every GPU, which an engine with NVIDIA's runtime as its default gives.
+            return vec!["--env=NVIDIA_VISIBLE_DEVICES=void".to_owned()];
+        }
+        let engine = self.engine();
+        let mut arguments = match engine {
+            // Docker reads the value as CSV, so the quotes are a part of it.
+            Kind::Docker => vec![format!("--gpus=\"device={}\"", ids.join(","))],
+            Kind::Podman => ids.iter().map(|id| format!("--device=nvidia.com/gpu={id}")).collect(),
+        };
+        if share.gpus.iter().any(|gpu| gpu.sharing() == pb::GpuSharingStrategy::Mps) {
+            arguments.extend(self.mps(engine));
+        }
+        arguments
+    }
+
+    /// A client shares memory with the MPS server, which serves one user: the caller, as outside a container.
+    fn mps(&self, engine: Kind) -> Vec<String> {
+        // A rootless container's root is the caller, and so is that of root's Podman.
+        let root_is_caller = engine == Kind::Podman
+            || self.says(&["info", "--format={{.SecurityOptions}}"]).contains("rootless");
+        let (uid, gid) = if root_is_caller { (0, 0) } else { (geteuid().as_raw(), getegid().as_raw()) };
+        let mut arguments = vec!["--ipc=host".to_owned(), format!("--user={uid}:{gid}")];
+        let directory = env::var(MPS_DIRECTORY_VARIABLE).unwrap_or_else(|_| USUAL_MPS_DIRECTORY.to_owned());
+        let is_plain =
+            directory.starts_with('/') && !directory.contains(|c: char| c == ':' || c.is_whitespace());
+        if is_plain && Path::new(&directory).is_dir() {
+            arguments.push(format!("--volume={directory}:{USUAL_MPS_DIRECTORY}"));
+        }
+        arguments
+    }
+
+    /// `docker` may be a script or a link that runs Podman, or a client of Podman's socket.
+    fn engine(&self) -> Kind {
+        let is_podman = self.kind == Kind::Podman
+            || ["--version", "version"]
+                .iter()
+                .any(|verb| self.says(&[verb]).to_lowercase().contains("podman"));
+        if is_podman { Kind::Podman } else { Kind::Docker }
+    }
+
+    fn says(&self, arguments: &[&str]) -> String {
+        call_runtime(&self.program, arguments, None).unwrap_or_default()
     }
 }

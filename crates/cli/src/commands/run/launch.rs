@@ -1,26 +1,29 @@
 //! Gets a grant or joins one, and runs the command in it. Whatever interrupts that leaves nothing granted.
 
-use std::{ffi::OsString, io::Write, pin::pin, process::ExitCode, time::Duration};
+use std::{cell::OnceCell, ffi::OsString, io::Write, process::ExitCode, time::Duration};
 
 use allotment_api::pb;
-use allotment_client::{Answer, Client, Error as ClientError, Request};
+use allotment_client::{Answer, Client, Request};
 use allotment_resources::text::printable;
 use allotment_supervisor::{Exit, Grant, Machine, Mark, Moment, Work, Wrapper};
 use anyhow::Context;
+use prost::Message;
 use tempfile::TempPath;
 
 use super::{
+    ask::Granted,
     container::{self, Runtime},
+    nested::{Claim, Inner, SCOPE_VARIABLE, Scope},
     place::{self, Here},
-    share::{self, Share},
+    share::Share,
     summary::Summary,
+    variables,
 };
-use crate::{connect::ClientArgs, exit, grant, human, json::Json, output, waiting};
+use crate::{connect::ClientArgs, flags, output};
 
-/// The lease where no agent answers for the command, or it is preemptible.
-pub const LEASE: Duration = Duration::from_secs(60);
-/// Makes a keyed request this run's alone, so that two runs never get one grant.
-const RUN_TAG: &str = "allot.run";
+/// How often a run that waits for others inside the same run looks at the outer share, and asks the broker.
+const CLAIM_EVERY: Duration = Duration::from_millis(100);
+const ASK_EVERY: Duration = Duration::from_secs(2);
 
 /// Why no command runs.
 pub enum Halt {
@@ -53,14 +56,14 @@ pub struct Launch {
     pub name: String,
     pub command: Vec<OsString>,
     pub summary: Summary,
+    pub stop_leftovers: bool,
+    pub mark: OnceCell<Option<Mark>>,
 }
 
 impl Launch {
-    async fn run(&self, work: Work, grant: Grant) -> Result<Exit, Halt> {
-        let exit = self.wrapper.run(work, grant.clone()).await?;
-        // A signal cuts only the summary short, and the status stays the command's.
-        let _ = self.wrapper.unless_signalled(self.summary.print(&self.client, &grant)).await;
-        Ok(exit)
+    /// Puts one on this process at the first call. There is none under a hard limit on file locks.
+    pub fn mark(&self) -> Option<Mark> {
+        *self.mark.get_or_init(|| Mark::take(&self.machine).ok())
     }
 
     pub async fn join(&self, id: &str, node: Option<&str>, part: Option<u16>) -> Result<Exit, Halt> {
@@ -68,30 +71,117 @@ impl Launch {
         let allocation = found.allocation.context("the broker's answer has no allocation")?;
         let share = Share::find(&allocation, &self.client, &self.machine, node, part);
         let share = self.interruptible(share).await??;
-        let mut grant = Grant::joined(self.client.clone(), allocation.clone());
-        self.interruptible(grant.confirm(Moment::now())).await???;
-        let (mut work, _hostfile) = self.work(&allocation.id, &share)?;
-        work.containers = self.runtime.as_ref().map(Runtime::containers_of_run);
-        self.run(work, grant).await
+        let scope = Scope::new(share.clone(), Some(&share), None, &self.client);
+        self.run(&scope, Grant::joined(self.client.clone(), allocation, None), Moment::now()).await
     }
 
     pub async fn own(&self, mut request: Request, wish: &Wish) -> Result<Exit, Halt> {
         let here = self.interruptible(Here::find(&self.client, &self.machine)).await??;
-        let anywhere = wish.any_node || place::is_for_pools_alone(request.as_pb());
-        let pinned = if anywhere { None } else { Some(here.own_node(&wish.nodes)?) };
-        if let Some(node) = &pinned {
+        let enclosing = self.interruptible(Scope::enclosing(&self.client)).await?;
+        let outer_node = enclosing.as_ref().and_then(|(outer, _)| outer.share.node());
+        let pinned = match outer_node.filter(|_| wish.nodes.is_empty()) {
+            _ if wish.any_node || place::is_for_pools_alone(request.as_pb()) => None,
+            Some(node) => Some(node.to_owned()),
+            None => Some(here.own_node(&wish.nodes)?),
+        };
+        let (pinned, given) = (pinned.as_deref(), request.as_pb());
+        let has_conditions = given.selector != flags::combined_selector(Vec::new(), &wish.nodes)
+            || !given.image.is_empty()
+            || given.min_performance > 0.0;
+        if let Some(node) = pinned {
             place::pin(request.as_pb_mut(), node);
-            if self.interruptible(here.is_elsewhere(&self.client, node)).await? {
+            if pinned != outer_node && self.interruptible(here.is_elsewhere(&self.client, node)).await? {
                 let node = printable(node);
                 output::note(format_args!(
                     "allot: the node {node} is another machine, and the command runs on this one"
                 ));
             }
         }
-        let mark = self.hold(request.as_pb_mut(), here.answerer(pinned.as_deref()));
+        let (agent, rejected) =
+            (here.answerer(pinned), |it: pb::Rejection| wish.rejected(&it, &request, pinned));
+        let Some(enclosing) = enclosing else {
+            let granted = self.ask(&request, wish, agent).await?.map_err(rejected)?;
+            let (share, grant) = self.accept(&granted, &here, pinned);
+            return self
+                .run(&Scope::new(share.clone(), Some(&share), None, &self.client), grant, granted.1)
+                .await;
+        };
 
-        let sent = Moment::now();
-        let allocation = self.ask(&request, wish, pinned.as_deref()).await?;
+        // The outer run's node may have room, and not be of the kind that this run is for.
+        if has_conditions
+            && let Answer::Rejected(rejection) = self.interruptible(self.client.dry_run(&request)).await??
+            && rejection.kind() == pb::RejectionKind::Never
+        {
+            return Err(rejected(rejection));
+        }
+        let inner =
+            self.interruptible(Inner::new(enclosing, request.clone(), pinned, &self.client)).await??;
+        let (claim, granted) = self.ask_inside(&inner, &request, wish, agent).await?.map_err(rejected)?;
+        let outer = &inner.outer.share.allocation;
+        let (added, grant, sent) = match granted {
+            Some(granted) => {
+                let (added, grant) = self.accept(&granted, &here, pinned);
+                (Some(added), grant, granted.1)
+            }
+            None if wish.dry_run => {
+                return Err(wish.would(&format!("It would share {}", outer.id), outer, false));
+            }
+            None => (None, Grant::joined(self.client.clone(), outer.clone(), inner.walltime), Moment::now()),
+        };
+        let share = inner.share(&claim, added.as_ref());
+        self.run(&Scope::new(share, added.as_ref(), Some(&inner.outer), &self.client), grant, sent).await
+    }
+
+    /// A run that lacks what others inside the same run use does not stand in the queue. It would keep its place
+    /// there for resources that only its own parent can free.
+    async fn ask_inside(
+        &self,
+        inner: &Inner,
+        request: &Request,
+        wish: &Wish,
+        agent: Option<&pb::Node>,
+    ) -> Result<Result<(Claim, Option<Granted>), pb::Rejection>, Halt> {
+        let wait = request.waits().filter(|_| !wish.dry_run);
+        let timeout =
+            wait.and_then(|wait| wait.timeout_ms).map(|ms| Duration::from_millis(ms.unsigned_abs()));
+        let (give_up, mut next_ask) = (timeout.map(|timeout| Moment::now() + timeout), None::<Moment>);
+        let why = format!("other runs inside {} use what it needs", inner.outer.share.allocation.id);
+        loop {
+            let (claim, rest) = inner.claim()?;
+            let Some(rest) = rest else { return Ok(Ok((claim, None))) };
+            if !claim.is_contended {
+                if let Some(rejection) = self.interruptible(inner.deadlock(&rest, &self.client)).await? {
+                    return Ok(Err(rejection));
+                }
+                return Ok(self.ask(&rest, wish, agent).await?.map(|granted| (claim, Some(granted))));
+            }
+            if next_ask.is_none_or(Moment::has_passed) {
+                let mut at_once = Request::new();
+                at_once.as_pb_mut().clone_from(rest.as_pb());
+                if let Ok(granted) = self.ask(&at_once, wish, agent).await? {
+                    return Ok(Ok((claim, Some(granted))));
+                }
+                if next_ask.replace(Moment::now() + ASK_EVERY).is_none() && wait.is_some() {
+                    output::note(format_args!("allot: waiting: {}", printable(&why)));
+                }
+            }
+            drop(claim);
+            let timed_out = give_up.is_some_and(Moment::has_passed);
+            if wait.is_none() || timed_out {
+                let (kind, message) =
+                    (pb::RejectionKind::NotNow.into(), format!("{why}, and no more is free"));
+                return Ok(Err(pb::Rejection { kind, message, timed_out, ..Default::default() }));
+            }
+            self.interruptible(tokio::time::sleep(CLAIM_EVERY)).await?;
+        }
+    }
+
+    fn accept(
+        &self,
+        Granted(allocation, sent): &Granted,
+        here: &Here,
+        pinned: Option<&str>,
+    ) -> (Share, Grant) {
         if allocation.borrowed {
             output::note(format_args!(
                 "allot: {} is borrowed beyond the tenant's quota, and may be preempted",
@@ -99,160 +189,86 @@ impl Launch {
             ));
         }
         let placed = |name: &str| allocation.placements.iter().any(|placement| placement.node == name);
-        let node = pinned.as_deref().or_else(|| here.any(placed));
-        let share = Share::of_node(&allocation, node);
-        let mut grant = Grant::owned(self.client.clone(), allocation.clone(), sent, node);
+        let node = pinned.or_else(|| here.any(placed));
+        (Share::of_node(allocation, node), Grant::owned(self.client.clone(), allocation.clone(), *sent, node))
+    }
+
+    /// `grant` was asked for at `sent`.
+    async fn run(&self, scope: &Scope, mut grant: Grant, sent: Moment) -> Result<Exit, Halt> {
         let prepared = async {
+            let indexes = variables::cuda_indexes(&scope.share, &self.client, &self.machine);
+            let indexes = self.interruptible(indexes).await?;
+            let is_owner = grant.is_owned() && grant.allocation().id == scope.share.allocation.id;
+            let work = self.work(scope, indexes, is_owner)?;
             self.interruptible(grant.confirm(sent)).await???;
-            Ok(self.work(&allocation.id, &share)?)
+            Ok(work)
         };
-        match prepared.await {
-            Ok((work, _hostfile)) => self.run(Work { mark, ..work }, grant).await,
+        let (work, _files) = match prepared.await {
+            Ok(prepared) => prepared,
             Err(halt) => {
                 self.wrapper.add_back(&grant).await;
-                Err(halt)
+                return Err(halt);
             }
-        }
-    }
-
-    /// Has the agent of `node` answer for the request, or else gives it a lease. The mark is on this
-    /// process before the agent can hear of it.
-    fn hold(&self, request: &mut pb::ResourceRequest, node: Option<&str>) -> Option<Mark> {
-        if !request.key.is_empty() {
-            request.tags.insert(RUN_TAG.to_owned(), self.name.clone());
-        }
-        let held =
-            node.filter(|_| request.ttl_ms.is_none()).and_then(|node| Some((node, Mark::take().ok()?)));
-        let Some((node, mark)) = held else {
-            request.ttl_ms.get_or_insert(LEASE.as_millis() as i64);
-            return None;
         };
-        let runtime = self.runtime.as_ref().map(|runtime| pb::ContainerRuntime::from(runtime.kind));
-        request.holder = Some(pb::Holder {
-            node: node.to_owned(),
-            boot_id: self.machine.boot_id.clone(),
-            pid_namespace: self.machine.pid_namespace,
-            mark: mark.0,
-            container_runtime: runtime.unwrap_or_default().into(),
-        });
-        Some(mark)
+        let exit = self.wrapper.run(work, grant.clone()).await?;
+        // A signal cuts only the summary short, and the status stays the command's.
+        let _ = self.wrapper.unless_signalled(self.summary.print(&self.client, &grant)).await;
+        Ok(exit)
     }
 
-    /// A signal leaves nothing granted or waiting.
-    async fn answer(&self, request: &Request, dry_run: bool) -> Result<Result<Answer, ClientError>, Halt> {
-        if dry_run {
-            return self.interruptible(self.client.dry_run(request)).await;
-        }
-        if request.waits().is_some() {
-            let mut ticket = self.client.submit(request)?;
-            return match self.interruptible(waiting::announce(&mut ticket)).await {
-                Ok(()) => Ok(ticket.answer().await),
-                Err(halt) => {
-                    waiting::cancel(ticket).await;
-                    Err(halt)
-                }
-            };
-        }
-        let (sent, mut asking) = (Moment::now(), pin!(self.client.request(request)));
-        let answer = self.interruptible(&mut asking).await;
-        if answer.is_err()
-            && let Ok(Ok(Answer::Granted(grant))) = tokio::time::timeout(waiting::LAST_CHANCE, asking).await
-        {
-            self.wrapper.add_back(&Grant::owned(self.client.clone(), grant.allocation, sent, None)).await;
-        }
-        answer
-    }
-
-    async fn ask(
+    /// With its files, which go when they are dropped.
+    fn work(
         &self,
-        request: &Request,
-        wish: &Wish,
-        pinned: Option<&str>,
-    ) -> Result<pb::Allocation, Halt> {
-        let is_gang = request.as_pb().job.is_some() || !request.as_pb().parts.is_empty();
-        let answer = match self.answer(request, wish.dry_run).await? {
-            Err(ClientError::KeyConflict(_)) => {
-                return Err(anyhow::anyhow!(
-                    "that --key has been used, and a key admits one run; give a new one"
-                )
-                .into());
-            }
-            answer => answer?,
-        };
-        match answer {
-            Answer::Granted(grant) if wish.dry_run => {
-                let (amounts, nodes) = (human::total(&grant.allocation), human::nodes_of(&grant.allocation));
-                let what = human::with_aside(
-                    "It would be granted",
-                    &human::join(" on ", [human::amounts(&amounts), nodes]),
-                );
-                say(
-                    wish,
-                    &printable(&what),
-                    serde_json::json!({ "allocation": Json(&grant.allocation), "repeated": grant.repeated, "dry_run": true }),
-                )?;
-                Err(Halt::Answered(ExitCode::SUCCESS))
-            }
-            Answer::Granted(grant) => Ok(grant.allocation),
-            Answer::Rejected(rejection) => {
-                let json = serde_json::json!({ "rejection": Json(&rejection), "dry_run": wish.dry_run });
-                say(wish, &grant::rejected(&rejection), json)?;
-                if !wish.json {
-                    waiting::advise(&rejection, request);
-                }
-                if let Some(node) = pinned.filter(|_| is_gang && !wish.json) {
-                    output::note(format_args!(
-                        "The job must fit this machine's node, {}. If the command starts its own remote work, \
-                         as mpirun does, give --any-node.",
-                        printable(node)
-                    ));
-                }
-                Err(Halt::Answered(exit::of_rejection(&rejection)))
-            }
-            other => Err(anyhow::anyhow!("unexpected answer from the broker: {other:?}").into()),
-        }
-    }
-
-    /// The work, with no mark, and its hostfile, which goes when it is dropped.
-    fn work(&self, id: &str, share: &Share) -> anyhow::Result<(Work, Option<TempPath>)> {
-        let write = |text: String| {
-            let mut file = tempfile::NamedTempFile::with_prefix("allot-hostfile-")?;
-            file.write_all(text.as_bytes()).map(|()| file.into_temp_path())
-        };
-        let hostfile = share.hostfile()?.map(write).transpose();
-        let hostfile = hostfile.context("cannot write the hostfile (TMPDIR names its directory)")?;
-        let mut variables = share.variables(self.client.brokers(), hostfile.as_deref())?;
+        scope: &Scope,
+        indexes: Option<Vec<i32>>,
+        is_owner: bool,
+    ) -> anyhow::Result<(Work, Vec<TempPath>)> {
+        let share = &scope.share;
+        let hostfile = share.hostfile()?.map(|text| temporary("hostfile", text.as_bytes())).transpose()?;
+        let scope_file = temporary("run", &scope.encode_to_vec())?;
+        let mut variables = variables::of(share, indexes, &self.client, hostfile.as_deref())?;
+        // A run with no grant of its own stays part of the work that it is in, for that one's agent to find.
+        let inherited = Mark::of_work(std::process::id().cast_signed());
+        let mark = if inherited.is_some() { None } else { self.mark() };
         let mut command = self.command.clone();
         let inserted = self.runtime.as_ref().map(|runtime| {
-            let arguments = runtime.arguments(id, share, &variables);
+            let arguments = runtime.arguments(share, &variables, mark.or(inherited));
             if let Some(at) = runtime.insert_at {
                 command.splice(at..at, arguments.iter().map(OsString::from));
             }
             arguments.join(" ")
         });
         variables.push((container::ARGUMENTS_VARIABLE.to_owned(), inserted));
+        variables.push((SCOPE_VARIABLE.to_owned(), Some(variables::text_of(&scope_file)?.to_owned())));
+        let containers = self.runtime.as_ref().map(|runtime| {
+            if is_owner {
+                runtime.containers_of_allocation(&share.allocation.id)
+            } else {
+                runtime.containers_of_run()
+            }
+        });
+        let files: Vec<_> = hostfile.into_iter().chain([scope_file]).collect();
         let work = Work {
             program: command.remove(0),
             arguments: command,
-            variables: share::changes(variables, &self.connection),
-            containers: self.runtime.as_ref().map(|runtime| runtime.containers_of_allocation(id)),
-            mark: None,
-            temporary: hostfile.as_deref().map(Into::into),
+            variables: variables::changes(variables, &self.connection),
+            containers,
+            mark,
+            stop_leftovers: self.stop_leftovers,
+            temporary: files.iter().map(|file| file.to_path_buf()).collect(),
         };
-        Ok((work, hostfile))
+        Ok((work, files))
     }
 
-    async fn interruptible<T>(&self, work: impl Future<Output = T>) -> Result<T, Halt> {
+    pub async fn interruptible<T>(&self, work: impl Future<Output = T>) -> Result<T, Halt> {
         self.wrapper.unless_signalled(work).await.map_err(Halt::Signalled)
     }
 }
 
-/// Standard output is the command's, unless none is to run.
-fn say(wish: &Wish, text: &str, json: serde_json::Value) -> anyhow::Result<()> {
-    let said = if wish.json { json.to_string() } else { text.to_owned() };
-    if wish.dry_run {
-        return output::even_if_closed(output::print_line(said));
-    }
-    output::note(said);
-    Ok(())
+fn temporary(kind: &str, content: &[u8]) -> anyhow::Result<TempPath> {
+    let write = || {
+        let mut file = tempfile::NamedTempFile::with_prefix(format!("allot-{kind}-"))?;
+        file.write_all(content).map(|()| file.into_temp_path())
+    };
+    write().context("cannot write a temporary file (TMPDIR names its directory)")
 }

@@ -1,21 +1,26 @@
 //! `allot run`: take resources, run a command in them, and add them back when its whole tree has ended.
 
+mod ask;
 mod container;
 mod launch;
+mod nested;
 mod place;
 pub mod share;
 mod summary;
+pub mod variables;
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{cell::OnceCell, ffi::OsString, io, process::ExitCode};
 
+use allotment_api::pb;
 use allotment_client::{Request, Rule};
 use allotment_resources::text::printable;
-use allotment_supervisor::{Connection, Exit, Machine, Wrapper};
+use allotment_supervisor::{Connection, Error, Exit, Machine, Wrapper};
 use anyhow::Context;
 
 use self::{
+    ask::LEASE,
     container::Runtime,
-    launch::{Halt, LEASE, Launch, Wish},
+    launch::{Halt, Launch, Wish},
     summary::Summary,
 };
 use crate::{
@@ -27,7 +32,8 @@ use crate::{
 
 const EXAMPLES: &str = "\
 Beside its node's agent, a command keeps its grant through any outage of the broker. With --ttl or
---preemptible, or with no agent here, it holds a lease, and is stopped if that cannot be renewed.
+--preemptible, on an ephemeral node, or with no agent here, it holds a lease, and is stopped if that
+cannot be renewed. Inside another run, it shares that one's grant, and asks only for what that lacks.
 
 Examples:
   allot run --cpus 4 --memory 16G -- make -j4
@@ -40,10 +46,13 @@ Examples:
   allot run --gpus 2 -- docker run --rm IMAGE
 
 Exit status: the command's; or 2 bad input, 3 rejected for now or timed out, 4 rejected for good,
-125 could not start it.";
+124 it was cut off and exited with 0, 125 run itself failed, 126 the program cannot run, 127 not found.";
 
 /// As `env`, `timeout` and `docker run` say that the failure is their own.
 const NOT_STARTED: u8 = 125;
+/// As a shell says it.
+const NOT_RUNNABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
 const EVERY_RULE: &str = "ProfilerReport";
 
 #[derive(clap::Args)]
@@ -64,6 +73,10 @@ pub struct Args {
     /// For a script that starts containers with $ALLOT_CONTAINER_ARGS: their runtime
     #[arg(long, value_name = "NAME", ignore_case = true)]
     container_runtime: Option<container::Kind>,
+
+    /// When the command exits, stop what it has left running, such as a daemon, and do not wait for it
+    #[arg(long)]
+    stop_leftovers: bool,
 
     /// Sum up what was used when the command ends. Without other rules, it adds ProfilerReport
     #[arg(long)]
@@ -90,7 +103,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Err(Halt::Answered(code)) => code,
         // Status 1 would pass for the command's.
         Err(Halt::Failed(error)) => match exit::report(&error) {
-            code if code == ExitCode::FAILURE => ExitCode::from(NOT_STARTED),
+            code if code == ExitCode::FAILURE => ExitCode::from(match error.downcast_ref() {
+                Some(Error::NotStarted { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => NOT_FOUND,
+                Some(Error::NotStarted { .. }) => NOT_RUNNABLE,
+                _ => NOT_STARTED,
+            }),
             code => code,
         },
     })
@@ -102,6 +119,7 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
         allocation,
         part,
         container_runtime,
+        stop_leftovers,
         profile,
         dry_run,
         command,
@@ -123,21 +141,46 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
         (true, true) => Summary::Json,
     };
     let name = format!("{:016x}", rand::random::<u64>());
-    let runtime = Runtime::of(&command, container_runtime, &name);
-    if let Some(runtime) = &runtime {
+    let mut runtime = Runtime::of(&command, container_runtime, &name);
+    if let Some(runtime) = &mut runtime {
+        runtime.has_asked_for_cpus = names_cpus(request.as_pb());
         // This also lets rootless Podman start its lasting helper outside the tree.
         let listed = runtime.containers_of_run().list(None);
+        if let Some(number) = listed.as_ref().err().and_then(|error| error.not_started)
+            && runtime.insert_at.is_some()
+        {
+            let (program, cause) =
+                (command[0].to_string_lossy().into(), io::Error::from_raw_os_error(number));
+            return Err(Error::NotStarted { program, cause }.into());
+        }
         listed.context("cannot list containers, and so could not stop them")?;
     }
     let machine = Machine::this();
     let warn = |text: &str| output::note(format_args!("allot: {}", printable(text)));
     let wrapper = Wrapper::new(&machine, Connection::new(&connection.brokers, &connection.flags), warn)?;
     let (client, json) = (connection.client(), connection.json);
-    let launch = Launch { wrapper, client, connection, machine, runtime, name, command, summary };
+    let launch = Launch {
+        wrapper,
+        client,
+        connection,
+        machine,
+        runtime,
+        name,
+        command,
+        summary,
+        stop_leftovers,
+        mark: OnceCell::new(),
+    };
     match allocation {
         Some(id) => launch.join(&id, nodes.first().map(String::as_str), part).await,
         None => launch.own(request, &Wish { nodes, any_node, dry_run, json }).await,
     }
+}
+
+fn names_cpus(request: &pb::ResourceRequest) -> bool {
+    let threads = request.job.and_then(|job| job.threads_per_process);
+    request.cpu_millis.or(request.max_cpu_millis).or(threads).is_some()
+        || request.parts.iter().any(names_cpus)
 }
 
 fn check_only_a_node(request: &Request, nodes: &[String]) -> anyhow::Result<()> {

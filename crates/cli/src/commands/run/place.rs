@@ -56,10 +56,15 @@ impl Here {
         self.nodes.iter().map(|node| node.name.as_str()).find(|name| eligible(name))
     }
 
-    /// A ready node whose agent sees this process: `preferred` if it is one.
-    pub fn answerer(&self, preferred: Option<&str>) -> Option<&str> {
-        let able = self.nodes.iter().filter(|node| matches!(self.likelihood(node), (true, true, _)));
-        able.map(|node| node.name.as_str()).min_by_key(|&name| Some(name) != preferred)
+    /// The nodes whose agent sees this process, and so the same cards.
+    pub fn beside(&self) -> impl Iterator<Item = &pb::Node> {
+        self.nodes.iter().filter(|node| self.is_seen_by(node))
+    }
+
+    /// One of those that is ready: `preferred` if it is one.
+    pub fn answerer(&self, preferred: Option<&str>) -> Option<&pb::Node> {
+        let able = self.beside().filter(|node| node.state() == pb::NodeState::Ready);
+        able.min_by_key(|node| Some(node.name.as_str()) != preferred)
     }
 
     /// Whether the agent of a node that was named says that it runs on another machine.
@@ -98,11 +103,10 @@ pub fn pin(request: &mut pb::ResourceRequest, node: &str) {
     request.parts.iter_mut().for_each(|part| pin(part, node));
 }
 
-/// Whether it asks for pools and nothing that concerns a node.
-pub fn is_for_pools_alone(request: &pb::ResourceRequest) -> bool {
+/// Its pools, and the fields that hold for a whole allocation.
+pub fn terms(request: &pb::ResourceRequest) -> pb::ResourceRequest {
     let terms = request.clone();
-    let nodeless = pb::ResourceRequest {
-        cpu_millis: terms.cpu_millis.filter(|&millis| millis == 0),
+    pb::ResourceRequest {
         pools: terms.pools,
         key: terms.key,
         ttl_ms: terms.ttl_ms,
@@ -114,8 +118,22 @@ pub fn is_for_pools_alone(request: &pb::ResourceRequest) -> bool {
         preemptible: terms.preemptible,
         profiler_rules: terms.profiler_rules,
         ..Default::default()
-    };
-    !request.pools.is_empty() && *request == nodeless
+    }
+}
+
+/// What is left without those: a request that can be a part of another.
+pub fn without_terms(request: &pb::ResourceRequest) -> pb::ResourceRequest {
+    let mut part = request.clone();
+    (part.ttl_ms, part.walltime_ms, part.priority, part.preemptible) = (None, None, 0, false);
+    (part.key, part.tenant, part.user, part.tags, part.pools, part.profiler_rules) = Default::default();
+    part.job.iter_mut().for_each(|job| job.walltime = None);
+    part
+}
+
+/// Whether it asks for pools and nothing that concerns a node.
+pub fn is_for_pools_alone(request: &pb::ResourceRequest) -> bool {
+    let cpu_millis = request.cpu_millis.filter(|&millis| millis == 0);
+    !request.pools.is_empty() && *request == pb::ResourceRequest { cpu_millis, ..terms(request) }
 }
 
 #[cfg(test)]
@@ -144,7 +162,7 @@ mod tests {
         let twins = here(&[("a", 7, Ready), ("b", 7, Ready), ("c", 0, Ready)]);
         assert!(twins.own_node(&[]).unwrap_err().to_string().contains("(a, b); choose one with --node"));
         assert_eq!(twins.own_node(&["b".into(), "far".into()]).unwrap(), "b");
-        assert_eq!((twins.answerer(Some("b")), twins.answerer(Some("c"))), (Some("b"), Some("a")));
+        assert_eq!(["b", "c"].map(|name| &twins.answerer(Some(name)).unwrap().name), ["b", "a"]);
         assert_eq!(here(&[("a", 7, Lost), ("b", 8, Ready)]).answerer(None), None);
     }
 }

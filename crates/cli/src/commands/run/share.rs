@@ -1,55 +1,45 @@
-//! One machine's share of an allocation, as environment variables and a hostfile.
+//! One machine's share of an allocation, and its hostfile.
 
-use std::{env, net::IpAddr, path::Path};
+use std::net::IpAddr;
 
-use allotment_client::{Brokers, Client, pb};
+use allotment_client::{Client, pb};
 use allotment_resources::text::printable;
 use allotment_supervisor::Machine;
-use anyhow::Context;
 
 use super::place::Here;
-use crate::{
-    connect::{BROKER_VARIABLE, ClientArgs},
-    exit::bad_input,
-    human,
-};
+use crate::{exit::bad_input, human};
 
-pub use allotment_supervisor::ALLOCATION_VARIABLE;
-pub const DEVICES_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
-/// Ours, Open MPI 4's and Open MPI 5's.
-pub const HOSTFILE_VARIABLES: [&str; 3] =
-    ["ALLOT_HOSTFILE", "OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile"];
-
-/// Open MPI 4's and 5's. It binds ranks from core 0 up, so grants on one node would all share those cores.
-const BINDING_VARIABLES: [&str; 2] =
-    ["OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"];
-
-/// For `MASTER_PORT`: above the well-known services, and below the ports that Linux hands out.
-const FIRST_PORT: u64 = 20_000;
-const PORTS: u64 = 10_000;
-
-/// Linux starts no program that has a variable of 128 KiB.
-const LONGEST_VALUE: usize = 127 * 1024;
-
-/// Each with its value, or with none if it does not apply.
-pub type Variables = Vec<(String, Option<String>)>;
-
-pub struct Share<'a> {
-    allocation: &'a pb::Allocation,
+/// A message, so that a run can hand it to the runs inside it.
+#[derive(Clone, prost::Message)]
+pub struct Share {
+    #[prost(message, required, tag = 1)]
+    pub allocation: pb::Allocation,
     /// Indexes of the placements that are this machine's.
-    own: Vec<usize>,
+    #[prost(uint32, repeated)]
+    pub own: Vec<u32>,
+    /// The cards that the command may use here.
+    #[prost(message, repeated)]
+    pub gpus: Vec<pb::GpuAllocated>,
 }
 
-impl<'a> Share<'a> {
+impl Share {
+    fn new(allocation: &pb::Allocation, is_own: impl Fn(&pb::ResourceAllocated) -> bool) -> Self {
+        let own = (0..).zip(&allocation.placements).filter(|(_, placement)| is_own(placement));
+        Self {
+            allocation: allocation.clone(),
+            own: own.clone().map(|(index, _)| index).collect(),
+            gpus: summed(own.flat_map(|(_, placement)| &placement.gpus)),
+        }
+    }
+
     /// All that the allocation has on `node`.
-    pub fn of_node(allocation: &'a pb::Allocation, node: Option<&str>) -> Self {
-        let on_node = |&index: &usize| Some(allocation.placements[index].node.as_str()) == node;
-        Self { allocation, own: (0..allocation.placements.len()).filter(on_node).collect() }
+    pub fn of_node(allocation: &pb::Allocation, node: Option<&str>) -> Self {
+        Self::new(allocation, |placement| Some(placement.node.as_str()) == node)
     }
 
     /// The one placement that is meant by `--node` and `--part`, or that is on this machine.
     pub async fn find(
-        allocation: &'a pb::Allocation,
+        allocation: &pb::Allocation,
         client: &Client,
         machine: &Machine,
         node: Option<&str>,
@@ -63,18 +53,16 @@ impl<'a> Share<'a> {
             |placement: &pb::ResourceAllocated| part.is_none_or(|part| placement.part == i32::from(part));
         let placed =
             |name: &str| placements.iter().any(|placement| placement.node == name && in_part(placement));
-        let mut share = match node {
-            Some(_) => Self::of_node(allocation, node),
-            None => Self::of_node(allocation, Here::find(client, machine).await?.choose(placed)?),
-        };
-        share.own.retain(|&index| in_part(&placements[index]));
+        let here = if node.is_none() { Some(Here::find(client, machine).await?) } else { None };
+        let chosen = here.as_ref().map_or(Ok(node), |here| here.choose(placed))?;
+        let share = Self::new(allocation, |it| Some(it.node.as_str()) == chosen && in_part(it));
         match share.own[..] {
             [_] => Ok(share),
             [] => Err(bad_input(format_args!(
                 "{id} has nothing{} on {}; its nodes are [{}]: run there, or name one with --node",
                 part.map(|part| format!(" of part {part}")).unwrap_or_default(),
                 printable(node.unwrap_or("this machine")),
-                printable(&node_names(allocation).join(", ")),
+                printable(&share.node_names().join(", ")),
             ))),
             _ => Err(bad_input(format_args!(
                 "{id} has several parts on this node ({}); choose one with --part",
@@ -83,23 +71,29 @@ impl<'a> Share<'a> {
         }
     }
 
-    pub fn placements(&self) -> impl Iterator<Item = &'a pb::ResourceAllocated> {
-        self.own.iter().map(|&index| &self.allocation.placements[index])
+    pub fn placements(&self) -> impl Iterator<Item = &pb::ResourceAllocated> + Clone {
+        self.own.iter().filter_map(|&index| self.allocation.placements.get(index as usize))
     }
 
-    /// A card of which several parts have a fraction comes once, with their sum.
-    pub fn gpus(&self) -> Vec<pb::GpuAllocated> {
-        let mut gpus = Vec::<pb::GpuAllocated>::new();
-        for gpu in self.placements().flat_map(|placement| &placement.gpus) {
-            match gpus.iter_mut().find(|known| known.id == gpu.id) {
-                Some(known) => {
-                    known.millis += gpu.millis;
-                    known.memory_bytes += gpu.memory_bytes;
-                }
-                None => gpus.push(gpu.clone()),
-            }
-        }
-        gpus
+    pub fn node(&self) -> Option<&str> {
+        self.placements().next().map(|placement| placement.node.as_str())
+    }
+
+    pub fn node_names(&self) -> Vec<&str> {
+        let mut seen = std::collections::HashSet::new();
+        let names = self.allocation.placements.iter().map(|placement| placement.node.as_str());
+        names.filter(|&name| seen.insert(name)).collect()
+    }
+
+    /// Each placement runs a torchrun of its own, but for those of this machine that are taken together.
+    pub fn launchers(&self) -> usize {
+        self.allocation.placements.len() - self.own.len().saturating_sub(1)
+    }
+
+    /// The first placement's address, if it is fit for a command.
+    pub fn master(&self) -> Option<&str> {
+        let first = self.allocation.placements.first();
+        first.map(|master| master.address.as_str()).filter(|address| is_plain_host(address))
     }
 
     /// In Open MPI's format, which takes each host once. One process does without a hostfile if its
@@ -125,88 +119,25 @@ impl<'a> Share<'a> {
         let lines = hosts.iter().map(|(address, slots)| format!("{address} slots={slots}\n"));
         Ok((!hosts.is_empty()).then(|| lines.collect()))
     }
+}
 
-    pub fn variables(&self, brokers: &Brokers, hostfile: Option<&Path>) -> anyhow::Result<Variables> {
-        let (allocation, first) = (self.allocation, self.own.first().copied());
-        let (all, gpus) = (&allocation.placements, self.gpus());
-        // With no share here, the threads are for the processes that the command starts elsewhere.
-        let counted: Vec<_> =
-            if first.is_some() { self.placements().collect() } else { all.iter().collect() };
-        let threads = counted.iter().map(|&own| (own.cpu_millis / processes([own]) / 1000).max(1)).min();
-        let under_mps =
-            || gpus.iter().enumerate().filter(|(_, gpu)| gpu.sharing() == pb::GpuSharingStrategy::Mps);
-        let memory_limits = under_mps().filter(|(_, gpu)| gpu.memory_bytes > 0);
-        let memory_limits =
-            memory_limits.map(|(device, gpu)| format!("{device}={}M", (gpu.memory_bytes >> 20).max(1)));
-        let own_processes = first.map(|_| processes(self.placements()).to_string());
-        let hostfile =
-            hostfile.map(|path| path.to_str().context("the hostfile's path is not UTF-8")).transpose()?;
-
-        let mut variables = Variables::new();
-        let mut set = |name: &str, value: Option<String>| variables.push((name.to_owned(), value));
-        set(ALLOCATION_VARIABLE, Some(allocation.id.clone()));
-        set("ALLOT_FENCING_TOKEN", Some(allocation.fencing_token.to_string()));
-        set(BROKER_VARIABLE, Some(brokers.to_string()));
-        set(
-            "ALLOT_NODES",
-            Some(node_names(allocation).join(",")).filter(|nodes| nodes.len() <= LONGEST_VALUE),
-        );
-        set("ALLOT_NODE", first.map(|index| all[index].node.clone()));
-        set("ALLOT_PROCESSES", own_processes.clone());
-        set("ALLOT_FIRST_RANK", first.map(|index| processes(&all[..index]).to_string()));
-        set("OMP_NUM_THREADS", threads.map(|threads| threads.to_string()));
-        set(DEVICES_VARIABLE, Some(human::join(",", gpus.iter().map(|gpu| gpu.id.clone()))));
-        let percentage = under_mps().map(|(_, gpu)| (gpu.millis / 10).max(1)).min();
-        set("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", percentage.map(|percentage| percentage.to_string()));
-        let memory_limits = Some(human::join(",", memory_limits)).filter(|limits| !limits.is_empty());
-        set("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", memory_limits);
-        for name in HOSTFILE_VARIABLES {
-            set(name, hostfile.map(str::to_owned));
-        }
-        if hostfile.is_some() && !all.iter().all(|placement| placement.exclusive) {
-            for name in BINDING_VARIABLES {
-                set(name, Some(std::env::var(name).unwrap_or_else(|_| "none".to_owned())));
+/// A card of which there are several fractions comes once, with their sum.
+pub fn summed<'a>(parts: impl Iterator<Item = &'a pb::GpuAllocated>) -> Vec<pb::GpuAllocated> {
+    let mut gpus = Vec::<pb::GpuAllocated>::new();
+    for gpu in parts {
+        match gpus.iter_mut().find(|known| known.id == gpu.id) {
+            Some(known) => {
+                known.millis += gpu.millis;
+                known.memory_bytes += gpu.memory_bytes;
             }
+            None => gpus.push(gpu.clone()),
         }
-
-        // Each placement runs a torchrun of its own, but for those of this machine that are taken together.
-        let launchers = all.len() - self.own.len().saturating_sub(1);
-        let master =
-            all.first().map(|master| master.address.clone()).filter(|address| is_plain_host(address));
-        for (name, value) in [
-            // Grants that are close in time get different ports.
-            (
-                "MASTER_PORT",
-                master.is_some().then(|| (FIRST_PORT + allocation.fencing_token % PORTS).to_string()),
-            ),
-            ("MASTER_ADDR", master),
-            ("NNODES", (launchers > 0).then(|| launchers.to_string())),
-            ("NODE_RANK", first.map(|index| index.to_string())),
-            ("NPROC_PER_NODE", own_processes),
-        ] {
-            set(&format!("PET_{name}"), value.clone());
-            set(name, value);
-        }
-        Ok(variables)
     }
+    gpus
 }
 
-/// Inside another allocation, those that do not apply are that one's and must go. Elsewhere they are the user's.
-pub fn changes(mut variables: Variables, connection: &ClientArgs) -> Variables {
-    let nested = env::var_os(ALLOCATION_VARIABLE).is_some();
-    variables.retain(|(name, value)| value.is_some() || (nested && env::var_os(name).is_some()));
-    variables.extend(connection.variables().into_iter().map(|(name, value)| (name.to_owned(), value)));
-    variables
-}
-
-fn processes<'a>(placements: impl IntoIterator<Item = &'a pb::ResourceAllocated>) -> i64 {
+pub fn processes<'a>(placements: impl IntoIterator<Item = &'a pb::ResourceAllocated>) -> i64 {
     placements.into_iter().map(|placement| i64::from(placement.processes.max(1))).sum()
-}
-
-fn node_names(allocation: &pb::Allocation) -> Vec<&str> {
-    let mut seen = std::collections::HashSet::new();
-    let names = allocation.placements.iter().map(|placement| placement.node.as_str());
-    names.filter(|&name| seen.insert(name)).collect()
 }
 
 /// `mpirun` hands it to `ssh`, so it must not read as an option, a user, or more than one word.

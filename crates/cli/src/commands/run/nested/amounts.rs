@@ -1,0 +1,89 @@
+//! Counted resources of every kind in one map, so that sharing them is written once.
+
+use std::collections::BTreeMap;
+
+use allotment_api::pb;
+use allotment_resources::Demand;
+
+use crate::{commands::run::share::Share, human};
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Resource {
+    Cpu,
+    Memory,
+    Scratch,
+    Bandwidth,
+    Named(String),
+    Pool(String),
+}
+
+/// None is zero.
+#[derive(Debug, Clone, Default)]
+pub struct Amounts(pub BTreeMap<Resource, i64>);
+
+impl Amounts {
+    fn new(node: pb::Amounts, pools: impl IntoIterator<Item = (String, i64)>) -> Self {
+        let fixed = [
+            (Resource::Cpu, node.cpu_millis),
+            (Resource::Memory, node.memory_bytes),
+            (Resource::Scratch, node.scratch_bytes),
+            (Resource::Bandwidth, node.bandwidth_mbps),
+        ];
+        let named = node.resources.into_iter().map(|(name, count)| (Resource::Named(name), count));
+        let pools = pools.into_iter().map(|(name, count)| (Resource::Pool(name), count));
+        Self(fixed.into_iter().chain(named).chain(pools).filter(|&(_, amount)| amount > 0).collect())
+    }
+
+    pub fn of_share(share: &Share) -> Self {
+        Self::new(human::sum(&Vec::from_iter(share.placements().cloned())), share.allocation.pools.clone())
+    }
+
+    /// With the least CPU that will do.
+    pub fn of_request(demand: Option<&Demand>, request: &pb::ResourceRequest) -> Self {
+        let int = |amount: u64| i64::try_from(amount).unwrap_or(i64::MAX);
+        let node = demand.map(|demand| pb::Amounts {
+            cpu_millis: int(demand.cpu.min.0),
+            memory_bytes: int(demand.memory.0),
+            scratch_bytes: int(demand.scratch.0),
+            bandwidth_mbps: int(demand.bandwidth.0),
+            resources: demand
+                .resources
+                .iter()
+                .map(|(name, count)| (name.to_string(), int(count.0)))
+                .collect(),
+            gpu_millis: 0,
+        });
+        Self::new(node.unwrap_or_default(), request.pools.clone())
+    }
+
+    pub fn get(&self, resource: &Resource) -> i64 {
+        self.0.get(resource).copied().unwrap_or(0)
+    }
+
+    pub fn add(&mut self, resource: &Resource, amount: i64) {
+        match self.get(resource).saturating_add(amount) {
+            ..=0 => self.0.remove(resource),
+            sum => self.0.insert(resource.clone(), sum),
+        };
+    }
+
+    pub fn concerns_a_node(&self) -> bool {
+        self.0.keys().any(|resource| !matches!(resource, Resource::Pool(_)))
+    }
+
+    /// As a request for just these.
+    pub fn to_request(&self) -> pb::ResourceRequest {
+        let mut request = pb::ResourceRequest { cpu_millis: Some(0), ..Default::default() };
+        for (resource, &amount) in &self.0 {
+            match resource {
+                Resource::Cpu => request.cpu_millis = Some(amount),
+                Resource::Memory => request.memory_bytes = amount,
+                Resource::Scratch => request.scratch_bytes = amount,
+                Resource::Bandwidth => request.bandwidth_mbps = amount,
+                Resource::Named(name) => _ = request.resources.insert(name.clone(), amount),
+                Resource::Pool(name) => _ = request.pools.insert(name.clone(), amount),
+            }
+        }
+        request
+    }
+}
