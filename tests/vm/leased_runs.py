@@ -54,9 +54,7 @@ def main() -> None:
     for name, seconds in times.items():
         print(f"{name}: median {statistics.median(seconds):.1f} s of", *(f"{it:.1f}" for it in seconds))
     ratio = statistics.median(times["secured"]) / statistics.median(times["plain"])
-    print(
-        f"secured / plain: {ratio:.2f}, with nothing left behind; the host's load is {os.getloadavg()[0]:.1f}"
-    )
+    print(f"secured / plain: {ratio:.2f}, with nothing left behind")
     sys.exit(ratio > 1.2)
 
 
