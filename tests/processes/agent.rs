@@ -1,5 +1,7 @@
 //! `allot agent`, against a real broker.
 
+mod names;
+
 use std::fs;
 
 use allotment_tests::pb::{EventType, NodeState};
@@ -47,7 +49,8 @@ async fn a_restarted_agent_is_one_node_with_the_same_grants() {
 
 #[tokio::test]
 async fn a_second_machine_is_refused_the_name_and_the_first_does_not_flap() {
-    let broker = Broker::start(LIVENESS).await;
+    // A secured broker refuses the namesake sooner, when it joins.
+    let broker = Broker::plain(LIVENESS).await;
     let mut first = broker.spawn(&format!("{AGENT} --address 192.0.2.1"));
     broker.node_becomes("a", NodeState::Ready).await;
 
@@ -156,4 +159,58 @@ async fn an_ephemeral_node_leaves_at_shutdown_or_with_its_last_grant() {
         }
         assert_eq!(broker.node("a").await, None);
     }
+}
+
+#[tokio::test]
+async fn stopped_agents_make_no_mass_silence() {
+    let broker = Broker::start("--suspect-after 1s --lost-after 1500ms").await;
+    let stopped = nodes(5, 1);
+    let leaving = Vec::from_iter(stopped.iter().map(|node| node.name.clone()));
+    broker.report(stopped).await.send(pb::HeartbeatRequest { leaving, ..Default::default() }).await.unwrap();
+    assert!(!broker.status().await.mass_silence);
+    broker.node_becomes("n0004", NodeState::Lost).await;
+
+    // Nor do those that were lost long ago keep a machine that fails now from being lost.
+    broker.report([node("failing", 1)]).await;
+    broker.node_becomes("failing", NodeState::Lost).await;
+}
+
+#[tokio::test]
+async fn scratch_that_grants_have_filled_counts_once_and_what_they_leave_behind_is_not_offered() {
+    let broker = Broker::start("").await;
+    let with_free =
+        |gib| [pb::NodeCapacity { scratch_bytes: gib * GIB, scratch_is_free: true, ..node("a", 4) }];
+    let free = async || broker.node("a").await.unwrap().available.unwrap().scratch_bytes / GIB;
+    let mut agent = broker.report(with_free(100)).await;
+    let held = broker.grant(pb::ResourceRequest { scratch_bytes: 60 * GIB, ..cores(1) }).await;
+    // The last is more than the grant can have written.
+    for (on_disk, left) in [(70, 40), (40, 40), (25, 25)] {
+        agent.beat(with_free(on_disk)).await.unwrap();
+        assert_eq!(free().await, left);
+    }
+    broker.release(&held.id).await.unwrap();
+    agent.beat(with_free(25)).await.unwrap();
+    assert_eq!(free().await, 25);
+}
+
+#[tokio::test]
+async fn pages_that_forked_workers_share_count_once() {
+    const HELD: i64 = 64 << 20;
+    let broker = Broker::start("--sample-period 50ms").await;
+    let mut agent = broker.spawn(AGENT);
+    agent.says("reporting").await;
+    let held = broker.grant(cores(1)).await;
+    // So that no sample is older than the forks.
+    agent.signal(Signal::STOP);
+    let script = format!(
+        "import os, time\ndata, parent = b'x' * {HELD}, os.getpid()\nchild = any(os.fork() == 0 for _ in range(7))\n\
+         print(end='' if child else 'forked\\n', flush=True)\nwhile not child or os.getppid() == parent: time.sleep(0.2)"
+    );
+    let mut python = std::process::Command::new("python3");
+    let mut workers = Process::spawn(python.args(["-c", &script]).env("ALLOT_ALLOCATION", &held.id));
+    workers.says("forked").await;
+    agent.signal(Signal::CONT);
+    let memory = async || broker.allocation(&held.id).await?.used?.memory_bytes;
+    let once = async || memory().await.filter(|bytes| (HELD..2 * HELD).contains(bytes));
+    eventually("the data to count once", once).await;
 }

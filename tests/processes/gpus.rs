@@ -3,10 +3,12 @@
 mod detection;
 mod grants;
 mod health;
+mod identity;
 mod intruders;
 mod usage;
 
-use std::{fs, os::unix::process::CommandExt, process::Command};
+use std::hash::{BuildHasher, RandomState};
+use std::{fs, os::unix::process::CommandExt, path::Path, process::Command};
 
 use allotment_tests::*;
 
@@ -24,10 +26,7 @@ impl Rig {
     async fn new(machine: &str) -> Self {
         let rig =
             Self { broker: Broker::start("--suspect-after 3s --lost-after 1h --sample-period 50ms").await };
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/processes/gpus/nvml.c");
-        let library = rig.broker.sandbox.path(LIBRARY);
-        let built = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(library).status();
-        assert!(built.expect("cc runs").success());
+        compile("nvml.c", &rig.broker.sandbox.path(LIBRARY));
         rig.broker.sandbox.write("rounds", "");
         rig.set(machine);
         rig
@@ -44,7 +43,7 @@ impl Rig {
     /// An agent that does not know where the stand-in is.
     fn bare_command(&self, name: &str, flags: &str) -> Command {
         let mut command = self.broker.command(&format!(
-            "agent --name {name} --state-dir state --cpus 64 --memory 64G --scratch 0 \
+            "agent --name {name} --state-dir {name} --cpus 64 --memory 64G --scratch 0 \
              --gpu-probe-period 20ms {flags}"
         ));
         command.env("NVML_MACHINE", "machine").env("NVML_ROUNDS", "rounds");
@@ -110,6 +109,17 @@ impl Client {
         let process = Process::spawn(&mut command);
         Self { pid: process.id(), _process: process }
     }
+}
+
+fn compile(stand_in: &str, library: &Path) {
+    let source = format!("{}/processes/gpus/{stand_in}", env!("CARGO_MANIFEST_DIR"));
+    let built = Command::new("cc").args(["-shared", "-fPIC", &source, "-o"]).arg(library).status();
+    assert!(built.expect("cc runs").success());
+}
+
+/// For UUIDs that no other test on this machine has.
+fn fresh_serial() -> u32 {
+    RandomState::new().hash_one(0) as u32 | 1
 }
 
 fn uuid(card: u32) -> String {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use allotment_client::Brokers;
 use allotment_resources::text::printable;
 
 use crate::EvaluatorError;
@@ -40,6 +41,12 @@ pub enum Error {
         dir.display()
     )]
     Running { name: String, dir: PathBuf },
+
+    #[error(
+        "another agent already offers this machine's {what}{}",
+        brokers.as_ref().map(|brokers| format!(", through the broker at {brokers}")).unwrap_or_default()
+    )]
+    Offered { what: String, brokers: Option<Brokers> },
 
     #[error(
         "{} does not hold an identity; restore it, or delete it to make a new one, which can take the \

@@ -3,6 +3,8 @@
 //! Each node name has its own file, so agents with different names can share a state directory. The
 //! file is also the lock that keeps a second agent from using the same id.
 
+mod names;
+
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
@@ -12,6 +14,7 @@ use allotment_api::pb;
 use allotment_input::text::decoded;
 use allotment_supervisor::Machine;
 
+pub use self::names::Names;
 use crate::Error;
 
 /// 128 random bits, in hexadecimal.
@@ -56,6 +59,12 @@ impl Identity {
         // Also for an id that was found: its writer may have been killed before it synced.
         file.sync_all().and_then(|()| sync(&dir)).map_err(unusable)?;
         Ok(Self { id, state_dir: dir, locked: file })
+    }
+
+    /// Notes that the identity is this machine's.
+    pub fn note(&self, names: &Names) -> Result<(), Error> {
+        let saved = names.save(&self.state_dir).and_then(|()| sync(&self.state_dir));
+        saved.map_err(|cause| Error::StateDir { dir: self.state_dir.clone(), cause })
     }
 
     pub fn state_dir(&self) -> &Path {

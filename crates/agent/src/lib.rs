@@ -9,6 +9,7 @@ mod gpu;
 mod heartbeat;
 mod holders;
 mod identity;
+mod neighbours;
 mod options;
 mod report;
 mod usage;
@@ -18,6 +19,7 @@ use allotment_client::Brokers;
 use allotment_supervisor::Machine;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 pub use error::Error;
 pub use evaluators::{EvaluatorError, EvaluatorOptions, Mapping};
@@ -27,7 +29,8 @@ pub use usage::SamplingOptions;
 
 use evaluators::Evaluators;
 use holders::Holders;
-use identity::Identity;
+use identity::{Identity, Names};
+use neighbours::Notice;
 use report::Reporter;
 use usage::Profiling;
 
@@ -37,18 +40,32 @@ pub struct Agent {
     reporter: Reporter,
     identity: Identity,
     machine: Machine,
+    notice: Notice,
 }
 
 impl Agent {
     /// Looks at the machine, checks the report, and only then touches the state directory. It blocks.
     pub fn new(options: Options) -> Result<Self, Error> {
         options.evaluators.check()?;
-        let state_dir = options.state_dir.clone();
-        let mut reporter = Reporter::new(options)?;
-        let identity = Identity::claim(&state_dir, &reporter.report().name)?;
         let machine = Machine::for_agent();
-        reporter.sign(identity.to_report(&machine));
-        Ok(Self { reporter, identity, machine })
+        let names = Names::choose(&options.state_dir, options.name.clone(), &machine);
+        let mut reporter = Reporter::new(Options { name: Some(names.own().to_owned()), ..options })?;
+        let Options { state_dir, has_own_broker, cpu_millis, .. } = reporter.options();
+        let notice = Notice::post(reporter.report(), *has_own_broker);
+        match notice.check(reporter.report(), *has_own_broker && cpu_millis.is_none()) {
+            // Any user can post a notice, and that must not keep a cluster's node away.
+            Err(error) if !has_own_broker => tracing::warn!("{error}; stop one of the two"),
+            checked => checked?,
+        }
+        let identity = Identity::claim(state_dir, names.own())?;
+        identity.note(&names)?;
+        reporter.sign(identity.to_report(&machine), names.others());
+        Ok(Self { reporter, identity, machine, notice })
+    }
+
+    /// Tells this machine's other agents where its users find the broker.
+    pub fn announce(&mut self, brokers: &Brokers) {
+        self.notice.name_brokers(brokers);
     }
 
     pub fn name(&self) -> &str {
@@ -76,6 +93,7 @@ impl Agent {
         let Options { sampling, evaluators, .. } = self.reporter.options().clone();
         let (driver, scratch) = (self.reporter.driver(), self.identity.evaluators_dir(self.name()));
         let (report, reports) = self.reporter.keep_current()?;
+        let _notice = AbortOnDropHandle::new(tokio::spawn(self.notice.follow(reports.clone())));
         if self.machine.pid_namespace == 0 {
             tracing::warn!("/proc hides other users' processes, so `allot run` takes leases on this node");
         }

@@ -8,10 +8,12 @@ use crate::{EvaluatorOptions, GpuOptions, SamplingOptions};
 /// An amount that is `None` is detected.
 #[derive(Debug, Clone, Default)]
 pub struct Options {
-    /// Defaults to the host name.
+    /// Defaults to the host name at the agent's first start.
     pub name: Option<String>,
     pub state_dir: PathBuf,
     pub ephemeral: bool,
+    /// The broker is started for this agent, so it refuses to offer what another agent of the machine does.
+    pub has_own_broker: bool,
     pub address: Option<String>,
     pub cpu_millis: Option<u64>,
     pub memory_bytes: Option<u64>,

@@ -9,16 +9,16 @@ use allotment_resources::limits::MAX_CPU_MILLIS;
 use allotment_resources::text::{format_bandwidth, format_millis, format_size, printable};
 use tokio::sync::watch;
 
-use crate::detect::{self, Link};
+use crate::detect::{self, Link, Scratch, Topology};
 use crate::gpu::{Driver, Gpus, Offer};
 use crate::{Error, Options};
 
 /// Limits change rarely, and looking reads some dozens of small files.
 const DETECTION_PERIOD: Duration = Duration::from_secs(10);
 
-/// ZFS and others state a size that drifts with use. A change of less than one part in this many is
-/// not reported, because each one would cost the broker an event.
-const SCRATCH_DRIFT: u64 = 100;
+/// Free space never stands still, and each change in a report costs the broker an event. So one part in this
+/// many is not offered, and the offer stands while it is free and within two such parts of all that is.
+const SCRATCH_MARGIN: u64 = 20;
 
 const GIB: f64 = (1u64 << 30) as f64;
 
@@ -26,6 +26,7 @@ const GIB: f64 = (1u64 << 30) as f64;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 struct Reading {
     cpu_millis: u64,
+    topology: Option<Topology>,
     memory_bytes: u64,
     scratch_bytes: u64,
     link: Option<Link>,
@@ -34,33 +35,46 @@ struct Reading {
 impl Reading {
     /// Looks only at what no flag has set, so that a flag also gets round a detection that fails.
     fn take(options: &Options) -> Result<Self, Error> {
-        let scratch =
-            || detect::scratch_bytes(&options.scratch_dir.clone().unwrap_or_else(std::env::temp_dir));
+        let scratch = match (options.scratch_bytes, &options.scratch_dir) {
+            (Some(_), _) => Scratch::default(),
+            (None, Some(dir)) => detect::scratch(dir)?,
+            // A tmpfs that nobody chose for scratch is worth more as memory.
+            (None, None) => Some(detect::scratch(&std::env::temp_dir())?)
+                .filter(|scratch| scratch.memory_bytes == 0)
+                .unwrap_or_default(),
+        };
+        let memory = || detect::memory_bytes().map(|bytes| bytes.saturating_sub(scratch.memory_bytes));
         let needs_link = options.address.is_none() || options.bandwidth_mbps.is_none();
         Ok(Self {
             cpu_millis: options.cpu_millis.map_or_else(detect::cpu_millis, Ok)?,
-            memory_bytes: options.memory_bytes.map_or_else(detect::memory_bytes, Ok)?,
-            scratch_bytes: options.scratch_bytes.map_or_else(scratch, Ok)?,
+            topology: detect::topology(),
+            memory_bytes: options.memory_bytes.map_or_else(memory, Ok)?,
+            scratch_bytes: scratch.free_bytes,
             link: needs_link.then(detect::default_link).flatten(),
         })
     }
 
-    /// Leaves out what is only noise: drift in the scratch, and a route that is away for a moment.
+    /// What to offer after `last`. A machine whose route is away keeps its address.
     fn after(mut self, last: Self) -> Self {
-        if self.scratch_bytes.abs_diff(last.scratch_bytes) < last.scratch_bytes / SCRATCH_DRIFT {
-            self.scratch_bytes = last.scratch_bytes;
-        }
-        self.link = self.link.or(last.link);
+        let (free, margin) = (self.scratch_bytes, self.scratch_bytes / SCRATCH_MARGIN);
+        let stands = (free - 2 * margin..=free).contains(&last.scratch_bytes);
+        self.scratch_bytes = if stands { last.scratch_bytes } else { free - margin };
+        self.link = self.link.or(last.link.map(|link| Link { mbps: 0, ..link }));
         self
     }
 
     fn write(self, options: &Options, report: &mut pb::NodeCapacity) {
-        let Self { cpu_millis, memory_bytes, scratch_bytes, link } = self;
+        let Self { cpu_millis, topology, memory_bytes, scratch_bytes, link } = self;
         report.cpu_cores = (cpu_millis.min(MAX_CPU_MILLIS) / 1000) as i32;
         report.cpu_millis = Some(signed(cpu_millis));
         report.memory_gb = memory_bytes as f64 / GIB;
-        report.scratch_bytes = signed(scratch_bytes);
-        let mbps = options.bandwidth_mbps.or(link.and_then(|link| link.mbps));
+        report.scratch_bytes = signed(options.scratch_bytes.unwrap_or(scratch_bytes));
+        report.scratch_is_free = options.scratch_bytes.is_none();
+        let counts =
+            topology.map(|it| [("cpu.cores", it.cores), ("cpu.threads_per_core", it.threads_per_core)]);
+        let found = counts.into_iter().flatten().map(|(key, count)| (key.to_owned(), count.to_string()));
+        relabel(report, "cpu.", found, &options.labels);
+        let mbps = options.bandwidth_mbps.or(link.map(|link| link.mbps));
         report.network_bandwidth_gbps = mbps.unwrap_or(0) as f64 / 1000.0;
         let address = options.address.clone().or(link.map(|link| link.address.to_string()));
         report.address = address.unwrap_or_else(detect::host_name);
@@ -92,6 +106,11 @@ impl Reporter {
         let mut reporter = Self { reading: Reading::default(), options, gpus, report };
         reporter.update(Reading::take(&reporter.options)?);
         check::node(&reporter.report).map_err(blame_flag)?;
+        if reporter.report.scratch_is_free && reporter.report.scratch_bytes == 0 {
+            tracing::info!(
+                "no scratch is offered, since its directory is full or in memory; see --scratch-dir"
+            );
+        }
         Ok(reporter)
     }
 
@@ -107,7 +126,8 @@ impl Reporter {
         self.gpus.driver()
     }
 
-    pub fn sign(&mut self, agent: pb::AgentIdentity) {
+    pub fn sign(&mut self, agent: pb::AgentIdentity, other_names: &[String]) {
+        self.report.other_names = other_names.to_vec();
         self.report.agent = Some(agent);
     }
 
@@ -180,7 +200,6 @@ fn publish(sender: &watch::Sender<pb::NodeCapacity>, change: impl FnOnce(&mut pb
     }
 }
 
-/// The operator's `labels` go over those that describe the GPUs.
 fn write_gpus(report: &mut pb::NodeCapacity, offer: &Offer, labels: &BTreeMap<String, String>) {
     report.gpu_available = !offer.devices.is_empty();
     // Intruders are the sampler's to say.
@@ -189,7 +208,18 @@ fn write_gpus(report: &mut pb::NodeCapacity, offer: &Offer, labels: &BTreeMap<St
             device.intruders = last.intruders;
         }
     }
-    report.labels = offer.labels.clone().into_iter().chain(labels.clone()).collect();
+    relabel(report, "gpu.", offer.labels.clone(), labels);
+}
+
+/// Replaces the labels that begin with `prefix`. The operator's go over those that were `found`.
+fn relabel(
+    report: &mut pb::NodeCapacity,
+    prefix: &str,
+    found: impl IntoIterator<Item = (String, String)>,
+    operators: &BTreeMap<String, String>,
+) {
+    report.labels.retain(|key, _| !key.starts_with(prefix));
+    report.labels.extend(found.into_iter().chain(operators.clone()));
 }
 
 /// An amount too large for the API's integers is far past its limit too, and is refused for that.
@@ -290,16 +320,19 @@ mod tests {
 
     #[test]
     fn a_changed_limit_is_reported_and_noise_is_not() {
-        let link = Some(Link { address: [192, 0, 2, 9].into(), mbps: Some(1000) });
-        let reading = Reading { cpu_millis: 4000, memory_bytes: 8 << 30, scratch_bytes: 1000, link };
+        let link = Some(Link { address: [192, 0, 2, 9].into(), mbps: 1000 });
+        let reading =
+            Reading { cpu_millis: 4000, topology: None, memory_bytes: 8 << 30, scratch_bytes: 1000, link };
         let gpus = GpuOptions { count: Some(0), ..Default::default() };
         let mut reporter = Reporter::new(Options { gpus, ..Default::default() }).unwrap();
         reporter.update(reading);
         let steady = reporter.report.clone();
-        reporter.update(Reading { scratch_bytes: 1009, link: None, ..reading });
-        assert_eq!(reporter.report, steady);
-        reporter.update(Reading { cpu_millis: 500, scratch_bytes: 1010, ..reading });
-        let line = "CPUs 0.5, memory 8 GiB, scratch 1010 B, GPUs 0, bandwidth 1 Gbps, address 192.0.2.9";
+        for scratch_bytes in [950, 1040] {
+            reporter.update(Reading { scratch_bytes, ..reading });
+            assert_eq!(reporter.report, steady);
+        }
+        reporter.update(Reading { cpu_millis: 500, scratch_bytes: 940, link: None, ..reading });
+        let line = "CPUs 0.5, memory 8 GiB, scratch 893 B, GPUs 0, bandwidth 0, address 192.0.2.9";
         assert_eq!(describe(&reporter.report), line);
     }
 }

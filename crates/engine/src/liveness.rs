@@ -29,7 +29,7 @@ impl Pulse {
 #[derive(Default)]
 pub struct Liveness {
     pulses: DashMap<Name, Pulse>,
-    /// Ledger time, as of the last turn.
+    /// Ledger time, as of the clock's last reading.
     now: AtomicU64,
 }
 

@@ -1,5 +1,7 @@
 //! How nodes join, change and leave, by their agents' word or an operator's.
 
+mod gpus;
+
 use std::sync::Arc;
 
 use allotment_resources::Name;
@@ -19,6 +21,13 @@ pub enum Refusal {
     /// the silence that tells them apart.
     #[error("the agent on {holder} has the same stored identity, and may still be running")]
     Contested { holder: Name },
+    #[error("its GPU {gpu} is offered by the node {node:?}")]
+    GpuOffered { gpu: Name, node: Name },
+    #[error("its GPU {gpu} is granted on the node {node:?}")]
+    GpuGranted { gpu: Name, node: Name },
+    /// The broker finds this, since it knows which agents are connected.
+    #[error("this machine is also the node {node:?}, whose agent is gone and which may have work running")]
+    Renamed { node: Name },
     #[error("the cluster has {MAX_NODES} nodes, the most allowed; remove some")]
     TooManyNodes,
     #[error("the cluster would have more than {MAX_RESOURCE_NAMES} named resources; share their names")]
@@ -31,10 +40,19 @@ impl Ledger {
         if !self.nodes.index.has_room_for(&report.capacity) {
             return Err(Refusal::TooManyResourceNames);
         }
+        self.check_gpus_are_own(&report.capacity)?;
         let NodeReport { capacity, ephemeral, agent } = report;
-        let state = NodeState::Ready;
-        let new =
-            NodeRecord { capacity, agent, incarnation: 1, state, drained: None, ephemeral, departed: false };
+        let new = NodeRecord {
+            capacity,
+            agent,
+            incarnation: 1,
+            state: NodeState::Ready,
+            drained: None,
+            ephemeral,
+            departed: false,
+            stopped: false,
+            renamed_gpus: Box::default(),
+        };
         match self.nodes.find(new.name()) {
             Some(id) => self.report_again(id, new)?,
             None if self.nodes.len() >= MAX_NODES => return Err(Refusal::TooManyNodes),
@@ -54,13 +72,15 @@ impl Ledger {
         }
         self.silence.hear(id, self.now);
         (new.incarnation, new.drained) = (old.incarnation, old.drained.clone());
+        new.renamed_gpus = self.renamed_gpus(id, &new.capacity);
         let rebooted = new.agent.id != old.agent.id || new.agent.boot_id != old.agent.boot_id;
         if rebooted {
             self.emit_node(NodeChange::Rebooted, NodeRecord { incarnation: old.incarnation + 1, ..new });
         } else if new == *old {
             return Ok(());
         } else {
-            let still_silent = NodeRecord { state: old.state, departed: old.departed, ..new.clone() };
+            let still_silent =
+                NodeRecord { state: old.state, departed: old.departed, stopped: old.stopped, ..new.clone() };
             if still_silent != *old {
                 self.emit_node(NodeChange::Updated, still_silent);
             }
@@ -84,7 +104,10 @@ impl Ledger {
             self.refresh_alerts(id, false);
         } else if record.state == NodeState::Ready {
             self.silence.hear(id, self.now);
-            self.emit_node(NodeChange::Suspect, NodeRecord { state: NodeState::Suspect, ..record });
+            self.emit_node(
+                NodeChange::Suspect,
+                NodeRecord { state: NodeState::Suspect, stopped: true, ..record },
+            );
         }
     }
 
@@ -136,6 +159,10 @@ impl Ledger {
 
     pub(crate) fn emit_node(&mut self, change: NodeChange, record: NodeRecord) {
         self.emit(Change::Node(change, Arc::new(record)));
+        self.review_mass_silence();
+    }
+
+    pub(crate) fn review_mass_silence(&mut self) {
         if self.silence.is_mass() != self.silence.mass {
             self.emit(Change::MassSilence(!self.silence.mass));
         }

@@ -66,6 +66,13 @@ pub struct NodeRecord {
     pub ephemeral: bool,
     /// An ephemeral node that has shut down, and goes with its last grant.
     pub departed: bool,
+    /// Its agent shut down cleanly, so its silence says nothing of the network.
+    #[serde(default)]
+    pub stopped: bool,
+    /// Each id that was granted and is no longer reported, with the positions of the devices that may be
+    /// the same hardware. Those get no grants while that id has any.
+    #[serde(default)]
+    pub renamed_gpus: Box<[(Name, Box<[u8]>)]>,
 }
 
 impl NodeRecord {
@@ -91,6 +98,7 @@ impl NodeRecord {
             + node.address.len()
             + self.drained.as_ref().map_or(0, Name::len)
             + gpus.sum::<usize>()
+            + self.renamed_gpus.iter().map(|it| size_of_val(it) + it.0.len() + it.1.len()).sum::<usize>()
             + names(&node.images)
             + names(&node.evaluator_images)
             + node.labels.weight(Name::len)
@@ -108,6 +116,13 @@ pub struct Node {
 }
 
 impl Node {
+    /// The positions of the devices that may be granted under another id. One may come several times.
+    pub fn renamed_gpus_in_use(&self) -> impl Iterator<Item = usize> {
+        let is_held = |id: &Name| self.available.gpu().iter().any(|card| card.id == *id);
+        let held = self.record.renamed_gpus.iter().filter(move |(id, _)| is_held(id));
+        held.flat_map(|(_, positions)| positions).map(|&at| at.into())
+    }
+
     /// What it has left now or, for `Never`, would have with no grants and no intruders.
     pub(crate) fn offer(&self, kind: RejectionKind) -> Cow<'_, ResourceAvailable> {
         match kind {

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use allotment_resources::{ArithmeticError, GpuMillis, Name, ResourceAllocated, ResourceAvailable};
+use allotment_resources::{
+    ArithmeticError, GpuDevice, GpuMillis, Name, ResourceAllocated, ResourceAvailable,
+};
 use foldhash::{HashMap, HashSet};
 
 use crate::node::NodeId;
@@ -54,6 +56,8 @@ pub(crate) struct Nodes {
     /// The numbers of the allocations on each node.
     holders: Vec<HashSet<u64>>,
     vacant: BTreeSet<NodeId>,
+    /// Which nodes report, or have granted, the GPU with each UUID.
+    by_gpu: BTreeSet<(u128, NodeId)>,
     /// While set, grants and add-backs leave the index behind.
     index_waits: bool,
 }
@@ -83,6 +87,11 @@ impl Nodes {
         self.table.up_to(self.holders.len())
     }
 
+    /// The nodes that report the GPU with this UUID, or have granted it.
+    pub fn with_gpu(&self, uuid: u128) -> impl Iterator<Item = NodeId> {
+        self.by_gpu.range((uuid, NodeId(0))..=(uuid, NodeId(u32::MAX))).map(|&(_, id)| id)
+    }
+
     /// The numbers of the allocations on a node, oldest first.
     pub fn holders(&self, id: NodeId) -> Vec<u64> {
         let mut numbers: Vec<u64> = self.holders[id.at()].iter().copied().collect();
@@ -100,14 +109,19 @@ impl Nodes {
         let Some(id) = self.find(record.name()) else { return (self.add(record), None) };
         self.table.count(&self[id].record.clone(), u128::saturating_sub);
         let node = self.table.get_mut(id);
-        if node.record.capacity == record.capacity && node.record.agent == record.agent {
+        if node.record.capacity == record.capacity
+            && node.record.agent == record.agent
+            && node.record.renamed_gpus == record.renamed_gpus
+        {
             let old = std::mem::replace(&mut node.record, record.clone());
             self.index.update_flags(id, node);
             return (id, Some(old));
         }
         self.index.remove(id, node);
+        uuids(node).for_each(|uuid| _ = self.by_gpu.remove(&(uuid, id)));
         let old = std::mem::replace(&mut node.record, record.clone());
-        node.available.resize(record.capacity.clone());
+        fit_to_record(node);
+        self.by_gpu.extend(uuids(node).map(|uuid| (uuid, id)));
         self.index.insert(id, node);
         (id, Some(old))
     }
@@ -120,6 +134,7 @@ impl Nodes {
         let available = ResourceAvailable::new(record.capacity.clone());
         let node = Node { record: record.clone(), available, allocations: 0 };
         self.index.insert(id, &node);
+        self.by_gpu.extend(uuids(&node).map(|uuid| (uuid, id)));
         self.table.by_id.insert(id.0.into(), node);
         self.table.by_name.insert(record.name().clone(), id);
         self.ids.insert(record.name().clone(), id);
@@ -131,6 +146,7 @@ impl Nodes {
         let node = (self[id].allocations == 0).then(|| self.table.by_id.remove(id.0.into())).flatten();
         let node = node.ok_or_else(|| ReplayError::NodeInUse(name.clone()))?;
         self.index.remove(id, &node);
+        uuids(&node).for_each(|uuid| _ = self.by_gpu.remove(&(uuid, id)));
         self.table.count(&node.record, u128::saturating_sub);
         self.table.by_name.remove(name);
         self.ids.remove(name);
@@ -185,7 +201,15 @@ impl Nodes {
         for placement in allocation.placements.iter().chain(allocation.companions()) {
             let id = self.known(&placement.node)?;
             let (node, holders) = (self.table.get_mut(id), &mut self.holders[id.at()]);
+            let cards = node.available.gpu().len();
             count(&mut node.available, placement)?;
+            // A card that the node no longer reports has come into its account, or is paid off.
+            if node.available.gpu().len() != cards {
+                let changed = placement.gpus.iter().filter_map(|gpu| GpuDevice::uuid(&gpu.id));
+                changed.for_each(|uuid| _ = self.by_gpu.remove(&(uuid, id)));
+                self.by_gpu.extend(uuids(node).map(|uuid| (uuid, id)));
+                fit_to_record(node);
+            }
             note(holders, allocation.id.number);
             node.allocations = holders.len();
             if !self.index_waits {
@@ -218,10 +242,26 @@ impl Nodes {
             assert_eq!(self.find(node.record.name()), Some(id));
             assert_eq!(self.table.by_name.get(node.record.name()), Some(&id));
         }
+        let by_gpu = self.iter().flat_map(|(id, node)| uuids(node).map(move |uuid| (uuid, id)));
+        assert_eq!(self.by_gpu, by_gpu.collect(), "the nodes of each GPU");
         let mut index = Index::default();
         self.iter().for_each(|(id, node)| index.insert(id, node));
         assert!(self.index == index, "the placement index is out of step with the nodes");
     }
+}
+
+fn uuids(node: &Node) -> impl Iterator<Item = u128> {
+    node.available.gpu().iter().filter_map(|card| GpuDevice::uuid(&card.id))
+}
+
+/// Gives the node's account the capacity of its record. There, and not in the record, a device that may be
+/// granted under another id counts as unhealthy, so a request for it can wait.
+fn fit_to_record(node: &mut Node) {
+    let mut capacity = node.record.capacity.clone();
+    for at in node.renamed_gpus_in_use() {
+        Arc::make_mut(&mut capacity).gpus[at].unhealthy = true;
+    }
+    node.available.resize(capacity);
 }
 
 /// Takes without a check, since the node may have shrunk after the grant.

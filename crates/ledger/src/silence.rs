@@ -17,7 +17,7 @@ pub(crate) struct Quiet {
     since: Time,
 }
 
-/// Of the nodes that are not ephemeral.
+/// Of the nodes that are expected to report: not the ephemeral ones, the stopped or the lost.
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Census {
     nodes: usize,
@@ -26,7 +26,7 @@ struct Census {
 
 impl Census {
     fn count(&mut self, record: &NodeRecord, by: isize) {
-        if !record.ephemeral {
+        if !record.ephemeral && !record.stopped && record.state != NodeState::Lost {
             self.nodes = self.nodes.wrapping_add_signed(by);
             self.silent = self.silent.wrapping_add_signed(by * isize::from(record.state != NodeState::Ready));
         }
@@ -126,12 +126,14 @@ impl Ledger {
         let record = self.nodes[id].record.clone();
         quiet.heard = quiet.heard.max(last_heard(record.name()).unwrap_or_default());
         let deadline = self.silence.deadline(&record, quiet, &self.settings);
-        if deadline > self.now {
+        if !self.silence.timers.is_due(deadline, self.now) {
             self.silence.timers.set(id, deadline, quiet);
             return true;
         }
         // Looks again later, unless a step below moves the timer.
         self.silence.timers.set(id, self.now + self.settings.suspect_after, quiet);
+        // A stored ledger may have declared one by another count.
+        self.review_mass_silence();
         let in_state = |state| NodeRecord { state, ..NodeRecord::clone(&record) };
         match record.state {
             NodeState::Ready => self.emit_node(NodeChange::Suspect, in_state(NodeState::Suspect)),

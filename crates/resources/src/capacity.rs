@@ -70,6 +70,21 @@ pub struct GpuDevice {
     pub intruders: Box<[Intruder]>,
 }
 
+impl GpuDevice {
+    /// The number in an id that is a whole UUID, which names one device in the world. Other ids mean
+    /// something only on their node.
+    pub fn uuid(id: &str) -> Option<u128> {
+        let uuid = id.strip_prefix("GPU-").or_else(|| id.strip_prefix("MIG-")).unwrap_or(id);
+        let has_shape = uuid.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
+        has_shape.then(|| u128::from_str_radix(&uuid.replace('-', ""), 16).ok())?.filter(|&uuid| uuid != 0)
+    }
+
+    /// Whether an id is only a number, as that of a card that was declared and not detected.
+    pub fn is_index(id: &str) -> bool {
+        id.parse::<u32>().is_ok()
+    }
+}
+
 /// A process that uses a card without a grant. Its texts may hold any character.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Intruder {

@@ -100,3 +100,32 @@ async fn a_path_is_no_name_to_ignore() {
     let refused = Broker::stopped("").run("agent --gpu-ignore-process /usr/bin/Xorg").await;
     refused.exits(2).complains(&["without its directory"]);
 }
+
+#[tokio::test]
+async fn another_allocations_process_on_a_whole_card_is_named_unless_it_runs_inside_the_holder() {
+    let rig = Rig::new("card 0; card 1").await;
+    let _agent = rig.agent("").await;
+    let (outer, _other) = (rig.broker.grant(cards(1)).await, rig.broker.grant(cards(1)).await);
+    let guest = rig.broker.grant(cores(1)).await;
+    let script = format!("ALLOT_ALLOCATION={} tail -f /dev/null --pid $$ & echo started $!; wait", guest.id);
+    let mut shell =
+        Process::spawn(Command::new("sh").args(["-c", &script]).env("ALLOT_ALLOCATION", &outer.id));
+    let inner: u32 = shell.says("started").await["started ".len()..].trim().parse().unwrap();
+    rig.set(&format!("card 0 computing={inner}:0:1; card 1 computing={inner}:0:1"));
+    rig.accuses(&[&[], &[inner]]).await;
+    rig.broker.run("nodes").await.exits(0).prints(&["card 1 by", "tail"]);
+}
+
+#[tokio::test]
+async fn a_process_is_no_intruder_while_its_owners_claim_lasts() {
+    let rig = Rig::new("card 0").await;
+    let _agent = rig.agent("").await;
+    let process = Client::start("train", Some(&rig.broker.grant(cores(1)).await));
+    rig.set(&format!("card 0 computing={}:0:1", process.pid));
+    let user = rig.accuses(&[&[process.pid]]).await.remove(0).intruders.remove(0).user;
+    let mut claim = rig.broker.command(&format!("request --claim {} --json", process.pid));
+    let answer = Process::spawn(claim.env("USER", user)).finish().await.exits(0).json();
+    rig.accuses(&[&[]]).await;
+    rig.broker.release(answer["allocation"]["id"].as_str().unwrap()).await.unwrap();
+    rig.accuses(&[&[process.pid]]).await;
+}

@@ -116,3 +116,15 @@ async fn a_card_that_hangs_is_unmeasured_and_holds_up_nothing_else() {
     assert!(agent.is_running());
     agent.terminate().await.exits(0);
 }
+
+#[tokio::test]
+async fn work_that_cannot_be_found_does_not_pass_for_idle() {
+    let rig = Rig::new("card 0").await;
+    let _agent = rig.agent(QUARTERS).await;
+    let held = rig.broker.grant(card_fraction(500)).await;
+    rig.uses(&held, Some(0), Some(0)).await;
+    let launcher = Client::start("launcher", None);
+    rig.set(&format!("card 0 busy=90 computing={}:90:100", launcher.pid));
+    rig.uses(&held, None, None).await;
+    assert_eq!(rig.broker.allocation(&held.id).await.unwrap().used.unwrap().cpu_millis, None);
+}

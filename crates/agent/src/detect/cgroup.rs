@@ -8,6 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use procfs::process::MountInfo;
 use procfs::{FromRead, ProcessCGroup, ProcessCGroups};
 
+use super::cpus::parse_list;
+
 /// The directory of every visible group that holds this process, in every hierarchy, the nearest first.
 #[derive(Debug)]
 pub struct Cgroups(Vec<PathBuf>);
@@ -41,7 +43,7 @@ impl Cgroups {
         let set = self.0.iter().find_map(|dir| {
             ["cpuset.cpus.effective", "cpuset.effective_cpus"]
                 .into_iter()
-                .find_map(|name| set_millis(&read(&dir.join(name))))
+                .find_map(|name| Some(parse_list(&read(&dir.join(name)))?.len() as u64 * 1000))
         });
         quotas.flatten().chain(set).fold(cpus * 1000, u64::min)
     }
@@ -53,7 +55,14 @@ impl Cgroups {
             // Version 1 also gives the limits of ancestors that a container cannot see.
             let stat = file("memory.stat");
             let inherited = stat.lines().find_map(|line| line.strip_prefix("hierarchical_memory_limit "));
-            [&file("memory.max"), &file("memory.limit_in_bytes"), inherited.unwrap_or("")].map(number)
+            // Past `memory.high`, work is all but stopped.
+            [
+                &file("memory.max"),
+                &file("memory.high"),
+                &file("memory.limit_in_bytes"),
+                inherited.unwrap_or(""),
+            ]
+            .map(number)
         });
         limits.flatten().fold(bytes, u64::min)
     }
@@ -87,15 +96,6 @@ fn number(text: &str) -> Option<u64> {
 
 fn quota_millis(quota: &str, period: &str) -> Option<u64> {
     number(quota)?.saturating_mul(1000).checked_div(number(period)?)
-}
-
-/// Counts a list such as `0-3,8`.
-fn set_millis(list: &str) -> Option<u64> {
-    let millis = |range: &str| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some((number(last)?.checked_sub(number(first)?)? + 1) * 1000)
-    };
-    list.split(',').map(millis).sum()
 }
 
 #[cfg(test)]
@@ -135,6 +135,7 @@ mod tests {
     fn a_version_2_container_reports_its_own_limits() {
         let files = [("cg/cpu.max", "200000 100000"), ("cg/memory.max", "536870912")];
         assert_eq!(limits("0::/", V2, &files), (2000, 512 << 20));
+        assert_eq!(limits("0::/", V2, &[files[1], ("cg/memory.high", "4096")]).1, 4096);
         assert_eq!(limits("0::/../elsewhere", V2, &files), HOST);
     }
 

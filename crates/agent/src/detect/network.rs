@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
+use std::path::Path;
 
 use sysinfo::{IpNetwork, Networks};
 
@@ -13,8 +14,8 @@ const REJECT: u32 = 0x0200;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Link {
     pub address: IpAddr,
-    /// Most virtual interfaces state none.
-    pub mbps: Option<u64>,
+    /// Zero if it is down, or has no hardware that states a speed.
+    pub mbps: u64,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,9 +33,21 @@ pub fn default_link() -> Option<Link> {
     default_routes(&v4, &v6).iter().find_map(|route| {
         let interface = interfaces.get(OsStr::new(route.interface))?;
         let address = choose_address(interface.ip_networks(), route.gateway)?;
-        let mbps = interface.transmit_link_speed().map(|bits| bits / 1_000_000);
-        Some(Link { address, mbps })
+        Some(Link { address, mbps: real_mbps(&Path::new("/sys/class/net").join(route.interface)) })
     })
+}
+
+/// A veth or a tunnel states a speed that is made up. A bond, a bridge or a VLAN has no more than the
+/// hardware under it. The kernel allows no circle among those.
+fn real_mbps(interface: &Path) -> u64 {
+    let read = |file| fs::read_to_string(interface.join(file)).unwrap_or_default();
+    let stated = read("speed").trim().parse().ok().filter(|_| read("carrier").trim() == "1").unwrap_or(0);
+    if interface.join("device").exists() {
+        return stated;
+    }
+    let entries = fs::read_dir(interface).into_iter().flatten().flatten();
+    let lower = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"lower_"));
+    stated.min(lower.map(|entry| real_mbps(&entry.path())).sum())
 }
 
 /// IPv4 before IPv6, and each by metric.
@@ -98,6 +111,32 @@ mod tests {
         let found: Vec<_> = default_routes(&v4, &v6).iter().map(|it| (it.interface, it.gateway)).collect();
         assert_eq!(found, [("eth0", Some(gateway)), ("wlan0", Some(gateway)), ("eth1", None)]);
         assert_eq!(default_routes("", ""), []);
+    }
+
+    #[test]
+    fn only_hardware_that_is_up_has_a_speed() {
+        let root = tempfile::tempdir().unwrap();
+        for (name, speed, carrier, below, expected) in [
+            ("eth0", "1000", "1", "device", 1000),
+            ("eth1", "1000", "1", "device", 1000),
+            ("unplugged", "1000", "0", "device", 0),
+            ("virtio", "-1", "1", "device", 0),
+            ("veth", "10000", "1", "", 0),
+            ("bridge", "10000", "1", "lower_eth0 lower_veth lower_unplugged", 1000),
+            ("bond", "2000", "1", "lower_eth0 lower_eth1", 2000),
+            ("standby", "1000", "1", "lower_eth0 lower_eth1", 1000),
+            ("vlan", "2000", "1", "lower_bond", 2000),
+        ] {
+            let dir = root.path().join(name);
+            fs::create_dir(&dir).unwrap();
+            fs::write(dir.join("speed"), format!("{speed}\n")).unwrap();
+            fs::write(dir.join("carrier"), format!("{carrier}\n")).unwrap();
+            for link in below.split_whitespace() {
+                let target = root.path().join(link.strip_prefix("lower_").unwrap_or(""));
+                std::os::unix::fs::symlink(target, dir.join(link)).unwrap();
+            }
+            assert_eq!(real_mbps(&dir), expected, "{name}");
+        }
     }
 
     #[test]

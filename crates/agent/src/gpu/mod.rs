@@ -20,8 +20,8 @@ use self::nvml::Outage;
 pub use self::nvml::{Client, Load};
 use self::pick::{Miss, Pick};
 use self::survey::{Card, Survey};
-use crate::Error;
 use crate::report::signed;
+use crate::{Error, detect};
 
 /// A probe is some dozens of calls into the driver, and a failed card should soon get no new grants.
 const PROBE_PERIOD: Duration = Duration::from_secs(10);
@@ -32,6 +32,8 @@ const PRODUCT_LABEL: &str = "gpu.product";
 const MIG_LABEL: &str = "gpu.mig";
 /// `pci` tells `allot run` that it may name the cards to CUDA by their indexes.
 const ORDER_LABEL: &str = "gpu.order";
+/// Says why cards are not offered, to those who do not read the agent's log.
+const PROBLEM_LABEL: &str = "gpu.problem";
 
 /// What the operator says about the node's GPUs.
 #[derive(Debug, Clone, Default)]
@@ -64,6 +66,8 @@ pub struct Gpus {
     options: GpuOptions,
     /// Unset when NVML is not asked.
     survey: Option<Survey>,
+    /// Whether NVML is missed if it is absent.
+    has_hardware: bool,
     declared: Vec<Card>,
     /// Unset when every card is offered.
     wanted: Option<Vec<Pick>>,
@@ -78,6 +82,7 @@ impl Gpus {
     pub fn start(options: GpuOptions) -> Result<Self, Error> {
         let mut gpus = Self {
             survey: None,
+            has_hardware: false,
             declared: Vec::new(),
             wanted: wanted(&options)?,
             shared: shared(&options)?,
@@ -89,6 +94,7 @@ impl Gpus {
         if !gpus.options.no_nvml && !gpus.wanted.as_ref().is_some_and(Vec::is_empty) {
             let timeout = gpus.options.probe_timeout.unwrap_or(PROBE_TIMEOUT);
             found = gpus.survey.insert(Survey::new(gpus.options.nvml_library.clone(), timeout)).round();
+            gpus.has_hardware = detect::has_nvidia_gpu();
         }
         gpus.declare(&found)?;
         let mut warnings = BTreeSet::new();
@@ -178,8 +184,13 @@ impl Gpus {
 
     /// Makes the offer, and logs what is news.
     fn conclude(&mut self, found: &Result<u32, Outage>, mut warnings: BTreeSet<String>) {
-        let offer = self.compose(&mut warnings);
+        let mut offer = self.compose(&mut warnings);
         let outage = match found {
+            Err(Outage::Absent) if self.has_hardware => Some(
+                "cannot be loaded, though this machine has an NVIDIA GPU (install the driver's libnvidia-ml.so.1, \
+                 or give --nvml-library)"
+                    .to_owned(),
+            ),
             Ok(_) | Err(Outage::Absent) => None,
             Err(Outage::Failed(cause)) => Some(format!("fails ({cause})")),
             Err(Outage::Silent) => Some("does not answer within --gpu-probe-timeout".to_owned()),
@@ -188,6 +199,7 @@ impl Gpus {
             Some(_) => "no GPU that it finds is granted until it works",
             None => "the GPUs are offered as declared, unprobed",
         };
+        offer.labels.extend(outage.as_ref().map(|_| (PROBLEM_LABEL.to_owned(), "nvml".to_owned())));
         warnings.extend(outage.map(|outage| format!("NVML {outage}, so {outcome}")));
         for (index, cause) in self.survey.iter().flat_map(|survey| &survey.nameless) {
             warnings.insert(format!("GPU {index} cannot be identified, and is not offered: {cause}"));

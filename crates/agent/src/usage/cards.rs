@@ -35,6 +35,10 @@ pub struct Card<'a> {
 }
 
 impl Card<'_> {
+    pub fn is_granted_whole(&self) -> bool {
+        self.holders.iter().any(|(_, gpu)| gpu.millis >= WHOLE)
+    }
+
     /// One for each holder, and one for each other allocation that uses it.
     pub fn shares(&self) -> Vec<(usize, Share)> {
         let users = self.clients.iter().filter_map(|(_, who)| match who {
@@ -53,7 +57,8 @@ impl Card<'_> {
         }
         let own =
             || self.clients.iter().filter(|(_, who)| *who == Who::Grant(grant)).map(|(client, _)| client);
-        let has_doubtful = || self.clients.iter().any(|(_, who)| matches!(who, Who::Opaque | Who::Unseen));
+        // Any of these may be its work, started without the variable.
+        let has_doubtful = || self.clients.iter().any(|(_, who)| !matches!(who, Who::Grant(_) | Who::Daemon));
         if own().next().is_none() && (self.load.clients.is_none() || has_doubtful() || self.under_mps) {
             return Share { busy: self.load.busy.filter(|busy| *busy == 0), memory_bytes: None };
         }
@@ -69,13 +74,10 @@ impl Card<'_> {
     /// holder's or a daemon gets the benefit of the doubt. `same_pids` is whether NVML's ids are surely the agent's.
     pub fn suspects(&self, same_pids: bool) -> Vec<u32> {
         let is_free = self.holders.is_empty();
-        if self.holders.iter().any(|(_, gpu)| gpu.millis >= WHOLE) || !(is_free || same_pids) {
-            return Vec::new();
-        }
         let is_suspect = |(client, who): &&(Client, Who)| match who {
             Who::Grant(grant) => !self.holders.iter().any(|(holder, _)| holder == grant),
             Who::Daemon => false,
-            Who::Stranger => true,
+            Who::Stranger => is_free || (same_pids && !self.is_granted_whole()),
             Who::Opaque => is_free,
             // Otherwise it may be a display server, or the MPS server.
             Who::Unseen => is_free && client.computes && !self.under_mps,
@@ -115,7 +117,7 @@ mod tests {
             shares(&[1000], &[Unseen, Grant(5)], false),
             [(Some(900), Some(99)), (Some(200), Some(20))]
         );
-        let users = [Grant(0), Stranger, Grant(0)];
+        let users = [Grant(0), Daemon, Grant(0)];
         assert_eq!(shares(&[500, 500], &users, false), [(Some(400), Some(40)), (Some(0), Some(0))]);
     }
 
@@ -123,6 +125,7 @@ mod tests {
     fn a_share_that_cannot_be_told_is_unset() {
         assert_eq!(shares(&[500], &[Unseen], false), [(None, None)]);
         assert_eq!(shares(&[500], &[Opaque], false), [(None, None)]);
+        assert_eq!(shares(&[500], &[Stranger], false), [(None, None)]);
         assert_eq!(shares(&[500, 500], &[Grant(0), Daemon], true), [(None, Some(10)), (None, None)]);
     }
 
@@ -133,8 +136,8 @@ mod tests {
             (&[][..], true, false, &[1, 2, 4, 5, 6][..]),
             (&[], false, true, &[1, 2, 4, 5]),
             (&[250], true, false, &[2, 4]),
-            (&[250], false, false, &[]),
-            (&[1000], true, false, &[]),
+            (&[250], false, false, &[2]),
+            (&[1000], true, false, &[2]),
         ] {
             assert_eq!(
                 with_card(held, &users, under_mps, |card| card.suspects(same_pids)),

@@ -41,6 +41,8 @@ const PATIENCE: Duration = Duration::from_millis(50);
 const STALE: Duration = Duration::from_secs(3);
 /// A process chooses its own name, and one past the limit on names would have the node's report refused.
 const NAME_CHARS: usize = 60;
+/// Deeper than any tree of processes, and an end to a circle of ids that were reused.
+const ANCESTORS: usize = 64;
 
 #[derive(Debug, Default)]
 struct Watched {
@@ -48,6 +50,7 @@ struct Watched {
     cases: Cases,
     under_mps: bool,
     in_use: bool,
+    is_whole: bool,
 }
 
 pub struct Gpus {
@@ -99,13 +102,13 @@ impl Gpus {
         let (grants, unknown) = (&orders.grants, Load::default());
         let mut shares = vec![Vec::new(); grants.list.len()];
         let mut intruders = Vec::new();
-        for (id, Watched { gauge, cases, under_mps, in_use }) in &mut self.cards {
+        for (id, Watched { gauge, cases, under_mps, in_use, is_whole }) in &mut self.cards {
             let see = |load: &Load| {
                 let clients = load
                     .clients
                     .iter()
                     .flatten()
-                    .map(|&client| (client, who(table.get(client.pid), id, grants, &self.daemons)));
+                    .map(|&client| (client, who(table, client.pid, id, grants, &self.daemons)));
                 Card {
                     load: load.clone(),
                     clients: clients.collect(),
@@ -114,6 +117,9 @@ impl Gpus {
                 }
             };
             let mut present = see(&unknown);
+            if std::mem::replace(is_whole, present.is_granted_whole()) != *is_whole {
+                cases.set_granted(*is_whole);
+            }
             if let Some((looked, load)) = &gauge.latest {
                 let (card, heard) = (see(load), grants.is_complete().then_some(orders.heard));
                 cases.review(&card.suspects(self.same_pids), *looked, heard, now, |pid| identify(pid, table));
@@ -135,10 +141,18 @@ impl Gpus {
     }
 }
 
-fn who(entry: Option<&Entry>, card: &str, grants: &Grants, daemons: &[String]) -> Who {
-    let Some(entry) = entry else { return Who::Unseen };
-    match entry.kind.claim.as_ref().and_then(|claim| grants.find(claim)) {
-        Some(grant) if grants.holders(card).iter().any(|(holder, _)| *holder == grant) => Who::Grant(grant),
+fn who(table: &Table, pid: u32, card: &str, grants: &Grants, daemons: &[String]) -> Who {
+    let Some(entry) = table.get(pid) else { return Who::Unseen };
+    let grant_of = |entry: &Entry| entry.kind.claim.as_ref().and_then(|claim| grants.find(claim));
+    // A run inside a run may use the cards of the outer one.
+    let line = std::iter::successors(Some(entry), |child| table.get(child.stat.ppid.unsigned_abs()));
+    let mut enclosing = line.take(ANCESTORS).filter_map(grant_of);
+    if let Some(grant) =
+        enclosing.find(|grant| grants.holders(card).iter().any(|(holder, _)| holder == grant))
+    {
+        return Who::Grant(grant);
+    }
+    match grant_of(entry) {
         // A job may have started it, as one does the MPS server, which then opens every card.
         _ if daemons.iter().any(|name| *name == entry.kind.program || *name == entry.stat.comm) => {
             Who::Daemon
@@ -173,7 +187,10 @@ fn publish(report: &watch::Sender<pb::NodeCapacity>, cards: Vec<(&str, Vec<pb::I
             } else {
                 format!("{command} of {user}")
             };
-            tracing::warn!("the process {pid} ({who}) uses {id} without a grant, so that gets no new grants");
+            tracing::warn!(
+                "the process {pid} ({who}) uses {id} without a grant, so that gets no new grants; if nobody holds \
+                 it, the process's owner can, with `allot request --claim {pid}`"
+            );
         }
         if intruders.is_empty() {
             tracing::info!("{id} has no intruder any more");

@@ -14,9 +14,15 @@ const SETTLE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 enum Case {
-    AwaitsList { since: Instant },
-    AwaitsLook { since: Instant },
+    AwaitsList {
+        since: Instant,
+    },
+    AwaitsLook {
+        since: Instant,
+    },
     Proven(pb::Intruder),
+    /// Its card was granted while it was an intruder, which only its owner's claim can do.
+    Claimed,
 }
 
 /// Those of one card, by process id.
@@ -44,6 +50,13 @@ impl Cases {
                 _ => {}
             }
         }
+    }
+
+    /// Follows whether the card is granted whole, at each change.
+    pub fn set_granted(&mut self, is_granted: bool) {
+        self.0.retain(|_, case| !matches!(case, Case::Claimed));
+        let proven = self.0.values_mut().filter(|case| is_granted && matches!(case, Case::Proven(_)));
+        proven.for_each(|case| *case = Case::Claimed);
     }
 
     pub fn is_empty(&self) -> bool {

@@ -13,6 +13,8 @@ use crate::report::signed;
 pub struct Meter {
     pub span: Duration,
     latest: Tally,
+    /// Until it has, its work may be in a virtual machine or in its launcher's own process.
+    has_shown_work: bool,
     used: Counts,
     waited: Duration,
     /// In some pass, work may have gone unseen.
@@ -39,7 +41,8 @@ impl Meter {
         self.used = self.used.plus(own).plus(tally.gained);
         self.span += span;
         self.waited += span * u32::from(tally.waits_for_disk);
-        self.unseen |= unseen;
+        self.has_shown_work |= tally.processes > 0 || tally.gained.cpu_ns > 0;
+        self.unseen |= unseen || !self.has_shown_work;
         self.storage_hidden |= tally.storage_hidden;
         self.latest = tally;
         for (id, share) in shares {
@@ -55,8 +58,9 @@ impl Meter {
     }
 
     pub fn take(&mut self, unix_ms: i64) -> pb::Sample {
-        let taken = std::mem::replace(self, Self { latest: self.latest, ..Self::default() });
-        let Self { span, latest, used, waited, unseen, storage_hidden, cards } = taken;
+        let next = Self { latest: self.latest, has_shown_work: self.has_shown_work, ..Self::default() };
+        let Self { span, latest, used, waited, unseen, storage_hidden, cards, .. } =
+            std::mem::replace(self, next);
         let rate = |amount: f64| (amount / span.as_secs_f64()).round() as i64;
         let sees_storage = !unseen && !storage_hidden;
         let gpu = |card: CardMeter| pb::GpuSample {
@@ -111,10 +115,13 @@ mod tests {
 
     #[test]
     fn unseen_work_does_not_pass_for_idle() {
-        let mut meter = Meter::default();
-        meter.add(HALF, Tally::default(), true, &[]);
+        let (mut meter, unmeasured) =
+            (Meter::default(), pb::Sample { processes: Some(0), ..Default::default() });
         meter.add(HALF, Tally::default(), false, &[]);
-        assert_eq!(meter.take(0), pb::Sample { processes: Some(0), ..Default::default() });
+        assert_eq!(meter.take(0), unmeasured);
+        meter.add(HALF, Tally { processes: 1, ..Tally::default() }, true, &[]);
+        meter.add(HALF, Tally::default(), false, &[]);
+        assert_eq!(meter.take(0), unmeasured);
         meter.add(HALF, Tally { storage_hidden: true, ..Tally::default() }, false, &[]);
         let sample = meter.take(0);
         assert_eq!((sample.cpu_millis, sample.read_bytes_per_second), (Some(0), None));

@@ -43,6 +43,14 @@ pub fn storage(pid: i32) -> Option<[u64; 2]> {
     small(format!("/proc/{pid}/io")).map(|io: Io| [io.read_bytes, io.write_bytes])
 }
 
+/// The part of its resident bytes that falls to the processes with which it shares pages. The kernel walks
+/// all of its page tables for this.
+pub fn others_share(pid: i32) -> Option<u64> {
+    let rollup = Process::new(pid).ok()?.smaps_rollup().ok()?;
+    let sizes = &rollup.memory_map_rollup.0.first()?.extension.map;
+    Some(sizes.get("Rss")?.saturating_sub(*sizes.get("Pss")?))
+}
+
 /// Whether one of its first threads is in uninterruptible sleep.
 pub fn a_thread_waits(pid: i32) -> bool {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();

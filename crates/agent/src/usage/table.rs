@@ -15,6 +15,10 @@ use super::tally::{Claim, Counts, Tally};
 
 /// A sleeping process can still lose memory to the kernel, and a kernel thread its id to a process.
 const REREAD: Duration = Duration::from_secs(30);
+/// Between looks at what a process shares.
+const SHARES_PERIOD: Duration = Duration::from_secs(2);
+/// Those looks take one part in this many of the time, at most.
+const SHARES_TIME_PART: u32 = 50;
 /// Its containers are not its descendants.
 const ENGINE_CLIENT: &str = "docker";
 
@@ -50,6 +54,8 @@ pub struct Entry {
     storage: Option<[u64; 2]>,
     waits_for_disk: bool,
     read_at: Instant,
+    /// The resident bytes that fall to other processes, and when they were read.
+    others_share: Option<(Instant, u64)>,
 }
 
 impl Entry {
@@ -64,8 +70,12 @@ impl Entry {
         Counts { cpu_ns: ticks * (1_000_000_000 / procfs::ticks_per_second()), read, written }
     }
 
-    fn runs(&self) -> bool {
-        allotment_supervisor::runs(&self.stat)
+    fn is_at_work(&self) -> bool {
+        self.kind.role == Role::Ordinary && allotment_supervisor::runs(&self.stat)
+    }
+
+    fn resident_bytes(&self) -> u64 {
+        self.stat.rss * procfs::page_size()
     }
 
     fn read_storage(&mut self) {
@@ -100,11 +110,18 @@ pub struct Table {
     node: String,
     entries: HashMap<i32, Entry>,
     arrears: HashMap<Claim, Counts>,
+    /// When the time that went into reading shares is paid off.
+    shares_paid: Instant,
 }
 
 impl Table {
     pub fn new(node: &str) -> Self {
-        Self { node: node.to_owned(), entries: HashMap::default(), arrears: HashMap::default() }
+        Self {
+            node: node.to_owned(),
+            entries: HashMap::default(),
+            arrears: HashMap::default(),
+            shares_paid: Instant::now(),
+        }
     }
 
     pub fn get(&self, pid: u32) -> Option<&Entry> {
@@ -123,23 +140,46 @@ impl Table {
         self.bury(&gone, &mut pass.tallies);
         self.admit(&listed, now, &mut pass);
 
-        for entry in self.entries.values().filter(|entry| entry.kind.role == Role::Ordinary && entry.runs()) {
+        for entry in self.entries.values().filter(|entry| entry.is_at_work()) {
             pass.has_opaque |= entry.kind.opaque;
             if let Some(claim) = entry.account() {
                 let tally = pass.tallies.entry(claim.clone()).or_default();
                 tally.processes += 1;
-                tally.memory_bytes += entry.stat.rss * procfs::page_size();
+                tally.memory_bytes += entry.resident_bytes();
                 tally.waits_for_disk |= entry.waits_for_disk;
                 tally.storage_hidden |= entry.storage.is_none();
                 tally.starts_containers |= entry.stat.comm == ENGINE_CLIENT;
             }
         }
+        self.divide_shared_pages(now, &mut pass.tallies);
         let arrears = std::mem::take(&mut self.arrears);
         for (claim, tally) in &mut pass.tallies {
             let left = tally.settle(arrears.get(claim).copied().unwrap_or_default());
             self.arrears.extend((left != Counts::default()).then(|| (claim.clone(), left)));
         }
         Ok(pass)
+    }
+
+    /// Forked workers share most of their pages, which must count once. The longest unread go first.
+    fn divide_shared_pages(&mut self, now: Instant, tallies: &mut HashMap<Claim, Tally>) {
+        let mut counted: Vec<_> = self
+            .entries
+            .values_mut()
+            .filter(|entry| entry.account().is_some() && entry.is_at_work())
+            .collect();
+        counted.sort_by_key(|entry| entry.others_share);
+        for entry in counted {
+            let tally = entry.account().and_then(|claim| tallies.get_mut(claim));
+            let Some(tally) = tally.filter(|tally| tally.processes > 1) else { continue };
+            let is_due = entry.others_share.is_none_or(|(read, _)| now - read >= SHARES_PERIOD);
+            if is_due && self.shares_paid < now + SHARES_PERIOD {
+                let began = Instant::now();
+                entry.others_share = Some((now, proc::others_share(entry.stat.pid).unwrap_or(0)));
+                self.shares_paid = self.shares_paid.max(now) + began.elapsed() * SHARES_TIME_PART;
+            }
+            tally.memory_bytes -=
+                entry.others_share.map_or(0, |(_, bytes)| bytes.min(entry.resident_bytes()));
+        }
     }
 
     /// Returns the ids that have passed to other processes.
@@ -158,6 +198,7 @@ impl Table {
             }
             if entry.kind.role != Role::Kernel && !is_same_program(&stat, &entry.stat) {
                 entry.kind = classify(&stat, Some(&entry.kind), &self.node);
+                entry.others_share = None;
                 wrappers.extend((entry.kind.role == Role::Keeper).then_some(stat.ppid));
                 // What it moved before it had a claim is nobody's.
                 entry.storage =
@@ -207,8 +248,16 @@ impl Table {
             if kind.role == Role::Keeper {
                 self.note_wrapper(stat.ppid);
             }
-            let mut entry =
-                Entry { kind, stat, clock, cpu, storage: None, waits_for_disk: false, read_at: now };
+            let mut entry = Entry {
+                kind,
+                stat,
+                clock,
+                cpu,
+                storage: None,
+                waits_for_disk: false,
+                read_at: now,
+                others_share: None,
+            };
             entry.read_storage();
             entry.credit(&mut pass.tallies, Duration::ZERO, Counts::default());
             self.entries.insert(entry.stat.pid, entry);

@@ -30,6 +30,7 @@ pub fn node(node: &pb::NodeCapacity) -> Checked<NodeReport> {
     let millis =
         node.cpu_millis.map(|millis| in_range("cpu_millis", millis, 0..=MAX_CPU_MILLIS)).transpose()?;
     let mut images = names("images", &node.images, MAX_IMAGES)?;
+    names("other_names", &node.other_names, MAX_ENTRIES)?;
     images.sort();
     images.dedup();
     let capacity = NodeCapacity {

@@ -54,8 +54,12 @@ impl From<&NodeRecord> for pb::Node {
 
 impl From<&Node> for pb::Node {
     fn from(node: &Node) -> Self {
+        let mut available = pb::ResourceAvailable::from(&node.available);
+        for at in node.renamed_gpus_in_use() {
+            available.gpu_millis -= i64::from(std::mem::take(&mut available.gpus[at].millis));
+        }
         Self {
-            available: Some((&node.available).into()),
+            available: Some(available),
             deficit: Some((&Amounts::deficit(&node.available)).into()),
             allocations: int(node.allocations),
             ..node.record.as_ref().into()

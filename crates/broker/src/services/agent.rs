@@ -1,4 +1,4 @@
-//! `AgentService`: heartbeats, and the settling of two claims to one name.
+//! `AgentService`: heartbeats, and the settling of two claims to one name or to the same hardware.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use allotment_api::check::{self, Within};
 use allotment_api::lazy::{HeartbeatRequest, Named, agent_service_server::AgentService};
 use allotment_api::{Invalid, millis, pb};
 use allotment_engine::{Engine, Place, Session};
-use allotment_ledger::{Ledger, Node, NodeReport, Refusal, Time};
-use allotment_resources::Name;
+use allotment_ledger::{Ledger, Node, NodeReport, NodeState, Refusal, Time};
+use allotment_resources::{Bytes, Name};
 use prost::Message;
 use tonic::{Request, Status, Streaming};
 
@@ -55,7 +55,7 @@ struct Stream {
     engine: Arc<Engine>,
     caller: Caller,
     session: Session,
-    /// When this stream first claimed each name that another agent has.
+    /// When this stream first claimed each name whose node or hardware another agent has.
     claims: HashMap<Name, Time>,
 }
 
@@ -64,6 +64,21 @@ struct News {
     report: NodeReport,
     instance: Name,
     digest: blake3::Hash,
+    scratch_is_free: bool,
+    other_names: Vec<String>,
+}
+
+impl News {
+    /// The report, with as much of the node's last scratch capacity as its grants may have filled.
+    fn beside(&self, known: Option<&Node>) -> NodeReport {
+        let mut report = self.report.clone();
+        if let Some(Node { record, available, .. }) = known.filter(|_| self.scratch_is_free) {
+            let free = report.capacity.scratch;
+            let scratch = record.capacity.scratch.clamp(free, Bytes(free.0 + available.scratch.granted().0));
+            Arc::make_mut(&mut report.capacity).scratch = scratch;
+        }
+        report
+    }
 }
 
 impl Stream {
@@ -137,7 +152,9 @@ impl Stream {
                 check::bulk::<pb::NodeCapacity>(bytes).within(format_args!("nodes[{at}]"))?;
                 let node = pb::NodeCapacity::decode(&**bytes).map_err(undecodable)?;
                 let report = check::node(&node).within(format_args!("nodes[{at}]"))?;
-                news.push(News { report, instance: node.agent.unwrap_or_default().instance.into(), digest });
+                let pb::NodeCapacity { agent, scratch_is_free, other_names, .. } = node;
+                let instance = agent.unwrap_or_default().instance.into();
+                news.push(News { report, instance, digest, scratch_is_free, other_names });
             }
             names.push(name);
         }
@@ -149,36 +166,63 @@ impl Stream {
         Ok((names, news))
     }
 
-    fn report(
-        &mut self,
-        ledger: &mut Ledger,
-        News { report, instance, digest }: &News,
-    ) -> Option<pb::Refusal> {
-        let (name, liveness) = (&report.capacity.name, &self.engine.liveness);
-        // The ledger cannot tell two copies of an agent apart, nor two that state no identity.
-        let twin = ledger.node(name).filter(|node| node.record.agent == report.agent);
-        let reported = match twin.filter(|_| liveness.rival(name, &self.session, Some(instance)).is_some()) {
-            Some(Node { record, .. }) => {
-                Err(Refusal::Contested { holder: record.agent.describe(&record.capacity) })
-            }
-            None => ledger.report(report.clone()),
-        };
-        let Err(refusal) = reported else {
+    fn report(&mut self, ledger: &mut Ledger, news: &News) -> Option<pb::Refusal> {
+        let (name, liveness) = (&news.report.capacity.name, &self.engine.liveness);
+        let report = news.beside(ledger.node(name));
+        // A capacity that rests on the grants is worked out again at each beat, so no digest may match.
+        let is_as_sent = report.capacity.scratch == news.report.capacity.scratch;
+        let digest = if is_as_sent { news.digest } else { [0; blake3::OUT_LEN].into() };
+        let Some(refusal) = self.objection(ledger, news).or_else(|| ledger.report(report).err()) else {
             self.claims.remove(name);
-            liveness.accept(name.clone(), &self.session, instance.clone(), *digest);
+            liveness.accept(name.clone(), &self.session, news.instance.clone(), digest);
             return None;
         };
-        // A holder that beats after the claim is alive. One that stays silent loses the name in time.
-        let retry = matches!(refusal, Refusal::Contested { .. }) && {
+        // A holder that beats after the claim is alive. One that stays silent gives way in time.
+        let mut may_give_way = |holder: &Name| {
             let claimed = *self.claims.entry(name.clone()).or_insert(ledger.now());
-            liveness.rival(name, &self.session, None).is_none_or(|heard| heard <= claimed)
+            liveness.rival(holder, &self.session, None).is_none_or(|heard| heard <= claimed)
         };
-        let claimant = report.agent.describe(&report.capacity);
-        let mut message = format!("node {name:?} is refused to the agent on {claimant}: {refusal}");
-        if !retry && matches!(refusal, Refusal::Contested { .. } | Refusal::NameTaken { .. }) {
-            message.push_str("; give each machine a name of its own");
-        }
+        let (retry, remedy) = match &refusal {
+            Refusal::Contested { .. } if may_give_way(name) => (true, ""),
+            Refusal::Contested { .. } | Refusal::NameTaken { .. } => {
+                (false, "; give each machine a name of its own")
+            }
+            Refusal::GpuOffered { node, .. } if !may_give_way(node) => {
+                (false, "; give each agent its own cards with CUDA_VISIBLE_DEVICES, or one of them --gpus 0")
+            }
+            Refusal::GpuOffered { .. } | Refusal::GpuGranted { .. } | Refusal::Renamed { .. } => (
+                true,
+                "; it joins when that node's grants have ended or `allot remove` has forgotten it, and with \
+                 that --name the agent would carry them on",
+            ),
+            Refusal::TooManyNodes | Refusal::TooManyResourceNames => (false, ""),
+        };
+        let claimant = news.report.agent.describe(&news.report.capacity);
+        let message = format!("node {name:?} is refused to the agent on {claimant}: {refusal}{remedy}");
         Some(pb::Refusal { node: name.to_string(), message, retry })
+    }
+
+    /// What the ledger cannot see, since it does not know which agents are connected.
+    fn objection(
+        &self,
+        ledger: &Ledger,
+        News { report, instance, other_names, .. }: &News,
+    ) -> Option<Refusal> {
+        let (name, liveness) = (&report.capacity.name, &self.engine.liveness);
+        let known = ledger.node(name);
+        // Two copies of an agent, or two that state no identity.
+        if let Some(Node { record, .. }) = known.filter(|node| node.record.agent == report.agent)
+            && liveness.rival(name, &self.session, Some(instance)).is_some()
+        {
+            return Some(Refusal::Contested { holder: record.agent.describe(&record.capacity) });
+        }
+        // Nodes whose agents run side by side divide their machine. Of two that restart, one with work goes first.
+        let is_in_use = |node: &Node| node.record.state == NodeState::Ready || node.allocations > 0;
+        let others = other_names.iter().filter(|_| !known.is_some_and(is_in_use));
+        let mut abandoned = others.filter(|other| liveness.rival(other, &self.session, None).is_none());
+        abandoned
+            .find(|other| ledger.node(other).is_some_and(is_in_use))
+            .map(|other| Refusal::Renamed { node: other.into() })
     }
 }
 

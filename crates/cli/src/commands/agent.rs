@@ -45,7 +45,7 @@ pub struct Args {
 // A hyphen is let through to the amounts' parsers, which say what is wrong with a negative one.
 #[derive(clap::Args)]
 pub struct NodeArgs {
-    /// The node's name, unique in the cluster [default: the host name]
+    /// The node's name, unique in the cluster [default: the host name, as it was at the agent's first start]
     #[arg(long)]
     name: Option<String>,
     /// Where the node's identity is kept. Agents with different names may share it [default:
@@ -59,19 +59,23 @@ pub struct NodeArgs {
     /// the host name]
     #[arg(long, value_name = "HOST", value_parser = text)]
     address: Option<String>,
-    /// CPUs to offer, such as 16 or 0.5 [default: the least of the host's, the affinity and the cgroup's]
+    /// CPUs to offer, such as 16 or 0.5. A CPU is a hardware thread [default: those that the affinity and the
+    /// cgroup allow, less isolated ones]
     #[arg(long, value_name = "N", value_parser = parse_cpus, allow_hyphen_values = true)]
     cpus: Option<u64>,
-    /// Memory to offer, such as 64G [default: the lesser of the host's and the cgroup's]
+    /// Memory to offer, such as 64G [default: the host's, less huge pages and a part for the system, within
+    /// the cgroup's limit]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     memory: Option<u64>,
-    /// Scratch space to offer, such as 500G [default: the size of the file system of --scratch-dir]
+    /// Scratch space to offer, such as 500G [default: about 95% of the free space under --scratch-dir]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     scratch: Option<u64>,
-    /// A directory on the file system that holds the scratch space [default: the temporary directory]
+    /// A directory on the file system that holds the scratch space. The size of a tmpfs comes off the memory
+    /// [default: the temporary directory, unless that is a tmpfs]
     #[arg(long, value_name = "DIR", conflicts_with = "scratch")]
     scratch_dir: Option<PathBuf>,
-    /// Bandwidth to offer, such as 10Gbps [default: the speed of the default route's link, or else 0]
+    /// Bandwidth to offer, such as 10Gbps [default: the speed of the hardware under the default route, or
+    /// else 0]
     #[arg(long, value_name = "RATE", value_parser = parse_bandwidth, allow_hyphen_values = true)]
     bandwidth: Option<u64>,
     /// Speed beside the reference node; higher is faster [default: 1.0]
@@ -155,10 +159,11 @@ impl Sharing {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     crate::logging::init(if args.client.json { LogFormat::Json } else { LogFormat::Text });
-    let agent = prepare(args.node)?;
+    let mut agent = prepare(args.node, false)?;
     let (shutdown, mut hangups) = (signals::shutdown()?, Hangups::catch()?);
     let credential = NodeCredential::new(args.client.settings(), &agent);
     let (latest, brokers) = watch::channel(credential.brokers()?);
+    agent.announce(&brokers.borrow());
     // A broker that is down is no reason for the machine's boot to wait.
     systemd::ready();
     if let Some(token) = args.join.as_deref().filter(|token| !token.is_empty()) {
@@ -182,13 +187,14 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// Detects the machine and claims the node's identity.
-pub fn prepare(args: NodeArgs) -> anyhow::Result<Agent> {
+pub fn prepare(args: NodeArgs, has_own_broker: bool) -> anyhow::Result<Agent> {
     let sharing = args.gpu_sharing.zip(args.max_clients_per_gpu).map(|(how, clients)| how.among(clients));
     distinct("--share-gpu", args.share_gpu.clone())?;
     let options = Options {
         name: args.name,
         state_dir: args.state_dir.map_or_else(crate::dirs::state_dir, Ok)?,
         ephemeral: args.ephemeral,
+        has_own_broker,
         address: args.address,
         cpu_millis: args.cpus,
         memory_bytes: args.memory,

@@ -10,7 +10,7 @@ use super::watch::history;
 use crate::{connect::ClientArgs, flags, hint, human, json, output, table, words};
 
 const EXAMPLES: &str = "\
-Amounts read FREE/TOTAL. A column with nothing in it is left out.
+Amounts read FREE/TOTAL, and a CPU is a hardware thread. A column with nothing in it is left out.
 With a NAME, it shows that node in full, with its history, also if it was removed.
 
 Examples:
@@ -122,6 +122,8 @@ pub(super) fn notes(node: &pb::Node, free: &pb::ResourceAvailable) -> String {
     let labelled = |label: &str, text: String| human::when(!text.is_empty(), &format!("{label}: {text}"));
     let unhealthy = node.gpus.iter().filter(|gpu| gpu.unhealthy).map(|gpu| gpu.id.clone());
     let missing = free.gpus.iter().filter(|gpu| gpu.missing).map(|gpu| gpu.id.clone());
+    let renamed = free.gpus.iter().filter(|gpu| gpu.millis == 0 && gpu.slots_taken == 0 && !gpu.missing);
+    let lacks_nvml = node.labels.get("gpu.problem").is_some_and(|problem| problem == "nvml");
     let intruded = node.gpus.iter().flat_map(|gpu| {
         gpu.intruders.iter().map(|intruder| format!("card {} by {}", gpu.index, human::intruder(intruder)))
     });
@@ -129,6 +131,11 @@ pub(super) fn notes(node: &pb::Node, free: &pb::ResourceAvailable) -> String {
         labelled("deficit", node.deficit.as_ref().map(human::amounts).unwrap_or_default()),
         labelled("unhealthy GPU", human::join(", ", unhealthy)),
         labelled("missing GPU", human::join(", ", missing)),
+        labelled(
+            "withheld, as it may be a missing GPU",
+            human::join(", ", renamed.map(|gpu| gpu.id.clone())),
+        ),
+        human::when(lacks_nvml, "NVML does not work, as the agent's log explains"),
         labelled("used without a grant", human::join(", ", intruded)),
         labelled("drained", node.drain_reason.clone()),
         human::when(free.held_exclusively, "held exclusively"),

@@ -11,7 +11,7 @@ use std::{
 use allotment_broker::{Broker, Config};
 use allotment_client::{Brokers, Client, Settings, pb};
 use allotment_resources::text::printable;
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use tempfile::TempDir;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -59,8 +59,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         return super::demo::run(config).await;
     }
     let hangups = Hangups::catch()?;
+    // First, so that a second `up` is led to the first one's broker, and not to another port.
+    let mut agent = agent::prepare(args.node, true).map_err(lead_to_broker)?;
     let mut broker = serve::start(&config).await?;
-    let agent = agent::prepare(args.node)?;
+    agent.announce(&reachable(broker.local_addr()).into());
     let secured = config.access.authenticates() || config.access.tls_cert.is_some();
     let private = secured.then(|| private_socket(&mut broker)).transpose()?;
     let own = private.as_ref().map_or_else(|| reachable(broker.local_addr()).into(), |(_, own)| own.clone());
@@ -88,6 +90,17 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     served?;
     reported?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Two brokers know nothing of each other's grants.
+fn lead_to_broker(error: anyhow::Error) -> anyhow::Error {
+    let Some(allotment_agent::Error::Offered { brokers, .. }) = error.downcast_ref() else { return error };
+    let way_in = brokers.as_ref().map(|brokers| format!(", as in `{}`", hint::command("nodes", brokers)));
+    anyhow!(
+        "{error}, and a second broker would grant the same hardware again; use that one{}. To offer only what \
+         it does not, give --cpus and --memory, and --gpus 0 or other cards in CUDA_VISIBLE_DEVICES",
+        way_in.unwrap_or_default()
+    )
 }
 
 /// For the broker's own agent, which needs no credential there. It lasts as long as the directory.

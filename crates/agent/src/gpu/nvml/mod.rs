@@ -55,7 +55,7 @@ pub struct Probe {
 /// Why NVML tells nothing.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Outage {
-    /// The machine has no such library, which is no fault.
+    /// The machine has no such library, which is no fault unless it has a card.
     Absent,
     Failed(String),
     Silent,
