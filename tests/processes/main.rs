@@ -10,6 +10,7 @@ mod config;
 mod confined;
 mod dashboard;
 mod data_dir;
+mod day;
 mod deploy;
 mod details;
 mod etcd;
