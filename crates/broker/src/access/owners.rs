@@ -149,7 +149,9 @@ mod tests {
     }
 
     fn both_ways(listener: &TcpListener) -> [Owners; 2] {
-        [Owners::new(listener.local_addr().unwrap()), Owners::Proc(Default::default())]
+        let usual = Owners::new(listener.local_addr().unwrap());
+        assert!(matches!(usual, Owners::SockDiag(_)), "this test needs a kernel with tcp_diag");
+        [usual, Owners::Proc(Default::default())]
     }
 
     fn own_uid() -> Option<u32> {
