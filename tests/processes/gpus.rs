@@ -5,6 +5,7 @@ mod grants;
 mod health;
 mod identity;
 mod intruders;
+mod script;
 mod usage;
 
 use std::hash::{BuildHasher, RandomState};

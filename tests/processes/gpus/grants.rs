@@ -135,3 +135,20 @@ async fn a_command_gets_its_card_by_uuid_with_the_limits_of_mps() {
         "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=20480M\n",
     ]);
 }
+
+#[tokio::test]
+async fn a_command_gets_its_card_by_index_while_the_cards_are_in_pci_order() {
+    for (machine, visible) in
+        [("card 0; card 1 gib=40", "1".to_owned()), ("card 0 bus=9; card 1 gib=40", uuid(1))]
+    {
+        let rig = Rig::new(machine).await;
+        let _agent = rig.agent("").await;
+        rig.part("--gpus 1 --gpu-memory 60G").await;
+        let mut command = rig.broker.command("run --gpus 1");
+        Process::spawn(command.args(["--", "/usr/bin/env"]))
+            .finish()
+            .await
+            .exits(0)
+            .prints(&[&format!("CUDA_VISIBLE_DEVICES={visible}\n"), &format!("ALLOT_GPUS={}\n", uuid(1))]);
+    }
+}
