@@ -38,18 +38,8 @@ pub fn start(request: &pb::WaitingRequest) -> String {
     request.estimated_start_unix_ms.map(words).unwrap_or_default()
 }
 
-/// Says that the request waits and why, until its answer is ready. It is cancel safe.
-pub async fn announce(ticket: &mut Ticket) {
-    let mut again = "";
-    while let Some(request) = ticket.queued().await {
-        let why = request.rejection.map_or_else(|| "others are before it".to_owned(), |why| why.message);
-        output::note(printable(&format!("allot: waiting{again} as {}: {why}", request.id)));
-        again = " again, as its place was lost,";
-    }
-}
-
 /// Says that the request waits, why and for whom, until its answer is ready. It is cancel safe.
-pub async fn announce_with_holders(ticket: &mut Ticket, client: &Client, request: &Request) {
+pub async fn announce(ticket: &mut Ticket, client: &Client, request: &Request) {
     let mut again = "";
     while let Some(waiting) = ticket.queued().await {
         let why = waiting.rejection.as_ref().map_or("others are before it", |why| &why.message);
@@ -62,9 +52,11 @@ pub async fn announce_with_holders(ticket: &mut Ticket, client: &Client, request
 }
 
 /// After a rejection: says who holds what is short, and points to `--wait` where that would help.
-pub async fn advise_with_holders(rejection: &pb::Rejection, client: &Client, request: &Request) {
+pub async fn advise(rejection: &pb::Rejection, client: &Client, request: &Request) {
     holders::note(client, request.as_pb(), rejection).await;
-    advise(rejection, request);
+    if rejection.kind() == pb::RejectionKind::NotNow && request.waits().is_none() {
+        output::note("Add --wait to stand in the queue for it.");
+    }
 }
 
 /// For a command that is interrupted.
@@ -87,11 +79,4 @@ pub fn note_cancelled(outcome: Option<Result<Option<String>, Error>>) {
          `allot allocations` will tell if it was granted",
         printable(&cause)
     ));
-}
-
-/// Points to `--wait`, where that would help.
-pub fn advise(rejection: &pb::Rejection, request: &Request) {
-    if rejection.kind() == pb::RejectionKind::NotNow && request.waits().is_none() {
-        output::note("Add --wait to stand in the queue for it.");
-    }
 }

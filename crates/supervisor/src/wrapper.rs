@@ -227,7 +227,7 @@ impl<'a> Run<'a> {
         let what = match left.len().saturating_sub(1) {
             0 => "its containers".to_owned(),
             1 => format!("process {}", named.concat()),
-            ..=MOST_NAMED => format!("processes {}", named.join(", ")),
+            2..=MOST_NAMED => format!("processes {}", named.join(", ")),
             all => format!("processes {} and {} more", named.join(", "), all - MOST_NAMED),
         };
         (self.wrapper.warn)(&format!(

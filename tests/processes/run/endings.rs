@@ -26,7 +26,7 @@ async fn a_command_that_exits_with_0_when_it_is_stopped_gives_124() {
 
 #[tokio::test]
 async fn a_lease_that_ran_out_is_named_by_a_keeper_whose_wrapper_is_gone() {
-    let site = Site::start("60s").await;
+    let site = Site::start("5m").await;
     let mut wrapper = site.launch("--ttl 2s", "trap 'say termed' TERM; hold_as command");
     site.hear("command").await;
     wrapper.signal(Signal::STOP);

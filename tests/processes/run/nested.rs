@@ -36,6 +36,7 @@ async fn an_inner_run_that_can_never_fit_beside_its_parents_is_rejected() {
         let outer = site.launch("--cpus 2", &format!("$ALLOT run --wait {flags} -- true"));
         outer.finish().await.exits(4).complains(&["can never fit beside"]);
     }
+    site.launch("--exclusive", "$ALLOT run --exclusive -- true").finish().await.exits(0);
     site.launch("", "$ALLOT run --select zone=none -- true").finish().await.exits(4);
 }
 
@@ -90,4 +91,19 @@ async fn an_inner_run_has_its_own_walltime_and_timeout() {
          $ALLOT run -- true; echo $?; $ALLOT run --wait=300ms -- true; echo $?; rm hold; wait"
     );
     assert_eq!(site.launch("--cpus 2", &script).finish().await.exits(0).stdout, "124\n3\n3\n");
+}
+
+#[tokio::test]
+async fn an_inner_run_passes_a_request_that_waits_for_its_parent() {
+    for walltime in ["", "--walltime 1h"] {
+        let site = Site::start("1s").await;
+        let outer = site.launch(walltime, "hold_as outer; $ALLOT run --wait --cpus 2 -- true");
+        site.hear("outer").await;
+        site.launch("--cpus 2", "true").finish().await.exits(3).complains(&["Held by:"]);
+        let stranger = site.launch("--cpus 2 --wait", "true");
+        eventually("its holders", async || stranger.stderr().contains("Held by:").then_some(())).await;
+        site.let_go();
+        outer.finish().await.exits(0);
+        stranger.finish().await.exits(0);
+    }
 }

@@ -81,7 +81,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 waiting::note_cancelled(see_through(ticket.cancel()).await);
                 return Ok(code);
             }
-            () = waiting::announce_with_holders(&mut ticket, &client, &request) => ticket.answer().await,
+            () = waiting::announce(&mut ticket, &client, &request) => ticket.answer().await,
         }
     } else {
         let mut asking = pin!(client.request(&request));
@@ -146,7 +146,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             if !connection.json {
                 tokio::select! {
                     code = signal => return Ok(code),
-                    () = waiting::advise_with_holders(&rejection, &client, &request) => {}
+                    () = waiting::advise(&rejection, &client, &request) => {}
                 }
             }
             Ok(exit::of_rejection(&rejection))

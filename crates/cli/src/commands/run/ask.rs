@@ -50,6 +50,26 @@ impl Launch {
         }
     }
 
+    /// Tells the user, and ends the run.
+    pub async fn rejected(&self, rejection: &pb::Rejection, request: &Request, wish: &Wish) -> Halt {
+        let json = serde_json::json!({ "rejection": Json(rejection), "dry_run": wish.dry_run });
+        if let Err(error) = wish.say(&grant::rejected(rejection), json) {
+            return Halt::Failed(error);
+        }
+        if !wish.json {
+            if let Err(halt) = self.interruptible(waiting::advise(rejection, &self.client, request)).await {
+                return halt;
+            }
+            if !wish.any_node && (request.as_pb().job.is_some() || !request.as_pb().parts.is_empty()) {
+                output::note(
+                    "The job must fit this machine's node. If the command starts its own remote work, as mpirun \
+                     does, give --any-node.",
+                );
+            }
+        }
+        Halt::Answered(exit::of_rejection(rejection))
+    }
+
     /// Has the agent answer for the request, and gives it a lease unless that agent is sure to outlast the work.
     /// The mark is on this process before the agent can hear of it.
     fn hold(&self, request: &mut pb::ResourceRequest, agent: Option<&pb::Node>) {
@@ -79,7 +99,7 @@ impl Launch {
         }
         if request.waits().is_some() {
             let mut ticket = self.client.submit(request)?;
-            return match self.interruptible(waiting::announce(&mut ticket)).await {
+            return match self.interruptible(waiting::announce(&mut ticket, &self.client, request)).await {
                 Ok(()) => Ok(ticket.answer().await),
                 Err(halt) => {
                     waiting::cancel(ticket).await;
@@ -104,25 +124,6 @@ impl Wish {
         let json =
             serde_json::json!({ "allocation": Json(allocation), "repeated": repeated, "dry_run": true });
         self.say(&printable(text), json).map_or_else(Halt::Failed, |()| Halt::Answered(ExitCode::SUCCESS))
-    }
-
-    pub fn rejected(&self, rejection: &pb::Rejection, request: &Request, pinned: Option<&str>) -> Halt {
-        let json = serde_json::json!({ "rejection": Json(rejection), "dry_run": self.dry_run });
-        if let Err(error) = self.say(&grant::rejected(rejection), json) {
-            return Halt::Failed(error);
-        }
-        if !self.json {
-            waiting::advise(rejection, request);
-        }
-        let is_gang = request.as_pb().job.is_some() || !request.as_pb().parts.is_empty();
-        if let Some(node) = pinned.filter(|_| is_gang && !self.json) {
-            output::note(format_args!(
-                "The job must fit this machine's node, {}. If the command starts its own remote work, as mpirun \
-                 does, give --any-node.",
-                printable(node)
-            ));
-        }
-        Halt::Answered(exit::of_rejection(rejection))
     }
 
     /// Standard output is the command's, unless none is to run.

@@ -97,10 +97,13 @@ impl Launch {
                 ));
             }
         }
-        let (agent, rejected) =
-            (here.answerer(pinned), |it: pb::Rejection| wish.rejected(&it, &request, pinned));
+        let agent = here.answerer(pinned);
+        let rejected = async |rejection| Err(self.rejected(&rejection, &request, wish).await);
         let Some(enclosing) = enclosing else {
-            let granted = self.ask(&request, wish, agent).await?.map_err(rejected)?;
+            let granted = match self.ask(&request, wish, agent).await? {
+                Ok(granted) => granted,
+                Err(rejection) => return rejected(rejection).await,
+            };
             let (share, grant) = self.accept(&granted, &here, pinned);
             return self
                 .run(&Scope::new(share.clone(), Some(&share), None, &self.client), grant, granted.1)
@@ -112,11 +115,14 @@ impl Launch {
             && let Answer::Rejected(rejection) = self.interruptible(self.client.dry_run(&request)).await??
             && rejection.kind() == pb::RejectionKind::Never
         {
-            return Err(rejected(rejection));
+            return rejected(rejection).await;
         }
         let inner =
             self.interruptible(Inner::new(enclosing, request.clone(), pinned, &self.client)).await??;
-        let (claim, granted) = self.ask_inside(&inner, &request, wish, agent).await?.map_err(rejected)?;
+        let (claim, granted) = match self.ask_inside(&inner, &request, wish, agent).await? {
+            Ok(granted) => granted,
+            Err(rejection) => return rejected(rejection).await,
+        };
         let outer = &inner.outer.share.allocation;
         let (added, grant, sent) = match granted {
             Some(granted) => {
@@ -153,6 +159,7 @@ impl Launch {
                 if let Some(rejection) = self.interruptible(inner.deadlock(&rest, &self.client)).await? {
                     return Ok(Err(rejection));
                 }
+                let rest = self.interruptible(inner.able_to_pass(rest, &self.client)).await?;
                 return Ok(self.ask(&rest, wish, agent).await?.map(|granted| (claim, Some(granted))));
             }
             if next_ask.is_none_or(Moment::has_passed) {

@@ -23,6 +23,11 @@ use super::{
 };
 use crate::human;
 
+/// The queue counts no walltime as this.
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+/// Keeps an inner run's walltime within the outer one's, though it is granted a moment later.
+const MARGIN: Duration = Duration::from_secs(1);
+
 pub struct Inner {
     pub outer: Scope,
     path: PathBuf,
@@ -55,7 +60,7 @@ impl Inner {
         let is_elsewhere =
             demand.is_some() && (node.is_none() || outer.share.node().is_some_and(|it| Some(it) != node));
         let is_separate = is_elsewhere
-            || given.exclusive
+            || (given.exclusive && !outer.share.placements().any(|placement| placement.exclusive))
             || !(given.parts.is_empty() && given.key.is_empty() && given.profiler_rules.is_empty())
             || !(given.tenant.is_empty() || given.tenant == outer.share.allocation.tenant);
 
@@ -64,7 +69,10 @@ impl Inner {
         let outer_cpu = outer.amounts().get(&Resource::Cpu);
         let implies_cpu = demand.is_some() && checked.omits_cpu != 0 && processes == 1 && outer_cpu > 0;
         let is_bare = implies_cpu && asked.0.len() == 1 && gpu.is_none();
-        if implies_cpu {
+        if given.exclusive && !is_separate {
+            // All of the CPUs, so that no other inner run has any.
+            asked.add(&Resource::Cpu, (outer_cpu - asked.get(&Resource::Cpu)).max(0));
+        } else if implies_cpu {
             let one = asked.get(&Resource::Cpu);
             asked.add(&Resource::Cpu, if is_bare { one.min(outer_cpu) } else { 0 } - one);
         }
@@ -158,6 +166,27 @@ impl Inner {
             ),
             ..Default::default()
         })
+    }
+
+    /// A request before it in the queue may be waiting for the outer run, and lets only those with a walltime
+    /// pass. So one that has to wait gets that of the outer run, which it cannot outlast.
+    pub async fn able_to_pass(&self, rest: Request, client: &Client) -> Request {
+        let kind = async |request| match client.dry_run(request).await {
+            Ok(Answer::Rejected(rejection)) => Some(rejection.kind()),
+            _ => None,
+        };
+        if rest.waits().is_none()
+            || self.walltime.is_some()
+            || kind(&rest).await != Some(pb::RejectionKind::NotNow)
+        {
+            return rest;
+        }
+        let outer = client.allocation(&self.outer.share.allocation.id).await;
+        let left =
+            outer.ok().and_then(|outer| outer.walltime_left_ms?.try_into().ok()).map(Duration::from_millis);
+        let bounded = rest.clone().walltime(left.unwrap_or(YEAR).saturating_sub(MARGIN).max(MARGIN));
+        // Its tenant's quota may forbid that much.
+        if kind(&bounded).await == Some(pb::RejectionKind::Never) { rest } else { bounded }
     }
 
     /// What the command has: the outer share, with what was asked for replaced by what was claimed and `added`.
