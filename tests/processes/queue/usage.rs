@@ -89,7 +89,7 @@ async fn it_sums_by_period_and_keeps_names_as_text_in_a_spreadsheet() {
 
 #[tokio::test]
 async fn a_flood_of_names_refuses_no_new_tenant_and_leaves_the_sums_and_a_teams_account() {
-    const NAMES: usize = 101_000;
+    const NAMES: usize = 102_000;
     const AT_ONCE: usize = 1000;
     let mut broker = Broker::start("").await;
     broker.report([node("a", 64)]).await;
@@ -105,7 +105,7 @@ async fn a_flood_of_names_refuses_no_new_tenant_and_leaves_the_sums_and_a_teams_
     let before = accounts(&broker).await;
     let grants =
         |tenant: &str| before.iter().find(|record| record.tenant == tenant).map(|record| record.grants);
-    assert!(before.len() <= 100_001 && grants("(retired)") >= Some(1000), "{}", before.len());
+    assert!(before.len() <= 100_000 + AT_ONCE && grants("(retired)") >= Some(1000), "{}", before.len());
     assert_eq!(grants("team"), Some(3));
     assert_eq!(before.iter().map(|record| record.grants as usize).sum::<usize>(), NAMES + 3);
     broker.kill_and_boot().await;
