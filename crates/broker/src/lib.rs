@@ -199,6 +199,7 @@ impl Broker {
             never = gate.keep_refreshing() => match never {},
             _ = judging => return Err(RunError::Panicked),
         };
+        profiling.reports.close().await;
         Ok(ended.map_err(|_| RunError::Panicked)??)
     }
 }

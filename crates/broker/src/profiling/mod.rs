@@ -69,7 +69,7 @@ impl Share {
 pub(crate) struct Profiling {
     settings: ArcSwap<Settings>,
     engine: Arc<Engine>,
-    reports: Arc<Reports>,
+    pub(crate) reports: Arc<Reports>,
     meters: Meters,
     sessions: Sessions,
     companions: Companions,

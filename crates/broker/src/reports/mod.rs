@@ -13,7 +13,7 @@ mod uploads;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use allotment_api::{Invalid, pb};
 use allotment_ledger::{Allocation, AllocationId};
@@ -31,6 +31,9 @@ use uploads::Schedule;
 const DEFAULT_ROOT: &str = "reports";
 /// Reports that wait for a delivery. They stay on disk beyond `keep`, so an outage could else fill it.
 const MAX_BACKLOG: usize = 10_000;
+
+/// How long a stop waits for a report that is being written. The next start finishes one that is cut off.
+const LAST_WRITE: Duration = Duration::from_secs(2);
 
 /// One of the files that make a report.
 struct File {
@@ -185,6 +188,11 @@ impl Reports {
     /// Makes the pending deliveries, those from before a restart too.
     pub async fn run(&self) -> Infallible {
         uploads::run(self).await
+    }
+
+    /// Waits for the change in progress, and lets no other begin.
+    pub async fn close(&self) {
+        std::mem::forget(tokio::time::timeout(LAST_WRITE, self.writing.lock()).await);
     }
 
     /// One delivery for each distinct place, with the rules that name it.
