@@ -41,10 +41,13 @@ impl User {
 /// The user, or why the broker cannot tell.
 pub(crate) type FoundUser = Result<Arc<User>, String>;
 
+/// When it began, and its result, which the connections of one user share.
+type Lookup = (Instant, Arc<OnceCell<FoundUser>>);
+
 pub(crate) struct Users {
     owners: Owners,
     unmapped: Option<u32>,
-    recent: Mutex<HashMap<u32, (Instant, Arc<OnceCell<FoundUser>>)>>,
+    recent: Mutex<HashMap<u32, Lookup>>,
 }
 
 impl Users {
