@@ -51,7 +51,11 @@ async fn a_restored_ledger_keeps_its_grants_and_keys_and_knows_no_later_ones() {
     assert_eq!((drain.r#type(), drain.actor.as_str()), (EventType::NodeDrained, "restore"));
     broker.run("nodes a").await.exits(0).prints(&["restored from a backup", "no longer kept"]);
     broker.run("undrain --restored --select name=c").await.exits(0).prints(&["Undrained 1 node"]);
-    broker.run("undrain --restored").await.exits(0).prints(&["Undrained 1 node; left 1"]);
+    let licence = pb::ResourceRequest { pools: entry("licence", 1), ..Default::default() };
+    broker.kill_and_boot().await;
+    assert!(broker.rejection(licence).await.message.contains("drained by a restore"));
+    broker.run("undrain --restored").await.exits(0).prints(&["Undrained 1 node and 1 pool; left 1"]);
+    broker.run("request --pool licence=2 --dry-run").await.exits(0);
     assert_eq!(broker.run("undrain --all --json").await.exits(0).json()[0]["name"], "b");
 
     assert_ne!(broker.grant(keyed("later")).await.id, later.id);

@@ -121,7 +121,7 @@ objects! {
     GpuDevice { id, index, model, memory_bytes, unhealthy, links, sharing, intruders }
     Intruder { pid, user, command }
     GpuSharingConfig { gpu_sharing_strategy(), max_shared_clients_per_gpu }
-    Pool { name, capacity, available, deficit }
+    Pool { name, capacity, available, deficit, drained }
 
     WaitingRequest {
         id, key, tenant, user, tags, priority, queued_unix_ms, wait, walltime_ms, preemptible, asked, pools,

@@ -33,7 +33,7 @@ impl Ledger {
         self.granted.max(self.seq)
     }
 
-    /// Becomes the ledger `id`, whose grants and events count on from `floor`, and drains its nodes.
+    /// Becomes the ledger `id`, whose grants and events count on from `floor`, and drains its nodes and pools.
     /// It gives the state that the events of those drains follow.
     ///
     /// # Panics
@@ -43,6 +43,7 @@ impl Ledger {
         let restore = Restore { from: self.id, granted: self.granted, floor, at: self.now };
         Arc::make_mut(&mut self.lineage).push(restore);
         (self.id, self.granted, self.seq) = (id, floor, floor);
+        self.pools.clone().iter().for_each(|pool| self.pools.drain(pool.name));
         let start = self.view();
         self.act_for(&ACTOR.into());
         // An operator's own drain keeps its reason, and so outlasts the undraining of these.

@@ -62,7 +62,8 @@ impl Ledger {
             }
             Need::Parts(set) => self.explain_set(set, &mut rejection),
         }
-        Rejection { pools: self.pools.shortfalls(pools, rejection.kind), ..rejection }
+        let drained_pool = self.pools.any_is_drained(pools);
+        Rejection { pools: self.pools.shortfalls(pools, rejection.kind), drained_pool, ..rejection }
     }
 
     fn explain_set(&self, set: &Parts, rejection: &mut Rejection) {

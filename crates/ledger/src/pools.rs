@@ -8,29 +8,52 @@ use crate::{Change, Error, Ledger, MAX_POOLS, RejectionKind, ReplayError, Shortf
 pub struct Pool {
     pub name: Name,
     pub stock: Stock<Count>,
+    /// By a restore, which knows no later grants. It grants nothing until it is set again.
+    pub drained: bool,
+}
+
+impl Pool {
+    pub fn available(&self) -> Count {
+        if self.drained { Count(0) } else { self.stock.free() }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Pools(imbl::OrdMap<Name, Stock<Count>>);
+pub(crate) struct Pools {
+    stocks: imbl::OrdMap<Name, Stock<Count>>,
+    drained: imbl::OrdSet<Name>,
+}
 
 impl Pools {
     pub fn iter(&self) -> impl Iterator<Item = Pool> {
-        self.0.iter().map(|(name, &stock)| Pool { name: name.clone(), stock })
+        self.stocks.keys().map(|name| self.get(name))
+    }
+
+    fn get(&self, name: &Name) -> Pool {
+        Pool { name: name.clone(), stock: self.stock(name), drained: self.drained.contains(name) }
+    }
+
+    pub fn drain(&mut self, name: Name) {
+        self.drained.insert(name);
+    }
+
+    pub fn any_is_drained(&self, wanted: &NameMap<Count>) -> bool {
+        wanted.iter().any(|(name, _)| self.drained.contains(name))
     }
 
     fn stock(&self, name: &Name) -> Stock<Count> {
-        self.0.get(name).copied().unwrap_or_default()
+        self.stocks.get(name).copied().unwrap_or_default()
     }
 
     fn stock_mut(&mut self, name: &Name) -> Result<&mut Stock<Count>, ReplayError> {
-        self.0.get_mut(name).ok_or_else(|| ReplayError::UnknownPool(name.clone()))
+        self.stocks.get_mut(name).ok_or_else(|| ReplayError::UnknownPool(name.clone()))
     }
 
     /// The pools that cannot give what is `wanted`: now, or even when nothing is granted.
     pub fn shortfalls(&self, wanted: &NameMap<Count>, kind: RejectionKind) -> Vec<Shortfall<Name>> {
         let short = wanted.iter().filter_map(|(name, &Count(need))| {
             let Count(offered) = match kind {
-                RejectionKind::NotNow => self.stock(name).free(),
+                RejectionKind::NotNow => self.get(name).available(),
                 RejectionKind::Never => self.stock(name).capacity,
             };
             (offered < need).then(|| Shortfall { of: name.clone(), need, offered })
@@ -39,11 +62,13 @@ impl Pools {
     }
 
     pub fn set(&mut self, name: &Name, capacity: Count) {
-        self.0.entry(name.clone()).or_default().capacity = capacity;
+        self.stocks.entry(name.clone()).or_default().capacity = capacity;
+        self.drained.remove(name);
     }
 
     pub fn remove(&mut self, name: &Name) {
-        self.0.remove(name);
+        self.stocks.remove(name);
+        self.drained.remove(name);
     }
 
     pub fn subtract(&mut self, counts: &NameMap<Count>) -> Result<(), ReplayError> {
@@ -67,18 +92,18 @@ impl Pools {
 }
 
 impl Ledger {
-    /// Creates a pool or changes its capacity, also to less than is granted.
+    /// Creates a pool or changes its capacity, also to less than is granted. It opens one that is drained.
     pub fn set_pool(&mut self, name: &Name, capacity: Count) -> Result<Pool, Error> {
-        match self.pools.0.get(name) {
-            None if self.pools.0.len() >= MAX_POOLS => return Err(Error::TooManyPools),
-            Some(stock) if stock.capacity == capacity => {}
+        match self.pools.stocks.get(name) {
+            None if self.pools.stocks.len() >= MAX_POOLS => return Err(Error::TooManyPools),
+            Some(stock) if stock.capacity == capacity && !self.pools.drained.contains(name) => {}
             _ => self.emit(Change::PoolSet(name.clone(), capacity)),
         }
-        Ok(Pool { name: name.clone(), stock: self.pools.stock(name) })
+        Ok(self.pools.get(name))
     }
 
     pub fn remove_pool(&mut self, name: &Name) -> Result<(), Error> {
-        let stock = *self.pools.0.get(name).ok_or_else(|| Error::UnknownPool(name.clone()))?;
+        let stock = *self.pools.stocks.get(name).ok_or_else(|| Error::UnknownPool(name.clone()))?;
         if stock.granted().0 > 0 {
             return Err(Error::PoolInUse { pool: name.clone(), granted: stock.granted().0 });
         }

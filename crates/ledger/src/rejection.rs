@@ -29,6 +29,8 @@ pub struct Rejection {
     /// `None` when some node would do, or there is none.
     pub near_miss: Option<NearMiss>,
     pub pools: Vec<Shortfall<Name>>,
+    /// Whether one of those is short because a restore has drained it.
+    pub drained_pool: bool,
     pub set: Option<SetShortfall>,
     /// Set where the job would be granted, or not be `Never`, without its custom rules.
     pub companions: Option<CompanionShortfall>,
@@ -258,6 +260,7 @@ impl Rejection {
             constraints: Counts::default(),
             near_miss: None,
             pools: Vec::new(),
+            drained_pool: false,
             set: None,
             companions: None,
             intrusions: Vec::new(),
@@ -310,6 +313,9 @@ impl fmt::Display for Rejection {
             _ => format!("pool {of} has {offered}{} of the {need} needed", self.free(true)),
         };
         let mut causes: Vec<String> = self.pools.iter().map(pool_in_words).collect();
+        if self.drained_pool {
+            causes.push("pools are drained by a restore until `allot undrain --restored`".to_owned());
+        }
         causes.extend(self.set.iter().map(ToString::to_string));
         causes.extend(self.companions.iter().map(ToString::to_string));
         let is_of_nodes = self.near_miss.is_some() || self.set.is_some();

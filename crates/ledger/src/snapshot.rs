@@ -28,6 +28,7 @@ enum Record {
         mass_silence: bool,
     },
     Pool(Name, Count),
+    DrainedPool(Name),
     Node(Arc<NodeRecord>),
     /// Format 1 does not say whose a key is.
     #[serde(rename = "k")]
@@ -85,6 +86,8 @@ impl View {
 
     fn records(self) -> impl Iterator<Item = Record> {
         let pools: Vec<_> = self.pools().map(|pool| Record::Pool(pool.name, pool.stock.capacity)).collect();
+        let drained: Vec<_> =
+            self.pools().filter(|pool| pool.drained).map(|pool| Record::DrainedPool(pool.name)).collect();
         let profiled: Vec<_> = self.ended_profiled().cloned().map(Record::EndedProfiled).collect();
         let Self {
             seq,
@@ -104,6 +107,7 @@ impl View {
         std::iter::once(Record::Head { seq, now, granted, mass_silence })
             .chain(Arc::unwrap_or_clone(lineage).into_iter().map(Record::Restore))
             .chain(pools)
+            .chain(drained)
             .chain([Record::Clocks { offset_ms: calendar.offset_ms, pace }])
             .chain(quotas.into_iter().map(|(tenant, quota)| Record::Quota(tenant, quota)))
             .chain(accounts.into_values().map(|account| Record::Account(account.into())))
@@ -137,6 +141,7 @@ impl Ledger {
                 }
                 Record::Restore(restore) => Arc::make_mut(&mut self.lineage).push(restore),
                 Record::Pool(name, capacity) => self.pools.set(&name, capacity),
+                Record::DrainedPool(name) => self.pools.drain(name),
                 Record::Node(record) => self.put_node(&record),
                 Record::Key(digest, used) => self.keys.restore(&Name::default(), digest, used, self.now),
                 Record::TenantKeys(tenant, keys) => keys

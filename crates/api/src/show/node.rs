@@ -126,12 +126,13 @@ impl From<&Amounts> for pb::Amounts {
 }
 
 impl From<Pool> for pb::Pool {
-    fn from(Pool { name, stock }: Pool) -> Self {
+    fn from(pool: Pool) -> Self {
         Self {
-            name: string(&name),
-            capacity: int(stock.capacity.0),
-            available: int(stock.free().0),
-            deficit: int(stock.deficit().0),
+            name: string(&pool.name),
+            capacity: int(pool.stock.capacity.0),
+            available: int(pool.available().0),
+            deficit: int(pool.stock.deficit().0),
+            drained: pool.drained,
         }
     }
 }

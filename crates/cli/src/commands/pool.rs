@@ -78,8 +78,14 @@ pub async fn run(Args { action, connection }: Args) -> anyhow::Result<ExitCode> 
 fn print_table(pools: &[pb::Pool]) -> anyhow::Result<()> {
     let row = |pool: &pb::Pool| {
         let deficit = human::nonzero(pool.deficit, |count| count.to_string());
-        [pool.name.clone(), pool.available.to_string(), pool.capacity.to_string(), deficit]
+        [
+            pool.name.clone(),
+            pool.available.to_string(),
+            pool.capacity.to_string(),
+            deficit,
+            human::when(pool.drained, "drained by a restore"),
+        ]
     };
     let rows: Vec<_> = pools.iter().map(row).collect();
-    output::print_line(table::columns(["POOL", "FREE", "TOTAL", "DEFICIT"], &rows))
+    output::print_line(table::columns(["POOL", "FREE", "TOTAL", "DEFICIT", "NOTES"], &rows))
 }

@@ -19,7 +19,7 @@ use crate::{dirs, exit::bad_input, flags, hint, human, output};
 
 const EXAMPLES: &str = "\
 Stop the old broker first, and run this as the user that runs the broker. The new ledger knows nothing of
-later grants, so its nodes start drained: `allot undrain --restored` opens them again.
+later grants, so its nodes and pools start drained: `allot undrain --restored` opens them again.
 
 Examples:
   allot restore ledger.backup --data-dir /var/lib/allot-broker
@@ -95,7 +95,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     output::print_line(format_args!("Restored {}", contents.describe()))?;
     let allot = hint::program();
     output::note(format_args!(
-        "It is now ledger {ledger_id}, with {} drained, since it knows no later grants.\n\
+        "It is now ledger {ledger_id}, with {} and any pools drained, since it knows no later grants.\n\
          Start the broker, with its usual settings:  {allot} serve {place}\n\
          Once the work of those grants has stopped:  {allot} undrain --restored",
         human::plural(drained, "node")

@@ -29,15 +29,15 @@ pub struct Args {
     #[arg(value_parser = flags::text, group = "which")]
     node: Option<String>,
 
-    /// Every node that a restore drained
+    /// Every node and pool that a restore drained
     #[arg(long, group = "which")]
     restored: bool,
 
-    /// Every drained node, whatever its reason
+    /// Every drained node and pool, whatever its reason
     #[arg(long, group = "which")]
     all: bool,
 
-    /// Of those, only nodes whose labels match; repeat for all of several
+    /// Of those, only nodes whose labels match, and no pools; repeat for all of several
     #[arg(long, value_name = "SELECTOR", value_parser = flags::selector, conflicts_with = "node")]
     select: Vec<String>,
 
@@ -68,6 +68,11 @@ async fn one(name: &str, connection: &ClientArgs) -> anyhow::Result<()> {
 
 async fn many(Args { all, select, connection, .. }: Args) -> anyhow::Result<()> {
     let client = connection.client();
+    let pools = if select.is_empty() { client.pools().await? } else { Vec::new() };
+    let pools: Vec<_> = pools.into_iter().filter(|pool| pool.drained).collect();
+    for pool in &pools {
+        client.set_pool(&pool.name, pool.capacity.unsigned_abs()).await?;
+    }
     let nodes = client.nodes(&NodeFilter::new().selector(flags::combined_selector(select, &[]))).await?;
     let (chosen, left): (Vec<_>, Vec<_>) =
         nodes.iter().filter(|node| node.drained).partition(|node| all || node.drain_reason == RESTORED);
@@ -82,5 +87,6 @@ async fn many(Args { all, select, connection, .. }: Args) -> anyhow::Result<()> 
         return json::print(&undrained);
     }
     let left = human::when(!left.is_empty(), &format!("; left {} drained for other reasons", left.len()));
-    output::print_line(format_args!("Undrained {}{left}", human::plural(undrained.len(), "node")))
+    let pools = human::when(!pools.is_empty(), &format!(" and {}", human::plural(pools.len(), "pool")));
+    output::print_line(format_args!("Undrained {}{pools}{left}", human::plural(undrained.len(), "node")))
 }

@@ -286,6 +286,7 @@ impl Ledger {
         let request = &entry.waiting.request;
         let fits = entry.could_fit == Some(self.queue.epoch)
             || (self.pools.shortfalls(&request.pools, crate::RejectionKind::Never).is_empty()
+                && !self.pools.any_is_drained(&request.pools)
                 && placement::could_fit(&self.nodes, &request.need));
         entry.could_fit = fits.then_some(self.queue.epoch);
         fits
