@@ -22,11 +22,11 @@ async fn an_allocation_has_its_history_also_once_it_has_ended() {
     assert_eq!(show("--json").await.json()["ended"], false);
 
     broker.release(&id).await.unwrap();
-    show("").await.prints(&["has ended: released, by token:operator", "GPU-0", "granted", "revoked"]);
+    show("").await.prints(&["has ended: revoked, by token:operator", "GPU-0", "granted", "revoked"]);
     let ended = show("--json").await.json();
     assert_eq!(each(&ended, "type"), json!(["granted", "revoked", "ended"]));
     let found = [&ended["allocation"]["id"], &ended["end_reason"], &ended["history"]["complete"]];
-    assert_eq!(json!(found), json!([id, "released", true]));
+    assert_eq!(json!(found), json!([id, "revoked", true]));
     show("--history 1").await.prints(&["2 earlier events not shown"]);
     assert_eq!(show("--history 0 --json").await.json()["history"]["omitted"], 3);
 

@@ -51,7 +51,11 @@ impl Rpc {
         picture.nodes.values().for_each(|node| picture.check_node(node));
         for pool in picture.pools.values() {
             let granted = picture.allocations.values().filter_map(|held| held.pools.get(&pool.name)).sum();
-            check(&pool.name, pool.capacity, granted, pool.available, pool.deficit);
+            if pool.drained {
+                assert_eq!(pool.available, 0, "available of the drained {}", pool.name);
+            } else {
+                check(&pool.name, pool.capacity, granted, pool.available, pool.deficit);
+            }
         }
         picture
     }

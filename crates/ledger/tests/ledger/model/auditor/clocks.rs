@@ -53,7 +53,11 @@ impl Auditor {
     }
 
     pub(super) fn most_are_silent(&self) -> bool {
-        let lasting = || self.nodes.values().filter(|node| !node.record.ephemeral);
+        let lasting = || {
+            self.nodes.values().filter(|node| {
+                !node.record.ephemeral && !node.record.stopped && node.record.state != NodeState::Lost
+            })
+        };
         let silent = lasting().filter(|node| node.record.state != NodeState::Ready).count();
         silent >= 5 && silent > lasting().count() / 2
     }

@@ -188,7 +188,9 @@ impl Auditor {
                     && new.incarnation == old.incarnation + u64::from(rebooted)
             }
             (Suspect, Command::Tick) => self.is_due_suspect(node) && in_state(NodeState::Suspect, false),
-            (Suspect, Command::Leave(name)) => named(name) && in_state(NodeState::Suspect, false),
+            (Suspect, Command::Leave(name)) => {
+                named(name) && *new == NodeRecord { state: NodeState::Suspect, stopped: true, ..old.clone() }
+            }
             (Lost, Command::Tick) => self.is_due_lost(node) && in_state(NodeState::Lost, false),
             (Lost, Command::Leave(name)) => named(name) && old.ephemeral && in_state(NodeState::Lost, true),
             (Drained, Command::Drain(name)) | (Undrained, Command::Undrain(name)) => {
