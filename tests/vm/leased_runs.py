@@ -3,6 +3,7 @@
     ALLOT_BIN=target/release/allot tests/run vm-runs
 
 It exits with 1 if the secured cluster takes over a fifth longer, or if the runs leave anything behind.
+It needs a release build and an idle host: under emulation, a debug build's runs time out.
 """
 
 import statistics
@@ -14,9 +15,10 @@ from guest import User, boot, until
 ROUNDS = 3
 OFFER = "--cpus 13"
 PLAIN = "127.0.0.1:7412"
+# Three more than fit, so that some wait. All fifty at once would starve the emulated processors.
 RUNS = """
     began=$EPOCHREALTIME
-    seq 50 | xargs --max-procs 50 -I % allot run --cpus 1 --ttl 60s --wait -- sleep 2
+    seq 50 | xargs --max-procs 16 -I % allot run --cpus 1 --ttl 60s --wait -- sleep 2
     echo $began $EPOCHREALTIME
 """
 LEFT_BEHIND = """
