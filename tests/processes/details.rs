@@ -22,7 +22,7 @@ async fn an_allocation_has_its_history_also_once_it_has_ended() {
     assert_eq!(show("--json").await.json()["ended"], false);
 
     broker.release(&id).await.unwrap();
-    show("").await.prints(&["has ended: revoked, by token:operator", "GPU-0", "granted", "revoked"]);
+    show("").await.prints(&["has ended: revoked (maintenance)", "GPU-0", "granted", "revoked"]);
     let ended = show("--json").await.json();
     assert_eq!(each(&ended, "type"), json!(["granted", "revoked", "ended"]));
     let found = [&ended["allocation"]["id"], &ended["end_reason"], &ended["history"]["complete"]];

@@ -177,6 +177,7 @@ class History:
         supervised = self.ask({"supervised": True})
         self.call("Launcher.Release", id=supervised)
         self.call("Launcher.Release", id=supervised, end_reason="END_REASON_REVOKED")
+        self.call("Launcher.Release", id=self.ask({}), end_reason="END_REASON_KILLED")
         self.ask({"ttl_ms": 200})
         self.ask({"walltime_ms": 200})
         holder = {"node": "small-5", "boot_id": "first", "pid_namespace": 7, "mark": 2}

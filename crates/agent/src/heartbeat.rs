@@ -211,8 +211,15 @@ impl Heart<'_> {
     }
 
     fn beat(&mut self) -> pb::HeartbeatRequest {
-        let ended = self.holders.ended.borrow_and_update().iter().cloned().collect();
-        pb::HeartbeatRequest { nodes: vec![self.reports.borrow_and_update().clone()], ended, ..blank_beat() }
+        let all = self.holders.ended.borrow_and_update().clone();
+        let [ended, killed] = [false, true]
+            .map(|killed| all.iter().filter(|(_, is)| **is == killed).map(|(id, _)| id.clone()).collect());
+        pb::HeartbeatRequest {
+            nodes: vec![self.reports.borrow_and_update().clone()],
+            ended,
+            killed,
+            ..blank_beat()
+        }
     }
 
     /// Returns the time until the next beat.

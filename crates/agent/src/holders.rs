@@ -3,7 +3,7 @@
 //!
 //! All that it knows comes from the broker's list and from /proc, so a restart loses nothing.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -22,14 +22,14 @@ const PERIOD: Duration = Duration::from_millis(500);
 /// The heartbeat's end of the thread that looks, which stops when this is dropped.
 pub struct Holders {
     held: mpsc::SyncSender<Vec<pb::Held>>,
-    /// It is marked as changed only when it gains an id.
-    pub ended: watch::Receiver<BTreeSet<String>>,
+    /// Each with whether its work was killed. It is marked as changed only when it gains an id.
+    pub ended: watch::Receiver<BTreeMap<String, bool>>,
 }
 
 impl Holders {
     pub fn watch(machine: Machine) -> Result<Self, Error> {
         let (held, lists) = mpsc::sync_channel(1);
-        let (endings, ended) = watch::channel(BTreeSet::new());
+        let (endings, ended) = watch::channel(BTreeMap::new());
         let mut lookout = Lookout { machine, cases: HashMap::new(), blind: false };
         let look = move || {
             loop {
@@ -40,7 +40,7 @@ impl Holders {
                 }
                 let now = lookout.look();
                 endings.send_if_modified(|before| {
-                    let gained = !now.is_subset(before);
+                    let gained = now.keys().any(|id| !before.contains_key(id));
                     *before = now;
                     gained
                 });
@@ -66,7 +66,9 @@ enum State {
     Unsupervised,
     /// With its CPU time when it was last found to be a supervisor.
     Supervised(Process, Option<Duration>),
-    Ended,
+    Ended {
+        killed: bool,
+    },
 }
 
 struct Case {
@@ -97,7 +99,7 @@ impl Lookout {
         let Machine { boot_id, pid_namespace, .. } = &self.machine;
         let state = if !boot_id.is_empty() && holder.boot_id != *boot_id {
             tracing::info!("{} was held before this boot, and is added back", printable(id));
-            State::Ended
+            State::Ended { killed: true }
         } else if *pid_namespace != 0 && holder.pid_namespace == *pid_namespace {
             State::Unsupervised
         } else if Mark(holder.mark).is_announced().is_some() {
@@ -114,7 +116,7 @@ impl Lookout {
     }
 
     /// Gives the allocations of which nothing is left.
-    fn look(&mut self) -> BTreeSet<String> {
+    fn look(&mut self) -> BTreeMap<String, bool> {
         let doubtful: Vec<_> =
             self.cases.iter_mut().filter_map(|(id, case)| case.is_in_doubt().then_some((id, case))).collect();
         if !doubtful.is_empty() {
@@ -128,17 +130,21 @@ impl Lookout {
             }
             self.blind = passes.is_err();
         }
-        self.cases.iter().filter(|(_, case)| case.state == State::Ended).map(|(id, _)| id.clone()).collect()
+        let ended = |(id, case): (&String, &Case)| match case.state {
+            State::Ended { killed } => Some((id.clone(), killed)),
+            _ => None,
+        };
+        self.cases.iter().filter_map(ended).collect()
     }
 }
 
 impl Case {
     fn is_in_doubt(&mut self) -> bool {
         match self.state {
-            State::Invisible | State::Ended => false,
+            State::Invisible | State::Ended { .. } => false,
             State::Elsewhere => {
                 if self.mark.is_announced() == Some(false) {
-                    self.state = State::Ended;
+                    self.state = State::Ended { killed: true };
                 }
                 false
             }
@@ -164,7 +170,11 @@ impl Case {
         }
         let (remains, id) = (self.sweep.step(passes), printable(id));
         let is_asked = passes.iter().any(|pass| !pass.asking_for_help(self.mark).is_empty());
-        self.state = if remains.any || is_asked { State::Unsupervised } else { State::Ended };
+        self.state = if remains.any || is_asked {
+            State::Unsupervised
+        } else {
+            State::Ended { killed: self.told_of_stop }
+        };
         if remains.any && !std::mem::replace(&mut self.told_of_stop, true) {
             let why = if is_asked { "may not be signalled by" } else { "has lost" };
             tracing::warn!("the work of {id} {why} its supervisors, and is stopped");

@@ -85,6 +85,8 @@ pub struct HeartbeatRequest {
     pub version: String,
     #[prost(string, repeated, tag = "4")]
     pub ended: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub killed: Vec<String>,
 }
 
 /// Not the proto's name, since the [`bulk`](check::bulk) of a report is checked only if it is decoded.

@@ -12,6 +12,7 @@ mod dashboard;
 mod decider;
 mod follower;
 mod health;
+mod joiners;
 mod listeners;
 mod metrics;
 mod profiling;

@@ -67,8 +67,7 @@ impl RequestArgs {
 
     pub fn into_request(mut self) -> anyhow::Result<Request> {
         self.load()?;
-        // A container's user may have no name, and a request needs none.
-        self.spec.user = self.spec.user.or_else(|| whoami::username().ok());
+        self.spec.user.get_or_insert_with(|| allotment_client::LOGIN.clone());
         self.spec.checked_request()
     }
 }

@@ -24,14 +24,20 @@ pub fn interruption() -> anyhow::Result<impl Future<Output = ExitCode>> {
     })
 }
 
-/// Like an [`interruption`], and also at SIGHUP, unless that is ignored, as under `nohup`.
+/// Like an [`interruption`], and also at SIGHUP or SIGQUIT, unless that is ignored, as under `nohup`.
 pub fn interruption_or_hangup() -> anyhow::Result<impl Future<Output = ExitCode>> {
-    let (interruption, kind) = (interruption()?, SignalKind::hangup());
-    let mut hangup = (!is_ignored(kind)).then(|| signal(kind)).transpose().context("cannot handle SIGHUP")?;
+    let unless_ignored = |kind| {
+        let mut caught =
+            (!is_ignored(kind)).then(|| signal(kind)).transpose().context("cannot handle a signal")?;
+        anyhow::Ok(async move { caught.as_mut()?.recv().await.map(|()| status(kind)) })
+    };
+    let (hangup, quit) = (unless_ignored(SignalKind::hangup())?, unless_ignored(SignalKind::quit())?);
+    let interruption = interruption()?;
     Ok(async move {
         tokio::select! {
             code = interruption => code,
-            Some(()) = async { hangup.as_mut()?.recv().await } => status(kind),
+            Some(code) = hangup => code,
+            Some(code) = quit => code,
         }
     })
 }

@@ -10,8 +10,10 @@ use allotment_resources::BUILTIN;
 
 pub(crate) const RULE_TO_INVOKE: &str = "rule_to_invoke";
 
-/// A container's user may have no name, and a request needs none.
-static LOGIN: LazyLock<String> = LazyLock::new(|| whoami::username().unwrap_or_default());
+/// A container's user may have no name. Agents and brokers then know it by its number.
+#[doc(hidden)]
+pub static LOGIN: LazyLock<String> =
+    LazyLock::new(|| whoami::username().unwrap_or_else(|_| rustix::process::geteuid().as_raw().to_string()));
 
 /// What the broker would refuse stays as it is, so that the refusal names the field that was set.
 pub(crate) fn settle(request: &mut pb::ResourceRequest) {
@@ -66,7 +68,7 @@ mod tests {
     fn each_way_of_saying_a_request_gives_the_message_of_the_command_line() {
         let (new, hour) = (Request::new, Duration::from_secs(3600));
         let (job, packed) = (|| Job::new().processes(2), || Gang::new().layout(pb::Layout::Pack));
-        let user = whoami::username().unwrap_or_default();
+        let user = super::LOGIN.clone();
         for (said, sent) in [
             (new().gpus(0), new()),
             (new().gpus(1).gpu_model("a, b"), new().gpus(1).gpu_model("a").gpu_model("b")),

@@ -55,6 +55,7 @@
 #![warn(missing_docs)]
 
 mod access;
+mod attendance;
 mod brokers;
 mod canonical;
 mod channel;
@@ -80,7 +81,11 @@ mod verify;
 mod waiting;
 mod watch;
 
+#[doc(hidden)]
+pub use attendance::Attendance;
 pub use brokers::{Brokers, BrokersError};
+#[doc(hidden)]
+pub use canonical::LOGIN;
 #[doc(hidden)]
 pub use channel::{Channel, Endpoint};
 pub use client::{Client, ClientBuilder};

@@ -30,13 +30,18 @@ impl Ledger {
     pub fn release(&mut self, id: AllocationId) -> Result<Released, Error> {
         let Some(live) = self.allocation(id).cloned() else { return self.not_live(id) };
         if live.is_supervised() {
-            let by = if self.actor.is_empty() { "" } else { " by " };
-            self.mark_revoked(id.number, &format!("released{by}{}", self.actor).into());
+            self.stop_work(id);
             return Ok(Released::Stopping);
         }
         let reason = self.cut_off_by(&live).unwrap_or(EndReason::Released);
         self.end(live, reason);
         Ok(Released::Now)
+    }
+
+    /// Revokes a live allocation that is being released while work runs in it.
+    pub fn stop_work(&mut self, id: AllocationId) {
+        let by = if self.actor.is_empty() { "" } else { " by " };
+        self.mark_revoked(id.number, &format!("released{by}{}", self.actor).into());
     }
 
     /// Ends an allocation now, for a caller who answers for its work.
@@ -54,15 +59,17 @@ impl Ledger {
         revocation(allocation).or(is_over.then_some(EndReason::WalltimeOver))
     }
 
-    /// Adds back an allocation whose processes an agent saw end, if it `speaks_for` their node.
-    pub fn processes_ended(&mut self, id: AllocationId, speaks_for: impl Fn(&Name) -> bool) {
-        let held = self
-            .allocation(id)
-            .filter(|live| live.extra.holder.as_ref().is_some_and(|holder| speaks_for(&holder.node)));
-        if let Some(allocation) = held.cloned() {
-            let reason = self.cut_off_by(&allocation).unwrap_or(EndReason::ProcessesEnded);
-            self.end(allocation, reason);
-        }
+    /// Why an allocation ends whose processes an agent saw end, or `killed`. `None` unless it `speaks_for` their
+    /// node.
+    pub fn seen_to_end(
+        &self,
+        id: AllocationId,
+        killed: bool,
+        speaks_for: impl Fn(&Name) -> bool,
+    ) -> Option<EndReason> {
+        let live = self.allocation(id)?;
+        let seen = if killed { EndReason::Killed } else { EndReason::ProcessesEnded };
+        speaks_for(&live.extra.holder.as_ref()?.node).then(|| self.cut_off_by(live).unwrap_or(seen))
     }
 
     /// Tells the holder to stop and refuses its renewals or, with `force`, ends the allocation now.

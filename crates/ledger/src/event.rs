@@ -69,6 +69,8 @@ pub enum EndReason {
     Revoked,
     /// The same, for a waiting request.
     Preempted,
+    /// Its supervisor was killed, or its machine restarted.
+    Killed,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

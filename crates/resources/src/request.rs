@@ -215,11 +215,15 @@ pub fn is_instance(id: &str) -> bool {
 }
 
 impl GpuRequest {
-    /// Whoever names the model of an instance wants instances.
     pub fn accepts_model(&self, device: &GpuDevice) -> bool {
+        self.accepts(&device.id, &device.model)
+    }
+
+    /// Whoever names the model of an instance wants instances.
+    pub fn accepts(&self, id: &str, model: &str) -> bool {
         match &*self.models {
-            [] => !(self.no_instances && is_instance(&device.id)),
-            models => models.iter().any(|model| model.eq_ignore_ascii_case(&device.model)),
+            [] => !(self.no_instances && is_instance(id)),
+            models => models.iter().any(|wanted| wanted.eq_ignore_ascii_case(model)),
         }
     }
 }

@@ -46,6 +46,7 @@ pub fn main() -> io::Result<()> {
     let mut link = Link::new(socket.ok_or(io::ErrorKind::InvalidInput)?.into());
     let plan: Plan = link.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?;
     link.stop_blocking()?;
+    let _locks = plan.work.locks.and_then(sys::inherited);
     plan.work.mark.map(Mark::announce);
     let mut keeper = Keeper {
         tree: Tree::root_here(&plan.work)?,

@@ -35,6 +35,8 @@ pub struct Work {
     pub stop_leftovers: bool,
     /// Files that the other supervisors remove if the wrapper dies.
     pub temporary: Vec<PathBuf>,
+    /// A descriptor that the keeper inherits and holds, so that its locks last while the work does.
+    pub locks: Option<std::os::fd::RawFd>,
 }
 
 /// The keeper's first message.

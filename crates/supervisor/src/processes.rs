@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    ffi::OsStr,
     time::Duration,
 };
 
@@ -135,12 +134,4 @@ fn below(mut parents: Vec<i32>, spared: &[Process]) -> Vec<Process> {
         }
     }
     found
-}
-
-/// Whether any other process that this user may inspect has `name=value` in its environment.
-pub(crate) fn any_with_variable(name: &str, value: &str) -> bool {
-    let own = getpid().as_raw_pid();
-    let others = all_processes().into_iter().flatten().flatten().filter(|process| process.pid != own);
-    let mut environments = others.filter_map(|process| process.environ().ok());
-    environments.any(|variables| variables.get(OsStr::new(name)).is_some_and(|found| found == value))
 }

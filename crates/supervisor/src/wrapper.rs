@@ -109,10 +109,7 @@ impl Wrapper {
             never = grant.clone().follow(sender) => match never {},
         };
         match (over, grant.add_back()) {
-            (Ok(()), _) => {
-                let _ = self.unless_signalled(grant.outlast_joiners(run.told_to_stop)).await;
-                self.finish(&grant, run.cut_off).await;
-            }
+            (Ok(()), _) => self.finish(&grant, run.cut_off).await,
             (Err(error), Some(add_back)) => (self.warn)(&add_back.excuse(&error.to_string())),
             (Err(error), None) => (self.warn)(&format!("containers may be left: {error}")),
         }
@@ -144,8 +141,6 @@ struct Run<'a> {
     stopping: Option<Cause>,
     /// Why it did stop it.
     cut_off: Option<Cause>,
-    /// When the grant itself ran out or was revoked.
-    told_to_stop: Option<Moment>,
     /// When to say why this process is still here.
     explain_at: Option<Moment>,
 }
@@ -185,7 +180,6 @@ impl<'a> Run<'a> {
             stop_leftovers,
             stopping: None,
             cut_off: None,
-            told_to_stop: None,
             explain_at: None,
         };
         Ok((run, tree))
@@ -204,7 +198,7 @@ impl<'a> Run<'a> {
                     Ok(Report::Started(pid)) => self.command = Pid::from_raw(pid),
                     Ok(Report::NotStarted(number)) => self.not_started = Some(io::Error::from_raw_os_error(number)),
                     Ok(Report::Changed(status)) => self.mirror(ExitStatus::from_raw(status)),
-                    Ok(Report::Overdue(cause)) => self.lose_grant(cause, cause.words()),
+                    Ok(Report::Overdue(cause)) => self.stop(cause, cause.words()),
                     Ok(Report::Refused(refusal)) => (self.wrapper.warn)(&with_remedy(&refusal)),
                     Ok(Report::Over(over, cut_off)) => {
                         (self.witness, self.cut_off) = (None, cut_off);
@@ -289,14 +283,9 @@ impl<'a> Run<'a> {
                 self.grant.extended(walltime_ends);
                 self.link.send(&Order::Deadline(self.grant.deadline()));
             }
-            News::Stop(cause, words) => self.lose_grant(cause, &words),
+            News::Stop(cause, words) => self.stop(cause, &words),
             News::Alert(alert) => (self.wrapper.warn)(&format!("{}: {alert}", self.grant.allocation().id)),
         }
-    }
-
-    fn lose_grant(&mut self, cause: Cause, words: &str) {
-        self.told_to_stop.get_or_insert_with(Moment::now);
-        self.stop(cause, words);
     }
 
     /// The order goes first, because printing can block.

@@ -34,6 +34,7 @@ async fn a_signal_before_the_answer_leaves_no_grant_however_slow_the_broker() {
         interrupt("--json", Signal::TERM, 143),
         interrupt("--quiet", Signal::HUP, 129),
         interrupt("--wait", Signal::HUP, 129),
+        interrupt("", Signal::QUIT, 131),
     );
 }
 

@@ -59,18 +59,18 @@ async fn a_container_gets_the_grant_and_is_waited_for() {
 
 #[tokio::test]
 async fn containers_are_stopped_before_the_add_back_whoever_is_left_to_do_it() {
-    for reason in [EndReason::Released, EndReason::ProcessesEnded] {
+    for keeper_lives in [true, false] {
         let site = with_engine().await;
         site.sandbox.write("containers/other", "--label=allot.allocation=another\n");
         let wrapper =
             site.launch("--container-runtime docker", &format!("{SUPERVISORS}; {SCRIPT}; hold_as command"));
         site.pid("command").await;
-        if reason == EndReason::Released {
+        if keeper_lives {
             drop(wrapper);
         } else {
             kill_all(&site, wrapper).await;
         }
-        assert_eq!(site.ending().await, reason);
+        assert_eq!(site.ending().await, EndReason::Killed);
         assert_eq!(containers(&site), [site.sandbox.path("containers/other")]);
         assert_eq!(site.hear("signals").await, "TERM\nKILL");
     }
@@ -106,7 +106,7 @@ async fn an_agent_that_cannot_call_the_runtime_stops_a_container_by_its_mark() {
     refused.exits(125).complains(&["cannot connect to the engine"]);
 
     kill_all(&site, wrapper).await;
-    assert_eq!((site.ending().await, is_alive(contained)), (EndReason::ProcessesEnded, false));
+    assert_eq!((site.ending().await, is_alive(contained)), (EndReason::Killed, false));
 }
 
 #[tokio::test]

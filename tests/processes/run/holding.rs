@@ -85,7 +85,7 @@ async fn a_reboot_ends_a_holder_and_another_namespace_does_not() {
     };
     let unseen = site.grant(held(&boot_id, pid_namespace + 1)).await;
     site.grant(held("an-earlier-boot", pid_namespace)).await;
-    assert_eq!(site.ending().await, EndReason::ProcessesEnded);
+    assert_eq!(site.ending().await, EndReason::Killed);
     assert_eq!(site.only().await, unseen);
 }
 
@@ -260,5 +260,5 @@ async fn the_grant_of_a_container_comes_back_when_that_is_gone_and_not_before() 
     sleep(Duration::from_secs(2)).await;
     assert_eq!(site.only().await.id, grant.id);
     drop(first);
-    assert_eq!(site.ending().await, EndReason::ProcessesEnded);
+    assert_eq!(site.ending().await, EndReason::Killed);
 }

@@ -107,3 +107,24 @@ async fn an_inner_run_passes_a_request_that_waits_for_its_parent() {
         stranger.finish().await.exits(0);
     }
 }
+
+#[tokio::test]
+async fn what_an_inner_run_adds_is_of_the_outer_ones_tenant_and_as_preemptible() {
+    let site = with_cards().await;
+    site.run("quota set lab --gpus 2").await.exits(0);
+    let outer = "--tenant lab --gpus 1 --preemptible";
+    site.launch(outer, "$ALLOT run --gpus 3 --wait -- true").finish().await.exits(4);
+
+    let _outer = site.launch(outer, "$ALLOT run --gpus 2 -- sh -c '. ./lib; hold_as inner'");
+    site.hear("inner").await;
+    site.launch("--gpus 3 --priority 9 --wait", "true").finish().await.exits(0);
+}
+
+#[tokio::test]
+async fn the_cards_of_a_killed_inner_run_are_its_until_its_command_has_stopped() {
+    let site = with_cards().await;
+    let first = "$ALLOT run --gpus 3 -- sh -c '. ./lib; trap \"\" TERM; hold_as first' & wrapper=$!";
+    let second = "$ALLOT run --gpus 3 --wait -- sh -c '! kill -0 $(cat first)'";
+    let script = format!("{first}; until [ -e first ]; do sleep 0.05; done; kill -9 $wrapper; {second}");
+    site.launch("--gpus 3", &script).finish().await.exits(0);
+}

@@ -58,7 +58,7 @@ async fn a_killed_wrapper_takes_the_tree_with_it_and_adds_back_with_no_agent() {
     site.set_pool("licence", 1).await;
     let (wrapper, family) = launch_family(&site, "--pool licence=1 --ttl 1h").await;
     drop(wrapper);
-    assert_ends_first(&site, family, EndReason::Released).await;
+    assert_ends_first(&site, family, EndReason::Killed).await;
     assert!(site.has("termed"));
 }
 
@@ -70,7 +70,7 @@ async fn killing_the_whole_process_group_leaves_the_keeper_to_clean_up() {
     let own_group = async || (rustix::process::getpgid(Some(keeper)) == Ok(keeper)).then_some(());
     eventually("the keeper's own session", own_group).await;
     kill_process_group(site.pid("wrapper").await, Signal::KILL).unwrap();
-    assert_ends_first(&site, family, EndReason::Released).await;
+    assert_ends_first(&site, family, EndReason::Killed).await;
     dies(keeper).await;
     assert_eq!(temporary_files(&site), 0);
 }
@@ -80,7 +80,7 @@ async fn a_killed_keeper_has_the_wrapper_end_the_tree() {
     let site = Site::start("2s").await;
     let (wrapper, family) = launch_family(&site, "").await;
     kill_process(site.pid("keeper").await, Signal::KILL).unwrap();
-    assert_ends_first(&site, family, EndReason::Released).await;
+    assert_ends_first(&site, family, EndReason::Killed).await;
     wrapper.finish().await.exits(7).complains(&["its keeper died"]);
 }
 
@@ -93,7 +93,7 @@ async fn with_all_killed_the_agent_ends_the_tree_even_after_its_own_restart() {
     assert_eq!((site.live().await.len(), family.map(is_alive)), (1, [true; 2]));
 
     site.start_agent("").await;
-    assert_ends_first(&site, family, EndReason::ProcessesEnded).await;
+    assert_ends_first(&site, family, EndReason::Killed).await;
     assert!(site.has("termed"));
 }
 
@@ -107,7 +107,7 @@ async fn the_agent_of_allot_up_answers_for_holders_too() {
     site.agent.as_mut().unwrap().says("Allotment is up").await;
     let (wrapper, family) = launch_family(&site, "").await;
     kill_all(&site, wrapper).await;
-    assert_ends_first(&site, family, EndReason::ProcessesEnded).await;
+    assert_ends_first(&site, family, EndReason::Killed).await;
 }
 
 #[tokio::test]
@@ -228,7 +228,7 @@ async fn the_agent_ends_a_leased_tree_too_and_a_child_that_has_lost_the_mark() {
     let wrapper = site.launch("--ttl 1h", &format!("{SUPERVISORS}; {unmarked} & hold"));
     let child = site.pid("child").await;
     kill_all(&site, wrapper).await;
-    assert_eq!((site.ending().await, is_alive(child)), (EndReason::ProcessesEnded, false));
+    assert_eq!((site.ending().await, is_alive(child)), (EndReason::Killed, false));
 }
 
 #[tokio::test]

@@ -19,12 +19,14 @@ BUILTIN = "builtin"
 
 
 def login() -> str:
-    """Of the process, whatever `USER` says. A container's user may have no name, and a request needs none."""
-    with suppress(KeyError, OSError):
-        if sys.platform == "win32":
+    """Of the process, whatever `USER` says. A container's user may have only a number."""
+    if sys.platform == "win32":
+        with suppress(KeyError, OSError):
             return getpass.getuser()
+        return ""
+    with suppress(KeyError):
         return pwd.getpwuid(os.geteuid()).pw_name
-    return ""
+    return str(os.geteuid())
 
 
 def settle(request: pb.ResourceRequest) -> None:

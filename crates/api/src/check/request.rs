@@ -88,10 +88,11 @@ pub fn end_reason(release: &pb::ReleaseRequest) -> Checked<Option<EndReason>> {
         pb::EndReason::WalltimeOver => EndReason::WalltimeOver,
         pb::EndReason::LeaseExpired => EndReason::LeaseExpired,
         pb::EndReason::Revoked => EndReason::Revoked,
+        pb::EndReason::Killed => EndReason::Killed,
         pb::EndReason::Forced => EndReason::Forced,
         _ => {
             let problem = "is not one that a release can give; use RELEASED, WALLTIME_OVER, LEASE_EXPIRED, \
-                           REVOKED or FORCED";
+                           REVOKED, KILLED or FORCED";
             return Err(Invalid::new("end_reason", problem));
         }
     }))

@@ -51,6 +51,7 @@ impl From<EndReason> for pb::EndReason {
             EndReason::Cancelled => Self::Cancelled,
             EndReason::Revoked => Self::Revoked,
             EndReason::Preempted => Self::Preempted,
+            EndReason::Killed => Self::Killed,
         }
     }
 }

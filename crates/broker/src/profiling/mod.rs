@@ -35,6 +35,7 @@ use judge::Docket;
 use meters::Meters;
 use sessions::Sessions;
 
+use crate::joiners::Joiners;
 use crate::reports::Reports;
 
 pub(crate) struct Settings {
@@ -70,6 +71,8 @@ pub(crate) struct Profiling {
     settings: ArcSwap<Settings>,
     engine: Arc<Engine>,
     pub(crate) reports: Arc<Reports>,
+    /// A release asks them before it makes verdicts final.
+    pub(crate) joiners: Arc<Joiners>,
     meters: Meters,
     sessions: Sessions,
     companions: Companions,
@@ -84,6 +87,7 @@ impl Profiling {
             sessions: Sessions::default(),
             companions: Companions::default(),
             docket: Docket::default(),
+            joiners: Arc::default(),
             settings: ArcSwap::from_pointee(settings),
             engine,
             reports,

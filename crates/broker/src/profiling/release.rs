@@ -23,11 +23,13 @@ type Outcome = Result<Result<pb::ReleaseResponse, Failure>, Unavailable>;
 
 impl Profiling {
     pub async fn release(self: &Arc<Self>, caller: &Caller, release: Release) -> Outcome {
+        let is_joined = release.heeds_joiners() && self.joiners.stay_in(release.id).await;
         // Work that is only told to stop is still being judged.
-        let ends =
-            |session: &Arc<Session>| release.reason.is_some() || !session.state().allocation.extra.supervised;
+        let ends = |session: &Arc<Session>| {
+            !is_joined && (release.reason.is_some() || !session.state().allocation.extra.supervised)
+        };
         match self.sessions.get(release.id).filter(ends) {
-            None => self.engine.call(|ledger| decide(ledger, caller, release)).await,
+            None => self.engine.call(|ledger| self.decide(ledger, caller, release)).await,
             // Boxed, so that other releases do not carry its state.
             Some(session) => Box::pin(self.release_judged(caller.clone(), session, release)).await,
         }
@@ -76,14 +78,19 @@ impl Profiling {
         }
         self.engine.call(|ledger| session.state().record(ledger)).await?;
         self.store(session).await;
-        let outcome = self.engine.call(|ledger| decide(ledger, caller, release)).await?;
+        let outcome = self.engine.call(|ledger| self.decide(ledger, caller, release)).await?;
         // So that the caller's next grant finds its room.
         self.retire(session);
         Ok(outcome)
     }
-}
 
-fn decide(ledger: &mut Ledger, caller: &Caller, release: Release) -> Result<pb::ReleaseResponse, Failure> {
-    ledger.act_for(&caller.name);
-    release.decide(ledger, caller)
+    fn decide(
+        &self,
+        ledger: &mut Ledger,
+        caller: &Caller,
+        release: Release,
+    ) -> Result<pb::ReleaseResponse, Failure> {
+        ledger.act_for(&caller.name);
+        release.decide(ledger, caller, &self.joiners)
+    }
 }

@@ -15,6 +15,7 @@ use tonic::{Request, Status, Streaming};
 use super::{Replies, Reply, Services, profile};
 use crate::VERSION;
 use crate::access::{Caller, Lane};
+use crate::joiners::Joiners;
 
 /// Of each list in a beat or in its answer.
 const MAX_REPORTS: usize = 4096;
@@ -29,6 +30,7 @@ impl AgentService for Services {
         let (caller, mut incoming) = Caller::of(call);
         let mut stream = Stream {
             engine: self.engine.clone(),
+            joiners: self.profiling.joiners.clone(),
             caller: caller.clone(),
             session: Session::default(),
             claims: HashMap::new(),
@@ -53,6 +55,7 @@ impl AgentService for Services {
 
 struct Stream {
     engine: Arc<Engine>,
+    joiners: Arc<Joiners>,
     caller: Caller,
     session: Session,
     /// When this stream first claimed each name whose node or hardware another agent has.
@@ -97,11 +100,18 @@ impl Stream {
             tickets.push(engine.decide(Place::default(), report).await?.1);
         }
         let speaks_for = |node: &Name| engine.liveness.speaks_for(node, &self.session);
-        for some in beat.ended.chunks(TURN) {
-            let ids = some.iter().filter_map(|id| id.parse().ok());
+        let ended = beat.ended.iter().map(|id| (id, false)).chain(beat.killed.iter().map(|id| (id, true)));
+        let ended: Vec<_> = ended.filter_map(|(id, killed)| Some((id.parse().ok()?, killed))).collect();
+        for some in ended.chunks(TURN) {
             let add_back = |ledger: &mut Ledger| {
                 ledger.act_for(&actor);
-                ids.for_each(|id| ledger.processes_ended(id, speaks_for));
+                for &(id, killed) in some {
+                    if let Some(reason) = ledger.seen_to_end(id, killed, speaks_for)
+                        && !self.joiners.defer(ledger, id, reason, &actor)
+                    {
+                        _ = ledger.finish(id, reason);
+                    }
+                }
             };
             tickets.push(engine.decide(Place::default(), add_back).await?.1);
         }
@@ -142,6 +152,7 @@ impl Stream {
         check::at_most("nodes", beat.nodes.len(), MAX_REPORTS)?;
         check::names("leaving", &beat.leaving, MAX_REPORTS)?;
         check::names("ended", &beat.ended, MAX_REPORTS)?;
+        check::names("killed", &beat.killed, MAX_REPORTS)?;
         check::optional_name("version", &beat.version)?;
         let (mut names, mut news) = (Vec::with_capacity(beat.nodes.len()), Vec::new());
         for (at, bytes) in beat.nodes.iter().enumerate() {

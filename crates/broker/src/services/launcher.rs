@@ -36,6 +36,19 @@ impl LauncherService for Services {
 
     async fn attend(&self, call: Request<pb::AttendRequest>) -> Reply<Self::AttendStream> {
         let (caller, call) = Caller::of(call);
+        if let Ok(id) = call.id.parse() {
+            let join = |ledger: &mut Ledger| -> Result<_, Failure> {
+                let live = ledger.allocation(id).ok_or_else(|| Error::UnknownAllocation(call.id.into()))?;
+                caller.may_change(live)?;
+                Ok(self.profiling.joiners.join(&self.engine, id))
+            };
+            let joiner = self.command(&caller, join).await?;
+            return self.stream(caller, |outlet| async move {
+                let _joiner = joiner;
+                outlet.send(pb::AttendResponse {}).await?;
+                std::future::pending().await
+            });
+        }
         let attendant = self.take_seat(&caller, &call.id).await?;
         self.stream(caller, |outlet| waiting::keep_place(attendant, outlet))
     }

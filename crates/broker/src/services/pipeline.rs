@@ -20,6 +20,7 @@ use super::operation::{self, Ask, Renew};
 use super::{MESSAGE_WEIGHT, Outlet, Services, allocation_id};
 use crate::access::{Caller, Lane};
 use crate::counters::Counters;
+use crate::joiners::Joiners;
 use crate::profiling::Profiling;
 use crate::release::Release;
 
@@ -69,7 +70,8 @@ pub(super) fn run(
     let (decided, mut to_answer) = mpsc::unbounded_channel();
     let reading =
         AbortOnDropHandle::new(tokio::spawn(read(caller.clone(), profiling.clone(), incoming, checked)));
-    let deciding = decide(caller, engine.clone(), counters.clone(), to_decide, decided);
+    let deciding =
+        decide(caller, engine.clone(), counters.clone(), profiling.joiners.clone(), to_decide, decided);
     let deciding = AbortOnDropHandle::new(decider.spawn(deciding));
     async move {
         while let Some((turn, ticket)) = to_answer.recv().await {
@@ -160,6 +162,7 @@ async fn decide(
     caller: Caller,
     engine: Arc<Engine>,
     counters: Arc<Counters>,
+    joiners: Arc<Joiners>,
     mut checked: mpsc::Receiver<Turn<Checked>>,
     decided: mpsc::UnboundedSender<(Turn<Decided>, Ticket)>,
 ) -> Result<(), Status> {
@@ -168,7 +171,7 @@ async fn decide(
             ledger.act_for(&caller.name);
             operations
                 .into_iter()
-                .map(|(tag, it)| (tag, it.decide(ledger, &caller, &counters, &requests)))
+                .map(|(tag, it)| (tag, it.decide(ledger, &caller, &counters, &joiners, &requests)))
                 .collect()
         };
         let (operations, ticket) = engine.decide(engine.place(cost).await, each).await?;
@@ -227,12 +230,19 @@ impl Checked {
         )
     }
 
-    fn decide(self, ledger: &mut Ledger, caller: &Caller, counters: &Counters, requests: &[Ask]) -> Decided {
+    fn decide(
+        self,
+        ledger: &mut Ledger,
+        caller: &Caller,
+        counters: &Counters,
+        joiners: &Joiners,
+        requests: &[Ask],
+    ) -> Decided {
         let decided = match self {
             Self::Request(at) => {
                 requests[at].decide(ledger, counters).map(Decided::Request).map_err(Into::into)
             }
-            Self::Release(release) => release.decide(ledger, caller).map(Decided::Release),
+            Self::Release(release) => release.decide(ledger, caller, joiners).map(Decided::Release),
             Self::Renew(renew) => Ok(Decided::Renew(renew.decide(ledger, caller))),
             Self::Failed(failure) => Ok(Decided::Failed(failure)),
         };

@@ -2,8 +2,7 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use allotment_client::{Client, Error, Filter, pb};
-use anyhow::Context;
+use allotment_client::{Client, Error, Filter, LOGIN, pb};
 
 use super::{
     cancel,
@@ -74,8 +73,7 @@ pub async fn run(Args { ids, mine, force, connection }: Args) -> anyhow::Result<
 /// Those of the user whom the caller's requests would name, the waiting ones first.
 async fn own_ids(client: &Client) -> anyhow::Result<Vec<String>> {
     let proven = client.caller().await?.rights.map(|rights| rights.user).filter(|user| !user.is_empty());
-    let user = proven.or_else(|| whoami::username().ok());
-    let filter = Filter::new().user(user.context("this user has no name, so none is yours; give the ids")?);
+    let filter = Filter::new().user(proven.unwrap_or_else(|| LOGIN.clone()));
     let waiting = client.queue(&filter).await?.into_iter().map(|waiting| waiting.id);
     Ok(waiting.chain(client.allocations(&filter).await?.into_iter().map(|live| live.id)).collect())
 }
@@ -118,5 +116,7 @@ async fn has_stopped(client: &Client, id: &str) -> Result<bool, Error> {
             return Ok(false);
         }
         tokio::time::sleep(POLL.max(began.elapsed() / 10)).await;
+        // A broker that has restarted no longer knows that a release waits for joined commands.
+        client.release(id).await?;
     }
 }

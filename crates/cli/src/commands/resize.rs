@@ -4,6 +4,7 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use allotment_client::{Answer, Details, Error, Grant, PlacementChange, Resize, pb};
 use allotment_resources::text::{parse_bandwidth, parse_cpus, parse_gpus, parse_size, printable};
+use allotment_supervisor::ALLOCATION_VARIABLE;
 use anyhow::Context;
 use serde::Serialize;
 
@@ -70,6 +71,10 @@ pub struct Args {
     #[arg(allow_hyphen_values = true, help_heading = WHOLE)]
     walltime: Option<Duration>,
 
+    /// Take cards, nodes or licences from a running command, which is known to have stopped using them
+    #[arg(long)]
+    force: bool,
+
     #[command(flatten)]
     connection: ClientArgs,
 }
@@ -120,10 +125,16 @@ enum Printed<'a> {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let resize = args.resize()?;
     let (client, id, json) = (args.connection.client(), &args.id, args.connection.json);
-    let revision = match args.revision {
-        Some(revision) => revision,
-        None => client.allocation(id).await?.allocation.unwrap_or_default().revision,
-    };
+    let live = client.allocation(id).await?.allocation.unwrap_or_default();
+    let revision = args.revision.unwrap_or(live.revision);
+    let is_inside = std::env::var(ALLOCATION_VARIABLE).is_ok_and(|own| own == *id);
+    if live.supervised && !is_inside && !args.force && args.takes_devices_from(&live) {
+        anyhow::bail!(
+            "a command runs in {}, and would go on using the cards, nodes or licences that this frees; have it \
+             resize itself, or give --force if it no longer uses them",
+            printable(id)
+        );
+    }
     match client.resize(id, revision, &resize).await {
         Ok(Answer::Granted(Grant { allocation, repeated, .. })) => {
             if json {
@@ -154,6 +165,24 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 impl Args {
+    /// Whether it gives up something that only one holder can use at a time.
+    fn takes_devices_from(&self, live: &pb::Allocation) -> bool {
+        let loses_cards = |placement: &pb::ResourceAllocated| {
+            let held: i64 = placement.gpus.iter().map(|gpu| i64::from(gpu.millis)).sum();
+            let fewer =
+                self.amounts.processes.is_some_and(|count| i64::from(count) < placement.processes.into());
+            self.amounts.gpus.map_or(fewer && held > 0, |millis| millis < held.unsigned_abs())
+        };
+        let mut changed =
+            live.placements.iter().filter(|it| self.node.is_empty() || self.node.contains(&it.node));
+        let lowers = |(pool, count): &(String, u64)| {
+            live.pools.get(pool).is_some_and(|held| *count < held.unsigned_abs())
+        };
+        !(self.release_node.is_empty() && self.amounts.release_gpu.is_empty())
+            || changed.any(loses_cards)
+            || self.pool.iter().any(lowers)
+    }
+
     /// Rewords a message of the broker's that starts with a field, such as `placements[1].node`.
     fn in_flags(&self, message: &str) -> Option<String> {
         if let Some(problem) = message.strip_prefix("walltime_ms ") {

@@ -108,11 +108,7 @@ impl Stand {
 
     /// Until there may be news. Whatever has gone wrong, `Collect` tells.
     async fn attend(&self, id: &str) {
-        let open = |channel| {
-            let call = message!(AttendRequest { id: id.to_owned() });
-            async move { Ok(Stub::new(channel).attend(call).await?.into_inner()) }
-        };
-        match self.lane.retry(Duration::MAX, open).await {
+        match self.lane.open_attendance(id, Duration::MAX).await {
             Ok(mut stream) => while let Ok(Some(_)) = stream.message().await {},
             Err(_) => sleep(POLL).await,
         }

@@ -49,7 +49,8 @@ impl AddBack {
             Some(Cause::Walltime) => EndReason::WalltimeOver,
             Some(Cause::Lease) => EndReason::LeaseExpired,
             Some(Cause::Revoked) => EndReason::Revoked,
-            Some(Cause::Ended | Cause::SupervisorDied) | None => EndReason::Released,
+            Some(Cause::SupervisorDied) => EndReason::Killed,
+            Some(Cause::Ended) | None => EndReason::Released,
         };
         match timeout(patience, client.finish(&self.id, reason)).await {
             Ok(Ok(_) | Err(allotment_client::Error::UnknownAllocation(_))) => Ok(()),

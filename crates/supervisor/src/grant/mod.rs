@@ -1,7 +1,6 @@
 //! The broker's side of a run: how long the grant is good for.
 
 mod add_back;
-mod joiners;
 mod news;
 
 use std::{
@@ -11,7 +10,7 @@ use std::{
 };
 
 use allotment_client::{
-    Client,
+    Attendance, Client,
     pb::{self, RenewalStatus, RuleStatus},
 };
 use serde::{Deserialize, Serialize};
@@ -59,14 +58,14 @@ pub struct Grant {
     pub(crate) client: Client,
     allocation: pb::Allocation,
     owned: bool,
-    /// Whether it is owned, and has a placement on another machine.
-    reaches_elsewhere: bool,
     lease: Option<Lease>,
     walltime_ends: Option<Moment>,
     /// That of a run which has a walltime and no allocation of its own.
     own_walltime_ends: Option<Moment>,
     /// Why the work could not start.
     pub(crate) refused: Option<Cause>,
+    /// For one that is joined: it keeps the resources from being freed under this command.
+    attendance: Option<Arc<Attendance>>,
     /// The rules of whose findings the user has heard.
     told: Arc<Mutex<HashSet<String>>>,
 }
@@ -89,36 +88,34 @@ fn duration(ms: i64) -> Duration {
 }
 
 impl Grant {
-    /// One that this process asked for at `sent`, and adds back. `node` is this machine's.
-    pub fn owned(client: Client, allocation: pb::Allocation, sent: Moment, node: Option<&str>) -> Self {
-        let reaches_elsewhere = allocation.placements.iter().any(|placement| Some(&*placement.node) != node);
+    /// One that this process asked for at `sent`, and adds back.
+    pub fn owned(client: Client, allocation: pb::Allocation, sent: Moment) -> Self {
         let lease = allocation.ttl_ms.map(|ms| Lease { sent, period: duration(ms) });
         let walltime_ends = allocation.walltime_ms.map(|ms| sent + duration(ms));
         Self {
             client,
             allocation,
             owned: true,
-            reaches_elsewhere,
             lease,
             walltime_ends,
             own_walltime_ends: None,
             refused: None,
+            attendance: None,
             told: Arc::default(),
         }
     }
 
     /// Someone else's. Its lease is renewed all the same, since only a renewal proves that it lasts.
     pub fn joined(client: Client, allocation: pb::Allocation, walltime: Option<Duration>) -> Self {
-        joiners::announce(&allocation.id);
         Self {
             client,
             allocation,
             owned: false,
-            reaches_elsewhere: false,
             lease: None,
             walltime_ends: None,
             own_walltime_ends: walltime.map(|walltime| Moment::now() + walltime),
             refused: None,
+            attendance: None,
             told: Arc::default(),
         }
     }
@@ -157,6 +154,13 @@ impl Grant {
         let due = self.lease.is_some_and(|lease| lease.renewal_due().has_passed());
         if self.owned && !due && !(sent + PROMPT).has_passed() {
             return Ok(Ok(()));
+        }
+        if !self.owned {
+            self.attendance = match self.client.attend(&self.allocation.id).await {
+                // The renewal tells of that.
+                Err(allotment_client::Error::UnknownAllocation(_)) => None,
+                attendance => Some(Arc::new(attendance?)),
+            };
         }
         let sent = Moment::now();
         let renewal = self.client.renew(&self.allocation.id, None).await?;

@@ -45,7 +45,18 @@ pub async fn show(id: &str, history: &history::Args, connection: &ClientArgs) ->
         return Ok(ExitCode::SUCCESS);
     }
     let state = ending.map_or("is live".to_owned(), |event| {
-        format!("has ended: {}, by {}", event.end_reason().word_or_unknown(), event.actor)
+        let reason = event.end_reason();
+        // Those are reported by the holder, who did not cause them.
+        let by = match reason {
+            pb::EndReason::Revoked | pb::EndReason::Preempted => {
+                human::with_aside("", &allocation.revoke_reason)
+            }
+            pb::EndReason::WalltimeOver | pb::EndReason::LeaseExpired | pb::EndReason::Killed => {
+                String::new()
+            }
+            _ => format!(", by {}", event.actor),
+        };
+        format!("has ended: {}{by}", reason.word_or_unknown())
     });
     let fields = fields(allocation, ending.map(|event| event.unix_ms), walltime_left_ms);
     let sections = [

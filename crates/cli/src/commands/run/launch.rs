@@ -72,7 +72,7 @@ impl Launch {
         let share = Share::find(&allocation, &self.client, &self.machine, node, part);
         let share = self.interruptible(share).await??;
         let scope = Scope::new(share.clone(), Some(&share), None, &self.client);
-        self.run(&scope, Grant::joined(self.client.clone(), allocation, None), Moment::now()).await
+        self.run(&scope, Grant::joined(self.client.clone(), allocation, None), Moment::now(), None).await
     }
 
     pub async fn own(&self, mut request: Request, wish: &Wish) -> Result<Exit, Halt> {
@@ -106,7 +106,7 @@ impl Launch {
             };
             let (share, grant) = self.accept(&granted, &here, pinned);
             return self
-                .run(&Scope::new(share.clone(), Some(&share), None, &self.client), grant, granted.1)
+                .run(&Scope::new(share.clone(), Some(&share), None, &self.client), grant, granted.1, None)
                 .await;
         };
 
@@ -135,7 +135,13 @@ impl Launch {
             None => (None, Grant::joined(self.client.clone(), outer.clone(), inner.walltime), Moment::now()),
         };
         let share = inner.share(&claim, added.as_ref());
-        self.run(&Scope::new(share, added.as_ref(), Some(&inner.outer), &self.client), grant, sent).await
+        self.run(
+            &Scope::new(share, added.as_ref(), Some(&inner.outer), &self.client),
+            grant,
+            sent,
+            Some(&claim),
+        )
+        .await
     }
 
     /// A run that lacks what others inside the same run use does not stand in the queue. It would keep its place
@@ -197,18 +203,24 @@ impl Launch {
         }
         let placed = |name: &str| allocation.placements.iter().any(|placement| placement.node == name);
         let node = pinned.or_else(|| here.any(placed));
-        (Share::of_node(allocation, node), Grant::owned(self.client.clone(), allocation.clone(), *sent, node))
+        (Share::of_node(allocation, node), Grant::owned(self.client.clone(), allocation.clone(), *sent))
     }
 
     /// `grant` was asked for at `sent`.
-    async fn run(&self, scope: &Scope, mut grant: Grant, sent: Moment) -> Result<Exit, Halt> {
+    async fn run(
+        &self,
+        scope: &Scope,
+        mut grant: Grant,
+        sent: Moment,
+        claim: Option<&Claim>,
+    ) -> Result<Exit, Halt> {
         let prepared = async {
             let indexes = variables::cuda_indexes(&scope.share, &self.client, &self.machine);
             let indexes = self.interruptible(indexes).await?;
             let is_owner = grant.is_owned() && grant.allocation().id == scope.share.allocation.id;
-            let work = self.work(scope, indexes, is_owner)?;
+            let (work, files) = self.work(scope, indexes, is_owner)?;
             self.interruptible(grant.confirm(sent)).await???;
-            Ok(work)
+            Ok((Work { locks: claim.map(Claim::for_keeper).transpose()?, ..work }, files))
         };
         let (work, _files) = match prepared.await {
             Ok(prepared) => prepared,
@@ -263,6 +275,7 @@ impl Launch {
             mark,
             stop_leftovers: self.stop_leftovers,
             temporary: files.iter().map(|file| file.to_path_buf()).collect(),
+            locks: None,
         };
         Ok((work, files))
     }

@@ -110,7 +110,7 @@ impl Command {
             Self::SetPool(name, capacity) => ledger.set_pool(name, Count(*capacity)).map(done),
             Self::RemovePool(name) => ledger.remove_pool(name).map(done),
             Self::ProcessesEnded { id, node } => {
-                ledger.processes_ended(*id, |name| name == node);
+                ledger.seen_to_end(*id, false, |name| name == node).map(|reason| ledger.finish(*id, reason));
                 Ok(Answer::Done)
             }
             Self::Judge { number, rule, verdict } => {

@@ -3,7 +3,13 @@
 //! Each unit of the share stands for one byte of the outer run's file. An inner run locks the bytes of what it
 //! uses, and the kernel unlocks them however that run ends.
 
-use std::{fs::File, io, ops::Range, path::Path};
+use std::{
+    fs::File,
+    io,
+    ops::Range,
+    os::fd::{IntoRawFd, RawFd},
+    path::Path,
+};
 
 use allotment_api::pb;
 use allotment_resources::{GpuAmount, GpuMillis, GpuRequest};
@@ -28,6 +34,11 @@ impl Claim {
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::options().write(true).open(path)?;
         Ok(Self { file, next: 0, amounts: Amounts::default(), gpus: Vec::new(), is_contended: false })
+    }
+
+    /// A copy of its descriptor that the next child inherits.
+    pub fn for_keeper(&self) -> io::Result<RawFd> {
+        Ok(rustix::io::dup(&self.file)?.into_raw_fd())
     }
 
     /// Every run goes through the whole share in the same order, and so finds the same bytes.
@@ -96,8 +107,7 @@ fn millis_of(asked: &GpuRequest, device: &pb::GpuDevice) -> Option<i64> {
         let all = u128::try_from(all).ok().filter(|&all| all > 0)?;
         i64::try_from((u128::from(some) * CARD as u128 / all).max(1)).ok()
     };
-    let suits =
-        asked.models.is_empty() || asked.models.iter().any(|it| it.eq_ignore_ascii_case(&device.model));
+    let suits = asked.accepts(&device.id, &device.model);
     match asked.amount {
         _ if !suits => None,
         GpuAmount::Cards { min_memory, .. } => {

@@ -5,11 +5,11 @@ mod amounts;
 mod claim;
 mod scope;
 
-use std::{net::TcpListener, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, net::TcpListener, path::PathBuf, time::Duration};
 
 use allotment_api::{check, pb};
 use allotment_client::{Answer, Client, Request};
-use allotment_resources::{Demand, GpuAmount};
+use allotment_resources::{Demand, GpuAmount, is_instance};
 use anyhow::Context;
 
 use self::amounts::{Amounts, Resource};
@@ -99,7 +99,16 @@ impl Inner {
         };
         let claim = take().context("cannot share the enclosing run's grant")?;
         let rest = if self.is_separate { Some(self.request.as_pb().clone()) } else { self.rest(&claim) };
-        let rest = rest.map(|rest| {
+        let outer = &self.outer.share.allocation;
+        let rest = rest.map(|mut rest| {
+            if rest.tenant.is_empty() {
+                rest.tenant.clone_from(&outer.tenant);
+            }
+            // It ends with the outer run, so it gives way to what that gives way to.
+            if outer.preemptible && !rest.preemptible {
+                (rest.preemptible, rest.priority) = (true, outer.priority);
+                rest.ttl_ms = rest.ttl_ms.or(outer.ttl_ms);
+            }
             let mut request = self.request.clone();
             *request.as_pb_mut() = rest;
             request
@@ -115,6 +124,14 @@ impl Inner {
             let mut gpu = given.gpu.clone().unwrap_or_default();
             if matches!(asked.amount, GpuAmount::Cards { .. }) {
                 gpu.count = (claim::count(asked) - claim.gpus.len()) as i32;
+            }
+            // Asked for alone, the last card could be a MIG instance.
+            if asked.no_instances
+                && gpu.models.is_empty()
+                && self.devices.iter().any(|it| is_instance(&it.id))
+            {
+                let cards = self.devices.iter().filter(|it| !is_instance(&it.id) && !it.model.is_empty());
+                gpu.models = cards.map(|it| it.model.clone()).collect::<BTreeSet<_>>().into_iter().collect();
             }
             gpu
         });
@@ -153,10 +170,8 @@ impl Inner {
         *both.as_pb_mut() = self.outer.beside(rest.as_pb());
         let Ok(Answer::Rejected(rejection)) = client.dry_run(&both).await else { return None };
         // Another tenant's quota does not count what the outer run holds.
-        let tenant = Some(&*rest.as_pb().tenant).filter(|tenant| !tenant.is_empty());
         let is_sure = !rejection.search_limit_reached
-            && (rejection.quota.is_empty()
-                || tenant.unwrap_or("default") == self.outer.share.allocation.tenant);
+            && (rejection.quota.is_empty() || rest.as_pb().tenant == self.outer.share.allocation.tenant);
         (rejection.kind() == pb::RejectionKind::Never && is_sure).then(|| pb::Rejection {
             kind: rejection.kind,
             message: format!(
