@@ -75,7 +75,8 @@ fn claimed_cards(node: &Node, pid: u32, user: &str) -> Result<Box<[GpuAllocated]
         // An agent that cannot see a process names no user, and then anyone may answer for it.
         if let Some(other) = device.intruders.iter().find(|it| !it.user.is_empty() && it.user != user) {
             return Err(format!(
-                "is {pid}, and process {} on GPU {id:?} belongs to user {:?}; only they can claim the card",
+                "is {pid}, and process {} on GPU {id:?} belongs to user {:?}, not {user:?}; only they can claim \
+                 the card, or an operator who names them with --user",
                 other.pid, other.user
             ));
         }

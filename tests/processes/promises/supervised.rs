@@ -84,4 +84,15 @@ async fn mine_is_ones_own_grants_and_waiting_requests_and_nobody_elses() {
     operator.comes_to(1, 0).await;
     assert!(operator.allocation(&theirs.id).await.is_some());
     broker.run_with(&ada, "release --mine").await.exits(0).complains(&["no allocations"]);
+
+    // These tokens name no user, and all three callers have one login name.
+    let bob = broker.token("bob --role launcher --tenant lab").await;
+    let cy = broker.token("cy --role launcher --tenant lab").await;
+    for token in [&bob, &cy] {
+        broker.run_with(token, "request").await.exits(0);
+    }
+    broker.operate("release --mine").await.exits(0).complains(&["no allocations"]);
+    broker.run_with(&bob, "release --mine").await.exits(0).prints(&["Released"]);
+    broker.run_with(&cy, "release --mine").await.exits(0).prints(&["Released"]);
+    operator.comes_to(1, 0).await;
 }

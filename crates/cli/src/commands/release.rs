@@ -1,12 +1,16 @@
 //! `allot release`: add allocations back.
 
-use std::{process::ExitCode, time::Duration};
+use std::{collections::HashMap, process::ExitCode, time::Duration};
 
-use allotment_client::{Client, Error, Filter, LOGIN, pb};
+use allotment_client::{
+    Client, Error, Filter, LOGIN, Watch,
+    pb::{self, EventType, event::Subject},
+};
 
 use super::{
     cancel,
     each::{self, Report},
+    watch::history,
 };
 use crate::{connect::ClientArgs, flags, hint, output};
 
@@ -70,12 +74,43 @@ pub async fn run(Args { ids, mine, force, connection }: Args) -> anyhow::Result<
     .await
 }
 
-/// Those of the user whom the caller's requests would name, the waiting ones first.
+/// The caller's waiting requests, and then its allocations.
 async fn own_ids(client: &Client) -> anyhow::Result<Vec<String>> {
-    let proven = client.caller().await?.rights.map(|rights| rights.user).filter(|user| !user.is_empty());
-    let filter = Filter::new().user(proven.unwrap_or_else(|| LOGIN.clone()));
+    let caller = client.caller().await?;
+    let proven = caller.rights.map(|rights| rights.user).filter(|user| !user.is_empty());
+    let filter = Filter::new().user(proven.as_ref().unwrap_or(&LOGIN));
     let waiting = client.queue(&filter).await?.into_iter().map(|waiting| waiting.id);
-    Ok(waiting.chain(client.allocations(&filter).await?.into_iter().map(|live| live.id)).collect())
+    let named: Vec<_> =
+        waiting.chain(client.allocations(&filter).await?.into_iter().map(|live| live.id)).collect();
+    if proven.is_some() || named.is_empty() {
+        return Ok(named);
+    }
+    // Many people have the login name `root`, so only the history tells whose credential asked.
+    let mut asked = history::fold(
+        client,
+        Watch::new().filter(filter).event_type(EventType::Granted).event_type(EventType::Queued),
+        |_, _| named.iter().map(|id| (id.as_str(), None)).collect::<HashMap<_, _>>(),
+        |asked, event| {
+            if let Some(
+                Subject::Allocation(pb::Allocation { id, .. })
+                | Subject::Waiting(pb::WaitingRequest { id, .. }),
+            ) = &event.subject
+                && let Some(is_own) = asked.get_mut(id.as_str())
+            {
+                *is_own = Some(event.actor == caller.name);
+            }
+        },
+    )
+    .await?;
+    let is_own = |id: &&String| {
+        asked.remove(id.as_str()).flatten().unwrap_or_else(|| {
+            output::note(format_args!(
+                "{id} is left, since it is older than the history; give its id if it is yours"
+            ));
+            false
+        })
+    };
+    Ok(named.iter().filter(is_own).cloned().collect())
 }
 
 async fn one(client: &Client, id: &str, force: bool) -> Result<Report<Released>, Error> {

@@ -29,20 +29,39 @@ impl Args {
     /// With the detail above them, they fit a tall window.
     const USUAL: u16 = 20;
 
-    /// Reads every kept event that passes `watch`.
     pub async fn read(&self, client: &Client, watch: Watch) -> Result<History, Error> {
-        let mut misses = 0;
-        loop {
-            // A busy broker deletes its oldest events while they are being asked for. After a second miss,
-            // each try starts further ahead of that.
-            let head_start = 2_u64.saturating_pow(misses) / 4;
-            let status = client.status().await?;
-            let from = (status.oldest_seq + head_start).min(status.seq + 1);
-            let mut history = History { ledger_id: status.ledger_id, from, ..History::default() };
-            match history.fill(client, watch.clone(), self.history.unwrap_or(Self::USUAL).into()).await {
-                Err(Error::SeqGone(_)) => misses += 1,
-                filled => return filled.map(|()| history),
+        let most = self.history.unwrap_or(Self::USUAL).into();
+        let start = |ledger_id, from| History { ledger_id, from, ..History::default() };
+        fold(client, watch, start, |history, event| history.push(event, most)).await
+    }
+}
+
+/// Goes through every kept event that passes `watch`. `start` gets the ledger's id and the first number.
+pub async fn fold<T>(
+    client: &Client,
+    watch: Watch,
+    start: impl Fn(String, u64) -> T,
+    add: impl Fn(&mut T, pb::Event),
+) -> Result<T, Error> {
+    let mut misses = 0;
+    loop {
+        // A busy broker deletes its oldest events while they are being asked for. After a second miss,
+        // each try starts further ahead of that.
+        let head_start = 2_u64.saturating_pow(misses) / 4;
+        let status = client.status().await?;
+        let from = (status.oldest_seq + head_start).min(status.seq + 1);
+        let read = async {
+            let position = Position::new(&status.ledger_id, from);
+            let mut watcher = client.watch(watch.clone().resume(position).follow(false)).await?;
+            let mut all = start(status.ledger_id, from);
+            while let Some(Update::Event(event)) = watcher.next().await? {
+                add(&mut all, event);
             }
+            Ok(all)
+        };
+        match read.await {
+            Err(Error::SeqGone(_)) => misses += 1,
+            read => return read,
         }
     }
 }
@@ -69,23 +88,18 @@ pub struct HistoryJson<'a> {
 }
 
 impl History {
-    async fn fill(&mut self, client: &Client, watch: Watch, most: usize) -> Result<(), Error> {
-        let start = Position::new(&self.ledger_id, self.from);
-        let mut watcher = client.watch(watch.resume(start).follow(false)).await?;
-        while let Some(Update::Event(event)) = watcher.next().await? {
-            if self.last.is_none() {
-                self.complete = matches!(event.r#type(), EventType::Granted | EventType::NodeJoined);
-            }
-            if !matches!(event.subject, Some(Subject::Judgement(_))) {
-                self.last = Some(event.clone());
-            }
-            self.newest.push_back(event);
-            if self.newest.len() > most {
-                self.newest.pop_front();
-                self.omitted += 1;
-            }
+    fn push(&mut self, event: pb::Event, most: usize) {
+        if self.last.is_none() {
+            self.complete = matches!(event.r#type(), EventType::Granted | EventType::NodeJoined);
         }
-        Ok(())
+        if !matches!(event.subject, Some(Subject::Judgement(_))) {
+            self.last = Some(event.clone());
+        }
+        self.newest.push_back(event);
+        if self.newest.len() > most {
+            self.newest.pop_front();
+            self.omitted += 1;
+        }
     }
 
     /// For a subject of which nothing was found.
