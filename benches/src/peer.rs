@@ -28,14 +28,14 @@ pub async fn start(command: &mut Command, ready: &str) -> anyhow::Result<(Child,
 }
 
 /// The answers of one measurement.
-pub struct Tally {
+pub struct PeerAnswers {
     start: Instant,
     duration: Duration,
     grant_micros: Histogram<u64>,
     released: u64,
 }
 
-impl Tally {
+impl PeerAnswers {
     pub fn start(duration: Duration) -> Self {
         let grant_micros = Histogram::new(3).expect("three significant digits are supported");
         Self { start: Instant::now(), duration, grant_micros, released: 0 }

@@ -12,22 +12,22 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
 
-    // See `src/lazy.rs`.
-    fs::create_dir_all(out.join("lazy"))?;
+    // See `src/raw_messages.rs`.
+    fs::create_dir_all(out.join("raw_messages"))?;
     tonic_prost_build::configure()
-        .out_dir(out.join("lazy"))
+        .out_dir(out.join("raw_messages"))
         .build_client(false)
         .extern_path(".allot.v1", "crate::pb")
-        .extern_path(".allot.v1.HeartbeatRequest", "crate::lazy::HeartbeatRequest")
-        .extern_path(".allot.v1.RequestResourcesRequest", "crate::lazy::Encoded")
-        .extern_path(".allot.v1.RequestResourcesResponse", "crate::lazy::Encoded")
-        .extern_path(".allot.v1.PipelineRequest", "crate::lazy::Encoded")
-        .extern_path(".allot.v1.PipelineResponse", "crate::lazy::Encoded")
-        .extern_path(".allot.v1.WatchResponse", "crate::lazy::WatchResponse")
-        .codec_path("crate::lazy::Codec")
+        .extern_path(".allot.v1.HeartbeatRequest", "crate::raw_messages::HeartbeatRequest")
+        .extern_path(".allot.v1.RequestResourcesRequest", "crate::raw_messages::Encoded")
+        .extern_path(".allot.v1.RequestResourcesResponse", "crate::raw_messages::Encoded")
+        .extern_path(".allot.v1.PipelineRequest", "crate::raw_messages::Encoded")
+        .extern_path(".allot.v1.PipelineResponse", "crate::raw_messages::Encoded")
+        .extern_path(".allot.v1.WatchResponse", "crate::raw_messages::WatchResponse")
+        .codec_path("crate::raw_messages::Codec")
         .compile_fds(protox::compile(&files[..3], ["proto"])?)?;
 
-    // `src/check/bulk.rs` finds a message's fields by its name.
+    // `src/check/decoded_size.rs` finds a message's fields by its name.
     let mut config = tonic_prost_build::Config::new();
     config.enable_type_names();
     // Sorted maps give a request one encoding, which its fingerprint relies on.

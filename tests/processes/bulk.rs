@@ -1,6 +1,6 @@
 //! Messages of tiny entries, which would take hundreds of times their size once decoded.
 
-use allotment_api::lazy::{Codec, Encoded};
+use allotment_api::raw_messages::{Codec, Encoded};
 use allotment_tests::*;
 use prost::{Message, encoding::bytes};
 use tonic::{Code, Request, Status, client::Grpc};

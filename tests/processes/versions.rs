@@ -1,6 +1,6 @@
 //! An agent and a broker of different releases.
 
-use allotment_api::lazy::HeartbeatRequest;
+use allotment_api::raw_messages::HeartbeatRequest;
 use allotment_tests::*;
 use prost::{Message, encoding::string};
 use tonic::{Request, client::Grpc};
@@ -21,7 +21,7 @@ async fn a_later_agents_unknown_fields_are_passed_over_and_its_node_is_granted()
     let mut grpc = Grpc::new(broker.channel());
     grpc.ready().await.unwrap();
     let path = "/allot.v1.AgentService/Heartbeat".parse().unwrap();
-    let codec = allotment_api::lazy::Codec::<_, pb::HeartbeatResponse>::default();
+    let codec = allotment_api::raw_messages::Codec::<_, pb::HeartbeatResponse>::default();
     let answers = grpc.streaming(Request::new(tokio_stream::once(beat)), path, codec).await.unwrap();
     let answer = answers.into_inner().message().await.unwrap().unwrap();
 

@@ -12,7 +12,7 @@ use tonic::client::Grpc;
 use tonic::transport::{Channel, Endpoint};
 use tonic_prost::ProstCodec;
 
-use crate::peer::Tally;
+use crate::peer::PeerAnswers;
 
 const IN_FLIGHT: [usize; 2] = [256, 1024];
 
@@ -30,12 +30,12 @@ pub async fn best_setting(urls: &[String], duration: Duration) -> anyhow::Result
 
 pub async fn measure(url: &str, in_flight: usize, duration: Duration) -> anyhow::Result<Value> {
     let channel = Endpoint::from_shared(url.to_owned())?.tcp_nodelay(true).connect().await?;
-    let tally = RefCell::new(Tally::start(duration));
+    let tally = RefCell::new(PeerAnswers::start(duration));
     try_join_all((0..in_flight).map(|number| cycle(channel.clone(), number, &tally))).await?;
     Ok(tally.borrow().figures())
 }
 
-async fn cycle(channel: Channel, number: usize, tally: &RefCell<Tally>) -> anyhow::Result<()> {
+async fn cycle(channel: Channel, number: usize, tally: &RefCell<PeerAnswers>) -> anyhow::Result<()> {
     let key = format!("/plain/{number}");
     let mut grpc = Grpc::new(channel);
     let mut change = async |condition, operation| {

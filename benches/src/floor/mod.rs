@@ -22,7 +22,7 @@ use tempfile::TempDir;
 use tokio::{process::Command, sync::mpsc};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::peer::{self, Tally};
+use crate::peer::{self, PeerAnswers};
 use pb::{Calls, floor_client::FloorClient};
 
 /// Both are those of `allot bench`.
@@ -72,7 +72,7 @@ async fn stream(endpoint: &Endpoint, concurrency: usize, duration: Duration) -> 
     let mut answers = client.pipeline(UnboundedReceiverStream::new(outgoing)).await?.into_inner();
     let batch = concurrency.min(BATCH);
     let (mut in_flight, mut is_grant) = (VecDeque::new(), true);
-    let mut tally = Tally::start(duration);
+    let mut tally = PeerAnswers::start(duration);
     loop {
         while in_flight.len() < concurrency / batch && tally.has_time() {
             in_flight.push_back((is_grant, Instant::now()));
@@ -99,7 +99,7 @@ async fn unary(endpoint: &Endpoint, concurrency: usize, duration: Duration) -> a
         let sent = Instant::now();
         async move { client.append(calls).await.map(|_| (caller, is_grant, sent)) }
     };
-    let mut tally = Tally::start(duration);
+    let mut tally = PeerAnswers::start(duration);
     let mut in_flight: FuturesUnordered<_> = (0..concurrency).map(|caller| call(caller, true)).collect();
     while let Some((caller, was_grant, sent)) = in_flight.next().await.transpose()? {
         if was_grant {

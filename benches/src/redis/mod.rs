@@ -16,7 +16,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tokio::process::Command;
 
-use crate::peer::{self, Tally};
+use crate::peer::{self, PeerAnswers};
 use connection::Connection;
 
 /// As in the run of `allot bench` that it is compared with.
@@ -100,7 +100,7 @@ pub async fn run(args: Args) -> anyhow::Result<Value> {
     for _ in 0..args.connections.get() {
         connections.push(Connection::open(address).await?);
     }
-    let (tally, depth) = (RefCell::new(Tally::start(args.duration)), args.pipeline.get());
+    let (tally, depth) = (RefCell::new(PeerAnswers::start(args.duration)), args.pipeline.get());
     let cycle = |(number, connection)| allocator.cycle(connection, number * depth, depth, &tally);
     connections
         .into_iter()
@@ -134,7 +134,7 @@ impl Allocator {
         mut redis: Connection,
         first: usize,
         depth: usize,
-        tally: &RefCell<Tally>,
+        tally: &RefCell<PeerAnswers>,
     ) -> anyhow::Result<()> {
         let allocations: Vec<_> = (first..first + depth)
             .map(|number| (&self.nodes[number % NODES], format!("a{number}")))

@@ -22,7 +22,7 @@ use tokio::time::{sleep, sleep_until, timeout, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
-use super::cluster::{Place, endpoint};
+use super::cluster::{BrokerUnderTest, endpoint};
 use super::usage::Usage;
 
 /// These four are the real agent's.
@@ -41,7 +41,7 @@ const SPARE_FILES: u64 = 64;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    place: Place,
+    place: BrokerUnderTest,
     #[arg(long, default_value_t = 10_000)]
     count: usize,
     /// Over which the broker's CPU is measured

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient};
 use allotment_client::{Channel, Endpoint};
-use allotment_sim::bench::books::{Books, Tally, Totals};
+use allotment_sim::bench::books::{AnswerCounts, Books, Totals};
 use allotment_sim::bench::{
     self, Log, Mode, OwnBroker, audit, fleet, transport::Transport, workload::Workload,
 };
@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 
 /// Which broker to measure, and on which disk.
 #[derive(clap::Args)]
-pub struct Place {
+pub struct BrokerUnderTest {
     /// The `allot` binary
     #[arg(long, value_name = "PATH")]
     pub allot: PathBuf,
@@ -23,7 +23,7 @@ pub struct Place {
     data_dir: PathBuf,
 }
 
-impl Place {
+impl BrokerUnderTest {
     pub async fn start(&self, log: Option<Log<'_>>) -> Result<OwnBroker> {
         let process = OwnBroker::start_with_log(&self.allot, &self.data_dir, log).await?;
         if process.is_in_memory() {
@@ -73,7 +73,8 @@ impl Cluster {
     /// Returns the cycles a second.
     pub async fn cycle(&mut self, duration: Duration, rate: Option<u32>) -> Result<f64> {
         let arrivals = rate.map(|rate| (f64::from(rate) * duration.as_secs_f64()) as usize + 1);
-        self.books.tally = Tally { timeline: arrivals.map(Vec::with_capacity), ..Tally::default() };
+        self.books.tally =
+            AnswerCounts { timeline: arrivals.map(Vec::with_capacity), ..AnswerCounts::default() };
         let (nodes, concurrency) = (self.nodes.len(), bench::SETUP_WINDOW);
         let options =
             bench::Options { nodes, mode: Mode::Stream, concurrency, duration, rate, waiting: None };

@@ -6,8 +6,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use allotment_api::lazy::Encoded;
 use allotment_api::pb::{self, operation::Call};
+use allotment_api::raw_messages::Encoded;
 use allotment_client::Endpoint;
 use allotment_sim::bench::workload::Workload;
 use allotment_sim::live::{Answer, Pipeline, wire};

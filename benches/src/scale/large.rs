@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use allotment_api::pb;
 use allotment_resources::text::parse_duration;
-use allotment_sim::bench::books::{Books, Tally};
+use allotment_sim::bench::books::{AnswerCounts, Books};
 use allotment_sim::bench::{SETUP_WINDOW, transport::Transport};
 use allotment_sim::live::Heartbeats;
 use anyhow::{Context, Result, ensure};
 use prost::Message;
 use serde_json::{Value, json};
 
-use super::cluster::{Cluster, Place, ask, granted, release};
+use super::cluster::{BrokerUnderTest, Cluster, ask, granted, release};
 use super::kinds::Kind;
 use super::latencies::percentile_ms;
 use super::readers;
@@ -24,7 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    place: Place,
+    place: BrokerUnderTest,
     #[arg(long, default_value_t = 100_000)]
     nodes: usize,
     /// A node holds about 15 at most
@@ -145,7 +145,7 @@ async fn fill_up(cluster: &mut Cluster) -> Result<()> {
     let mut stream = Transport::stream(&cluster.broker).await?;
     let (books, mut wants_gpus) = (&mut cluster.books, true);
     loop {
-        books.tally = Tally::default();
+        books.tally = AnswerCounts::default();
         let (mut round, cards, now) = (0..SETUP_WINDOW, books.held.gpu_millis, Instant::now());
         let next = |books: &mut Books| round.next().map(|_| books.request_with(wants_gpus, now));
         stream.exhaust(books, SETUP_WINDOW, next).await?;

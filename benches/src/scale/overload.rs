@@ -15,7 +15,7 @@ use tokio::time::sleep_until;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
 
-use super::cluster::{Cluster, Place, ask, endpoint, granted};
+use super::cluster::{BrokerUnderTest, Cluster, ask, endpoint, granted};
 use super::latencies::percentile_ms;
 use super::usage::Usage;
 use super::{apart, flood};
@@ -32,7 +32,7 @@ const WARM_UP_STEP: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    place: Place,
+    place: BrokerUnderTest,
     #[arg(long, default_value_t = 1000)]
     nodes: usize,
     #[arg(long, default_value_t = 32)]

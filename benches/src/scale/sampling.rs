@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
 
-use super::cluster::{Place, endpoint};
+use super::cluster::{BrokerUnderTest, endpoint};
 use super::usage::Usage;
 
 /// The broker's default.
@@ -31,7 +31,7 @@ const SETTLE: Duration = Duration::from_secs(6);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    place: Place,
+    place: BrokerUnderTest,
     #[arg(long, default_value_t = 100)]
     allocations: usize,
     /// Sleeping processes that belong to no allocation

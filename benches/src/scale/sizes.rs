@@ -8,7 +8,7 @@ use allotment_sim::live::Pipeline;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::cluster::{Cluster, Place};
+use super::cluster::{BrokerUnderTest, Cluster};
 use super::kinds::Kind;
 use super::latencies::percentile_ms;
 
@@ -18,7 +18,7 @@ const DRY_RUNS: usize = 128;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    place: Place,
+    place: BrokerUnderTest,
     #[arg(long, default_value_t = 1000)]
     nodes: usize,
     /// For the one client, and again for the pipelined dry runs

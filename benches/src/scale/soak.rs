@@ -8,7 +8,7 @@ use allotment_resources::text::parse_duration;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::cluster::{Cluster, Place};
+use super::cluster::{BrokerUnderTest, Cluster};
 use super::usage::Usage;
 
 /// Enough for a plot.
@@ -17,7 +17,7 @@ const SAMPLES: u32 = 120;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    place: Place,
+    place: BrokerUnderTest,
     #[arg(long, default_value_t = 1000)]
     nodes: usize,
     #[arg(long, default_value = "10m", value_parser = parse_duration)]

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 use tokio_util::sync::CancellationToken;
 
-use super::cluster::{Cluster, Place, endpoint};
+use super::cluster::{BrokerUnderTest, Cluster, endpoint};
 use super::latencies::percentile_ms;
 use super::{apart, readers};
 
@@ -27,7 +27,7 @@ type Timeline = Vec<(Instant, Duration)>;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    place: Place,
+    place: BrokerUnderTest,
     #[arg(long, default_value_t = 1000)]
     nodes: usize,
     /// Requests a second, each with a release beside it

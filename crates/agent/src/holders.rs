@@ -30,15 +30,15 @@ impl Holders {
     pub fn watch(machine: Machine) -> Result<Self, Error> {
         let (held, lists) = mpsc::sync_channel(1);
         let (endings, ended) = watch::channel(BTreeMap::new());
-        let mut lookout = Lookout { machine, cases: HashMap::new(), blind: false };
+        let mut monitor = HolderMonitor { machine, cases: HashMap::new(), blind: false };
         let look = move || {
             loop {
                 match lists.recv_timeout(PERIOD) {
-                    Ok(held) => lookout.adopt(held),
+                    Ok(held) => monitor.adopt(held),
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
-                let now = lookout.look();
+                let now = monitor.look();
                 endings.send_if_modified(|before| {
                     let gained = now.keys().any(|id| !before.contains_key(id));
                     *before = now;
@@ -79,14 +79,14 @@ struct Case {
     told_of_refusal: bool,
 }
 
-struct Lookout {
+struct HolderMonitor {
     machine: Machine,
     cases: HashMap<String, Case>,
     /// Whether the last census failed.
     blind: bool,
 }
 
-impl Lookout {
+impl HolderMonitor {
     fn adopt(&mut self, held: Vec<pb::Held>) {
         let mut before = std::mem::take(&mut self.cases);
         for pb::Held { allocation_id: id, holder, notice_ms } in held {

@@ -3,7 +3,7 @@
 use prost::Message;
 use prost::encoding::{WireType, encoded_len_varint};
 
-use crate::lazy::Encoded;
+use crate::raw_messages::Encoded;
 
 /// A message that is being written. As in proto3, a field at its default is left out.
 #[derive(Debug, Default)]

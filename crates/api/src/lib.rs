@@ -8,16 +8,16 @@ pub mod check;
 mod fields;
 mod filter;
 pub mod json;
-pub mod lazy;
-mod show;
+pub mod raw_messages;
 mod status;
+mod to_proto;
 pub mod words;
 
 pub use check::Invalid;
 pub use fields::Fields;
 pub use filter::Filter;
-pub use show::{encode_event, event_type, millis, quota_of, waiting_request};
 pub use status::{Failure, error_reason};
+pub use to_proto::{encode_event, event_type, millis, quota_of, waiting_request};
 
 /// The messages and services of `proto/allot/v1`.
 #[allow(clippy::large_enum_variant)]

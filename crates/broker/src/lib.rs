@@ -7,6 +7,7 @@
 
 mod access;
 mod config;
+mod connection_slots;
 mod counters;
 mod dashboard;
 mod decider;
@@ -20,7 +21,6 @@ mod release;
 mod reload;
 mod reports;
 mod routes;
-mod seats;
 mod server;
 mod services;
 mod standby;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
-use crate::seats::Who;
+use crate::connection_slots::Who;
 
 /// Room for the agents that reconnect together after a restart. The kernel may lower it.
 const BACKLOG: u32 = 16_384;

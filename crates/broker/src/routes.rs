@@ -5,10 +5,10 @@ use std::future::ready;
 use std::sync::Arc;
 
 use allotment_api::Failure;
-use allotment_api::lazy::agent_service_server::AgentServiceServer;
-use allotment_api::lazy::launcher_service_server::{self, LauncherServiceServer};
-use allotment_api::lazy::operator_service_server::OperatorServiceServer;
 use allotment_api::pb::access_service_server::AccessServiceServer;
+use allotment_api::raw_messages::agent_service_server::AgentServiceServer;
+use allotment_api::raw_messages::launcher_service_server::{self, LauncherServiceServer};
+use allotment_api::raw_messages::operator_service_server::OperatorServiceServer;
 use axum::Router;
 use axum::response::IntoResponse;
 use futures_util::TryFutureExt;

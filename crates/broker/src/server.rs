@@ -18,10 +18,10 @@ use tokio_util::sync::CancellationToken;
 use tonic_health::server::HealthReporter;
 
 use crate::access::{Peer, Source, Trust, Users, may_log};
+use crate::connection_slots::ConnectionSlot;
 use crate::health;
 use crate::listeners::{Accepted, Listeners};
 use crate::routes::Routes;
-use crate::seats::Seat;
 use crate::services::Services;
 
 /// A connection whose peer has vanished is closed within the sum of these.
@@ -55,10 +55,10 @@ pub(crate) async fn serve(listeners: Listeners, services: Arc<Services>, stoppin
         while let Some(accepted) = stopping.run_until_cancelled(listeners.accept()).await {
             while connections.try_join_next().is_some() {}
             let trust = services.gate.trust();
-            if let Some(seat) = services.seats.take(accepted.who(), &trust.settings) {
+            if let Some(slot) = services.connection_slots.take(accepted.who(), &trust.settings) {
                 // A token of its own, since each wait on a shared one takes its lock.
                 let stopping = stopping.child_token();
-                connections.spawn(converse(accepted, seat, trust, users.clone(), routes.clone(), stopping));
+                connections.spawn(converse(accepted, slot, trust, users.clone(), routes.clone(), stopping));
             }
         }
         drop(listeners);
@@ -75,7 +75,7 @@ pub(crate) async fn serve(listeners: Listeners, services: Arc<Services>, stoppin
 
 async fn converse(
     accepted: Accepted,
-    _seat: Seat,
+    _slot: ConnectionSlot,
     trust: Arc<Trust>,
     users: Arc<Users>,
     routes: Routes,

@@ -53,7 +53,7 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    if let Some(code) = allotment_supervisor::play_part() {
+    if let Some(code) = allotment_supervisor::run_helper_process() {
         return code;
     }
     // `try_parse` would add a usage line to an error in a file of credentials.

@@ -55,7 +55,6 @@
 #![warn(missing_docs)]
 
 mod access;
-mod attendance;
 mod brokers;
 mod canonical;
 mod channel;
@@ -64,6 +63,7 @@ mod credentials;
 mod error;
 mod filter;
 mod job;
+mod join_stream;
 mod launcher;
 mod lease;
 mod message;
@@ -81,8 +81,6 @@ mod verify;
 mod waiting;
 mod watch;
 
-#[doc(hidden)]
-pub use attendance::Attendance;
 pub use brokers::{Brokers, BrokersError};
 #[doc(hidden)]
 pub use canonical::LOGIN;
@@ -93,6 +91,8 @@ pub use credentials::{Credentials, SettingsError};
 pub use error::{Details, Error, Rejected};
 pub use filter::{Filter, NodeFilter};
 pub use job::{Gang, Job};
+#[doc(hidden)]
+pub use join_stream::JoinStream;
 pub use launcher::{Answer, Grant};
 pub use lease::{Lease, Stop};
 pub use operator::Backup;

@@ -9,7 +9,7 @@ use allotment_journal::{Head, Reader};
 use allotment_ledger::{Event, ReplayError, decode_events};
 use tokio::sync::{Semaphore, watch};
 
-use crate::alarms::{Alarm, Alarms, Subject};
+use crate::watch_wakeups::{Subject, Wakeup, WatchWakeups};
 
 /// As the events are stored: some 50,000 of them, which take three times as much memory.
 const RING_BYTES: usize = 10 << 20;
@@ -39,7 +39,7 @@ struct Ring {
 pub struct Feed {
     head: watch::Sender<Head>,
     ring: RwLock<Ring>,
-    alarms: Alarms,
+    watch_wakeups: WatchWakeups,
     reader: Arc<dyn Reader>,
     /// One, so that any number of watchers who are behind take one core between them.
     reading: Semaphore,
@@ -48,7 +48,13 @@ pub struct Feed {
 impl Feed {
     pub(crate) fn new(head: Head, reader: Box<dyn Reader>) -> Self {
         let (head, ring) = (watch::Sender::new(head), RwLock::default());
-        Self { head, ring, alarms: Alarms::default(), reader: reader.into(), reading: Semaphore::new(1) }
+        Self {
+            head,
+            ring,
+            watch_wakeups: WatchWakeups::default(),
+            reader: reader.into(),
+            reading: Semaphore::new(1),
+        }
     }
 
     pub fn head(&self) -> Head {
@@ -59,8 +65,8 @@ impl Feed {
         self.head.subscribe()
     }
 
-    pub fn alarm(&self, subjects: Vec<Subject>) -> Alarm {
-        self.alarms.set(subjects, || self.head().last_seq)
+    pub fn wakeup(&self, subjects: Vec<Subject>) -> Wakeup {
+        self.watch_wakeups.set(subjects, || self.head().last_seq)
     }
 
     pub(crate) fn publish(&self, head: Head, events: &Run, bytes: usize) {
@@ -81,13 +87,14 @@ impl Feed {
             dropped.push(run);
         }
         drop(ring);
-        self.alarms.ring(events, || _ = self.head.send_replace(head));
+        self.watch_wakeups.wake(events, || _ = self.head.send_replace(head));
     }
 
     /// Moves to `head` without the events that lead there, which watchers then read from the journal.
     pub(crate) fn restart(&self, head: Head) {
         let old = std::mem::take(&mut *self.ring.write().unwrap_or_else(PoisonError::into_inner));
-        self.alarms.ring_all(self.head().last_seq + 1..=head.last_seq, || _ = self.head.send_replace(head));
+        self.watch_wakeups
+            .wake_all(self.head().last_seq + 1..=head.last_seq, || _ = self.head.send_replace(head));
         drop(old);
     }
 

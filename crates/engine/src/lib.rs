@@ -5,8 +5,6 @@
 //! Callers take turns at a fair lock, which is the queue. They leave their events in the
 //! log, and the [`Writer`] commits whatever has gathered there while the next calls are being decided.
 
-mod alarms;
-mod attendance;
 mod clock;
 mod feed;
 mod holdings;
@@ -16,28 +14,30 @@ mod notices;
 mod replay;
 mod snapshots;
 mod ticks;
+mod waiter_streams;
+mod watch_wakeups;
 mod writer;
 
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-pub use alarms::{Alarm, Subject};
 use allotment_journal::Journal;
 use allotment_ledger::{Ledger, Settings, View};
 use arc_swap::ArcSwap;
-use attendance::Attendance;
-pub use attendance::Attendant;
 use clock::LedgerClock;
 pub use clock::{Clocks, SystemClocks};
 pub use feed::{Feed, ReadError};
 pub use holdings::Holdings;
 pub use liveness::{Liveness, Session};
 use log::Log;
-pub use log::{Health, Round, Ticket, Unavailable};
+pub use log::{Health, PendingCommit, Ticket, Unavailable};
 pub use snapshots::Snapshot;
 use snapshots::Snapshots;
 use ticks::Progress;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
+pub use waiter_streams::WaiterStream;
+use waiter_streams::WaiterStreams;
+pub use watch_wakeups::{Subject, Wakeup};
 pub use writer::{Follower, Writer, batches};
 
 /// Operations that may wait for their turn or for the disk. Further ones wait unread in their sockets,
@@ -59,7 +59,7 @@ pub struct Engine {
     pub holdings: Holdings,
     clocks: Arc<dyn Clocks>,
     clock: LedgerClock,
-    attendance: Attendance,
+    waiter_streams: WaiterStreams,
     keep_events: u64,
     core: Mutex<Core>,
     log: Arc<Log>,
@@ -69,7 +69,7 @@ pub struct Engine {
 
 /// A caller's share of [`IN_FLIGHT`], or none for a call that must get through under any load.
 #[derive(Default)]
-pub struct Place(#[expect(dead_code, reason = "held until dropped")] Option<OwnedSemaphorePermit>);
+pub struct Permit(#[expect(dead_code, reason = "held until dropped")] Option<OwnedSemaphorePermit>);
 
 impl Engine {
     /// It refuses calls until the writer has started.
@@ -82,7 +82,7 @@ impl Engine {
         let head = journal.head();
         let engine = Arc::new(Self {
             holdings: Holdings::default(),
-            attendance: Attendance::default(),
+            waiter_streams: WaiterStreams::default(),
             ledger_id: head.ledger_id,
             feed: Feed::new(head, journal.reader()?),
             liveness: Liveness::default(),
@@ -125,14 +125,14 @@ impl Engine {
     }
 
     /// Waits until there is room for this many operations.
-    pub async fn place(&self, operations: usize) -> Place {
-        Place(self.places.clone().acquire_many_owned(operations.min(IN_FLIGHT) as u32).await.ok())
+    pub async fn place(&self, operations: usize) -> Permit {
+        Permit(self.places.clone().acquire_many_owned(operations.min(IN_FLIGHT) as u32).await.ok())
     }
 
     /// Runs `job` in its turn. Nothing of its result may leave the broker before the ticket says so.
     pub async fn decide<T>(
         &self,
-        place: Place,
+        place: Permit,
         job: impl FnOnce(&mut Ledger) -> T,
     ) -> Result<(T, Ticket), Unavailable> {
         self.turn(place, |core| job(&mut core.ledger)).await
@@ -140,7 +140,7 @@ impl Engine {
 
     async fn turn<T>(
         &self,
-        place: Place,
+        place: Permit,
         job: impl FnOnce(&mut Core) -> T,
     ) -> Result<(T, Ticket), Unavailable> {
         let core = &mut *self.core.lock().await;
@@ -172,7 +172,7 @@ impl Engine {
 
     pub async fn call_in<T>(
         &self,
-        place: Place,
+        place: Permit,
         job: impl FnOnce(&mut Ledger) -> T,
     ) -> Result<T, Unavailable> {
         let (result, ticket) = self.decide(place, job).await?;

@@ -8,7 +8,7 @@ use allotment_ledger::{Event, Time};
 use tokio::sync::{oneshot, watch};
 use tonic::Status;
 
-use crate::{Clocks, Place};
+use crate::{Clocks, Permit};
 
 /// A commit that has taken this long means that the disk hangs.
 const HUNG_COMMIT: Duration = Duration::from_secs(10);
@@ -53,11 +53,11 @@ impl Ticket {
 
 struct Waiter {
     committed: oneshot::Sender<()>,
-    _place: Place,
+    _place: Permit,
 }
 
 /// What the writer takes for one commit.
-pub struct Round {
+pub struct PendingCommit {
     pub(crate) events: Vec<Event>,
     pub(crate) time: Time,
     pub(crate) piece: Option<SnapshotPiece>,
@@ -145,7 +145,7 @@ impl Log {
         Ok(std::mem::take(&mut state.slowest_commit).max(self.age(&state)))
     }
 
-    pub fn append(&self, mut events: Vec<Event>, time: Time, place: Place) -> Result<Ticket, Unavailable> {
+    pub fn append(&self, mut events: Vec<Event>, time: Time, place: Permit) -> Result<Ticket, Unavailable> {
         let mut state = self.open_state()?;
         state.time = time;
         if state.events.is_empty() {
@@ -160,17 +160,17 @@ impl Log {
     pub fn store_time(&self) -> Result<Ticket, Unavailable> {
         let mut state = self.open_state()?;
         state.stores_time = true;
-        Ok(self.ticket(state, Place::default()))
+        Ok(self.ticket(state, Permit::default()))
     }
 
     /// For a result that took no turn.
     pub fn confirm(&self) -> Result<Ticket, Unavailable> {
-        if self.is_shared { Ok(self.ticket(self.open_state()?, Place::default())) } else { Ok(Ticket(None)) }
+        if self.is_shared { Ok(self.ticket(self.open_state()?, Permit::default())) } else { Ok(Ticket(None)) }
     }
 
     /// Even with no events of its own, a result rests on those that were decided before it. On a shared journal it
     /// also rests on this broker's still leading, which only a round that begins after it can show.
-    fn ticket(&self, mut state: MutexGuard<'_, State>, place: Place) -> Ticket {
+    fn ticket(&self, mut state: MutexGuard<'_, State>, place: Permit) -> Ticket {
         let needs_next = self.is_shared || state.stores_time || !state.events.is_empty();
         if !needs_next && !state.commit_has_events {
             return Ticket(None);
@@ -212,7 +212,7 @@ impl Log {
     }
 
     /// All that has gathered, once there is anything or `patience` is over. `None` after a failure.
-    pub fn next_round(&self, patience: Duration) -> Option<Round> {
+    pub fn next_round(&self, patience: Duration) -> Option<PendingCommit> {
         let waited = self
             .work
             .wait_timeout_while(self.state(), patience, |state| !state.has_work() && state.is_open());
@@ -222,7 +222,7 @@ impl Log {
         (state.commit_began, state.commit_has_events) = (Some(self.clocks.now()), !state.events.is_empty());
         state.current = std::mem::take(&mut state.next);
         let piece = state.piece.take().inspect(|_| self.piece_taken.notify_one());
-        Some(Round {
+        Some(PendingCommit {
             events: std::mem::take(&mut state.events),
             time: state.time,
             piece,

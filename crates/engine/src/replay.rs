@@ -35,7 +35,8 @@ pub(crate) fn load(journal: &dyn Journal, settings: &Settings) -> Result<Ledger,
     std::thread::scope(|scope| {
         let (sender, decoded) = sync_channel(DECODED_AHEAD);
         let reading = scope.spawn(move || read_all(&*reader, &head, |part| sender.send(part).is_ok()));
-        let applied = ledger.in_bulk(|ledger| decoded.into_iter().try_for_each(|part| take(ledger, part)));
+        let applied = ledger
+            .with_deferred_indexes(|ledger| decoded.into_iter().try_for_each(|part| take(ledger, part)));
         applied.map_err(|cause| journal.damaged(cause.to_string()))?;
         reading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })?;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use allotment_ledger::Time;
 
 use crate::clock::PAUSE;
-use crate::{Core, Engine, Place, Snapshot, notices};
+use crate::{Core, Engine, Permit, Snapshot, notices};
 
 /// How late a lease may end, or a silence be noticed, on a broker that keeps up.
 const LONGEST_TICK: Duration = Duration::from_millis(100);
@@ -88,14 +88,14 @@ impl Engine {
     }
 
     async fn take_tick(&self) -> Ticked {
-        let ticking = self.turn(Place::default(), |Core { ledger, snapshots, progress }| {
+        let ticking = self.turn(Permit::default(), |Core { ledger, snapshots, progress }| {
             // Before the tick, whose events have yet to reach the log.
             let snapshot = snapshots.start_if_due(ledger, &self.log);
             let now = ledger.now();
             let heard_until = progress.tick(now);
             ledger.hold_timers_at(heard_until);
             ledger.tick(|name| self.liveness.last_heard(name));
-            ledger.tick_queue(|number| self.attendance.last_seen(number, now));
+            ledger.tick_queue(|number| self.waiter_streams.last_seen(number, now));
             notices::log_retired(ledger.take_retired_tenants());
             let has_more = ledger.next_tick().is_some_and(|next| next <= now);
             Ticked { has_more, was_late: heard_until.is_some(), snapshot }

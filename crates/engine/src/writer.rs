@@ -7,7 +7,7 @@ use std::time::Duration;
 use allotment_journal::{Batch, Commit, Error, Journal};
 use allotment_ledger::{Event, Ledger, Settings, Time, View, encode_some_events};
 
-use crate::log::Round;
+use crate::log::PendingCommit;
 use crate::snapshots::Snapshots;
 use crate::ticks::Progress;
 use crate::{Engine, Health, notices, replay};
@@ -90,7 +90,7 @@ impl Writer {
     }
 
     /// Takes what has gathered, once there is anything or `patience` is over.
-    pub fn begin(&mut self, patience: Duration) -> Option<Round> {
+    pub fn begin(&mut self, patience: Duration) -> Option<PendingCommit> {
         let round = self.engine.log.next_round(patience);
         if round.is_none() {
             self.step_down();
@@ -99,7 +99,7 @@ impl Writer {
     }
 
     /// Commits a round, and lets its replies out. If that fails, the broker leads no longer.
-    pub fn finish(&mut self, round: Round, follower: &impl Follower) {
+    pub fn finish(&mut self, round: PendingCommit, follower: &impl Follower) {
         if let Err(error) = self.commit(round, follower) {
             self.engine.log.fail();
             if self.journal.is_shared() {
@@ -111,8 +111,8 @@ impl Writer {
         }
     }
 
-    fn commit(&mut self, round: Round, follower: &impl Follower) -> Result<(), Error> {
-        let (Round { events, time, piece, stores_time, .. }, engine) = (round, &self.engine);
+    fn commit(&mut self, round: PendingCommit, follower: &impl Follower) -> Result<(), Error> {
+        let (PendingCommit { events, time, piece, stores_time, .. }, engine) = (round, &self.engine);
         let head = self.journal.head();
         let is_due = stores_time || head.untrimmed || time >= Time(head.time_ms) + STORE_TIME_EVERY;
         if events.is_empty() && piece.is_none() && !is_due {
@@ -131,7 +131,7 @@ impl Writer {
         engine.feed.publish(self.journal.head(), &events, bytes);
         engine.holdings.follow(&events);
         follower.follow(&events, bytes, took);
-        engine.attendance.follow(&events);
+        engine.waiter_streams.follow(&events);
         engine.log.committed();
         events.iter().for_each(notices::log);
         Ok(())
@@ -185,7 +185,7 @@ impl Writer {
         let view = core.ledger.view();
         follower.lead(&view)?;
         engine.liveness.clear();
-        engine.attendance.clear();
+        engine.waiter_streams.clear();
         engine.holdings.reset(&view);
         engine.feed.restart(head);
         engine.note_resumed();

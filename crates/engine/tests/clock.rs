@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allotment_engine::{Engine, Follower, Place, Session, SystemClocks};
+use allotment_engine::{Engine, Follower, Permit, Session, SystemClocks};
 use allotment_journal::{Error, SqliteJournal};
 use allotment_ledger::{Change, Decision, Event, Ledger, NodeChange, NodeReport, Settings, View, Wait};
 use allotment_resources::{Count, Name, Need, NodeCapacity, ResourceRequest};
@@ -27,7 +27,7 @@ impl Follower for NoSilence {
 }
 
 async fn decide<T>(engine: &Engine, job: impl FnOnce(&mut Ledger) -> T) -> T {
-    engine.decide(Place::default(), job).await.expect("the node was never suspect").0
+    engine.decide(Permit::default(), job).await.expect("the node was never suspect").0
 }
 
 fn licence(ttl: Option<Duration>, walltime: Option<Duration>) -> ResourceRequest {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allotment_engine::{Engine, Follower, Place, SystemClocks, Unavailable};
+use allotment_engine::{Engine, Follower, Permit, SystemClocks, Unavailable};
 use allotment_journal::{Batch, Commit, Error, Head, Journal, Reader, Seed, SnapshotPiece};
 use allotment_ledger::{Event, Settings, View};
 use allotment_resources::Count;
@@ -77,10 +77,10 @@ fn a_commit_that_began_before_a_call_does_not_vouch_for_it() {
     let (engine, mut writer) =
         Engine::new(Box::new(Usurped), Settings::default(), 10, Arc::new(SystemClocks)).unwrap();
     writer.start(&Usurped).unwrap();
-    let writing = engine.decide(Place::default(), |ledger| _ = ledger.set_pool(&"licence".into(), Count(1)));
+    let writing = engine.decide(Permit::default(), |ledger| _ = ledger.set_pool(&"licence".into(), Count(1)));
     let ((), written) = writing.now_or_never().unwrap().unwrap();
     let round = writer.begin(Duration::ZERO).unwrap();
-    let ((), read) = engine.decide(Place::default(), |_| ()).now_or_never().unwrap().unwrap();
+    let ((), read) = engine.decide(Permit::default(), |_| ()).now_or_never().unwrap().unwrap();
     writer.finish(round, &Usurped);
     assert_eq!(written.durable().now_or_never(), Some(Ok(())));
 

@@ -6,19 +6,19 @@ use std::borrow::Cow;
 use allotment_resources::{Millicores, Name, Need, ResourceAllocated, ResourceAvailable, ResourceRequest};
 
 use crate::RejectionKind::{Never, NotNow};
-use crate::tenants::Tally;
+use crate::tenants::Holdings;
 use crate::{
     Ahead, Error, Excess, Ledger, OverQuota, Placements, Quota, Rejection, Resource, Rule, Waiting, placement,
 };
 
 /// Where a request stands among those of its priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum QueuePosition {
     Last,
     Waiting(u64),
 }
 
-impl Place {
+impl QueuePosition {
     /// For one of those that are not after it in the order.
     pub fn is_behind(self, waiting: &Waiting, priority: i32) -> bool {
         self != Self::Waiting(waiting.id.number()) && waiting.request.priority >= priority
@@ -50,7 +50,7 @@ impl Ledger {
     pub(crate) fn admit_request(
         &mut self,
         request: &ResourceRequest,
-        place: Place,
+        place: QueuePosition,
         may_borrow: bool,
     ) -> Result<Result<Offer, Miss>, Error> {
         if self.allocations.len() as u64 >= self.settings.max_allocations {
@@ -73,7 +73,7 @@ impl Ledger {
         };
         if may_borrow && self.can_borrow(request) {
             // Only what nobody waits for is idle.
-            if let Ok(offer) = self.fit_in_turn(request, &request.need, Place::Last, i32::MIN)? {
+            if let Ok(offer) = self.fit_in_turn(request, &request.need, QueuePosition::Last, i32::MIN)? {
                 return Ok(Ok(Offer { borrowed: true, ..offer }));
             }
         }
@@ -88,9 +88,9 @@ impl Ledger {
         &mut self,
         quota: &Quota,
         request: &ResourceRequest,
-        place: Place,
+        place: QueuePosition,
     ) -> Result<Result<Offer, Miss>, Error> {
-        let (tenant, priority, least) = (&request.tenant, request.priority, Tally::least(request));
+        let (tenant, priority, least) = (&request.tenant, request.priority, Holdings::least(request));
         self.reserve_if_blocked(tenant);
         let excesses = self.excesses(quota, request, place, &least);
         if !excesses.is_empty() {
@@ -105,7 +105,7 @@ impl Ledger {
         let fitted = self.fit_in_turn(request, &need, place, priority)?;
         // A whole node and a card's shares are known only now, or from an earlier try.
         let takes = match &fitted {
-            Ok(offer) => Some(Tally::of_parts(offer.all_placements(), &request.pools)),
+            Ok(offer) => Some(Holdings::of_parts(offer.all_placements(), &request.pools)),
             Err(_) => self.queue.takes(place).cloned().or_else(|| self.whole_node_beyond(quota, request)),
         };
         let Some(takes) = takes else { return Ok(fitted) };
@@ -119,7 +119,7 @@ impl Ledger {
 
     /// What a request for one whole node would take, if the quota is too small for every ready node
     /// that could serve it.
-    fn whole_node_beyond(&self, quota: &Quota, request: &ResourceRequest) -> Option<Tally> {
+    fn whole_node_beyond(&self, quota: &Quota, request: &ResourceRequest) -> Option<Holdings> {
         if !request.rules.is_empty()
             || request.need.demands().count() != 1
             || !request.need.demands().all(|(demand, count)| demand.exclusive && count == 1)
@@ -129,7 +129,7 @@ impl Ledger {
         let mut beyond = None;
         placement::each_possible_node(&self.nodes, request, |id| {
             let whole = ResourceAvailable::new(self.nodes[id].record.capacity.clone()).all();
-            let takes = Tally::of_parts([&whole].into_iter(), &request.pools);
+            let takes = Holdings::of_parts([&whole].into_iter(), &request.pools);
             beyond = Some(takes).filter(|takes| !quota.excesses(None, takes).is_empty());
             beyond.is_some()
         });
@@ -140,8 +140,8 @@ impl Ledger {
         &self,
         quota: &Quota,
         request: &ResourceRequest,
-        place: Place,
-        more: &Tally,
+        place: QueuePosition,
+        more: &Holdings,
     ) -> Vec<Excess> {
         let own = quota.excesses(self.tenants.account(&request.tenant), more);
         if !own.is_empty() {
@@ -156,9 +156,9 @@ impl Ledger {
         &self,
         quota: &Quota,
         tenant: &Name,
-        place: Place,
+        place: QueuePosition,
         priority: i32,
-        more: &Tally,
+        more: &Holdings,
     ) -> Option<Excess> {
         let account = self.tenants.account(tenant);
         let kept_by = |by, short: Vec<Excess>| {
@@ -171,8 +171,8 @@ impl Ledger {
         };
         let mut ahead = self.queue.line(tenant).take_while(|it| place.is_behind(it, priority));
         let for_quota = ahead.find_map(|Waiting { id, request, .. }| {
-            let takes = self.queue.takes(Place::Waiting(id.number()));
-            let mut short = quota.excesses(account, takes.unwrap_or(&Tally::least(request)));
+            let takes = self.queue.takes(QueuePosition::Waiting(id.number()));
+            let mut short = quota.excesses(account, takes.unwrap_or(&Holdings::least(request)));
             short.extend(quota.forbids(request.priority, request.walltime));
             kept_by(*id, Some(short).filter(|short| !short.iter().any(Excess::is_final))?)
         });
@@ -189,7 +189,7 @@ impl Ledger {
         &mut self,
         request: &ResourceRequest,
         need: &Need,
-        place: Place,
+        place: QueuePosition,
         priority: i32,
     ) -> Result<Result<Offer, Miss>, Error> {
         let Some(offer) = self.fit(request, need)? else { return Ok(Err(Miss::Room)) };
@@ -228,7 +228,11 @@ impl Ledger {
     }
 
     /// `None` if it could start.
-    pub(crate) fn why_not(&mut self, request: &ResourceRequest, place: Place) -> Option<Box<Rejection>> {
+    pub(crate) fn why_not(
+        &mut self,
+        request: &ResourceRequest,
+        place: QueuePosition,
+    ) -> Option<Box<Rejection>> {
         let miss = self.admit_request(request, place, true).unwrap_or(Err(Miss::Room)).err()?;
         Some(self.explain_miss(request, miss))
     }

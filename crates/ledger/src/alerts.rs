@@ -16,8 +16,8 @@ impl Ledger {
         for number in self.nodes.holders(id) {
             let allocation = &self.allocations[number];
             let alerts = alerts(allocation, &record, rebooted);
-            if alerts != allocation.extra.alerts {
-                let alerted = allocation.with(|extra| extra.alerts = alerts);
+            if alerts != allocation.details.alerts {
+                let alerted = allocation.with(|details| details.alerts = alerts);
                 self.emit(Change::Allocation(AllocationChange::Alerted, Arc::new(alerted)));
             }
         }
@@ -27,13 +27,13 @@ impl Ledger {
     pub fn set_idle(&mut self, id: AllocationId, idle: bool) {
         let Some(allocation) = self.allocation(id) else { return };
         let alert = Alert { node: Name::default(), kind: AlertKind::Idle, gpu: Name::default() };
-        let mut alerts = allocation.extra.alerts.to_vec();
+        let mut alerts = allocation.details.alerts.to_vec();
         match (alerts.binary_search(&alert), idle) {
             (Err(at), true) => alerts.insert(at, alert),
             (Ok(at), false) => drop(alerts.remove(at)),
             _ => return,
         }
-        let alerted = allocation.with(|extra| extra.alerts = alerts.into());
+        let alerted = allocation.with(|details| details.alerts = alerts.into());
         self.emit(Change::Allocation(AllocationChange::Alerted, Arc::new(alerted)));
     }
 }
@@ -41,7 +41,7 @@ impl Ledger {
 fn alerts(allocation: &Allocation, node: &NodeRecord, rebooted: bool) -> Box<[Alert]> {
     // A reboot ended the holder's processes, which the node's return does not undo.
     let stands = |alert: &&Alert| alert.node != *node.name() || alert.kind == AlertKind::NodeRebooted;
-    let mut alerts: Vec<Alert> = allocation.extra.alerts.iter().filter(stands).cloned().collect();
+    let mut alerts: Vec<Alert> = allocation.details.alerts.iter().filter(stands).cloned().collect();
     let mut raise =
         |kind, gpu: &str| alerts.push(Alert { node: node.name().clone(), kind, gpu: Name::new(gpu) });
     if rebooted {

@@ -8,7 +8,7 @@ use allotment_resources::{Cost, Name, ResourceAllocated};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Error, Extra, MAX_PLACEMENTS, Rule, SparseExtra, Time};
+use crate::{AllocationDetails, Error, MAX_PLACEMENTS, Rule, SparseDetails, Time};
 
 /// Encoded. A message is filled to a quarter of gRPC's 4 MiB before its last item, which may be this large.
 const MAX_PLACEMENT_BYTES: usize = 2816 * 1024;
@@ -64,7 +64,7 @@ pub struct Allocation {
     pub walltime: Option<Duration>,
     /// As it was at the grant, since the holder plans by it.
     pub notice_ms: u64,
-    pub extra: SparseExtra,
+    pub details: SparseDetails,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,39 +80,39 @@ pub struct LastResize {
 const _: () = assert!(size_of::<Allocation>() <= 304);
 
 impl Allocation {
-    /// A copy with its extra part changed.
-    pub fn with(&self, change: impl FnOnce(&mut Extra)) -> Self {
-        let mut extra = Extra::clone(&self.extra);
-        change(&mut extra);
-        Self { extra: extra.into(), ..self.clone() }
+    /// A copy with its details changed.
+    pub fn with(&self, change: impl FnOnce(&mut AllocationDetails)) -> Self {
+        let mut details = AllocationDetails::clone(&self.details);
+        change(&mut details);
+        Self { details: details.into(), ..self.clone() }
     }
 
     pub fn revision(&self) -> u64 {
-        self.extra.last_resize.as_ref().map_or(0, |last| last.revision)
+        self.details.last_resize.as_ref().map_or(0, |last| last.revision)
     }
 
     /// Whether it came from the queue, and its client has yet to learn of it.
     pub fn is_uncollected(&self) -> bool {
-        self.extra.waited.is_some_and(|waited| !waited.collected)
+        self.details.waited.is_some_and(|waited| !waited.collected)
     }
 
     /// Whether work may run in it that its launcher would stop.
     pub fn is_supervised(&self) -> bool {
-        self.extra.supervised && !self.is_uncollected()
+        self.details.supervised && !self.is_uncollected()
     }
 
     pub(crate) fn may_be_preempted(&self) -> bool {
-        self.extra.preemptible || self.extra.borrowed
+        self.details.preemptible || self.details.borrowed
     }
 
     /// The priority with which it grows. What is borrowed stands behind everyone.
     pub(crate) fn rank(&self) -> i32 {
-        if self.extra.borrowed { i32::MIN } else { self.extra.priority }
+        if self.details.borrowed { i32::MIN } else { self.details.priority }
     }
 
     /// What its custom evaluators hold.
     pub fn companions(&self) -> impl Iterator<Item = &ResourceAllocated> {
-        self.extra.rules.iter().filter_map(|rule| rule.companion.as_deref())
+        self.details.rules.iter().filter_map(|rule| rule.companion.as_deref())
     }
 
     /// Whether it has a placement on the node. A companion is none.
@@ -122,7 +122,7 @@ impl Allocation {
 
     /// See [`LastResize::vacated`].
     pub fn vacated(&self) -> &[Name] {
-        self.extra.last_resize.as_ref().map_or(&[], |last| &last.vacated)
+        self.details.last_resize.as_ref().map_or(&[], |last| &last.vacated)
     }
 
     pub(crate) fn check_size(&self) -> Result<(), Error> {
@@ -137,7 +137,7 @@ impl Allocation {
                 + placement.gpus.iter().map(|gpu| CARD + gpu.id.len()).sum::<usize>()
                 + placement.resources.weight(|_| 0)
         });
-        let bytes = bytes.chain(self.extra.rules.iter().map(Rule::greatest_weight));
+        let bytes = bytes.chain(self.details.rules.iter().map(Rule::greatest_weight));
         // One placement is bounded by the limits on a report, and its rules by those on a request.
         let fits = self.placements.len() <= 1
             || (self.placements.len() <= MAX_PLACEMENTS && bytes.sum::<usize>() <= MAX_PLACEMENT_BYTES);
@@ -167,7 +167,7 @@ impl Allocation {
             + self.key.len()
             + self.tenant.len()
             + self.user.len()
-            + self.extra.weight()
+            + self.details.weight()
     }
 }
 

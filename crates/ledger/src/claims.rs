@@ -4,8 +4,8 @@ use allotment_resources::{
     Demand, GpuAllocated, GpuDevice, GpuMillis, NAME_LABEL, Need, ResourceRequest, Selector,
 };
 
-use crate::admission::{Miss, Offer, Place};
-use crate::{Decision, Error, Ledger, Node, Tally, placement};
+use crate::admission::{Miss, Offer, QueuePosition};
+use crate::{Decision, Error, Holdings, Ledger, Node, placement};
 
 impl Ledger {
     /// The rest of the request takes its turn as any other does. The cards do not, since nobody else could
@@ -23,7 +23,7 @@ impl Ledger {
         let selector = Some(Selector::In(NAME_LABEL.into(), [node.record.name().clone()].into()));
         let request =
             ResourceRequest { need: Need::Node(Demand { selector, ..demand.clone() }), ..request.clone() };
-        let admitted = self.admit_request(&request, Place::Last, false)?.and_then(|mut offer| {
+        let admitted = self.admit_request(&request, QueuePosition::Last, false)?.and_then(|mut offer| {
             offer.placements[0].gpus = cards;
             self.keep_to_quota(&request, offer)
         });
@@ -53,11 +53,11 @@ impl Ledger {
     }
 
     fn keep_to_quota(&self, request: &ResourceRequest, offer: Offer) -> Result<Offer, Miss> {
-        let takes = Tally::of_parts(offer.all_placements(), &request.pools);
+        let takes = Holdings::of_parts(offer.all_placements(), &request.pools);
         let excesses = self
             .tenants
             .quota(&request.tenant)
-            .map(|quota| self.excesses(quota, request, Place::Last, &takes));
+            .map(|quota| self.excesses(quota, request, QueuePosition::Last, &takes));
         excesses
             .filter(|excesses| !excesses.is_empty())
             .map_or(Ok(offer), |excesses| Err(Miss::Quota(excesses)))

@@ -69,7 +69,7 @@ impl Ledger {
     ) -> Option<EndReason> {
         let live = self.allocation(id)?;
         let seen = if killed { EndReason::Killed } else { EndReason::ProcessesEnded };
-        speaks_for(&live.extra.holder.as_ref()?.node).then(|| self.cut_off_by(live).unwrap_or(seen))
+        speaks_for(&live.details.holder.as_ref()?.node).then(|| self.cut_off_by(live).unwrap_or(seen))
     }
 
     /// Tells the holder to stop and refuses its renewals or, with `force`, ends the allocation now.
@@ -83,8 +83,8 @@ impl Ledger {
 
     pub(crate) fn mark_revoked(&mut self, number: u64, reason: &Name) {
         let live = &self.allocations[number];
-        if live.extra.revoked.is_none() {
-            let revoked = live.with(|extra| extra.revoked = Some(reason.clone()));
+        if live.details.revoked.is_none() {
+            let revoked = live.with(|details| details.revoked = Some(reason.clone()));
             self.emit(Change::Allocation(AllocationChange::Revoked, Arc::new(revoked)));
         }
     }
@@ -100,13 +100,13 @@ impl Ledger {
     pub(crate) fn end(&mut self, allocation: Arc<Allocation>, reason: EndReason) {
         self.emit(Change::Allocation(AllocationChange::Ended(reason), allocation.clone()));
         // A departed node is lost, and so every allocation on it has an alert.
-        for alert in &allocation.extra.alerts {
+        for alert in &allocation.details.alerts {
             self.remove_if_departed(&alert.node);
         }
     }
 }
 
 fn revocation(allocation: &Allocation) -> Option<EndReason> {
-    let reason = allocation.extra.revoked.as_ref()?;
+    let reason = allocation.details.revoked.as_ref()?;
     Some(if reason.starts_with(PREEMPTED_FOR) { EndReason::Preempted } else { EndReason::Revoked })
 }

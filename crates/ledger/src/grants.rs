@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use allotment_resources::{Name, Need, ResourceRequest};
 
-use crate::admission::{Offer, Place};
+use crate::admission::{Offer, QueuePosition};
 use crate::{
-    Alert, AlertKind, Allocation, AllocationChange, AllocationId, Change, Error, Extra, KeyDigest, Ledger,
-    NodeState, Rejection, RejectionKind, Renewal, Wait, Waited, Waiting,
+    Alert, AlertKind, Allocation, AllocationChange, AllocationDetails, AllocationId, Change, Error,
+    KeyDigest, Ledger, NodeState, Rejection, RejectionKind, Renewal, Wait, Waited, Waiting,
 };
 
 /// The answer to a request.
@@ -62,7 +62,7 @@ impl Ledger {
         if let (Some(pid), Need::Node(demand)) = (request.claim_pid, &request.need) {
             return self.claim(&request, demand, pid, dry_run);
         }
-        let rejection = match self.admit_request(&request, Place::Last, true)? {
+        let rejection = match self.admit_request(&request, QueuePosition::Last, true)? {
             Ok(offer) => return self.grant(&request, offer, None, dry_run).map(Decision::Granted),
             Err(miss) => self.explain_miss(&request, miss),
         };
@@ -105,7 +105,7 @@ impl Ledger {
             kind: AlertKind::NodeLost,
             gpu: Name::default(),
         };
-        let extra = Extra {
+        let details = AllocationDetails {
             pools: request.pools.clone(),
             tags: request.tags.clone(),
             priority: request.priority,
@@ -117,7 +117,7 @@ impl Ledger {
             spare_port: placements.first().and_then(|first| self.spare_port(&first.node, self.granted + 1)),
             borrowed,
             waited: waiting.map(|it| Waited { id: it.id, queued_at: it.queued_at, collected: false }),
-            ..Extra::default()
+            ..AllocationDetails::default()
         };
         let allocation = Arc::new(Allocation {
             id: AllocationId::new(self.id, if dry_run { 0 } else { self.granted + 1 }),
@@ -131,7 +131,7 @@ impl Ledger {
             ttl: request.ttl,
             walltime: request.walltime,
             notice_ms: self.settings.notice.as_millis() as u64,
-            extra: extra.into(),
+            details: details.into(),
         });
         allocation.check_size()?;
         if !dry_run {

@@ -76,7 +76,7 @@ pub(crate) fn is_timed(allocation: &Allocation) -> bool {
 impl Ledger {
     /// When its resources return at the latest. A lease counts only once it cannot be renewed.
     pub(crate) fn ends_by(&self, allocation: &Allocation) -> Option<Time> {
-        if allocation.extra.revoked.is_some() {
+        if allocation.details.revoked.is_some() {
             return Some(self.leases.ending(allocation, self.leases.timers.value(allocation.id.number)?)?.0);
         }
         allocation
@@ -88,7 +88,7 @@ impl Ledger {
     pub(crate) fn standing(&self, id: AllocationId) -> Renewal {
         let Some(allocation) = self.allocation(id) else { return Renewal::Unknown };
         match allocation.walltime_left(self.now) {
-            _ if allocation.extra.revoked.is_some() => Renewal::Revoked,
+            _ if allocation.details.revoked.is_some() => Renewal::Revoked,
             Some(Duration::ZERO) => Renewal::WalltimeOver,
             walltime_left => Renewal::Renewed { ttl: allocation.ttl, walltime_left },
         }
@@ -100,7 +100,7 @@ impl Ledger {
         let standing = self.standing(id);
         if matches!(standing, Renewal::Renewed { .. }) && self.allocations[id.number].is_uncollected() {
             let collected = self.allocations[id.number]
-                .with(|extra| extra.waited.iter_mut().for_each(|waited| waited.collected = true));
+                .with(|details| details.waited.iter_mut().for_each(|waited| waited.collected = true));
             self.emit(Change::Allocation(AllocationChange::Collected, Arc::new(collected)));
         }
         let Renewal::Renewed { ttl: Some(period), walltime_left } = standing else { return standing };

@@ -17,7 +17,7 @@ use crate::pools::Pools;
 use crate::queue::Queue;
 use crate::silence::Silence;
 use crate::table::Table;
-use crate::tenants::{Tally, Tenants};
+use crate::tenants::{Holdings, Tenants};
 use crate::verdicts::EndedProfiled;
 use crate::{
     Allocation, AllocationChange, AllocationId, Change, Event, Node, NodeChange, NodeRecord, ReplayError,
@@ -198,7 +198,7 @@ impl Ledger {
     }
 
     /// Runs `replay`, which may only restore and apply, and then indexes each node and key once for all of it.
-    pub fn in_bulk<T>(&mut self, replay: impl FnOnce(&mut Self) -> T) -> T {
+    pub fn with_deferred_indexes<T>(&mut self, replay: impl FnOnce(&mut Self) -> T) -> T {
         self.nodes.hold_index();
         self.keys.hold_table();
         let result = replay(self);
@@ -241,7 +241,7 @@ impl Ledger {
         self.tenants.set_clock(self.now, event.unix_ms);
         match &event.change {
             Change::Allocation(AllocationChange::Granted, allocation) => {
-                self.pools.subtract(&allocation.extra.pools)?;
+                self.pools.subtract(&allocation.details.pools)?;
                 self.nodes.occupy(allocation, ResourceAvailable::subtract)?;
                 self.queue.answer(allocation)?;
                 self.tenants.hold(allocation, self.now, true);
@@ -256,10 +256,10 @@ impl Ledger {
             Change::Allocation(AllocationChange::Resized, new) => {
                 let old = self.allocations.insert(new.id.number, new.clone());
                 let old = old.ok_or(ReplayError::UnknownAllocation(new.id))?;
-                self.pools.add_back(&old.extra.pools)?;
+                self.pools.add_back(&old.details.pools)?;
                 self.nodes.vacate(&old)?;
                 // Unchecked, since what it keeps may be part of a deficit.
-                self.pools.restore(&new.extra.pools)?;
+                self.pools.restore(&new.details.pools)?;
                 self.nodes.occupy(new, nodes::restore)?;
                 self.tenants.let_go(&old, self.now);
                 self.tenants.hold(new, self.now, false);
@@ -333,7 +333,7 @@ impl Ledger {
     /// The one path by which resources return, whatever ended the allocation.
     fn dismiss(&mut self, id: AllocationId) -> Result<(), ReplayError> {
         let allocation = self.allocations.remove(id.number).ok_or(ReplayError::UnknownAllocation(id))?;
-        self.pools.add_back(&allocation.extra.pools)?;
+        self.pools.add_back(&allocation.details.pools)?;
         self.nodes.vacate(&allocation)?;
         if let Some((digest, used)) = KeyUse::of(&allocation) {
             self.keys.end(&allocation.tenant, digest, used, self.now);
@@ -342,7 +342,7 @@ impl Ledger {
         self.tenants.let_go(&allocation, self.now);
         self.queue.exit(&allocation);
         self.queue.learn_from_end(&allocation, self.now);
-        if !allocation.extra.rules.is_empty() {
+        if !allocation.details.rules.is_empty() {
             self.ended_profiled.push(allocation, self.settings.keep_reports);
         }
         Ok(())
@@ -357,10 +357,10 @@ impl Ledger {
         self.silence.cross_check(&self.nodes);
         self.cross_check_queue();
         for account in self.tenants.books.accounts.values() {
-            let (mut held, mut borrowed) = <(Tally, Tally)>::default();
+            let (mut held, mut borrowed) = <(Holdings, Holdings)>::default();
             for live in self.allocations.values().filter(|live| live.tenant == account.tenant) {
-                held.add(&Tally::of(live));
-                borrowed.add(&if live.extra.borrowed { Tally::of(live) } else { Tally::default() });
+                held.add(&Holdings::of(live));
+                borrowed.add(&if live.details.borrowed { Holdings::of(live) } else { Holdings::default() });
             }
             assert_eq!(
                 (&account.held, &account.borrowed),

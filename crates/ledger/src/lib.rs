@@ -13,10 +13,10 @@ mod allocation;
 mod claims;
 mod codec;
 mod companions;
+mod details;
 mod endings;
 mod error;
 mod event;
-mod extra;
 mod grants;
 mod keys;
 mod leases;
@@ -44,10 +44,10 @@ mod view;
 
 pub use allocation::{Alert, AlertKind, Allocation, AllocationId, LastResize, Placements};
 pub use codec::{decode_events, encode_some_events};
+pub use details::{AllocationDetails, SparseDetails};
 pub use endings::{Released, Revocation};
 pub use error::{Error, ReplayError};
 pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};
-pub use extra::{Extra, SparseExtra};
 pub use grants::Decision;
 use keys::KeyDigest;
 pub use keys::RETRY_WINDOW;
@@ -71,7 +71,7 @@ pub use resize::{PlacementChange, Resize};
 pub use settings::{MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, MAX_TENANTS, Settings};
 pub use snapshot::DecodedPiece;
 pub use tenants::{
-    DAY_MS, EVERY_TENANT, Excess, Hours, KEEP_DAYS, OverQuota, Quota, Resource, Standing, Tally, Totals,
+    DAY_MS, EVERY_TENANT, Excess, Holdings, Hours, KEEP_DAYS, OverQuota, Quota, Resource, Standing, Totals,
 };
 pub use time::Time;
 pub use verdicts::Rule;

@@ -217,7 +217,7 @@ impl Nodes {
             }
         }
         // Its holder's node answers for it, and so must not go before it does.
-        if let Some(holder) = &allocation.extra.holder {
+        if let Some(holder) = &allocation.details.holder {
             let id = self.known(&holder.node)?;
             note(&mut self.holders[id.at()], allocation.id.number);
             self.table.get_mut(id).allocations = self.holders[id.at()].len();

@@ -17,7 +17,7 @@ fn usual_port(number: u64) -> u16 {
 impl Allocation {
     /// No other live allocation had it on the first node at the grant. `None` without a node.
     pub fn port(&self) -> Option<u16> {
-        self.placements.first().map(|_| self.extra.spare_port.unwrap_or(usual_port(self.id.number)))
+        self.placements.first().map(|_| self.details.spare_port.unwrap_or(usual_port(self.id.number)))
     }
 }
 
@@ -31,7 +31,7 @@ impl Ledger {
             return None;
         }
         let taken: Vec<u16> =
-            holders.iter().filter_map(|&other| self.allocations[other].extra.spare_port).collect();
+            holders.iter().filter_map(|&other| self.allocations[other].details.spare_port).collect();
         SPARE.into_iter().find(|port| !taken.contains(port))
     }
 }

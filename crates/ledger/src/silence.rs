@@ -152,7 +152,7 @@ impl Ledger {
                     let (live, name) = (&self.allocations[number], record.name());
                     // A job goes on without its evaluator.
                     if live.is_placed_on(name)
-                        || live.extra.holder.as_ref().is_some_and(|it| it.node == *name)
+                        || live.details.holder.as_ref().is_some_and(|it| it.node == *name)
                     {
                         self.mark_revoked(number, &reason);
                     }

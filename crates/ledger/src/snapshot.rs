@@ -80,7 +80,7 @@ impl View {
     /// A ledger that goes on from here by itself.
     pub(crate) fn into_ledger(self, settings: Settings) -> Result<Ledger, ReplayError> {
         let mut ledger = Ledger::new(self.id, settings);
-        ledger.in_bulk(|ledger| ledger.restore(DecodedPiece(self.records().collect())))?;
+        ledger.with_deferred_indexes(|ledger| ledger.restore(DecodedPiece(self.records().collect())))?;
         Ok(ledger)
     }
 
@@ -149,7 +149,7 @@ impl Ledger {
                     .for_each(|(digest, used)| self.keys.restore(&tenant, digest, used, self.now)),
                 Record::RecentKeys(batch) => self.keys.restore_recent(batch),
                 Record::Allocation(allocation) => {
-                    self.pools.restore(&allocation.extra.pools)?;
+                    self.pools.restore(&allocation.details.pools)?;
                     self.nodes.occupy(&allocation, nodes::restore)?;
                     self.tenants.hold(&allocation, Time(0), false);
                     self.admit(&allocation)?;

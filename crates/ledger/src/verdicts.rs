@@ -78,7 +78,7 @@ impl Ledger {
     pub fn profiled(&self, id: AllocationId) -> Result<(&Arc<Allocation>, bool), Error> {
         let found = self.live_or_ended(id.number);
         found
-            .filter(|(it, _)| it.id == id && !it.extra.rules.is_empty())
+            .filter(|(it, _)| it.id == id && !it.details.rules.is_empty())
             .ok_or_else(|| Error::NoReport(id.to_string().into()))
     }
 
@@ -92,13 +92,13 @@ impl Ledger {
     pub fn judge(&mut self, number: u64, rule: usize, verdict: Verdict) {
         let Some((allocation, _)) = self.live_or_ended(number) else { return };
         let (Some(Rule { verdict: old, .. }), Ok(at)) =
-            (allocation.extra.rules.get(rule), u8::try_from(rule))
+            (allocation.details.rules.get(rule), u8::try_from(rule))
         else {
             return;
         };
         let verdict = Verdict { name: old.name.clone(), ..verdict };
         if verdict != *old && (!old.status.is_final() || verdict.status == old.status) {
-            let judged = allocation.with(|extra| extra.rules[rule].verdict = verdict);
+            let judged = allocation.with(|details| details.rules[rule].verdict = verdict);
             self.emit(Change::Judged(at, Arc::new(judged)));
         }
     }

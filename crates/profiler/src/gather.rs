@@ -15,7 +15,7 @@ const MIN_BACKLOG: usize = 4;
 const BACKLOG_BUDGET: usize = 2048;
 
 /// Each sample, with the position of its node.
-pub type Round = Vec<(usize, Sample)>;
+pub type NodeSamples = Vec<(usize, Sample)>;
 
 #[derive(Debug)]
 pub struct Gather {
@@ -47,7 +47,7 @@ impl Gather {
     }
 
     /// The oldest round, if it is complete.
-    pub fn pop(&mut self) -> Option<Round> {
+    pub fn pop(&mut self) -> Option<NodeSamples> {
         if self.awaited > 0 || self.heard.is_empty() {
             return None;
         }

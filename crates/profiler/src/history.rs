@@ -78,9 +78,9 @@ pub struct History {
 
 #[derive(Debug, Default)]
 struct Track {
-    all: Tally,
+    all: RunningStats,
     /// The samples of the point that is not yet full.
-    open: Tally,
+    open: RunningStats,
     /// How many amounts fell in each bucket, in order. Few are ever used.
     buckets: Vec<(u16, u32)>,
     /// In step with `ends`, or empty while nothing is measured.
@@ -88,7 +88,7 @@ struct Track {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-struct Tally {
+struct RunningStats {
     count: u64,
     sum: u128,
     peak: u64,
@@ -103,7 +103,7 @@ struct Cell {
     granted: f32,
 }
 
-impl Tally {
+impl RunningStats {
     fn add(&mut self, amount: Use) {
         self.count += 1;
         self.sum += u128::from(amount.used);

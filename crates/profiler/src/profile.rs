@@ -5,7 +5,7 @@ use std::time::Duration;
 use allotment_resources::{Name, ProfilerRuleConfiguration, ResourceAllocated, RuleStatus, Sample, Verdict};
 
 use crate::configuration::{Plan, RuleError};
-use crate::gather::{Gather, Round};
+use crate::gather::{Gather, NodeSamples};
 use crate::grant::Grant;
 use crate::history::{History, Resource};
 use crate::judge::{self, Judge};
@@ -141,7 +141,7 @@ impl Profile {
         }
     }
 
-    fn observe(&mut self, round: Round) -> Sample {
+    fn observe(&mut self, round: NodeSamples) -> Sample {
         let reading = Reading::new(round, &self.grant);
         self.history.push(&reading, &self.grant);
         let context = Context { grant: &self.grant, history: &self.history };

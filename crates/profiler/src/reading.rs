@@ -3,7 +3,7 @@
 use allotment_resources::limits::{MAX_BYTES, MAX_CPU_MILLIS, MAX_GPUS};
 use allotment_resources::{Bytes, GpuMillis, Millicores, Name, Sample};
 
-use crate::gather::Round;
+use crate::gather::NodeSamples;
 use crate::grant::{CARD, Grant, total};
 
 /// 256 TiB on one card, so that the sum of the longest window fits 64 bits.
@@ -83,7 +83,7 @@ pub fn bounded(mut sample: Sample) -> Sample {
 }
 
 impl Reading {
-    pub fn new(round: Round, grant: &Grant) -> Self {
+    pub fn new(round: NodeSamples, grant: &Grant) -> Self {
         let (mut nodes, mut cards, mut stray) = (Vec::new(), Vec::<CardUse>::new(), None);
         for &(node, ref sample) in &round {
             nodes.push(NodeUse {

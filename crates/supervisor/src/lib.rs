@@ -68,7 +68,7 @@ pub enum Error {
 
 /// Call it first in `main`. The wrapper starts this program again as its keeper and its witness, and in
 /// those this does their work and gives the status to exit with.
-pub fn play_part() -> Option<ExitCode> {
+pub fn run_helper_process() -> Option<ExitCode> {
     let played = match env::args_os().next()?.to_str()? {
         keeper::NAME => keeper::main(),
         witness::NAME => witness::main(),

@@ -88,7 +88,7 @@ impl Wrapper {
             Err(_) => tokio::time::timeout(LINGERING / 2, sending).await.unwrap_or(Err("interrupted".into())),
         };
         if let Err(cause) = sent {
-            (self.warn)(&add_back.excuse(&cause));
+            (self.warn)(&add_back.failure_message(&cause));
         }
     }
 
@@ -110,7 +110,7 @@ impl Wrapper {
         };
         match (over, grant.add_back()) {
             (Ok(()), _) => self.finish(&grant, run.cut_off).await,
-            (Err(error), Some(add_back)) => (self.warn)(&add_back.excuse(&error.to_string())),
+            (Err(error), Some(add_back)) => (self.warn)(&add_back.failure_message(&error.to_string())),
             (Err(error), None) => (self.warn)(&format!("containers may be left: {error}")),
         }
         run.link.send(&Order::Dismissed);

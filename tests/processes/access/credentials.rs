@@ -44,7 +44,7 @@ async fn a_call_that_began_before_a_revocation_cannot_be_finished_after_it() {
     let messages = tonic::Request::new(tokio_stream::wrappers::ReceiverStream::new(messages));
     let (path, codec) = (
         "/allot.v1.OperatorService/SetPool".parse().unwrap(),
-        allotment_api::lazy::Codec::<_, pb::SetPoolResponse>::default(),
+        allotment_api::raw_messages::Codec::<_, pb::SetPoolResponse>::default(),
     );
     let (late, ()) = tokio::join!(biased; grpc.client_streaming(messages, path, codec), async {
         // On the same connection, so the broker has seen the other call's headers.

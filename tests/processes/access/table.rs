@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allotment_api::lazy::{Codec, Encoded};
+use allotment_api::raw_messages::{Codec, Encoded};
 use allotment_tests::*;
 use prost::Message;
 use reqwest::{Method, StatusCode};

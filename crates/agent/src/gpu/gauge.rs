@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use allotment_api::pb;
 
-use super::errand::Errand;
+use super::blocking_call::BlockingCall;
 use super::nvml::{Library, Load};
 
 /// The library that the probes use, once they have loaded it.
@@ -17,7 +17,7 @@ pub struct Driver {
 
 #[derive(Debug, Default)]
 pub struct Gauge {
-    errand: Errand<(Instant, Option<Load>)>,
+    blocking_call: BlockingCall<(Instant, Option<Load>)>,
     asked: Option<Instant>,
     /// The latest answer, and when it was asked for.
     pub latest: Option<(Instant, Load)>,
@@ -31,14 +31,14 @@ impl Gauge {
         self.collect(now);
         if self.asked.is_none_or(|asked| now - asked >= period) {
             let (library, index, id) = (library.clone(), device.index.unsigned_abs(), device.id.clone());
-            self.errand.start(move || (now, library.load(index, &id).ok()));
+            self.blocking_call.start(move || (now, library.load(index, &id).ok()));
             self.asked = Some(now);
         }
     }
 
     /// A failure is the probes' to report. Here it only lets the latest answer grow old.
     pub fn collect(&mut self, deadline: Instant) {
-        if let Some((asked, Some(load))) = self.errand.finish(deadline).value() {
+        if let Some((asked, Some(load))) = self.blocking_call.finish(deadline).value() {
             self.latest = Some((asked, load));
         }
     }

@@ -1,6 +1,6 @@
 //! Which GPUs the node offers: what NVML finds, narrowed and overridden by what the operator says.
 
-mod errand;
+mod blocking_call;
 mod gauge;
 mod model;
 mod nvml;

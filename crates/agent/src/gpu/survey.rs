@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use allotment_resources::limits::MAX_GPUS;
 
-use super::errand::{Answer, Errand};
+use super::blocking_call::{Answer, BlockingCall};
 use super::nvml::{Library, Outage, Probe, Shape};
 
 /// An Xid is an event, and nothing says when its cause is gone. Its card stays out for this many
@@ -50,10 +50,10 @@ pub struct Survey {
     path: Option<PathBuf>,
     timeout: Duration,
     pub library: Arc<OnceLock<Arc<Library>>>,
-    census: Errand<Census>,
+    census: BlockingCall<Census>,
     /// By index.
-    probes: Vec<Errand<Result<Probe, String>>>,
-    wiring: Errand<Vec<((String, String), bool)>>,
+    probes: Vec<BlockingCall<Result<Probe, String>>>,
+    wiring: BlockingCall<Vec<((String, String), bool)>>,
     /// Pairs of ids, the lesser first.
     links: BTreeSet<(String, String)>,
     /// In the order of their indexes.
@@ -68,9 +68,9 @@ impl Survey {
             path,
             timeout,
             library: Arc::default(),
-            census: Errand::default(),
+            census: BlockingCall::default(),
             probes: Vec::new(),
-            wiring: Errand::default(),
+            wiring: BlockingCall::default(),
             links: BTreeSet::new(),
             cards: Vec::new(),
             nameless: BTreeMap::new(),
@@ -122,16 +122,16 @@ impl Survey {
     }
 
     fn probe(&mut self, library: &Arc<Library>, count: u32) {
-        self.probes.resize_with(count as usize, Errand::default);
-        for (index, errand) in (0..).zip(&mut self.probes) {
+        self.probes.resize_with(count as usize, BlockingCall::default);
+        for (index, blocking_call) in (0..).zip(&mut self.probes) {
             let library = library.clone();
-            errand.start(move || library.probe(index));
+            blocking_call.start(move || library.probe(index));
         }
         let deadline = self.deadline();
         let mut known: BTreeMap<_, _> = self.cards.drain(..).map(|card| (card.id.clone(), card)).collect();
         self.nameless.clear();
-        for (index, errand) in (0..).zip(&mut self.probes) {
-            let probe = match errand.finish(deadline) {
+        for (index, blocking_call) in (0..).zip(&mut self.probes) {
+            let probe = match blocking_call.finish(deadline) {
                 Answer::InTime(probe) => probe,
                 // A card that is always slow would otherwise come and go.
                 Answer::Late(Ok(probe)) => Ok(Probe { fault: Some(NO_ANSWER.to_owned()), ..probe }),

@@ -5,14 +5,14 @@ use std::time::Duration;
 use allotment_api::pb;
 
 use super::cards::Share;
-use super::tally::{Counts, Tally};
+use super::totals::{Counts, ProcessTotals};
 use crate::report::signed;
 
 /// Rates are means over the passes since the last sample, and amounts are the latest.
 #[derive(Debug, Default)]
 pub struct Meter {
     pub span: Duration,
-    latest: Tally,
+    latest: ProcessTotals,
     /// Until it has, its work may be in a virtual machine or in its launcher's own process.
     has_shown_work: bool,
     used: Counts,
@@ -36,7 +36,7 @@ impl Meter {
         self.latest.processes > 0
     }
 
-    pub fn add(&mut self, span: Duration, tally: Tally, unseen: bool, shares: &[(&str, Share)]) {
+    pub fn add(&mut self, span: Duration, tally: ProcessTotals, unseen: bool, shares: &[(&str, Share)]) {
         let own = Counts { cpu_ns: tally.own_cpu.as_nanos() as u64, ..Counts::default() };
         self.used = self.used.plus(own).plus(tally.gained);
         self.span += span;
@@ -90,13 +90,19 @@ mod tests {
     #[test]
     fn rates_are_means_and_amounts_are_the_latest() {
         let gained = Counts { cpu_ns: 250_000_000, read: 4000, written: 10 };
-        let busy = Tally { own_cpu: HALF, gained, processes: 3, waits_for_disk: true, ..Tally::default() };
+        let busy = ProcessTotals {
+            own_cpu: HALF,
+            gained,
+            processes: 3,
+            waits_for_disk: true,
+            ..ProcessTotals::default()
+        };
         let card = |busy, memory_bytes| [("a", Share { busy, memory_bytes })];
         let mut meter = Meter::default();
         meter.add(HALF, busy, false, &card(Some(800), Some(1)));
         meter.add(
             HALF,
-            Tally { processes: 1, memory_bytes: 7, ..Tally::default() },
+            ProcessTotals { processes: 1, memory_bytes: 7, ..ProcessTotals::default() },
             false,
             &card(None, Some(2)),
         );
@@ -117,12 +123,12 @@ mod tests {
     fn unseen_work_does_not_pass_for_idle() {
         let (mut meter, unmeasured) =
             (Meter::default(), pb::Sample { processes: Some(0), ..Default::default() });
-        meter.add(HALF, Tally::default(), false, &[]);
+        meter.add(HALF, ProcessTotals::default(), false, &[]);
         assert_eq!(meter.take(0), unmeasured);
-        meter.add(HALF, Tally { processes: 1, ..Tally::default() }, true, &[]);
-        meter.add(HALF, Tally::default(), false, &[]);
+        meter.add(HALF, ProcessTotals { processes: 1, ..ProcessTotals::default() }, true, &[]);
+        meter.add(HALF, ProcessTotals::default(), false, &[]);
         assert_eq!(meter.take(0), unmeasured);
-        meter.add(HALF, Tally { storage_hidden: true, ..Tally::default() }, false, &[]);
+        meter.add(HALF, ProcessTotals { storage_hidden: true, ..ProcessTotals::default() }, false, &[]);
         let sample = meter.take(0);
         assert_eq!((sample.cpu_millis, sample.read_bytes_per_second), (Some(0), None));
     }

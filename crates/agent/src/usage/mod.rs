@@ -12,7 +12,7 @@ mod orders;
 mod proc;
 mod sampler;
 mod table;
-mod tally;
+mod totals;
 
 use allotment_api::pb;
 use allotment_client::Channel;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use allotment_api::pb;
 use foldhash::HashMap;
 
-use super::tally::Claim;
+use super::totals::Claim;
 use crate::heartbeat::bounded_period;
 
 /// The broker lists no more than this.

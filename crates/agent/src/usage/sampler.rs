@@ -13,7 +13,7 @@ use super::gpus::Gpus;
 use super::meter::Meter;
 use super::orders::Orders;
 use super::table::Table;
-use super::tally::{Claim, Tally};
+use super::totals::{Claim, ProcessTotals};
 use crate::gpu::Driver;
 
 /// One pass finds a command and the next measures it, so its usage shows within a second.
@@ -95,7 +95,8 @@ impl Sampler {
         let shares = self.gpus.judge(&self.table, orders, now);
         let Some(span) = last.map(|last| now - last) else { return Ok(None) };
 
-        let (mut tallies, mut unlisted) = (vec![Tally::default(); grants.list.len()], HashSet::default());
+        let (mut tallies, mut unlisted) =
+            (vec![ProcessTotals::default(); grants.list.len()], HashSet::default());
         for (claim, tally) in pass.tallies {
             match grants.find(&claim) {
                 Some(grant) => tallies[grant].add(&tally),
@@ -143,7 +144,7 @@ fn interval(orders: &Orders) -> Duration {
 }
 
 /// Whether its work is likely to be among the processes that the agent cannot read, if there are any.
-fn may_have_more(grant: &pb::Sampled, tally: &Tally) -> bool {
+fn may_have_more(grant: &pb::Sampled, tally: &ProcessTotals) -> bool {
     let runtime = grant.holder.as_ref().map(pb::Holder::container_runtime).unwrap_or_default();
     tally.processes == 0 || tally.starts_containers || runtime != pb::ContainerRuntime::Unspecified
 }

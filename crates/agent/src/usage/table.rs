@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashSet};
 use procfs::process::{Stat, StatFlags};
 
 use super::proc;
-use super::tally::{Claim, Counts, Tally};
+use super::totals::{Claim, Counts, ProcessTotals};
 
 /// A sleeping process can still lose memory to the kernel, and a kernel thread its id to a process.
 const REREAD: Duration = Duration::from_secs(30);
@@ -87,7 +87,7 @@ impl Entry {
     }
 
     /// Counts what it has used since it had these totals.
-    fn credit(&self, tallies: &mut HashMap<Claim, Tally>, cpu: Duration, counts: Counts) {
+    fn credit(&self, tallies: &mut HashMap<Claim, ProcessTotals>, cpu: Duration, counts: Counts) {
         let Some(claim) = self.account() else { return };
         let tally = tallies.entry(claim.clone()).or_default();
         tally.gained = tally.gained.plus(self.counts().minus(counts));
@@ -100,7 +100,7 @@ impl Entry {
 /// What one pass found.
 #[derive(Debug, Default)]
 pub struct Pass {
-    pub tallies: HashMap<Claim, Tally>,
+    pub tallies: HashMap<Claim, ProcessTotals>,
     /// Some process may belong to any allocation.
     pub has_opaque: bool,
 }
@@ -161,7 +161,7 @@ impl Table {
     }
 
     /// Forked workers share most of their pages, which must count once. The longest unread go first.
-    fn divide_shared_pages(&mut self, now: Instant, tallies: &mut HashMap<Claim, Tally>) {
+    fn divide_shared_pages(&mut self, now: Instant, tallies: &mut HashMap<Claim, ProcessTotals>) {
         let mut counted: Vec<_> = self
             .entries
             .values_mut()
@@ -183,7 +183,7 @@ impl Table {
     }
 
     /// Returns the ids that have passed to other processes.
-    fn read_known(&mut self, now: Instant, tallies: &mut HashMap<Claim, Tally>) -> HashSet<i32> {
+    fn read_known(&mut self, now: Instant, tallies: &mut HashMap<Claim, ProcessTotals>) -> HashSet<i32> {
         let (mut replaced, mut wrappers) = (HashSet::default(), Vec::new());
         for (&pid, entry) in &mut self.entries {
             let is_due = now - entry.read_at >= REREAD;
@@ -214,7 +214,7 @@ impl Table {
     }
 
     /// Each leaves a debt with its nearest living ancestor, who has inherited its totals.
-    fn bury(&mut self, gone: &HashMap<i32, Entry>, tallies: &mut HashMap<Claim, Tally>) {
+    fn bury(&mut self, gone: &HashMap<i32, Entry>, tallies: &mut HashMap<Claim, ProcessTotals>) {
         for entry in gone.values() {
             let line = std::iter::successors(Some(entry), |child| gone.get(&child.stat.ppid));
             // Bounded, since ids that were reused can close a circle.

@@ -1,6 +1,6 @@
 //! Checks what callers send, and turns it into the ledger's exact types. Past here, nothing is in doubt.
 
-mod bulk;
+mod decoded_size;
 mod job;
 mod node;
 mod profile;
@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use allotment_resources::limits::{MAX_COUNT, MAX_DURATION, MAX_ENTRIES, MAX_NAME, MAX_TEXT};
 use allotment_resources::{Count, Name, NameMap, Selector};
-pub use bulk::bulk;
+pub use decoded_size::decoded_size;
 pub use node::node;
 pub use profile::{rule, rules, samples, verdict};
 pub use quota::quota;

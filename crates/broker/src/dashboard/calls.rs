@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use allotment_api::json::Json;
-use allotment_api::lazy::launcher_service_server::LauncherService;
-use allotment_api::lazy::operator_service_server::OperatorService;
 use allotment_api::pb;
 use allotment_api::pb::access_service_server::AccessService;
+use allotment_api::raw_messages::launcher_service_server::LauncherService;
+use allotment_api::raw_messages::operator_service_server::OperatorService;
 use axum::Extension;
 use axum::extract::{Query, State};
 use serde::Deserialize;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allotment_api::json::{EventJson, Json};
-use allotment_api::lazy::operator_service_server::OperatorService;
-use allotment_api::{lazy, pb};
+use allotment_api::raw_messages::operator_service_server::OperatorService;
+use allotment_api::{pb, raw_messages};
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Query, State};
@@ -123,8 +123,8 @@ impl Follower {
     }
 }
 
-fn decoded(response: lazy::WatchResponse) -> Result<pb::WatchResponse, Status> {
-    let lazy::WatchResponse { ledger_id, next_seq, snapshot, events } = response;
+fn decoded(response: raw_messages::WatchResponse) -> Result<pb::WatchResponse, Status> {
+    let raw_messages::WatchResponse { ledger_id, next_seq, snapshot, events } = response;
     let events: Result<_, _> = events.iter().map(|event| pb::Event::decode(&event[..])).collect();
     let events = events.map_err(|error| Status::internal(error.to_string()))?;
     Ok(pb::WatchResponse { ledger_id, next_seq, snapshot, events })

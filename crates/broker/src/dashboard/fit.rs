@@ -3,8 +3,8 @@
 use std::fmt::Display;
 
 use allotment_api::json::Json;
-use allotment_api::lazy::{Encoded, launcher_service_server::LauncherService};
 use allotment_api::pb::request_resources_response::Result as Decision;
+use allotment_api::raw_messages::{Encoded, launcher_service_server::LauncherService};
 use allotment_api::{Invalid, pb};
 use allotment_resources::text::{parse_cpus, parse_duration, parse_gpus, parse_size};
 use axum::Extension;

@@ -5,9 +5,9 @@
 use std::collections::BTreeMap;
 
 use allotment_api::json::Json;
-use allotment_api::lazy::launcher_service_server::LauncherService;
-use allotment_api::lazy::operator_service_server::OperatorService;
 use allotment_api::pb;
+use allotment_api::raw_messages::launcher_service_server::LauncherService;
+use allotment_api::raw_messages::operator_service_server::OperatorService;
 use allotment_engine::Unavailable;
 use allotment_ledger::{EVERY_TENANT, Totals, View};
 use axum::Extension;

@@ -8,7 +8,7 @@ use crate::VERSION;
 use crate::services::Services;
 
 pub(super) fn write(page: &mut Page, services: &Services) -> fmt::Result {
-    let (Services { engine, counters, seats, .. }, trust) = (services, services.gate.trust());
+    let (Services { engine, counters, connection_slots, .. }, trust) = (services, services.gate.trust());
     page.gauges("allot_build_info", ["version"], "The broker's release.", [([VERSION], 1.0)])?;
     page.gauge(
         "allot_journal_healthy",
@@ -40,7 +40,7 @@ pub(super) fn write(page: &mut Page, services: &Services) -> fmt::Result {
     let help = "Calls turned away for their credential, role, origin or rate.";
     page.counters("allot_calls_refused", "reason", help, refused.map(read))?;
 
-    page.gauge("allot_connections", "Open connections.", seats.open() as f64)?;
+    page.gauge("allot_connections", "Open connections.", connection_slots.open() as f64)?;
     page.gauge(
         "allot_connections_limit",
         "The setting max_connections.",
@@ -49,7 +49,7 @@ pub(super) fn write(page: &mut Page, services: &Services) -> fmt::Result {
     page.counter(
         "allot_connections_refused",
         "Connections closed because a limit was reached.",
-        seats.refused(),
+        connection_slots.refused(),
     )?;
     page.gauge("allot_watches", "Open watches.", services.open_watches() as f64)?;
     trust.tls.iter().try_for_each(|tls| {

@@ -68,7 +68,7 @@ impl Commits {
                     totals.by_end_reason[pb::EndReason::from(*reason) as usize] += 1;
                 }
                 Change::Allocation(AllocationChange::Granted, allocation) => {
-                    if let Some(waited) = allocation.extra.waited {
+                    if let Some(waited) = allocation.details.waited {
                         self.waits.observe(waited.queued_at.until(allocation.granted_at).as_secs_f64());
                     }
                 }

@@ -14,7 +14,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use allotment_engine::Place;
+use allotment_engine::Permit;
 use axum::Router;
 use axum::response::{IntoResponse, Response};
 use cluster::{Cluster, Names};
@@ -79,7 +79,7 @@ impl Metrics {
         let (began, engine, profiling) =
             (Instant::now(), &self.services.engine, self.services.profiling.clone());
         // It needs no place, since an overloaded broker is the one that most needs watching.
-        let viewing = timeout(PATIENCE, engine.call_in(Place::default(), |ledger| ledger.view()));
+        let viewing = timeout(PATIENCE, engine.call_in(Permit::default(), |ledger| ledger.view()));
         let view = if engine.leads() { viewing.await.ok().and_then(Result::ok) } else { None };
         let walking = tokio::task::spawn_blocking(move || {
             let cluster = view.map(|view| Cluster::of(&view, &profiling, &mut survey.names));

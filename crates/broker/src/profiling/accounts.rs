@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use allotment_engine::Place;
+use allotment_engine::Permit;
 use allotment_ledger::{Hours, Ledger};
 use allotment_resources::{Name, Sample};
 use dashmap::DashMap;
@@ -55,7 +55,7 @@ impl Profiling {
 
     /// If the journal cannot be written, it stays for the next time.
     pub async fn record_use_now(&self) {
-        _ = self.engine.decide(Place::default(), |ledger| self.record_use(ledger, true)).await;
+        _ = self.engine.decide(Permit::default(), |ledger| self.record_use(ledger, true)).await;
     }
 
     pub(super) async fn keep_recording(&self) -> Infallible {

@@ -88,14 +88,14 @@ impl Line {
         self.profiling.companions.bells.get(&self.node).is_some_and(|bell| Arc::ptr_eq(&bell, &self.bell))
     }
 
-    pub async fn rung(&self) {
+    pub async fn woken(&self) {
         self.bell.notified().await;
     }
 
     pub fn take_result(&self, id: AllocationId, verdict: Verdict, exited: bool) {
         let Some(session) = self.profiling.sessions.get(id) else { return };
         if session.state().hear(&self.node, verdict, exited) {
-            self.profiling.docket.add(&session);
+            self.profiling.judge_queue.add(&session);
         }
     }
 

@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allotment_engine::{Place, Unavailable};
+use allotment_engine::{Permit, Unavailable};
 use allotment_ledger::{AlertKind, Allocation, Ledger};
 use allotment_resources::text::format_duration;
 
@@ -46,7 +46,7 @@ enum Step {
 }
 
 pub(super) fn is_warned(allocation: &Allocation) -> bool {
-    allocation.extra.alerts.iter().any(|alert| alert.kind == AlertKind::Idle)
+    allocation.details.alerts.iter().any(|alert| alert.kind == AlertKind::Idle)
 }
 
 /// `resumed` is when the broker last started or came out of a pause.
@@ -99,7 +99,7 @@ impl Profiling {
         let take = |ledger: &mut Ledger| -> Vec<_> {
             numbers.iter().filter_map(|&number| Some((number, self.take_step(ledger, number)?))).collect()
         };
-        for (number, step) in self.engine.call_in(Place::default(), take).await? {
+        for (number, step) in self.engine.call_in(Permit::default(), take).await? {
             if let Some(mut meter) = self.meters.by_number.get_mut(&number) {
                 meter.warning = match step {
                     Step::Warn => Warning::Since(Instant::now()),

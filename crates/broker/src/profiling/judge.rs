@@ -1,12 +1,12 @@
 //! Brings sessions' verdicts to the ledger, and sees the sessions of ended allocations out.
 //!
-//! Nothing is tried again here. After a failed write, every session comes on the docket anew.
+//! Nothing is tried again here. After a failed write, every session is queued anew.
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use allotment_engine::{Place, Unavailable};
+use allotment_engine::{Permit, Unavailable};
 use allotment_ledger::{AllocationId, Ledger};
 use tokio::sync::{Notify, Semaphore};
 
@@ -15,7 +15,7 @@ use super::session::Session;
 
 /// Allocations to a turn at the ledger: about a millisecond's work.
 const TURN: usize = 128;
-/// For one docket. A long one gets longer turns, so that no number of pipelines can outrun it.
+/// For one batch of the queue. A long one gets longer turns, so that no number of pipelines can outrun it.
 const MOST_TURNS: usize = 16;
 /// Reports that are written at once after endings, which leaves the disk to the journal.
 const WRITERS: usize = 4;
@@ -27,12 +27,12 @@ enum Case {
 }
 
 #[derive(Default)]
-pub(super) struct Docket {
+pub(super) struct JudgeQueue {
     cases: Mutex<Vec<Case>>,
     filled: Notify,
 }
 
-impl Docket {
+impl JudgeQueue {
     fn cases(&self) -> MutexGuard<'_, Vec<Case>> {
         self.cases.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -57,8 +57,8 @@ impl Profiling {
     pub(super) async fn keep_judging(self: &Arc<Self>) -> Infallible {
         let writers = Arc::new(Semaphore::new(WRITERS));
         loop {
-            self.docket.filled.notified().await;
-            let (cases, mut ended) = (std::mem::take(&mut *self.docket.cases()), Vec::new());
+            self.judge_queue.filled.notified().await;
+            let (cases, mut ended) = (std::mem::take(&mut *self.judge_queue.cases()), Vec::new());
             for case in &cases {
                 if let Case::Session(session) = case {
                     session.queued.store(false, Ordering::Release);
@@ -85,7 +85,7 @@ impl Profiling {
                     }
                 }
             };
-            tickets.push(self.engine.decide(Place::default(), record).await?.1);
+            tickets.push(self.engine.decide(Permit::default(), record).await?.1);
         }
         for ticket in tickets {
             ticket.durable().await?;
@@ -97,7 +97,7 @@ impl Profiling {
         let Ok(allocation) = ledger.profiled(id).map(|(allocation, _)| allocation.clone()) else { return };
         let most = self.settings().max_profiled;
         let why = format!("The broker was at its limit of {most} profiled allocation(s).");
-        for (at, rule) in allocation.extra.rules.iter().enumerate() {
+        for (at, rule) in allocation.details.rules.iter().enumerate() {
             ledger.judge(
                 id.number,
                 at,

@@ -86,7 +86,7 @@ impl Meters {
         let fresh = if source == Source::Launcher { self.fresh.max(PUSHED_FRESH) } else { self.fresh };
         // Samples stand for the time since the last ones. The first stand for one period each, within the grant.
         let span = last.map(|last| now - last.at).unwrap_or_else(|| {
-            let is_slow = source == Source::Agent && allocation.extra.rules.is_empty();
+            let is_slow = source == Source::Agent && allocation.details.rules.is_empty();
             let age = Duration::from_millis(super::unix_ms().abs_diff(allocation.granted_unix_ms));
             age.min(if is_slow { self.report_period } else { self.sample_period } * samples.len() as u32)
         });

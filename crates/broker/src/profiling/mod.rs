@@ -31,7 +31,7 @@ use arc_swap::ArcSwap;
 use companions::Companions;
 pub(crate) use companions::{Introduced, Line};
 pub(crate) use idle::IdlePolicy;
-use judge::Docket;
+use judge::JudgeQueue;
 use meters::Meters;
 use sessions::Sessions;
 
@@ -76,7 +76,7 @@ pub(crate) struct Profiling {
     meters: Meters,
     sessions: Sessions,
     companions: Companions,
-    docket: Docket,
+    judge_queue: JudgeQueue,
 }
 
 impl Profiling {
@@ -86,7 +86,7 @@ impl Profiling {
             meters: Meters::new(settings.report_period, settings.sample_period),
             sessions: Sessions::default(),
             companions: Companions::default(),
-            docket: Docket::default(),
+            judge_queue: JudgeQueue::default(),
             joiners: Arc::default(),
             settings: ArcSwap::from_pointee(settings),
             engine,
@@ -147,7 +147,7 @@ impl Profiling {
             judged |= session.state().push(&share.node, sample);
         }
         if judged {
-            self.docket.add(&session);
+            self.judge_queue.add(&session);
         }
         self.companions.wake_evaluators(&share.allocation);
     }

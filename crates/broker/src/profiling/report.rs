@@ -14,7 +14,7 @@ impl Profiling {
     /// Not if nobody asked for a report and there is nothing to tell, as with most grants of a busy pipeline.
     pub(super) fn has_files(&self, session: &Session) -> bool {
         let (state, defaults) = (session.state(), &self.settings().default_rules);
-        state.sampled || state.allocation.extra.rules.iter().any(|it| !defaults.contains(&it.configuration))
+        state.sampled || state.allocation.details.rules.iter().any(|it| !defaults.contains(&it.configuration))
     }
 
     /// Call it once the verdicts are final and durable.
@@ -63,7 +63,7 @@ impl Profiling {
             new_profile(&allocation, self.settings().sample_period)
                 .report(subject(&allocation, None), Vec::new())
         });
-        report.set_verdicts(allocation.extra.rules.iter().map(|rule| rule.verdict.clone()).collect());
+        report.set_verdicts(allocation.details.rules.iter().map(|rule| rule.verdict.clone()).collect());
         let mut response = pb::GetReportResponse {
             allocation: Some(allocation.as_ref().into()),
             ended,

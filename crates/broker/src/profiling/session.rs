@@ -22,7 +22,7 @@ const ADD_BACK: &str = "Add it back with `allot release` or the Release call, wh
 
 pub(super) struct Session {
     pub id: AllocationId,
-    /// It is on the docket.
+    /// It is queued to be judged.
     pub queued: AtomicBool,
     /// A task is seeing a release through.
     pub releasing: AtomicBool,
@@ -81,7 +81,7 @@ impl Standing {
 
 impl Session {
     pub fn new(allocation: &Arc<Allocation>, period: Duration) -> Self {
-        let rules = &allocation.extra.rules;
+        let rules = &allocation.details.rules;
         let standings: Vec<_> = (rules.iter())
             .map(|rule| Standing { verdict: rule.verdict.clone(), fixed: rule.verdict.is_complete() })
             .collect();
@@ -243,9 +243,9 @@ impl State {
 }
 
 pub(super) fn new_profile(allocation: &Allocation, period: Duration) -> Profile {
-    let rules = allocation.extra.rules.iter().map(|rule| &*rule.configuration);
+    let rules = allocation.details.rules.iter().map(|rule| &*rule.configuration);
     let mut profile = Profile::new(rules, &allocation.placements, period);
-    allocation.extra.rules.iter().enumerate().for_each(|(at, rule)| profile.inherit(at, &rule.verdict));
+    allocation.details.rules.iter().enumerate().for_each(|(at, rule)| profile.inherit(at, &rule.verdict));
     profile
 }
 

@@ -35,7 +35,7 @@ impl Profiling {
     #[inline]
     pub(super) fn follow_event(&self, event: &Event) {
         match &event.change {
-            Change::Allocation(change, allocation) if !allocation.extra.rules.is_empty() => {
+            Change::Allocation(change, allocation) if !allocation.details.rules.is_empty() => {
                 self.follow_change(*change, allocation, event.unix_ms);
             }
             Change::Judged(_, allocation) => self.update(allocation),
@@ -50,7 +50,7 @@ impl Profiling {
             AllocationChange::Ended(_) => {
                 if let Some(session) = self.sessions.get(allocation.id) {
                     session.state().end(unix_ms);
-                    self.docket.add(&session);
+                    self.judge_queue.add(&session);
                 }
             }
             // No agent needs to hear of these.
@@ -72,7 +72,7 @@ impl Profiling {
 
     fn open_if_room(&self, allocation: &Arc<Allocation>) -> Option<Arc<Session>> {
         if self.sessions.len() >= self.settings().max_profiled {
-            self.docket.turn_away(allocation.id);
+            self.judge_queue.turn_away(allocation.id);
             return None;
         }
         Some(self.open(allocation))
@@ -101,20 +101,20 @@ impl Profiling {
                 Some(allocation) => session.state().update(allocation),
                 None => session.state().end(unix_ms()),
             }
-            self.docket.add(&session);
+            self.judge_queue.add(&session);
         }
         let is_new = |allocation: &&Arc<Allocation>| {
-            !allocation.extra.rules.is_empty() && self.sessions.get(allocation.id).is_none()
+            !allocation.details.rules.is_empty() && self.sessions.get(allocation.id).is_none()
         };
         for allocation in view.allocations().filter(is_new) {
             let age = Duration::from_millis((unix_ms() - allocation.granted_unix_ms).try_into().unwrap_or(0));
             self.open_if_room(allocation).inspect(|session| session.state().gaps.add(age));
         }
         for allocation in view.ended_profiled().filter(is_new) {
-            if allocation.extra.rules.iter().any(|rule| !rule.verdict.is_complete()) {
+            if allocation.details.rules.iter().any(|rule| !rule.verdict.is_complete()) {
                 let session = self.open(allocation);
                 session.state().abandon();
-                self.docket.add(&session);
+                self.judge_queue.add(&session);
             }
         }
     }

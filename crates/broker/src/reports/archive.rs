@@ -15,7 +15,7 @@ use cap_std::ambient_authority;
 use cap_std::fs::Dir;
 
 use super::local::{self, Made};
-use super::record::{Place, Record};
+use super::record::{Destination, Record};
 
 /// In the data directory.
 pub const DIRECTORY: &str = "kept-reports";
@@ -144,7 +144,7 @@ impl Archive {
         };
         for (serial, id) in old {
             for delivery in self.record(id).into_iter().flat_map(|record| record.deliveries) {
-                if let Place::Local { root, directory } = &delivery.place {
+                if let Destination::Local { root, directory } = &delivery.place {
                     local::remove(root, directory, &self.made);
                 }
             }

@@ -12,7 +12,7 @@ use cap_std::ambient_authority;
 use cap_std::fs::{Dir, OpenOptions};
 use rustix::io::Errno;
 
-use super::lookout::Lookout;
+use super::root_probe::RootProbe;
 use super::{FILES, LONGEST_TAIL};
 
 /// SageMaker's.
@@ -32,7 +32,7 @@ pub fn directory(local_path: &str) -> PathBuf {
 }
 
 /// Says what is wrong with a `local_path`, as far as that can be known before the report is written.
-pub fn check(root: &Path, local_path: &str, lookout: &Lookout) -> Result<(), String> {
+pub fn check(root: &Path, local_path: &str, root_probe: &RootProbe) -> Result<(), String> {
     let directory = directory(local_path);
     let inside = || format!("name a directory inside the report root, {root:?}, such as team/experiment");
     if directory.components().any(|part| part == Component::ParentDir) {
@@ -52,7 +52,7 @@ pub fn check(root: &Path, local_path: &str, lookout: &Lookout) -> Result<(), Str
             "has {bytes} bytes, and the report root leaves room for {room} in a file's path"
         ));
     }
-    match lookout.look(directory) {
+    match root_probe.look(directory) {
         Err(error) if leads_out(&error) => {
             Err(format!("has a link that leaves the report root; {}", inside()))
         }

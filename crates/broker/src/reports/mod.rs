@@ -5,8 +5,8 @@
 
 mod archive;
 mod local;
-mod lookout;
 mod record;
+mod root_probe;
 mod s3;
 mod uploads;
 
@@ -20,8 +20,8 @@ use allotment_ledger::{Allocation, AllocationId};
 use allotment_profiler::Report;
 use allotment_resources::ProfilerRuleConfiguration;
 use archive::Archive;
-use lookout::Lookout;
-use record::{Delivery, Place, Record, State};
+use record::{Delivery, Destination, Record, State};
+use root_probe::RootProbe;
 use s3::S3;
 pub use s3::S3Settings;
 use tokio::task::spawn_blocking;
@@ -80,7 +80,7 @@ impl ReportsError {
 pub(crate) struct Reports {
     data_dir: PathBuf,
     root: PathBuf,
-    lookout: Lookout,
+    root_probe: RootProbe,
     s3: S3,
     archive: Arc<Archive>,
     /// Held for each change on disk. A directory is then never removed as another report moves in, and a
@@ -118,11 +118,11 @@ impl Reports {
             .map_err(|cause| ReportsError::Archive { path: own, cause })?;
         let schedule = Schedule::default();
         archive.pending().into_iter().for_each(|(id, index)| schedule.add(id, index));
-        let lookout = Lookout::start(root.clone()).map_err(ReportsError::Thread)?;
+        let root_probe = RootProbe::start(root.clone()).map_err(ReportsError::Thread)?;
         Ok(Arc::new(Self {
             data_dir,
             root,
-            lookout,
+            root_probe,
             s3,
             archive: archive.into(),
             writing: Arc::default(),
@@ -136,7 +136,7 @@ impl Reports {
             self.s3.check(&rule.s3_output_path).map_err(|problem| Invalid::new("s3_output_path", problem))?;
         }
         if !rule.local_path.is_empty() {
-            local::check(&self.root, &rule.local_path, &self.lookout)
+            local::check(&self.root, &rule.local_path, &self.root_probe)
                 .map_err(|problem| Invalid::new("local_path", problem))?;
         }
         Ok(())
@@ -157,7 +157,7 @@ impl Reports {
                 can_wait = false;
             }
             for delivery in &mut record.deliveries {
-                if let Place::Local { root, directory } = &delivery.place {
+                if let Destination::Local { root, directory } = &delivery.place {
                     match local::write(root, directory, &report.only(&delivery.rules), archive.made()) {
                         // It stays pending, and is tried again like an upload.
                         Err(error) if can_wait && local::may_pass(&error) => {}
@@ -199,11 +199,11 @@ impl Reports {
     fn plan(&self, allocation: &Allocation) -> Vec<Delivery> {
         let mut deliveries: Vec<Delivery> = Vec::new();
         let root = self.root.strip_prefix(&self.data_dir).unwrap_or(&self.root);
-        for rule in allocation.extra.rules.iter().map(|rule| &rule.configuration) {
+        for rule in allocation.details.rules.iter().map(|rule| &rule.configuration) {
             let directory = local::directory(&rule.local_path).join(allocation.id.to_string());
-            let local = Place::Local { root: root.to_owned(), directory };
+            let local = Destination::Local { root: root.to_owned(), directory };
             let upload = (!rule.s3_output_path.is_empty())
-                .then(|| Place::S3(format!("{}/{}", s3::tidy(&rule.s3_output_path), allocation.id)));
+                .then(|| Destination::S3(format!("{}/{}", s3::tidy(&rule.s3_output_path), allocation.id)));
             for place in std::iter::once(local).chain(upload) {
                 let name = rule.rule_configuration_name.clone();
                 match deliveries.iter_mut().find(|delivery| delivery.place == place) {

@@ -27,7 +27,9 @@ impl Record {
     }
 
     pub fn fail_uploads(&mut self, error: &str) {
-        for delivery in self.deliveries.iter_mut().filter(|delivery| matches!(delivery.place, Place::S3(_))) {
+        for delivery in
+            self.deliveries.iter_mut().filter(|delivery| matches!(delivery.place, Destination::S3(_)))
+        {
             (delivery.state, delivery.error) = (State::Failed, error.to_owned());
         }
     }
@@ -35,7 +37,7 @@ impl Record {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Delivery {
-    pub place: Place,
+    pub place: Destination,
     /// Those whose verdicts go there.
     pub rules: Vec<Name>,
     pub state: State,
@@ -56,8 +58,10 @@ impl Delivery {
 
     pub fn show(&self, data_dir: &Path) -> pb::Delivery {
         let location = match &self.place {
-            Place::Local { root, directory } => data_dir.join(root).join(directory).display().to_string(),
-            Place::S3(url) => url.clone(),
+            Destination::Local { root, directory } => {
+                data_dir.join(root).join(directory).display().to_string()
+            }
+            Destination::S3(url) => url.clone(),
         };
         let state = match self.state {
             State::Pending => pb::DeliveryState::Pending,
@@ -71,7 +75,7 @@ impl Delivery {
 /// Each ends in the allocation's id.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Place {
+pub enum Destination {
     /// With the root of the time, so that the files are found again after the setting has changed. A root
     /// inside the data directory is relative to that, so that a copy of the directory has its own files.
     Local {
@@ -81,7 +85,7 @@ pub enum Place {
     S3(String),
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Destination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Local { root, directory } => root.join(directory).display().fmt(f),

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
-use super::record::{Delivery, Place};
+use super::record::{Delivery, Destination};
 use super::{FILES, Reports, local};
 
 /// Keeps up with some tens of reports a second to a distant server, and holds few of them in memory.
@@ -121,7 +121,7 @@ async fn attempt(reports: &Reports, id: AllocationId, delivery: &Delivery) -> Re
         if lost { Failure::Final(error) } else { Failure::Passing(error) }
     })?;
     match delivery.place.clone() {
-        Place::Local { root, directory } => {
+        Destination::Local { root, directory } => {
             let write =
                 reports.change(move |archive| local::write(&root, &directory, &report, archive.made()));
             let written = write.await.ok_or_else(|| Failure::Passing("the broker is stopping".to_owned()))?;
@@ -130,7 +130,7 @@ async fn attempt(reports: &Reports, id: AllocationId, delivery: &Delivery) -> Re
                 false => Failure::Final(error.to_string()),
             })
         }
-        Place::S3(url) => {
+        Destination::S3(url) => {
             // The operator may have taken the prefix away since the grant.
             let target =
                 reports.s3.target(&url).map_err(|problem| Failure::Final(format!("the path {problem}")))?;

@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use allotment_api::check::{self, Within};
-use allotment_api::lazy::{HeartbeatRequest, Named, agent_service_server::AgentService};
+use allotment_api::raw_messages::{HeartbeatRequest, Named, agent_service_server::AgentService};
 use allotment_api::{Invalid, millis, pb};
-use allotment_engine::{Engine, Place, Session};
+use allotment_engine::{Engine, Permit, Session};
 use allotment_ledger::{Ledger, Node, NodeReport, NodeState, Refusal, Time};
 use allotment_resources::{Bytes, Name};
 use prost::Message;
@@ -97,7 +97,7 @@ impl Stream {
                 ledger.act_for(&actor);
                 refusals.extend(some.iter().filter_map(|news| self.report(ledger, news)))
             };
-            tickets.push(engine.decide(Place::default(), report).await?.1);
+            tickets.push(engine.decide(Permit::default(), report).await?.1);
         }
         let speaks_for = |node: &Name| engine.liveness.speaks_for(node, &self.session);
         let ended = beat.ended.iter().map(|id| (id, false)).chain(beat.killed.iter().map(|id| (id, true)));
@@ -113,7 +113,7 @@ impl Stream {
                     }
                 }
             };
-            tickets.push(engine.decide(Place::default(), add_back).await?.1);
+            tickets.push(engine.decide(Permit::default(), add_back).await?.1);
         }
         for some in beat.leaving.chunks(TURN) {
             let ours = some.iter().filter(|name| engine.liveness.speaks_for(name, &self.session));
@@ -121,7 +121,7 @@ impl Stream {
                 ledger.act_for(&actor);
                 ours.for_each(|name| ledger.leave(name));
             };
-            tickets.push(engine.decide(Place::default(), leave).await?.1);
+            tickets.push(engine.decide(Permit::default(), leave).await?.1);
         }
         tickets.push(engine.confirm()?);
         for ticket in tickets {
@@ -160,7 +160,7 @@ impl Stream {
             let (Named { name }, digest) =
                 (Named::decode(&**bytes).map_err(undecodable)?, blake3::hash(bytes));
             if !self.engine.liveness.beat(&name, &self.session, digest) {
-                check::bulk::<pb::NodeCapacity>(bytes).within(format_args!("nodes[{at}]"))?;
+                check::decoded_size::<pb::NodeCapacity>(bytes).within(format_args!("nodes[{at}]"))?;
                 let node = pb::NodeCapacity::decode(&**bytes).map_err(undecodable)?;
                 let report = check::node(&node).within(format_args!("nodes[{at}]"))?;
                 let pb::NodeCapacity { agent, scratch_is_free, other_names, .. } = node;

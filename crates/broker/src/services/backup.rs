@@ -20,10 +20,10 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST: Duration = Duration::from_secs(3600);
 
 /// The process's, like the memory that they protect.
-static SEATS: Semaphore = Semaphore::const_new(MAX_BACKUPS);
+static SLOTS: Semaphore = Semaphore::const_new(MAX_BACKUPS);
 
 pub(super) async fn run(engine: Arc<Engine>, outlet: Outlet<pb::BackupResponse>) -> Result<(), Status> {
-    let seat = SEATS.try_acquire().map_err(|_| {
+    let slot = SLOTS.try_acquire().map_err(|_| {
         let message = format!("{MAX_BACKUPS} backups are being taken, the most allowed; wait for one to end");
         Failure::new(Code::ResourceExhausted, pb::ErrorReason::LimitReached, message)
     })?;
@@ -36,9 +36,9 @@ pub(super) async fn run(engine: Arc<Engine>, outlet: Outlet<pb::BackupResponse>)
         unix_ms: jiff::Timestamp::now().as_millisecond(),
     };
     let (sender, records) = mpsc::channel(1);
-    // It lets go of the view and the seat as soon as nobody takes its records.
+    // It lets go of the view and the slot as soon as nobody takes its records.
     let encoding = tokio::task::spawn_blocking(move || {
-        let _seat = seat;
+        let _slot = slot;
         _ = header.pack(view.snapshot()).try_for_each(|record| sender.blocking_send(record));
     });
     forward(records, &outlet, PATIENCE).await?;

@@ -1,8 +1,8 @@
 //! `LauncherService`.
 
-use allotment_api::lazy::{Encoded, launcher_service_server::LauncherService};
+use allotment_api::raw_messages::{Encoded, launcher_service_server::LauncherService};
 use allotment_api::{Failure, Fields, Invalid, check, millis, pb};
-use allotment_engine::Place;
+use allotment_engine::Permit;
 use allotment_ledger::{Error, Ledger, Node};
 use prost::Message;
 use tonic::{Request, Response, Streaming};
@@ -20,7 +20,7 @@ const MAX_FOUND: usize = 64;
 impl LauncherService for Services {
     async fn request_resources(&self, call: Request<Encoded>) -> Reply<Encoded> {
         let (caller, Encoded(call)) = Caller::of(call);
-        check::bulk::<pb::RequestResourcesRequest>(&call)?;
+        check::decoded_size::<pb::RequestResourcesRequest>(&call)?;
         let ask = {
             let mut call =
                 pb::RequestResourcesRequest::decode(call).map_err(|error| Invalid::new("request", error))?;
@@ -49,8 +49,8 @@ impl LauncherService for Services {
                 std::future::pending().await
             });
         }
-        let attendant = self.take_seat(&caller, &call.id).await?;
-        self.stream(caller, |outlet| waiting::keep_place(attendant, outlet))
+        let stream = self.open_waiter_stream(&caller, &call.id).await?;
+        self.stream(caller, |outlet| waiting::keep_place(stream, outlet))
     }
 
     async fn collect(&self, call: Request<pb::CollectRequest>) -> Reply<pb::CollectResponse> {
@@ -73,7 +73,7 @@ impl LauncherService for Services {
         let (caller, call) = Caller::of(call);
         let renew = Renew::check(call)?;
         Ok(Response::new(
-            self.engine.call_in(Place::default(), |ledger| renew.decide(ledger, &caller)).await?,
+            self.engine.call_in(Permit::default(), |ledger| renew.decide(ledger, &caller)).await?,
         ))
     }
 

@@ -13,7 +13,7 @@ mod samples;
 mod tenants;
 mod waiting;
 mod watch;
-mod watch_seats;
+mod watch_slots;
 
 use std::sync::Arc;
 
@@ -27,11 +27,11 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status};
 
 use crate::access::{Caller, Gate};
+use crate::connection_slots::ConnectionSlots;
 use crate::counters::Counters;
 use crate::follower::Follower;
 use crate::metrics::Commits;
 use crate::profiling::Profiling;
-use crate::seats::Seats;
 
 /// By weight, which is more than the encoded size. With one more item, a message is under gRPC's 4 MiB.
 const MESSAGE_WEIGHT: usize = 1 << 20;
@@ -46,10 +46,10 @@ pub(crate) struct Services {
     pub engine: Arc<Engine>,
     pub profiling: Arc<Profiling>,
     pub commits: Arc<Commits>,
-    pub seats: Seats,
+    pub connection_slots: ConnectionSlots,
     pub counters: Arc<Counters>,
     pub stopping: CancellationToken,
-    watchers: Arc<watch_seats::WatchSeats>,
+    watchers: Arc<watch_slots::WatchSlots>,
     decider: Handle,
     listings: waiting::Listings,
 }
@@ -78,7 +78,7 @@ impl Services {
             engine: engine.clone(),
             profiling,
             commits,
-            seats: Seats::default(),
+            connection_slots: ConnectionSlots::default(),
             counters: Arc::default(),
             watchers: Arc::default(),
             decider,

@@ -1,6 +1,6 @@
 //! `OperatorService`.
 
-use allotment_api::lazy::operator_service_server::OperatorService;
+use allotment_api::raw_messages::operator_service_server::OperatorService;
 use allotment_api::{Invalid, check, pb};
 use allotment_engine::Unavailable;
 use allotment_ledger::{Error, Node, Released, Revocation};
@@ -118,14 +118,14 @@ impl OperatorService for Services {
         self.usage_page(caller, call).await.map(Response::new)
     }
 
-    type WatchStream = Replies<allotment_api::lazy::WatchResponse>;
+    type WatchStream = Replies<allotment_api::raw_messages::WatchResponse>;
 
     async fn watch(&self, call: Request<pb::WatchRequest>) -> Reply<Self::WatchStream> {
         let (caller, call) = Caller::of(call);
-        let seat = self.watchers.take(&caller)?;
+        let slot = self.watchers.take(&caller)?;
         let watcher = Watcher::new(self.engine.clone(), &caller, call).await?;
         self.stream(caller, |outlet| async move {
-            let _seat = seat;
+            let _slot = slot;
             watcher.run(outlet).await
         })
     }

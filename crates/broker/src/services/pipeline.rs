@@ -4,8 +4,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use allotment_api::lazy::{Encoded, ITEMS, Tagged, next_item};
 use allotment_api::pb::operation::Call;
+use allotment_api::raw_messages::{Encoded, ITEMS, Tagged, next_item};
 use allotment_api::{Failure, Fields, Invalid, check, pb};
 use allotment_engine::{Engine, Ticket};
 use allotment_ledger::{Allocation, Decision, Ledger, prefetch_allocations};
@@ -197,7 +197,7 @@ async fn answer(turn: Turn<Decided>, outlet: &Outlet<Encoded>) -> Result<(), Sta
 impl Checked {
     /// With its tag.
     fn decode(item: &[u8], caller: &Caller, profiling: &Profiling, requests: &mut Vec<Ask>) -> (u64, Self) {
-        if let Err(invalid) = check::bulk::<pb::Operation>(item) {
+        if let Err(invalid) = check::decoded_size::<pb::Operation>(item) {
             return (Tagged::decode(item).unwrap_or_default().tag, Self::Failed(Box::new(invalid.into())));
         }
         let mut operation = pb::Operation::default();

@@ -44,7 +44,7 @@ pub(super) async fn run(
                 None => return Ok(()),
                 message => message,
             },
-            () = stream.line.rung() => None,
+            () = stream.line.woken() => None,
         };
     }
 }
@@ -189,7 +189,7 @@ fn sampled(Share { allocation, node, placements }: &Share) -> pb::Sampled {
     pb::Sampled {
         allocation_id: allocation.id.to_string(),
         gpus: placements.iter().flat_map(|placement| &placement.gpus).map(Into::into).collect(),
-        holder: allocation.extra.holder.as_deref().filter(|holder| holder.node == *node).map(Into::into),
-        has_rules: !allocation.extra.rules.is_empty(),
+        holder: allocation.details.holder.as_deref().filter(|holder| holder.node == *node).map(Into::into),
+        has_rules: !allocation.details.rules.is_empty(),
     }
 }

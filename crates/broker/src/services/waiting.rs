@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allotment_api::{Failure, Invalid, check, millis, pb, waiting_request};
-use allotment_engine::{Attendant, Unavailable};
+use allotment_engine::{Unavailable, WaiterStream};
 use allotment_ledger::{Cancelled, Error, Ledger, Listed, Listing, WaitingId};
 use tokio::sync::Mutex;
 use tonic::Status;
@@ -60,12 +60,16 @@ fn check_owner(ledger: &Ledger, caller: &Caller, id: WaitingId) -> Result<(), Fa
 
 impl Services {
     /// `None` if the request waits no longer.
-    pub(super) async fn take_seat(&self, caller: &Caller, id: &str) -> Result<Option<Attendant>, Status> {
+    pub(super) async fn open_waiter_stream(
+        &self,
+        caller: &Caller,
+        id: &str,
+    ) -> Result<Option<WaiterStream>, Status> {
         let id = waiting_id(id)?;
         let attend = |ledger: &mut Ledger| -> Result<_, Failure> {
             check_owner(ledger, caller, id)?;
             Ok(matches!(ledger.waiting(id), Some((_, None)))
-                .then(|| Attendant::new(&self.engine, id.number())))
+                .then(|| WaiterStream::new(&self.engine, id.number())))
         };
         self.command(caller, attend).await
     }
@@ -164,12 +168,12 @@ fn shown(listed: &Listed, at: usize, listing: &Listing) -> pb::WaitingRequest {
 
 /// Ends when there is something to collect.
 pub(super) async fn keep_place(
-    attendant: Option<Attendant>,
+    stream: Option<WaiterStream>,
     outlet: Outlet<pb::AttendResponse>,
 ) -> Result<(), Status> {
-    if let Some(attendant) = attendant {
+    if let Some(stream) = stream {
         outlet.send(pb::AttendResponse {}).await?;
-        attendant.over().await;
+        stream.over().await;
     }
     Ok(())
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allotment_api::lazy::WatchResponse;
 use allotment_api::pb::{ErrorReason, EventType};
+use allotment_api::raw_messages::WatchResponse;
 use allotment_api::{Failure, Filter, Invalid, check, encode_event, event_type, pb};
-use allotment_engine::{Alarm, Engine, ReadError, Subject};
+use allotment_engine::{Engine, ReadError, Subject, Wakeup};
 use allotment_journal::Head;
 use allotment_ledger::{Event, View};
 use allotment_resources::Name;
@@ -39,7 +39,7 @@ pub(super) struct Watcher {
     filter: Filter,
     types: Vec<EventType>,
     /// For a filter that names nodes or allocations.
-    alarm: Option<Alarm>,
+    wakeup: Option<Wakeup>,
     snapshot: Option<View>,
     /// The next event to look at.
     next: u64,
@@ -97,8 +97,8 @@ impl Watcher {
             (None, []) => None,
             (None, nodes) => Some(nodes.iter().cloned().map(Subject::Node).collect()),
         };
-        let alarm = subjects.map(|subjects| engine.feed.alarm(subjects));
-        Ok(Self { engine, head, filter, alarm, types, snapshot, next, last })
+        let wakeup = subjects.map(|subjects| engine.feed.wakeup(subjects));
+        Ok(Self { engine, head, filter, wakeup, types, snapshot, next, last })
     }
 
     pub async fn run(mut self, outlet: Outlet<WatchResponse>) -> Result<(), Status> {
@@ -132,10 +132,10 @@ impl Watcher {
     async fn wait(&mut self, due: Option<Instant>) {
         let next = self.next;
         // Events are flowing and passing it by, so it stops listening to every commit.
-        if let (Some(alarm), Some(due)) = (&mut self.alarm, due)
-            && alarm.span(next).is_none()
+        if let (Some(wakeup), Some(due)) = (&mut self.wakeup, due)
+            && wakeup.span(next).is_none()
         {
-            _ = timeout_at(due, alarm.rung()).await;
+            _ = timeout_at(due, wakeup.woken()).await;
             return;
         }
         let committed = async { _ = self.head.wait_for(|head| head.last_seq >= next).await };
@@ -152,8 +152,8 @@ impl Watcher {
         let (mut passed, mut weight) = (Vec::new(), 0);
         while weight < EVENTS_WEIGHT {
             let mut last = published;
-            if let Some(alarm) = &mut self.alarm {
-                let span = alarm.span(self.next).unwrap_or(u64::MAX..=u64::MAX);
+            if let Some(wakeup) = &mut self.wakeup {
+                let span = wakeup.span(self.next).unwrap_or(u64::MAX..=u64::MAX);
                 self.next = self.next.max((published + 1).min(*span.start()));
                 last = published.min(*span.end());
             }

@@ -108,7 +108,7 @@ impl Stand {
 
     /// Until there may be news. Whatever has gone wrong, `Collect` tells.
     async fn attend(&self, id: &str) {
-        match self.lane.open_attendance(id, Duration::MAX).await {
+        match self.lane.open_attend_stream(id, Duration::MAX).await {
             Ok(mut stream) => while let Ok(Some(_)) = stream.message().await {},
             Err(_) => sleep(POLL).await,
         }

@@ -48,7 +48,7 @@ impl Trimmer {
         kept: Range<u64>,
         limit: u64,
     ) -> Result<u64, Fault> {
-        let mut round = Round { db, budget: ROUND_BYTES + 2 * self.written, backlog: false };
+        let mut round = TrimStep { db, budget: ROUND_BYTES + 2 * self.written, backlog: false };
         for rows in dead {
             round.pieces(rows)?;
         }
@@ -59,18 +59,18 @@ impl Trimmer {
 }
 
 pub fn any_pieces(db: &Connection, dead: DeadRows) -> Result<bool, Fault> {
-    let mut round = Round { db, budget: 0, backlog: false };
+    let mut round = TrimStep { db, budget: 0, backlog: false };
     dead.into_iter().try_for_each(|rows| round.pieces(rows))?;
     Ok(round.backlog)
 }
 
-struct Round<'a> {
+struct TrimStep<'a> {
     db: &'a Connection,
     budget: u64,
     backlog: bool,
 }
 
-impl Round<'_> {
+impl TrimStep<'_> {
     /// The last row may overdraw the budget, so that no row is too large to go.
     fn afford(&mut self, bytes: u64) -> bool {
         self.backlog |= self.budget == 0;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allotment_resources::{Name, ResourceRequest};
 
 use super::{DequeueReason, Wait, Waiting, WaitingId};
-use crate::admission::Place;
+use crate::admission::QueuePosition;
 use crate::ledger::TIMERS_PER_TICK;
 use crate::{Allocation, AllocationId, Change, Decision, EndReason, Error, Excess, Ledger, Rejection, Time};
 
@@ -57,7 +57,7 @@ impl Ledger {
     /// The allocation that a request got from the queue, while that is live.
     pub fn granted_to(&self, id: WaitingId) -> Option<&Arc<Allocation>> {
         let allocation = &self.allocations[*self.queue.granted.get(&id.number())?];
-        allocation.extra.waited.is_some_and(|waited| waited.id == id).then_some(allocation)
+        allocation.details.waited.is_some_and(|waited| waited.id == id).then_some(allocation)
     }
 
     /// The request, while it waits and for a while after it has left without a grant.
@@ -95,14 +95,15 @@ impl Ledger {
             Some(DequeueReason::Cancelled) => Err(Error::Cancelled(id)),
             Some(DequeueReason::Abandoned) => Err(Error::Abandoned(id)),
             Some(DequeueReason::TimedOut) => {
-                let why = self.why_not(&waiting.request, Place::Last).unwrap_or_else(|| self.not_now());
+                let why =
+                    self.why_not(&waiting.request, QueuePosition::Last).unwrap_or_else(|| self.not_now());
                 Ok(Decision::Rejected(Box::new(Rejection { waited: waiting.wait.timeout, ..*why })))
             }
         }
     }
 
     pub(crate) fn still_waits(&mut self, waiting: Arc<Waiting>) -> Decision {
-        let why = self.why_not(&waiting.request, Place::Waiting(waiting.id.number()));
+        let why = self.why_not(&waiting.request, QueuePosition::Waiting(waiting.id.number()));
         Decision::Waiting(waiting, why)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::{Waiting, WaitingId};
-use crate::admission::Place;
+use crate::admission::QueuePosition;
 use crate::{AllocationChange, Change, Ledger, Rejection, Settings, Time, View};
 
 /// So many are explained, at some microseconds each. The others are behind these.
@@ -53,7 +53,9 @@ impl Ledger {
         let list = |(at, number): (usize, u64)| {
             let (waiting, is_parked) = (self.queue.entries[&number].waiting.clone(), at >= in_order);
             let is_explained = if is_parked { at - in_order } else { at } < EXPLAINED;
-            let why = is_explained.then(|| self.why_not(&waiting.request, Place::Waiting(number))).flatten();
+            let why = is_explained
+                .then(|| self.why_not(&waiting.request, QueuePosition::Waiting(number)))
+                .flatten();
             let plan = self
                 .queue
                 .plans
@@ -99,7 +101,7 @@ impl Listing {
             ledger.tick_queue(|_| None);
             for event in ledger.take_events() {
                 if let Change::Allocation(AllocationChange::Granted, allocation) = event.change {
-                    starts.extend(allocation.extra.waited.map(|waited| (waited.id, event.time)));
+                    starts.extend(allocation.details.waited.map(|waited| (waited.id, event.time)));
                 }
             }
             looks += ledger.queue.waiting.len();

@@ -30,10 +30,10 @@ pub use reservation::Ahead;
 use reservation::Plans;
 pub use waiting::{DequeueReason, Wait, Waited, Waiting, WaitingId};
 
-use crate::admission::Place;
+use crate::admission::QueuePosition;
 use crate::keys::KeyDigest;
 use crate::time::Timers;
-use crate::{Allocation, Ledger, ReplayError, Tally, Time};
+use crate::{Allocation, Holdings, Ledger, ReplayError, Time};
 
 /// For their clients, who ask within moments what became of them.
 const DEQUEUED_KEPT: usize = 16_384;
@@ -45,7 +45,7 @@ struct Entry {
     /// The `epoch` as of which some nodes could serve it, were they empty.
     could_fit: Option<u64>,
     /// With the `epoch` in which it was found.
-    takes: Option<Box<(u64, Tally)>>,
+    takes: Option<Box<(u64, Holdings)>>,
 }
 
 #[derive(Default)]
@@ -94,14 +94,14 @@ impl Queue {
     }
 
     /// What a waiting request was last found to take of its quota, where the request alone does not tell.
-    pub fn takes(&self, place: Place) -> Option<&Tally> {
-        let Place::Waiting(number) = place else { return None };
+    pub fn takes(&self, place: QueuePosition) -> Option<&Holdings> {
+        let QueuePosition::Waiting(number) = place else { return None };
         let (epoch, takes) = self.entries.get(&number)?.takes.as_deref()?;
         (*epoch == self.epoch).then_some(takes)
     }
 
-    pub fn note_takes(&mut self, place: Place, takes: Tally) {
-        if let Place::Waiting(number) = place
+    pub fn note_takes(&mut self, place: QueuePosition, takes: Holdings) {
+        if let QueuePosition::Waiting(number) = place
             && let Some(entry) = self.entries.get_mut(&number)
         {
             entry.takes = Some(Box::new((self.epoch, takes)));
@@ -124,7 +124,7 @@ impl Queue {
         self.order.insert(&request.tenant, key, waiting.queued_at);
         // The first tick works out its real deadline.
         self.timers.set(number, now, now);
-        self.progress.stir();
+        self.progress.mark_dirty();
     }
 
     fn remove(&mut self, id: WaitingId) -> Result<(), ReplayError> {
@@ -140,7 +140,7 @@ impl Queue {
         self.parked.remove(&number);
         self.timers.remove(number);
         self.plans.forget(number);
-        self.progress.stir();
+        self.progress.mark_dirty();
         Ok(())
     }
 
@@ -151,24 +151,24 @@ impl Queue {
     }
 
     pub fn note_cancelled(&mut self, allocation: &Allocation) {
-        allocation.extra.waited.inspect(|waited| self.cancelled_grants.push_front(waited.id));
+        allocation.details.waited.inspect(|waited| self.cancelled_grants.push_front(waited.id));
         self.cancelled_grants.truncate(DEQUEUED_KEPT);
     }
 
     /// Takes out the request that a new allocation answers, if it waited.
     pub fn answer(&mut self, allocation: &Allocation) -> Result<(), ReplayError> {
-        let Some(waited) = allocation.extra.waited else { return Ok(()) };
+        let Some(waited) = allocation.details.waited else { return Ok(()) };
         self.order.served += 1;
         self.remove(waited.id)
     }
 
     /// An allocation has become live, or has taken this form.
     pub fn enter(&mut self, allocation: &Allocation) {
-        let (number, extra) = (allocation.id.number, &*allocation.extra);
-        if let Some(waited) = extra.waited {
+        let (number, details) = (allocation.id.number, &*allocation.details);
+        if let Some(waited) = details.waited {
             self.granted.insert(waited.id.number(), number);
         }
-        if !extra.pools.is_empty() {
+        if !details.pools.is_empty() {
             self.pooled.insert(number);
         }
         self.preemptible.extend(preempt::Candidate::of(allocation));
@@ -177,14 +177,14 @@ impl Queue {
 
     /// The inverse of [`enter`](Self::enter).
     pub fn exit(&mut self, allocation: &Allocation) {
-        let (number, extra) = (allocation.id.number, &*allocation.extra);
-        if let Some(waited) = extra.waited {
+        let (number, details) = (allocation.id.number, &*allocation.details);
+        if let Some(waited) = details.waited {
             self.granted.remove(&waited.id.number());
         }
         if self.order.has_any_aside() {
             self.order.recall_some(&allocation.tenant);
         }
-        if !extra.pools.is_empty() {
+        if !details.pools.is_empty() {
             self.pooled.remove(&number);
         }
         if let Some(candidate) = preempt::Candidate::of(allocation) {
@@ -203,7 +203,7 @@ impl Queue {
         if !self.is_empty() {
             self.order.touch(&allocation.tenant);
             self.plans.note_change(allocation);
-            self.progress.stir();
+            self.progress.mark_dirty();
         }
     }
 
@@ -229,7 +229,7 @@ impl Queue {
         let old = std::mem::replace(&mut entry.key, key(&entry.waiting, policy, tier));
         if old != entry.key && !self.parked.contains(&number) {
             self.order.rekey(&entry.waiting.request.tenant, old, entry.key);
-            self.progress.stir();
+            self.progress.mark_dirty();
         }
     }
 
@@ -247,8 +247,9 @@ fn key(waiting: &Waiting, policy: QueuePolicy, tier: Tier) -> Key {
         QueuePolicy::Short => tier,
         QueuePolicy::Easy | QueuePolicy::Fifo => Tier::Due,
     };
-    let bulk = if matches!(tier, Tier::Brief | Tier::Fresh) { waiting.outlook.bulk } else { 0 };
-    Key { priority: Reverse(waiting.request.priority), tier, bulk, number: waiting.id.number() }
+    let expected_size =
+        if matches!(tier, Tier::Brief | Tier::Fresh) { waiting.outlook.expected_size } else { 0 };
+    Key { priority: Reverse(waiting.request.priority), tier, expected_size, number: waiting.id.number() }
 }
 
 impl Ledger {

@@ -27,7 +27,7 @@ const PASSES: u64 = 32;
 pub(super) struct Key {
     pub priority: Reverse<i32>,
     pub tier: Tier,
-    pub bulk: u64,
+    pub expected_size: u64,
     pub number: u64,
 }
 
@@ -43,13 +43,13 @@ pub(super) struct Rank {
     pub key: Key,
     pub tenant: Name,
     /// How many of its line the walk has set aside or parked.
-    pub put_by: usize,
+    pub skipped: usize,
 }
 
 impl Rank {
     fn new(key: Key, share: Option<f64>, tenant: Name) -> Self {
         let (goes_by_share, share) = (share.is_some(), share.map_or(0, f64::to_bits));
-        Self { priority: key.priority, goes_by_share, share, key, tenant, put_by: 0 }
+        Self { priority: key.priority, goes_by_share, share, key, tenant, skipped: 0 }
     }
 }
 
@@ -250,7 +250,7 @@ impl Walk {
         let next = line.keys.range((Excluded(after.key), Unbounded)).next();
         let share = after.goes_by_share.then_some(line.share);
         self.entered.extend(
-            next.map(|&key| Reverse(Rank { put_by: after.put_by, ..Rank::new(key, share, after.tenant) })),
+            next.map(|&key| Reverse(Rank { skipped: after.skipped, ..Rank::new(key, share, after.tenant) })),
         );
     }
 }

@@ -11,7 +11,7 @@ use allotment_resources::ResourceRequest;
 use super::order::{Bounds, Walk};
 use super::policy::Tier;
 use super::{Entry, QueuePolicy, Waiting};
-use crate::admission::{Miss, Place};
+use crate::admission::{Miss, QueuePosition};
 use crate::{Error, Ledger, Time, placement};
 
 /// Requests that do not fit, after which a short pass stops. Each costs about as much as a grant.
@@ -21,7 +21,7 @@ const DEEP: usize = 1024;
 /// In one pass. The next goes on from there.
 const MAX_GRANTS: usize = 1024;
 /// The same, of one tenant's requests that it sets aside or parks.
-const MAX_PUT_BY: usize = 1024;
+const MAX_SKIPPED: usize = 1024;
 /// Shares and ages change the order without any event.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 
@@ -32,7 +32,7 @@ const LEAST_PASSED: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct Progress {
     /// Something has changed since the last pass; and since the last deep one.
-    stirred: bool,
+    dirty: bool,
     unreviewed: bool,
     /// The last pass left work for another.
     unfinished: bool,
@@ -40,21 +40,21 @@ pub(super) struct Progress {
     /// The first that a pass left out for having granted so many.
     pub cut_at: Option<u64>,
     /// Those that got a reservation in the last deep pass, but for the first.
-    far_back: Vec<u64>,
-    sweep: Round,
-    parked: Round,
+    deep_reservations: Vec<u64>,
+    sweep: Cursor,
+    parked: Cursor,
     /// The numbers from which on requests are not yet overdue, and not yet due.
     pub promoted: [u64; 2],
 }
 
 /// A walk by number, in steps, that starts again if it was asked for meanwhile.
 #[derive(Default)]
-struct Round {
+struct Cursor {
     next: Option<u64>,
     again: bool,
 }
 
-impl Round {
+impl Cursor {
     fn step<I: Iterator<Item = u64>>(&mut self, most: usize, from: impl FnOnce(u64) -> I) -> Vec<u64> {
         let Some(start) = self.next.or_else(|| std::mem::take(&mut self.again).then_some(0)) else {
             return Vec::new();
@@ -67,18 +67,18 @@ impl Round {
 }
 
 impl Progress {
-    pub fn stir(&mut self) {
-        (self.stirred, self.unreviewed, self.sweep.again) = (true, true, true);
+    pub fn mark_dirty(&mut self) {
+        (self.dirty, self.unreviewed, self.sweep.again) = (true, true, true);
     }
 
     pub fn pass_again(&mut self) {
         self.unfinished = true;
-        self.stir();
+        self.mark_dirty();
     }
 
     pub fn look_at_parked(&mut self) {
         self.parked.again = true;
-        self.stir();
+        self.mark_dirty();
     }
 }
 
@@ -98,7 +98,7 @@ impl Ledger {
     /// Grants the waiting requests that the latest changes let start. Call it before the events are taken.
     #[inline]
     pub fn settle(&mut self) {
-        if self.queue.progress.stirred && !self.queue.is_empty() {
+        if self.queue.progress.dirty && !self.queue.is_empty() {
             self.pass(SHORT);
         }
     }
@@ -121,9 +121,9 @@ impl Ledger {
         if progress.unreviewed || progress.parked.next.is_some() || progress.parked.again {
             self.queue.plans.distrust();
             if self.pass(DEEP) {
-                self.queue.progress.sweep = Round::default();
+                self.queue.progress.sweep = Cursor::default();
             }
-            self.queue.progress.unreviewed = self.queue.progress.stirred;
+            self.queue.progress.unreviewed = self.queue.progress.dirty;
         }
         // Under `fifo`, nothing behind a blocked request can start.
         let is_shut = self.settings.queue_policy == QueuePolicy::Fifo && !self.queue.plans.blocked.is_empty();
@@ -202,9 +202,9 @@ impl Ledger {
                         self.queue.order.recall_some(&rank.tenant);
                         borrowers.push(waiting);
                     }
-                    rank.put_by += 1;
+                    rank.skipped += 1;
                     // Only its own line is left, or one tenant's backlog would hide another's first.
-                    if rank.put_by >= MAX_PUT_BY {
+                    if rank.skipped >= MAX_SKIPPED {
                         self.queue.progress.pass_again();
                         continue;
                     }
@@ -230,20 +230,22 @@ impl Ledger {
         }
         if depth > SHORT {
             let reserved = self.queue.plans.in_force.iter().skip(1).filter(|_| is_long);
-            self.queue.progress.far_back = reserved.map(|plan| plan.waiting.id.number()).collect();
+            self.queue.progress.deep_reservations = reserved.map(|plan| plan.waiting.id.number()).collect();
         }
-        self.queue.progress.stirred = self.queue.progress.unfinished;
+        self.queue.progress.dirty = self.queue.progress.unfinished;
         is_whole && !self.queue.progress.unfinished
     }
 
     /// Keeps the reservations of those that only a deep pass reaches.
     fn offer_far_back(&mut self) {
-        for number in self.queue.progress.far_back.clone() {
+        for number in self.queue.progress.deep_reservations.clone() {
             let Some(waiting) = self.queue.waiting.get(&number).cloned() else { continue };
             let blocked = &self.queue.plans.blocked;
             let is_beyond = blocked.len() >= SHORT
                 && !self.queue.parked.contains(&number)
-                && blocked.iter().all(|it| Place::Waiting(number).is_behind(it, waiting.request.priority));
+                && blocked
+                    .iter()
+                    .all(|it| QueuePosition::Waiting(number).is_behind(it, waiting.request.priority));
             if is_beyond && matches!(self.offer_to(&waiting, false), Outcome::Blocked) {
                 self.queue.plans.blocked.push(waiting);
             }
@@ -264,7 +266,7 @@ impl Ledger {
             if matches!(self.offer_to(&waiting, true), Outcome::Blocked)
                 && self.queue.order.recall(&waiting.request.tenant, key)
             {
-                self.queue.progress.stir();
+                self.queue.progress.mark_dirty();
             }
         }
     }
@@ -300,7 +302,7 @@ impl Ledger {
             .filter(|_| request.walltime.is_none())
             .map(|_| ResourceRequest { walltime, ..request.clone() });
         request = timed.as_ref().unwrap_or(request);
-        let miss = match self.admit_request(request, Place::Waiting(number), may_borrow) {
+        let miss = match self.admit_request(request, QueuePosition::Waiting(number), may_borrow) {
             Ok(Ok(offer)) => match self
                 .on_behalf_of(&waiting.actor, |ledger| ledger.grant(request, offer, Some(waiting), false))
             {

@@ -12,9 +12,9 @@ use allotment_resources::{Count, Millicores, Name, NameMap, Need, ResourceAlloca
 
 use super::Waiting;
 use super::reservation::Reservation;
-use crate::admission::Place;
+use crate::admission::QueuePosition;
 use crate::node::NodeId;
-use crate::{Allocation, Ledger, NodeState, Tally, Time, nodes, placement};
+use crate::{Allocation, Holdings, Ledger, NodeState, Time, nodes, placement};
 
 /// A plan looks at nodes until it has this many of their allocations, and at more only if those will not do.
 /// In a larger cluster, the start is thus one that can be kept, and perhaps not the earliest.
@@ -105,14 +105,14 @@ impl Ledger {
 
     pub(super) fn take_off(&mut self, allocation: &Allocation) {
         self.pools
-            .add_back(&allocation.extra.pools)
+            .add_back(&allocation.details.pools)
             .and_then(|()| self.nodes.vacate(allocation))
             .expect("it is live");
     }
 
     pub(super) fn put_on(&mut self, allocation: &Allocation) {
         self.pools
-            .restore(&allocation.extra.pools)
+            .restore(&allocation.details.pools)
             .and_then(|()| self.nodes.occupy(allocation, nodes::restore))
             .expect("it was live");
     }
@@ -130,7 +130,7 @@ impl Ledger {
         pools: &NameMap<Count>,
     ) -> Vec<Arc<Allocation>> {
         let has_pool = |&number: &u64| {
-            pools.iter().any(|(pool, _)| self.allocations[number].extra.pools.get(pool).is_some())
+            pools.iter().any(|(pool, _)| self.allocations[number].details.pools.get(pool).is_some())
         };
         let in_pools = self.queue.pooled.iter().copied().take_while(|_| !pools.is_empty()).filter(has_pool);
         let mut numbers: Vec<u64> = nodes.flat_map(|id| self.nodes.holders(id)).chain(in_pools).collect();
@@ -160,7 +160,7 @@ impl Ledger {
                 .and_then(|found| found.start)
                 .is_some_and(|start| start <= ledger.now + ledger.settings.notice);
             let needed = |(_, victims): &(_, Vec<Arc<Allocation>>)| {
-                !is_soon || victims.iter().all(|it| it.extra.revoked.is_some())
+                !is_soon || victims.iter().all(|it| it.details.revoked.is_some())
             };
             (natural.filter(|_| may_await), preemption.filter(needed))
         });
@@ -170,8 +170,8 @@ impl Ledger {
             None => (natural.ok_or(NoPlan::Room)?, Vec::new()),
         };
         if let Some(quota) = self.tenants.quota(&request.tenant) {
-            let place = Place::Waiting(waiting.id.number());
-            let takes = Tally::of_parts(found.placements.iter(), &request.pools);
+            let place = QueuePosition::Waiting(waiting.id.number());
+            let takes = Holdings::of_parts(found.placements.iter(), &request.pools);
             if !self.excesses(quota, request, place, &takes).is_empty() {
                 if self.queue.takes(place).is_none() {
                     self.queue.progress.pass_again();

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::waiting::Outlook;
-use crate::tenants::Tally;
+use crate::tenants::Holdings;
 use crate::{Allocation, Time};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -143,7 +143,7 @@ impl Habits {
         capacity: [u128; 3],
         still_waits: impl Fn(u64) -> bool,
     ) -> Outlook {
-        let amounts = Tally::least(request).dominant_kinds().into_iter().zip(capacity);
+        let amounts = Holdings::least(request).dominant_kinds().into_iter().zip(capacity);
         let size = amounts
             .filter(|&(_, all)| all > 0)
             .map(|(need, all)| need as f64 / all as f64)
@@ -167,7 +167,7 @@ impl Habits {
                 // lengthens the longest waits and shortens the others no further.
                 let [expected, size] = [expected, size].map(|it| u64::from((it as f32).to_bits()));
                 // The bits of numbers that are not negative sort as the numbers do.
-                Outlook { is_brief, bulk: expected << u32::BITS | size }
+                Outlook { is_brief, expected_size: expected << u32::BITS | size }
             }
         };
         habit.last = Some((number, request.walltime, size.to_bits(), outlook));

@@ -26,11 +26,11 @@ pub(super) struct Candidate {
 
 impl Candidate {
     pub fn of(allocation: &Allocation) -> Option<Self> {
-        let extra = &*allocation.extra;
+        let details = &*allocation.details;
         allocation.may_be_preempted().then(|| Self {
-            stays: extra.revoked.is_none(),
-            is_own: !extra.borrowed,
-            priority: extra.priority,
+            stays: details.revoked.is_none(),
+            is_own: !details.borrowed,
+            priority: details.priority,
             number: Reverse(allocation.id.number),
         })
     }
@@ -50,9 +50,9 @@ impl Ledger {
     ) -> Option<(Vec<ResourceAllocated>, Victims)> {
         let request = &waiting.request;
         let yields = |it: &&Arc<Allocation>| {
-            it.extra.revoked.is_some()
-                || it.extra.priority < request.priority
-                || (it.extra.borrowed && it.tenant != request.tenant)
+            it.details.revoked.is_some()
+                || it.details.priority < request.priority
+                || (it.details.borrowed && it.tenant != request.tenant)
         };
         let may_yield = |it: &&Candidate| !(it.stays && it.is_own) || it.priority < request.priority;
         let all = self.queue.preemptible.iter().take_while(may_yield).inspect(|_| *cost += 1);
@@ -63,7 +63,7 @@ impl Ledger {
         }
         // If it took another's victims before its own, that one would need more.
         let ours = Some(reason(waiting));
-        candidates.sort_by_key(|it| it.extra.revoked != ours);
+        candidates.sort_by_key(|it| it.details.revoked != ours);
         let (gone, mut placements) = self.with_ended(&candidates, |future| future.first_fit(request))?;
         let mut nodes: Vec<_> = placements.iter().map(|placement| placement.node.clone()).collect();
         nodes.sort_unstable();
@@ -73,7 +73,7 @@ impl Ledger {
                 .iter()
                 .chain(it.companions())
                 .any(|placement| nodes.binary_search(&placement.node).is_ok())
-                || request.pools.iter().any(|(pool, _)| it.extra.pools.get(pool).is_some())
+                || request.pools.iter().any(|(pool, _)| it.details.pools.get(pool).is_some())
         });
 
         let (searches, mut victims) = (candidates.len() <= SEARCHED, Victims::new());

@@ -12,9 +12,9 @@ use allotment_resources::{Count, Name, NameMap, ResourceAllocated, ResourceAvail
 
 use super::plan::NoPlan;
 use super::{QueuePolicy, Waiting, WaitingId};
-use crate::admission::Place;
+use crate::admission::QueuePosition;
 use crate::node::NodeId;
-use crate::{Allocation, Ledger, Tally, Time};
+use crate::{Allocation, Holdings, Ledger, Time};
 
 /// At one time. Beyond the first, they are for requests that would otherwise wait behind one with no end.
 const MAX_RESERVATIONS: usize = 16;
@@ -142,7 +142,7 @@ impl Plans {
             let mut placements = allocation.placements.iter().chain(allocation.companions());
             let is_close = placements.any(|placement| plan.nodes.binary_search(&placement.node).is_ok())
                 || allocation
-                    .extra
+                    .details
                     .pools
                     .iter()
                     .any(|(pool, _)| plan.waiting.request.pools.get(pool).is_some());
@@ -226,13 +226,13 @@ impl Ledger {
     pub(crate) fn promised(
         &self,
         tenant: &Name,
-        place: Place,
+        place: QueuePosition,
         priority: i32,
-    ) -> impl Iterator<Item = (WaitingId, Tally)> {
+    ) -> impl Iterator<Item = (WaitingId, Holdings)> {
         let ahead =
             self.queue.plans.in_force.iter().take_while(move |it| place.is_behind(&it.waiting, priority));
         ahead.filter(move |plan| plan.waiting.request.tenant == *tenant).map(|plan| {
-            (plan.waiting.id, Tally::of_parts(plan.placements.iter(), &plan.waiting.request.pools))
+            (plan.waiting.id, Holdings::of_parts(plan.placements.iter(), &plan.waiting.request.pools))
         })
     }
 
@@ -243,7 +243,7 @@ impl Ledger {
     }
 
     /// The request that this one may not pass at all, whatever it would take.
-    pub(crate) fn strictly_ahead(&self, place: Place, priority: i32) -> Option<Ahead> {
+    pub(crate) fn strictly_ahead(&self, place: QueuePosition, priority: i32) -> Option<Ahead> {
         let cut = self.queue.progress.cut_at.and_then(|number| self.queue.waiting.get(&number));
         let first = self
             .queue
@@ -256,7 +256,7 @@ impl Ledger {
     }
 
     /// How many of the reservations in force are of requests ahead of this place.
-    fn reserve_ahead(&mut self, place: Place, priority: i32) -> usize {
+    fn reserve_ahead(&mut self, place: QueuePosition, priority: i32) -> usize {
         if !self.queue.plans.blocked.first().is_some_and(|first| place.is_behind(first, priority)) {
             return 0;
         }
@@ -273,7 +273,7 @@ impl Ledger {
     /// The reservations that bind what would hold resources until `end`, each with what it withholds.
     pub(crate) fn binding(
         &mut self,
-        place: Place,
+        place: QueuePosition,
         priority: i32,
         end: Option<Time>,
     ) -> Vec<(Ahead, Arc<Withheld>)> {
@@ -293,7 +293,7 @@ impl Ledger {
     /// The first reservation that an allocation would delay by lasting longer, in its `new` form.
     pub(crate) fn delayed_by_extension(&mut self, old: &Allocation, new: &Allocation) -> Option<Ahead> {
         let (old_end, end) = (self.ends_by(old), self.ends_by(new));
-        (0..self.reserve_ahead(Place::Last, old.rank())).find_map(|at| {
+        (0..self.reserve_ahead(QueuePosition::Last, old.rank())).find_map(|at| {
             let plan =
                 Some(&self.queue.plans.in_force[at]).filter(|it| it.binds(end) && !it.binds(old_end))?;
             let (ahead, waiting, start) = (self.ahead(plan), plan.waiting.clone(), plan.start?);
@@ -313,7 +313,7 @@ impl Ledger {
         let is_over = |allocation: &&Arc<Allocation>| {
             // Counting on any but victims would give their room away, and call for more victims.
             if plan.preempts {
-                return allocation.may_be_preempted() && allocation.extra.revoked.is_some();
+                return allocation.may_be_preempted() && allocation.details.revoked.is_some();
             }
             self.ends_by(allocation).is_some_and(|end| plan.start.is_none_or(|start| end <= start))
         };
@@ -352,7 +352,7 @@ impl Ledger {
                 .iter()
                 .map(|&number| &self.allocations[number])
                 .filter(|it| is_ours && is_over(it));
-            let freed: u64 = ended.filter_map(|it| it.extra.pools.get(pool)).map(|count| count.0).sum();
+            let freed: u64 = ended.filter_map(|it| it.details.pools.get(pool)).map(|count| count.0).sum();
             (pool.clone(), Count(count.0.saturating_sub(freed)))
         });
         Withheld { pools: unfreed.collect(), ..withheld }

@@ -61,7 +61,7 @@ pub struct Waiting {
 pub(crate) struct Outlook {
     pub is_brief: bool,
     /// The less, the sooner.
-    pub bulk: u64,
+    pub expected_size: u64,
 }
 
 impl Waiting {

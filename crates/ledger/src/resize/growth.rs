@@ -15,7 +15,7 @@ impl Ledger {
         resize: &Resize,
         short_node: impl Fn(RejectionKind) -> Option<Box<Rejection>>,
     ) -> Rejection {
-        let more_pools = excess(&resize.pools, &old.extra.pools);
+        let more_pools = excess(&resize.pools, &old.details.pools);
         // The total can exceed a pool, though the difference alone would not.
         let mut never_pools = self.pools.shortfalls(&resize.pools, Never);
         never_pools.retain(|short| more_pools.get(&short.of).is_some());

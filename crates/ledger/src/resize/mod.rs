@@ -58,7 +58,7 @@ impl Ledger {
         self.settle();
         let old =
             self.allocation(id).cloned().ok_or_else(|| Error::UnknownAllocation(id.to_string().into()))?;
-        let last = old.extra.last_resize.as_ref().map(|last| (last.revision - 1, last.fingerprint));
+        let last = old.details.last_resize.as_ref().map(|last| (last.revision - 1, last.fingerprint));
         if last == Some((resize.revision, resize.fingerprint)) {
             return Ok(Decision::Repeated(old, self.standing(id)));
         }
@@ -66,11 +66,11 @@ impl Ledger {
             return Err(Error::StaleRevision { id, revision: old.revision() });
         }
         let (targets, removed) = self.targets(&old, &resize.placements)?;
-        let more_pools = excess(&resize.pools, &old.extra.pools);
+        let more_pools = excess(&resize.pools, &old.details.pools);
         let grows = targets.iter().any(|target| target.grows(&old.placements[target.at]));
         let grows = grows || !more_pools.is_empty() || resize.add != Need::NoNode;
         let walltime = resize.walltime.or(old.walltime);
-        if old.extra.revoked.is_some() && (grows || walltime != old.walltime) {
+        if old.details.revoked.is_some() && (grows || walltime != old.walltime) {
             return Err(Error::Revoked(id));
         }
         if let Some(rejection) =
@@ -78,7 +78,7 @@ impl Ledger {
         {
             return Ok(Decision::Rejected(rejection));
         }
-        let pools = overlay(&old.extra.pools, &resize.pools);
+        let pools = overlay(&old.details.pools, &resize.pools);
         let fit = |ledger: &mut Self| {
             ledger.grow(&old, &targets, &removed, NotNow).ok().zip(ledger.meet(&resize.add, &more_pools).ok())
         };
@@ -98,12 +98,12 @@ impl Ledger {
         if pools.is_empty() && placements.iter().all(ResourceAllocated::is_nothing) {
             return Err(unfit("placements", "would leave nothing; release the allocation instead"));
         }
-        if *placements == *old.placements && pools == old.extra.pools && walltime == old.walltime {
+        if *placements == *old.placements && pools == old.details.pools && walltime == old.walltime {
             return Ok(Decision::Granted(old));
         }
-        let alerts = old.extra.alerts.iter().filter(|alert| {
+        let alerts = old.details.alerts.iter().filter(|alert| {
             let of_holder = alert.gpu.is_empty()
-                && old.extra.holder.as_ref().is_some_and(|holder| holder.node == alert.node);
+                && old.details.holder.as_ref().is_some_and(|holder| holder.node == alert.node);
             of_holder
                 || alert.kind == AlertKind::Idle
                 || placements.iter().chain(old.companions()).any(|placement| alert.concerns(placement))
@@ -113,9 +113,9 @@ impl Ledger {
             fingerprint: resize.fingerprint,
             vacated: removed.iter().map(|&at| old.placements[at].node.clone()).collect(),
         };
-        let changed = old.with(|extra| {
-            (extra.alerts, extra.pools) = (alerts.cloned().collect(), pools);
-            extra.last_resize = Some(Box::new(last_resize));
+        let changed = old.with(|details| {
+            (details.alerts, details.pools) = (alerts.cloned().collect(), pools);
+            details.last_resize = Some(Box::new(last_resize));
         });
         let new = Arc::new(Allocation { placements: placements.into(), walltime, ..changed });
         if let Some(rejection) = self.growth_over_quota(&old, &new) {
@@ -128,7 +128,7 @@ impl Ledger {
         }
         new.check_size()?;
         self.emit(Change::Allocation(AllocationChange::Resized, new.clone()));
-        old.extra.alerts.iter().for_each(|alert| self.remove_if_departed(&alert.node));
+        old.details.alerts.iter().for_each(|alert| self.remove_if_departed(&alert.node));
         Ok(Decision::Granted(new))
     }
 

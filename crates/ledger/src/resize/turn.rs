@@ -6,8 +6,8 @@ use allotment_resources::ResourceRequest;
 use allotment_resources::text::format_duration;
 
 use super::unfit;
-use crate::admission::Place;
-use crate::{Allocation, Error, Excess, Ledger, Rejection, Tally};
+use crate::admission::QueuePosition;
+use crate::{Allocation, Error, Excess, Holdings, Ledger, Rejection};
 
 impl Ledger {
     /// Why the walltime may not become this long whoever waits, if it may not.
@@ -51,20 +51,20 @@ impl Ledger {
         allocation: &Allocation,
         fit: impl FnOnce(&mut Self) -> Option<T>,
     ) -> Result<T, Box<Rejection>> {
-        if let Some(ahead) = self.strictly_ahead(Place::Last, allocation.rank()) {
+        if let Some(ahead) = self.strictly_ahead(QueuePosition::Last, allocation.rank()) {
             return Err(self.behind(ahead));
         }
-        let binding = self.binding(Place::Last, allocation.rank(), self.ends_by(allocation));
+        let binding = self.binding(QueuePosition::Last, allocation.rank(), self.ends_by(allocation));
         let fitted = self.withholding(binding.iter().map(|(_, withheld)| &**withheld), fit);
         fitted.ok_or_else(|| binding.first().map_or_else(|| self.not_now(), |&(ahead, _)| self.behind(ahead)))
     }
 
     pub(super) fn growth_over_quota(&mut self, old: &Allocation, new: &Allocation) -> Option<Box<Rejection>> {
         let quota =
-            self.tenants.quota(&old.tenant).filter(|quota| !(old.extra.borrowed && quota.lends()))?.clone();
+            self.tenants.quota(&old.tenant).filter(|quota| !(old.details.borrowed && quota.lends()))?.clone();
         let (mut others, had, wanted) =
-            (self.tenants.account(&old.tenant)?.clone(), Tally::of(old), Tally::of(new));
-        if !old.extra.borrowed {
+            (self.tenants.account(&old.tenant)?.clone(), Holdings::of(old), Holdings::of(new));
+        if !old.details.borrowed {
             others.held.subtract(&had);
         }
         let mut excesses = quota.excesses(Some(&others), &wanted);
@@ -72,11 +72,11 @@ impl Ledger {
         excesses.retain(
             |excess| matches!(excess, Excess::Amount { resource, asked, .. } if *asked > had.get(resource)),
         );
-        if excesses.is_empty() && !old.extra.borrowed {
+        if excesses.is_empty() && !old.details.borrowed {
             let mut more = wanted;
             more.subtract(&had);
             self.reserve_if_blocked(&old.tenant);
-            excesses.extend(self.kept(&quota, &old.tenant, Place::Last, old.rank(), &more));
+            excesses.extend(self.kept(&quota, &old.tenant, QueuePosition::Last, old.rank(), &more));
         }
         (!excesses.is_empty()).then(|| self.refuse_by_quota(old, excesses))
     }

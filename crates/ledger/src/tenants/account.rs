@@ -5,7 +5,7 @@ use std::time::Duration;
 use allotment_resources::Name;
 use serde::{Deserialize, Serialize};
 
-use super::Tally;
+use super::Holdings;
 use crate::Time;
 
 pub const DAY_MS: i64 = 24 * 3600 * 1000;
@@ -56,9 +56,9 @@ pub struct Account {
     pub tenant: Name,
     /// These two follow from the live allocations. The first includes the second.
     #[serde(skip)]
-    pub held: Tally,
+    pub held: Holdings,
     #[serde(skip)]
-    pub borrowed: Tally,
+    pub borrowed: Holdings,
     /// Up to when `held` is counted in the rest.
     since: Time,
     /// The moving averages of [`Tally::dominant_kinds`].

@@ -1,9 +1,9 @@
 //! Tenants: their quotas, and the accounts that follow from their grants.
 
 mod account;
+mod holdings;
 mod quota;
 mod retire;
-mod tally;
 
 use std::ops::Bound;
 use std::sync::Arc;
@@ -13,8 +13,8 @@ pub(crate) use account::Calendar;
 pub use account::{Account, DAY_MS, Hours, KEEP_DAYS, Totals};
 use allotment_resources::Name;
 use foldhash::HashMap;
+pub use holdings::{Holdings, Resource};
 pub use quota::{EVERY_TENANT, Excess, OverQuota, Quota};
-pub use tally::{Resource, Tally};
 
 use crate::table::Table;
 use crate::{Allocation, Change, Error, Ledger, MAX_TENANTS, Time, View};
@@ -142,11 +142,11 @@ impl Tenants {
 
     /// A time in the account's past counts nothing, which is right for a snapshot's allocations.
     pub fn hold(&mut self, allocation: &Allocation, now: Time, is_new: bool) {
-        let (tally, calendar) = (Tally::of(allocation), self.books.calendar);
+        let (tally, calendar) = (Holdings::of(allocation), self.books.calendar);
         let account = self.open(&allocation.tenant, now);
         let was_idle = account.held.is_empty();
         account.held.add(&tally);
-        if allocation.extra.borrowed {
+        if allocation.details.borrowed {
             account.borrowed.add(&tally);
         }
         if is_new {
@@ -156,9 +156,9 @@ impl Tenants {
     }
 
     pub fn let_go(&mut self, allocation: &Allocation, now: Time) {
-        let (tally, account) = (Tally::of(allocation), self.open(&allocation.tenant, now));
+        let (tally, account) = (Holdings::of(allocation), self.open(&allocation.tenant, now));
         account.held.subtract(&tally);
-        if allocation.extra.borrowed {
+        if allocation.details.borrowed {
             account.borrowed.subtract(&tally);
         }
         let is_idle = account.held.is_empty();
@@ -237,8 +237,8 @@ pub struct Standing {
     /// Its own, and that which applies.
     pub quota: Option<Arc<Quota>>,
     pub in_force: Quota,
-    pub held: Tally,
-    pub borrowed: Tally,
+    pub held: Holdings,
+    pub borrowed: Holdings,
     /// Its dominant share, over its weight.
     pub share: f64,
 }

@@ -9,7 +9,7 @@ use allotment_resources::text::{format_bandwidth, format_duration, format_millis
 use allotment_resources::{Bytes, CpuRange, GpuMillis, Millicores, Name, ResourceRequest};
 use serde::{Deserialize, Serialize};
 
-use super::{Account, Resource, Tally};
+use super::{Account, Holdings, Resource};
 use crate::WaitingId;
 
 /// The tenant whose quota gives every tenant what its own leaves unset.
@@ -89,7 +89,7 @@ impl Quota {
     }
 
     /// The limits that `more` would pass. What is borrowed does not count.
-    pub(crate) fn excesses(&self, account: Option<&Account>, more: &Tally) -> Vec<Excess> {
+    pub(crate) fn excesses(&self, account: Option<&Account>, more: &Holdings) -> Vec<Excess> {
         let excesses = self.limits.iter().filter_map(|(resource, &most)| {
             let (asked, held) = (more.get(resource), own(account, resource));
             (asked > most.saturating_sub(held)).then(|| Excess::Amount {

@@ -73,7 +73,7 @@ impl Totals {
 }
 
 /// The answers of one phase.
-pub struct Tally {
+pub struct AnswerCounts {
     pub granted: u64,
     pub released: u64,
     pub rejected: u64,
@@ -82,14 +82,14 @@ pub struct Tally {
     pub timeline: Option<Vec<(Instant, Duration)>>,
 }
 
-impl Default for Tally {
+impl Default for AnswerCounts {
     fn default() -> Self {
         let grant_micros = Histogram::new(3).expect("three significant digits are supported");
         Self { granted: 0, released: 0, rejected: 0, grant_micros, timeline: None }
     }
 }
 
-impl Tally {
+impl AnswerCounts {
     pub(super) fn note_latency(&mut self, latency: Duration) {
         self.grant_micros.record(latency.as_micros() as u64).expect("the histogram grows to fit");
     }
@@ -106,7 +106,7 @@ pub struct Books {
     asked: Vec<(Instant, Totals)>,
     free_tags: Vec<usize>,
     pub in_flight: usize,
-    pub tally: Tally,
+    pub tally: AnswerCounts,
 }
 
 impl Books {
@@ -119,7 +119,7 @@ impl Books {
             asked: Vec::new(),
             free_tags: Vec::new(),
             in_flight: 0,
-            tally: Tally::default(),
+            tally: AnswerCounts::default(),
         }
     }
 

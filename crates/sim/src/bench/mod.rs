@@ -21,7 +21,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio_util::sync::CancellationToken;
 
 use crate::live::{EmptyBroker, Heartbeats, LiveError};
-use books::{Books, Tally, Totals};
+use books::{AnswerCounts, Books, Totals};
 pub use own_broker::{Flags, Log, OwnBroker, SpawnError};
 use pace::Pace;
 use queue::{Clients, QueueReport, Service, Waiting};
@@ -139,7 +139,7 @@ async fn exercise(
     fill(&mut setup, &mut books, options.nodes, |books| is_served || books.is_filled()).await?;
 
     on_phase(Phase::Measuring);
-    books.tally = Tally::default();
+    books.tally = AnswerCounts::default();
     let mut transport = match options.mode {
         Mode::Stream => Transport::stream(broker).await?,
         Mode::Unary => Transport::unary(broker, options.concurrency),

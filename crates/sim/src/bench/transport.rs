@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use allotment_api::lazy::Encoded;
 use allotment_api::pb::{self, operation::Call};
+use allotment_api::raw_messages::Encoded;
 use allotment_client::Channel;
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use prost::Message;

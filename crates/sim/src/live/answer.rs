@@ -1,8 +1,8 @@
 //! The launcher service's answers, cut down to the fields that a generator reads. The tags are those of
 //! `launcher.proto` and `allocation.proto`.
 
-use allotment_api::lazy::{Encoded, next_item};
 use allotment_api::pb;
+use allotment_api::raw_messages::{Encoded, next_item};
 use prost::Message;
 
 use super::LiveError;

@@ -1,6 +1,6 @@
 //! The launchers' pipelined stream, in batches whose items are encoded and decoded one at a time.
 
-use allotment_api::lazy::{Encoded, ITEMS};
+use allotment_api::raw_messages::{Encoded, ITEMS};
 use allotment_api::{Fields, pb};
 use allotment_client::Channel;
 use tokio::sync::mpsc;

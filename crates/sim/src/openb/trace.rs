@@ -9,7 +9,7 @@ use allotment_input::FileError;
 use allotment_ledger::NodeReport;
 use allotment_resources::{GpuMillis, ResourceRequest, limits};
 
-use crate::table::{Layout, Row, Table, Tally};
+use crate::table::{Layout, Row, RowWarning, Table};
 
 const NODES: Layout =
     Layout { what: "node list", required: &["sn", "cpu_milli", "memory_mib", "gpu"], optional: &["model"] };
@@ -161,7 +161,7 @@ fn read_pods(
 ) -> Result<Vec<Pod>, FileError> {
     let models: HashSet<String> =
         nodes.iter().filter_map(|node| Some(node.gpus.first()?.model.to_ascii_lowercase())).collect();
-    let (mut pods, mut empty, mut unknown) = (Vec::new(), Tally::default(), Tally::default());
+    let (mut pods, mut empty, mut unknown) = (Vec::new(), RowWarning::default(), RowWarning::default());
     let left_out = open(path, &PODS, &NODES)?.for_each_row(&PODS, |row| {
         if pods.len() == MAX_PODS {
             return Err(row.error(format!("more than {MAX_PODS} pods, the limit; replay a part of the list")));
@@ -182,7 +182,7 @@ fn read_pods(
 }
 
 /// An empty amount is none, as in Kubernetes.
-fn pod(row: &Row, empty: &mut Tally) -> Result<Pod, FileError> {
+fn pod(row: &Row, empty: &mut RowWarning) -> Result<Pod, FileError> {
     let name = name(row, "name")?;
     let gpu = gpu(row)?;
     let gpu_millis = gpu.as_ref().map_or(0, |gpu| gpu.count as u64 * CARD + gpu.millis as u64);

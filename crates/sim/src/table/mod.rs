@@ -65,7 +65,7 @@ impl<'a> Table<'a> {
         let header = self.header(layout)?;
         let needed =
             layout.required.iter().filter_map(|name| header.column(name)).max().map_or(0, |at| at + 1);
-        let mut skipped = Tally::default();
+        let mut skipped = RowWarning::default();
         let mut records = self.records(header.separator).peekable();
         while let Some(record) = records.next() {
             let (line, cells, rest) = record?;
@@ -193,12 +193,12 @@ fn column_name(cell: &str) -> String {
 
 /// Counts the rows of which one warning holds.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct RowWarning {
     first: Option<FileError>,
     rows: usize,
 }
 
-impl Tally {
+impl RowWarning {
     pub fn add(&mut self, warning: impl FnOnce() -> FileError) {
         self.first.get_or_insert_with(warning);
         self.rows += 1;

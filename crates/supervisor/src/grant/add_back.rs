@@ -71,7 +71,7 @@ impl AddBack {
     }
 
     /// What to tell the user when it is not done.
-    pub fn excuse(&self, cause: &str) -> String {
+    pub fn failure_message(&self, cause: &str) -> String {
         let then = if self.held { "the node's agent will add it back" } else { "its lease will run out" };
         format!("{} is not added back ({cause}); {then}", self.id)
     }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use allotment_client::{
-    Attendance, Client,
+    Client, JoinStream,
     pb::{self, RenewalStatus, RuleStatus},
 };
 use serde::{Deserialize, Serialize};
@@ -65,7 +65,7 @@ pub struct Grant {
     /// Why the work could not start.
     pub(crate) refused: Option<Cause>,
     /// For one that is joined: it keeps the resources from being freed under this command.
-    attendance: Option<Arc<Attendance>>,
+    join_stream: Option<Arc<JoinStream>>,
     /// The rules of whose findings the user has heard.
     told: Arc<Mutex<HashSet<String>>>,
 }
@@ -100,7 +100,7 @@ impl Grant {
             walltime_ends,
             own_walltime_ends: None,
             refused: None,
-            attendance: None,
+            join_stream: None,
             told: Arc::default(),
         }
     }
@@ -115,7 +115,7 @@ impl Grant {
             walltime_ends: None,
             own_walltime_ends: walltime.map(|walltime| Moment::now() + walltime),
             refused: None,
-            attendance: None,
+            join_stream: None,
             told: Arc::default(),
         }
     }
@@ -156,10 +156,10 @@ impl Grant {
             return Ok(Ok(()));
         }
         if !self.owned {
-            self.attendance = match self.client.attend(&self.allocation.id).await {
+            self.join_stream = match self.client.attend(&self.allocation.id).await {
                 // The renewal tells of that.
                 Err(allotment_client::Error::UnknownAllocation(_)) => None,
-                attendance => Some(Arc::new(attendance?)),
+                join_stream => Some(Arc::new(join_stream?)),
             };
         }
         let sent = Moment::now();

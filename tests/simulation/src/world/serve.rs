@@ -1,7 +1,7 @@
 //! Takes a call to the engine, as the broker's services do.
 
 use allotment_api::{Failure, check, pb, quota_of};
-use allotment_engine::{Place, Ticket, Unavailable};
+use allotment_engine::{Permit, Ticket, Unavailable};
 use allotment_ledger::{Decision, Ledger, View};
 use allotment_resources::Count;
 use futures_util::FutureExt;
@@ -13,7 +13,7 @@ use crate::{Answer, Call};
 impl Process {
     pub fn serve(&self, call: &Call, turn: usize) -> Result<(Answer, Ticket), Unavailable> {
         let decide = |job: &dyn Fn(&mut Ledger) -> Answer| {
-            self.engine.decide(Place::default(), job).now_or_never().expect("nobody holds the lock")
+            self.engine.decide(Permit::default(), job).now_or_never().expect("nobody holds the lock")
         };
         let Call::Beat(node) = call else {
             let refused = |failure| Answer::Refused(pb::Failure::from(failure).reason());

@@ -15,7 +15,7 @@ struct Script {
     claim: Claim,
     shell: Child,
     lines: mpsc::Receiver<String>,
-    latest: Tally,
+    latest: ProcessTotals,
     cpu: Duration,
 }
 
@@ -34,7 +34,7 @@ impl Script {
             claim: Claim::Id(id.into()),
             shell,
             lines,
-            latest: Tally::default(),
+            latest: ProcessTotals::default(),
             cpu: Duration::ZERO,
         }
     }

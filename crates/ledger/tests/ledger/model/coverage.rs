@@ -108,8 +108,8 @@ impl Coverage {
         let Answer::Decision(Decision::Granted(new)) = answer else { return };
         let has_changed = new.revision() > resize.revision;
         self.note_if(resize.add != Need::NoNode, "resize:added");
-        self.note_if(has_changed && new.extra.revoked.is_some(), "resized-while-revoked");
-        self.note_if(has_changed && !new.extra.alerts.is_empty(), "resized-with-alerts");
+        self.note_if(has_changed && new.details.revoked.is_some(), "resized-while-revoked");
+        self.note_if(has_changed && !new.details.alerts.is_empty(), "resized-with-alerts");
         for node in resize.placements.iter().filter_map(|change| ledger.node(&change.node)) {
             self.note_if(
                 has_changed && Amounts::deficit(&node.available) != Amounts::default(),
@@ -120,7 +120,7 @@ impl Coverage {
     }
 
     fn note_allocation(&mut self, allocation: &Allocation) {
-        self.0.extend(allocation.extra.alerts.iter().map(|alert| variant(alert.kind)));
+        self.0.extend(allocation.details.alerts.iter().map(|alert| variant(alert.kind)));
         self.note_if(allocation.placements.is_empty(), "pools-alone");
         for companion in allocation.companions() {
             let placements = &allocation.placements;

@@ -245,7 +245,7 @@ impl Dice {
                 .saturating_add_signed(self.maybe(8, |dice| dice.pick(&[-1, 1])).unwrap_or(0)),
             fingerprint: self.rng.random(),
             placements,
-            pools: self.counts(if old.extra.pools.is_empty() { 5 } else { 40 }, &POOLS, &[0, 1, 2, 7]),
+            pools: self.counts(if old.details.pools.is_empty() { 5 } else { 40 }, &POOLS, &[0, 1, 2, 7]),
             add,
             walltime: None,
         }

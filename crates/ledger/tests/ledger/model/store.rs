@@ -40,7 +40,7 @@ impl Store {
         let mut ledger = Ledger::new(LEDGER_ID, self.settings.clone());
         let (pieces, included) =
             if from_snapshot { (&self.snapshot.0[..], self.snapshot.1) } else { (&[][..], 0) };
-        ledger.in_bulk(|ledger| {
+        ledger.with_deferred_indexes(|ledger| {
             for piece in pieces {
                 ledger.restore(DecodedPiece::decode(piece).unwrap()).unwrap();
             }

@@ -123,7 +123,7 @@ impl Crowd {
         let live: Vec<_> = auditor.books.live.values().collect();
         let live = live.get(self.dice.below(live.len().max(1))).copied();
         let id = live.map_or(Auditor::id(1), |live| live.id);
-        let uncollected = live.and_then(|live| live.extra.waited).filter(|_| self.dice.percent(40));
+        let uncollected = live.and_then(|live| live.details.waited).filter(|_| self.dice.percent(40));
         let waiting = auditor.waiting.values().nth(self.dice.below(auditor.waiting.len().max(1)));
         let waiting = uncollected.map(|it| it.id).or(waiting.map(|it| it.id)).unwrap_or_default();
         match self.dice.below(100) {

@@ -106,7 +106,7 @@ impl World {
 
     fn holder(&mut self, books: &Auditor) -> Command {
         let id = self.allocation(books);
-        let holder = books.live.get(&id.number).and_then(|live| live.extra.holder.as_ref());
+        let holder = books.live.get(&id.number).and_then(|live| live.details.holder.as_ref());
         match self.dice.below(6) {
             5 => {
                 let node = holder.filter(|_| self.dice.percent(70)).map(|holder| holder.node.clone());
@@ -123,7 +123,7 @@ impl World {
         if self.dice.percent(30) {
             return Command::SetIdle(id, self.dice.percent(65));
         }
-        let profiled = books.live.values().filter(|live| !live.extra.rules.is_empty());
+        let profiled = books.live.values().filter(|live| !live.details.rules.is_empty());
         let numbers = profiled.chain(&books.ended_profiled).map(|it| it.id.number).chain([id.number]);
         let number = self.dice.pick(&numbers.collect::<Vec<_>>());
         Command::Judge { number, rule: self.dice.pick(&[0, 0, 0, 1, 2]), verdict: self.dice.verdict() }

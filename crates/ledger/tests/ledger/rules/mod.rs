@@ -87,7 +87,7 @@ impl Rig {
     }
 
     fn alerts(&self, allocation: &Allocation) -> Vec<AlertKind> {
-        self.allocation(allocation.id).unwrap().extra.alerts.iter().map(|alert| alert.kind).collect()
+        self.allocation(allocation.id).unwrap().details.alerts.iter().map(|alert| alert.kind).collect()
     }
 
     /// Why allocations have ended since the last call.

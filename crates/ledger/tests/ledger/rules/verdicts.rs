@@ -27,7 +27,7 @@ fn a_final_status_stands_and_only_a_change_is_an_event() {
         assert_eq!(rig.take_events().len(), events, "{verdict:?}");
     }
     let expected = Verdict { name: "second".into(), ..verdict(RuleStatus::IssuesFound, "idle throughout") };
-    assert_eq!(rig.profiled(id).unwrap().0.extra.rules[1].verdict, expected);
+    assert_eq!(rig.profiled(id).unwrap().0.details.rules[1].verdict, expected);
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn the_verdicts_of_the_last_to_end_outlive_a_restart_and_hold_nothing() {
     rig.judge(ids[0].number, 0, verdict(RuleStatus::Stopped, "too few samples"));
     rig.restart();
 
-    let status = |id| rig.profiled(id).ok().map(|(it, ended)| (it.extra.rules[0].verdict.status, ended));
+    let status = |id| rig.profiled(id).ok().map(|(it, ended)| (it.details.rules[0].verdict.status, ended));
     assert_eq!(
         ids.map(status),
         [Some((RuleStatus::Stopped, true)), None, Some((RuleStatus::InProgress, true)), None]

@@ -18,8 +18,10 @@ impl Auditor {
             Command::Release(id) => self.ending(*id).map_or_else(Answer::Failed, Answer::Released),
             Command::Revoke { id, force } => match self.live(*id) {
                 Some(live) if !force => {
-                    let revoked = live.extra.revoked.clone().or(Some("maintenance".into()));
-                    Answer::Revocation(Revocation::Revoked(live.with(|extra| extra.revoked = revoked).into()))
+                    let revoked = live.details.revoked.clone().or(Some("maintenance".into()));
+                    Answer::Revocation(Revocation::Revoked(
+                        live.with(|details| details.revoked = revoked).into(),
+                    ))
                 }
                 _ => self.ending(*id).map(Revocation::Ended).map_or_else(Answer::Failed, Answer::Revocation),
             },
@@ -59,7 +61,7 @@ impl Auditor {
         let Some(live) = self.live(id) else { return Renewal::Unknown };
         let left = live.walltime.map(|walltime| (live.granted_at.0 + ms(walltime)).saturating_sub(self.now));
         match left {
-            _ if live.extra.revoked.is_some() => Renewal::Revoked,
+            _ if live.details.revoked.is_some() => Renewal::Revoked,
             Some(0) => Renewal::WalltimeOver,
             _ => Renewal::Renewed {
                 ttl: live.ttl.map(|period| asked.unwrap_or(period)),
@@ -85,11 +87,11 @@ impl Auditor {
         let has_effect = match command {
             _ if matches!(answer, Answer::Failed(_) | Answer::Refused(_)) => true,
             Command::Release(id) if *answer == Answer::Released(Released::Stopping) => {
-                self.live[&id.number].extra.revoked.is_some()
+                self.live[&id.number].details.revoked.is_some()
             }
             Command::Release(id) | Command::Revoke { id, force: true } => self.live(*id).is_none(),
             Command::ProcessesEnded { id, node } => !self.is_held_on(*id, node),
-            Command::Revoke { id, .. } => self.live(*id).is_none_or(|live| live.extra.revoked.is_some()),
+            Command::Revoke { id, .. } => self.live(*id).is_none_or(|live| live.details.revoked.is_some()),
             Command::Renew(id, _) => match answer {
                 Answer::Renewal(Renewal::Renewed { ttl, .. }) => self.live[&id.number].ttl >= *ttl,
                 _ => true,
@@ -100,7 +102,7 @@ impl Auditor {
                     && (node.state, node.departed) == (NodeState::Ready, false)
             }),
             Command::SetIdle(id, _) => {
-                self.live(*id).is_none_or(|live| *live.extra.alerts == self.alerts(live))
+                self.live(*id).is_none_or(|live| *live.details.alerts == self.alerts(live))
             }
             Command::Leave(name) => record(name)
                 .is_none_or(|node| node.state != NodeState::Ready && node.departed == node.ephemeral),

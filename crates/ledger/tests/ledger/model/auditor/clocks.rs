@@ -96,7 +96,7 @@ impl Auditor {
             assert!(!(self.is_due_lost(node) && was_suspect_a_while), "{name} should be lost");
             let holders = node.grants.keys().map(|number| &self.live[number]);
             let mut working = holders.filter(|live| super::work_nodes(live).any(|node| node == name));
-            let all_revoked = working.all(|live| live.extra.revoked.is_some());
+            let all_revoked = working.all(|live| live.details.revoked.is_some());
             assert!(!self.is_gone(node) || all_revoked, "the holders on {name} should be told to stop");
         }
     }

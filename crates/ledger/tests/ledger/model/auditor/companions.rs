@@ -84,7 +84,7 @@ impl Auditor {
 
     /// Judges by the books as they were before the grant.
     pub(super) fn check_companions(&self, request: &ResourceRequest, allocation: &Allocation) {
-        let rules = &allocation.extra.rules;
+        let rules = &allocation.details.rules;
         assert!(rules.iter().map(|rule| &rule.configuration).eq(&request.rules), "Atomic: not its rules");
         for rule in rules {
             let name = rule.configuration.rule_configuration_name.clone();

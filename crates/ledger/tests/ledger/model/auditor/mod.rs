@@ -126,7 +126,7 @@ impl Auditor {
         };
         let mut expected = Allocation::clone(old);
         let cut_off = match self.renewal(old.id, None) {
-            Renewal::Revoked if old.extra.revoked.as_ref().unwrap().contains("preempted") => {
+            Renewal::Revoked if old.details.revoked.as_ref().unwrap().contains("preempted") => {
                 Some(EndReason::Preempted)
             }
             Renewal::Revoked => Some(EndReason::Revoked),
@@ -138,8 +138,8 @@ impl Auditor {
                 *id == old.id && !is_working(old) && reason == cut_off.unwrap_or(Released)
             }
             (Revoked, Command::Release(id)) => {
-                expected.extra.revoked = Some("released".into());
-                *id == old.id && is_working(old) && old.extra.revoked.is_none()
+                expected.details.revoked = Some("released".into());
+                *id == old.id && is_working(old) && old.details.revoked.is_none()
             }
             (Ended(reason), Command::ProcessesEnded { id, node }) => {
                 *id == old.id && self.is_held_on(*id, node) && reason == cut_off.unwrap_or(ProcessesEnded)
@@ -153,18 +153,18 @@ impl Auditor {
             (Ended(LeaseExpired), Command::Tick) => self.lease_end(old).is_some_and(|end| end <= self.now),
             (Ended(WalltimeOver), Command::Tick) => self.walltime_end(old).is_some_and(|end| end <= self.now),
             (Revoked, Command::Revoke { .. } | Command::Tick) => {
-                expected.extra.revoked = new.extra.revoked.clone();
+                expected.details.revoked = new.details.revoked.clone();
                 let is_named = matches!(command, Command::Revoke { id, .. } if *id == old.id);
                 let is_stranded = work_nodes(old).any(|node| self.is_gone(&self.nodes[node]));
-                old.extra.revoked.is_none() && new.extra.revoked.is_some() && (is_named || is_stranded)
+                old.details.revoked.is_none() && new.details.revoked.is_some() && (is_named || is_stranded)
             }
             (LeaseExtended, Command::Renew(id, ttl)) => {
                 expected.ttl = *ttl;
                 *id == old.id && old.ttl.is_some() && *ttl > old.ttl
             }
             (Alerted, _) => {
-                expected.extra.alerts = self.alerts(old).into();
-                expected.extra.alerts != old.extra.alerts
+                expected.details.alerts = self.alerts(old).into();
+                expected.details.alerts != old.details.alerts
             }
             _ => false,
         };
@@ -257,7 +257,7 @@ impl Auditor {
         if has_ended {
             self.live.remove(&number);
             self.ended.extend((!allocation.key.is_empty()).then(|| (allocation.clone(), self.now)));
-            self.ended_profiled.extend((!allocation.extra.rules.is_empty()).then(|| allocation.clone()));
+            self.ended_profiled.extend((!allocation.details.rules.is_empty()).then(|| allocation.clone()));
             if self.ended_profiled.len() as u64 > self.settings.keep_reports {
                 self.ended_profiled.pop_front();
             }
@@ -272,22 +272,22 @@ impl Auditor {
     }
 
     fn is_held_on(&self, id: AllocationId, node: &Name) -> bool {
-        self.live(id).and_then(|live| live.extra.holder.as_ref()).is_some_and(|holder| holder.node == *node)
+        self.live(id).and_then(|live| live.details.holder.as_ref()).is_some_and(|holder| holder.node == *node)
     }
 
     fn pool_granted(&self, name: &Name) -> u64 {
-        let counts = self.live.values().flat_map(|live| live.extra.pools.iter());
+        let counts = self.live.values().flat_map(|live| live.details.pools.iter());
         counts.filter(|(pool, _)| *pool == name).map(|(_, count)| count.0).sum()
     }
 }
 
 /// Whether a supervisor may have started work in it.
 fn is_working(allocation: &Allocation) -> bool {
-    allocation.extra.supervised && allocation.extra.waited.is_none_or(|waited| waited.collected)
+    allocation.details.supervised && allocation.details.waited.is_none_or(|waited| waited.collected)
 }
 
 fn companions_of(allocation: &Allocation) -> impl Iterator<Item = &ResourceAllocated> {
-    allocation.extra.rules.iter().flat_map(|rule| rule.companion.as_deref())
+    allocation.details.rules.iter().flat_map(|rule| rule.companion.as_deref())
 }
 
 /// All on which it counts.
@@ -297,6 +297,6 @@ fn nodes_of(allocation: &Allocation) -> impl Iterator<Item = &Name> {
 
 /// Those of its placements, and its holder's.
 fn work_nodes(allocation: &Allocation) -> impl Iterator<Item = &Name> {
-    let holder = allocation.extra.holder.iter().map(|holder| &holder.node);
+    let holder = allocation.details.holder.iter().map(|holder| &holder.node);
     allocation.placements.iter().map(|placement| &placement.node).chain(holder)
 }

@@ -36,7 +36,7 @@ impl Auditor {
             let Answer::Decision(Decision::Granted(allocation)) = answer else {
                 panic!("Complete: it fits, and the answer is {answer:?}");
             };
-            assert_eq!((allocation.extra.borrowed, allocation.extra.waited), (false, None));
+            assert_eq!((allocation.details.borrowed, allocation.details.waited), (false, None));
             self.check_companions(request, allocation);
             self.beside_companions(allocation, |books| books.check_grant(request, allocation));
             assert_eq!(allocation.id, Self::id(if dry_run { 0 } else { self.last_number + 1 }));
@@ -135,8 +135,8 @@ impl Auditor {
         let (granted_at, notice, alerts) =
             (Time(self.now), self.settings.notice, self.alerts(allocation).into());
         // These have checks of their own.
-        let Extra { rules, borrowed, waited, .. } = Extra::clone(&allocation.extra);
-        let extra = Extra {
+        let AllocationDetails { rules, borrowed, waited, .. } = AllocationDetails::clone(&allocation.details);
+        let details = AllocationDetails {
             pools,
             tags,
             priority,
@@ -147,7 +147,7 @@ impl Auditor {
             supervised,
             borrowed,
             waited,
-            ..Extra::default()
+            ..AllocationDetails::default()
         }
         .into();
         let terms = Allocation {
@@ -159,7 +159,7 @@ impl Auditor {
             user,
             granted_at,
             notice_ms: notice.as_millis() as u64,
-            extra,
+            details,
             ..allocation.clone()
         };
         assert_eq!(*allocation, terms, "Atomic: the terms or the pools are not those asked for");

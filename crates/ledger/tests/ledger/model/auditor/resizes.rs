@@ -77,7 +77,7 @@ impl Auditor {
             return is(Answer::Failed(Error::UnknownAllocation(id.to_string().into())));
         };
         if old.revision() == resize.revision + 1
-            && old.extra.last_resize.as_ref().unwrap().fingerprint == resize.fingerprint
+            && old.details.last_resize.as_ref().unwrap().fingerprint == resize.fingerprint
         {
             return is(Answer::Decision(Decision::Repeated(old.clone(), self.renewal(id, None))));
         } else if old.revision() != resize.revision {
@@ -86,8 +86,8 @@ impl Auditor {
         let Some(wanted) = self.wanted(old, &resize.placements) else { return is_unfit() };
         let added = if let Need::Parts(set) = &resize.add { Some(&**set) } else { None };
         let more_pools: Vec<_> =
-            resize.pools.iter().filter(|(name, new)| new.0 > count(&old.extra.pools, name)).collect();
-        if old.extra.revoked.is_some()
+            resize.pools.iter().filter(|(name, new)| new.0 > count(&old.details.pools, name)).collect();
+        if old.details.revoked.is_some()
             && (added.is_some() || !more_pools.is_empty() || wanted.iter().any(Wanted::grows))
         {
             return is(Answer::Failed(Error::Revoked(id)));
@@ -95,8 +95,11 @@ impl Auditor {
 
         let pools_fit = |kind| {
             more_pools.iter().all(|(name, new)| {
-                let others =
-                    if kind == NotNow { self.pool_granted(name) - count(&old.extra.pools, name) } else { 0 };
+                let others = if kind == NotNow {
+                    self.pool_granted(name) - count(&old.details.pools, name)
+                } else {
+                    0
+                };
                 others + new.0 <= self.pools.get(*name).copied().unwrap_or(0)
             })
         };
@@ -119,7 +122,7 @@ impl Auditor {
             return None;
         }
 
-        let pools = overlay(&old.extra.pools, &resize.pools, |count| count);
+        let pools = overlay(&old.details.pools, &resize.pools, |count| count);
         if pools.is_empty() && added.is_none() && wanted.iter().all(holds_nothing) {
             return is_unfit();
         }
@@ -141,7 +144,7 @@ impl Auditor {
             None => assert_eq!(new, []),
         }
         let mut expected =
-            Allocation { placements: given.placements.clone(), ..old.with(|extra| extra.pools = pools) };
+            Allocation { placements: given.placements.clone(), ..old.with(|details| details.pools = pools) };
         let has_changed = expected != **old;
         if has_changed {
             let stays = |was: &&allotment_resources::ResourceAllocated| {
@@ -150,9 +153,9 @@ impl Auditor {
             let vacated =
                 old.placements.iter().filter(|was| !stays(was)).map(|was| was.node.clone()).collect();
             let (revision, fingerprint) = (old.revision() + 1, resize.fingerprint);
-            expected.extra.last_resize =
+            expected.details.last_resize =
                 Some(Box::new(allotment_ledger::LastResize { revision, fingerprint, vacated }));
-            expected.extra.alerts = self.alerts(&expected).into();
+            expected.details.alerts = self.alerts(&expected).into();
         }
         assert_eq!(**given, expected);
         has_changed.then(|| given.clone())

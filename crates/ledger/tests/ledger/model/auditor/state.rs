@@ -30,7 +30,7 @@ impl Auditor {
         }
         for live in self.live.values() {
             assert_eq!(
-                *live.extra.alerts,
+                *live.details.alerts,
                 self.alerts(live),
                 "the holder of {} is not told what is so",
                 live.id

@@ -8,9 +8,9 @@ use super::Auditor;
 impl Auditor {
     pub(super) fn check_verdict(&self, number: u64, rule: usize, verdict: &Verdict, events: &[Event]) {
         let known = self.live.values().chain(&self.ended_profiled).find(|known| known.id.number == number);
-        let expected = known.filter(|known| rule < known.extra.rules.len()).and_then(|old| {
-            let (mut new, was) = (Allocation::clone(old), &old.extra.rules[rule].verdict);
-            new.extra.rules[rule].verdict = Verdict { name: was.name.clone(), ..verdict.clone() };
+        let expected = known.filter(|known| rule < known.details.rules.len()).and_then(|old| {
+            let (mut new, was) = (Allocation::clone(old), &old.details.rules[rule].verdict);
+            new.details.rules[rule].verdict = Verdict { name: was.name.clone(), ..verdict.clone() };
             let may_change =
                 [RuleStatus::InProgress, RuleStatus::Stopping, verdict.status].contains(&was.status);
             (may_change && new != **old).then(|| Change::Judged(rule as u8, new.into()))

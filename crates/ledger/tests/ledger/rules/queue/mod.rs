@@ -65,7 +65,7 @@ impl Hall {
         self.settle();
         for event in self.ledger.take_events() {
             if let Change::Allocation(AllocationChange::Granted, allocation) = &event.change
-                && let Some(waited) = allocation.extra.waited
+                && let Some(waited) = allocation.details.waited
             {
                 self.starts.insert(waited.id.number(), event.time.0 / 1000);
                 if self.attended.contains(&waited.id) {

@@ -12,7 +12,7 @@ fn a_victim_is_told_and_keeps_its_resources_until_its_lease_and_notice_are_over(
     let victim = hall.grant(spot(2));
     let urgent = hall.queue(cores(2).at(1));
     assert_eq!(hall.renew(victim, None), Renewal::Revoked);
-    let reason = hall.allocation(victim).unwrap().extra.revoked.clone().unwrap();
+    let reason = hall.allocation(victim).unwrap().details.revoked.clone().unwrap();
     assert!(reason.contains(&urgent.to_string()), "{reason}");
     hall.wait(100);
     assert_eq!(hall.start(urgent), Some(70));

@@ -194,7 +194,7 @@ fn borrowing_needs_the_quotas_leave_and_a_lease() {
     let why = hall.reject(cores(2).of("lab"));
     assert!(why.to_string().contains("With a lease, it could borrow"), "{why}");
     let ids = [2, 1, 1].map(|count| hall.grant(cores(count).of("lab").leased()));
-    assert_eq!(ids.map(|id| hall.allocation(id).unwrap().extra.borrowed), [true, false, true]);
+    assert_eq!(ids.map(|id| hall.allocation(id).unwrap().details.borrowed), [true, false, true]);
     let lab = &hall.view().tenants()[0];
     assert_eq!([&lab.held, &lab.borrowed].map(|it| it.get(&Resource::Cpu)), [4000, 3000]);
 }
@@ -225,7 +225,7 @@ fn only_what_nobody_waits_for_is_borrowed_whatever_the_priority() {
     hall.end(one);
     assert_eq!(hall.order(), [borrower]);
     hall.end(hall.grant_of(owner));
-    assert!(hall.granted_to(borrower).unwrap().extra.borrowed);
+    assert!(hall.granted_to(borrower).unwrap().details.borrowed);
 }
 
 #[test]

@@ -23,7 +23,7 @@ fn a_waiting_request_holds_nothing_and_gets_all_of_it_at_once() {
 
     hall.end(busy);
     let allocation = hall.granted_to(gang).unwrap();
-    assert_eq!((allocation.placements.len(), &allocation.extra.pools), (2, &counted("licence", 1)));
+    assert_eq!((allocation.placements.len(), &allocation.details.pools), (2, &counted("licence", 1)));
 }
 
 #[test]

@@ -41,7 +41,7 @@ impl QueueAuditor {
             self.check_cancel(*id, answer);
         }
         let reason = |event: &Event| match &event.change {
-            Change::Allocation(AllocationChange::Revoked, victim) => victim.extra.revoked.clone(),
+            Change::Allocation(AllocationChange::Revoked, victim) => victim.details.revoked.clone(),
             _ => None,
         };
         for run in events.chunk_by(|a, b| reason(a).is_some() && reason(a) == reason(b)) {
@@ -118,7 +118,7 @@ impl QueueAuditor {
             Change::Quota(..) => matches!(command, Command::SetQuota(..)),
             Change::Used(..) => matches!(command, Command::Use(..) | Command::TickQueue),
             Change::Allocation(AllocationChange::Granted, allocation) => {
-                let request = match (allocation.extra.waited, command) {
+                let request = match (allocation.details.waited, command) {
                     (Some(waited), _) => {
                         self.judged.insert("granted-from-queue");
                         self.completed(
@@ -134,7 +134,7 @@ impl QueueAuditor {
                 self.check_grant(&request, allocation);
                 self.check_quota(None, allocation);
                 self.check_turn(None, allocation);
-                allocation.extra.waited.map(|waited| self.waiting.remove(&waited.id.number()));
+                allocation.details.waited.map(|waited| self.waiting.remove(&waited.id.number()));
                 self.counts.entry(allocation.tenant.clone()).or_default().1 += 1;
                 true
             }
@@ -155,7 +155,7 @@ impl QueueAuditor {
             }
             Change::Allocation(AllocationChange::Ended(EndReason::Cancelled), it) => {
                 it.is_uncollected()
-                    && matches!(command, Command::Cancel(id) if it.extra.waited.unwrap().id == *id)
+                    && matches!(command, Command::Cancel(id) if it.details.waited.unwrap().id == *id)
             }
             _ => books.is_called_for(command, change),
         }
@@ -180,7 +180,8 @@ impl QueueAuditor {
     }
 
     fn check_cancel(&mut self, id: WaitingId, answer: &Answer) {
-        let grant = self.books.live.values().find(|it| it.extra.waited.is_some_and(|waited| waited.id == id));
+        let grant =
+            self.books.live.values().find(|it| it.details.waited.is_some_and(|waited| waited.id == id));
         let expected = match grant {
             Some(grant) if !grant.is_uncollected() => Answer::Cancelled(Cancelled::TooLate(grant.id)),
             None if !self.waiting.contains_key(&id.number()) => {
@@ -199,7 +200,7 @@ impl QueueAuditor {
         let ResourceRequest { key, tenant, ttl, walltime, priority, pools, preemptible, .. } = request;
         assert_eq!((&it.key, &it.tenant, &it.ttl, &it.walltime), (key, tenant, ttl, walltime));
         assert_eq!(
-            (&it.extra.priority, &it.extra.pools, &it.extra.preemptible),
+            (&it.details.priority, &it.details.pools, &it.details.preemptible),
             (priority, pools, preemptible)
         );
         for (part, (demand, processes)) in request.need.demands().enumerate() {

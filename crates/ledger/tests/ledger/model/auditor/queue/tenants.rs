@@ -15,7 +15,7 @@ fn holds(allocation: &Allocation, resource: &Resource) -> u64 {
         Resource::Cpu => placements.map(|it| it.cpu.0).sum(),
         Resource::Gpu => placements.flat_map(|it| &it.gpus).map(|gpu| gpu.millis.0).sum(),
         Resource::Allocations => 1,
-        Resource::Pool(name) => count(&allocation.extra.pools, name),
+        Resource::Pool(name) => count(&allocation.details.pools, name),
         _ => unreachable!("the model sets no limit on {resource:?}"),
     }
 }
@@ -92,7 +92,7 @@ impl QueueAuditor {
     }
 
     fn own(&self, tenant: &Name, resource: &Resource) -> u64 {
-        let own = self.books.live.values().filter(|it| it.tenant == *tenant && !it.extra.borrowed);
+        let own = self.books.live.values().filter(|it| it.tenant == *tenant && !it.details.borrowed);
         own.map(|it| holds(it, resource)).sum()
     }
 
@@ -115,15 +115,15 @@ impl QueueAuditor {
     }
 
     pub(super) fn check_quota(&mut self, old: Option<&Allocation>, new: &Allocation) {
-        self.note_if(new.extra.borrowed, "borrowed");
+        self.note_if(new.details.borrowed, "borrowed");
         let quota = self.quotas.get(&new.tenant).cloned().unwrap_or_default();
         if old.is_none() {
             assert!(
-                quota.max_priority.is_none_or(|most| new.extra.priority <= most),
+                quota.max_priority.is_none_or(|most| new.details.priority <= most),
                 "{new:?} passes {quota:?}"
             );
             assert!(
-                !new.extra.borrowed || (quota.borrow == Some(true) && new.ttl.is_some()),
+                !new.details.borrowed || (quota.borrow == Some(true) && new.ttl.is_some()),
                 "{new:?} may not borrow"
             );
         }
@@ -133,7 +133,7 @@ impl QueueAuditor {
                 "{new:?} passes {quota:?}"
             );
         }
-        for (resource, &most) in quota.limits.iter().filter(|_| !new.extra.borrowed) {
+        for (resource, &most) in quota.limits.iter().filter(|_| !new.details.borrowed) {
             let more = holds(new, resource).saturating_sub(old.map_or(0, |old| holds(old, resource)));
             assert!(more == 0 || self.own(&new.tenant, resource) + more <= most, "{new:?} passes {quota:?}");
         }

@@ -16,7 +16,7 @@ pub(super) fn is_plain(request: &ResourceRequest) -> bool {
 }
 
 fn yields(victim: &Allocation, to: &ResourceRequest) -> bool {
-    let Extra { preemptible, borrowed, priority, .. } = *victim.extra;
+    let AllocationDetails { preemptible, borrowed, priority, .. } = *victim.details;
     ((preemptible || borrowed) && priority < to.priority) || (borrowed && victim.tenant != to.tenant)
 }
 
@@ -84,14 +84,14 @@ impl QueueAuditor {
     }
 
     fn has_revoked(&self) -> bool {
-        self.books.live.values().any(|it| it.extra.revoked.is_some())
+        self.books.live.values().any(|it| it.details.revoked.is_some())
     }
 
     /// Of a grant, or of a resize from `old`.
     pub(super) fn check_turn(&mut self, old: Option<&Arc<Allocation>>, new: &Arc<Allocation>) {
         let Some(firsts) = self.firsts() else { return };
-        let is_first = firsts.iter().any(|first| new.extra.waited.is_some_and(|it| it.id == first.id));
-        if is_first || (!new.extra.borrowed && new.extra.priority > firsts[0].request.priority) {
+        let is_first = firsts.iter().any(|first| new.details.waited.is_some_and(|it| it.id == first.id));
+        if is_first || (!new.details.borrowed && new.details.priority > firsts[0].request.priority) {
             return;
         }
         let is_strict = self.books.settings.queue_policy == QueuePolicy::Fifo;
@@ -165,16 +165,16 @@ impl QueueAuditor {
             let Change::Allocation(_, victim) = &event.change else { unreachable!() };
             let old = &self.books.live[&victim.id.number];
             assert!(
-                old.extra.revoked.is_none() && yields(old, request),
+                old.details.revoked.is_none() && yields(old, request),
                 "{old:?} need not yield to {waiting:?}"
             );
-            assert_eq!(**victim, old.with(|extra| extra.revoked = Some(reason.into())), "Leased");
+            assert_eq!(**victim, old.with(|details| details.revoked = Some(reason.into())), "Leased");
             victim.id
         });
         let victims: Vec<_> = victims.collect();
         assert_ne!(self.is_within_quota(request), Some(false), "{waiting:?} is over its quota");
         let is_enough =
-            self.fits_without(request, |it| victims.contains(&it.id) || it.extra.revoked.is_some());
+            self.fits_without(request, |it| victims.contains(&it.id) || it.details.revoked.is_some());
         assert!(is_enough, "{waiting:?} would still not fit");
         // Otherwise it may have to leave room for another.
         let is_first =

@@ -22,22 +22,22 @@ pub enum Subject {
 }
 
 #[derive(Default)]
-struct Bell {
+struct Inbox {
     /// The events that concern the watcher, oldest first.
     spans: Mutex<VecDeque<RangeInclusive<u64>>>,
-    rung: Notify,
+    woken: Notify,
 }
 
-type Bells = HashMap<Subject, Vec<Arc<Bell>>>;
+type Inboxes = HashMap<Subject, Vec<Arc<Inbox>>>;
 
 #[derive(Default)]
-pub(crate) struct Alarms(Arc<Mutex<Bells>>);
+pub(crate) struct WatchWakeups(Arc<Mutex<Inboxes>>);
 
 /// One watcher's, until it is dropped.
-pub struct Alarm {
-    bells: Arc<Mutex<Bells>>,
+pub struct Wakeup {
+    inboxes: Arc<Mutex<Inboxes>>,
     subjects: Vec<Subject>,
-    bell: Arc<Bell>,
+    inbox: Arc<Inbox>,
     /// The events that the watcher has yet to look at.
     span: RangeInclusive<u64>,
 }
@@ -46,20 +46,24 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Alarms {
+impl WatchWakeups {
     /// `last_seq` gives the last event that is published. The watcher must look at all up to it.
-    pub fn set(&self, subjects: Vec<Subject>, last_seq: impl FnOnce() -> u64) -> Alarm {
-        let (mut bells, bell) = (lock(&self.0), Arc::<Bell>::default());
-        subjects.iter().for_each(|subject| bells.entry(subject.clone()).or_default().push(bell.clone()));
-        Alarm { bells: self.0.clone(), subjects, bell, span: 0..=last_seq() }
+    pub fn set(&self, subjects: Vec<Subject>, last_seq: impl FnOnce() -> u64) -> Wakeup {
+        let (mut inboxes, inbox) = (lock(&self.0), Arc::<Inbox>::default());
+        subjects.iter().for_each(|subject| inboxes.entry(subject.clone()).or_default().push(inbox.clone()));
+        Wakeup { inboxes: self.0.clone(), subjects, inbox, span: 0..=last_seq() }
     }
 
-    /// Rings for `events`, and has them published before another alarm can be set.
-    pub fn ring(&self, events: &[Event], publish: impl FnOnce()) {
-        let bells = lock(&self.0);
-        for event in events.iter().take_while(|_| !bells.is_empty()) {
+    /// Wakes the watchers of `events`, and has them published before another watcher can be added.
+    pub fn wake(&self, events: &[Event], publish: impl FnOnce()) {
+        let inboxes = lock(&self.0);
+        for event in events.iter().take_while(|_| !inboxes.is_empty()) {
             let ring = |subject| {
-                bells.get(&subject).into_iter().flatten().for_each(|bell| bell.ring(event.seq..=event.seq))
+                inboxes
+                    .get(&subject)
+                    .into_iter()
+                    .flatten()
+                    .for_each(|inbox| inbox.ring(event.seq..=event.seq))
             };
             match &event.change {
                 Change::Allocation(_, allocation) | Change::Judged(_, allocation) => {
@@ -80,14 +84,14 @@ impl Alarms {
     }
 
     /// Like `ring`, for events that are not at hand.
-    pub fn ring_all(&self, span: RangeInclusive<u64>, publish: impl FnOnce()) {
-        let bells = lock(&self.0);
-        bells.values().flatten().filter(|_| !span.is_empty()).for_each(|bell| bell.ring(span.clone()));
+    pub fn wake_all(&self, span: RangeInclusive<u64>, publish: impl FnOnce()) {
+        let inboxes = lock(&self.0);
+        inboxes.values().flatten().filter(|_| !span.is_empty()).for_each(|inbox| inbox.ring(span.clone()));
         publish();
     }
 }
 
-impl Bell {
+impl Inbox {
     fn ring(&self, events: RangeInclusive<u64>) {
         let mut spans = lock(&self.spans);
         let full = spans.len() == MAX_SPANS;
@@ -96,35 +100,35 @@ impl Bell {
             Some(_) => spans.push_back(events),
             None => {
                 spans.push_back(events);
-                self.rung.notify_one();
+                self.woken.notify_one();
             }
         }
     }
 }
 
-impl Alarm {
+impl Wakeup {
     /// The next events, from `next` on, among which some may concern the watcher. If there are none,
     /// no event that was published before this call does.
     pub fn span(&mut self, next: u64) -> Option<RangeInclusive<u64>> {
         while *self.span.end() < next {
-            self.span = lock(&self.bell.spans).pop_front()?;
+            self.span = lock(&self.inbox.spans).pop_front()?;
         }
         Some(next.max(*self.span.start())..=*self.span.end())
     }
 
-    pub async fn rung(&self) {
-        self.bell.rung.notified().await;
+    pub async fn woken(&self) {
+        self.inbox.woken.notified().await;
     }
 }
 
-impl Drop for Alarm {
+impl Drop for Wakeup {
     fn drop(&mut self) {
-        let mut bells = lock(&self.bells);
+        let mut inboxes = lock(&self.inboxes);
         for subject in &self.subjects {
-            if let Some(of_subject) = bells.get_mut(subject) {
-                of_subject.retain(|bell| !Arc::ptr_eq(bell, &self.bell));
+            if let Some(of_subject) = inboxes.get_mut(subject) {
+                of_subject.retain(|inbox| !Arc::ptr_eq(inbox, &self.inbox));
                 if of_subject.is_empty() {
-                    bells.remove(subject);
+                    inboxes.remove(subject);
                 }
             }
         }

@@ -11,9 +11,9 @@ use crate::{Client, Error, message::message, retry::reopen_pause};
 /// Keeps the stream open, also across a restart of the broker, until it is dropped.
 #[doc(hidden)]
 #[derive(Debug)]
-pub struct Attendance(AbortHandle);
+pub struct JoinStream(AbortHandle);
 
-impl Drop for Attendance {
+impl Drop for JoinStream {
     fn drop(&mut self) {
         self.0.abort();
     }
@@ -22,21 +22,21 @@ impl Drop for Attendance {
 impl Client {
     /// Says that work runs in this allocation, so that a release revokes it and waits.
     #[doc(hidden)]
-    pub async fn attend(&self, id: &str) -> Result<Attendance, Error> {
-        let mut stream = self.open_attendance(id, self.timeout()).await?;
+    pub async fn attend(&self, id: &str) -> Result<JoinStream, Error> {
+        let mut stream = self.open_attend_stream(id, self.timeout()).await?;
         let (client, id) = (self.clone(), id.to_owned());
         let keep_open = async move {
             loop {
                 while let Ok(Some(_)) = stream.message().await {}
                 sleep(reopen_pause()).await;
-                let Ok(reopened) = client.open_attendance(&id, Duration::MAX).await else { return };
+                let Ok(reopened) = client.open_attend_stream(&id, Duration::MAX).await else { return };
                 stream = reopened;
             }
         };
-        Ok(Attendance(tokio::spawn(keep_open).abort_handle()))
+        Ok(JoinStream(tokio::spawn(keep_open).abort_handle()))
     }
 
-    pub(crate) async fn open_attendance(
+    pub(crate) async fn open_attend_stream(
         &self,
         id: &str,
         total: Duration,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allotment_ledger::{
-    DequeueReason, Excess, Quota, Rejection, RejectionKind, Resource, Standing, Tally, Totals, Waiting,
+    DequeueReason, Excess, Holdings, Quota, Rejection, RejectionKind, Resource, Standing, Totals, Waiting,
 };
 
 use super::{counts, int, millis, string, texts};
@@ -29,7 +29,7 @@ impl From<&Waiting> for pb::WaitingRequest {
             }),
             walltime_ms: request.walltime.map(millis),
             preemptible: request.preemptible,
-            asked: pb::Holdings::from(&Tally::least(request)).amounts,
+            asked: pb::Holdings::from(&Holdings::least(request)).amounts,
             exclusive: request.need.demands().any(|(demand, _)| demand.exclusive),
             pools: counts(&request.pools),
             processes: int(request.need.demands().map(|(_, processes)| processes).sum::<u64>()),
@@ -73,8 +73,8 @@ fn named(amounts: impl Iterator<Item = (Resource, u64)>) -> [BTreeMap<String, i6
     [resources, pools]
 }
 
-impl From<&Tally> for pb::Holdings {
-    fn from(tally: &Tally) -> Self {
+impl From<&Holdings> for pb::Holdings {
+    fn from(tally: &Holdings) -> Self {
         let ([resources, pools], of) = (named(tally.iter()), |resource| int(tally.get(&resource)));
         let amounts = pb::Amounts {
             cpu_millis: of(Resource::Cpu),

@@ -12,7 +12,7 @@ use cap_std::fs::Dir;
 /// How long a request waits for a look at the root. A sound file system answers in microseconds.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-pub struct Lookout(Mutex<Line>);
+pub struct RootProbe(Mutex<Line>);
 
 struct Line {
     questions: mpsc::Sender<PathBuf>,
@@ -20,7 +20,7 @@ struct Line {
     overdue: bool,
 }
 
-impl Lookout {
+impl RootProbe {
     pub fn start(root: PathBuf) -> io::Result<Self> {
         let ((questions, asked), (answer, answers)) = (mpsc::channel::<PathBuf>(), mpsc::channel());
         thread::Builder::new().name("report-root".to_owned()).spawn(move || {

@@ -3,7 +3,7 @@
 //! Building a `pb::Allocation` first costs more than finding the node. The bytes are the same, and the
 //! numbers here are those of `allocation.proto` and `launcher.proto`.
 
-use allotment_ledger::{Allocation, AllocationId, Decision, Extra};
+use allotment_ledger::{Allocation, AllocationDetails, AllocationId, Decision};
 use allotment_resources::{Count, Name, NameMap, ResourceAllocated};
 
 use super::millis;
@@ -30,11 +30,11 @@ impl Fields {
             ttl,
             walltime,
             notice_ms,
-            extra,
+            details,
             fingerprint: _,
             granted_at: _,
         } = grant;
-        let Extra {
+        let AllocationDetails {
             pools,
             tags,
             priority,
@@ -48,7 +48,7 @@ impl Fields {
             waited: _,
             supervised,
             spare_port: _,
-        } = &**extra;
+        } = &**details;
         self.nested(1, |fields| fields.id(*id));
         placements.iter().for_each(|placement| self.nested(2, |fields| fields.placement(placement)));
         self.counts(3, pools);
@@ -123,11 +123,11 @@ impl Fields {
 /// Whether it is a real grant without rules, to which nothing has happened yet.
 pub(super) fn is_new(grant: &Allocation) -> bool {
     grant.id.number > 0
-        && grant.extra.revoked.is_none()
-        && grant.extra.alerts.is_empty()
-        && grant.extra.last_resize.is_none()
-        && grant.extra.rules.is_empty()
-        && grant.extra.waited.is_none()
+        && grant.details.revoked.is_none()
+        && grant.details.alerts.is_empty()
+        && grant.details.last_resize.is_none()
+        && grant.details.rules.is_empty()
+        && grant.details.waited.is_none()
 }
 
 #[cfg(test)]
@@ -167,12 +167,12 @@ mod tests {
             mark: 2,
             container_runtime: None,
         };
-        let extra = Extra {
+        let details = AllocationDetails {
             pools: counts,
             tags: [("t".into(), "v".into()), ("u".into(), "".into())].into_iter().collect(),
             priority: -5,
             holder: Some(Box::new(holder)),
-            ..Extra::default()
+            ..AllocationDetails::default()
         };
         // The counts give lengths of one, two and three bytes.
         for placements in [0, 1, 500] {
@@ -188,13 +188,13 @@ mod tests {
                 ttl: Some(Duration::from_secs(60)),
                 walltime: Some(Duration::from_secs(3600)),
                 notice_ms: 10_000,
-                extra: extra.clone().into(),
+                details: details.clone().into(),
             };
             let plain = Allocation {
                 placements: vec![ResourceAllocated::default(); placements].into(),
                 ttl: None,
                 walltime: None,
-                extra: Extra::default().into(),
+                details: AllocationDetails::default().into(),
                 ..full.clone()
             };
             for grant in [full, plain].map(Arc::new) {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 /// One call at a time on a thread that nothing joins, so a call that hangs costs one thread in all.
 #[derive(Debug)]
-pub struct Errand<T> {
+pub struct BlockingCall<T> {
     answer: Option<Receiver<T>>,
     overdue: bool,
 }
@@ -18,13 +18,13 @@ pub enum Answer<T> {
     None,
 }
 
-impl<T> Default for Errand<T> {
+impl<T> Default for BlockingCall<T> {
     fn default() -> Self {
         Self { answer: None, overdue: false }
     }
 }
 
-impl<T: Send + 'static> Errand<T> {
+impl<T: Send + 'static> BlockingCall<T> {
     /// Does nothing while the last call is still out.
     pub fn start(&mut self, call: impl FnOnce() -> T + Send + 'static) {
         if self.answer.is_none() {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Alert, LastResize, Rule, Waited};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Extra {
+pub struct AllocationDetails {
     pub pools: NameMap<Count>,
     pub tags: NameMap<Name>,
     pub priority: i32,
@@ -33,30 +33,30 @@ pub struct Extra {
     pub spare_port: Option<u16>,
 }
 
-static NONE: LazyLock<Extra> = LazyLock::new(Extra::default);
+static NONE: LazyLock<AllocationDetails> = LazyLock::new(AllocationDetails::default);
 
-/// Reads and writes as an [`Extra`].
+/// Reads and writes as an [`AllocationDetails`].
 #[derive(Debug, Clone, Default, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct SparseExtra(Option<Box<Extra>>);
+pub struct SparseDetails(Option<Box<AllocationDetails>>);
 
-impl SparseExtra {
+impl SparseDetails {
     pub(crate) fn weight(&self) -> usize {
-        self.0.as_ref().map_or(0, |extra| {
-            let alerts = extra.alerts.iter().map(|it| size_of::<Alert>() + it.node.len() + it.gpu.len());
-            size_of::<Extra>()
+        self.0.as_ref().map_or(0, |details| {
+            let alerts = details.alerts.iter().map(|it| size_of::<Alert>() + it.node.len() + it.gpu.len());
+            size_of::<AllocationDetails>()
                 + alerts.sum::<usize>()
-                + extra.revoked.as_ref().map_or(0, Name::len)
-                + extra.tags.weight(Name::len)
-                + extra.pools.weight(|_| 0)
-                + extra.rules.iter().map(Rule::weight).sum::<usize>()
+                + details.revoked.as_ref().map_or(0, Name::len)
+                + details.tags.weight(Name::len)
+                + details.pools.weight(|_| 0)
+                + details.rules.iter().map(Rule::weight).sum::<usize>()
         })
     }
 }
 
-impl From<Extra> for SparseExtra {
-    fn from(extra: Extra) -> Self {
-        let Extra {
+impl From<AllocationDetails> for SparseDetails {
+    fn from(details: AllocationDetails) -> Self {
+        let AllocationDetails {
             pools,
             tags,
             priority,
@@ -70,29 +70,29 @@ impl From<Extra> for SparseExtra {
             waited,
             supervised,
             spare_port,
-        } = &extra;
+        } = &details;
         let is_used = !(pools.is_empty() && tags.is_empty() && alerts.is_empty() && rules.is_empty())
             || (*priority != 0 || revoked.is_some() || holder.is_some() || last_resize.is_some())
             || (*preemptible || *borrowed || waited.is_some() || *supervised || spare_port.is_some());
-        Self(is_used.then(|| Box::new(extra)))
+        Self(is_used.then(|| Box::new(details)))
     }
 }
 
-impl Deref for SparseExtra {
-    type Target = Extra;
+impl Deref for SparseDetails {
+    type Target = AllocationDetails;
 
-    fn deref(&self) -> &Extra {
+    fn deref(&self) -> &AllocationDetails {
         self.0.as_deref().unwrap_or(&NONE)
     }
 }
 
-impl DerefMut for SparseExtra {
-    fn deref_mut(&mut self) -> &mut Extra {
+impl DerefMut for SparseDetails {
+    fn deref_mut(&mut self) -> &mut AllocationDetails {
         self.0.get_or_insert_default()
     }
 }
 
-impl PartialEq for SparseExtra {
+impl PartialEq for SparseDetails {
     fn eq(&self, other: &Self) -> bool {
         **self == **other
     }

@@ -45,7 +45,7 @@ static MESSAGES: LazyLock<HashMap<String, HashMap<u32, Field>>> = LazyLock::new(
 
 /// Refuses the bytes of an `M` that would take too much memory as one. A type that is not the proto's passes.
 #[inline]
-pub fn bulk<M: Name>(encoded: &[u8]) -> Checked<()> {
+pub fn decoded_size<M: Name>(encoded: &[u8]) -> Checked<()> {
     if encoded.len() <= HARMLESS_BYTES {
         return Ok(());
     }
@@ -115,13 +115,13 @@ mod tests {
         let some = pb::Samples { allocation_id: "3fa9c1-42".into(), samples };
         let count = (4 << 20) / some.encoded_len();
         let one = pb::ProfileRequest { samples: vec![some], ..Default::default() }.encode_to_vec();
-        assert_eq!(bulk::<pb::ProfileRequest>(&one.repeat(count)), Ok(()));
+        assert_eq!(decoded_size::<pb::ProfileRequest>(&one.repeat(count)), Ok(()));
     }
 
     #[test]
     fn entries_count_at_any_depth_and_a_garbled_or_deep_message_is_refused() {
         let wrap = |parts| pb::ResourceRequest { parts, ..Default::default() };
-        let refusal = |encoded: &[u8]| bulk::<pb::ResourceRequest>(encoded).unwrap_err().to_string();
+        let refusal = |encoded: &[u8]| decoded_size::<pb::ResourceRequest>(encoded).unwrap_err().to_string();
 
         // No one list is long.
         let wide = wrap(vec![wrap(vec![wrap(vec![wrap(Vec::new()); 50]); 50])]).encode_to_vec().repeat(50);

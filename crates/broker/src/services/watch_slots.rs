@@ -17,12 +17,12 @@ const IN_ALL: usize = 100_000;
 const OF_ONE: usize = 25_000;
 
 #[derive(Default)]
-pub(super) struct WatchSeats(Mutex<(usize, HashMap<Name, usize>)>);
+pub(super) struct WatchSlots(Mutex<(usize, HashMap<Name, usize>)>);
 
 /// One watch's, until it is dropped.
-pub(super) struct WatchSeat(Arc<WatchSeats>, Name);
+pub(super) struct WatchSlot(Arc<WatchSlots>, Name);
 
-impl WatchSeats {
+impl WatchSlots {
     fn counts(&self) -> MutexGuard<'_, (usize, HashMap<Name, usize>)> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -31,7 +31,7 @@ impl WatchSeats {
         self.counts().0
     }
 
-    pub fn take(self: &Arc<Self>, caller: &Caller) -> Result<WatchSeat, Failure> {
+    pub fn take(self: &Arc<Self>, caller: &Caller) -> Result<WatchSlot, Failure> {
         let (all, by_caller) = &mut *self.counts();
         let message = if *all >= IN_ALL {
             format!("{IN_ALL} watches are open, the most allowed; close some")
@@ -40,13 +40,13 @@ impl WatchSeats {
         } else {
             *all += 1;
             *by_caller.entry(caller.name.clone()).or_default() += 1;
-            return Ok(WatchSeat(self.clone(), caller.name.clone()));
+            return Ok(WatchSlot(self.clone(), caller.name.clone()));
         };
         Err(Failure::new(Code::ResourceExhausted, ErrorReason::LimitReached, message))
     }
 }
 
-impl Drop for WatchSeat {
+impl Drop for WatchSlot {
     fn drop(&mut self) {
         let (all, by_caller) = &mut *self.0.counts();
         *all -= 1;

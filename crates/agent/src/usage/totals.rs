@@ -40,7 +40,7 @@ impl Counts {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Tally {
+pub struct ProcessTotals {
     /// Of the processes that are there, without their children.
     pub own_cpu: Duration,
     /// Their reaped children's CPU time, and storage, of which the kernel keeps one count for both.
@@ -56,7 +56,7 @@ pub struct Tally {
     pub starts_containers: bool,
 }
 
-impl Tally {
+impl ProcessTotals {
     /// Takes `arrears` and then what is owed off the gains, and returns the next pass's arrears.
     ///
     /// A child may go just after its parent was read, so a debt lasts for one more pass. It lasts no longer,
@@ -87,7 +87,7 @@ mod tests {
         let mut arrears = Counts::default();
         passes.map(|(gained, owed)| {
             let [gained, owed] = [gained, owed].map(|cpu_ns| Counts { cpu_ns, ..Counts::default() });
-            let mut tally = Tally { gained, owed, ..Tally::default() };
+            let mut tally = ProcessTotals { gained, owed, ..ProcessTotals::default() };
             arrears = tally.settle(arrears);
             tally.gained.cpu_ns
         })

@@ -92,7 +92,7 @@ impl From<&Event> for pb::Event {
             Change::Allocation(_, allocation) => Some(Subject::Allocation(allocation.as_ref().into())),
             Change::Judged(at, allocation) => Some(Subject::Judgement(pb::Judgement {
                 allocation_id: allocation.id.to_string(),
-                verdict: allocation.extra.rules.get(usize::from(*at)).map(|rule| (&rule.verdict).into()),
+                verdict: allocation.details.rules.get(usize::from(*at)).map(|rule| (&rule.verdict).into()),
             })),
             Change::Node(_, record) => Some(Subject::Node(record.as_ref().into())),
             Change::PoolSet(name, capacity) | Change::PoolRemoved(name, capacity) => {

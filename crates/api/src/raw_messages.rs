@@ -52,7 +52,7 @@ impl Message for Encoded {
     }
 }
 
-/// Whoever decodes it must check its [`bulk`](check::bulk).
+/// Whoever decodes it must check its [`decoded_size`](check::decoded_size).
 impl Name for Encoded {
     const NAME: &str = "Encoded";
     const PACKAGE: &str = module_path!();
@@ -89,7 +89,7 @@ pub struct HeartbeatRequest {
     pub killed: Vec<String>,
 }
 
-/// Not the proto's name, since the [`bulk`](check::bulk) of a report is checked only if it is decoded.
+/// Not the proto's name, since the decoded size of a report is checked only if it is decoded.
 impl Name for HeartbeatRequest {
     const NAME: &str = "HeartbeatRequest";
     const PACKAGE: &str = module_path!();
@@ -159,7 +159,7 @@ impl<T: Message + 'static, U: Name + Default + 'static> tonic::codec::Codec for 
     }
 }
 
-/// Prost's, after a check of the message's [`bulk`](check::bulk).
+/// Prost's, after a check of the message's [`decoded_size`](check::decoded_size).
 pub struct Decoder<U>(ProstDecoder<U>);
 
 impl<U: Name + Default> tonic::codec::Decoder for Decoder<U> {
@@ -168,7 +168,7 @@ impl<U: Name + Default> tonic::codec::Decoder for Decoder<U> {
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
         // Tonic gathers a message in one piece.
-        check::bulk::<U>(buffer.chunk())?;
+        check::decoded_size::<U>(buffer.chunk())?;
         self.0.decode(buffer)
     }
 
@@ -177,7 +177,7 @@ impl<U: Name + Default> tonic::codec::Decoder for Decoder<U> {
     }
 }
 
-include!(concat!(env!("OUT_DIR"), "/lazy/allot.v1.rs"));
+include!(concat!(env!("OUT_DIR"), "/raw_messages/allot.v1.rs"));
 
 #[cfg(test)]
 mod tests {

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use crate::Engine;
 
 #[derive(Default)]
-struct Seat {
+struct Waiter {
     streams: usize,
     /// When the last of them closed.
     left: Time,
@@ -18,21 +18,21 @@ struct Seat {
 
 /// By the number of the request. An entry goes with its request.
 #[derive(Default)]
-pub struct Attendance(DashMap<u64, Seat>);
+pub struct WaiterStreams(DashMap<u64, Waiter>);
 
 /// One stream's, until it is dropped.
-pub struct Attendant {
+pub struct WaiterStream {
     engine: Arc<Engine>,
     number: u64,
     over: CancellationToken,
 }
 
-impl Attendant {
+impl WaiterStream {
     /// Call it in a turn that finds the request waiting, so that its end cannot be missed.
     pub fn new(engine: &Arc<Engine>, number: u64) -> Self {
-        let mut seat = engine.attendance.0.entry(number).or_default();
-        seat.streams += 1;
-        Self { engine: engine.clone(), number, over: seat.over.clone() }
+        let mut waiter = engine.waiter_streams.0.entry(number).or_default();
+        waiter.streams += 1;
+        Self { engine: engine.clone(), number, over: waiter.over.clone() }
     }
 
     /// Until the request has left the queue, or the ledger has been built anew.
@@ -41,20 +41,20 @@ impl Attendant {
     }
 }
 
-impl Drop for Attendant {
+impl Drop for WaiterStream {
     fn drop(&mut self) {
         // Once it is over, an entry of this number is another stream's.
-        if let Some(mut seat) =
-            self.engine.attendance.0.get_mut(&self.number).filter(|_| !self.over.is_cancelled())
+        if let Some(mut waiter) =
+            self.engine.waiter_streams.0.get_mut(&self.number).filter(|_| !self.over.is_cancelled())
         {
-            (seat.streams, seat.left) = (seat.streams - 1, self.engine.liveness.now());
+            (waiter.streams, waiter.left) = (waiter.streams - 1, self.engine.liveness.now());
         }
     }
 }
 
-impl Attendance {
+impl WaiterStreams {
     pub(crate) fn last_seen(&self, number: u64, now: Time) -> Option<Time> {
-        self.0.get(&number).map(|seat| if seat.streams > 0 { now } else { seat.left })
+        self.0.get(&number).map(|waiter| if waiter.streams > 0 { now } else { waiter.left })
     }
 
     /// The events are committed.
@@ -62,20 +62,20 @@ impl Attendance {
         for event in events {
             let left = match &event.change {
                 Change::Allocation(AllocationChange::Granted, allocation) => {
-                    allocation.extra.waited.map(|it| it.id)
+                    allocation.details.waited.map(|it| it.id)
                 }
                 Change::Dequeued(_, waiting) => Some(waiting.id),
                 _ => None,
             };
-            if let Some((_, seat)) = left.and_then(|id| self.0.remove(&id.number())) {
-                seat.over.cancel();
+            if let Some((_, waiter)) = left.and_then(|id| self.0.remove(&id.number())) {
+                waiter.over.cancel();
             }
         }
     }
 
     pub(crate) fn clear(&self) {
-        self.0.retain(|_, seat| {
-            seat.over.cancel();
+        self.0.retain(|_, waiter| {
+            waiter.over.cancel();
             false
         });
     }

@@ -31,17 +31,17 @@ const FIXED: [Resource; 6] = [
 
 /// Each resource in its smallest unit. A million grants of the largest size would overflow 64 bits.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Holdings {
     /// In the order of [`FIXED`].
     fixed: [u128; 6],
     /// Without those that are zero.
     named: BTreeMap<Resource, u128>,
 }
 
-impl Tally {
+impl Holdings {
     /// Its companions count too.
     pub fn of(allocation: &Allocation) -> Self {
-        Self::of_parts(allocation.placements.iter().chain(allocation.companions()), &allocation.extra.pools)
+        Self::of_parts(allocation.placements.iter().chain(allocation.companions()), &allocation.details.pools)
     }
 
     pub(crate) fn of_parts<'a>(

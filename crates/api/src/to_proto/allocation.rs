@@ -11,7 +11,7 @@ use crate::pb::{self, request_resources_response::Result as Answer};
 
 impl From<&Allocation> for pb::Allocation {
     fn from(allocation: &Allocation) -> Self {
-        let rules = &allocation.extra.rules;
+        let rules = &allocation.details.rules;
         let companions = rules.iter().filter_map(|rule| {
             let placement = Some(rule.companion.as_deref()?.into());
             Some(pb::Companion { rule: string(&rule.configuration.rule_configuration_name), placement })
@@ -19,36 +19,36 @@ impl From<&Allocation> for pb::Allocation {
         Self {
             id: if allocation.id.number == 0 { String::new() } else { allocation.id.to_string() },
             placements: allocation.placements.iter().map(Into::into).collect(),
-            pools: counts(&allocation.extra.pools),
+            pools: counts(&allocation.details.pools),
             fencing_token: allocation.id.number,
             key: string(&allocation.key),
             tenant: string(&allocation.tenant),
             user: string(&allocation.user),
-            tags: texts(&allocation.extra.tags),
-            priority: allocation.extra.priority,
+            tags: texts(&allocation.details.tags),
+            priority: allocation.details.priority,
             granted_unix_ms: allocation.granted_unix_ms,
             ttl_ms: allocation.ttl.map(millis),
             walltime_ms: allocation.walltime.map(millis),
             notice_ms: int(allocation.notice_ms),
             cost: Some(allocation.cost().into()),
-            revoked: allocation.extra.revoked.is_some(),
-            revoke_reason: allocation.extra.revoked.as_ref().map(string).unwrap_or_default(),
-            alerts: allocation.extra.alerts.iter().map(Into::into).collect(),
-            holder: allocation.extra.holder.as_deref().map(Into::into),
+            revoked: allocation.details.revoked.is_some(),
+            revoke_reason: allocation.details.revoked.as_ref().map(string).unwrap_or_default(),
+            alerts: allocation.details.alerts.iter().map(Into::into).collect(),
+            holder: allocation.details.holder.as_deref().map(Into::into),
             revision: allocation.revision(),
             profiler_rules: rules.iter().map(|rule| rule.configuration.as_ref().into()).collect(),
             verdicts: rules.iter().map(|rule| (&rule.verdict).into()).collect(),
             companions: companions.collect(),
             used: None,
-            preemptible: allocation.extra.preemptible,
-            borrowed: allocation.extra.borrowed,
-            waiting_id: allocation.extra.waited.map(|waited| waited.id.to_string()).unwrap_or_default(),
+            preemptible: allocation.details.preemptible,
+            borrowed: allocation.details.borrowed,
+            waiting_id: allocation.details.waited.map(|waited| waited.id.to_string()).unwrap_or_default(),
             waited_ms: allocation
-                .extra
+                .details
                 .waited
                 .map_or(0, |waited| millis(waited.queued_at.until(allocation.granted_at))),
             uncollected: allocation.is_uncollected(),
-            supervised: allocation.extra.supervised,
+            supervised: allocation.details.supervised,
             port: allocation.port().map_or(0, u32::from),
         }
     }
@@ -79,7 +79,7 @@ impl From<&Holder> for pb::Holder {
 
 impl From<&Allocation> for pb::Held {
     fn from(allocation: &Allocation) -> Self {
-        let holder = allocation.extra.holder.as_deref().map(Into::into);
+        let holder = allocation.details.holder.as_deref().map(Into::into);
         Self { allocation_id: allocation.id.to_string(), holder, notice_ms: int(allocation.notice_ms) }
     }
 }

@@ -30,17 +30,17 @@ struct Counts {
 }
 
 #[derive(Default, Clone)]
-pub(crate) struct Seats(Arc<Mutex<Counts>>);
+pub(crate) struct ConnectionSlots(Arc<Mutex<Counts>>);
 
 /// One connection's, until it is dropped.
-pub(crate) struct Seat(Seats, Who);
+pub(crate) struct ConnectionSlot(ConnectionSlots, Who);
 
-impl Seats {
+impl ConnectionSlots {
     fn counts(&self) -> MutexGuard<'_, Counts> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn take(&self, who: Who, settings: &AccessSettings) -> Option<Seat> {
+    pub fn take(&self, who: Who, settings: &AccessSettings) -> Option<ConnectionSlot> {
         let mut counts = self.counts();
         let limit = if counts.open >= settings.max_connections {
             "max_connections"
@@ -49,7 +49,7 @@ impl Seats {
         } else {
             counts.open += 1;
             *counts.by_peer.entry(who).or_default() += 1;
-            return Some(Seat(self.clone(), who));
+            return Some(ConnectionSlot(self.clone(), who));
         };
         counts.refused += 1;
         if may_log() {
@@ -68,7 +68,7 @@ impl Seats {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionSlot {
     fn drop(&mut self) {
         let mut counts = self.0.counts();
         counts.open -= 1;
