@@ -7,7 +7,7 @@ use allotment_journal::Error;
 use allotment_ledger::{Event, View};
 
 use crate::access::Gate;
-use crate::metrics::Commits;
+use crate::counters::Commits;
 use crate::profiling::Profiling;
 
 #[derive(Clone)]

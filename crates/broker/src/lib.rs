@@ -11,6 +11,7 @@ mod connection_slots;
 mod counters;
 mod dashboard;
 mod decider;
+mod error;
 mod follower;
 mod health;
 mod joiners;
@@ -27,21 +28,22 @@ mod standby;
 mod storage;
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-pub use access::table::paths;
 pub use access::{AccessError, AccessSettings};
 use access::{Gate, Trust};
 use allotment_engine::{Engine, SystemClocks, Writer};
 pub use config::{Config, ConfigError, EtcdSettings, LogFormat};
 use decider::Decider;
+pub use error::{RunError, StartError};
 use follower::Follower;
 use listeners::Listeners;
 use profiling::Profiling;
 pub use reload::Reloader;
 use reports::Reports;
 pub use reports::{ReportsError, S3Settings};
+pub use routes::paths;
 use services::Services;
 pub use storage::IN_ETCD;
 use storage::Storage;
@@ -50,58 +52,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-/// Why a ledger cannot be served.
-#[derive(Debug, thiserror::Error)]
-pub enum RunError {
-    #[error(transparent)]
-    Journal(#[from] allotment_journal::Error),
-    #[error("the broker met a fault of its own, and stopped; nothing that it acknowledged is lost")]
-    Panicked,
-}
-
-/// Why a broker did not start.
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    #[error(transparent)]
-    Config(#[from] ConfigError),
-    #[error(transparent)]
-    Access(#[from] AccessError),
-    #[error(
-        "cannot listen on the socket {path:?}: {cause}; check its directory, and that no other broker uses it"
-    )]
-    Socket { path: PathBuf, cause: std::io::Error },
-    #[error("cannot listen on {address:?}: {cause}; give --listen a host and a port, such as 127.0.0.1:7411")]
-    Address { address: String, cause: std::io::Error },
-    #[error(
-        "cannot listen on {address}: {cause}; if another broker runs there, use it, or choose another --listen"
-    )]
-    Listen { address: String, cause: std::io::Error },
-    #[error("cannot start a thread: {0}; raise the limit on processes or on open files")]
-    Thread(std::io::Error),
-    #[error(transparent)]
-    Ledger(#[from] RunError),
-    #[error(transparent)]
-    Reports(#[from] ReportsError),
-    #[error(transparent)]
-    File(#[from] allotment_access::FileError),
-}
-
-impl From<allotment_journal::Error> for StartError {
-    fn from(error: allotment_journal::Error) -> Self {
-        Self::Ledger(error.into())
-    }
-}
-
-impl StartError {
-    /// Whether the fault is in the settings, and not in the machine or the data.
-    pub fn is_bad_input(&self) -> bool {
-        match self {
-            Self::Reports(error) => error.is_bad_input(),
-            _ => matches!(self, Self::Config(_) | Self::Access(_) | Self::Address { .. }),
-        }
-    }
-}
 
 /// A broker that has restored its ledger and holds its port.
 pub struct Broker {

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use allotment_engine::Engine;
 
 use crate::access::{AccessSettings, Gate, Trust};
+use crate::config::Config;
+use crate::error::{RunError, StartError};
 use crate::profiling::Profiling;
-use crate::{Config, RunError, StartError};
 
 pub struct Reloader {
     /// As the broker started.

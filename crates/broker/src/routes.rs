@@ -13,14 +13,15 @@ use axum::Router;
 use axum::response::IntoResponse;
 use futures_util::TryFutureExt;
 use hyper::body::Incoming;
-use hyper::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use hyper::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service};
 use tonic::{Code, Status};
 use tonic_health::server::{HealthReporter, HealthService};
 
-use crate::access::{Checked, Peer, table};
+use crate::access::table::{self, Need};
+use crate::access::{Checked, Peer, is_grpc};
 use crate::services::Services;
 use crate::{dashboard, health, metrics, standby};
 
@@ -86,7 +87,7 @@ impl hyper::service::Service<Request<Incoming>> for Guarded {
         let (Self(Routes { services, launcher, others }, peer), (mut head, body)) =
             (self, request.into_parts());
         let answer = |response| -> Self::Future { Box::pin(ready(Ok(response))) };
-        let Some(need) = table::need(head.uri.path()) else {
+        let Some(need) = need(head.uri.path()) else {
             return answer((StatusCode::NOT_FOUND, "not found\n").into_response().map(Body::new));
         };
         let admitted = services.gate.admit(peer, &head, need);
@@ -111,8 +112,17 @@ impl hyper::service::Service<Request<Incoming>> for Guarded {
     }
 }
 
-pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
-    headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+fn rows() -> impl Iterator<Item = &'static (&'static str, Need)> {
+    table::PATHS.iter().chain(dashboard::PATHS)
+}
+
+/// Every path that a broker serves.
+pub fn paths() -> impl Iterator<Item = &'static str> {
+    rows().map(|&(path, _)| path)
+}
+
+fn need(path: &str) -> Option<Need> {
+    rows().find(|(known, _)| *known == path).map(|&(_, need)| need)
 }
 
 fn refusal(headers: &HeaderMap, failure: Failure) -> Response<Body> {

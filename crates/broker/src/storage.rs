@@ -10,7 +10,8 @@ use allotment_access::files::{self, Readers};
 use allotment_journal::etcd::{Options, Space, store::StoreError};
 use allotment_journal::{Error, EtcdJournal, Head, Journal, Lock, SqliteJournal};
 
-use crate::{Config, StartError};
+use crate::config::Config;
+use crate::error::StartError;
 
 /// In the data directory of a broker that has used etcd: the ledger's id, its epoch and its last event.
 pub const IN_ETCD: &str = "in-etcd";

@@ -3,13 +3,16 @@
 use std::net::IpAddr;
 
 use allotment_api::Failure;
-use hyper::header::{HOST, HeaderValue, ORIGIN};
+use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, ORIGIN};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
-use hyper::{Uri, Version};
+use hyper::{HeaderMap, Uri, Version};
 
 use super::{Peer, Source, Trust, denied};
-use crate::routes::is_grpc;
+
+pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
 
 pub(super) fn check(trust: &Trust, peer: &Peer, request: &Parts) -> Result<(), Failure> {
     let origin = request.headers.get(ORIGIN);

@@ -24,6 +24,7 @@ use allotment_api::pb::ErrorReason;
 use allotment_journal::etcd::Space;
 use arc_swap::ArcSwap;
 pub(crate) use body::Checked;
+pub(crate) use browser::is_grpc;
 pub(crate) use caller::Caller;
 use caller::Identity;
 use hyper::header::AUTHORIZATION;

@@ -3,7 +3,6 @@
 use allotment_access::Rights;
 
 use super::Lane;
-use crate::dashboard;
 
 /// An operator meets every need.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -50,7 +49,7 @@ impl Need {
 const RENEW: &str = "/allot.v1.LauncherService/Renew";
 
 /// The busiest come first.
-const PATHS: &[(&str, Need)] = &[
+pub(crate) const PATHS: &[(&str, Need)] = &[
     // A viewer may make a dry run.
     ("/allot.v1.LauncherService/RequestResources", Need::Reader),
     ("/allot.v1.LauncherService/Release", Need::Launcher),
@@ -98,19 +97,6 @@ const PATHS: &[(&str, Need)] = &[
     ("/healthz", Need::Nothing),
     ("/metrics", Need::Viewer),
 ];
-
-fn rows() -> impl Iterator<Item = &'static (&'static str, Need)> {
-    PATHS.iter().chain(dashboard::PATHS)
-}
-
-/// Every path that a broker serves.
-pub fn paths() -> impl Iterator<Item = &'static str> {
-    rows().map(|&(path, _)| path)
-}
-
-pub(crate) fn need(path: &str) -> Option<Need> {
-    rows().find(|(known, _)| *known == path).map(|&(_, need)| need)
-}
 
 pub(super) fn lane(path: &str) -> Lane {
     if path == RENEW { Lane::Upkeep } else { Lane::Calls }

@@ -10,7 +10,7 @@ use allotment_journal::etcd::{Client, Connection, Options, Space};
 use hyper::Uri;
 
 use super::{ConfigError, in_range};
-use crate::{AccessError, StartError};
+use crate::access::AccessError;
 
 const PASSWORD_VARIABLE: &str = "ALLOT_ETCD_PASSWORD";
 const USUAL_PORT: u16 = 2379;
@@ -61,13 +61,24 @@ impl fmt::Debug for EtcdSettings {
     }
 }
 
+/// Why there is no client of etcd.
+#[derive(Debug, thiserror::Error)]
+pub enum EtcdError {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    Access(#[from] AccessError),
+    #[error(transparent)]
+    Thread(std::io::Error),
+}
+
 fn refusal(problem: impl fmt::Display) -> ConfigError {
     ConfigError::Etcd(problem.to_string())
 }
 
 impl EtcdSettings {
     /// `None` if etcd is not used. `listen` goes into the name by which others know this broker.
-    pub fn connect(&self, listen: &str) -> Result<Option<(Space, Options)>, StartError> {
+    pub fn connect(&self, listen: &str) -> Result<Option<(Space, Options)>, EtcdError> {
         if self.urls.is_empty() {
             // A broker that quietly kept a ledger of its own would grant the same hardware again.
             let alone = || refusal("an etcd_ setting is given, and no etcd; add --etcd URL, or remove it");
@@ -75,13 +86,13 @@ impl EtcdSettings {
         }
         in_range("etcd_lease", self.lease, (MIN_LEASE, ""), (MAX_LEASE, ""))?;
         allotment_api::check::name("etcd_prefix", self.prefix.trim_end_matches('/')).map_err(refusal)?;
-        let client = Client::new(self.connection()?).map_err(StartError::Thread)?;
+        let client = Client::new(self.connection()?).map_err(EtcdError::Thread)?;
         let name = format!("{listen} on {}", rustix::system::uname().nodename().to_string_lossy());
         let space = Space::new(Arc::new(client), &self.prefix, PATIENCE_IN_LEASES * self.lease);
         Ok(Some((space, Options::new(name, self.lease, self.compact))))
     }
 
-    fn connection(&self) -> Result<Connection, StartError> {
+    fn connection(&self) -> Result<Connection, EtcdError> {
         let identity = match (self.cert.clone(), self.key.clone()) {
             (Some(cert), key) => Some((cert.clone(), key.unwrap_or(cert))),
             (None, Some(_)) => return Err(AccessError::Needs { key: "etcd_key", needs: "etcd_cert" }.into()),

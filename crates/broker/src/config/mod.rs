@@ -13,7 +13,7 @@ use allotment_ledger::{Policy, QueuePolicy, Settings};
 use allotment_resources::ProfilerRuleConfiguration;
 use allotment_resources::limits::MAX_DURATION;
 use allotment_resources::text::format_duration;
-pub use etcd::EtcdSettings;
+pub use etcd::{EtcdError, EtcdSettings};
 
 use crate::access::AccessSettings;
 use crate::profiling::{self, IdlePolicy};

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::page::Page;
 use crate::VERSION;
+use crate::counters::Page;
 use crate::services::Services;
 
 pub(super) fn write(page: &mut Page, services: &Services) -> fmt::Result {

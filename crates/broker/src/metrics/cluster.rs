@@ -8,7 +8,7 @@ use allotment_ledger::{Allocation, Node, NodeState, View};
 use allotment_resources::{Card, GpuDevice, Name, Quantity, ResourceAvailable, Stock};
 
 use super::labels::{Labels, Sums};
-use super::page::Page;
+use crate::counters::Page;
 use crate::profiling::Profiling;
 
 /// The values of the label `resource`. Those that are sampled come first.

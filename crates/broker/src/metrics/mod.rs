@@ -1,13 +1,11 @@
 //! `/metrics`, in Prometheus's text format.
 //!
-//! The writer keeps [`Commits`] up to date. All else is worked out when somebody asks, so a broker that
+//! The writer keeps [`Commits`](crate::counters::Commits) up to date. All else is worked out when somebody asks, so a broker that
 //! is not scraped pays nothing for it.
 
 mod broker;
 mod cluster;
-mod commits;
 mod labels;
-mod page;
 mod process;
 
 use std::fmt;
@@ -18,16 +16,16 @@ use allotment_engine::Permit;
 use axum::Router;
 use axum::response::{IntoResponse, Response};
 use cluster::{Cluster, Names};
-pub(crate) use commits::Commits;
 use hyper::StatusCode;
 use hyper::header::CONTENT_TYPE;
-use page::Page;
+
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+use crate::counters::Page;
 use crate::services::Services;
 
 /// For the ledger's state to be on disk. It is well within Prometheus's ten seconds, so that a hung disk

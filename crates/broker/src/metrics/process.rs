@@ -7,7 +7,7 @@ use procfs::process::Process;
 use prometheus_client::metrics::counter::ConstCounter;
 use rustix::process::{Resource, getrlimit};
 
-use super::page::Page;
+use crate::counters::Page;
 
 /// What `/proc` does not tell, as when no file descriptor is left, is left out.
 pub(super) fn write(page: &mut Page, started: SystemTime) -> fmt::Result {

@@ -28,9 +28,8 @@ use tonic::{Response, Status};
 
 use crate::access::{Caller, Gate};
 use crate::connection_slots::ConnectionSlots;
-use crate::counters::Counters;
+use crate::counters::{Commits, Counters};
 use crate::follower::Follower;
-use crate::metrics::Commits;
 use crate::profiling::Profiling;
 
 /// By weight, which is more than the encoded size. With one more item, a message is under gRPC's 4 MiB.

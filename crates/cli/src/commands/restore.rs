@@ -58,7 +58,8 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = args.config.as_deref().map(Config::load).transpose().map_err(bad_input)?.unwrap_or_default();
-    let etcd = args.etcd.over(config.etcd).connect(&config.listen).map_err(serve::failure)?;
+    let etcd =
+        args.etcd.over(config.etcd).connect(&config.listen).map_err(|error| serve::failure(error.into()))?;
     if etcd.is_some() && args.data_dir.is_some() {
         return Err(bad_input("the configuration names an etcd; leave out either --config or --data-dir"));
     }

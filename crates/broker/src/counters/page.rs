@@ -7,7 +7,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 
-pub(super) struct Page<'a>(pub DescriptorEncoder<'a>);
+pub(crate) struct Page<'a>(pub DescriptorEncoder<'a>);
 
 impl Page<'_> {
     /// A counter's name gets `_total`.

@@ -80,7 +80,7 @@ impl Commits {
         }
     }
 
-    pub(super) fn write(&self, page: &mut Page) -> fmt::Result {
+    pub(crate) fn write(&self, page: &mut Page) -> fmt::Result {
         let totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let types = named(&totals.by_type, "EVENT_TYPE_", pb::EventType::as_str_name);
         page.counters("allot_events", "type", "Events committed.", types)?;

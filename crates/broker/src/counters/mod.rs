@@ -1,11 +1,16 @@
-//! Counts of answers that leave no event behind.
+//! What the broker counts as it works, and the page on which `/metrics` shows it.
+
+mod commits;
+mod page;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use allotment_ledger::{Decision, RejectionKind};
+pub(crate) use commits::Commits;
+pub(crate) use page::Page;
 use tonic::Code;
 
-/// Since the broker started.
+/// Answers that leave no event behind, since the broker started.
 #[derive(Default)]
 pub(crate) struct Counters {
     pub rejected_not_now: AtomicU64,
