@@ -6,7 +6,7 @@ use allotment_client::{Error as ClientError, pb};
 use allotment_resources::text::printable;
 use clap::error::{ContextKind, ContextValue};
 
-use crate::output::{self, ClosedPipe};
+use crate::print::output::{self, ClosedPipe};
 
 pub const BAD_INPUT: u8 = 2;
 /// Rejected, though it would fit later; or it has waited until its timeout.

@@ -1,27 +1,10 @@
 //! `allot`: the broker, the agent and the commands that talk to them, in one program.
 
+mod args;
 mod commands;
-mod connect;
-mod dirs;
 mod exit;
-mod flags;
-mod grant;
-mod hint;
-mod huge_pages;
-mod human;
-mod json;
-mod logging;
-mod output;
-mod quota;
-mod request_args;
-mod rights;
-mod signals;
-mod stored;
-mod systemd;
-mod table;
-mod verdicts;
-mod waiting;
-mod words;
+mod print;
+mod process;
 
 use std::process::ExitCode;
 
@@ -65,7 +48,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     if matches!(command, Command::Serve(_) | Command::Up(_)) {
-        huge_pages::postpone();
+        process::huge_pages::postpone();
     }
     if command.is_heavy() || matches!(command, Command::Agent(_)) {
         raise_open_files_limit();
@@ -83,6 +66,6 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
 fn raise_open_files_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        output::note(format_args!("warning: cannot raise the limit on open files: {error}"));
+        print::output::note(format_args!("warning: cannot raise the limit on open files: {error}"));
     }
 }

@@ -13,11 +13,11 @@ use clap::{ValueEnum, value_parser};
 use tokio::sync::watch;
 
 use super::join::NodeCredential;
-use crate::connect::Flags;
+use crate::args::connect::Flags;
+use crate::args::flags::{counted, distinct, pair, period, text};
 use crate::exit::bad_input;
-use crate::flags::{counted, distinct, pair, period, text};
-use crate::signals::{self, Hangups};
-use crate::systemd;
+use crate::process::signals::{self, Hangups};
+use crate::process::systemd;
 
 #[derive(clap::Args)]
 #[command(
@@ -158,7 +158,7 @@ impl Sharing {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    crate::logging::init(if args.client.json { LogFormat::Json } else { LogFormat::Text });
+    crate::process::logging::init(if args.client.json { LogFormat::Json } else { LogFormat::Text });
     let mut agent = prepare(args.node, false)?;
     let (shutdown, mut hangups) = (signals::shutdown()?, Hangups::catch()?);
     let credential = NodeCredential::new(args.client.settings(), &agent);
@@ -192,7 +192,7 @@ pub fn prepare(args: NodeArgs, has_own_broker: bool) -> anyhow::Result<Agent> {
     distinct("--share-gpu", args.share_gpu.clone())?;
     let options = Options {
         name: args.name,
-        state_dir: args.state_dir.map_or_else(crate::dirs::state_dir, Ok)?,
+        state_dir: args.state_dir.map_or_else(crate::process::dirs::state_dir, Ok)?,
         ephemeral: args.ephemeral,
         has_own_broker,
         address: args.address,

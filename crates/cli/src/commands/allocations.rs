@@ -9,10 +9,12 @@ use allotment_resources::text::printable;
 
 use super::watch::history;
 use crate::{
-    connect::ClientArgs,
-    flags::{self, FilterArgs},
-    hint, human, json, output, table, verdicts,
-    words::Word,
+    args::{
+        connect::ClientArgs,
+        flags::{self, FilterArgs},
+        words::Word,
+    },
+    print::{hint, human, json, output, table, verdicts},
 };
 
 const EXAMPLES: &str = "\

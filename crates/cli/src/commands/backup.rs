@@ -12,7 +12,12 @@ use allotment_resources::text::printable;
 use anyhow::{Context, anyhow};
 use serde::Serialize;
 
-use crate::{connect::ClientArgs, exit::bad_input, human, output, signals};
+use crate::{
+    args::connect::ClientArgs,
+    exit::bad_input,
+    print::{human, output},
+    process::signals,
+};
 
 const EXAMPLES: &str = "\
 It holds nodes, pools, allocations, keys, the queue, quotas and accounts. It holds no events, credentials or report files.

@@ -9,9 +9,9 @@ use allotment_sim::bench::{self, Flags, Options, OwnBroker, Phase, Report, Targe
 use anyhow::Context;
 use serde::Serialize;
 
-use crate::connect;
+use crate::args::connect;
 use crate::exit::bad_input;
-use crate::output::{note, print_json, print_line};
+use crate::print::output::{note, print_json, print_line};
 
 /// Its fleet and grants take about a gibibyte, between the bench and the broker.
 const MAX_NODES: i64 = 100_000;
@@ -153,10 +153,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         rate: args.rate,
         waiting,
     };
-    let interrupt = crate::signals::shutdown()?;
+    let interrupt = crate::process::signals::shutdown()?;
     let announce = |phase| match phase {
         Phase::Registering => {
-            note(format_args!("Registering {}…", crate::human::plural(options.nodes, "node")))
+            note(format_args!("Registering {}…", crate::print::human::plural(options.nodes, "node")))
         }
         Phase::Filling if let Some(count) = args.waiting => {
             note(format_args!("Filling them, and a queue of {count}…"))

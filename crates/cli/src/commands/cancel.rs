@@ -6,7 +6,10 @@ use allotment_client::{Client, Error, pb};
 use allotment_ledger::{AllocationId, WaitingId};
 
 use super::each::{self, Report};
-use crate::{connect::ClientArgs, flags, hint};
+use crate::{
+    args::{connect::ClientArgs, flags},
+    print::hint,
+};
 
 const EXAMPLES: &str = "\
 A grant that the request's client has not collected is added back. One that it has collected stands, since its

@@ -7,10 +7,13 @@ use allotment_access::NewKey;
 use allotment_resources::text::printable;
 use serde_json::json;
 
-use crate::connect::ClientArgs;
+use crate::args::connect::ClientArgs;
+use crate::args::rights::{self, RightsArgs};
 use crate::exit::bad_input;
-use crate::rights::{self, RightsArgs};
-use crate::{flags, hint, human, output, stored};
+use crate::{
+    args::{flags, stored},
+    print::{hint, human, output},
+};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::{Cli, output};
+use crate::{Cli, print::output};
 
 const EXAMPLES: &str = "\
 Examples:

@@ -9,7 +9,11 @@ use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 
 use super::{serve, up::reachable};
-use crate::{exit::bad_input, hint, logging, output, signals, systemd, table};
+use crate::{
+    exit::bad_input,
+    print::{hint, output, table},
+    process::{logging, signals, systemd},
+};
 
 /// So that a visitor soon sees the silent node as such.
 const SUSPECT_AFTER: Duration = Duration::from_secs(6);

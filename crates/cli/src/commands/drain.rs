@@ -6,7 +6,11 @@ use allotment_client::{Client, Error, pb};
 use allotment_resources::text::{format_duration, parse_duration, printable};
 use tokio::time::{sleep, timeout};
 
-use crate::{connect::ClientArgs, exit, flags, hint, human, json, output};
+use crate::{
+    args::{connect::ClientArgs, flags},
+    exit,
+    print::{hint, human, json, output},
+};
 
 const EXAMPLES: &str = "\
 Examples:

@@ -7,7 +7,7 @@ use allotment_resources::text::printable;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
-use crate::{exit, output};
+use crate::{exit, print::output};
 
 /// Calls in flight share a sync of the journal, so a long list goes quickly.
 const IN_FLIGHT: usize = 64;

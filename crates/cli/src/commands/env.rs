@@ -7,7 +7,10 @@ use anyhow::Context;
 use etcetera::base_strategy::{BaseStrategy, Xdg};
 
 use super::run::{share::Share, variables};
-use crate::{connect::ClientArgs, flags, human, output};
+use crate::{
+    args::{connect::ClientArgs, flags},
+    print::{human, output},
+};
 
 const EXAMPLES: &str = "\
 Use it as `eval \"$(allot env ID)\"`. Unlike `allot run --allocation`, it renews no lease and stops nothing.

@@ -8,7 +8,11 @@ use allotment_access::{Setup, tls};
 use serde_json::json;
 
 use crate::exit::bad_input;
-use crate::{dirs, flags, hint, output};
+use crate::{
+    args::flags,
+    print::{hint, output},
+    process::dirs,
+};
 
 const EXAMPLES: &str = "\
 It makes a certificate authority, the broker's certificate and configuration, and three tokens, which it \

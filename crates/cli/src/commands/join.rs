@@ -8,8 +8,8 @@ use allotment_agent::Agent;
 use allotment_client::{Brokers, Client, Error, Settings};
 use allotment_resources::text::printable;
 
+use crate::args::stored;
 use crate::exit::bad_input;
-use crate::stored;
 
 /// Between tries while no broker answers. Each try has its own retries.
 const PAUSE: Duration = Duration::from_secs(1);

@@ -10,9 +10,9 @@ use allotment_input::text;
 use allotment_resources::text::printable;
 use anyhow::Context;
 
-use crate::connect::Flags;
+use crate::args::connect::Flags;
 use crate::exit::bad_input;
-use crate::{output, stored};
+use crate::{args::stored, print::output};
 
 const EXAMPLES: &str = "\
 It writes ~/.config/allotment/client.toml, which the command line and both client libraries read.

@@ -7,7 +7,10 @@ use std::process::ExitCode;
 use allotment_client::{NodeFilter, pb};
 
 use super::watch::history;
-use crate::{connect::ClientArgs, flags, hint, human, json, output, table, words};
+use crate::{
+    args::{connect::ClientArgs, flags, words},
+    print::{hint, human, json, output, table},
+};
 
 const EXAMPLES: &str = "\
 Amounts read FREE/TOTAL, and a CPU is a hardware thread. A column with nothing in it is left out.

@@ -5,7 +5,10 @@ use std::process::ExitCode;
 use allotment_client::pb;
 use allotment_resources::text::printable;
 
-use crate::{connect::ClientArgs, flags, hint, human, json, output, table};
+use crate::{
+    args::{connect::ClientArgs, flags},
+    print::{hint, human, json, output, table},
+};
 
 const EXAMPLES: &str = "\
 Examples:

@@ -5,7 +5,10 @@ use std::process::ExitCode;
 use allotment_client::{Filter, pb};
 use allotment_resources::text::printable;
 
-use crate::{connect::ClientArgs, flags::OwnerArgs, human, json, output, table, waiting, words};
+use crate::{
+    args::{connect::ClientArgs, flags::OwnerArgs, words},
+    print::{human, json, output, table, waiting},
+};
 
 const EXAMPLES: &str = "\
 They come in the order in which they are served. STARTS holds if every allocation runs for its whole walltime

@@ -6,13 +6,17 @@ use allotment_client::{Error, QuotaChange, pb};
 use allotment_resources::text::printable;
 
 use crate::{
-    connect::ClientArgs,
+    args::{
+        connect::ClientArgs,
+        flags,
+        quota::{self, QuotaArgs},
+    },
     exit::bad_input,
-    flags, hint, human,
-    json::{self, Json},
-    output,
-    quota::{self, QuotaArgs},
-    table,
+    print::{
+        hint, human,
+        json::{self, Json},
+        output, table,
+    },
 };
 
 const EXAMPLES: &str = "\

@@ -12,7 +12,10 @@ use super::{
     each::{self, Report},
     watch::history,
 };
-use crate::{connect::ClientArgs, flags, hint, output};
+use crate::{
+    args::{connect::ClientArgs, flags},
+    print::{hint, output},
+};
 
 const EXAMPLES: &str = "\
 Repeating it changes nothing. It tries every id, and exits with 1 if any failed.

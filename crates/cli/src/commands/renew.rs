@@ -5,7 +5,10 @@ use std::{process::ExitCode, time::Duration};
 use allotment_client::pb::{self, RenewalStatus};
 
 use super::each::{self, Report};
-use crate::{connect::ClientArgs, flags, human, words::Word};
+use crate::{
+    args::{connect::ClientArgs, flags, words::Word},
+    print::human,
+};
 
 const EXAMPLES: &str = "\
 It tries every id, and exits with 1 if any was not renewed, which means: stop that work.

@@ -6,7 +6,10 @@ use allotment_client::pb;
 use anyhow::Context;
 use serde::Serialize;
 
-use crate::{connect::ClientArgs, flags, json::Json, output, verdicts};
+use crate::{
+    args::{connect::ClientArgs, flags},
+    print::{json::Json, output, verdicts},
+};
 
 const EXAMPLES: &str = "\
 It works while the allocation is live and after it has ended. A verdict does not change the exit status.

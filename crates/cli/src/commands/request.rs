@@ -10,8 +10,10 @@ use anyhow::{Context, anyhow};
 use serde::Serialize;
 
 use crate::{
-    connect::ClientArgs, exit, grant, hint, human, json::Json, output, request_args::RequestArgs, signals,
-    table, waiting,
+    args::{connect::ClientArgs, request_args::RequestArgs},
+    exit,
+    print::{grant, hint, human, json::Json, output, table, waiting},
+    process::signals,
 };
 
 const EXAMPLES: &str = "\

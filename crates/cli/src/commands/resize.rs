@@ -9,11 +9,9 @@ use anyhow::Context;
 use serde::Serialize;
 
 use crate::{
-    connect::ClientArgs,
+    args::{connect::ClientArgs, flags, request_args},
     exit::{self, bad_input},
-    flags, grant, human,
-    json::Json,
-    output, request_args,
+    print::{grant, human, json::Json, output},
 };
 
 const AMOUNTS: &str = "Amounts to hold afterwards, in total on the node";

@@ -15,7 +15,12 @@ use serde_json::json;
 
 use super::backup::{Checker, Contents, STANDARD};
 use super::serve::{self, etcd::EtcdArgs};
-use crate::{dirs, exit::bad_input, flags, hint, human, output};
+use crate::{
+    args::flags,
+    exit::bad_input,
+    print::{hint, human, output},
+    process::dirs,
+};
 
 const EXAMPLES: &str = "\
 Stop the old broker first, and run this as the user that runs the broker. The new ledger knows nothing of

@@ -4,7 +4,10 @@ use std::process::ExitCode;
 
 use allotment_resources::text::printable;
 
-use crate::{connect::ClientArgs, flags, human, json, output};
+use crate::{
+    args::{connect::ClientArgs, flags},
+    print::{human, json, output},
+};
 
 const EXAMPLES: &str = "\
 Revoking refuses the holder's renewals. The resources return when it adds them back, or when its lease or \

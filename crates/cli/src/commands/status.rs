@@ -6,7 +6,10 @@ use std::time::Duration;
 use allotment_client::{Client, pb};
 use futures_util::future::join_all;
 
-use crate::{connect::ClientArgs, hint, human, json, output, table, words::Word};
+use crate::{
+    args::{connect::ClientArgs, words::Word},
+    print::{hint, human, json, output, table},
+};
 
 const EXAMPLES: &str = "\
 Examples:

@@ -7,9 +7,12 @@ use allotment_resources::text::printable;
 use anyhow::bail;
 use serde_json::{Value, json};
 
-use crate::connect::ClientArgs;
-use crate::rights::{self, RightsArgs};
-use crate::{flags, human, output, table};
+use crate::args::connect::ClientArgs;
+use crate::args::rights::{self, RightsArgs};
+use crate::{
+    args::flags,
+    print::{human, output, table},
+};
 
 #[derive(clap::Args)]
 pub struct Args {

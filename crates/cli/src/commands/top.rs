@@ -22,7 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, timeout};
 
 use self::{model::Model, screen::Screen, terminal::Terminal};
-use crate::{connect::ClientArgs, exit::bad_input, signals};
+use crate::{args::connect::ClientArgs, exit::bad_input, process::signals};
 
 const EXAMPLES: &str = "\
 It shows nodes, allocations, events and the queue as they change. Press ? for the keys, and q to quit.

@@ -10,7 +10,10 @@ use allotment_ledger::RESTORED;
 use allotment_resources::text::printable;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use crate::{connect::ClientArgs, flags, human, json, output, words::Word};
+use crate::{
+    args::{connect::ClientArgs, flags, words::Word},
+    print::{human, json, output},
+};
 
 const EXAMPLES: &str = "\
 Examples:

@@ -21,9 +21,12 @@ use super::{
     serve::{self, BrokerArgs},
 };
 use crate::{
-    hint, human, logging, output,
-    signals::{self, Hangups},
-    systemd, table,
+    print::{hint, human, output, table},
+    process::{
+        logging,
+        signals::{self, Hangups},
+        systemd,
+    },
 };
 
 const EXAMPLES: &str = "\

@@ -5,7 +5,11 @@ use std::process::ExitCode;
 use allotment_client::{UsageQuery, pb};
 use jiff::civil::Date;
 
-use crate::{connect::ClientArgs, exit::bad_input, flags, json, output, table, words};
+use crate::{
+    args::{connect::ClientArgs, flags, words},
+    exit::bad_input,
+    print::{json, output, table},
+};
 
 const EXAMPLES: &str = "\
 Granted is what was held, for as long as it was; live allocations count up to now. Used is what samples showed.

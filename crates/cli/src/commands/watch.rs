@@ -12,12 +12,18 @@ use allotment_resources::text::printable;
 use serde::Serialize;
 
 use crate::{
-    connect::ClientArgs,
-    flags::{self, FilterArgs},
-    human,
-    json::{EventJson, Json},
-    logging, output, quota, waiting,
-    words::{self, Word},
+    args::{
+        connect::ClientArgs,
+        flags::{self, FilterArgs},
+        quota,
+        words::{self, Word},
+    },
+    print::{
+        human,
+        json::{EventJson, Json},
+        output, waiting,
+    },
+    process::logging,
 };
 
 const EXAMPLES: &str = "\

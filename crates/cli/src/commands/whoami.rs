@@ -5,8 +5,11 @@ use std::process::ExitCode;
 use allotment_client::{Brokers, pb};
 use allotment_resources::text::printable;
 
-use crate::connect::ClientArgs;
-use crate::{human, output, rights};
+use crate::args::connect::ClientArgs;
+use crate::{
+    args::rights,
+    print::{human, output},
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -12,7 +12,10 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::history;
-use crate::{connect::ClientArgs, grant, human, json::Json, output, table, words::Word};
+use crate::{
+    args::{connect::ClientArgs, words::Word},
+    print::{grant, human, json::Json, output, table},
+};
 
 pub async fn show(id: &str, history: &history::Args, connection: &ClientArgs) -> anyhow::Result<ExitCode> {
     let client = connection.client();

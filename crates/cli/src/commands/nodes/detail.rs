@@ -11,7 +11,11 @@ use anyhow::anyhow;
 use serde_json::json;
 
 use super::history;
-use crate::{commands::allocations, connect::ClientArgs, human, json::Json, output, table, words::Word};
+use crate::{
+    args::{connect::ClientArgs, words::Word},
+    commands::allocations,
+    print::{human, json::Json, output, table},
+};
 
 /// Grants are left out, since they would bury these.
 const OWN_EVENTS: [EventType; 9] = [

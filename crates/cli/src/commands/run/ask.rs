@@ -8,7 +8,10 @@ use allotment_resources::text::printable;
 use allotment_supervisor::{Grant, Moment};
 
 use super::launch::{Halt, Launch, Wish};
-use crate::{exit, grant, human, json::Json, output, waiting};
+use crate::{
+    exit,
+    print::{grant, human, json::Json, output, waiting},
+};
 
 /// The lease where no agent answers for the command, or it is preemptible, or its machine may vanish.
 pub const LEASE: Duration = Duration::from_secs(60);

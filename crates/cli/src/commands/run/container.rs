@@ -12,7 +12,7 @@ use super::{
         self, DEFAULTS_VARIABLE, DEVICES_VARIABLE, HOSTFILE_VARIABLES, MPS_DIRECTORY_VARIABLE, Variables,
     },
 };
-use crate::human;
+use crate::print::human;
 
 pub const ARGUMENTS_VARIABLE: &str = "ALLOT_CONTAINER_ARGS";
 

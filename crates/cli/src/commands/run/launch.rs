@@ -19,7 +19,10 @@ use super::{
     summary::Summary,
     variables,
 };
-use crate::{connect::ClientArgs, flags, output};
+use crate::{
+    args::{connect::ClientArgs, flags},
+    print::output,
+};
 
 /// How often a run that waits for others inside the same run looks at the outer share, and asks the broker.
 const CLAIM_EVERY: Duration = Duration::from_millis(100);

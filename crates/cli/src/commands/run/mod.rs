@@ -24,10 +24,9 @@ use self::{
     summary::Summary,
 };
 use crate::{
-    connect::ClientArgs,
+    args::{connect::ClientArgs, flags, request_args::RequestArgs},
     exit::{self, bad_input},
-    flags, output,
-    request_args::RequestArgs,
+    print::output,
 };
 
 const EXAMPLES: &str = "\

@@ -5,7 +5,7 @@ use allotment_client::Client;
 use allotment_resources::text::printable;
 use allotment_supervisor::Machine;
 
-use crate::{exit::bad_input, flags};
+use crate::{args::flags, exit::bad_input};
 
 /// The nodes that may stand for this machine, the likeliest first.
 pub struct Here {

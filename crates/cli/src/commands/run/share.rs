@@ -7,7 +7,7 @@ use allotment_resources::text::printable;
 use allotment_supervisor::Machine;
 
 use super::place::Here;
-use crate::{exit::bad_input, human};
+use crate::{exit::bad_input, print::human};
 
 /// A message, so that a run can hand it to the runs inside it.
 #[derive(Clone, prost::Message)]

@@ -7,7 +7,10 @@ use allotment_resources::text::printable;
 use allotment_supervisor::Grant;
 use tokio::time::{Instant, sleep};
 
-use crate::{commands::report::ReportJson, output, verdicts};
+use crate::{
+    commands::report::ReportJson,
+    print::{output, verdicts},
+};
 
 /// An add-back makes the verdicts final before it answers. After another ending they follow in a moment.
 const PATIENCE: Duration = Duration::from_secs(2);

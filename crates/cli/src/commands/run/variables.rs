@@ -12,8 +12,8 @@ use super::{
     share::{Share, processes},
 };
 use crate::{
-    connect::{BROKER_VARIABLE, ClientArgs},
-    human,
+    args::connect::{BROKER_VARIABLE, ClientArgs},
+    print::human,
 };
 
 pub const DEVICES_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allotment_broker::AccessSettings;
 
-use crate::flags;
+use crate::args::flags;
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Access (`allot init` sets it up)")]

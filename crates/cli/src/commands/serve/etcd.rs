@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use allotment_broker::EtcdSettings;
 
-use crate::flags;
+use crate::args::flags;
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "High availability")]

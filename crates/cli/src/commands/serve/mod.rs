@@ -14,11 +14,13 @@ use tokio_util::sync::CancellationToken;
 
 use self::{access::AccessArgs, etcd::EtcdArgs, queue::QueueArgs};
 use crate::{
-    dirs,
+    args::flags,
     exit::bad_input,
-    flags, logging,
-    signals::{self, Hangups},
-    systemd,
+    process::{
+        dirs, logging,
+        signals::{self, Hangups},
+        systemd,
+    },
 };
 
 const EXAMPLES: &str = "\

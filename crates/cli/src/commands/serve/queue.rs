@@ -6,7 +6,7 @@ use allotment_broker::Config;
 use allotment_ledger::QueuePolicy;
 use allotment_resources::text::parse_duration;
 
-use crate::flags;
+use crate::args::flags;
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Queue")]

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::progress_bar;
 use crate::exit::bad_input;
-use crate::output::{note, print_json, print_line};
+use crate::print::output::{note, print_json, print_line};
 
 /// Ten seeds bring the noise to about 0.15 points, and this many to a tenth of that.
 const MAX_SEEDS: u64 = 1000;
@@ -110,7 +110,7 @@ async fn through_broker(
     brokers: &Brokers,
 ) -> anyhow::Result<(String, Vec<Outcome>)> {
     let arrivals = Arrivals::new(trace, args.load, 1).map_err(bad_input)?;
-    let broker = LiveBroker::connect(&crate::connect::with_credentials(brokers)?).await?;
+    let broker = LiveBroker::connect(&crate::args::connect::with_credentials(brokers)?).await?;
     let policy = printable(broker.policy()).into_owned();
     if let Some(asked) = args.policy.filter(|asked| asked.to_string() != policy) {
         return Err(bad_input(format!(

@@ -13,8 +13,8 @@ use serde::Serialize;
 
 use super::progress_bar;
 use crate::exit::bad_input;
-use crate::human::plural;
-use crate::output::{note, print_json, print_line};
+use crate::print::human::plural;
+use crate::print::output::{note, print_json, print_line};
 
 /// Of a file's name, so that the plot's caption fits.
 const CAPTION_CHARS: usize = 40;

@@ -5,7 +5,7 @@ use ratatui::text::{Line, Span};
 
 use super::model::Model;
 use super::sheet::text;
-use crate::{commands::status, human};
+use crate::{commands::status, print::human};
 
 /// From here on, a bar warns that little is left.
 const NEARLY_FULL: f64 = 0.9;

@@ -8,7 +8,7 @@ use allotment_client::{
     pb::{self, EventType, event::Subject},
 };
 
-use crate::human;
+use crate::print::human;
 
 /// Many screens of them. `allot watch` has the rest.
 pub const EVENTS_KEPT: usize = 1000;

@@ -11,7 +11,10 @@ use super::header::bar;
 use super::model::Node;
 use super::sheet::{Column, Key, Sheet, Tab, text};
 use crate::commands::{allocations, nodes, watch};
-use crate::{human, waiting, words::Word};
+use crate::{
+    args::words::Word,
+    print::{human, waiting},
+};
 
 /// Tenths, near enough, in little room.
 const BAR: usize = 8;

@@ -9,7 +9,10 @@ use allotment_client::{
 use serde::Serialize;
 
 use super::{EventJson, subject};
-use crate::{human, table, words::Word};
+use crate::{
+    args::words::Word,
+    print::{human, table},
+};
 
 /// What clap calls the argument that names the node or the allocation.
 pub const SUBJECT: &str = "subject";

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use allotment_api::pb;
 use allotment_resources::Demand;
 
-use crate::{commands::run::share::Share, human};
+use crate::{commands::run::share::Share, print::human};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Resource {

@@ -21,7 +21,7 @@ use super::{
     place,
     share::{Share, summed},
 };
-use crate::human;
+use crate::print::human;
 
 /// The queue counts no walltime as this.
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);

@@ -6,7 +6,7 @@ use allotment_input::{Document, Entry, FileError, Value};
 use allotment_resources::Scaled;
 
 use super::spec::Spec;
-use crate::flags;
+use crate::args::flags;
 
 /// Each key, and the field of [`Spec`] that it sets.
 pub const KEYS: [(&str, &str); 6] = [

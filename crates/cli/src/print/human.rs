@@ -10,7 +10,7 @@ use allotment_client::pb;
 use allotment_resources::text::{format_bandwidth, format_duration, format_millis, format_size};
 use jiff::{Timestamp, tz::TimeZone};
 
-use crate::words::Word;
+use crate::args::words::Word;
 
 /// Thousandths of a core or a card.
 pub const WHOLE: i64 = 1000;

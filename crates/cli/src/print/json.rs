@@ -2,7 +2,7 @@
 
 pub use allotment_api::json::*;
 
-use crate::output;
+use crate::print::output;
 
 pub fn print(message: &impl ToJson) -> anyhow::Result<()> {
     output::print_json(&Json(message))

@@ -5,7 +5,7 @@ use std::{io, net::SocketAddr};
 use allotment_broker::LogFormat;
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
-use crate::output;
+use crate::print::output;
 
 /// The target of the one record that no filter hides, since programs wait for it.
 const READY: &str = "allot::ready";

@@ -8,7 +8,7 @@ use allotment_api::pb;
 use allotment_client::{Client, Error, Filter, NodeFilter};
 use jiff::Timestamp;
 
-use crate::{human, output, table};
+use crate::print::{human, output, table};
 
 /// The rejection is the answer, and this must not hold it up for long.
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -3,7 +3,10 @@
 use allotment_client::pb::{self, DeliveryState, RuleStatus};
 use allotment_resources::text::printable;
 
-use crate::{human, table, words::Word};
+use crate::{
+    args::words::Word,
+    print::{human, table},
+};
 
 const HEADER: [&str; 5] = ["USED", "MEAN", "P95", "PEAK", "GRANTED"];
 

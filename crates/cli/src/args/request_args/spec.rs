@@ -9,7 +9,7 @@ use allotment_resources::{
 };
 
 use super::rules;
-use crate::flags;
+use crate::args::flags;
 
 const AMOUNTS: &str = "Amounts (in a job, for each process)";
 const JOB: &str = "Jobs";

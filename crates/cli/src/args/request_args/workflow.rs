@@ -15,7 +15,7 @@ use super::{
     row::{self, Dialect},
     spec::Spec,
 };
-use crate::output;
+use crate::print::output;
 
 /// Far above a real workflow. It bounds the search for each action's `from`.
 const MAX_ACTIONS: usize = 4096;

@@ -8,7 +8,10 @@ use allotment_client::{Client, Error, Request, Ticket, pb};
 use allotment_resources::text::printable;
 use jiff::Timestamp;
 
-use crate::{human, output, words::Word};
+use crate::{
+    args::words::Word,
+    print::{human, output},
+};
 
 /// How long Ctrl-C waits for the broker. After that, `wait_grace`, the agent or the lease sees to what is left.
 pub const LAST_CHANCE: Duration = Duration::from_secs(2);

@@ -5,7 +5,7 @@ use allotment_input::{Document, Entry, FileError, Value, nearest};
 use allotment_profiler::{RuleError, parse_rule};
 use allotment_resources::BUILTIN;
 
-use crate::flags;
+use crate::args::flags;
 
 const KEYS: [&str; 7] = [
     "rule_configuration_name",

@@ -99,7 +99,7 @@ pub fn with_credentials(brokers: &Brokers) -> anyhow::Result<Brokers> {
 impl FromArgMatches for ClientArgs {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let flags = Flags::from_arg_matches(matches)?;
-        let warn = |warning| crate::output::note(format_args!("warning: {warning}"));
+        let warn = |warning| crate::print::output::note(format_args!("warning: {warning}"));
         let mut settings = flags.settings();
         // A pipe, as in `--token-file <(…)`, can be read only once, and `run` needs the token again.
         if let Some(pipe) = settings.token_file.take_if(|path| !path.is_file()) {

@@ -6,8 +6,8 @@ use allotment_access::Rights;
 use allotment_client::pb;
 use serde_json::{Value, json};
 
+use crate::args::flags;
 use crate::exit::bad_input;
-use crate::flags;
 
 #[derive(clap::Args)]
 pub struct RightsArgs {

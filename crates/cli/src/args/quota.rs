@@ -5,7 +5,7 @@ use std::time::Duration;
 use allotment_client::pb;
 use allotment_resources::text::{parse_bandwidth, parse_cpus, parse_gpus, parse_size};
 
-use crate::{flags, human};
+use crate::{args::flags, print::human};
 
 const LIMITS: &str = "The most that its allocations may hold together";
 const TERMS: &str = "Terms of each request";

@@ -14,7 +14,7 @@ use std::{
 
 use allotment_client::Request;
 
-use crate::{exit::bad_input, flags};
+use crate::{args::flags, exit::bad_input};
 use spec::Spec;
 
 const FILES: &str = "Files";

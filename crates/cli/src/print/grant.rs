@@ -3,7 +3,7 @@
 use allotment_client::pb;
 use allotment_resources::text::printable;
 
-use crate::{human, table};
+use crate::print::{human, table};
 
 const HEADER: [&str; 11] = [
     "NODE",

@@ -4,7 +4,7 @@ use allotment_client::{Gang, Job, Request, pb::Layout};
 use allotment_resources::{Resources, Scaled};
 
 use super::spec::{Cpus, Gpus, Spec, Wait};
-use crate::{exit::bad_input, flags, output};
+use crate::{args::flags, exit::bad_input, print::output};
 
 /// The start of a field's path in the API's request, and the fields of [`Spec`] that can set it.
 const SOURCES: [(&str, &[&str]); 33] = [

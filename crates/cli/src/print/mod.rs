@@ -1,0 +1,10 @@
+//! What commands print: for people, as tables and as JSON.
+
+pub mod grant;
+pub mod hint;
+pub mod human;
+pub mod json;
+pub mod output;
+pub mod table;
+pub mod verdicts;
+pub mod waiting;
