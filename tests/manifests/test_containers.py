@@ -108,7 +108,7 @@ def test_the_build_context_is_a_whole_workspace_and_has_what_the_dockerfile_copi
     assert f"FROM rust:{package['rust_version']}-" in dockerfile
     assert re.search(r"--bin (\w+)", dockerfile)[1] in [target["name"] for target in package["targets"]]
     assert all((tmp_path / name).exists() for name in re.findall(r"/src/(?!target/)(\S+)", dockerfile))
-    assert (tmp_path / "crates/api/proto/allot/v1").is_dir()
+    assert (tmp_path / "crates/proto/proto/allot/v1").is_dir()
 
 
 def test_compose_starts_a_secured_cluster_and_keeps_it_over_a_restart(host):

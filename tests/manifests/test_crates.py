@@ -26,7 +26,7 @@ def test_a_package_holds_what_its_build_reads(name):
     folder = Path(PUBLISHED[name]["manifest_path"]).parent
     listed = cargo("package", "--quiet", "--list", "--allow-dirty", "--package", name).splitlines()
     assert {"LICENSE-APACHE", "LICENSE-MIT", "README.md"} <= set(listed)
-    if name == "allotment-api":
+    if name in ("allotment-api", "allotment-proto"):
         assert {str(path.relative_to(ROOT)) for path in ROOT.glob("proto/allot/*/*.proto")} <= set(listed)
     files = {folder / path for path in listed}
     held = files | {path.parent for path in files}

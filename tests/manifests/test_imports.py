@@ -18,3 +18,15 @@ def test_no_modules_of_the_broker_import_each_other_in_a_circle():
             imports[module] |= set(re.findall(r"\w+", names)) & set(imports) - {module}
     assert "services" in imports["routes"]
     graphlib.TopologicalSorter(imports).prepare()
+
+
+def dependencies(crate):
+    tree = ["cargo", "tree", "--locked", "--package", crate, "--edges", "normal", "--prefix", "none"]
+    listed = subprocess.run(tree, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return {line.split()[0] for line in listed.splitlines()}
+
+
+def test_a_launcher_compiles_no_ledger_and_the_engine_no_grpc():
+    client, engine = dependencies("allotment-client"), dependencies("allotment-engine")
+    assert "allotment-proto" in client and not client & {"allotment-ledger", "allotment-profiler"}
+    assert "allotment-ledger" in engine and "allotment-proto" not in engine

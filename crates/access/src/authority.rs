@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use allotment_api::Invalid;
+use allotment_proto::Invalid;
 use jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use allotment_api::{Invalid, check, pb};
+use allotment_proto::{Invalid, check, pb};
 use allotment_resources::Name;
 use jiff::Timestamp;
 use toml_edit::{DocumentMut, Item, Table, TableLike, value};

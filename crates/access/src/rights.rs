@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use allotment_api::{Invalid, check, pb};
+use allotment_proto::{Invalid, check, pb};
 use allotment_resources::Name;
 
 #[derive(Debug, Clone, PartialEq, Eq)]

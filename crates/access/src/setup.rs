@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use allotment_api::check::DEFAULT_TENANT;
+use allotment_proto::check::DEFAULT_TENANT;
 use allotment_resources::Name;
 
 use crate::files::{self, Readers};

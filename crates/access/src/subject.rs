@@ -9,7 +9,7 @@ use x509_parser::oid_registry::Oid;
 use x509_parser::prelude::{AttributeTypeAndValue, FromDer, X509Certificate};
 
 use crate::Rights;
-use allotment_api::{check, pb};
+use allotment_proto::{check, pb};
 use allotment_resources::Name;
 
 /// From RFC 4519.

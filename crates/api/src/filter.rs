@@ -139,6 +139,7 @@ mod tests {
 
     use super::*;
     use crate::Fields;
+    use crate::FromInternal;
     use crate::pb::{event::Subject, request_resources_response::Result as Answer};
 
     #[test]
@@ -171,6 +172,6 @@ mod tests {
         assert_eq!(["a", "b", "c"].map(passes), [true, true, false]);
         let verdict = pb::Verdict { status: pb::RuleStatus::Error.into(), ..granted.verdicts[0].clone() };
         let judgement = pb::Judgement { allocation_id: granted.id, verdict: Some(verdict) };
-        assert_eq!(pb::Event::from(&event).subject, Some(Subject::Judgement(judgement)));
+        assert_eq!(pb::Event::from_internal(&event).subject, Some(Subject::Judgement(judgement)));
     }
 }

@@ -177,7 +177,7 @@ impl<U: Name + Default> tonic::codec::Decoder for Decoder<U> {
     }
 }
 
-include!(concat!(env!("OUT_DIR"), "/raw_messages/allot.v1.rs"));
+include!(concat!(env!("OUT_DIR"), "/allot.v1.rs"));
 
 #[cfg(test)]
 mod tests {

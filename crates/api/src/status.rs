@@ -1,16 +1,10 @@
 //! Errors, as a unary call and as the pipeline carry them.
 
-use std::collections::HashMap;
-
 use allotment_ledger::Error;
 use tonic::{Code, Status};
-use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::Invalid;
 use crate::pb::{self, ErrorReason};
-
-const DOMAIN: &str = "allot.v1";
-const REASON_PREFIX: &str = "ERROR_REASON_";
 
 /// A call that was refused and changed nothing.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -73,19 +67,8 @@ impl From<Error> for Failure {
 }
 
 impl From<Failure> for Status {
-    fn from(failure: Failure) -> Self {
-        let reason = failure.reason.as_str_name().trim_start_matches(REASON_PREFIX);
-        let mut details = ErrorDetails::with_error_info(reason, DOMAIN, HashMap::new());
-        if let Some(Invalid { field, problem }) = failure.invalid {
-            details.add_bad_request_violation(field, problem);
-        }
-        Self::with_error_details(failure.code, failure.message, details)
-    }
-}
-
-impl From<Invalid> for Status {
-    fn from(invalid: Invalid) -> Self {
-        Failure::from(invalid).into()
+    fn from(Failure { code, reason, message, invalid }: Failure) -> Self {
+        allotment_proto::status(code, reason, message, invalid)
     }
 }
 
@@ -93,11 +76,4 @@ impl From<Failure> for pb::Failure {
     fn from(failure: Failure) -> Self {
         Self { code: failure.code.into(), message: failure.message, reason: failure.reason.into() }
     }
-}
-
-/// Unspecified for an error that the broker did not raise, or whose reason is newer than this release.
-pub fn error_reason(status: &Status) -> ErrorReason {
-    let info = status.get_details_error_info();
-    info.and_then(|info| ErrorReason::from_str_name(&format!("{REASON_PREFIX}{}", info.reason)))
-        .unwrap_or_default()
 }

@@ -25,6 +25,7 @@ mod routes;
 mod server;
 mod services;
 mod standby;
+mod status;
 mod storage;
 
 use std::net::SocketAddr;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allotment_api::pb::{self, access_service_client::AccessServiceClient as Stub};
+use allotment_proto::pb::{self, access_service_client::AccessServiceClient as Stub};
 
 use crate::{
     Client, Error,

@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use allotment_api::pb::{self, walltime::Length};
+use allotment_proto::pb::{self, walltime::Length};
 use allotment_resources::BUILTIN;
 
 pub(crate) const RULE_TO_INVOKE: &str = "rule_to_invoke";

@@ -154,7 +154,7 @@ impl Error {
     /// Reads a status that a broker sent.
     pub(crate) fn from_status(status: &Status) -> Self {
         let message = status.message().to_owned().into();
-        match allotment_api::error_reason(status) {
+        match allotment_proto::error_reason(status) {
             ErrorReason::KeyConflict => Self::KeyConflict(message),
             ErrorReason::AlreadyEnded => Self::AlreadyEnded(message),
             ErrorReason::UnknownAllocation => Self::UnknownAllocation(message),

@@ -1,6 +1,6 @@
 //! The builders that narrow a listing or a watch.
 
-use allotment_api::pb;
+use allotment_proto::pb;
 
 use crate::message::owner_setters;
 

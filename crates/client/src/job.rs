@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allotment_api::pb::{self, processes::Count, walltime::Length};
+use allotment_proto::pb::{self, processes::Count, walltime::Length};
 
 use crate::message::{message, millis, signed, small};
 

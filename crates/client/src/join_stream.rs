@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient as Stub};
+use allotment_proto::pb::{self, launcher_service_client::LauncherServiceClient as Stub};
 use tokio::{task::AbortHandle, time::sleep};
 use tonic::Streaming;
 

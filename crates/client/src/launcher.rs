@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use allotment_api::pb::{
+use allotment_proto::pb::{
     self, launcher_service_client::LauncherServiceClient as Stub, request_resources_response,
 };
 

@@ -9,7 +9,7 @@ macro_rules! message {
         message!($name { $($field $(: $value)?,)* ..Default::default() })
     };
     ($name:ident { $($field:ident $(: $value:expr)?,)* ..$rest:expr }) => {{
-        let mut message: allotment_api::pb::$name = $rest;
+        let mut message: allotment_proto::pb::$name = $rest;
         $(message.$field = message!(@value $field $($value)?);)*
         message
     }};

@@ -1,6 +1,6 @@
 //! The calls that an operator makes: list, drain, revoke, set pools and take backups.
 
-use allotment_api::pb::{self, operator_service_client::OperatorServiceClient as Stub};
+use allotment_proto::pb::{self, operator_service_client::OperatorServiceClient as Stub};
 use tonic::Streaming;
 
 use crate::{

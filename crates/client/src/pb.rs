@@ -5,7 +5,7 @@
 
 // The generated services are left out, since they would tie callers to one release of tonic.
 #[doc(inline)]
-pub use allotment_api::pb::{
+pub use allotment_proto::pb::{
     Alert, AlertKind, Allocation, Amounts, BrokerRole, CallerRole, CancelResponse, Companion, Constraint,
     ContainerRuntime, Cost, CreateTokenResponse, Delivery, DeliveryState, DequeueReason, EndReason,
     ErrorReason, Event, EventType, Failure, GetAllocationResponse, GetCallerResponse, GetReportResponse,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient as Stub, operation::Call};
+use allotment_proto::pb::{self, launcher_service_client::LauncherServiceClient as Stub, operation::Call};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;

@@ -1,6 +1,6 @@
 //! The calls about usage: samples in, and verdicts out.
 
-use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient as Stub};
+use allotment_proto::pb::{self, launcher_service_client::LauncherServiceClient as Stub};
 
 use crate::{Client, Error, message::message};
 

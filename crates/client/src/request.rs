@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allotment_api::pb;
+use allotment_proto::pb;
 
 use crate::{
     Gang, Job, Rule, canonical,

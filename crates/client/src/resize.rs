@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient as Stub, resize_response};
+use allotment_proto::pb::{self, launcher_service_client::LauncherServiceClient as Stub, resize_response};
 
 use crate::{
     Answer, Client, Error, Grant, Request,

@@ -38,7 +38,7 @@ impl Miss {
         // Only a status that the transport made has a source.
         let causes = || iter::successors(status.source(), |&cause| cause.source());
         let Some(root) = causes().last() else {
-            let miss = match (allotment_api::error_reason(status), status.code()) {
+            let miss = match (allotment_proto::error_reason(status), status.code()) {
                 (ErrorReason::RateLimited, _) => Self::Busy,
                 (ErrorReason::NotLeader, _) => Self::Standby,
                 (_, Code::Unavailable | Code::Cancelled) => Self::Broken,

@@ -1,6 +1,6 @@
 //! Tenants: their quotas, and what they have been granted and have used.
 
-use allotment_api::pb::{self, operator_service_client::OperatorServiceClient as Stub};
+use allotment_proto::pb::{self, operator_service_client::OperatorServiceClient as Stub};
 
 use crate::{Client, Error, message::message, operator::all_pages};
 

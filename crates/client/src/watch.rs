@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use allotment_api::pb::{self, operator_service_client::OperatorServiceClient as Stub};
+use allotment_proto::pb::{self, operator_service_client::OperatorServiceClient as Stub};
 use tonic::{Status, Streaming};
 
 use crate::{

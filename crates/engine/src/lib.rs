@@ -41,7 +41,7 @@ pub use watch_wakeups::{Subject, Wakeup};
 pub use writer::{Follower, Writer, batches};
 
 /// Operations that may wait for their turn or for the disk. Further ones wait unread in their sockets,
-/// so that heartbeats and renewals, which need no place, are never behind more than this much work.
+/// so that heartbeats and renewals, which need no permit, are never behind more than this much work.
 const IN_FLIGHT: usize = 32_768;
 
 /// What only one caller at a time may touch.
@@ -63,7 +63,7 @@ pub struct Engine {
     keep_events: u64,
     core: Mutex<Core>,
     log: Arc<Log>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     resumed: RwLock<Instant>,
 }
 
@@ -92,7 +92,7 @@ impl Engine {
                 progress: Progress::default(),
                 snapshots: Snapshots::new(&head, keep_events),
             }),
-            places: Arc::new(Semaphore::new(IN_FLIGHT)),
+            permits: Arc::new(Semaphore::new(IN_FLIGHT)),
             resumed: RwLock::new(clocks.now()),
             clock: LedgerClock::new(clocks.clone()),
             clocks,
@@ -125,22 +125,22 @@ impl Engine {
     }
 
     /// Waits until there is room for this many operations.
-    pub async fn place(&self, operations: usize) -> Permit {
-        Permit(self.places.clone().acquire_many_owned(operations.min(IN_FLIGHT) as u32).await.ok())
+    pub async fn permit(&self, operations: usize) -> Permit {
+        Permit(self.permits.clone().acquire_many_owned(operations.min(IN_FLIGHT) as u32).await.ok())
     }
 
     /// Runs `job` in its turn. Nothing of its result may leave the broker before the ticket says so.
     pub async fn decide<T>(
         &self,
-        place: Permit,
+        permit: Permit,
         job: impl FnOnce(&mut Ledger) -> T,
     ) -> Result<(T, Ticket), Unavailable> {
-        self.turn(place, |core| job(&mut core.ledger)).await
+        self.turn(permit, |core| job(&mut core.ledger)).await
     }
 
     async fn turn<T>(
         &self,
-        place: Permit,
+        permit: Permit,
         job: impl FnOnce(&mut Core) -> T,
     ) -> Result<(T, Ticket), Unavailable> {
         let core = &mut *self.core.lock().await;
@@ -162,27 +162,27 @@ impl Engine {
         self.clock.end_turn(&began);
         let events = core.ledger.take_events();
         self.liveness.follow(&events);
-        Ok((result, self.log.append(events, core.ledger.now(), place)?))
+        Ok((result, self.log.append(events, core.ledger.now(), permit)?))
     }
 
     /// Runs one operation, and returns once its result is durable.
     pub async fn call<T>(&self, job: impl FnOnce(&mut Ledger) -> T) -> Result<T, Unavailable> {
-        self.call_in(self.place(1).await, job).await
+        self.call_in(self.permit(1).await, job).await
     }
 
     pub async fn call_in<T>(
         &self,
-        place: Permit,
+        permit: Permit,
         job: impl FnOnce(&mut Ledger) -> T,
     ) -> Result<T, Unavailable> {
-        let (result, ticket) = self.decide(place, job).await?;
+        let (result, ticket) = self.decide(permit, job).await?;
         ticket.durable().await?;
         Ok(result)
     }
 
     /// Like `call`, for a result that also rests on how much ledger time has passed.
     pub async fn call_and_store_time<T>(&self, job: impl FnOnce(&mut Ledger) -> T) -> Result<T, Unavailable> {
-        let (result, ticket) = self.decide(self.place(1).await, job).await?;
+        let (result, ticket) = self.decide(self.permit(1).await, job).await?;
         let stored = self.log.store_time()?;
         ticket.durable().await?;
         stored.durable().await.map(|()| result)

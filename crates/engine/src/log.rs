@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use allotment_journal::SnapshotPiece;
 use allotment_ledger::{Event, Time};
 use tokio::sync::{oneshot, watch};
-use tonic::Status;
 
 use crate::{Clocks, Permit};
 
@@ -22,12 +21,6 @@ pub enum Unavailable {
     NotLeading,
     #[error("the broker is stopping; call again once it is back")]
     Stopping,
-}
-
-impl From<Unavailable> for Status {
-    fn from(unavailable: Unavailable) -> Self {
-        Self::unavailable(unavailable.to_string())
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -53,7 +46,7 @@ impl Ticket {
 
 struct Waiter {
     committed: oneshot::Sender<()>,
-    _place: Permit,
+    _permit: Permit,
 }
 
 /// What the writer takes for one commit.
@@ -145,7 +138,7 @@ impl Log {
         Ok(std::mem::take(&mut state.slowest_commit).max(self.age(&state)))
     }
 
-    pub fn append(&self, mut events: Vec<Event>, time: Time, place: Permit) -> Result<Ticket, Unavailable> {
+    pub fn append(&self, mut events: Vec<Event>, time: Time, permit: Permit) -> Result<Ticket, Unavailable> {
         let mut state = self.open_state()?;
         state.time = time;
         if state.events.is_empty() {
@@ -153,7 +146,7 @@ impl Log {
         } else {
             state.events.append(&mut events);
         }
-        Ok(self.ticket(state, place))
+        Ok(self.ticket(state, permit))
     }
 
     /// Asks for a commit, even if there are no events.
@@ -170,7 +163,7 @@ impl Log {
 
     /// Even with no events of its own, a result rests on those that were decided before it. On a shared journal it
     /// also rests on this broker's still leading, which only a round that begins after it can show.
-    fn ticket(&self, mut state: MutexGuard<'_, State>, place: Permit) -> Ticket {
+    fn ticket(&self, mut state: MutexGuard<'_, State>, permit: Permit) -> Ticket {
         let needs_next = self.is_shared || state.stores_time || !state.events.is_empty();
         if !needs_next && !state.commit_has_events {
             return Ticket(None);
@@ -178,7 +171,7 @@ impl Log {
         let wakes_writer = needs_next && !state.has_work() && state.commit_began.is_none();
         let (committed, ticket) = oneshot::channel();
         if needs_next { &mut state.next } else { &mut state.current }
-            .push(Waiter { committed, _place: place });
+            .push(Waiter { committed, _permit: permit });
         drop(state);
         if wakes_writer {
             self.work.notify_one();

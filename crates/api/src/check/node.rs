@@ -178,6 +178,7 @@ fn sharing(sharing: &pb::GpuSharingConfig) -> Checked<Option<GpuSharingConfig>> 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::FromInternal;
 
     #[test]
     fn a_card_has_a_few_intruders_whose_programs_may_have_any_name() {
@@ -190,7 +191,7 @@ mod tests {
         let report = |count| {
             node(&pb::NodeCapacity { name: "n".into(), gpus: vec![card(count)], ..Default::default() })
         };
-        assert_eq!(pb::GpuDevice::from(&report(4).unwrap().capacity.gpus[0]), card(4));
+        assert_eq!(pb::GpuDevice::from_internal(&report(4).unwrap().capacity.gpus[0]), card(4));
         assert_eq!(report(5).unwrap_err().field, "gpus[0].intruders");
     }
 }

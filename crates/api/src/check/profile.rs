@@ -189,6 +189,7 @@ pub fn verdict(verdict: &pb::Verdict) -> Checked<Verdict> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::FromInternal;
     use crate::check;
 
     fn custom(name: &str) -> pb::ProfilerRuleConfiguration {
@@ -218,7 +219,7 @@ mod tests {
 
     #[test]
     fn a_rule_at_every_limit_passes_unchanged_and_one_step_past_any_is_refused() {
-        assert_eq!(pb::ProfilerRuleConfiguration::from(&rule(&largest('a')).unwrap()), largest('a'));
+        assert_eq!(pb::ProfilerRuleConfiguration::from_internal(&rule(&largest('a')).unwrap()), largest('a'));
         type Spoil = fn(&mut pb::ProfilerRuleConfiguration);
         let cases: [(&str, Spoil); 17] = [
             ("rule_configuration_name", |rule| rule.rule_configuration_name.push('x')),
@@ -283,7 +284,7 @@ mod tests {
             gpus: vec![card(1000)],
             ..Default::default()
         };
-        assert_eq!(pb::Sample::from(&sample(&good).unwrap()), good);
+        assert_eq!(pb::Sample::from_internal(&sample(&good).unwrap()), good);
         for (bad, field) in [
             (pb::Sample { unix_ms: 1 << 51, ..good.clone() }, "s[0].unix_ms"),
             (pb::Sample { memory_bytes: Some(-1), ..good.clone() }, "s[0].memory_bytes"),
@@ -301,7 +302,7 @@ mod tests {
         let status = pb::RuleStatus::Stopped.into();
         let leaf = pb::Verdict { name: "n".into(), status, message: "m".repeat(1024), ..Default::default() };
         let over = |part: &pb::Verdict| pb::Verdict { parts: vec![part.clone()], ..leaf.clone() };
-        assert_eq!(pb::Verdict::from(&verdict(&over(&leaf)).unwrap()), over(&leaf));
+        assert_eq!(pb::Verdict::from_internal(&verdict(&over(&leaf)).unwrap()), over(&leaf));
         for (bad, field) in [
             (over(&over(&leaf)), "parts[0].parts"),
             (pb::Verdict { advice: "a".repeat(1025), ..leaf.clone() }, "advice"),

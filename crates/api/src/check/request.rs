@@ -6,16 +6,15 @@ use allotment_resources::limits::{
 };
 use allotment_resources::{
     Bytes, ContainerRuntime, CpuRange, Demand, GpuAmount, GpuMillis, GpuRequest, Holder, Mbps, Millicores,
-    Name, Need, Performance, ResourceRequest,
+    Need, Performance, ResourceRequest,
 };
 
 use super::{
-    Checked, Invalid, Within, counts, duration, fingerprint, in_range, job, known, name, names,
-    optional_name, rules, scaled, selector, texts,
+    Checked, DEFAULT_TENANT, Invalid, Within, counts, duration, fingerprint, in_range, job, known, name,
+    names, optional_name, rules, scaled, selector, texts,
 };
 use crate::pb;
 
-pub const DEFAULT_TENANT: Name = Name::new_inline("default");
 /// A mark below this is exact as a double, and so in JSON.
 const MARKS: u64 = 1 << 52;
 const NO_CPU: CpuRange = CpuRange { min: Millicores(0), max: Millicores(0) };

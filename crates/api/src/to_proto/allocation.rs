@@ -8,17 +8,18 @@ use allotment_resources::{ContainerRuntime, Cost, GpuAllocated, Holder, Resource
 
 use super::{counts, int, millis, strategy, string, texts};
 use crate::pb::{self, request_resources_response::Result as Answer};
+use crate::{FromInternal, IntoProto};
 
-impl From<&Allocation> for pb::Allocation {
-    fn from(allocation: &Allocation) -> Self {
+impl FromInternal<&Allocation> for pb::Allocation {
+    fn from_internal(allocation: &Allocation) -> Self {
         let rules = &allocation.details.rules;
         let companions = rules.iter().filter_map(|rule| {
-            let placement = Some(rule.companion.as_deref()?.into());
+            let placement = Some(rule.companion.as_deref()?.into_proto());
             Some(pb::Companion { rule: string(&rule.configuration.rule_configuration_name), placement })
         });
         Self {
             id: if allocation.id.number == 0 { String::new() } else { allocation.id.to_string() },
-            placements: allocation.placements.iter().map(Into::into).collect(),
+            placements: allocation.placements.iter().map(IntoProto::into_proto).collect(),
             pools: counts(&allocation.details.pools),
             fencing_token: allocation.id.number,
             key: string(&allocation.key),
@@ -30,14 +31,14 @@ impl From<&Allocation> for pb::Allocation {
             ttl_ms: allocation.ttl.map(millis),
             walltime_ms: allocation.walltime.map(millis),
             notice_ms: int(allocation.notice_ms),
-            cost: Some(allocation.cost().into()),
+            cost: Some(allocation.cost().into_proto()),
             revoked: allocation.details.revoked.is_some(),
             revoke_reason: allocation.details.revoked.as_ref().map(string).unwrap_or_default(),
-            alerts: allocation.details.alerts.iter().map(Into::into).collect(),
-            holder: allocation.details.holder.as_deref().map(Into::into),
+            alerts: allocation.details.alerts.iter().map(IntoProto::into_proto).collect(),
+            holder: allocation.details.holder.as_deref().map(IntoProto::into_proto),
             revision: allocation.revision(),
-            profiler_rules: rules.iter().map(|rule| rule.configuration.as_ref().into()).collect(),
-            verdicts: rules.iter().map(|rule| (&rule.verdict).into()).collect(),
+            profiler_rules: rules.iter().map(|rule| rule.configuration.as_ref().into_proto()).collect(),
+            verdicts: rules.iter().map(|rule| (&rule.verdict).into_proto()).collect(),
             companions: companions.collect(),
             used: None,
             preemptible: allocation.details.preemptible,
@@ -54,14 +55,14 @@ impl From<&Allocation> for pb::Allocation {
     }
 }
 
-impl From<Cost> for pb::Cost {
-    fn from(Cost { cpu_hours, gpu_hours }: Cost) -> Self {
+impl FromInternal<Cost> for pb::Cost {
+    fn from_internal(Cost { cpu_hours, gpu_hours }: Cost) -> Self {
         Self { cpu_hours, gpu_hours }
     }
 }
 
-impl From<&Holder> for pb::Holder {
-    fn from(holder: &Holder) -> Self {
+impl FromInternal<&Holder> for pb::Holder {
+    fn from_internal(holder: &Holder) -> Self {
         let container_runtime = match holder.container_runtime {
             None => pb::ContainerRuntime::Unspecified,
             Some(ContainerRuntime::Docker) => pb::ContainerRuntime::Docker,
@@ -77,15 +78,15 @@ impl From<&Holder> for pb::Holder {
     }
 }
 
-impl From<&Allocation> for pb::Held {
-    fn from(allocation: &Allocation) -> Self {
-        let holder = allocation.details.holder.as_deref().map(Into::into);
+impl FromInternal<&Allocation> for pb::Held {
+    fn from_internal(allocation: &Allocation) -> Self {
+        let holder = allocation.details.holder.as_deref().map(IntoProto::into_proto);
         Self { allocation_id: allocation.id.to_string(), holder, notice_ms: int(allocation.notice_ms) }
     }
 }
 
-impl From<&ResourceAllocated> for pb::ResourceAllocated {
-    fn from(placement: &ResourceAllocated) -> Self {
+impl FromInternal<&ResourceAllocated> for pb::ResourceAllocated {
+    fn from_internal(placement: &ResourceAllocated) -> Self {
         Self {
             node: string(&placement.node),
             address: string(&placement.address),
@@ -94,7 +95,7 @@ impl From<&ResourceAllocated> for pb::ResourceAllocated {
             memory_bytes: int(placement.memory.0),
             scratch_bytes: int(placement.scratch.0),
             bandwidth_mbps: int(placement.bandwidth.0),
-            gpus: placement.gpus.iter().map(Into::into).collect(),
+            gpus: placement.gpus.iter().map(IntoProto::into_proto).collect(),
             resources: counts(&placement.resources),
             image: placement.image.as_deref().map(string).unwrap_or_default(),
             exclusive: placement.exclusive,
@@ -103,8 +104,8 @@ impl From<&ResourceAllocated> for pb::ResourceAllocated {
     }
 }
 
-impl From<&GpuAllocated> for pb::GpuAllocated {
-    fn from(gpu: &GpuAllocated) -> Self {
+impl FromInternal<&GpuAllocated> for pb::GpuAllocated {
+    fn from_internal(gpu: &GpuAllocated) -> Self {
         Self {
             id: string(&gpu.id),
             index: gpu.index as i32,
@@ -116,8 +117,8 @@ impl From<&GpuAllocated> for pb::GpuAllocated {
     }
 }
 
-impl From<&Alert> for pb::Alert {
-    fn from(alert: &Alert) -> Self {
+impl FromInternal<&Alert> for pb::Alert {
+    fn from_internal(alert: &Alert) -> Self {
         let kind = match alert.kind {
             AlertKind::NodeLost => pb::AlertKind::NodeLost,
             AlertKind::NodeRebooted => pb::AlertKind::NodeRebooted,
@@ -129,8 +130,8 @@ impl From<&Alert> for pb::Alert {
     }
 }
 
-impl From<&Rejection> for pb::Rejection {
-    fn from(rejection: &Rejection) -> Self {
+impl FromInternal<&Rejection> for pb::Rejection {
+    fn from_internal(rejection: &Rejection) -> Self {
         let shortfall =
             |name, need: u64, offered: u64| pb::Shortfall { name, need: int(need), offered: int(offered) };
         let kind = match rejection.kind {
@@ -160,7 +161,7 @@ impl From<&Rejection> for pb::Rejection {
         let intrusions = rejection.intrusions.iter().map(|it| pb::Intrusion {
             node: string(&it.node),
             gpu_id: string(&it.gpu),
-            intruder: Some((&it.intruder).into()),
+            intruder: Some((&it.intruder).into_proto()),
         });
         Self {
             processes,
@@ -172,7 +173,12 @@ impl From<&Rejection> for pb::Rejection {
                 _ => String::new(),
             },
             intrusions: intrusions.collect(),
-            quota: rejection.quota.iter().flat_map(|quota| &quota.excesses).map(Into::into).collect(),
+            quota: rejection
+                .quota
+                .iter()
+                .flat_map(|quota| &quota.excesses)
+                .map(IntoProto::into_proto)
+                .collect(),
             behind: rejection.behind.map(|ahead| ahead.id.to_string()).unwrap_or_default(),
             timed_out: rejection.waited.is_some(),
             kind: kind.into(),
@@ -185,28 +191,28 @@ impl From<&Rejection> for pb::Rejection {
     }
 }
 
-impl From<&Decision> for pb::RequestResourcesResponse {
-    fn from(decision: &Decision) -> Self {
+impl FromInternal<&Decision> for pb::RequestResourcesResponse {
+    fn from_internal(decision: &Decision) -> Self {
         let answer = match decision {
             Decision::Granted(grant) | Decision::Repeated(grant, _) => {
-                Answer::Allocation(grant.as_ref().into())
+                Answer::Allocation(grant.as_ref().into_proto())
             }
-            Decision::Rejected(rejection) => Answer::Rejection(rejection.as_ref().into()),
+            Decision::Rejected(rejection) => Answer::Rejection(rejection.as_ref().into_proto()),
             Decision::Waiting(waiting, why) => {
                 Answer::Waiting(super::waiting_request(waiting, why.as_deref(), false))
             }
         };
         let renewal = match decision {
-            Decision::Repeated(grant, renewal) => Some((grant.id.to_string(), *renewal).into()),
+            Decision::Repeated(grant, renewal) => Some((grant.id.to_string(), *renewal).into_proto()),
             _ => None,
         };
         Self { result: Some(answer), repeated: renewal.is_some(), renewal }
     }
 }
 
-impl From<&Decision> for pb::ResizeResponse {
-    fn from(decision: &Decision) -> Self {
-        let pb::RequestResourcesResponse { result, repeated, .. } = decision.into();
+impl FromInternal<&Decision> for pb::ResizeResponse {
+    fn from_internal(decision: &Decision) -> Self {
+        let pb::RequestResourcesResponse { result, repeated, .. } = decision.into_proto();
         let result = result.and_then(|answer| match answer {
             Answer::Allocation(allocation) => Some(pb::resize_response::Result::Allocation(allocation)),
             Answer::Rejection(rejection) => Some(pb::resize_response::Result::Rejection(rejection)),
@@ -216,8 +222,8 @@ impl From<&Decision> for pb::ResizeResponse {
     }
 }
 
-impl From<(String, Renewal)> for pb::Renewal {
-    fn from((id, renewal): (String, Renewal)) -> Self {
+impl FromInternal<(String, Renewal)> for pb::Renewal {
+    fn from_internal((id, renewal): (String, Renewal)) -> Self {
         let (status, ttl, walltime_left) = match renewal {
             Renewal::Renewed { ttl, walltime_left } => (pb::RenewalStatus::Renewed, ttl, walltime_left),
             Renewal::Revoked => (pb::RenewalStatus::Revoked, None, None),

@@ -4,8 +4,8 @@ use allotment_ledger::{AllocationChange, Change, EndReason, Event, NodeChange, T
 
 use super::grant::is_new;
 use super::{int, string};
-use crate::Fields;
 use crate::pb::{self, EventType, event::Subject};
+use crate::{Fields, FromInternal, IntoProto};
 
 pub fn event_type(change: &Change) -> EventType {
     match change {
@@ -38,8 +38,8 @@ pub fn event_type(change: &Change) -> EventType {
     }
 }
 
-impl From<EndReason> for pb::EndReason {
-    fn from(reason: EndReason) -> Self {
+impl FromInternal<EndReason> for pb::EndReason {
+    fn from_internal(reason: EndReason) -> Self {
         match reason {
             EndReason::Released => Self::Released,
             EndReason::LeaseExpired => Self::LeaseExpired,
@@ -58,7 +58,7 @@ impl From<EndReason> for pb::EndReason {
 
 fn end_reason(change: &Change) -> pb::EndReason {
     match *change {
-        Change::Allocation(AllocationChange::Ended(reason), _) => reason.into(),
+        Change::Allocation(AllocationChange::Ended(reason), _) => reason.into_proto(),
         _ => pb::EndReason::Unspecified,
     }
 }
@@ -81,20 +81,24 @@ pub fn encode_event(event: &Event) -> Vec<u8> {
             fields.number(7, end_reason(&event.change) as u64);
             fields.text(9, actor(event));
         }
-        _ => fields.all_of(&pb::Event::from(event)),
+        _ => fields.all_of(&pb::Event::from_internal(event)),
     }
     fields.0
 }
 
-impl From<&Event> for pb::Event {
-    fn from(event: &Event) -> Self {
+impl FromInternal<&Event> for pb::Event {
+    fn from_internal(event: &Event) -> Self {
         let subject = match &event.change {
-            Change::Allocation(_, allocation) => Some(Subject::Allocation(allocation.as_ref().into())),
+            Change::Allocation(_, allocation) => Some(Subject::Allocation(allocation.as_ref().into_proto())),
             Change::Judged(at, allocation) => Some(Subject::Judgement(pb::Judgement {
                 allocation_id: allocation.id.to_string(),
-                verdict: allocation.details.rules.get(usize::from(*at)).map(|rule| (&rule.verdict).into()),
+                verdict: allocation
+                    .details
+                    .rules
+                    .get(usize::from(*at))
+                    .map(|rule| (&rule.verdict).into_proto()),
             })),
-            Change::Node(_, record) => Some(Subject::Node(record.as_ref().into())),
+            Change::Node(_, record) => Some(Subject::Node(record.as_ref().into_proto())),
             Change::PoolSet(name, capacity) | Change::PoolRemoved(name, capacity) => {
                 Some(Subject::Pool(pb::Pool {
                     name: string(name),
@@ -104,11 +108,11 @@ impl From<&Event> for pb::Event {
             }
             Change::MassSilence(_) => None,
             Change::Queued(waiting) | Change::Dequeued(_, waiting) => {
-                Some(Subject::Waiting(waiting.as_ref().into()))
+                Some(Subject::Waiting(waiting.as_ref().into_proto()))
             }
             Change::Quota(tenant, quota) => Some(Subject::Tenant(super::quota_of(tenant, quota.as_deref()))),
             Change::Used(tenant, used) => {
-                Some(Subject::Usage((&**tenant, Totals { used: **used, ..Totals::default() }).into()))
+                Some(Subject::Usage((&**tenant, Totals { used: **used, ..Totals::default() }).into_proto()))
             }
         };
         Self {
@@ -118,7 +122,7 @@ impl From<&Event> for pb::Event {
             subject,
             end_reason: end_reason(&event.change).into(),
             dequeue_reason: if let Change::Dequeued(why, _) = event.change {
-                pb::DequeueReason::from(why).into()
+                pb::DequeueReason::from_internal(why).into()
             } else {
                 0
             },

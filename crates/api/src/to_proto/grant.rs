@@ -7,14 +7,14 @@ use allotment_ledger::{Allocation, AllocationDetails, AllocationId, Decision};
 use allotment_resources::{Count, Name, NameMap, ResourceAllocated};
 
 use super::millis;
-use crate::{Fields, pb};
+use crate::{Fields, FromInternal, pb};
 
 impl Fields {
     /// The fields of a `RequestResourcesResponse`.
     pub fn decision(&mut self, decision: &Decision) {
         match decision {
             Decision::Granted(grant) if is_new(grant) => self.nested(1, |fields| fields.grant(grant)),
-            _ => self.all_of(&pb::RequestResourcesResponse::from(decision)),
+            _ => self.all_of(&pb::RequestResourcesResponse::from_internal(decision)),
         }
     }
 
@@ -66,8 +66,8 @@ impl Fields {
         self.optional(11, ttl.map(|ttl| millis(ttl) as u64));
         self.optional(12, walltime.map(|walltime| millis(walltime) as u64));
         self.number(13, *notice_ms);
-        self.message(14, &pb::Cost::from(grant.cost()));
-        holder.iter().for_each(|holder| self.message(18, &pb::Holder::from(&**holder)));
+        self.message(14, &pb::Cost::from_internal(grant.cost()));
+        holder.iter().for_each(|holder| self.message(18, &pb::Holder::from_internal(&**holder)));
         self.number(24, (*preemptible).into());
         self.number(25, (*borrowed).into());
         self.number(29, (*supervised).into());
@@ -103,7 +103,7 @@ impl Fields {
         self.number(5, memory.0);
         self.number(6, scratch.0);
         self.number(7, bandwidth.0);
-        gpus.iter().for_each(|gpu| self.message(8, &pb::GpuAllocated::from(gpu)));
+        gpus.iter().for_each(|gpu| self.message(8, &pb::GpuAllocated::from_internal(gpu)));
         self.counts(9, resources);
         self.text(10, image.as_deref().map_or("", Name::as_str));
         self.number(11, (*exclusive).into());
@@ -201,12 +201,12 @@ mod tests {
                 assert!(is_new(&grant));
                 let (decision, mut fields) = (Decision::Granted(grant.clone()), Fields::default());
                 fields.decision(&decision);
-                assert_eq!(fields.0, pb::RequestResourcesResponse::from(&decision).encode_to_vec());
+                assert_eq!(fields.0, pb::RequestResourcesResponse::from_internal(&decision).encode_to_vec());
                 for (what, actor) in [(Granted, "ada"), (Ended(EndReason::LeaseExpired), "")] {
                     let change = Change::Allocation(what, grant.clone());
                     let event =
                         Event { seq: 5, time: Time(9), unix_ms: 1 << 41, change, actor: actor.into() };
-                    assert_eq!(encode_event(&event), pb::Event::from(&event).encode_to_vec());
+                    assert_eq!(encode_event(&event), pb::Event::from_internal(&event).encode_to_vec());
                 }
             }
         }

@@ -44,3 +44,19 @@ fn strategy(strategy: GpuSharingStrategy) -> i32 {
         GpuSharingStrategy::Mps => pb::GpuSharingStrategy::Mps.into(),
     }
 }
+
+/// As `From`, which this crate may not implement between the messages and the ledger's types: it owns neither.
+pub trait FromInternal<T> {
+    fn from_internal(value: T) -> Self;
+}
+
+/// As `Into`, for [`FromInternal`].
+pub trait IntoProto<P> {
+    fn into_proto(self) -> P;
+}
+
+impl<T, P: FromInternal<T>> IntoProto<P> for T {
+    fn into_proto(self) -> P {
+        P::from_internal(self)
+    }
+}

@@ -4,10 +4,10 @@ use allotment_ledger::{Amounts, Node, NodeRecord, NodeState, Pool};
 use allotment_resources::{GpuDevice, GpuMillis, Intruder, Performance, ResourceAvailable};
 
 use super::{counts, int, strategy, string, texts};
-use crate::pb;
+use crate::{FromInternal, IntoProto, pb};
 
-impl From<NodeState> for pb::NodeState {
-    fn from(state: NodeState) -> Self {
+impl FromInternal<NodeState> for pb::NodeState {
+    fn from_internal(state: NodeState) -> Self {
         match state {
             NodeState::Ready => Self::Ready,
             NodeState::Suspect => Self::Suspect,
@@ -17,8 +17,8 @@ impl From<NodeState> for pb::NodeState {
 }
 
 /// Without what follows from the grants.
-impl From<&NodeRecord> for pb::Node {
-    fn from(record: &NodeRecord) -> Self {
+impl FromInternal<&NodeRecord> for pb::Node {
+    fn from_internal(record: &NodeRecord) -> Self {
         let node = &*record.capacity;
         let capacity = pb::Amounts {
             cpu_millis: int(node.cpu.0),
@@ -30,14 +30,14 @@ impl From<&NodeRecord> for pb::Node {
         };
         Self {
             name: string(&node.name),
-            state: pb::NodeState::from(record.state).into(),
+            state: pb::NodeState::from_internal(record.state).into(),
             drained: record.drained.is_some(),
             drain_reason: record.drained.as_ref().map(string).unwrap_or_default(),
             ephemeral: record.ephemeral,
             incarnation: record.incarnation,
             address: string(&node.address),
             capacity: Some(capacity),
-            gpus: node.gpus.iter().map(Into::into).collect(),
+            gpus: node.gpus.iter().map(IntoProto::into_proto).collect(),
             relative_performance: node.performance.0 as f64 / Performance::REFERENCE.0 as f64,
             images: node.images.iter().map(string).collect(),
             evaluator_images: node.evaluator_images.iter().map(string).collect(),
@@ -52,23 +52,23 @@ impl From<&NodeRecord> for pb::Node {
     }
 }
 
-impl From<&Node> for pb::Node {
-    fn from(node: &Node) -> Self {
-        let mut available = pb::ResourceAvailable::from(&node.available);
+impl FromInternal<&Node> for pb::Node {
+    fn from_internal(node: &Node) -> Self {
+        let mut available = pb::ResourceAvailable::from_internal(&node.available);
         for at in node.renamed_gpus_in_use() {
             available.gpu_millis -= i64::from(std::mem::take(&mut available.gpus[at].millis));
         }
         Self {
             available: Some(available),
-            deficit: Some((&Amounts::deficit(&node.available)).into()),
+            deficit: Some((&Amounts::deficit(&node.available)).into_proto()),
             allocations: int(node.allocations),
-            ..node.record.as_ref().into()
+            ..node.record.as_ref().into_proto()
         }
     }
 }
 
-impl From<&GpuDevice> for pb::GpuDevice {
-    fn from(gpu: &GpuDevice) -> Self {
+impl FromInternal<&GpuDevice> for pb::GpuDevice {
+    fn from_internal(gpu: &GpuDevice) -> Self {
         Self {
             id: string(&gpu.id),
             index: gpu.index as i32,
@@ -80,19 +80,19 @@ impl From<&GpuDevice> for pb::GpuDevice {
                 gpu_sharing_strategy: strategy(sharing.gpu_sharing_strategy),
                 max_shared_clients_per_gpu: sharing.max_shared_clients_per_gpu.into(),
             }),
-            intruders: gpu.intruders.iter().map(Into::into).collect(),
+            intruders: gpu.intruders.iter().map(IntoProto::into_proto).collect(),
         }
     }
 }
 
-impl From<&Intruder> for pb::Intruder {
-    fn from(intruder: &Intruder) -> Self {
+impl FromInternal<&Intruder> for pb::Intruder {
+    fn from_internal(intruder: &Intruder) -> Self {
         Self { pid: intruder.pid, user: string(&intruder.user), command: string(&intruder.command) }
     }
 }
 
-impl From<&ResourceAvailable> for pb::ResourceAvailable {
-    fn from(available: &ResourceAvailable) -> Self {
+impl FromInternal<&ResourceAvailable> for pb::ResourceAvailable {
+    fn from_internal(available: &ResourceAvailable) -> Self {
         let gpus = available.gpu().iter().map(|card| pb::GpuAvailable {
             id: string(&card.id),
             millis: card.millis.free().0 as i32,
@@ -112,8 +112,8 @@ impl From<&ResourceAvailable> for pb::ResourceAvailable {
     }
 }
 
-impl From<&Amounts> for pb::Amounts {
-    fn from(amounts: &Amounts) -> Self {
+impl FromInternal<&Amounts> for pb::Amounts {
+    fn from_internal(amounts: &Amounts) -> Self {
         Self {
             cpu_millis: int(amounts.cpu),
             memory_bytes: int(amounts.memory),
@@ -125,8 +125,8 @@ impl From<&Amounts> for pb::Amounts {
     }
 }
 
-impl From<Pool> for pb::Pool {
-    fn from(pool: Pool) -> Self {
+impl FromInternal<Pool> for pb::Pool {
+    fn from_internal(pool: Pool) -> Self {
         Self {
             name: string(&pool.name),
             capacity: int(pool.stock.capacity.0),

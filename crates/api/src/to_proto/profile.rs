@@ -3,10 +3,10 @@
 use allotment_resources::{GpuSample, ProfilerRuleConfiguration, RuleStatus, Sample, Verdict};
 
 use super::{int, string, texts};
-use crate::pb;
+use crate::{FromInternal, IntoProto, pb};
 
-impl From<&ProfilerRuleConfiguration> for pb::ProfilerRuleConfiguration {
-    fn from(rule: &ProfilerRuleConfiguration) -> Self {
+impl FromInternal<&ProfilerRuleConfiguration> for pb::ProfilerRuleConfiguration {
+    fn from_internal(rule: &ProfilerRuleConfiguration) -> Self {
         Self {
             rule_configuration_name: string(&rule.rule_configuration_name),
             rule_evaluator_image: string(&rule.rule_evaluator_image),
@@ -19,8 +19,8 @@ impl From<&ProfilerRuleConfiguration> for pb::ProfilerRuleConfiguration {
     }
 }
 
-impl From<RuleStatus> for pb::RuleStatus {
-    fn from(status: RuleStatus) -> Self {
+impl FromInternal<RuleStatus> for pb::RuleStatus {
+    fn from_internal(status: RuleStatus) -> Self {
         match status {
             RuleStatus::InProgress => Self::InProgress,
             RuleStatus::NoIssuesFound => Self::NoIssuesFound,
@@ -32,20 +32,20 @@ impl From<RuleStatus> for pb::RuleStatus {
     }
 }
 
-impl From<&Verdict> for pb::Verdict {
-    fn from(verdict: &Verdict) -> Self {
+impl FromInternal<&Verdict> for pb::Verdict {
+    fn from_internal(verdict: &Verdict) -> Self {
         Self {
             name: string(&verdict.name),
-            status: pb::RuleStatus::from(verdict.status).into(),
+            status: pb::RuleStatus::from_internal(verdict.status).into(),
             message: string(&verdict.message),
             advice: string(&verdict.advice),
-            parts: verdict.parts.iter().map(Into::into).collect(),
+            parts: verdict.parts.iter().map(IntoProto::into_proto).collect(),
         }
     }
 }
 
-impl From<&Sample> for pb::Sample {
-    fn from(sample: &Sample) -> Self {
+impl FromInternal<&Sample> for pb::Sample {
+    fn from_internal(sample: &Sample) -> Self {
         Self {
             unix_ms: sample.unix_ms,
             cpu_millis: sample.cpu.map(|cpu| int(cpu.0)),
@@ -54,13 +54,13 @@ impl From<&Sample> for pb::Sample {
             write_bytes_per_second: sample.written.map(|bytes| int(bytes.0)),
             io_wait_permille: sample.io_wait.map(Into::into),
             processes: sample.processes.map(|count| count.try_into().unwrap_or(i32::MAX)),
-            gpus: sample.gpus.iter().map(Into::into).collect(),
+            gpus: sample.gpus.iter().map(IntoProto::into_proto).collect(),
         }
     }
 }
 
-impl From<&GpuSample> for pb::GpuSample {
-    fn from(gpu: &GpuSample) -> Self {
+impl FromInternal<&GpuSample> for pb::GpuSample {
+    fn from_internal(gpu: &GpuSample) -> Self {
         Self {
             id: string(&gpu.id),
             millis: gpu.busy.map(|busy| busy.0 as i32),

@@ -7,13 +7,13 @@ use allotment_ledger::{
 };
 
 use super::{counts, int, millis, string, texts};
-use crate::pb;
+use crate::{FromInternal, IntoProto, pb};
 
 /// The ledger counts thousandths, times milliseconds.
 const PER_HOUR: f64 = 1000.0 * 3600.0 * 1000.0;
 
-impl From<&Waiting> for pb::WaitingRequest {
-    fn from(waiting: &Waiting) -> Self {
+impl FromInternal<&Waiting> for pb::WaitingRequest {
+    fn from_internal(waiting: &Waiting) -> Self {
         let request = &waiting.request;
         Self {
             id: waiting.id.to_string(),
@@ -29,7 +29,7 @@ impl From<&Waiting> for pb::WaitingRequest {
             }),
             walltime_ms: request.walltime.map(millis),
             preemptible: request.preemptible,
-            asked: pb::Holdings::from(&Holdings::least(request)).amounts,
+            asked: pb::Holdings::from_internal(&Holdings::least(request)).amounts,
             exclusive: request.need.demands().any(|(demand, _)| demand.exclusive),
             pools: counts(&request.pools),
             processes: int(request.need.demands().map(|(_, processes)| processes).sum::<u64>()),
@@ -47,11 +47,15 @@ pub fn waiting_request(waiting: &Waiting, why: Option<&Rejection>, is_parked: bo
         Some(Rejection { kind: RejectionKind::Never, .. }) => pb::WaitReason::Nodes,
         Some(_) => pb::WaitReason::Resources,
     };
-    pb::WaitingRequest { reason: reason.into(), rejection: why.map(Into::into), ..waiting.into() }
+    pb::WaitingRequest {
+        reason: reason.into(),
+        rejection: why.map(IntoProto::into_proto),
+        ..waiting.into_proto()
+    }
 }
 
-impl From<DequeueReason> for pb::DequeueReason {
-    fn from(dequeue_reason: DequeueReason) -> Self {
+impl FromInternal<DequeueReason> for pb::DequeueReason {
+    fn from_internal(dequeue_reason: DequeueReason) -> Self {
         match dequeue_reason {
             DequeueReason::Cancelled => Self::Cancelled,
             DequeueReason::TimedOut => Self::TimedOut,
@@ -73,8 +77,8 @@ fn named(amounts: impl Iterator<Item = (Resource, u64)>) -> [BTreeMap<String, i6
     [resources, pools]
 }
 
-impl From<&Holdings> for pb::Holdings {
-    fn from(tally: &Holdings) -> Self {
+impl FromInternal<&Holdings> for pb::Holdings {
+    fn from_internal(tally: &Holdings) -> Self {
         let ([resources, pools], of) = (named(tally.iter()), |resource| int(tally.get(&resource)));
         let amounts = pb::Amounts {
             cpu_millis: of(Resource::Cpu),
@@ -88,8 +92,8 @@ impl From<&Holdings> for pb::Holdings {
     }
 }
 
-impl From<&Quota> for pb::Quota {
-    fn from(quota: &Quota) -> Self {
+impl FromInternal<&Quota> for pb::Quota {
+    fn from_internal(quota: &Quota) -> Self {
         let [resources, pools] = named(quota.limits.clone().into_iter());
         let of = |resource| quota.limits.get(&resource).copied().map(int);
         Self {
@@ -113,21 +117,21 @@ impl From<&Quota> for pb::Quota {
     }
 }
 
-impl From<&Standing> for pb::Tenant {
-    fn from(standing: &Standing) -> Self {
+impl FromInternal<&Standing> for pb::Tenant {
+    fn from_internal(standing: &Standing) -> Self {
         Self {
             name: string(&standing.tenant),
-            quota: standing.quota.as_deref().map(Into::into),
-            in_force: Some((&standing.in_force).into()),
-            held: Some((&standing.held).into()),
-            borrowed: Some((&standing.borrowed).into()),
+            quota: standing.quota.as_deref().map(IntoProto::into_proto),
+            in_force: Some((&standing.in_force).into_proto()),
+            held: Some((&standing.held).into_proto()),
+            borrowed: Some((&standing.borrowed).into_proto()),
             share: standing.share,
         }
     }
 }
 
-impl From<&Excess> for pb::Shortfall {
-    fn from(excess: &Excess) -> Self {
+impl FromInternal<&Excess> for pb::Shortfall {
+    fn from_internal(excess: &Excess) -> Self {
         let name = |resource: &Resource| match resource {
             Resource::Cpu => "cpu_millis".to_owned(),
             Resource::Memory => "memory_bytes".to_owned(),
@@ -151,8 +155,8 @@ impl From<&Excess> for pb::Shortfall {
     }
 }
 
-impl From<(&str, Totals)> for pb::UsageRecord {
-    fn from((tenant, Totals { granted, used, grants }): (&str, Totals)) -> Self {
+impl FromInternal<(&str, Totals)> for pb::UsageRecord {
+    fn from_internal((tenant, Totals { granted, used, grants }): (&str, Totals)) -> Self {
         let hours = |units: u128| units as f64 / PER_HOUR;
         Self {
             tenant: tenant.to_owned(),
@@ -168,5 +172,5 @@ impl From<(&str, Totals)> for pb::UsageRecord {
 
 /// A tenant as events and snapshots have it.
 pub fn quota_of(tenant: &str, quota: Option<&Quota>) -> pb::Tenant {
-    pb::Tenant { name: tenant.to_owned(), quota: quota.map(Into::into), ..Default::default() }
+    pb::Tenant { name: tenant.to_owned(), quota: quota.map(IntoProto::into_proto), ..Default::default() }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use allotment_api::{event_type, pb};
+use allotment_api::{FromInternal, event_type, pb};
 use allotment_ledger::{AllocationChange, Change, Event};
 use prometheus_client::metrics::histogram::Histogram;
 
@@ -65,7 +65,7 @@ impl Commits {
             totals.by_type[event_type(change) as usize] += 1;
             match change {
                 Change::Allocation(AllocationChange::Ended(reason), _) => {
-                    totals.by_end_reason[pb::EndReason::from(*reason) as usize] += 1;
+                    totals.by_end_reason[pb::EndReason::from_internal(*reason) as usize] += 1;
                 }
                 Change::Allocation(AllocationChange::Granted, allocation) => {
                     if let Some(waited) = allocation.details.waited {
@@ -73,7 +73,7 @@ impl Commits {
                     }
                 }
                 Change::Dequeued(why, _) => {
-                    totals.by_dequeue_reason[pb::DequeueReason::from(*why) as usize] += 1
+                    totals.by_dequeue_reason[pb::DequeueReason::from_internal(*why) as usize] += 1
                 }
                 _ => {}
             }

@@ -5,9 +5,9 @@
 use std::collections::BTreeMap;
 
 use allotment_api::json::Json;
-use allotment_api::pb;
 use allotment_api::raw_messages::launcher_service_server::LauncherService;
 use allotment_api::raw_messages::operator_service_server::OperatorService;
+use allotment_api::{FromInternal, pb};
 use allotment_engine::Unavailable;
 use allotment_ledger::{EVERY_TENANT, Totals, View};
 use axum::Extension;
@@ -19,6 +19,7 @@ use super::calls::{Broker, Who};
 use super::{Answer, call, json, now_unix_ms};
 use crate::access::Caller;
 use crate::services::Services;
+use crate::status::unavailable;
 
 /// Of requests, and of tenants: more than anybody scrolls through, and little to send every second.
 const MAX_LISTED: usize = 200;
@@ -33,13 +34,17 @@ pub(super) async fn head(State(services): Broker, Extension(caller): Who) -> Ans
     let pb::ListQueueResponse { requests, next_page_token, .. } =
         services.list_queue(call(caller, request)).await?.into_inner();
     // A count is of a later moment, so it must not make a whole listing look cut.
-    let waiting = if next_page_token.is_empty() { requests.len() } else { read(&services, count).await? };
+    let waiting = if next_page_token.is_empty() {
+        requests.len()
+    } else {
+        read(&services, count).await.map_err(unavailable)?
+    };
     json(json!({ "requests": Json(&requests), "waiting": waiting }))
 }
 
 /// It reads a view, since `GetUsage` writes to the journal, which an open page must not keep doing.
 pub(super) async fn tenants(State(services): Broker, Extension(caller): Who) -> Answer {
-    json(read(&services, move |view| largest_shares(view, &caller)).await?)
+    json(read(&services, move |view| largest_shares(view, &caller)).await.map_err(unavailable)?)
 }
 
 fn largest_shares(view: &View, caller: &Caller) -> Value {
@@ -56,8 +61,8 @@ fn largest_shares(view: &View, caller: &Caller) -> Value {
         }
     }
     let rows = tenants.iter().map(|standing| {
-        let usage = pb::UsageRecord::from((&*standing.tenant, recent[&standing.tenant]));
-        json!({ "tenant": Json(&pb::Tenant::from(standing)), "usage": Json(&usage) })
+        let usage = pb::UsageRecord::from_internal((&*standing.tenant, recent[&standing.tenant]));
+        json!({ "tenant": Json(&pb::Tenant::from_internal(standing)), "usage": Json(&usage) })
     });
     json!({ "rows": rows.collect::<Vec<_>>(), "count": count, "days": RECENT_DAYS })
 }

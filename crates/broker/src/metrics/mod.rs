@@ -76,7 +76,7 @@ impl Metrics {
         }
         let (began, engine, profiling) =
             (Instant::now(), &self.services.engine, self.services.profiling.clone());
-        // It needs no place, since an overloaded broker is the one that most needs watching.
+        // It needs no permit, since an overloaded broker is the one that most needs watching.
         let viewing = timeout(PATIENCE, engine.call_in(Permit::default(), |ledger| ledger.view()));
         let view = if engine.leads() { viewing.await.ok().and_then(Result::ok) } else { None };
         let walking = tokio::task::spawn_blocking(move || {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use allotment_api::pb;
+use allotment_api::{IntoProto, pb};
 use allotment_ledger::Rule;
 use allotment_resources::{Name, ProfilerRuleConfiguration, ResourceAllocated, RuleStatus};
 use prost::Message;
@@ -73,7 +73,7 @@ impl Evaluation {
         self.bytes = 0;
         pb::Evaluation {
             samples: std::mem::take(&mut self.backlog).into(),
-            rule: placements.map(|_| self.configuration.as_ref().into()),
+            rule: placements.map(|_| self.configuration.as_ref().into_proto()),
             granted: placements.map(amounts),
             ..self.mention(allocation_id)
         }

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use allotment_api::{millis, pb};
+use allotment_api::{FromInternal, millis, pb};
 use allotment_ledger::{Allocation, AllocationId};
 use allotment_profiler::is_idle;
 use allotment_resources::{Name, Sample};
@@ -175,7 +175,7 @@ fn add(a: Option<i64>, b: Option<i64>) -> Option<i64> {
 }
 
 fn usage(sample: &Sample) -> pb::Used {
-    let sample = pb::Sample::from(sample);
+    let sample = pb::Sample::from_internal(sample);
     pb::Used {
         cpu_millis: sample.cpu_millis,
         memory_bytes: sample.memory_bytes,

@@ -1,6 +1,6 @@
 //! An allocation's report: stored once its verdicts are final, and shown at any time.
 
-use allotment_api::{Failure, pb};
+use allotment_api::{Failure, IntoProto, pb};
 use allotment_engine::Unavailable;
 use allotment_ledger::{AllocationId, Ledger};
 use allotment_profiler::UsageSummary;
@@ -9,6 +9,7 @@ use tonic::Status;
 use super::Profiling;
 use super::session::{Session, new_profile, subject};
 use crate::access::Caller;
+use crate::status::unavailable;
 
 impl Profiling {
     /// Not if nobody asked for a report and there is nothing to tell, as with most grants of a busy pipeline.
@@ -50,7 +51,8 @@ impl Profiling {
             }
             ledger.profiled(id).map(|(allocation, ended)| (allocation.clone(), ended))
         };
-        let (allocation, ended) = self.engine.call(look).await?.map_err(Failure::from)?;
+        let (allocation, ended) =
+            self.engine.call(look).await.map_err(unavailable)?.map_err(Failure::from)?;
         caller.may_read(&allocation)?;
         let known = match session.as_ref().map(|session| session.state().report()) {
             Some(report) if report.samples > 0 => Some(report),
@@ -65,7 +67,7 @@ impl Profiling {
         });
         report.set_verdicts(allocation.details.rules.iter().map(|rule| rule.verdict.clone()).collect());
         let mut response = pb::GetReportResponse {
-            allocation: Some(allocation.as_ref().into()),
+            allocation: Some(allocation.as_ref().into_proto()),
             ended,
             samples: int(report.samples),
             usage: report.usage.iter().map(summary).collect(),
@@ -74,7 +76,8 @@ impl Profiling {
         };
         if with_files {
             let rendering = tokio::task::spawn_blocking(move || (report.json(), report.html()));
-            (response.json, response.html) = rendering.await.map_err(|_| Unavailable::Stopping)?;
+            (response.json, response.html) =
+                rendering.await.map_err(|_| unavailable(Unavailable::Stopping))?;
         }
         Ok(response)
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use allotment_api::pb;
+use allotment_api::{FromInternal, pb};
 use allotment_ledger::{Allocation, AllocationId, Ledger};
 use allotment_profiler::{Profile, Report, Subject};
 use allotment_resources::{Name, RuleStatus, Sample, Verdict};
@@ -141,7 +141,9 @@ impl State {
         }
         self.sampled = true;
         if let Some(whole) = self.profile().push(node, sample) {
-            self.evaluations.iter_mut().for_each(|evaluation| evaluation.push(pb::Sample::from(&whole)));
+            self.evaluations
+                .iter_mut()
+                .for_each(|evaluation| evaluation.push(pb::Sample::from_internal(&whole)));
         }
         self.take_verdicts()
     }

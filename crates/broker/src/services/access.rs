@@ -15,6 +15,7 @@ use tonic::{Code, Request, Response};
 use super::pages::MAX_PAGE;
 use super::{Reply, Services};
 use crate::access::{Caller, not_configured};
+use crate::status::unavailable;
 
 /// Nothing renews a certificate, and one that runs out stops a node. Revoking is how one ends early.
 const USUAL_LIFETIME: Duration = YEAR.saturating_mul(10);
@@ -49,7 +50,12 @@ impl AccessService for Services {
             record.state != NodeState::Lost
                 && (record.agent.id.is_empty() || record.agent.id != call.agent_id)
         };
-        if self.engine.call(|ledger| ledger.node(&node).is_some_and(|it| is_anothers(&it.record))).await? {
+        if self
+            .engine
+            .call(|ledger| ledger.node(&node).is_some_and(|it| is_anothers(&it.record)))
+            .await
+            .map_err(unavailable)?
+        {
             let message = format!(
                 "node {node:?} is another machine's until it is lost or removed; give each machine a name of its own"
             );
@@ -102,7 +108,7 @@ impl AccessService for Services {
         let name = credential_name("name", &call.name)?;
         self.authenticating()?;
         let existed = self.gate.edit(move |file, _| Ok(file.remove_token(&call.name))).await?;
-        self.confirm_edit().await?;
+        self.confirm_edit().await.map_err(unavailable)?;
         if existed {
             tracing::info!(token = name.as_str(), by = caller.name.as_str(), "a token is revoked");
         }
@@ -146,7 +152,7 @@ impl AccessService for Services {
             Ok(())
         });
         revoking.await?;
-        self.confirm_edit().await?;
+        self.confirm_edit().await.map_err(unavailable)?;
         tracing::info!(name = name.as_str(), by = caller.name.as_str(), "certificates are revoked");
         Ok(Response::new(pb::RevokeCertificatesResponse {}))
     }

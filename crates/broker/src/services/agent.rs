@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use allotment_api::check::{self, Within};
 use allotment_api::raw_messages::{HeartbeatRequest, Named, agent_service_server::AgentService};
-use allotment_api::{Invalid, millis, pb};
+use allotment_api::{FromInternal, Invalid, millis, pb};
 use allotment_engine::{Engine, Permit, Session};
 use allotment_ledger::{Ledger, Node, NodeReport, NodeState, Refusal, Time};
 use allotment_resources::{Bytes, Name};
@@ -16,6 +16,7 @@ use super::{Replies, Reply, Services, profile};
 use crate::VERSION;
 use crate::access::{Caller, Lane};
 use crate::joiners::Joiners;
+use crate::status::unavailable;
 
 /// Of each list in a beat or in its answer.
 const MAX_REPORTS: usize = 4096;
@@ -97,7 +98,7 @@ impl Stream {
                 ledger.act_for(&actor);
                 refusals.extend(some.iter().filter_map(|news| self.report(ledger, news)))
             };
-            tickets.push(engine.decide(Permit::default(), report).await?.1);
+            tickets.push(engine.decide(Permit::default(), report).await.map_err(unavailable)?.1);
         }
         let speaks_for = |node: &Name| engine.liveness.speaks_for(node, &self.session);
         let ended = beat.ended.iter().map(|id| (id, false)).chain(beat.killed.iter().map(|id| (id, true)));
@@ -113,7 +114,7 @@ impl Stream {
                     }
                 }
             };
-            tickets.push(engine.decide(Permit::default(), add_back).await?.1);
+            tickets.push(engine.decide(Permit::default(), add_back).await.map_err(unavailable)?.1);
         }
         for some in beat.leaving.chunks(TURN) {
             let ours = some.iter().filter(|name| engine.liveness.speaks_for(name, &self.session));
@@ -121,11 +122,11 @@ impl Stream {
                 ledger.act_for(&actor);
                 ours.for_each(|name| ledger.leave(name));
             };
-            tickets.push(engine.decide(Permit::default(), leave).await?.1);
+            tickets.push(engine.decide(Permit::default(), leave).await.map_err(unavailable)?.1);
         }
-        tickets.push(engine.confirm()?);
+        tickets.push(engine.confirm().map_err(unavailable)?);
         for ticket in tickets {
-            ticket.durable().await?;
+            ticket.durable().await.map_err(unavailable)?;
         }
         let period_ms = millis(engine.settings().heartbeat_period());
         Ok(pb::HeartbeatResponse {
@@ -141,7 +142,7 @@ impl Stream {
         for node in nodes {
             let of_node = self.engine.holdings.of(node, MAX_REPORTS - held.len());
             if !of_node.is_empty() && self.engine.liveness.speaks_for(node, &self.session) {
-                held.extend(of_node.iter().map(|allocation| pb::Held::from(&**allocation)));
+                held.extend(of_node.iter().map(|allocation| pb::Held::from_internal(&**allocation)));
             }
         }
         held

@@ -11,6 +11,7 @@ use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
 
 use super::{MESSAGE_WEIGHT, Outlet};
+use crate::status::unavailable;
 
 /// Each keeps an old state in memory. Two let an operator take one beside a scheduled one.
 const MAX_BACKUPS: usize = 2;
@@ -27,7 +28,7 @@ pub(super) async fn run(engine: Arc<Engine>, outlet: Outlet<pb::BackupResponse>)
         let message = format!("{MAX_BACKUPS} backups are being taken, the most allowed; wait for one to end");
         Failure::new(Code::ResourceExhausted, pb::ErrorReason::LimitReached, message)
     })?;
-    let view = engine.view().await?;
+    let view = engine.view().await.map_err(unavailable)?;
     let header = Header {
         ledger_id: view.id,
         epoch: engine.feed.head().epoch,

@@ -1,7 +1,7 @@
 //! `LauncherService`.
 
 use allotment_api::raw_messages::{Encoded, launcher_service_server::LauncherService};
-use allotment_api::{Failure, Fields, Invalid, check, millis, pb};
+use allotment_api::{Failure, Fields, IntoProto, Invalid, check, millis, pb};
 use allotment_engine::Permit;
 use allotment_ledger::{Error, Ledger, Node};
 use prost::Message;
@@ -12,6 +12,7 @@ use super::{Replies, Reply, Services, allocation_id, pipeline, samples, waiting}
 use crate::access::Caller;
 use crate::profiling::Source;
 use crate::release::Release;
+use crate::status::unavailable;
 
 /// Only a test rig has more agents on one machine.
 const MAX_FOUND: usize = 64;
@@ -66,14 +67,17 @@ impl LauncherService for Services {
     async fn release(&self, call: Request<pb::ReleaseRequest>) -> Reply<pb::ReleaseResponse> {
         let (caller, call) = Caller::of(call);
         let release = Release { reason: check::end_reason(&call)?, id: allocation_id("id", &call.id)? };
-        Ok(Response::new(self.profiling.release(&caller, release).await??))
+        Ok(Response::new(self.profiling.release(&caller, release).await.map_err(unavailable)??))
     }
 
     async fn renew(&self, call: Request<pb::RenewRequest>) -> Reply<pb::RenewResponse> {
         let (caller, call) = Caller::of(call);
         let renew = Renew::check(call)?;
         Ok(Response::new(
-            self.engine.call_in(Permit::default(), |ledger| renew.decide(ledger, &caller)).await?,
+            self.engine
+                .call_in(Permit::default(), |ledger| renew.decide(ledger, &caller))
+                .await
+                .map_err(unavailable)?,
         ))
     }
 
@@ -84,7 +88,7 @@ impl LauncherService for Services {
             caller.may_change_live(ledger, id)?;
             Ok(ledger.resize(id, &resize)?)
         };
-        Ok(Response::new((&self.command(&caller, resize).await?).into()))
+        Ok(Response::new((&self.command(&caller, resize).await?).into_proto()))
     }
 
     async fn find_nodes(&self, call: Request<pb::FindNodesRequest>) -> Reply<pb::FindNodesResponse> {
@@ -95,7 +99,8 @@ impl LauncherService for Services {
             let in_boot: Vec<Node> = ledger.nodes_in_boot(&boot_id).take(MAX_FOUND).cloned().collect();
             if in_boot.is_empty() { ledger.node(&host).cloned().into_iter().collect() } else { in_boot }
         };
-        let nodes = self.engine.call(find).await?.iter().map(Into::into).collect();
+        let nodes =
+            self.engine.call(find).await.map_err(unavailable)?.iter().map(IntoProto::into_proto).collect();
         Ok(Response::new(pb::FindNodesResponse { nodes }))
     }
 
@@ -106,14 +111,17 @@ impl LauncherService for Services {
         let (caller, call) = Caller::of(call);
         let text = &call.id;
         let id = allocation_id("id", text)?;
-        let (allocation, now) =
-            self.engine.call(|ledger| (ledger.allocation(id).cloned(), ledger.now())).await?;
+        let (allocation, now) = self
+            .engine
+            .call(|ledger| (ledger.allocation(id).cloned(), ledger.now()))
+            .await
+            .map_err(unavailable)?;
         let allocation = allocation.ok_or_else(|| Failure::from(Error::UnknownAllocation(text.into())))?;
         caller.may_read(&allocation)?;
         Ok(Response::new(pb::GetAllocationResponse {
             allocation: Some(pb::Allocation {
                 used: self.profiling.used(id.number),
-                ..allocation.as_ref().into()
+                ..allocation.as_ref().into_proto()
             }),
             walltime_left_ms: allocation.walltime_left(now).map(millis),
         }))
@@ -122,7 +130,8 @@ impl LauncherService for Services {
     async fn push_samples(&self, call: Request<pb::PushSamplesRequest>) -> Reply<pb::PushSamplesResponse> {
         let (caller, call) = Caller::of(call);
         let ((node, samples), id) = (samples::check_call(&call)?, allocation_id("id", &call.id)?);
-        let allocation = self.engine.call(|ledger| ledger.allocation(id).cloned()).await?;
+        let allocation =
+            self.engine.call(|ledger| ledger.allocation(id).cloned()).await.map_err(unavailable)?;
         let allocation = allocation.ok_or_else(|| Failure::from(Error::UnknownAllocation(call.id.into())))?;
         caller.may_change(&allocation)?;
         let share = samples::share(allocation, node, &samples)?;

@@ -31,6 +31,7 @@ use crate::connection_slots::ConnectionSlots;
 use crate::counters::{Commits, Counters};
 use crate::follower::Follower;
 use crate::profiling::Profiling;
+use crate::status::unavailable;
 
 /// By weight, which is more than the encoded size. With one more item, a message is under gRPC's 4 MiB.
 const MESSAGE_WEIGHT: usize = 1 << 20;
@@ -100,7 +101,7 @@ impl Services {
             ledger.act_for(&caller.name);
             job(ledger)
         };
-        Ok(self.engine.call(acting).await?.map_err(Into::into)?)
+        Ok(self.engine.call(acting).await.map_err(unavailable)?.map_err(Into::into)?)
     }
 
     /// Runs `work` until it ends, its caller goes or is dismissed, or the broker stops or is deposed. Its error
@@ -118,9 +119,9 @@ impl Services {
             let ended = tokio::select! {
                 ended = work => ended,
                 failure = caller.dismissed() => Err(failure.into()),
-                () = engine.deposed() => Err(Unavailable::NotLeading.into()),
+                () = engine.deposed() => Err(unavailable(Unavailable::NotLeading)),
                 () = sender.closed() => Ok(()),
-                () = stopping.cancelled() => Err(Unavailable::Stopping.into()),
+                () = stopping.cancelled() => Err(unavailable(Unavailable::Stopping)),
             };
             if let Err(status) = ended {
                 let _ = sender.send(Err(status)).await;

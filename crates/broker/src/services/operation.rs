@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allotment_api::check::{self, Within};
-use allotment_api::{Failure, Invalid, pb};
+use allotment_api::{Failure, IntoProto, Invalid, pb};
 use allotment_ledger::{Decision, Error, Ledger, Renewal, Wait};
 use allotment_resources::ResourceRequest;
 use allotment_resources::limits::MAX_IDS;
@@ -75,7 +75,7 @@ impl Renew {
         let renew = |id: String| {
             let own = id.parse().ok().filter(|&id| caller.may_change_live(ledger, id).is_ok());
             let renewal = own.map_or(Renewal::Unknown, |id| ledger.renew(id, self.ttl));
-            (id, renewal).into()
+            (id, renewal).into_proto()
         };
         pb::RenewResponse { renewals: self.ids.into_iter().map(renew).collect() }
     }

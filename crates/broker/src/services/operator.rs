@@ -1,7 +1,7 @@
 //! `OperatorService`.
 
 use allotment_api::raw_messages::operator_service_server::OperatorService;
-use allotment_api::{Invalid, check, pb};
+use allotment_api::{IntoProto, Invalid, check, pb};
 use allotment_engine::Unavailable;
 use allotment_ledger::{Error, Node, Released, Revocation};
 use allotment_resources::Count;
@@ -11,6 +11,7 @@ use tonic::{Request, Response};
 use super::watch::Watcher;
 use super::{Replies, Reply, Services, allocation_id, backup, ledger_id, pages};
 use crate::access::Caller;
+use crate::status::unavailable;
 use crate::{VERSION, standby};
 
 #[tonic::async_trait]
@@ -20,11 +21,12 @@ impl OperatorService for Services {
             let view = self.engine.standby_view().await.filter(|_| !call.get_ref().leader_only);
             (pb::BrokerRole::Standby, view.ok_or_else(|| standby::refusal(&self.engine, true))?)
         } else {
-            (pb::BrokerRole::Leader, self.engine.view().await?)
+            (pb::BrokerRole::Leader, self.engine.view().await.map_err(unavailable)?)
         };
         let (seq, mass_silence) = (view.seq, view.mass_silence);
-        let summary =
-            tokio::task::spawn_blocking(move || view.summary()).await.map_err(|_| Unavailable::Stopping)?;
+        let summary = tokio::task::spawn_blocking(move || view.summary())
+            .await
+            .map_err(|_| unavailable(Unavailable::Stopping))?;
         Ok(Response::new(pb::GetStatusResponse {
             ledger_id: ledger_id(&self.engine),
             seq,
@@ -38,8 +40,8 @@ impl OperatorService for Services {
             nodes_lost: summary.lost as i64,
             nodes_drained: summary.drained as i64,
             allocations: summary.allocations as i64,
-            capacity: Some((&summary.capacity).into()),
-            granted: Some((&summary.granted).into()),
+            capacity: Some((&summary.capacity).into_proto()),
+            granted: Some((&summary.granted).into_proto()),
             mass_silence,
             policy: self.engine.settings().policy.to_string(),
             waiting: summary.waiting as i64,
@@ -53,7 +55,7 @@ impl OperatorService for Services {
         let node = self
             .command(&caller, |ledger| ledger.node(&name).cloned().ok_or(Error::UnknownNode(name)))
             .await?;
-        Ok(Response::new(pb::GetNodeResponse { node: Some((&node).into()) }))
+        Ok(Response::new(pb::GetNodeResponse { node: Some((&node).into_proto()) }))
     }
 
     async fn list_nodes(&self, call: Request<pb::ListNodesRequest>) -> Reply<pb::ListNodesResponse> {
@@ -63,10 +65,10 @@ impl OperatorService for Services {
         let (selector, state) =
             (check::selector(&call.selector)?, check::known::<pb::NodeState>("state", call.state)?);
         let passes = |node: &Node| {
-            (state == pb::NodeState::Unspecified || state == node.record.state.into())
+            (state == pb::NodeState::Unspecified || state == node.record.state.into_proto())
                 && selector.as_ref().is_none_or(|selector| selector.matches(&node.record.capacity))
         };
-        let view = self.engine.view().await?;
+        let view = self.engine.view().await.map_err(unavailable)?;
         let page = pages::nodes(&view, after, size, passes);
         let next_page_token = page.next.unwrap_or_default().into();
         Ok(Response::new(pb::ListNodesResponse { nodes: page.items, next_page_token, seq: view.seq }))
@@ -82,7 +84,7 @@ impl OperatorService for Services {
         let after = after.map_err(|_| {
             Invalid::new("page_token", "is not one that a listing gave; leave it empty to start")
         })?;
-        let view = self.engine.view().await?;
+        let view = self.engine.view().await.map_err(unavailable)?;
         let mut page = pages::allocations(&view, after, size, &filter);
         page.items.iter_mut().for_each(|shown| shown.used = self.profiling.used(shown.fencing_token));
         let next_page_token = page.next.map(|number| number.to_string()).unwrap_or_default();
@@ -94,7 +96,8 @@ impl OperatorService for Services {
     }
 
     async fn list_pools(&self, _: Request<pb::ListPoolsRequest>) -> Reply<pb::ListPoolsResponse> {
-        let pools = self.engine.view().await?.pools().map(Into::into).collect();
+        let pools =
+            self.engine.view().await.map_err(unavailable)?.pools().map(IntoProto::into_proto).collect();
         Ok(Response::new(pb::ListPoolsResponse { pools }))
     }
 
@@ -134,14 +137,14 @@ impl OperatorService for Services {
         let (caller, call) = Caller::of(call);
         let (name, reason) = (check::name("node", &call.node)?, check::text("reason", &call.reason)?);
         let node = self.command(&caller, |ledger| ledger.drain(&name, &reason).cloned()).await?;
-        Ok(Response::new(pb::DrainResponse { node: Some((&node).into()) }))
+        Ok(Response::new(pb::DrainResponse { node: Some((&node).into_proto()) }))
     }
 
     async fn undrain(&self, call: Request<pb::UndrainRequest>) -> Reply<pb::UndrainResponse> {
         let (caller, call) = Caller::of(call);
         let name = check::name("node", &call.node)?;
         let node = self.command(&caller, |ledger| ledger.undrain(&name).cloned()).await?;
-        Ok(Response::new(pb::UndrainResponse { node: Some((&node).into()) }))
+        Ok(Response::new(pb::UndrainResponse { node: Some((&node).into_proto()) }))
     }
 
     async fn remove_node(&self, call: Request<pb::RemoveNodeRequest>) -> Reply<pb::RemoveNodeResponse> {
@@ -157,7 +160,7 @@ impl OperatorService for Services {
         Ok(Response::new(
             match self.command(&caller, |ledger| ledger.revoke(id, &reason, call.force)).await? {
                 Revocation::Revoked(held) => {
-                    pb::RevokeResponse { allocation: Some(held.as_ref().into()), already_ended: false }
+                    pb::RevokeResponse { allocation: Some(held.as_ref().into_proto()), already_ended: false }
                 }
                 Revocation::Ended(when) => {
                     pb::RevokeResponse { allocation: None, already_ended: when == Released::Already }
@@ -171,7 +174,7 @@ impl OperatorService for Services {
         let name = check::name("name", &call.name)?;
         let capacity = Count(check::in_range("capacity", call.capacity, 0..=MAX_COUNT)?);
         let pool = self.command(&caller, |ledger| ledger.set_pool(&name, capacity)).await?;
-        Ok(Response::new(pb::SetPoolResponse { pool: Some(pool.into()) }))
+        Ok(Response::new(pb::SetPoolResponse { pool: Some(pool.into_proto()) }))
     }
 
     async fn remove_pool(&self, call: Request<pb::RemovePoolRequest>) -> Reply<pb::RemovePoolResponse> {

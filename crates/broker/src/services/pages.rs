@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allotment_api::{Filter, Invalid, check, pb};
+use allotment_api::{Filter, IntoProto, Invalid, check, pb};
 use allotment_ledger::{Allocation, Node, View, Waiting};
 use allotment_resources::Name;
 
@@ -29,7 +29,7 @@ pub(super) fn nodes(
     size: usize,
     passes: impl Fn(&Node) -> bool,
 ) -> Page<pb::Node, Name> {
-    let show = |node: &Node| passes(node).then(|| (node.into(), node.record.weight()));
+    let show = |node: &Node| passes(node).then(|| (node.into_proto(), node.record.weight()));
     fill(view.nodes_after(after), size, show, |node| node.record.name().clone())
 }
 
@@ -39,8 +39,9 @@ pub(super) fn allocations(
     size: usize,
     filter: &Filter,
 ) -> Page<pb::Allocation, u64> {
-    let show =
-        |one: &Arc<Allocation>| filter.passes_allocation(one).then(|| (one.as_ref().into(), one.weight()));
+    let show = |one: &Arc<Allocation>| {
+        filter.passes_allocation(one).then(|| (one.as_ref().into_proto(), one.weight()))
+    };
     let number = |one: &Arc<Allocation>| one.id.number;
     match filter.ids() {
         Some(ids) => {
@@ -57,7 +58,8 @@ pub(super) fn allocations(
 }
 
 pub(super) fn waiting(view: &View, after: u64, filter: &Filter) -> Page<pb::WaitingRequest, u64> {
-    let show = |one: &Arc<Waiting>| filter.passes_waiting(one).then(|| (one.as_ref().into(), one.weight()));
+    let show =
+        |one: &Arc<Waiting>| filter.passes_waiting(one).then(|| (one.as_ref().into_proto(), one.weight()));
     fill(view.waiting_after(after), MAX_PAGE, show, |one| one.id.number())
 }
 

@@ -23,6 +23,7 @@ use crate::counters::Counters;
 use crate::joiners::Joiners;
 use crate::profiling::Profiling;
 use crate::release::Release;
+use crate::status::unavailable;
 
 const MAX_OPERATIONS: usize = 4096;
 /// Operations of one stream that are read and not yet answered. Past it, the stream is not read.
@@ -75,7 +76,7 @@ pub(super) fn run(
     let deciding = AbortOnDropHandle::new(decider.spawn(deciding));
     async move {
         while let Some((turn, ticket)) = to_answer.recv().await {
-            ticket.durable().await?;
+            ticket.durable().await.map_err(unavailable)?;
             answer(turn, &outlet).await?;
         }
         let fault = |_| Status::unavailable("the broker met a fault; repeat the calls, with the same keys");
@@ -174,7 +175,8 @@ async fn decide(
                 .map(|(tag, it)| (tag, it.decide(ledger, &caller, &counters, &joiners, &requests)))
                 .collect()
         };
-        let (operations, ticket) = engine.decide(engine.place(cost).await, each).await?;
+        let (operations, ticket) =
+            engine.decide(engine.permit(cost).await, each).await.map_err(unavailable)?;
         if decided.send((Turn { operations, requests: Vec::new(), cost, window }, ticket)).is_err() {
             break;
         }

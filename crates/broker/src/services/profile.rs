@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allotment_api::check::{self, Within};
-use allotment_api::{Invalid, millis, pb};
+use allotment_api::{IntoProto, Invalid, millis, pb};
 use allotment_engine::Engine;
 use allotment_ledger::{AllocationId, Ledger};
 use allotment_resources::{Name, Sample, Verdict};
@@ -14,6 +14,7 @@ use tonic::{Status, Streaming};
 use super::{MESSAGE_WEIGHT, Outlet};
 use crate::access::{Caller, Lane};
 use crate::profiling::{Introduced, Line, Profiling, Share, Source};
+use crate::status::unavailable;
 
 /// Of each list in a message, and of the grants in an answer.
 const MAX_ITEMS: usize = 4096;
@@ -160,7 +161,7 @@ impl Stream {
         }
         let node = &self.line.node;
         let look = |ledger: &mut Ledger| (ledger.seq(), ledger.allocations_on(node));
-        let (seq, mut here) = self.engine.call(look).await?;
+        let (seq, mut here) = self.engine.call(look).await.map_err(unavailable)?;
         here.truncate(MAX_ITEMS);
         let same = here.iter().map(Arc::as_ptr).eq(self.shares.iter().map(|it| Arc::as_ptr(&it.allocation)));
         if self.seq.replace(seq).is_some() && same {
@@ -188,8 +189,13 @@ fn check_agent(engine: &Engine, node: &Name, instance: &Name) -> Result<(), Stat
 fn sampled(Share { allocation, node, placements }: &Share) -> pb::Sampled {
     pb::Sampled {
         allocation_id: allocation.id.to_string(),
-        gpus: placements.iter().flat_map(|placement| &placement.gpus).map(Into::into).collect(),
-        holder: allocation.details.holder.as_deref().filter(|holder| holder.node == *node).map(Into::into),
+        gpus: placements.iter().flat_map(|placement| &placement.gpus).map(IntoProto::into_proto).collect(),
+        holder: allocation
+            .details
+            .holder
+            .as_deref()
+            .filter(|holder| holder.node == *node)
+            .map(IntoProto::into_proto),
         has_rules: !allocation.details.rules.is_empty(),
     }
 }

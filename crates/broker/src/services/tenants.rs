@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allotment_api::{Failure, Invalid, check, pb};
+use allotment_api::{Failure, IntoProto, Invalid, check, pb};
 use allotment_engine::Unavailable;
 use allotment_ledger::{EVERY_TENANT, Ledger, Totals, View};
 use allotment_resources::Name;
@@ -14,6 +14,7 @@ use tonic::Status;
 use super::pages::MAX_PAGE;
 use super::{MESSAGE_WEIGHT, Services};
 use crate::access::Caller;
+use crate::status::unavailable;
 
 /// Day 0 of the ledger's accounts.
 const EPOCH: Date = date(1970, 1, 1);
@@ -28,7 +29,7 @@ impl Services {
         let set = |ledger: &mut Ledger| -> Result<_, Failure> {
             let quota = check::quota(ledger.quota(&tenant).map(|old| &**old), &call)?;
             ledger.set_quota(&tenant, quota)?;
-            Ok(ledger.quota(&tenant).map(|new| new.as_ref().into()))
+            Ok(ledger.quota(&tenant).map(|new| new.as_ref().into_proto()))
         };
         Ok(pb::SetQuotaResponse { quota: self.command(caller, set).await? })
     }
@@ -38,17 +39,19 @@ impl Services {
         caller: Caller,
         call: pb::ListTenantsRequest,
     ) -> Result<pb::ListTenantsResponse, Status> {
-        let (after, view) =
-            (check::optional_name("page_token", &call.page_token)?, self.engine.view().await?);
+        let (after, view) = (
+            check::optional_name("page_token", &call.page_token)?,
+            self.engine.view().await.map_err(unavailable)?,
+        );
         let page = move || {
             let visible = view
                 .tenants_after(after)
                 .filter(|it| it.tenant == EVERY_TENANT || caller.sees_tenant(&it.tenant));
             let (tenants, next_page_token) =
-                fill(visible.map(|standing| (standing.tenant.clone(), vec![(&standing).into()])));
+                fill(visible.map(|standing| (standing.tenant.clone(), vec![(&standing).into_proto()])));
             pb::ListTenantsResponse { tenants, next_page_token }
         };
-        Ok(tokio::task::spawn_blocking(page).await.map_err(|_| Unavailable::Stopping)?)
+        tokio::task::spawn_blocking(page).await.map_err(|_| unavailable(Unavailable::Stopping))
     }
 
     pub(super) async fn usage_page(
@@ -74,7 +77,8 @@ impl Services {
                 self.profiling.record_use(ledger, false);
                 ledger.view()
             })
-            .await?;
+            .await
+            .map_err(unavailable)?;
         let page = move || {
             let wanted = view
                 .usage_after(after)
@@ -89,13 +93,13 @@ impl Services {
                     .for_each(|(day, totals)| *periods.entry(start(period, day)).or_default() += totals);
                 let record = |(start, totals): (Option<Date>, _)| pb::UsageRecord {
                     period: start.map(|day| day.to_string()).unwrap_or_default(),
-                    ..(&**name, totals).into()
+                    ..(&**name, totals).into_proto()
                 };
                 (name.clone(), periods.into_iter().map(record).collect())
             }));
             pb::GetUsageResponse { records, next_page_token }
         };
-        Ok(tokio::task::spawn_blocking(page).await.map_err(|_| Unavailable::Stopping)?)
+        tokio::task::spawn_blocking(page).await.map_err(|_| unavailable(Unavailable::Stopping))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allotment_api::{Failure, Invalid, check, millis, pb, waiting_request};
+use allotment_api::{Failure, IntoProto, Invalid, check, millis, pb, waiting_request};
 use allotment_engine::{Unavailable, WaiterStream};
 use allotment_ledger::{Cancelled, Error, Ledger, Listed, Listing, WaitingId};
 use tokio::sync::Mutex;
@@ -11,6 +11,7 @@ use tonic::Status;
 
 use super::{MESSAGE_WEIGHT, Outlet, Services, pages};
 use crate::access::Caller;
+use crate::status::unavailable;
 
 /// A listing walks the whole queue in one turn, and its forecast takes a core for a moment. So each is made
 /// anew no sooner than this many times the cost of the last, and never waits longer than the limit.
@@ -84,7 +85,7 @@ impl Services {
             check_owner(ledger, caller, id)?;
             Ok(ledger.collect(id)?)
         };
-        Ok((&self.command(caller, collect).await?).into())
+        Ok((&self.command(caller, collect).await?).into_proto())
     }
 
     pub(super) async fn cancel_wait(&self, caller: &Caller, id: &str) -> Result<pb::CancelResponse, Status> {
@@ -139,7 +140,8 @@ impl Services {
         {
             return Ok(listing.clone());
         }
-        let (mut listing, listed) = self.engine.call(|ledger| Work::of(|| ledger.list_queue())).await?;
+        let (mut listing, listed) =
+            self.engine.call(|ledger| Work::of(|| ledger.list_queue())).await.map_err(unavailable)?;
         let resting = last.clone().filter(|(.., forecast)| forecast.rests());
         let forecasting = tokio::task::spawn_blocking(move || {
             let forecast = match resting {
@@ -151,7 +153,7 @@ impl Services {
             };
             (Arc::new(listing), listed, forecast)
         });
-        Ok(last.insert(forecasting.await.map_err(|_| Unavailable::Stopping)?).0.clone())
+        Ok(last.insert(forecasting.await.map_err(|_| unavailable(Unavailable::Stopping))?).0.clone())
     }
 }
 

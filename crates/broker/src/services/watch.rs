@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allotment_api::pb::{ErrorReason, EventType};
 use allotment_api::raw_messages::WatchResponse;
-use allotment_api::{Failure, Filter, Invalid, check, encode_event, event_type, pb};
+use allotment_api::{Failure, Filter, IntoProto, Invalid, check, encode_event, event_type, pb};
 use allotment_engine::{Engine, ReadError, Subject, Wakeup};
 use allotment_journal::Head;
 use allotment_ledger::{Event, View};
@@ -18,6 +18,7 @@ use tonic::{Code, Status};
 use super::pages::{self, MAX_PAGE};
 use super::{Outlet, ledger_id};
 use crate::access::Caller;
+use crate::status::unavailable;
 
 /// A snapshot keeps an old state in memory, so its reader may not stall for ever.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(120);
@@ -67,16 +68,16 @@ impl Watcher {
             return Err(Failure::new(Code::FailedPrecondition, ErrorReason::OtherLedger, message).into());
         }
         // Or a deposed leader would take a number for one of the future.
-        engine.confirm()?.durable().await?;
+        engine.confirm().map_err(unavailable)?.durable().await.map_err(unavailable)?;
         // First, so that the ring keeps what follows the snapshot.
         let head = engine.feed.subscribe();
-        let snapshot = if call.snapshot { Some(engine.view().await?) } else { None };
+        let snapshot = if call.snapshot { Some(engine.view().await.map_err(unavailable)?) } else { None };
         let Head { oldest_seq, last_seq, .. } = *head.borrow();
         let last_seq = snapshot.as_ref().map_or(last_seq, |view| view.seq);
         let next = match call.from_seq {
             0 => last_seq + 1,
             from if from < oldest_seq => {
-                let first_seq = engine.view().await?.first_seq();
+                let first_seq = engine.view().await.map_err(unavailable)?.first_seq();
                 return Err(if from < first_seq {
                     replaced(from, oldest_seq)
                 } else {
@@ -210,8 +211,11 @@ impl Watcher {
             after = page.next;
         }
         if self.filter.is_empty() {
-            send(pb::SnapshotPart { pools: view.pools().map(Into::into).collect(), ..Default::default() })
-                .await?;
+            send(pb::SnapshotPart {
+                pools: view.pools().map(IntoProto::into_proto).collect(),
+                ..Default::default()
+            })
+            .await?;
         }
         let mut after = (self.filter.ids().is_none() && self.filter.nodes().is_empty()).then_some(0);
         while let Some(number) = after {

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient as Stub};
+use allotment_proto::pb::{self, launcher_service_client::LauncherServiceClient as Stub};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},

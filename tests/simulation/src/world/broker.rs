@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use allotment_api::pb;
+use allotment_api::{IntoProto, pb};
 use allotment_engine::{Engine, Follower, ReadError, Session, Snapshot, Unavailable, Writer};
 use allotment_journal::etcd::{Options, Space};
 use allotment_journal::{Error, EtcdJournal, Journal};
@@ -202,7 +202,7 @@ impl Process {
         while *cursor <= last {
             let (from, run) = (*cursor, World::in_an_instant(|| feed.blocking_read(*cursor))?);
             for event in run.iter().filter(|event| (from..=last).contains(&event.seq)) {
-                let event = pb::Event { unix_ms: event.unix_ms % HOUR, ..event.into() };
+                let event = pb::Event { unix_ms: event.unix_ms % HOUR, ..event.into_proto() };
                 world.history.borrow_mut().see(cursor, world.now(), event);
             }
             if *cursor == from {

@@ -1,6 +1,6 @@
 //! Takes a call to the engine, as the broker's services do.
 
-use allotment_api::{Failure, check, pb, quota_of};
+use allotment_api::{Failure, IntoProto, check, pb, quota_of};
 use allotment_engine::{Permit, Ticket, Unavailable};
 use allotment_ledger::{Decision, Ledger, View};
 use allotment_resources::Count;
@@ -34,7 +34,7 @@ impl Process {
 }
 
 fn command(ledger: &mut Ledger, call: &Call) -> Result<Answer, Failure> {
-    let decided = |decision: Decision| Ok(Answer::Decided(Box::new((&decision).into())));
+    let decided = |decision: Decision| Ok(Answer::Decided(Box::new((&decision).into_proto())));
     match call {
         Call::Ask(ask) => {
             let request = check::request(ask.request.as_ref().expect("launchers set it"))?;
@@ -44,10 +44,12 @@ fn command(ledger: &mut Ledger, call: &Call) -> Result<Answer, Failure> {
             });
         }
         Call::Collect(id) => return decided(ledger.collect(id.parse()?)?),
-        Call::Renew(id) => return Ok(Answer::Renewed((id.clone(), ledger.renew(id.parse()?, None)).into())),
+        Call::Renew(id) => {
+            return Ok(Answer::Renewed((id.clone(), ledger.renew(id.parse()?, None)).into_proto()));
+        }
         Call::Resize(resize) => {
             let decision = ledger.resize(resize.id.parse()?, &check::resize(resize)?)?;
-            return Ok(Answer::Resized(Box::new((&decision).into())));
+            return Ok(Answer::Resized(Box::new((&decision).into_proto())));
         }
         Call::List => return Ok(Answer::Listed(Box::new(listing(&ledger.view())))),
         Call::Cancel(id) => _ = ledger.cancel(id.parse()?)?,
@@ -71,10 +73,10 @@ fn listing(view: &View) -> pb::SnapshotPart {
     pb::SnapshotPart {
         seq: view.seq,
         last: true,
-        nodes: view.nodes().map(Into::into).collect(),
-        pools: view.pools().map(Into::into).collect(),
-        allocations: view.allocations().map(|it| it.as_ref().into()).collect(),
-        waiting: view.waiting_after(0).map(|it| it.as_ref().into()).collect(),
+        nodes: view.nodes().map(IntoProto::into_proto).collect(),
+        pools: view.pools().map(IntoProto::into_proto).collect(),
+        allocations: view.allocations().map(|it| it.as_ref().into_proto()).collect(),
+        waiting: view.waiting_after(0).map(|it| it.as_ref().into_proto()).collect(),
         quotas: view.quotas().map(|(tenant, quota)| quota_of(tenant, Some(quota))).collect(),
     }
 }

@@ -6,6 +6,7 @@ use allotment_profiler::{RuleError, parse_rule};
 use allotment_resources::BUILTIN;
 
 use crate::args::flags;
+use allotment_api::IntoProto;
 
 const KEYS: [&str; 7] = [
     "rule_configuration_name",
@@ -18,7 +19,7 @@ const KEYS: [&str; 7] = [
 ];
 
 pub fn builtin(text: &str) -> Result<ProfilerRuleConfiguration, RuleError> {
-    Ok((&parse_rule(text)?).into())
+    Ok((&parse_rule(text)?).into_proto())
 }
 
 pub fn tables(document: &Document, entry: &Entry) -> Result<Vec<ProfilerRuleConfiguration>, FileError> {
