@@ -223,7 +223,10 @@ impl Keeper {
         }
         let removed = self.plan.work.temporary.iter().try_for_each(fs::remove_file);
         if let (Some(add_back), Ok(())) = (self.plan.add_back, over) {
-            add_back.send_over(self.plan.connection, self.cut_off)?;
+            // A signal to the whole group may end the command a moment before the wrapper.
+            let with_wrapper =
+                self.tree.status.and_then(|status| status.signal()).map(|_| Cause::SupervisorDied);
+            add_back.send_over(self.plan.connection, self.cut_off.or(with_wrapper))?;
         }
         removed
     }
