@@ -149,7 +149,7 @@ impl Store for Client {
 
     fn renew_lease(&self, number: i64) -> Result<bool, StoreError> {
         let renewed = self.call(wire::LEASE_KEEP_ALIVE, Number { number });
-        renewed.map(|Lease { seconds, .. }| seconds > 0).map_err(|(_, error)| error)
+        renewed.map(|Lease { ttl, .. }| ttl > 0).map_err(|(_, error)| error)
     }
 
     fn revoke_lease(&self, lease: i64) -> Result<(), StoreError> {
