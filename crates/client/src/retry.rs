@@ -2,6 +2,7 @@
 
 use std::{error::Error as StdError, io, iter, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tonic::{Code, Status};
 
 use crate::{pb::ErrorReason, verify};
@@ -10,10 +11,13 @@ use crate::{pb::ErrorReason, verify};
 pub(crate) const SILENCE: Duration = Duration::from_secs(2);
 /// Patience stops doubling here, so that a watcher still finds a broker that comes back.
 const LONGEST_SILENCE: Duration = Duration::from_secs(32);
-/// About the time that a small broker takes to restart.
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-/// Short enough that a lease outlives a failover, long enough to spread a crowd of clients.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// Jitter may double each. The first is then about the time that a small broker takes to restart. The longest is
+/// short enough that a lease outlives a failover, and long enough to spread a crowd of clients.
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(25))
+    .with_max_delay(Duration::from_millis(500))
+    .without_max_times()
+    .with_jitter();
 
 /// An attempt that got no answer.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -86,7 +90,7 @@ pub(crate) struct Schedule {
     addresses: usize,
     misses: usize,
     patience: Duration,
-    pause: Duration,
+    pauses: ExponentialBackoff,
     silence_this_round: bool,
     only_refused: bool,
     may_have_arrived: bool,
@@ -99,7 +103,7 @@ impl Schedule {
             addresses,
             misses: 0,
             patience: SILENCE,
-            pause: FIRST_PAUSE,
+            pauses: PAUSES.build(),
             silence_this_round: false,
             only_refused: true,
             may_have_arrived: false,
@@ -119,8 +123,7 @@ impl Schedule {
         self.may_have_arrived |= matches!(miss, Miss::Silent | Miss::Broken(_));
         let mut pause = Duration::ZERO;
         if self.misses.is_multiple_of(self.addresses) {
-            pause = jittered(self.pause);
-            self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+            pause = self.pauses.next()?;
             if std::mem::take(&mut self.silence_this_round) {
                 self.patience = (self.patience * 2).min(LONGEST_SILENCE);
             }
@@ -138,11 +141,7 @@ impl Schedule {
 
 /// The pause before a broken stream is opened again.
 pub(crate) fn reopen_pause() -> Duration {
-    jittered(FIRST_PAUSE)
-}
-
-fn jittered(pause: Duration) -> Duration {
-    pause.mul_f64(rand::random_range(0.5..=1.0))
+    PAUSES.build().next().unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -186,7 +185,7 @@ mod tests {
     fn a_call_that_may_have_arrived_outlasts_refusals() {
         let miss = |attempt| if attempt == 0 { Miss::Broken } else { Miss::Refused }(String::new());
         let (_, spent) = exhaust(1, miss);
-        assert!(spent >= LIMITS.total - LONGEST_PAUSE && spent < LIMITS.total);
+        assert!(spent >= LIMITS.total - Duration::from_secs(1) && spent < LIMITS.total);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::{io, os::unix::process::ExitStatusExt, process::ExitStatus, thread, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, wait, waitid};
 
 use crate::{
@@ -11,10 +12,11 @@ use crate::{
     processes::{self, Process, descendants},
 };
 
-/// Most trees end within a few of these.
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
-/// For one that does not, since each look may read all of /proc.
-const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+/// Most trees end within a few of the first. They grow for one that does not, since each look may read all of /proc.
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(2))
+    .with_max_delay(Duration::from_millis(200))
+    .without_max_times();
 /// Outlasts a restart of a container engine.
 const ENGINE_OUTAGE: Duration = Duration::from_secs(30);
 
@@ -96,7 +98,7 @@ impl Tree {
         note(processes::terminate(&descendants(&self.strangers)));
         let found = self.find_containers(|containers| containers.signal("TERM", Some(kill_at)));
         note(found.ok().and_then(Found::refusal));
-        let mut pause = FIRST_PAUSE;
+        let mut pauses = PAUSES.build();
         loop {
             let (processes, late) = (self.reap(&mut changed), kill_at.has_passed());
             let found = if late {
@@ -111,9 +113,11 @@ impl Tree {
                 return found.map(drop);
             }
             note(found.ok().and_then(Found::refusal));
+            let pause = pauses.next().unwrap_or_default();
             thread::sleep(if late { pause } else { pause.min(kill_at.next_wait()) });
-            let just_late = !late && kill_at.has_passed();
-            pause = if just_late { FIRST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
+            if !late && kill_at.has_passed() {
+                pauses = PAUSES.build();
+            }
         }
     }
 }

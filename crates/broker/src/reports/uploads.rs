@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use allotment_ledger::AllocationId;
 use allotment_resources::text::format_duration;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::Notify;
@@ -18,8 +19,11 @@ use super::{FILES, Reports, local};
 
 /// Keeps up with some tens of reports a second to a distant server, and holds few of them in memory.
 const CONCURRENCY: usize = 4;
-/// The pause doubles from the first to the longest, which spares a server that is down a full backlog's calls.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
+/// The pause doubles from a second to the longest, which spares a server that is down a full backlog's calls.
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_secs(1))
+    .with_max_delay(LONGEST_PAUSE)
+    .without_max_times();
 const LONGEST_PAUSE: Duration = Duration::from_secs(5 * 60);
 /// Time for an operator to see an outage or a wrong key, and to mend it.
 const RETRY_FOR: Duration = Duration::from_secs(24 * 3600);
@@ -28,8 +32,7 @@ struct Job {
     id: AllocationId,
     /// Among the report's deliveries.
     index: usize,
-    /// After its next failure.
-    pause: Duration,
+    pauses: ExponentialBackoff,
 }
 
 #[derive(Default)]
@@ -41,7 +44,7 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn add(&self, id: AllocationId, index: usize) {
-        self.insert(Instant::now(), Job { id, index, pause: FIRST_PAUSE });
+        self.insert(Instant::now(), Job { id, index, pauses: PAUSES.build() });
     }
 
     fn insert(&self, due: Instant, job: Job) {
@@ -84,8 +87,8 @@ enum Failure {
     Final(String),
 }
 
-async fn work(reports: &Reports, job: Job) {
-    let Job { id, index, pause } = job;
+async fn work(reports: &Reports, mut job: Job) {
+    let Job { id, index, .. } = job;
     // A pending record is in memory.
     let Some(record) = reports.archive.record(id) else { return };
     let delivery = &record.deliveries[index];
@@ -96,7 +99,7 @@ async fn work(reports: &Reports, job: Job) {
                 tracing::warn!(%id, "will try again to deliver a report to {:?}: {error}", delivery.place.to_string());
             }
             reports.archive.note_failure(id, index, error);
-            let job = Job { pause: (pause * 2).min(LONGEST_PAUSE), ..job };
+            let pause = job.pauses.next().unwrap_or(LONGEST_PAUSE);
             return reports.schedule.insert(Instant::now() + pause, job);
         }
         Err(Failure::Passing(error)) => Err(format!("gave up after {}: {error}", format_duration(RETRY_FOR))),
