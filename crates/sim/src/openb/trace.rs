@@ -9,14 +9,14 @@ use allotment_input::FileError;
 use allotment_ledger::NodeReport;
 use allotment_resources::{GpuMillis, ResourceRequest, limits};
 
-use crate::table::{Layout, Row, RowWarning, Table};
+use crate::table::{Layout, Row, RowWarning, for_each_row};
 
 const NODES: Layout =
-    Layout { what: "node list", required: &["sn", "cpu_milli", "memory_mib", "gpu"], optional: &["model"] };
+    Layout { what: "node list", required: &["sn", "cpu_milli", "memory_mib", "gpu"], optional: "model" };
 const PODS: Layout = Layout {
     what: "pod list",
     required: &["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"],
-    optional: &["gpu_spec"],
+    optional: "gpu_spec",
 };
 
 /// The largest cluster that the broker is measured with.
@@ -79,21 +79,12 @@ impl Trace {
     }
 }
 
-fn open<'a>(path: &'a Path, wanted: &Layout, other: &Layout) -> Result<Table<'a>, FileError> {
-    let table = Table::open(path)?;
-    if !table.has(wanted) && table.has(other) {
-        let problem = format!("is a {}, not a {}; are --nodes and --pods swapped?", other.what, wanted.what);
-        return Err(FileError::new(path, problem));
-    }
-    Ok(table)
-}
-
 fn read_nodes(
     path: &Path,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<(pb::NodeCapacity, NodeReport)>, FileError> {
     let (mut nodes, mut lines, mut gpus) = (Vec::new(), HashMap::new(), 0);
-    let left_out = open(path, &NODES, &PODS)?.for_each_row(&NODES, |row| {
+    let left_out = for_each_row(path, &NODES, &PODS, |row| {
         if nodes.len() == MAX_NODES {
             return Err(
                 row.error(format!("more than {MAX_NODES} nodes, the limit; replay a part of the list"))
@@ -162,7 +153,7 @@ fn read_pods(
     let models: HashSet<String> =
         nodes.iter().filter_map(|node| Some(node.gpus.first()?.model.to_ascii_lowercase())).collect();
     let (mut pods, mut empty, mut unknown) = (Vec::new(), RowWarning::default(), RowWarning::default());
-    let left_out = open(path, &PODS, &NODES)?.for_each_row(&PODS, |row| {
+    let left_out = for_each_row(path, &PODS, &NODES, |row| {
         if pods.len() == MAX_PODS {
             return Err(row.error(format!("more than {MAX_PODS} pods, the limit; replay a part of the list")));
         }
