@@ -20,22 +20,5 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .type_attribute(".", r#"#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]"#)
         .compile_fds_with_config(descriptors, config)?;
-    let generated = out.join("allot.v1.rs");
-    fs::write(&generated, without_fragile_traits(fs::read_to_string(&generated)?))?;
     Ok(())
-}
-
-/// prost derives these wherever the fields allow it, so a new field could take them from the client's callers.
-/// It has no option against that.
-fn without_fragile_traits(mut code: String) -> String {
-    for (derived, fragile) in [
-        ("Clone, Copy, PartialEq, Eq, Hash, ::prost", "Copy, Eq, Hash"),
-        ("Clone, Copy, PartialEq, ::prost", "Copy"),
-        ("Clone, PartialEq, Eq, Hash, ::prost", "Eq, Hash"),
-    ] {
-        let own = format!(r#"#[cfg_attr(feature = "exhaustive", derive({fragile}))]"#);
-        code = code
-            .replace(&format!("#[derive({derived}"), &format!("{own} #[derive(Clone, PartialEq, ::prost"));
-    }
-    code
 }

@@ -48,7 +48,7 @@
 //! - Items that are hidden from these pages. They serve Allotment's own crates.
 //! - The other `allotment-*` crates. A build that includes one may lose `#[non_exhaustive]`.
 //! - What a type of [`pb`] implements for prost or for those crates. A message stays `Clone`, `Debug`, `Default`,
-//!   `PartialEq`, `Send` and `Sync`.
+//!   `PartialEq`, `Send` and `Sync`. It may lose `Copy`, `Eq` and `Hash` when it gains a field.
 //! - The words of messages and of `Debug`, and which errors are [`Error::Unexpected`].
 //! - The oldest Rust that builds it.
 
