@@ -86,3 +86,46 @@ impl From<Fields> for Encoded {
         Self(fields.0.into())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::field::{allocation, revoke_response};
+    use crate::{pb, seeded};
+
+    /// Of any length on the wire, and often zero.
+    fn number() -> impl Strategy<Value = u64> {
+        (any::<u64>(), 0..80_u32).prop_map(|(bits, shift)| bits.checked_shr(shift).unwrap_or(0))
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn the_bytes_are_those_of_the_generated_code(
+            fencing_token in number(),
+            // Around the sizes at which a length takes another byte.
+            key_bytes in prop_oneof![0..2_usize, 90..130_usize, 16_340..16_390_usize],
+            priority: i32,
+            ttl_ms in prop::option::of(number()),
+            cpu_hours in 0.0..1e9,
+        ) {
+            let (key, cost) = ("k".repeat(key_bytes), pb::Cost { cpu_hours, gpu_hours: 0.0 });
+            let mut fields = Fields::default();
+            fields.nested(revoke_response::ALLOCATION, |fields| {
+                fields.number(allocation::FENCING_TOKEN, fencing_token);
+                fields.text(allocation::KEY, &key);
+                fields.number(allocation::PRIORITY, priority as u64);
+                fields.optional(allocation::TTL_MS, ttl_ms);
+                fields.message(allocation::COST, &cost);
+                fields.number(allocation::REVISION, fencing_token);
+            });
+            let (ttl_ms, cost, revision) = (ttl_ms.map(u64::cast_signed), Some(cost), fencing_token);
+            let allocation = pb::Allocation { fencing_token, key, priority, ttl_ms, cost, revision, ..Default::default() };
+            let response = pb::RevokeResponse { allocation: Some(allocation), ..Default::default() };
+            prop_assert_eq!(fields.0, response.encode_to_vec());
+        }
+    }
+}

@@ -13,8 +13,20 @@ mod status;
 mod to_proto;
 pub mod words;
 
+/// The number of each field of the proto, such as `field::allocation::ID`.
+pub mod field {
+    include!(concat!(env!("OUT_DIR"), "/field.rs"));
+}
+
 pub use allotment_proto::{DESCRIPTORS, Invalid, error_reason, pb};
 pub use fields::Fields;
 pub use filter::Filter;
 pub use status::Failure;
 pub use to_proto::{FromInternal, IntoProto, encode_event, event_type, millis, quota_of, waiting_request};
+
+/// For property tests that try the same cases at every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

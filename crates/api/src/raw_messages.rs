@@ -8,16 +8,24 @@
 use std::marker::PhantomData;
 
 use prost::bytes::{Buf, BufMut, Bytes};
-use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+use prost::encoding::{DecodeContext, WireType, check_wire_type, decode_key, decode_varint, skip_field};
 use prost::{DecodeError, Message, Name};
 use tonic::Status;
 use tonic::codec::{BufferSettings, DecodeBuf};
 use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
 
-use crate::check;
+use crate::{check, field};
+pub use partial::{HeartbeatRequest, NodeCapacity as Named, Operation as Tagged, WatchResponse};
+
+/// The proto's messages with only some of their fields, or with a list left encoded, as `build.rs` lists them.
+/// Their package is not the proto's, so [`decoded_size`](check::decoded_size) passes them.
+pub mod partial {
+    tonic::include_proto!("allot.partial");
+}
 
 /// The field of a `PipelineRequest` or a `PipelineResponse`.
-pub const ITEMS: u32 = 1;
+pub const ITEMS: u32 = field::pipeline_request::OPERATIONS;
+const _: () = assert!(ITEMS == field::pipeline_response::OUTCOMES);
 
 /// Any message, as its bytes.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -61,66 +69,23 @@ impl Name for Encoded {
 /// Takes the next `Operation` or `Outcome` off the front of a message of the pipeline.
 pub fn next_item<'a>(message: &mut &'a [u8]) -> Result<Option<&'a [u8]>, DecodeError> {
     while !message.is_empty() {
-        let (field, kind) = decode_key(message)?;
-        let mut value = *message;
-        skip_field(kind, field, message, DecodeContext::default())?;
-        if field == ITEMS {
-            prost::encoding::check_wire_type(WireType::LengthDelimited, kind)?;
-            let length = decode_varint(&mut value)?;
-            return Ok(Some(&value[..length as usize]));
+        let (number, kind, value) = next_field(message)?;
+        if number == ITEMS {
+            check_wire_type(WireType::LengthDelimited, kind)?;
+            return Ok(Some(value));
         }
     }
     Ok(None)
 }
 
-/// As [`crate::pb::HeartbeatRequest`], field for field.
-#[derive(Clone, PartialEq, Message)]
-pub struct HeartbeatRequest {
-    /// Each is a `NodeCapacity`.
-    #[prost(bytes = "bytes", repeated, tag = "1")]
-    pub nodes: Vec<Bytes>,
-    #[prost(string, repeated, tag = "2")]
-    pub leaving: Vec<String>,
-    #[prost(string, tag = "3")]
-    pub version: String,
-    #[prost(string, repeated, tag = "4")]
-    pub ended: Vec<String>,
-    #[prost(string, repeated, tag = "5")]
-    pub killed: Vec<String>,
-}
-
-/// Not the proto's name, since the decoded size of a report is checked only if it is decoded.
-impl Name for HeartbeatRequest {
-    const NAME: &str = "HeartbeatRequest";
-    const PACKAGE: &str = module_path!();
-}
-
-/// As [`crate::pb::WatchResponse`], field for field.
-#[derive(Clone, PartialEq, Message)]
-pub struct WatchResponse {
-    #[prost(string, tag = "1")]
-    pub ledger_id: String,
-    #[prost(uint64, tag = "2")]
-    pub next_seq: u64,
-    #[prost(message, optional, tag = "3")]
-    pub snapshot: Option<crate::pb::SnapshotPart>,
-    /// Each is an `Event`.
-    #[prost(bytes = "vec", repeated, tag = "4")]
-    pub events: Vec<Vec<u8>>,
-}
-
-/// An `Operation`, read for its tag alone.
-#[derive(Clone, PartialEq, Message)]
-pub struct Tagged {
-    #[prost(uint64, tag = "1")]
-    pub tag: u64,
-}
-
-/// A `NodeCapacity`, read for its name alone.
-#[derive(Clone, PartialEq, Message)]
-pub struct Named {
-    #[prost(string, tag = "1")]
-    pub name: String,
+/// Takes a field off the front, and gives its number, its kind and, if it has a length, its bytes.
+#[inline]
+pub(crate) fn next_field<'a>(message: &mut &'a [u8]) -> Result<(u32, WireType, &'a [u8]), DecodeError> {
+    let (number, kind) = decode_key(message)?;
+    let mut value = *message;
+    skip_field(kind, number, message, DecodeContext::default())?;
+    let length = if kind == WireType::LengthDelimited { decode_varint(&mut value)? } else { 0 };
+    Ok((number, kind, &value[..length as usize]))
 }
 
 /// Prost's codec with buffers that start small. Tonic's own are 8 KiB each way for every call, and for
@@ -181,7 +146,10 @@ include!(concat!(env!("OUT_DIR"), "/allot.v1.rs"));
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*};
+
     use super::*;
+    use crate::{pb, seeded};
 
     #[test]
     fn items_are_found_among_unknown_fields_and_a_cut_one_is_an_error() {
@@ -189,6 +157,30 @@ mod tests {
         assert_eq!([(); 3].map(|()| next_item(&mut message).unwrap()), [Some(&b"ab"[..]), Some(b""), None]);
         for mut garbled in [&b"\x0a\x03ab"[..], b"\x0a", b"\x08\x01", b"\x00"] {
             assert!(next_item(&mut garbled).is_err());
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn the_items_are_those_that_the_generated_code_reads(
+            items in vec((any::<u64>(), "[a-z]{0,200}"), 0..8),
+            damage in vec(any::<(prop::sample::Index, u8)>(), 0..3),
+        ) {
+            let mut bytes = Vec::new();
+            for (tag, id) in items {
+                prost::encoding::uint64::encode(1000, &tag, &mut bytes);
+                let call = Some(pb::operation::Call::Release(pb::ReleaseRequest { id, ..Default::default() }));
+                pb::PipelineRequest { operations: vec![pb::Operation { tag, call }] }.encode_raw(&mut bytes);
+            }
+            for (at, byte) in damage {
+                bytes.insert(at.index(bytes.len() + 1), byte);
+            }
+            let mut rest = &bytes[..];
+            let read: Result<Vec<_>, _> =
+                std::iter::from_fn(|| next_item(&mut rest).transpose()).map(|item| Message::decode(item?)).collect();
+            prop_assert_eq!(read.ok(), pb::PipelineRequest::decode(&bytes[..]).ok().map(|it| it.operations));
         }
     }
 }

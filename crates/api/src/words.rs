@@ -11,37 +11,18 @@ pub trait Word: Copy + TryFrom<i32> + Send + Sync + 'static {
     }
 }
 
+/// The build script calls it for each enum.
 macro_rules! words {
-    ($($name:ident $prefix:literal,)*) => {$(
-        impl Word for pb::$name {
+    ($name:ty $(, $number:literal => $word:literal)*) => {
+        impl Word for $name {
             fn word(self) -> Option<String> {
-                let word = self.as_str_name().strip_prefix($prefix)?;
-                (self != Self::Unspecified).then(|| word.to_ascii_lowercase())
+                match self as i32 {
+                    $($number => Some($word.to_owned()),)*
+                    _ => None,
+                }
             }
         }
-    )*};
+    };
 }
 
-words! {
-    AlertKind "ALERT_KIND_",
-    BrokerRole "BROKER_ROLE_",
-    CallerRole "CALLER_ROLE_",
-    ContainerRuntime "CONTAINER_RUNTIME_",
-    DeliveryState "DELIVERY_STATE_",
-    DequeueReason "DEQUEUE_REASON_",
-    EndReason "END_REASON_",
-    EventType "EVENT_TYPE_",
-    GpuSharingStrategy "GPU_SHARING_STRATEGY_",
-    NodeState "NODE_STATE_",
-    RejectionKind "REJECTION_KIND_",
-    RenewalStatus "RENEWAL_STATUS_",
-    Period "PERIOD_",
-    WaitReason "WAIT_REASON_",
-}
-
-/// These are spelled as in SageMaker, whose rules they come from.
-impl Word for pb::RuleStatus {
-    fn word(self) -> Option<String> {
-        (self != Self::Unspecified).then(|| format!("{self:?}"))
-    }
-}
+include!(concat!(env!("OUT_DIR"), "/words.rs"));

@@ -6,12 +6,12 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
-use prost::{DecodeError, Message, Name};
+use prost::{Message, Name};
 use prost_types::FileDescriptorSet;
 use prost_types::field_descriptor_proto::Label;
 
 use super::{Checked, Invalid};
+use crate::raw_messages::next_field;
 
 /// Sixteen times the largest message. One that is full of real samples takes two thirds of it.
 const MAX_DECODED: usize = 64 << 20;
@@ -56,7 +56,7 @@ pub fn decoded_size<M: Name>(encoded: &[u8]) -> Checked<()> {
 fn spend(mut encoded: &[u8], fields: &HashMap<u32, Field>, left: &mut usize, depth: usize) -> Checked<()> {
     while !encoded.is_empty() {
         // Prost decodes all that it can of a garbled message before it refuses it.
-        let (number, value) = next_field(&mut encoded).map_err(|error| Invalid::new("message", error))?;
+        let (number, _, value) = next_field(&mut encoded).map_err(|error| Invalid::new("message", error))?;
         let Some(field) = fields.get(&number) else { continue };
         let inner = MESSAGES.get(&field.kind);
         if field.is_list {
@@ -80,15 +80,6 @@ fn too_many(field: &str) -> Invalid {
         field,
         format_args!("has so many entries that the message would take over {most} MiB; give fewer"),
     )
-}
-
-/// Takes a field off the front, and gives its number and, if it has a length, its bytes.
-fn next_field<'a>(encoded: &mut &'a [u8]) -> Result<(u32, &'a [u8]), DecodeError> {
-    let (number, kind) = decode_key(encoded)?;
-    let mut value = *encoded;
-    skip_field(kind, number, encoded, DecodeContext::default())?;
-    let length = if kind == WireType::LengthDelimited { decode_varint(&mut value)? } else { 0 };
-    Ok((number, &value[..length as usize]))
 }
 
 #[cfg(test)]

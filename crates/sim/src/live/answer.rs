@@ -1,7 +1,10 @@
-//! The launcher service's answers, cut down to the fields that a generator reads. The tags are those of
-//! `launcher.proto` and `allocation.proto`.
+//! The launcher service's answers, of which only the fields that a generator reads are decoded.
 
 use allotment_api::pb;
+pub use allotment_api::raw_messages::partial::Allocation as Grant;
+use allotment_api::raw_messages::partial::{
+    Outcome, RequestResourcesResponse, outcome, request_resources_response,
+};
 use allotment_api::raw_messages::{Encoded, next_item};
 use prost::Message;
 
@@ -21,11 +24,11 @@ impl Answer {
             (&*message.0, |error: prost::DecodeError| LiveError::Call(error.to_string()));
         while let Some(item) = next_item(&mut rest).map_err(garbled)? {
             let outcome = Outcome::decode(item).map_err(garbled)?;
-            let answer = match outcome {
-                Outcome { request: Some(response), .. } => Self::to_request(response),
-                Outcome { release: Some(response), .. } => Self::to_release(response)?,
-                Outcome { failure: Some(failure), .. } => return Err(LiveError::Call(failure.message)),
-                _ => return Err(LiveError::Call("it answered a call that was not made".to_owned())),
+            let answer = match outcome.result {
+                Some(outcome::Result::Request(response)) => Self::to_request(response),
+                Some(outcome::Result::Release(response)) => Self::to_release(response)?,
+                Some(outcome::Result::Failure(failure)) => return Err(LiveError::Call(failure.message)),
+                None => return Err(LiveError::Call("it answered a call that was not made".to_owned())),
             };
             each(outcome.tag, answer);
         }
@@ -33,7 +36,9 @@ impl Answer {
     }
 
     pub(crate) fn to_request(response: RequestResourcesResponse) -> Self {
-        response.allocation.map_or(Self::Rejected, Self::Granted)
+        response.result.map_or(Self::Rejected, |request_resources_response::Result::Allocation(grant)| {
+            Self::Granted(grant)
+        })
     }
 
     pub(crate) fn to_release(response: pb::ReleaseResponse) -> Result<Self, LiveError> {
@@ -42,53 +47,4 @@ impl Answer {
         }
         Ok(Self::Released)
     }
-}
-
-#[derive(Message)]
-struct Outcome {
-    #[prost(uint64, tag = "1")]
-    tag: u64,
-    #[prost(message, optional, tag = "2")]
-    request: Option<RequestResourcesResponse>,
-    #[prost(message, optional, tag = "3")]
-    release: Option<pb::ReleaseResponse>,
-    #[prost(message, optional, tag = "5")]
-    failure: Option<pb::Failure>,
-}
-
-#[derive(Message)]
-pub(crate) struct RequestResourcesResponse {
-    #[prost(message, optional, tag = "1")]
-    allocation: Option<Grant>,
-}
-
-/// An `Allocation`.
-#[derive(Message)]
-pub struct Grant {
-    #[prost(string, tag = "1")]
-    pub id: String,
-    #[prost(message, repeated, tag = "2")]
-    pub(crate) placements: Vec<Placement>,
-}
-
-/// A `ResourceAllocated`.
-#[derive(Message)]
-pub(crate) struct Placement {
-    #[prost(int64, tag = "4")]
-    pub cpu_millis: i64,
-    #[prost(int64, tag = "5")]
-    pub memory_bytes: i64,
-    #[prost(int64, tag = "6")]
-    pub scratch_bytes: i64,
-    #[prost(int64, tag = "7")]
-    pub bandwidth_mbps: i64,
-    #[prost(message, repeated, tag = "8")]
-    pub gpus: Vec<Card>,
-}
-
-/// A `GpuAllocated`.
-#[derive(Message)]
-pub(crate) struct Card {
-    #[prost(int32, tag = "3")]
-    pub millis: i32,
 }

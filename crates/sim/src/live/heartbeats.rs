@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use allotment_api::pb;
+use allotment_api::{pb, raw_messages::HeartbeatRequest};
 use allotment_client::Channel;
-use prost::{Message, bytes::Bytes};
+use prost::Message;
 use tokio::{sync::mpsc, task::JoinSet};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
@@ -15,15 +15,6 @@ use super::{LiveError, wire};
 /// Keeps a message under gRPC's 4 MiB when every node has 128 cards, and keeps a beat short beside
 /// the grants whose latency is being measured.
 const NODES_PER_MESSAGE: usize = 64;
-
-/// A `HeartbeatRequest` whose reports are encoded once.
-#[derive(Clone, Message)]
-struct Beat {
-    #[prost(bytes = "bytes", repeated, tag = "1")]
-    nodes: Vec<Bytes>,
-    #[prost(string, tag = "3")]
-    version: String,
-}
 
 /// Nodes that stay ready until this is stopped or dropped.
 pub struct Heartbeats {
@@ -41,7 +32,8 @@ impl Heartbeats {
         let (mut beats, mut period) = (Vec::new(), Duration::ZERO);
         for some in nodes.chunks(NODES_PER_MESSAGE) {
             let nodes = some.iter().map(|node| node.encode_to_vec().into()).collect();
-            let beat = Beat { nodes, version: env!("CARGO_PKG_VERSION").to_owned() };
+            let version = env!("CARGO_PKG_VERSION").to_owned();
+            let beat = HeartbeatRequest { nodes, version, ..Default::default() };
             // If the stream is gone, its responses say why.
             let _ = requests.send(beat.clone()).await;
             period = next_period(&mut responses).await?.ok_or(LiveError::Closed)?;
