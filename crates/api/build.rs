@@ -3,6 +3,7 @@
 
 use std::{env, error::Error, fs, path::PathBuf};
 
+use allotment_resources::Amount;
 use heck::{ToSnakeCase, ToUpperCamelCase};
 use prost_types::{FileDescriptorProto, FileDescriptorSet, field_descriptor_proto::Type};
 use protox::prost_reflect::{DescriptorPool, EnumDescriptor, FieldDescriptor, MessageDescriptor};
@@ -12,7 +13,6 @@ const PARTIAL: &[(&str, &[&str])] = &[
     ("HeartbeatRequest", &[]),
     ("WatchResponse", &[]),
     ("NodeCapacity", &["name"]),
-    ("Operation", &["tag"]),
     // What a load generator reads of an answer.
     ("Outcome", &["tag", "request", "release", "failure"]),
     ("RequestResourcesResponse", &["allocation"]),
@@ -92,6 +92,11 @@ fn field_numbers(message: MessageDescriptor) -> String {
     let constant =
         |it: FieldDescriptor| format!("pub const {}: u32 = {};\n", it.name().to_uppercase(), it.number());
     let items = message.fields().map(constant).chain(message.child_messages().map(field_numbers));
+    // In the order of `Amount::ALL`, for a message that has them all.
+    let amounts = Amount::ALL.map(|amount| message.get_field_by_name(amount.field()).map(|it| it.number()));
+    let amounts: Option<Vec<u32>> = amounts.into_iter().collect();
+    let items =
+        items.chain(amounts.map(|all| format!("pub const AMOUNTS: [u32; {}] = {all:?};\n", all.len())));
     format!("pub mod r#{} {{\n{}}}\n", message.name().to_snake_case(), String::from_iter(items))
 }
 

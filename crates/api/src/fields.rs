@@ -1,13 +1,61 @@
-//! Writes a protobuf message field by field, in one pass and with nothing built first.
+//! Reads and writes a protobuf message field by field, in one pass and with nothing built first.
 
-use prost::Message;
-use prost::encoding::{WireType, encoded_len_varint};
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, encoded_len_varint, skip_field};
+use prost::{DecodeError, Message};
 
 use crate::raw_messages::Encoded;
 
+/// One field of an encoded message.
+pub struct Field<'a> {
+    pub number: u32,
+    /// With its key.
+    pub whole: &'a [u8],
+    kind: WireType,
+    /// Without its length, if it has one.
+    value: &'a [u8],
+}
+
+impl<'a> Field<'a> {
+    /// Of a string or a message.
+    pub fn bytes(&self) -> Result<&'a [u8], DecodeError> {
+        prost::encoding::check_wire_type(WireType::LengthDelimited, self.kind).map(|()| self.value)
+    }
+
+    pub fn integer(&self) -> Result<u64, DecodeError> {
+        prost::encoding::check_wire_type(WireType::Varint, self.kind)?;
+        decode_varint(&mut { self.value })
+    }
+}
+
+/// Takes a field off the front of a message.
+#[inline(always)]
+pub fn next_field<'a>(message: &mut &'a [u8]) -> Result<Option<Field<'a>>, DecodeError> {
+    let start = *message;
+    if start.is_empty() {
+        return Ok(None);
+    }
+    let (number, kind) = decode_key(message)?;
+    let mut value = *message;
+    match (kind, value) {
+        // Nearly every field is one of these two.
+        (WireType::Varint, _) => _ = decode_varint(message)?,
+        (WireType::LengthDelimited, [length @ ..0x80, rest @ ..]) if usize::from(*length) <= rest.len() => {
+            (value, *message) = rest.split_at((*length).into());
+        }
+        _ => {
+            skip_field(kind, number, message, DecodeContext::default())?;
+            if kind == WireType::LengthDelimited {
+                let length = decode_varint(&mut value)?;
+                value = &value[..length as usize];
+            }
+        }
+    }
+    Ok(Some(Field { number, whole: &start[..start.len() - message.len()], kind, value }))
+}
+
 /// A message that is being written. As in proto3, a field at its default is left out.
 #[derive(Debug, Default)]
-pub struct Fields(pub(crate) Vec<u8>);
+pub struct Fields(pub Vec<u8>);
 
 impl Fields {
     pub fn with_capacity(bytes: usize) -> Self {

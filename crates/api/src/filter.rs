@@ -82,7 +82,7 @@ impl Filter {
         let order = |id: &AllocationId| (id.number, id.ledger);
         (self.nodes.is_empty() || nodes.any(|node| self.has_node(node)))
             && self.ids().is_none_or(|ids| ids.binary_search_by_key(&order(&allocation.id), order).is_ok())
-            && self.passes_owner(&allocation.tenant, &allocation.user, &allocation.details.tags)
+            && self.passes_owner(&allocation.tenant, &allocation.user, &allocation.tags)
     }
 
     fn passes_owner(&self, tenant: &Name, user: &Name, tags: &NameMap<Name>) -> bool {

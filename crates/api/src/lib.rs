@@ -18,8 +18,8 @@ pub mod field {
     include!(concat!(env!("OUT_DIR"), "/field.rs"));
 }
 
-pub use allotment_proto::{DESCRIPTORS, Invalid, error_reason, pb};
-pub use fields::Fields;
+pub use allotment_proto::{DESCRIPTORS, HasAmounts, Invalid, error_reason, pb};
+pub use fields::{Field, Fields, next_field};
 pub use filter::Filter;
 pub use status::Failure;
 pub use to_proto::{FromInternal, IntoProto, encode_event, event_type, millis, quota_of, waiting_request};

@@ -8,14 +8,14 @@
 use std::marker::PhantomData;
 
 use prost::bytes::{Buf, BufMut, Bytes};
-use prost::encoding::{DecodeContext, WireType, check_wire_type, decode_key, decode_varint, skip_field};
+use prost::encoding::{DecodeContext, WireType};
 use prost::{DecodeError, Message, Name};
 use tonic::Status;
 use tonic::codec::{BufferSettings, DecodeBuf};
 use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
 
 use crate::{check, field};
-pub use partial::{HeartbeatRequest, NodeCapacity as Named, Operation as Tagged, WatchResponse};
+pub use partial::{HeartbeatRequest, NodeCapacity as Named, WatchResponse};
 
 /// The proto's messages with only some of their fields, or with a list left encoded, as `build.rs` lists them.
 /// Their package is not the proto's, so [`decoded_size`](check::decoded_size) passes them.
@@ -67,25 +67,14 @@ impl Name for Encoded {
 }
 
 /// Takes the next `Operation` or `Outcome` off the front of a message of the pipeline.
+#[inline]
 pub fn next_item<'a>(message: &mut &'a [u8]) -> Result<Option<&'a [u8]>, DecodeError> {
-    while !message.is_empty() {
-        let (number, kind, value) = next_field(message)?;
-        if number == ITEMS {
-            check_wire_type(WireType::LengthDelimited, kind)?;
-            return Ok(Some(value));
+    while let Some(field) = crate::next_field(message)? {
+        if field.number == ITEMS {
+            return field.bytes().map(Some);
         }
     }
     Ok(None)
-}
-
-/// Takes a field off the front, and gives its number, its kind and, if it has a length, its bytes.
-#[inline]
-pub(crate) fn next_field<'a>(message: &mut &'a [u8]) -> Result<(u32, WireType, &'a [u8]), DecodeError> {
-    let (number, kind) = decode_key(message)?;
-    let mut value = *message;
-    skip_field(kind, number, message, DecodeContext::default())?;
-    let length = if kind == WireType::LengthDelimited { decode_varint(&mut value)? } else { 0 };
-    Ok((number, kind, &value[..length as usize]))
 }
 
 /// Prost's codec with buffers that start small. Tonic's own are 8 KiB each way for every call, and for

@@ -11,10 +11,10 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::watch_wakeups::{Subject, Wakeup, WatchWakeups};
 
-/// As the events are stored: some 50,000 of them, which take three times as much memory.
-const RING_BYTES: usize = 10 << 20;
+/// As the events are stored: some 50,000 of them, which take some six times as much memory.
+const RING_BYTES: usize = 3 << 20;
 /// About a thousand events, which is a millisecond's work.
-const READ_BYTES: usize = 192 * 1024;
+const READ_BYTES: usize = 64 * 1024;
 
 /// Consecutive events.
 pub type Run = Arc<Vec<Event>>;

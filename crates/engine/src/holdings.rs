@@ -28,13 +28,13 @@ impl Holdings {
     }
 
     fn insert(&self, allocation: &Arc<Allocation>) {
-        if let Some(holder) = &allocation.details.holder {
+        if let Some(holder) = &allocation.holder {
             self.0.entry(holder.node.clone()).or_default().insert(allocation.id.number, allocation.clone());
         }
     }
 
     fn remove(&self, allocation: &Allocation) {
-        if let Some(holder) = &allocation.details.holder {
+        if let Some(holder) = &allocation.holder {
             self.0.remove_if_mut(&holder.node, |_, held| {
                 held.remove(&allocation.id.number);
                 held.is_empty()

@@ -39,7 +39,7 @@ pub(crate) fn log_retired(tenants: usize) {
         warn!(
             "there are too many idle tenants, so the accounts of the {tenants} that used least are merged into \
              that of {}; a tenant with a quota always keeps its own",
-            allotment_ledger::Ledger::RETIRED_TENANTS
+            allotment_ledger::RETIRED_TENANTS
         );
     }
 }

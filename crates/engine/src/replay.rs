@@ -5,8 +5,8 @@
 use std::sync::mpsc::sync_channel;
 use std::time::Instant;
 
-use allotment_journal::{Error, Head, Journal, Reader};
-use allotment_ledger::{DecodedPiece, Event, Ledger, ReplayError, Settings, decode_events};
+use allotment_journal::{Batch, Error, Head, Journal, Reader};
+use allotment_ledger::{DecodedBatch, DecodedPiece, Ledger, Replay, ReplayError, Settings, decode_events};
 use tokio::sync::Mutex;
 
 use crate::Core;
@@ -17,29 +17,26 @@ const DECODED_AHEAD: usize = 8;
 
 enum Part {
     Piece(DecodedPiece),
-    Events(Vec<Event>),
+    Events(DecodedBatch),
 }
 
 type Decoded = Result<Part, ReplayError>;
 
-fn take(ledger: &mut Ledger, decoded: Decoded) -> Result<(), ReplayError> {
-    match decoded? {
-        Part::Piece(piece) => ledger.restore(piece),
-        Part::Events(events) => ledger.replay(&events),
-    }
-}
-
 pub(crate) fn load(journal: &dyn Journal, settings: &Settings) -> Result<Ledger, Error> {
     let (head, reader, began) = (journal.head(), journal.reader()?, Instant::now());
-    let mut ledger = Ledger::new(head.ledger_id, settings.clone());
+    let (mut replay, from) =
+        (Replay::new(head.ledger_id, settings.clone()), head.snapshot_seq.unwrap_or(0) + 1);
     std::thread::scope(|scope| {
         let (sender, decoded) = sync_channel(DECODED_AHEAD);
         let reading = scope.spawn(move || read_all(&*reader, &head, |part| sender.send(part).is_ok()));
-        let applied = ledger
-            .with_deferred_indexes(|ledger| decoded.into_iter().try_for_each(|part| take(ledger, part)));
+        let applied = decoded.into_iter().try_for_each(|part: Decoded| match part? {
+            Part::Piece(piece) => replay.restore(piece),
+            Part::Events(batch) => replay.apply(&batch, from),
+        });
         applied.map_err(|cause| journal.damaged(cause.to_string()))?;
         reading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })?;
+    let ledger = replay.finish();
     if head.last_seq > 0 {
         tracing::info!(
             seq = head.last_seq,
@@ -53,8 +50,10 @@ pub(crate) fn load(journal: &dyn Journal, settings: &Settings) -> Result<Ledger,
 /// Applies what has been committed since, up to the journal's head. It holds the lock only to apply.
 pub(crate) fn catch_up(journal: &dyn Journal, core: &Mutex<Core>) -> Result<(), Error> {
     let (next, last, mut applied) = (core.blocking_lock().ledger.seq() + 1, journal.head().last_seq, Ok(()));
-    read_events(&*journal.reader()?, next, last, |part| {
-        applied = take(&mut core.blocking_lock().ledger, part);
+    read_events(&*journal.reader()?, next, last, |batch| {
+        applied = decode_events(&batch.payload).and_then(|events| {
+            core.blocking_lock().ledger.follow(&events[events.partition_point(|event| event.seq < next)..])
+        });
         applied.is_ok()
     })?;
     let seq = core.blocking_lock().ledger.seq();
@@ -72,14 +71,15 @@ fn read_all(reader: &dyn Reader, head: &Head, mut accept: impl FnMut(Decoded) ->
             }
         }
     }
-    read_events(reader, head.snapshot_seq.unwrap_or(0) + 1, head.last_seq, accept)
+    let decode = |batch: &Batch| accept(DecodedBatch::decode(&batch.payload).map(Part::Events));
+    read_events(reader, head.snapshot_seq.unwrap_or(0) + 1, head.last_seq, decode)
 }
 
 fn read_events(
     reader: &dyn Reader,
     mut next: u64,
     last: u64,
-    mut accept: impl FnMut(Decoded) -> bool,
+    mut accept: impl FnMut(&Batch) -> bool,
 ) -> Result<(), Error> {
     while next <= last {
         let batches = reader.batches(next, READ_BYTES)?;
@@ -87,12 +87,7 @@ fn read_events(
             break;
         }
         for batch in batches.into_iter().take_while(|batch| batch.first_seq <= last) {
-            // The snapshot may stand in the middle of a batch.
-            let events = decode_events(&batch.payload).map(|mut events| {
-                events.drain(..events.len().min(next.saturating_sub(batch.first_seq) as usize));
-                Part::Events(events)
-            });
-            if !accept(events) {
+            if !accept(&batch) {
                 return Ok(());
             }
             next = batch.first_seq + u64::from(batch.count);

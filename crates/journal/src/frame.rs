@@ -65,9 +65,13 @@ impl<'a> Frame<'a> {
     }
 
     pub fn encode(&self) -> Vec<u8> {
+        self.encode_as(FORMAT_VERSION)
+    }
+
+    pub fn encode_as(&self, version: u16) -> Vec<u8> {
         let mut bytes = [
             &[0; CHECKSUM_LEN][..],
-            &FORMAT_VERSION.to_le_bytes(),
+            &version.to_le_bytes(),
             &[self.kind as u8],
             &self.stamp.epoch.to_le_bytes(),
             &self.seq.to_le_bytes(),
@@ -164,6 +168,11 @@ impl Batch {
     }
 }
 
+/// The format of a record that has been decoded.
+pub(crate) fn version_of(record: &[u8]) -> u16 {
+    u16::from_le_bytes([record[CHECKSUM_LEN], record[CHECKSUM_LEN + 1]])
+}
+
 /// Splits a field off the front.
 pub(crate) fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     let (field, rest) = bytes.split_first_chunk()?;
@@ -189,7 +198,7 @@ mod tests {
     #[test]
     fn the_layout_is_fixed() {
         let bytes = Frame::encode_batch(&batch(), STAMP);
-        let body = b"\x01\0\x01\x02\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\x03\0\0\0\x09\0\0\0\0\0\0\0abc";
+        let body = b"\x02\0\x01\x02\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\x03\0\0\0\x09\0\0\0\0\0\0\0abc";
         assert_eq!(bytes, [&crc32fast::hash(body).to_le_bytes()[..], body].concat());
         let frame = Frame::decode_batch(&bytes, 7).unwrap();
         assert_eq!((frame.to_batch(), frame.stamp, frame.next_seq()), (Ok(batch()), STAMP, 10));
@@ -221,7 +230,7 @@ mod tests {
         let mut bytes = Frame::encode_batch(&batch(), STAMP);
         bytes[CHECKSUM_LEN] += 1;
         seal(&mut bytes);
-        assert_eq!(Frame::decode_batch(&bytes, 7), Err(Fault::Newer(2)));
+        assert_eq!(Frame::decode_batch(&bytes, 7), Err(Fault::Newer(3)));
     }
 
     #[test]

@@ -17,7 +17,7 @@ pub use lock::Lock;
 pub use sqlite::SqliteJournal;
 
 /// The stored format that this release writes, and the newest that it opens.
-pub const FORMAT_VERSION: u16 = 1;
+pub const FORMAT_VERSION: u16 = 2;
 
 /// Consecutive events, stored under one checksum.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -2,13 +2,13 @@
 
 use allotment_resources::{ArithmeticError, Name};
 
-use crate::{AllocationId, MAX_PLACEMENTS, MAX_POOLS, MAX_TENANTS, WaitingId};
+use crate::{AllocationId, MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, MAX_TENANTS, WaitingId};
 
 /// A command that was refused. It changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("key {key:?} belongs to a different request, which got {id}; use a new key for a new request")]
-    KeyConflict { key: Name, id: AllocationId },
+    KeyConflict { key: Name, id: AllocationId, fingerprint: u64 },
     #[error("the allocation with key {key:?}, {id}, has already ended; use a new key to ask again")]
     AlreadyEnded { key: Name, id: AllocationId },
     #[error("the key {0:?} was used for an allocation that has ended; use a new key to ask again")]
@@ -46,7 +46,7 @@ pub enum Error {
     #[error(
         "key {key:?} belongs to a different request, which waits as {id}; use a new key for a new request"
     )]
-    KeyWaits { key: Name, id: WaitingId },
+    KeyWaits { key: Name, id: WaitingId, fingerprint: u64 },
     #[error("{0:?} is not waiting, and has no live grant; `allot queue` lists the waiting requests")]
     NotWaiting(Name),
     #[error("the waiting request {0} was cancelled")]
@@ -66,11 +66,33 @@ pub enum Error {
     Unfit { field: String, problem: String },
 }
 
+/// Why a report was not accepted. `holder` describes the machine that has the name.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the name belongs to the agent on {holder} until that node is lost or removed")]
+    NameTaken { holder: Name },
+    /// The same stored identity on another machine or boot: a clone, or a reboot that was quicker than
+    /// the silence that tells them apart.
+    #[error("the agent on {holder} has the same stored identity, and may still be running")]
+    Contested { holder: Name },
+    #[error("its GPU {gpu} is offered by the node {node:?}")]
+    GpuOffered { gpu: Name, node: Name },
+    #[error("its GPU {gpu} is granted on the node {node:?}")]
+    GpuGranted { gpu: Name, node: Name },
+    /// The broker finds this, since it knows which agents are connected.
+    #[error("this machine is also the node {node:?}, whose agent is gone and which may have work running")]
+    Renamed { node: Name },
+    #[error("the cluster has {MAX_NODES} nodes, the most allowed; remove some")]
+    TooManyNodes,
+    #[error("the cluster would have more than {MAX_RESOURCE_NAMES} named resources; share their names")]
+    TooManyResourceNames,
+}
+
 /// Stored history that contradicts itself. The ledger that met it must be thrown away.
 #[derive(Debug, thiserror::Error)]
 pub enum ReplayError {
     #[error("a record does not decode: {0}")]
-    Decode(#[from] rmp_serde::decode::Error),
+    Decode(String),
     #[error("event {found} came where event {expected} was due")]
     OutOfOrder { expected: u64, found: u64 },
     #[error("a record names the unknown node {0:?}")]
@@ -87,4 +109,16 @@ pub enum ReplayError {
     Duplicate(AllocationId),
     #[error("a grant does not add up: {0}")]
     Arithmetic(#[from] ArithmeticError),
+}
+
+impl From<rmp_serde::decode::Error> for ReplayError {
+    fn from(error: rmp_serde::decode::Error) -> Self {
+        Self::Decode(error.to_string())
+    }
+}
+
+impl From<postcard::Error> for ReplayError {
+    fn from(error: postcard::Error) -> Self {
+        Self::Decode(error.to_string())
+    }
 }

@@ -141,6 +141,19 @@ pub fn check_builtin(rule: &ProfilerRuleConfiguration) -> Result<(), RuleError> 
     Plan::of(rule).map(drop)
 }
 
+/// One form for every spelling of a checked rule, for comparing them.
+pub fn normalized(rule: &ProfilerRuleConfiguration) -> ProfilerRuleConfiguration {
+    let Some(plan) = Plan::of(rule).ok().filter(|_| rule.is_builtin()) else { return rule.clone() };
+    let (name, invoked) =
+        (&rule.rule_configuration_name, plan.rule.map_or(profiler_report::NAME, |spec| spec.name));
+    let settings = plan.settings.into_iter().map(|it| (it.key.into(), it.value.to_string().into()));
+    ProfilerRuleConfiguration {
+        rule_configuration_name: if same(name, invoked) { invoked.into() } else { name.clone() },
+        rule_parameters: settings.chain([(RULE_TO_INVOKE.into(), invoked.into())]).collect(),
+        ..rule.clone()
+    }
+}
+
 /// Reads `NAME[:K=V,…]`. With a `rule_to_invoke` among the parameters, `NAME` is the user's own.
 pub fn parse_rule(text: &str) -> Result<ProfilerRuleConfiguration, RuleError> {
     let (name, rest) = text.split_once(':').unwrap_or((text, ""));

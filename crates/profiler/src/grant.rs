@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use allotment_resources::{GpuMillis, Name, ResourceAllocated};
+use allotment_resources::{Amount, GpuMillis, Name, ResourceAllocated};
 
 pub const CARD: u64 = GpuMillis::CARD.0;
 
@@ -93,8 +93,8 @@ impl Grant {
             nodes.push(Node {
                 name: name.clone(),
                 processes: total(placements.iter().map(|placement| placement.processes.max(1).into())),
-                cpu: total(placements.iter().map(|placement| placement.cpu.0)),
-                memory: total(placements.iter().map(|placement| placement.memory.0)),
+                cpu: total(placements.iter().map(|placement| placement.amounts[Amount::Cpu])),
+                memory: total(placements.iter().map(|placement| placement.amounts[Amount::Memory])),
                 cards: first..cards.len(),
             });
         }

@@ -18,7 +18,7 @@ mod rules;
 mod window;
 mod words;
 
-pub use configuration::{RuleError, check_builtin, parse_rule};
+pub use configuration::{RuleError, check_builtin, normalized, parse_rule};
 pub use profile::Profile;
 pub use report::{Report, Subject, UsageSummary};
 pub use rules::idle_allocation::is_idle;

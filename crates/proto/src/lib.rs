@@ -4,9 +4,11 @@
 //!
 //! It knows nothing of the ledger, so a launcher does not compile that.
 
+mod amounts;
 pub mod check;
 mod status;
 
+pub use amounts::HasAmounts;
 pub use check::Invalid;
 pub use status::{error_reason, status};
 

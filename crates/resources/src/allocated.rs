@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Count, GpuMillis, GpuSharingStrategy, Mbps, Millicores, Name, NameMap};
+use crate::{Amount, Amounts, Bytes, Count, GpuMillis, GpuSharingStrategy, Millicores, Name, NameMap};
 
 /// Exact amounts, and the very devices, taken on one node.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -12,10 +12,7 @@ pub struct ResourceAllocated {
     pub node: Name,
     pub address: Name,
     pub processes: u32,
-    pub cpu: Millicores,
-    pub memory: Bytes,
-    pub scratch: Bytes,
-    pub bandwidth: Mbps,
+    pub amounts: Amounts,
     /// Distinct cards.
     pub gpus: Box<[GpuAllocated]>,
     pub resources: NameMap<Count>,
@@ -28,10 +25,7 @@ pub struct ResourceAllocated {
 
 impl ResourceAllocated {
     pub fn is_nothing(&self) -> bool {
-        (self.cpu.0, self.memory.0, self.scratch.0, self.bandwidth.0) == (0, 0, 0, 0)
-            && self.gpus.is_empty()
-            && self.resources.is_empty()
-            && !self.exclusive
+        self.amounts.is_zero() && self.gpus.is_empty() && self.resources.is_empty() && !self.exclusive
     }
 
     pub fn gpu_millis(&self) -> GpuMillis {
@@ -71,7 +65,7 @@ impl Cost {
     }
 
     pub fn of(placements: &[ResourceAllocated], walltime: Duration) -> Self {
-        let cpu = Millicores(placements.iter().map(|placement| placement.cpu.0).sum());
+        let cpu = Millicores(placements.iter().map(|placement| placement.amounts[Amount::Cpu]).sum());
         let gpu = GpuMillis(placements.iter().map(|placement| placement.gpu_millis().0).sum());
         Self::new(cpu, gpu, walltime)
     }

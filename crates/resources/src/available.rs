@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use crate::Amount::Cpu;
 use crate::card::{self, Card};
 use crate::links::Links;
 use crate::{
-    Bytes, Count, Demand, GpuAmount, GpuDevice, GpuMillis, GpuRequest, Mbps, Millicores, Name, NameMap,
+    Amount, Amounts, Bytes, Count, Demand, GpuAmount, GpuDevice, GpuMillis, GpuRequest, Name, NameMap,
     NodeCapacity, ResourceAllocated, Stock,
 };
 
@@ -21,10 +22,7 @@ pub enum ArithmeticError {
 /// What is left of a node.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ResourceAvailable {
-    pub cpu: Stock<Millicores>,
-    pub memory: Stock<Bytes>,
-    pub scratch: Stock<Bytes>,
-    pub bandwidth: Stock<Mbps>,
+    pub amounts: Amounts<Stock<u64>>,
     /// In step with the capacity's devices; then the missing cards that grants still name, by id.
     gpu: Vec<Card>,
     /// Those of the capacity, and those that it dropped while they are granted.
@@ -39,10 +37,7 @@ impl ResourceAvailable {
     /// A node with no grants.
     pub fn new(capacity: Arc<NodeCapacity>) -> Self {
         Self {
-            cpu: Stock::new(capacity.cpu),
-            memory: Stock::new(capacity.memory),
-            scratch: Stock::new(capacity.scratch),
-            bandwidth: Stock::new(capacity.bandwidth),
+            amounts: Amounts::from_fn(|amount| Stock::new(capacity.amounts[amount])),
             gpu: capacity.gpus.iter().map(Card::new).collect(),
             resources: capacity.resources.map(|&count| Stock::new(count)),
             links: Links::of(&capacity.gpus),
@@ -54,6 +49,18 @@ impl ResourceAvailable {
 
     pub fn capacity(&self) -> &Arc<NodeCapacity> {
         &self.capacity
+    }
+
+    pub fn free(&self, amount: Amount) -> u64 {
+        self.amounts[amount].free()
+    }
+
+    pub fn cpu(&self) -> Stock<u64> {
+        self.amounts[Cpu]
+    }
+
+    pub fn memory(&self) -> Stock<u64> {
+        self.amounts[Amount::Memory]
     }
 
     pub fn gpu(&self) -> &[Card] {
@@ -112,8 +119,7 @@ impl ResourceAvailable {
 
     /// Whether the least that `demand` accepts is free here, and the node is of the kind that it asks for.
     pub fn can_fulfill(&self, demand: &Demand) -> bool {
-        let amounts = (demand.cpu.min, demand.memory, demand.scratch, demand.bandwidth);
-        self.has_free(amounts, &demand.resources, demand.exclusive)
+        self.has_free(&demand.amounts, &demand.resources, demand.exclusive)
             && (!demand.exclusive || self.is_vacant())
             && demand.gpu.as_ref().is_none_or(|gpu| {
                 let cards = if let GpuAmount::Cards { count, .. } = gpu.amount { count } else { 1 };
@@ -127,18 +133,13 @@ impl ResourceAvailable {
         if !self.can_fulfill(demand) {
             return 0;
         }
-        let amounts = [
-            (self.cpu.free().0, demand.cpu.min.0),
-            (self.memory.free().0, demand.memory.0),
-            (self.scratch.free().0, demand.scratch.0),
-            (self.bandwidth.free().0, demand.bandwidth.0),
-        ];
+        let amounts = demand.amounts.iter().map(|(amount, &need)| (self.free(amount), need));
         let named = demand.resources.iter().map(|(name, count)| (self.resource(name).free().0, count.0));
         let gpus = demand.gpu.iter().map(|gpu| match gpu.amount {
             GpuAmount::Cards { count, .. } => (self.gpu_on_offer(gpu), count),
             _ => (1, 1),
         });
-        let each = amounts.into_iter().chain(named).chain(gpus);
+        let each = amounts.chain(named).chain(gpus);
         each.filter_map(|(free, need)| free.checked_div(need)).min().unwrap_or(u64::MAX)
     }
 
@@ -164,22 +165,13 @@ impl ResourceAvailable {
 
     /// Whether these very amounts and devices are free here.
     pub fn can_fulfill_allocated(&self, allocated: &ResourceAllocated) -> bool {
-        let amounts = (allocated.cpu, allocated.memory, allocated.scratch, allocated.bandwidth);
-        self.has_free(amounts, &allocated.resources, allocated.exclusive)
+        self.has_free(&allocated.amounts, &allocated.resources, allocated.exclusive)
             && allocated.image.as_ref().is_none_or(|image| self.capacity.has_image(image))
             && self.each_card(allocated, Card::can_give)
     }
 
-    fn has_free(
-        &self,
-        (cpu, memory, scratch, bandwidth): (Millicores, Bytes, Bytes, Mbps),
-        resources: &NameMap<Count>,
-        exclusive: bool,
-    ) -> bool {
-        cpu <= self.cpu.free()
-            && memory <= self.memory.free()
-            && scratch <= self.scratch.free()
-            && bandwidth <= self.bandwidth.free()
+    fn has_free(&self, amounts: &Amounts, resources: &NameMap<Count>, exclusive: bool) -> bool {
+        amounts.iter().all(|(amount, &need)| need <= self.free(amount))
             && !self.exclusive
             && (!exclusive || self.is_idle())
             && resources.iter().all(|(name, &count)| count <= self.resource(name).free())
@@ -199,15 +191,15 @@ impl ResourceAvailable {
 
     /// What `demand` would take with the least CPU of its range.
     pub fn minimum(&self, demand: &Demand) -> Option<ResourceAllocated> {
-        self.quote(demand, demand.cpu.min)
+        self.quote(demand, demand.amounts[Cpu])
     }
 
     /// What `demand` would take with as much of its CPU range as is free.
     pub fn maximum(&self, demand: &Demand) -> Option<ResourceAllocated> {
-        self.quote(demand, demand.cpu.max.min(self.cpu.free()))
+        self.quote(demand, demand.most_cpu().min(self.free(Cpu)))
     }
 
-    fn quote(&self, demand: &Demand, cpu: Millicores) -> Option<ResourceAllocated> {
+    fn quote(&self, demand: &Demand, cpu: u64) -> Option<ResourceAllocated> {
         if !self.can_fulfill(demand) {
             return None;
         }
@@ -220,10 +212,7 @@ impl ResourceAvailable {
             None => Box::default(),
         };
         Some(ResourceAllocated {
-            cpu,
-            memory: demand.memory,
-            scratch: demand.scratch,
-            bandwidth: demand.bandwidth,
+            amounts: demand.amounts.with(Cpu, cpu),
             gpus,
             resources: demand.resources.clone(),
             image,
@@ -248,10 +237,7 @@ impl ResourceAvailable {
         });
         let resources = self.resources.iter().map(|(name, stock)| (name.clone(), stock.free()));
         ResourceAllocated {
-            cpu: self.cpu.free(),
-            memory: self.memory.free(),
-            scratch: self.scratch.free(),
-            bandwidth: self.bandwidth.free(),
+            amounts: Amounts::from_fn(|amount| self.free(amount)),
             gpus: gpus.collect(),
             resources: resources.filter(|(_, count)| count.0 > 0).collect(),
             ..self.nothing()
@@ -281,10 +267,7 @@ impl ResourceAvailable {
 
     /// Counts a grant that was made earlier, perhaps of a larger capacity. It may leave a deficit.
     pub fn restore(&mut self, allocated: &ResourceAllocated) {
-        self.cpu.take(allocated.cpu);
-        self.memory.take(allocated.memory);
-        self.scratch.take(allocated.scratch);
-        self.bandwidth.take(allocated.bandwidth);
+        self.amounts.iter_mut().for_each(|(amount, stock)| stock.take(allocated.amounts[amount]));
         for gpu in &allocated.gpus {
             let card = self.card_entry(&gpu.id);
             card.millis.take(gpu.millis);
@@ -301,10 +284,7 @@ impl ResourceAvailable {
     pub fn add_back(&mut self, allocated: &ResourceAllocated) -> Result<(), ArithmeticError> {
         let granted = !self.is_idle()
             && allocated.exclusive == self.exclusive
-            && allocated.cpu <= self.cpu.granted()
-            && allocated.memory <= self.memory.granted()
-            && allocated.scratch <= self.scratch.granted()
-            && allocated.bandwidth <= self.bandwidth.granted()
+            && self.amounts.iter().all(|(amount, stock)| allocated.amounts[amount] <= stock.granted())
             && allocated.resources.iter().all(|(name, &count)| count <= self.resource(name).granted())
             && self.each_card(allocated, |card, gpu| {
                 gpu.millis <= card.millis.granted() && gpu.slots <= card.clients
@@ -312,10 +292,7 @@ impl ResourceAvailable {
         if !granted {
             return Err(ArithmeticError::NotGranted);
         }
-        self.cpu.put_back(allocated.cpu);
-        self.memory.put_back(allocated.memory);
-        self.scratch.put_back(allocated.scratch);
-        self.bandwidth.put_back(allocated.bandwidth);
+        self.amounts.iter_mut().for_each(|(amount, stock)| stock.put_back(allocated.amounts[amount]));
         for gpu in &allocated.gpus {
             let card = self.card_entry(&gpu.id);
             card.millis.put_back(gpu.millis);
@@ -338,10 +315,7 @@ impl ResourceAvailable {
     /// Changes the capacity under the live grants.
     pub fn resize(&mut self, capacity: Arc<NodeCapacity>) {
         let old = std::mem::replace(self, Self::new(capacity));
-        self.cpu.take(old.cpu.granted());
-        self.memory.take(old.memory.granted());
-        self.scratch.take(old.scratch.granted());
-        self.bandwidth.take(old.bandwidth.granted());
+        self.amounts.iter_mut().for_each(|(amount, stock)| stock.take(old.amounts[amount].granted()));
         for held in old.gpu.iter().filter(|card| card.clients > 0) {
             let card = self.card_entry(&held.id);
             card.millis.take(held.millis.granted());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Count, Mbps, Millicores, Name, NameMap, Performance};
+use crate::{Amounts, Bytes, Count, Name, NameMap, Performance};
 
 /// The label under which every node has its own name.
 pub const NAME_LABEL: &str = "name";
@@ -14,10 +14,7 @@ pub const NAME_LABEL: &str = "name";
 pub struct NodeCapacity {
     pub name: Name,
     pub address: Name,
-    pub cpu: Millicores,
-    pub memory: Bytes,
-    pub scratch: Bytes,
-    pub bandwidth: Mbps,
+    pub amounts: Amounts,
     pub performance: Performance,
     /// Distinct ids, in the order in which cards are preferred.
     pub gpus: Box<[GpuDevice]>,

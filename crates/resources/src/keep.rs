@@ -1,6 +1,8 @@
 //! What must stay free on a node now, for some placements to fit there later.
 
-use crate::{Card, Count, GpuAllocated, GpuMillis, Quantity, ResourceAllocated, ResourceAvailable, Stock};
+use crate::{
+    Amounts, Card, Count, GpuAllocated, GpuMillis, Quantity, ResourceAllocated, ResourceAvailable, Stock,
+};
 
 impl ResourceAvailable {
     /// `then` is this node after some grants have ended. The result is `wanted`, less what those free.
@@ -23,10 +25,9 @@ impl ResourceAvailable {
         });
         ResourceAllocated {
             node: self.capacity().name.clone(),
-            cpu: unfreed(self.cpu, then.cpu, all().map(|it| it.cpu)),
-            memory: unfreed(self.memory, then.memory, all().map(|it| it.memory)),
-            scratch: unfreed(self.scratch, then.scratch, all().map(|it| it.scratch)),
-            bandwidth: unfreed(self.bandwidth, then.bandwidth, all().map(|it| it.bandwidth)),
+            amounts: Amounts::from_fn(|at| {
+                unfreed(self.amounts[at], then.amounts[at], all().map(|it| it.amounts[at]))
+            }),
             gpus: gpus.collect(),
             resources: resources.filter(|(_, count)| count.0 > 0).collect(),
             ..ResourceAllocated::default()

@@ -6,9 +6,11 @@
 //! are stored field by field, in order: add fields at the end, with `#[serde(default)]`.
 
 mod allocated;
+mod amounts;
 mod available;
 mod capacity;
 mod card;
+mod fingerprint;
 mod gang;
 mod job;
 mod keep;
@@ -24,6 +26,7 @@ mod stock;
 pub mod text;
 
 pub use allocated::{Cost, GpuAllocated, ResourceAllocated};
+pub use amounts::{Amount, Amounts};
 pub use available::{ArithmeticError, ResourceAvailable};
 pub use capacity::{GpuDevice, GpuSharingConfig, GpuSharingStrategy, Intruder, NAME_LABEL, NodeCapacity};
 pub use card::Card;
@@ -32,7 +35,7 @@ pub use job::{Overflow, Resources, Scaled};
 pub use names::{Name, NameMap};
 pub use quantity::{Bytes, Count, GpuMillis, Mbps, Millicores, Performance, Quantity};
 pub use request::{
-    ContainerRuntime, CpuRange, Demand, GpuAmount, GpuRequest, Holder, Need, ResourceRequest, is_instance,
+    ContainerRuntime, Demand, GpuAmount, GpuRequest, Holder, Need, ResourceRequest, Terms, is_instance,
 };
 pub use rules::{BUILTIN, ProfilerRuleConfiguration, RuleStatus, Verdict};
 pub use sample::{GpuSample, Sample};

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 pub type Name = smol_str::SmolStr;
 
 /// A sorted, immutable map. A million allocations carry these, and a `BTreeMap` of one entry takes
-/// ten times the memory.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// ten times the memory. An empty one takes a word.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct NameMap<V>(Box<[(Name, V)]>);
+pub struct NameMap<V>(thin_vec::ThinVec<(Name, V)>);
 
 impl<V> NameMap<V> {
     pub fn get(&self, name: &str) -> Option<&V> {
@@ -42,7 +42,7 @@ impl<V> NameMap<V> {
 
 impl<V> Default for NameMap<V> {
     fn default() -> Self {
-        Self(Box::default())
+        Self(thin_vec::ThinVec::new())
     }
 }
 

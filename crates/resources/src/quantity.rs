@@ -14,6 +14,17 @@ pub trait Quantity: Copy + Ord + Default {
     }
 }
 
+/// An entry of [`Amounts`](crate::Amounts), whose position gives its unit.
+impl Quantity for u64 {
+    fn new(units: u64) -> Self {
+        units
+    }
+
+    fn units(self) -> u64 {
+        self
+    }
+}
+
 macro_rules! quantities {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
         $(#[$doc])*

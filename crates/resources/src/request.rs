@@ -6,39 +6,68 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Amount::Cpu;
+use crate::fingerprint::fingerprinted;
 use crate::{
-    Bytes, Count, GpuDevice, GpuMillis, Mbps, Millicores, Name, NameMap, Parts, Performance,
+    Amounts, Bytes, Count, GpuDevice, GpuMillis, Millicores, Name, NameMap, Parts, Performance,
     ProfilerRuleConfiguration, Quantity, Selector,
 };
 
-/// A checked request: what it needs, and the terms on which it holds it.
+/// A checked request, but for its key, so that requests which ask for the same can share one. It reads as
+/// its [`Terms`].
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResourceRequest {
     pub need: Need,
     pub pools: NameMap<Count>,
-    /// Empty for none.
-    pub key: Name,
-    /// Tells a retry from another request with the same key.
-    pub fingerprint: u64,
-    pub ttl: Option<Duration>,
-    pub walltime: Option<Duration>,
-    pub tenant: Name,
-    pub user: Name,
-    pub tags: NameMap<Name>,
-    pub priority: i32,
-    pub holder: Option<Box<Holder>>,
+    pub terms: Arc<Terms>,
     /// With distinct names.
     pub rules: Box<[Arc<ProfilerRuleConfiguration>]>,
-    /// It then has a lease.
-    pub preemptible: bool,
     /// A bit for each part, set where it states no CPU, so that a tenant's default may apply.
     pub omits_cpu: u16,
-    /// Its launcher stops the work when it is revoked, and says when that is done.
-    #[serde(default)]
-    pub supervised: bool,
     /// Adds the cards that this process uses without a grant. Such a request never waits, so it is not stored.
     #[serde(skip)]
     pub claim_pid: Option<u32>,
+}
+
+fingerprinted! {
+    /// On what terms a request holds what it gets. Its allocation shares them, so a field that is added here is
+    /// stored, queued, granted and fingerprinted with no further code.
+    #[derive(Hash)]
+pub struct Terms {
+        pub tenant: Name,
+        pub user: Name,
+        /// The lease's period.
+        pub ttl: Option<Duration>,
+        pub walltime: Option<Duration>,
+        pub tags: NameMap<Name>,
+        pub priority: i32,
+        pub holder: Option<Box<Holder>>,
+        /// It has a lease, and may be revoked for a waiting request.
+        pub preemptible: bool,
+        /// Its launcher stops the work when it is revoked, and says when that is done.
+        pub supervised: bool,
+    }
+}
+
+impl Terms {
+    /// About how many bytes its texts take.
+    pub fn weight(&self) -> usize {
+        self.tenant.len() + self.user.len() + self.tags.weight(Name::len)
+    }
+}
+
+impl std::ops::Deref for ResourceRequest {
+    type Target = Terms;
+
+    fn deref(&self) -> &Terms {
+        &self.terms
+    }
+}
+
+impl ResourceRequest {
+    pub fn terms_mut(&mut self) -> &mut Terms {
+        Arc::make_mut(&mut self.terms)
+    }
 }
 
 /// What a request needs of nodes.
@@ -72,21 +101,21 @@ impl Need {
     }
 
     /// With its CPU ranges cut to this much in all, beyond their least.
-    pub fn with_more_cpu_at_most(&self, more: Millicores) -> Cow<'_, Self> {
-        if self.demands().all(|(demand, _)| demand.cpu.min == demand.cpu.max) {
+    pub fn with_more_cpu_at_most(&self, mut spare: u64) -> Cow<'_, Self> {
+        if self.demands().all(|(demand, _)| demand.more_cpu == 0) {
             return Cow::Borrowed(self);
         }
-        let (mut spare, mut cut) = (more.0, self.clone());
-        for CpuRange { min, max } in cut.demands_mut().map(|demand| &mut demand.cpu) {
-            max.0 = max.0.min(min.0.saturating_add(spare));
-            spare -= max.0 - min.0;
+        let mut cut = self.clone();
+        for demand in cut.demands_mut() {
+            demand.more_cpu = demand.more_cpu.min(spare);
+            spare -= demand.more_cpu;
         }
         Cow::Owned(cut)
     }
 }
 
 /// Processes that a node's agent can see, and at whose end it adds the allocation back.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Holder {
     pub node: Name,
     pub boot_id: Name,
@@ -95,33 +124,48 @@ pub struct Holder {
     pub container_runtime: Option<ContainerRuntime>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ContainerRuntime {
     Docker,
     Podman,
 }
 
-/// What a request needs of one node.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Demand {
-    pub cpu: CpuRange,
-    pub memory: Bytes,
-    pub scratch: Bytes,
-    pub bandwidth: Mbps,
-    pub gpu: Option<GpuRequest>,
-    /// No count is zero.
-    pub resources: NameMap<Count>,
-    pub image: Option<Name>,
-    /// For a companion: the image that the node's agent must have mapped. Boxed, as jobs have none.
-    pub evaluator: Option<Box<Name>>,
-    pub selector: Option<Selector>,
-    pub min_performance: Performance,
-    /// Takes all of an idle node; the amounts are then the least that it must have.
-    pub exclusive: bool,
-    pub preferred_nodes: Box<[Name]>,
+fingerprinted! {
+    /// What a request needs of one node.
+    pub struct Demand {
+        /// With the least CPU that it accepts.
+        pub amounts: Amounts,
+        /// It takes this much more CPU, as far as that is free.
+        pub more_cpu: u64,
+        pub gpu: Option<GpuRequest>,
+        /// No count is zero.
+        pub resources: NameMap<Count>,
+        pub image: Option<Name>,
+        /// For a companion: the image that the node's agent must have mapped. Boxed, as jobs have none.
+        pub evaluator: Option<Box<Name>>,
+        pub selector: Option<Selector>,
+        pub min_performance: Performance,
+        /// Takes all of an idle node; the amounts are then the least that it must have.
+        pub exclusive: bool,
+        pub preferred_nodes: Box<[Name]>,
+    }
 }
 
 impl Demand {
+    /// What a request that names no amount gets.
+    pub fn one_core() -> Self {
+        Self::of(Amounts::default().with(Cpu, Millicores::CORE.0))
+    }
+
+    pub fn of(amounts: Amounts) -> Self {
+        Self { amounts, ..Self::default() }
+    }
+
+    /// The top of its CPU range.
+    pub fn most_cpu(&self) -> u64 {
+        self.amounts[Cpu].saturating_add(self.more_cpu)
+    }
+
     /// What so many processes need together.
     pub fn times(&self, processes: u64) -> Self {
         Self {
@@ -138,10 +182,8 @@ impl Demand {
             *count = count.saturating_mul(processes);
         }
         Self {
-            cpu: CpuRange { min: self.cpu.min.times(processes), max: self.cpu.max.times(processes) },
-            memory: self.memory.times(processes),
-            scratch: self.scratch.times(processes),
-            bandwidth: self.bandwidth.times(processes),
+            amounts: Amounts::from_fn(|amount| self.amounts[amount].saturating_mul(processes)),
+            more_cpu: self.more_cpu.saturating_mul(processes),
             gpu,
             resources: self.resources.map(|count| count.times(processes)),
             image: self.image.clone(),
@@ -151,26 +193,6 @@ impl Demand {
             exclusive: self.exclusive,
             preferred_nodes: Box::default(),
         }
-    }
-}
-
-/// `min` is at most `max`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CpuRange {
-    pub min: Millicores,
-    pub max: Millicores,
-}
-
-impl CpuRange {
-    pub fn exactly(cpu: Millicores) -> Self {
-        Self { min: cpu, max: cpu }
-    }
-}
-
-/// One core.
-impl Default for CpuRange {
-    fn default() -> Self {
-        Self::exactly(Millicores::CORE)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, CpuRange, Demand, Millicores, Name, NameMap, Selector};
+use crate::{Amount, Amounts, Demand, Name, NameMap, Selector};
 
 /// The `rule_evaluator_image` of the rules that the broker runs itself.
 pub const BUILTIN: &str = "builtin";
@@ -10,7 +10,7 @@ pub const BUILTIN: &str = "builtin";
 /// The label that a rule's `instance_type` is held against.
 const INSTANCE_TYPE_LABEL: Name = Name::new_inline("instance_type");
 /// An evaluator reads a few lines a second.
-const COMPANION_CPU: Millicores = Millicores(100);
+const COMPANION_CPU: u64 = 100;
 const GIB: u64 = 1 << 30;
 
 /// A checked rule. An empty field was left out.
@@ -34,8 +34,9 @@ impl ProfilerRuleConfiguration {
     pub fn companion(&self) -> Option<Demand> {
         let of_type = || Selector::In(INSTANCE_TYPE_LABEL, [self.instance_type.clone()].into());
         (!self.is_builtin()).then(|| Demand {
-            cpu: CpuRange::exactly(COMPANION_CPU),
-            scratch: Bytes(u64::from(self.volume_size_in_gb) * GIB),
+            amounts: Amounts::default()
+                .with(Amount::Cpu, COMPANION_CPU)
+                .with(Amount::Scratch, u64::from(self.volume_size_in_gb) * GIB),
             evaluator: Some(Box::new(self.rule_evaluator_image.clone())),
             selector: (!self.instance_type.is_empty()).then(of_type),
             ..Demand::default()

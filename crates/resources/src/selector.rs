@@ -8,7 +8,7 @@ use crate::limits::{MAX_SELECTOR, MAX_SELECTOR_DEPTH, MAX_SELECTOR_TESTS};
 use crate::{Name, NodeCapacity};
 
 /// A condition on a node's labels.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Selector {
     /// The label is set, to anything.
     Has(Name),
@@ -27,6 +27,43 @@ impl Selector {
             Self::Not(inner) => !inner.matches(node),
             Self::And(all) => all.iter().all(|inner| inner.matches(node)),
             Self::Or(any) => any.iter().any(|inner| inner.matches(node)),
+        }
+    }
+
+    /// One form for selectors that differ only in order, grouping, repeats and double negation.
+    pub(crate) fn normalized(self) -> Self {
+        let is_and = matches!(self, Self::And(_));
+        match self {
+            Self::Has(_) => self,
+            Self::In(key, values) => Self::In(key, sorted_once(values.into()).into()),
+            Self::Not(inner) => match inner.normalized() {
+                Self::Not(twice) => *twice,
+                inner => negate(inner),
+            },
+            Self::And(terms) | Self::Or(terms) => {
+                let mut flat: Vec<Self> = Vec::new();
+                for term in terms.into_iter().map(Self::normalized) {
+                    match term {
+                        Self::And(inner) if is_and => flat.extend(inner),
+                        Self::Or(inner) if !is_and => flat.extend(inner),
+                        term => flat.push(term),
+                    }
+                }
+                let mut flat = sorted_once(flat);
+                // `a=x or a=y` is `a in (x, y)`.
+                flat.dedup_by(|later, earlier| match (later, earlier) {
+                    (Self::In(key, more), Self::In(same, values)) if !is_and && key == same => {
+                        *values = sorted_once([&**values, more].concat()).into();
+                        true
+                    }
+                    _ => false,
+                });
+                match flat.len() {
+                    1 => flat.remove(0),
+                    _ if is_and => Self::And(flat.into()),
+                    _ => Self::Or(flat.into()),
+                }
+            }
         }
     }
 }
@@ -185,6 +222,12 @@ impl Parser<'_> {
 /// `<`, `>` and `'` end a word too, so that `mem>4` is refused and not read as a label's name.
 fn split_word(text: &str) -> (&str, &str) {
     text.split_at(text.find(|c: char| c.is_whitespace() || "()!=,&|\"'<>".contains(c)).unwrap_or(text.len()))
+}
+
+fn sorted_once<T: Ord>(mut items: Vec<T>) -> Vec<T> {
+    items.sort();
+    items.dedup();
+    items
 }
 
 fn negate(selector: Selector) -> Selector {

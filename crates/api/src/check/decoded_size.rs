@@ -11,7 +11,7 @@ use prost_types::FileDescriptorSet;
 use prost_types::field_descriptor_proto::Label;
 
 use super::{Checked, Invalid};
-use crate::raw_messages::next_field;
+use crate::next_field;
 
 /// Sixteen times the largest message. One that is full of real samples takes two thirds of it.
 const MAX_DECODED: usize = 64 << 20;
@@ -54,10 +54,9 @@ pub fn decoded_size<M: Name>(encoded: &[u8]) -> Checked<()> {
 }
 
 fn spend(mut encoded: &[u8], fields: &HashMap<u32, Field>, left: &mut usize, depth: usize) -> Checked<()> {
-    while !encoded.is_empty() {
-        // Prost decodes all that it can of a garbled message before it refuses it.
-        let (number, _, value) = next_field(&mut encoded).map_err(|error| Invalid::new("message", error))?;
-        let Some(field) = fields.get(&number) else { continue };
+    // Prost decodes all that it can of a garbled message before it refuses it.
+    while let Some(found) = next_field(&mut encoded).map_err(|error| Invalid::new("message", error))? {
+        let Some(field) = fields.get(&found.number) else { continue };
         let inner = MESSAGES.get(&field.kind);
         if field.is_list {
             let bytes = FIELD_BYTES * inner.map_or(1, HashMap::len);
@@ -67,7 +66,7 @@ fn spend(mut encoded: &[u8], fields: &HashMap<u32, Field>, left: &mut usize, dep
             Some(_) if depth == MAX_DEPTH => {
                 return Err(Invalid::new(&field.name, format_args!("nests deeper than {MAX_DEPTH} levels")));
             }
-            Some(inner) => spend(value, inner, left, depth + 1)?,
+            Some(inner) => spend(found.bytes().unwrap_or_default(), inner, left, depth + 1)?,
             None => {}
         }
     }

@@ -6,7 +6,8 @@ use allotment_resources::limits::{
     MAX_BYTES, MAX_CPU_MILLIS, MAX_DURATION, MAX_GPUS_ASKED, MAX_PARTS, MAX_PROCESSES,
 };
 use allotment_resources::{
-    Bytes, Demand, GpuAmount, Layout, Millicores, Name, Need, Part, Parts, Resources, Scaled, Selector,
+    Amount, Bytes, Demand, GpuAmount, Layout, Millicores, Name, Need, Part, Parts, Resources, Scaled,
+    Selector,
 };
 
 use super::request::{demand, takes_nothing};
@@ -26,7 +27,7 @@ pub(super) fn gang(request: &pb::ResourceRequest) -> Checked<(Need, Option<Durat
 
 pub(super) fn set(request: &pb::ResourceRequest) -> Checked<Need> {
     at_most("parts", request.parts.len(), MAX_PARTS)?;
-    let sets_amounts = request.cpu_millis.is_some() || demand(request)? != Demand::default();
+    let sets_amounts = request.cpu_millis.is_some() || demand(request)? != Demand::one_core();
     if sets_amounts || request.job.is_some() || request.directories != 0 {
         return Err(Invalid::new(
             "parts",
@@ -130,23 +131,23 @@ fn process(request: &pb::ResourceRequest, job: &Resources, processes: u64) -> Ch
         Some(GpuAmount::Cards { count, .. }) if job.memory_per_gpu_mb.is_some() => Some(count),
         _ => job.gpus_per_process,
     };
-    let threads = Some(demand.cpu.min.0.div_ceil(Millicores::CORE.0));
+    let threads = Some(demand.amounts[Amount::Cpu].div_ceil(Millicores::CORE.0));
     let memory =
         Resources { threads_per_process: threads, gpus_per_process: cards, ..*job }.memory_per_process();
     let field = if cards.unwrap_or(0) > 0 { "memory_per_gpu_mb" } else { "memory_per_cpu_mb" };
     match memory.unwrap_or(Some(Bytes(u64::MAX))) {
-        Some(_) if demand.memory.0 > 0 => return Err(clash("memory_bytes", field)),
+        Some(_) if demand.amounts[Amount::Memory] > 0 => return Err(clash("memory_bytes", field)),
         Some(memory) if memory.0 > MAX_BYTES => {
             let problem = format_args!("comes to more than {MAX_BYTES} bytes for a process; ask for less");
             return Err(Invalid::new(format_args!("job.{field}"), problem));
         }
-        Some(memory) => demand.memory = memory,
+        Some(memory) => demand.amounts[Amount::Memory] = memory.0,
         None => {}
     }
     if takes_nothing(&demand) {
         return Err(Invalid::new("cpu_millis", "is 0 and nothing else is asked for a process"));
     }
-    if processes > 1 && demand.cpu.min != demand.cpu.max {
+    if processes > 1 && demand.more_cpu > 0 {
         return Err(Invalid::new("max_cpu_millis", "does not go with several processes, which are alike"));
     }
     if processes > 1 && demand.gpu.as_ref().is_some_and(|gpu| !matches!(gpu.amount, GpuAmount::Cards { .. }))

@@ -1,6 +1,7 @@
 //! Checks what callers send, and turns it into the ledger's exact types. Past here, nothing is in doubt.
 
 mod decoded_size;
+mod fingerprint;
 mod job;
 mod node;
 mod profile;
@@ -15,10 +16,11 @@ pub use allotment_proto::check::*;
 use allotment_resources::limits::{MAX_COUNT, MAX_DURATION, MAX_ENTRIES};
 use allotment_resources::{Count, Name, NameMap, Selector};
 pub use decoded_size::decoded_size;
+pub use fingerprint::{fingerprint, had_fingerprint};
 pub use node::node;
 pub use profile::{rule, rules, samples, verdict};
 pub use quota::quota;
-pub use request::{end_reason, request, wait};
+pub use request::{end_reason, key, request, wait};
 pub use resize::resize;
 
 /// A float, as the nearest whole number of its parts.
@@ -71,7 +73,7 @@ fn counts(field: &str, entries: &BTreeMap<String, i64>) -> Checked<NameMap<Count
 
 /// It is stored, so it must not change between releases. A field that is added later is absent from
 /// the encoding of a message that does not set it.
-fn fingerprint(message: &impl prost::Message) -> u64 {
+fn hash_of_encoding(message: &impl prost::Message) -> u64 {
     /// Holds a usual request, which saves a pass to measure it.
     const USUAL_BYTES: usize = 128;
     let mut bytes = Vec::with_capacity(USUAL_BYTES);

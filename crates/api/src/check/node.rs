@@ -6,11 +6,11 @@ use std::sync::Arc;
 use allotment_ledger::{AgentIdentity, NodeReport};
 use allotment_resources::limits::{
     MAX_BYTES, MAX_CLIENTS_PER_GPU, MAX_CPU_MILLIS, MAX_ENTRIES, MAX_EVALUATOR_IMAGE, MAX_GPUS, MAX_IMAGES,
-    MAX_INTRUDERS, MAX_LABELS, MAX_MBPS, MAX_NAME, MAX_PERFORMANCE, MAX_REPORT,
+    MAX_INTRUDERS, MAX_LABELS, MAX_NAME, MAX_PERFORMANCE, MAX_REPORT,
 };
 use allotment_resources::{
-    BUILTIN, Bytes, GpuDevice, GpuSharingConfig, GpuSharingStrategy, Intruder, Mbps, Millicores, NAME_LABEL,
-    Name, NameMap, NodeCapacity, Performance,
+    Amount, Amounts, BUILTIN, Bytes, GpuDevice, GpuSharingConfig, GpuSharingStrategy, Intruder, Millicores,
+    NAME_LABEL, Name, NameMap, NodeCapacity, Performance,
 };
 use prost::Message;
 
@@ -35,15 +35,14 @@ pub fn node(node: &pb::NodeCapacity) -> Checked<NodeReport> {
     images.dedup();
     let capacity = NodeCapacity {
         address: if address.is_empty() { name.clone() } else { address },
-        cpu: Millicores(millis.unwrap_or(cores * Millicores::CORE.0)),
-        memory: Bytes(scaled("memory_gb", node.memory_gb, GIB, MAX_BYTES)?),
-        scratch: Bytes(in_range("scratch_bytes", node.scratch_bytes, 0..=MAX_BYTES)?),
-        bandwidth: Mbps(scaled(
-            "network_bandwidth_gbps",
-            node.network_bandwidth_gbps,
-            MBPS_PER_GBPS,
-            MAX_MBPS,
-        )?),
+        amounts: Amounts::try_from_fn(|amount| match amount {
+            Amount::Cpu => Ok(millis.unwrap_or(cores * Millicores::CORE.0)),
+            Amount::Memory => scaled("memory_gb", node.memory_gb, GIB, amount.most()),
+            Amount::Scratch => in_range(amount.field(), node.scratch_bytes, 0..=amount.most()),
+            Amount::Bandwidth => {
+                scaled("network_bandwidth_gbps", node.network_bandwidth_gbps, MBPS_PER_GBPS, amount.most())
+            }
+        })?,
         performance: performance(node.relative_performance)?,
         gpus: gpus(node)?,
         images: images.into(),

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use allotment_ledger::{Quota, Resource};
 use allotment_resources::limits::{MAX_BYTES, MAX_CPU_MILLIS, MAX_ENTRIES};
-use allotment_resources::{Bytes, Millicores};
+use allotment_resources::{Amount, Bytes, Millicores};
 
 use super::{Checked, Invalid, Within, at_most, counts_or_zeros, duration, in_range, name, scaled};
-use crate::pb;
+use crate::{HasAmounts, pb};
 
 const WEIGHT_PARTS: u64 = 1000;
 const MAX_WEIGHT: u64 = 1_000_000 * WEIGHT_PARTS;
@@ -35,14 +35,12 @@ fn fields(quota: &pb::Quota) -> Checked<Quota> {
         value.map(|value| in_range(field, value, least..=most)).transpose()
     };
     let mut limits = BTreeMap::new();
-    for (field, resource, value) in [
-        ("cpu_millis", Resource::Cpu, quota.cpu_millis),
-        ("memory_bytes", Resource::Memory, quota.memory_bytes),
-        ("scratch_bytes", Resource::Scratch, quota.scratch_bytes),
-        ("bandwidth_mbps", Resource::Bandwidth, quota.bandwidth_mbps),
+    let amounts = Amount::ALL.map(|it| (it.field(), Resource::Amount(it), quota.amount(it)));
+    let others = [
         ("gpu_millis", Resource::Gpu, quota.gpu_millis),
         ("allocations", Resource::Allocations, quota.allocations),
-    ] {
+    ];
+    for (field, resource, value) in amounts.into_iter().chain(others) {
         limits.extend(amount(field, value, 0, i64::MAX as u64)?.map(|most| (resource, most)));
     }
     limits.extend(
@@ -76,10 +74,9 @@ fn fields(quota: &pb::Quota) -> Checked<Quota> {
 fn unset(quota: &mut Quota, field: &str) -> Checked<()> {
     let mut limit = |resource| _ = quota.limits.remove(&resource);
     match field.split_once('.').unwrap_or((field, "")) {
-        ("cpu_millis", "") => limit(Resource::Cpu),
-        ("memory_bytes", "") => limit(Resource::Memory),
-        ("scratch_bytes", "") => limit(Resource::Scratch),
-        ("bandwidth_mbps", "") => limit(Resource::Bandwidth),
+        (field, "") if let Some(amount) = Amount::ALL.into_iter().find(|it| it.field() == field) => {
+            limit(Resource::Amount(amount))
+        }
         ("gpu_millis", "") => limit(Resource::Gpu),
         ("allocations", "") => limit(Resource::Allocations),
         ("resources", its) => limit(Resource::Named(name("unset", its)?)),

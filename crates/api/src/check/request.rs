@@ -1,24 +1,26 @@
 //! Checks a `ResourceRequest`.
 
+use std::sync::Arc;
+
 use allotment_ledger::{EVERY_TENANT, EndReason, Wait};
 use allotment_resources::limits::{
-    MAX_BYTES, MAX_CLIENTS_PER_GPU, MAX_CPU_MILLIS, MAX_ENTRIES, MAX_GPUS_ASKED, MAX_MBPS, MAX_PERFORMANCE,
+    MAX_BYTES, MAX_CLIENTS_PER_GPU, MAX_CPU_MILLIS, MAX_ENTRIES, MAX_GPUS_ASKED, MAX_PERFORMANCE,
 };
 use allotment_resources::{
-    Bytes, ContainerRuntime, CpuRange, Demand, GpuAmount, GpuMillis, GpuRequest, Holder, Mbps, Millicores,
-    Need, Performance, ResourceRequest,
+    Amount, Amounts, Bytes, ContainerRuntime, Demand, GpuAmount, GpuMillis, GpuRequest, Holder, Millicores,
+    Name, Need, Performance, ResourceRequest, Terms,
 };
 
 use super::{
-    Checked, DEFAULT_TENANT, Invalid, Within, counts, duration, fingerprint, in_range, job, known, name,
-    names, optional_name, rules, scaled, selector, texts,
+    Checked, DEFAULT_TENANT, Invalid, Within, counts, duration, in_range, job, known, name, names,
+    optional_name, rules, scaled, selector, texts,
 };
-use crate::pb;
+use crate::{HasAmounts, pb};
 
 /// A mark below this is exact as a double, and so in JSON.
 const MARKS: u64 = 1 << 52;
-const NO_CPU: CpuRange = CpuRange { min: Millicores(0), max: Millicores(0) };
 
+/// All but its key.
 pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
     let pools = counts("pools", &request.pools)?;
     let (need, job_walltime) = if !request.parts.is_empty() {
@@ -46,33 +48,36 @@ pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
         u16::from(part.cpu_millis.or(part.max_cpu_millis).or(threads).is_none())
     };
     let parts = if request.parts.is_empty() { std::slice::from_ref(request) } else { &request.parts };
-    Ok(ResourceRequest {
+    let terms = Terms {
+        tenant: if tenant.is_empty() { DEFAULT_TENANT } else { tenant },
+        user: optional_name("user", &request.user)?,
+        ttl: duration("ttl_ms", request.ttl_ms)?,
+        walltime: duration("walltime_ms", request.walltime_ms)?.or(job_walltime),
+        tags: texts("tags", &request.tags, MAX_ENTRIES)?,
+        priority: request.priority,
+        holder: request.holder.as_ref().map(holder).transpose().within("holder")?.map(Box::new),
         preemptible: request.preemptible,
         supervised: request.supervised,
+    };
+    Ok(ResourceRequest {
         claim_pid: claim_pid(request, &need)?,
         omits_cpu: parts.iter().rfold(0, |bits, part| bits << 1 | omits_cpu(part)),
         need,
         pools,
-        holder: request.holder.as_ref().map(holder).transpose().within("holder")?.map(Box::new),
-        key: optional_name("key", &request.key)?,
-        ttl: duration("ttl_ms", request.ttl_ms)?,
-        walltime: duration("walltime_ms", request.walltime_ms)?.or(job_walltime),
-        tenant: if tenant.is_empty() { DEFAULT_TENANT } else { tenant },
-        user: optional_name("user", &request.user)?,
-        tags: texts("tags", &request.tags, MAX_ENTRIES)?,
-        priority: request.priority,
+        terms: Arc::new(terms),
         rules: rules("profiler_rules", &request.profiler_rules)?,
-        fingerprint: if request.key.is_empty() { 0 } else { fingerprint(request) },
     })
 }
 
-pub fn wait(wait: &pb::Wait, request: &ResourceRequest) -> Checked<Wait> {
-    if request.key.is_empty() {
-        return Err(Invalid::new(
-            "request.key",
-            "must be set for a request that waits, or a retry would wait twice",
-        ));
+pub fn key(text: &[u8], waits: bool) -> Checked<Name> {
+    const FIELD: &str = "request.key";
+    if text.is_empty() && waits {
+        return Err(Invalid::new(FIELD, "must be set for a request that waits, or a retry would wait twice"));
     }
+    optional_name(FIELD, str::from_utf8(text).map_err(|_| Invalid::new(FIELD, "must be UTF-8"))?)
+}
+
+pub fn wait(wait: &pb::Wait, request: &ResourceRequest) -> Checked<Wait> {
     if request.claim_pid.is_some() {
         return Err(Invalid::new("wait", "does not go with claim_pid, whose cards are in use now; drop it"));
     }
@@ -113,9 +118,10 @@ fn single(request: &pb::ResourceRequest, takes_pools: bool) -> Checked<Need> {
     if request.claim_pid != 0 {
         return Ok(Need::Node(demand));
     }
-    let no_cpu = demand.cpu == NO_CPU || (request.cpu_millis.is_none() && request.max_cpu_millis.is_none());
-    let pools_alone =
-        !request.pools.is_empty() && no_cpu && demand == Demand { cpu: demand.cpu, ..Demand::default() };
+    let no_cpu = demand.most_cpu() == 0 || (request.cpu_millis.is_none() && request.max_cpu_millis.is_none());
+    let pools_alone = !request.pools.is_empty()
+        && no_cpu
+        && demand == Demand::of(Amounts::default().with(Amount::Cpu, demand.most_cpu()));
     if !takes_pools && (pools_alone || takes_nothing(&demand)) {
         let field = if pools_alone { "pools" } else { "cpu_millis" };
         return Err(Invalid::new(field, "is 0 and nothing else is asked for; ask for some of something"));
@@ -147,21 +153,19 @@ fn holder(holder: &pb::Holder) -> Checked<Holder> {
 }
 
 pub(super) fn takes_nothing(demand: &Demand) -> bool {
-    demand.cpu == NO_CPU
-        && (demand.memory.0, demand.scratch.0, demand.bandwidth.0) == (0, 0, 0)
-        && demand.gpu.is_none()
-        && demand.resources.is_empty()
-        && !demand.exclusive
+    demand.amounts.is_zero() && demand.gpu.is_none() && demand.resources.is_empty() && !demand.exclusive
 }
 
 pub(super) fn demand(request: &pb::ResourceRequest) -> Checked<Demand> {
     let performance =
         scaled("min_performance", request.min_performance, Performance::REFERENCE.0, MAX_PERFORMANCE)?;
+    let (cpu, more_cpu) = cpu(request)?;
     Ok(Demand {
-        cpu: cpu(request)?,
-        memory: Bytes(in_range("memory_bytes", request.memory_bytes, 0..=MAX_BYTES)?),
-        scratch: Bytes(in_range("scratch_bytes", request.scratch_bytes, 0..=MAX_BYTES)?),
-        bandwidth: Mbps(in_range("bandwidth_mbps", request.bandwidth_mbps, 0..=MAX_MBPS)?),
+        amounts: Amounts::try_from_fn(|amount| match amount {
+            Amount::Cpu => Ok(cpu),
+            _ => in_range(amount.field(), request.amount(amount).unwrap_or(0), 0..=amount.most()),
+        })?,
+        more_cpu,
         gpu: request.gpu.as_ref().map(gpu).transpose().within("gpu")?.flatten(),
         resources: counts("resources", &request.resources)?,
         image: Some(optional_name("image", &request.image)?).filter(|image| !image.is_empty()),
@@ -173,7 +177,8 @@ pub(super) fn demand(request: &pb::ResourceRequest) -> Checked<Demand> {
     })
 }
 
-fn cpu(request: &pb::ResourceRequest) -> Checked<CpuRange> {
+/// The least, and how much more it would take.
+fn cpu(request: &pb::ResourceRequest) -> Checked<(u64, u64)> {
     let millis = |field, value: Option<i64>| {
         value.map(|value| in_range(field, value, 0..=MAX_CPU_MILLIS).map(Millicores)).transpose()
     };
@@ -189,7 +194,7 @@ fn cpu(request: &pb::ResourceRequest) -> Checked<CpuRange> {
             "is 0, so the range could be granted no CPU; start it above 0",
         ));
     }
-    Ok(CpuRange { min, max })
+    Ok((min.0, max.0 - min.0))
 }
 
 fn gpu(gpu: &pb::GpuRequest) -> Checked<Option<GpuRequest>> {

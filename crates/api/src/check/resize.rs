@@ -1,15 +1,13 @@
 //! Checks a `ResizeRequest`.
 
 use allotment_ledger::{MAX_PLACEMENTS, PlacementChange, Resize};
-use allotment_resources::limits::{
-    MAX_BYTES, MAX_CPU_MILLIS, MAX_GPUS, MAX_GPUS_ASKED, MAX_MBPS, MAX_PROCESSES,
-};
-use allotment_resources::{Bytes, GpuMillis, Mbps, Millicores, Need, Parts};
+use allotment_resources::limits::{MAX_GPUS, MAX_GPUS_ASKED, MAX_PROCESSES};
+use allotment_resources::{Amounts, GpuMillis, Need, Parts};
 
 use super::{
-    Checked, Invalid, Within, at_most, counts_or_zeros, fingerprint, in_range, job, names, optional_name,
+    Checked, Invalid, Within, at_most, counts_or_zeros, hash_of_encoding, in_range, job, names, optional_name,
 };
-use crate::pb;
+use crate::{HasAmounts, pb};
 
 pub fn resize(resize: &pb::ResizeRequest) -> Checked<Resize> {
     at_most("placements", resize.placements.len(), MAX_PLACEMENTS)?;
@@ -36,7 +34,7 @@ pub fn resize(resize: &pb::ResizeRequest) -> Checked<Resize> {
         add: add
             .map_or(Need::NoNode, |part| Need::Parts(Box::new(Parts { parts: vec![part], within: None }))),
         walltime: super::duration("walltime_ms", resize.walltime_ms)?,
-        fingerprint: fingerprint(resize),
+        fingerprint: hash_of_encoding(resize),
     })
 }
 
@@ -53,10 +51,7 @@ fn change(change: &pb::PlacementChange) -> Checked<PlacementChange> {
     let checked = PlacementChange {
         processes: amount("processes", change.processes.map(Into::into), 1..=MAX_PROCESSES)?
             .map(|count| count as u32),
-        cpu: amount("cpu_millis", change.cpu_millis, 0..=MAX_CPU_MILLIS)?.map(Millicores),
-        memory: amount("memory_bytes", change.memory_bytes, 0..=MAX_BYTES)?.map(Bytes),
-        scratch: amount("scratch_bytes", change.scratch_bytes, 0..=MAX_BYTES)?.map(Bytes),
-        bandwidth: amount("bandwidth_mbps", change.bandwidth_mbps, 0..=MAX_MBPS)?.map(Mbps),
+        amounts: Amounts::try_from_fn(|it| amount(it.field(), change.amount(it), 0..=it.most()))?,
         gpu: amount("gpu_millis", change.gpu_millis, 0..=MAX_GPUS_ASKED * card)?.map(GpuMillis),
         release_gpus: names("release_gpus", &change.release_gpus, MAX_GPUS)?,
         resources: counts_or_zeros("resources", &change.resources)?,

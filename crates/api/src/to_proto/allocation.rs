@@ -8,7 +8,7 @@ use allotment_resources::{ContainerRuntime, Cost, GpuAllocated, Holder, Resource
 
 use super::{counts, int, millis, strategy, string, texts};
 use crate::pb::{self, request_resources_response::Result as Answer};
-use crate::{FromInternal, IntoProto};
+use crate::{FromInternal, HasAmounts, IntoProto};
 
 impl FromInternal<&Allocation> for pb::Allocation {
     fn from_internal(allocation: &Allocation) -> Self {
@@ -25,8 +25,8 @@ impl FromInternal<&Allocation> for pb::Allocation {
             key: string(&allocation.key),
             tenant: string(&allocation.tenant),
             user: string(&allocation.user),
-            tags: texts(&allocation.details.tags),
-            priority: allocation.details.priority,
+            tags: texts(&allocation.tags),
+            priority: allocation.priority,
             granted_unix_ms: allocation.granted_unix_ms,
             ttl_ms: allocation.ttl.map(millis),
             walltime_ms: allocation.walltime.map(millis),
@@ -35,13 +35,13 @@ impl FromInternal<&Allocation> for pb::Allocation {
             revoked: allocation.details.revoked.is_some(),
             revoke_reason: allocation.details.revoked.as_ref().map(string).unwrap_or_default(),
             alerts: allocation.details.alerts.iter().map(IntoProto::into_proto).collect(),
-            holder: allocation.details.holder.as_deref().map(IntoProto::into_proto),
+            holder: allocation.holder.as_deref().map(IntoProto::into_proto),
             revision: allocation.revision(),
             profiler_rules: rules.iter().map(|rule| rule.configuration.as_ref().into_proto()).collect(),
             verdicts: rules.iter().map(|rule| (&rule.verdict).into_proto()).collect(),
             companions: companions.collect(),
             used: None,
-            preemptible: allocation.details.preemptible,
+            preemptible: allocation.preemptible,
             borrowed: allocation.details.borrowed,
             waiting_id: allocation.details.waited.map(|waited| waited.id.to_string()).unwrap_or_default(),
             waited_ms: allocation
@@ -49,7 +49,7 @@ impl FromInternal<&Allocation> for pb::Allocation {
                 .waited
                 .map_or(0, |waited| millis(waited.queued_at.until(allocation.granted_at))),
             uncollected: allocation.is_uncollected(),
-            supervised: allocation.details.supervised,
+            supervised: allocation.supervised,
             port: allocation.port().map_or(0, u32::from),
         }
     }
@@ -80,7 +80,7 @@ impl FromInternal<&Holder> for pb::Holder {
 
 impl FromInternal<&Allocation> for pb::Held {
     fn from_internal(allocation: &Allocation) -> Self {
-        let holder = allocation.details.holder.as_deref().map(IntoProto::into_proto);
+        let holder = allocation.holder.as_deref().map(IntoProto::into_proto);
         Self { allocation_id: allocation.id.to_string(), holder, notice_ms: int(allocation.notice_ms) }
     }
 }
@@ -91,16 +91,14 @@ impl FromInternal<&ResourceAllocated> for pb::ResourceAllocated {
             node: string(&placement.node),
             address: string(&placement.address),
             processes: placement.processes as i32,
-            cpu_millis: int(placement.cpu.0),
-            memory_bytes: int(placement.memory.0),
-            scratch_bytes: int(placement.scratch.0),
-            bandwidth_mbps: int(placement.bandwidth.0),
             gpus: placement.gpus.iter().map(IntoProto::into_proto).collect(),
             resources: counts(&placement.resources),
             image: placement.image.as_deref().map(string).unwrap_or_default(),
             exclusive: placement.exclusive,
             part: placement.part as i32,
+            ..Self::default()
         }
+        .with_amounts(|amount| placement.amounts[amount])
     }
 }
 

@@ -4,6 +4,7 @@ use allotment_ledger::{AllocationChange, Change, EndReason, Event, NodeChange, T
 
 use super::grant::is_new;
 use super::{int, string};
+use crate::field::event;
 use crate::pb::{self, EventType, event::Subject};
 use crate::{Fields, FromInternal, IntoProto};
 
@@ -74,12 +75,12 @@ pub fn encode_event(event: &Event) -> Vec<u8> {
     let mut fields = Fields::with_capacity(USUAL_BYTES);
     match &event.change {
         Change::Allocation(_, allocation) if is_new(allocation) => {
-            fields.number(1, event.seq);
-            fields.number(2, event_type(&event.change) as u64);
-            fields.number(3, event.unix_ms as u64);
-            fields.nested(5, |fields| fields.grant(allocation));
-            fields.number(7, end_reason(&event.change) as u64);
-            fields.text(9, actor(event));
+            fields.number(event::SEQ, event.seq);
+            fields.number(event::TYPE, event_type(&event.change) as u64);
+            fields.number(event::UNIX_MS, event.unix_ms as u64);
+            fields.nested(event::ALLOCATION, |fields| fields.grant(allocation));
+            fields.number(event::END_REASON, end_reason(&event.change) as u64);
+            fields.text(event::ACTOR, actor(event));
         }
         _ => fields.all_of(&pb::Event::from_internal(event)),
     }

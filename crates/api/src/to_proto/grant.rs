@@ -1,77 +1,58 @@
 //! The answer to a request, written straight from the ledger's types.
 //!
-//! Building a `pb::Allocation` first costs more than finding the node. The bytes are the same, and the
-//! numbers here are those of `allocation.proto` and `launcher.proto`.
+//! Building a `pb::Allocation` first costs more than finding the node. A test holds the bytes to those
+//! of the generated code.
 
-use allotment_ledger::{Allocation, AllocationDetails, AllocationId, Decision};
-use allotment_resources::{Count, Name, NameMap, ResourceAllocated};
+use allotment_ledger::{Allocation, AllocationId, Decision};
+use allotment_resources::{Amount, Count, Name, NameMap, ResourceAllocated, Terms};
 
 use super::millis;
+use crate::field::{self, allocation::tags_entry};
 use crate::{Fields, FromInternal, pb};
 
 impl Fields {
     /// The fields of a `RequestResourcesResponse`.
     pub fn decision(&mut self, decision: &Decision) {
         match decision {
-            Decision::Granted(grant) if is_new(grant) => self.nested(1, |fields| fields.grant(grant)),
+            Decision::Granted(grant) if is_new(grant) => {
+                self.nested(field::request_resources_response::ALLOCATION, |fields| fields.grant(grant))
+            }
             _ => self.all_of(&pb::RequestResourcesResponse::from_internal(decision)),
         }
     }
 
     pub(super) fn grant(&mut self, grant: &Allocation) {
-        // By name, so that a new field cannot be forgotten here.
-        let Allocation {
-            id,
-            placements,
-            key,
-            tenant,
-            user,
-            granted_unix_ms,
-            ttl,
-            walltime,
-            notice_ms,
-            details,
-            fingerprint: _,
-            granted_at: _,
-        } = grant;
-        let AllocationDetails {
-            pools,
-            tags,
-            priority,
-            holder,
-            revoked: _,
-            alerts: _,
-            last_resize: _,
-            rules: _,
-            preemptible,
-            borrowed,
-            waited: _,
-            supervised,
-            spare_port: _,
-        } = &**details;
-        self.nested(1, |fields| fields.id(*id));
-        placements.iter().for_each(|placement| self.nested(2, |fields| fields.placement(placement)));
-        self.counts(3, pools);
-        self.number(4, id.number);
-        self.text(5, key);
-        self.text(6, tenant);
-        self.text(7, user);
+        use field::allocation::*;
+        // By name, so that a new one cannot be forgotten here.
+        let Terms { tenant, user, ttl, walltime, tags, priority, holder, preemptible, supervised } =
+            &*grant.terms;
+        self.nested(ID, |fields| fields.id(grant.id));
+        grant
+            .placements
+            .iter()
+            .for_each(|placement| self.nested(PLACEMENTS, |fields| fields.placement(placement)));
+        self.counts(POOLS, &grant.details.pools);
+        self.number(FENCING_TOKEN, grant.id.number);
+        self.text(KEY, &grant.key);
+        self.text(TENANT, tenant);
+        self.text(USER, user);
         for (key, value) in tags.iter() {
-            self.nested(8, |entry| {
-                [(1, key), (2, value)].into_iter().for_each(|(at, it)| entry.text(at, it))
+            self.nested(TAGS, |entry| {
+                entry.text(tags_entry::KEY, key);
+                entry.text(tags_entry::VALUE, value);
             });
         }
-        self.number(9, *priority as u64);
-        self.number(10, *granted_unix_ms as u64);
-        self.optional(11, ttl.map(|ttl| millis(ttl) as u64));
-        self.optional(12, walltime.map(|walltime| millis(walltime) as u64));
-        self.number(13, *notice_ms);
-        self.message(14, &pb::Cost::from_internal(grant.cost()));
-        holder.iter().for_each(|holder| self.message(18, &pb::Holder::from_internal(&**holder)));
-        self.number(24, (*preemptible).into());
-        self.number(25, (*borrowed).into());
-        self.number(29, (*supervised).into());
-        self.number(30, grant.port().map_or(0, u64::from));
+        self.number(PRIORITY, *priority as u64);
+        self.number(GRANTED_UNIX_MS, grant.granted_unix_ms as u64);
+        self.optional(TTL_MS, ttl.map(|ttl| millis(ttl) as u64));
+        self.optional(WALLTIME_MS, walltime.map(|walltime| millis(walltime) as u64));
+        self.number(NOTICE_MS, grant.notice_ms);
+        self.message(COST, &pb::Cost::from_internal(grant.cost()));
+        holder.iter().for_each(|holder| self.message(HOLDER, &pb::Holder::from_internal(&**holder)));
+        self.number(PREEMPTIBLE, (*preemptible).into());
+        self.number(BORROWED, grant.details.borrowed.into());
+        self.number(SUPERVISED, (*supervised).into());
+        self.number(PORT, grant.port().map_or(0, u64::from));
     }
 
     /// As its `Display` does.
@@ -82,39 +63,25 @@ impl Fields {
     }
 
     fn placement(&mut self, placement: &ResourceAllocated) {
-        let ResourceAllocated {
-            node,
-            address,
-            processes,
-            cpu,
-            memory,
-            scratch,
-            bandwidth,
-            gpus,
-            resources,
-            image,
-            exclusive,
-            part,
-        } = placement;
-        self.text(1, node);
-        self.text(2, address);
-        self.number(3, (*processes).into());
-        self.number(4, cpu.0);
-        self.number(5, memory.0);
-        self.number(6, scratch.0);
-        self.number(7, bandwidth.0);
-        gpus.iter().for_each(|gpu| self.message(8, &pb::GpuAllocated::from_internal(gpu)));
-        self.counts(9, resources);
-        self.text(10, image.as_deref().map_or("", Name::as_str));
-        self.number(11, (*exclusive).into());
-        self.number(12, (*part).into());
+        use field::resource_allocated::*;
+        let ResourceAllocated { node, address, processes, amounts, gpus, resources, image, exclusive, part } =
+            placement;
+        self.text(NODE, node);
+        self.text(ADDRESS, address);
+        self.number(PROCESSES, (*processes).into());
+        Amount::ALL.into_iter().zip(AMOUNTS).for_each(|(amount, field)| self.number(field, amounts[amount]));
+        gpus.iter().for_each(|gpu| self.message(GPUS, &pb::GpuAllocated::from_internal(gpu)));
+        self.counts(RESOURCES, resources);
+        self.text(IMAGE, image.as_deref().map_or("", Name::as_str));
+        self.number(EXCLUSIVE, (*exclusive).into());
+        self.number(PART, (*part).into());
     }
 
     fn counts(&mut self, field: u32, counts: &NameMap<Count>) {
         for (name, count) in counts.iter() {
             self.nested(field, |entry| {
-                entry.text(1, name);
-                entry.number(2, count.0);
+                entry.text(tags_entry::KEY, name);
+                entry.number(tags_entry::VALUE, count.0);
             });
         }
     }
@@ -136,79 +103,97 @@ mod tests {
     use std::time::Duration;
 
     use allotment_ledger::AllocationChange::{Ended, Granted};
-    use allotment_ledger::{Change, EndReason, Event, Time};
-    use allotment_resources::{Bytes, GpuAllocated, GpuMillis, Holder, Mbps, Millicores};
+    use allotment_ledger::{AllocationDetails, Change, EndReason, Event, RequestKey, Time};
+    use allotment_resources::{Amounts, GpuAllocated, GpuMillis, Holder};
     use prost::Message;
+    use rand::{RngExt, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
 
     use super::*;
     use crate::encode_event;
 
-    #[test]
-    fn the_bytes_are_those_of_the_generated_code() {
-        let counts: NameMap<Count> = [("a".into(), Count(2)), ("b".into(), Count(0))].into_iter().collect();
-        let placement = ResourceAllocated {
-            node: "n".into(),
-            address: "10.0.0.1".into(),
-            processes: 3,
-            cpu: Millicores(1500),
-            memory: Bytes(1 << 40),
-            scratch: Bytes(128),
-            bandwidth: Mbps(127),
-            gpus: [GpuAllocated { id: "g".into(), millis: GpuMillis(250), ..Default::default() }].into(),
-            resources: counts.clone(),
-            image: Some(Box::new("image".into())),
-            exclusive: true,
-            part: 4,
+    /// Zero as often as not, and otherwise of any length.
+    fn number(rng: &mut ChaCha8Rng, bits: u32) -> u64 {
+        if rng.random() { 0 } else { rng.random::<u64>() >> rng.random_range(64 - bits..64) }
+    }
+
+    fn text(rng: &mut ChaCha8Rng) -> Name {
+        "é".repeat(number(rng, 7) as usize).into()
+    }
+
+    fn map<V>(rng: &mut ChaCha8Rng, value: fn(&mut ChaCha8Rng) -> V) -> NameMap<V> {
+        (0..number(rng, 2)).map(|_| (text(rng), value(rng))).collect()
+    }
+
+    fn placement(rng: &mut ChaCha8Rng) -> ResourceAllocated {
+        let gpu = |rng: &mut _| GpuAllocated {
+            id: text(rng),
+            millis: GpuMillis(number(rng, 10)),
+            ..Default::default()
         };
+        ResourceAllocated {
+            node: text(rng),
+            address: text(rng),
+            processes: number(rng, 20) as u32,
+            amounts: Amounts::from_fn(|_| number(rng, 52)),
+            gpus: (0..number(rng, 2)).map(|_| gpu(rng)).collect(),
+            resources: map(rng, |rng| Count(number(rng, 50))),
+            image: rng.random::<bool>().then(|| Box::new(text(rng))),
+            exclusive: rng.random(),
+            part: number(rng, 8) as u32,
+        }
+    }
+
+    fn grant(rng: &mut ChaCha8Rng) -> Allocation {
+        let duration =
+            |rng: &mut ChaCha8Rng| rng.random::<bool>().then(|| Duration::from_millis(number(rng, 38)));
         let holder = Holder {
-            node: "n".into(),
-            boot_id: "b".into(),
+            node: text(rng),
+            boot_id: text(rng),
             pid_namespace: 1,
             mark: 2,
             container_runtime: None,
         };
-        let details = AllocationDetails {
-            pools: counts,
-            tags: [("t".into(), "v".into()), ("u".into(), "".into())].into_iter().collect(),
-            priority: -5,
-            holder: Some(Box::new(holder)),
-            ..AllocationDetails::default()
+        let terms = Terms {
+            tenant: text(rng),
+            user: text(rng),
+            ttl: duration(rng),
+            walltime: duration(rng),
+            tags: map(rng, text),
+            priority: number(rng, 32) as i32,
+            holder: rng.random::<bool>().then(|| Box::new(holder)),
+            preemptible: rng.random(),
+            supervised: rng.random(),
         };
-        // The counts give lengths of one, two and three bytes.
-        for placements in [0, 1, 500] {
-            let full = Allocation {
-                id: AllocationId { ledger: 0x0a_b0c1, number: 1 << 33 },
-                placements: vec![placement.clone(); placements].into(),
-                key: "key".into(),
-                fingerprint: 7,
-                tenant: "tenant".into(),
-                user: "user".into(),
-                granted_at: Time(9),
-                granted_unix_ms: 1 << 41,
-                ttl: Some(Duration::from_secs(60)),
-                walltime: Some(Duration::from_secs(3600)),
-                notice_ms: 10_000,
-                details: details.clone().into(),
-            };
-            let plain = Allocation {
-                placements: vec![ResourceAllocated::default(); placements].into(),
-                ttl: None,
-                walltime: None,
-                details: AllocationDetails::default().into(),
-                ..full.clone()
-            };
-            for grant in [full, plain].map(Arc::new) {
-                assert!(is_new(&grant));
-                let (decision, mut fields) = (Decision::Granted(grant.clone()), Fields::default());
-                fields.decision(&decision);
-                assert_eq!(fields.0, pb::RequestResourcesResponse::from_internal(&decision).encode_to_vec());
-                for (what, actor) in [(Granted, "ada"), (Ended(EndReason::LeaseExpired), "")] {
-                    let change = Change::Allocation(what, grant.clone());
-                    let event =
-                        Event { seq: 5, time: Time(9), unix_ms: 1 << 41, change, actor: actor.into() };
-                    assert_eq!(encode_event(&event), pb::Event::from_internal(&event).encode_to_vec());
-                }
-            }
+        let (pools, spare_port) =
+            (map(rng, |rng| Count(number(rng, 50))), rng.random::<bool>().then(|| rng.random()));
+        Allocation {
+            id: AllocationId { ledger: number(rng, 24) as u32, number: 1 + number(rng, 62) },
+            placements: (0..number(rng, 7)).map(|_| placement(rng)).collect(),
+            key: RequestKey::new("", text(rng), 7),
+            terms: Arc::new(terms),
+            granted_at: Time(9),
+            granted_unix_ms: number(rng, 64) as i64,
+            notice_ms: number(rng, 38),
+            details: AllocationDetails { pools, spare_port, borrowed: rng.random(), ..Default::default() }
+                .into(),
+        }
+    }
+
+    #[test]
+    fn the_bytes_are_those_of_the_generated_code() {
+        let rng = &mut ChaCha8Rng::seed_from_u64(1);
+        for _ in 0..500 {
+            let grant = Arc::new(grant(rng));
+            assert!(is_new(&grant));
+            let (decision, mut fields) = (Decision::Granted(grant.clone()), Fields::default());
+            fields.decision(&decision);
+            assert_eq!(fields.0, pb::RequestResourcesResponse::from_internal(&decision).encode_to_vec());
+            let change =
+                Change::Allocation(if rng.random() { Granted } else { Ended(EndReason::Forced) }, grant);
+            let event =
+                Event { seq: number(rng, 64), time: Time(9), unix_ms: 1 << 41, change, actor: text(rng) };
+            assert_eq!(encode_event(&event), pb::Event::from_internal(&event).encode_to_vec());
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Nodes and pools.
 
-use allotment_ledger::{Amounts, Node, NodeRecord, NodeState, Pool};
+use allotment_ledger::{AmountSums, Node, NodeRecord, NodeState, Pool};
 use allotment_resources::{GpuDevice, GpuMillis, Intruder, Performance, ResourceAvailable};
 
 use super::{counts, int, strategy, string, texts};
-use crate::{FromInternal, IntoProto, pb};
+use crate::{FromInternal, HasAmounts, IntoProto, pb};
 
 impl FromInternal<NodeState> for pb::NodeState {
     fn from_internal(state: NodeState) -> Self {
@@ -21,13 +21,11 @@ impl FromInternal<&NodeRecord> for pb::Node {
     fn from_internal(record: &NodeRecord) -> Self {
         let node = &*record.capacity;
         let capacity = pb::Amounts {
-            cpu_millis: int(node.cpu.0),
-            memory_bytes: int(node.memory.0),
-            scratch_bytes: int(node.scratch.0),
-            bandwidth_mbps: int(node.bandwidth.0),
             gpu_millis: int(node.gpus.len() as u64 * GpuMillis::CARD.0),
             resources: counts(&node.resources),
-        };
+            ..Default::default()
+        }
+        .with_amounts(|amount| node.amounts[amount]);
         Self {
             name: string(&node.name),
             state: pb::NodeState::from_internal(record.state).into(),
@@ -60,7 +58,7 @@ impl FromInternal<&Node> for pb::Node {
         }
         Self {
             available: Some(available),
-            deficit: Some((&Amounts::deficit(&node.available)).into_proto()),
+            deficit: Some((&AmountSums::deficit(&node.available)).into_proto()),
             allocations: int(node.allocations),
             ..node.record.as_ref().into_proto()
         }
@@ -100,28 +98,24 @@ impl FromInternal<&ResourceAvailable> for pb::ResourceAvailable {
             missing: card.is_missing(),
         });
         Self {
-            cpu_millis: int(available.cpu.free().0),
-            memory_bytes: int(available.memory.free().0),
-            scratch_bytes: int(available.scratch.free().0),
-            bandwidth_mbps: int(available.bandwidth.free().0),
             gpu_millis: int(available.gpu().iter().map(|card| card.millis.free().0).sum::<u64>()),
             resources: counts(&available.resources().map(|stock| stock.free())),
             gpus: gpus.collect(),
             held_exclusively: available.is_held_exclusively(),
+            ..Self::default()
         }
+        .with_amounts(|amount| available.free(amount))
     }
 }
 
-impl FromInternal<&Amounts> for pb::Amounts {
-    fn from_internal(amounts: &Amounts) -> Self {
+impl FromInternal<&AmountSums> for pb::Amounts {
+    fn from_internal(amounts: &AmountSums) -> Self {
         Self {
-            cpu_millis: int(amounts.cpu),
-            memory_bytes: int(amounts.memory),
-            scratch_bytes: int(amounts.scratch),
-            bandwidth_mbps: int(amounts.bandwidth),
             gpu_millis: int(amounts.gpu),
             resources: amounts.resources.iter().map(|(name, &count)| (string(name), int(count))).collect(),
+            ..Self::default()
         }
+        .with_amounts(|amount| amounts.amounts[amount])
     }
 }
 

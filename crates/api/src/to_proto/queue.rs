@@ -7,7 +7,7 @@ use allotment_ledger::{
 };
 
 use super::{counts, int, millis, string, texts};
-use crate::{FromInternal, IntoProto, pb};
+use crate::{FromInternal, HasAmounts, IntoProto, pb};
 
 /// The ledger counts thousandths, times milliseconds.
 const PER_HOUR: f64 = 1000.0 * 3600.0 * 1000.0;
@@ -17,7 +17,7 @@ impl FromInternal<&Waiting> for pb::WaitingRequest {
         let request = &waiting.request;
         Self {
             id: waiting.id.to_string(),
-            key: string(&request.key),
+            key: string(&waiting.key),
             tenant: string(&request.tenant),
             user: string(&request.user),
             tags: texts(&request.tags),
@@ -78,16 +78,10 @@ fn named(amounts: impl Iterator<Item = (Resource, u64)>) -> [BTreeMap<String, i6
 }
 
 impl FromInternal<&Holdings> for pb::Holdings {
-    fn from_internal(tally: &Holdings) -> Self {
-        let ([resources, pools], of) = (named(tally.iter()), |resource| int(tally.get(&resource)));
-        let amounts = pb::Amounts {
-            cpu_millis: of(Resource::Cpu),
-            memory_bytes: of(Resource::Memory),
-            scratch_bytes: of(Resource::Scratch),
-            bandwidth_mbps: of(Resource::Bandwidth),
-            gpu_millis: of(Resource::Gpu),
-            resources,
-        };
+    fn from_internal(holdings: &Holdings) -> Self {
+        let ([resources, pools], of) = (named(holdings.iter()), |resource| int(holdings.get(&resource)));
+        let amounts = pb::Amounts { gpu_millis: of(Resource::Gpu), resources, ..Default::default() }
+            .with_amounts(|amount| holdings.get(&Resource::Amount(amount)));
         Self { amounts: Some(amounts), pools, allocations: of(Resource::Allocations) }
     }
 }
@@ -97,10 +91,6 @@ impl FromInternal<&Quota> for pb::Quota {
         let [resources, pools] = named(quota.limits.clone().into_iter());
         let of = |resource| quota.limits.get(&resource).copied().map(int);
         Self {
-            cpu_millis: of(Resource::Cpu),
-            memory_bytes: of(Resource::Memory),
-            scratch_bytes: of(Resource::Scratch),
-            bandwidth_mbps: of(Resource::Bandwidth),
             gpu_millis: of(Resource::Gpu),
             resources,
             pools,
@@ -113,7 +103,9 @@ impl FromInternal<&Quota> for pb::Quota {
             memory_bytes_per_gpu: quota.memory_per_gpu.map(|memory| int(memory.0)),
             weight: quota.weight.map(|thousandths| thousandths as f64 / 1000.0),
             borrow: quota.borrow,
+            ..Self::default()
         }
+        .with_amounts(|amount| quota.limits.get(&Resource::Amount(amount)).copied())
     }
 }
 
@@ -133,11 +125,8 @@ impl FromInternal<&Standing> for pb::Tenant {
 impl FromInternal<&Excess> for pb::Shortfall {
     fn from_internal(excess: &Excess) -> Self {
         let name = |resource: &Resource| match resource {
-            Resource::Cpu => "cpu_millis".to_owned(),
-            Resource::Memory => "memory_bytes".to_owned(),
+            Resource::Amount(amount) => amount.field().to_owned(),
             Resource::Gpu => "gpu_millis".to_owned(),
-            Resource::Scratch => "scratch_bytes".to_owned(),
-            Resource::Bandwidth => "bandwidth_mbps".to_owned(),
             Resource::Allocations => "allocations".to_owned(),
             Resource::Named(name) => format!("resources.{name}"),
             Resource::Pool(name) => format!("pools.{name}"),

@@ -145,6 +145,15 @@ impl Caller {
         Ok(())
     }
 
+    /// Writes all that [`sign`](Self::sign) goes by. No text holds the bytes that end its parts.
+    pub fn describe_signature(&self, bytes: &mut Vec<u8>) {
+        for name in [self.own_tenant(), self.own_user()] {
+            bytes.extend_from_slice(name.map_or(&[0xfe], |name| name.as_bytes()));
+            bytes.push(0xff);
+        }
+        bytes.push(matches!(self.rights, Some(Rights::Viewer)).into());
+    }
+
     /// Checks a filter, and keeps other tenants' allocations from passing it.
     pub fn filter(&self, filter: Option<&pb::Filter>) -> Result<Filter, Failure> {
         let checked = Filter::new(filter)?;

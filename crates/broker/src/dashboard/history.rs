@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use allotment_ledger::{Amounts, View};
+use allotment_ledger::{AmountSums, View};
+use allotment_resources::Amount;
 use axum::Extension;
 use axum::extract::Query;
 use serde::{Deserialize, Serialize};
@@ -33,9 +34,13 @@ struct Totals<T> {
     gpu_millis: T,
 }
 
-impl From<Amounts> for Totals<u64> {
-    fn from(amounts: Amounts) -> Self {
-        Self { cpu_millis: amounts.cpu, memory_bytes: amounts.memory, gpu_millis: amounts.gpu }
+impl From<AmountSums> for Totals<u64> {
+    fn from(sums: AmountSums) -> Self {
+        Self {
+            cpu_millis: sums.amounts[Amount::Cpu],
+            memory_bytes: sums.amounts[Amount::Memory],
+            gpu_millis: sums.gpu,
+        }
     }
 }
 

@@ -5,19 +5,19 @@ use std::ops::AddAssign;
 use std::time::Duration;
 
 use allotment_ledger::{Allocation, Node, NodeState, View};
-use allotment_resources::{Card, GpuDevice, Name, Quantity, ResourceAvailable, Stock};
+use allotment_resources::{Amount, Card, GpuDevice, Name, Quantity, ResourceAvailable, Stock};
 
 use super::labels::{Labels, Sums};
 use crate::counters::Page;
 use crate::profiling::Profiling;
 
-/// The values of the label `resource`. Those that are sampled come first.
-const RESOURCES: [&str; 5] = ["cpu", "memory", "gpu", "scratch", "bandwidth"];
+/// GPUs, and then each [`Amount`]. Those that are sampled come first.
+const RESOURCES: usize = 1 + Amount::ALL.len();
 const SAMPLED: usize = 3;
 
 /// Of [`RESOURCES`], in the ledger's units. Floats cannot overflow, and are exact up to 8 PiB.
 #[derive(Default, Clone, Copy)]
-struct Amounts([f64; 5]);
+struct Amounts([f64; RESOURCES]);
 
 #[derive(Default, Clone, Copy)]
 struct Account {
@@ -103,17 +103,14 @@ impl Cluster {
         self.drained += f64::from(record.drained.is_some());
         let mut gpu = Account::default();
         available.gpu().iter().for_each(|card| gpu += card.millis.into());
-        let ResourceAvailable { cpu, memory, scratch, bandwidth, .. } = *available;
-        let accounts = [cpu.into(), memory.into(), gpu, scratch.into(), bandwidth.into()];
-        self.capacity += Amounts(accounts.map(|it| it.capacity));
-        self.granted += Amounts(accounts.map(|it| it.granted));
+        self.capacity += Amounts::new(gpu.capacity, |amount| available.amounts[amount].capacity);
+        self.granted += Amounts::new(gpu.granted, |amount| available.amounts[amount].granted());
         if record.state == NodeState::Ready && record.drained.is_none() && !available.is_held_exclusively() {
-            let [cpu, memory, _, scratch, bandwidth] = accounts.map(|it| (it.capacity - it.granted).max(0.0));
             let usable = devices(available).filter(|(_, device)| {
                 device.is_some_and(|device| !device.unhealthy && device.intruders.is_empty())
             });
             let gpu: u64 = usable.map(|(card, _)| card.millis.free().0).sum();
-            self.available += Amounts([cpu, memory, gpu as f64, scratch, bandwidth]);
+            self.available += Amounts::new(gpu as f64, |amount| available.free(amount));
         }
     }
 
@@ -130,7 +127,7 @@ impl Cluster {
         self.allocations += 1.0;
         let Some(usage) = profiling.used(allocation.id.number) else { return };
         self.idle += f64::from(usage.idle_ms > 0);
-        for (at, used) in [usage.cpu_millis, usage.memory_bytes, usage.gpu_millis].into_iter().enumerate() {
+        for (at, used) in [usage.gpu_millis, usage.cpu_millis, usage.memory_bytes].into_iter().enumerate() {
             if let Some(used) = used {
                 self.used.0[at] += used as f64;
                 self.sampled.0[at] += granted.0[at];
@@ -151,7 +148,7 @@ impl Cluster {
         page.gauge("allot_waiting", "Requests in the queue.", self.waiting)?;
         let help = "How long the oldest request in the queue has waited, or 0.";
         page.gauge("allot_waiting_oldest_age_seconds", help, self.longest_wait.as_secs_f64())?;
-        let all = RESOURCES.len();
+        let all = RESOURCES;
         for (name, help, amounts, kinds) in [
             ("allot_capacity", "What all nodes have", self.capacity, all),
             ("allot_granted", "What is granted", self.granted, all),
@@ -202,24 +199,29 @@ fn devices(available: &ResourceAvailable) -> impl Iterator<Item = (&Card, Option
 }
 
 impl Amounts {
+    fn new(gpu: f64, units: impl Fn(Amount) -> u64) -> Self {
+        Self(std::array::from_fn(|at| at.checked_sub(1).map_or(gpu, |at| units(Amount::ALL[at]) as f64)))
+    }
+
     fn granted_to(allocation: &Allocation) -> Self {
         let mut sum = Self::default();
-        for it in allocation.placements.iter().chain(allocation.companions()) {
-            let amounts = [it.cpu.0, it.memory.0, it.gpu_millis().0, it.scratch.0, it.bandwidth.0];
-            sum += Self(amounts.map(|amount| amount as f64));
-        }
+        allocation
+            .all_placements()
+            .for_each(|it| sum += Self::new(it.gpu_millis().0 as f64, |amount| it.amounts[amount]));
         sum
     }
 
+    /// With the values of the label `resource`.
     fn in_base_units(self) -> impl Iterator<Item = (&'static str, f64)> {
-        let [millicores, memory, gpu_millis, scratch, mbps] = self.0;
-        RESOURCES.into_iter().zip([
-            millicores / 1000.0,
-            memory,
-            gpu_millis / 1000.0,
-            scratch,
-            mbps * 1e6 / 8.0,
-        ])
+        let [gpu_millis, amounts @ ..] = self.0;
+        let in_base_unit = |(amount, units): (Amount, f64)| match amount {
+            Amount::Cpu => (amount.name(), units / 1000.0),
+            Amount::Bandwidth => (amount.name(), units * 1e6 / 8.0),
+            _ => (amount.name(), units),
+        };
+        [("gpu", gpu_millis / 1000.0)]
+            .into_iter()
+            .chain(Amount::ALL.into_iter().zip(amounts).map(in_base_unit))
     }
 }
 

@@ -1,5 +1,6 @@
 //! A custom rule whose evaluator is to run, and the samples that wait for its node's agent.
 
+use allotment_api::HasAmounts;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -81,13 +82,10 @@ impl Evaluation {
 }
 
 fn amounts(placements: &[ResourceAllocated]) -> pb::Amounts {
-    let mut sum = pb::Amounts::default();
+    let total = |amount| placements.iter().map(|it| it.amounts[amount]).fold(0, u64::saturating_add);
+    let mut sum = pb::Amounts::default().with_amounts(total);
     let add = |sum: &mut i64, amount: u64| *sum = sum.saturating_add_unsigned(amount);
     for placement in placements {
-        add(&mut sum.cpu_millis, placement.cpu.0);
-        add(&mut sum.memory_bytes, placement.memory.0);
-        add(&mut sum.scratch_bytes, placement.scratch.0);
-        add(&mut sum.bandwidth_mbps, placement.bandwidth.0);
         add(&mut sum.gpu_millis, placement.gpu_millis().0);
         for (name, count) in placement.resources.iter() {
             add(sum.resources.entry(name.to_string()).or_default(), count.0);

@@ -115,7 +115,7 @@ impl Profiling {
 
     /// Refuses a rule whose report has nowhere to go, and adds the operator's rules.
     #[inline]
-    pub fn admit(&self, request: &mut ResourceRequest) -> Result<(), Invalid> {
+    pub fn admit(&self, request: &ResourceRequest) -> Result<Option<Box<ResourceRequest>>, Invalid> {
         for (at, rule) in request.rules.iter().enumerate() {
             self.reports.check(rule).within(format_args!("profiler_rules[{at}]"))?;
         }
@@ -124,9 +124,10 @@ impl Profiling {
             let is_named = |name: &Name| request.rules.iter().any(|own| own.rule_configuration_name == *name);
             let defaults = settings.default_rules.iter();
             let added = defaults.filter(|rule| !is_named(&rule.rule_configuration_name));
-            request.rules = request.rules.iter().chain(added).cloned().collect();
+            let rules = request.rules.iter().chain(added).cloned().collect();
+            return Ok(Some(Box::new(ResourceRequest { rules, ..request.clone() })));
         }
-        Ok(())
+        Ok(None)
     }
 
     /// `samples` are oldest first.

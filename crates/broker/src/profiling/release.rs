@@ -26,7 +26,7 @@ impl Profiling {
         let is_joined = release.heeds_joiners() && self.joiners.stay_in(release.id).await;
         // Work that is only told to stop is still being judged.
         let ends = |session: &Arc<Session>| {
-            !is_joined && (release.reason.is_some() || !session.state().allocation.details.supervised)
+            !is_joined && (release.reason.is_some() || !session.state().allocation.supervised)
         };
         match self.sessions.get(release.id).filter(ends) {
             None => self.engine.call(|ledger| self.decide(ledger, caller, release)).await,

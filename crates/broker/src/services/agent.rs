@@ -8,7 +8,7 @@ use allotment_api::raw_messages::{HeartbeatRequest, Named, agent_service_server:
 use allotment_api::{FromInternal, Invalid, millis, pb};
 use allotment_engine::{Engine, Permit, Session};
 use allotment_ledger::{Ledger, Node, NodeReport, NodeState, Refusal, Time};
-use allotment_resources::{Bytes, Name};
+use allotment_resources::{Amount, Name};
 use prost::Message;
 use tonic::{Request, Status, Streaming};
 
@@ -77,9 +77,10 @@ impl News {
     fn beside(&self, known: Option<&Node>) -> NodeReport {
         let mut report = self.report.clone();
         if let Some(Node { record, available, .. }) = known.filter(|_| self.scratch_is_free) {
-            let free = report.capacity.scratch;
-            let scratch = record.capacity.scratch.clamp(free, Bytes(free.0 + available.scratch.granted().0));
-            Arc::make_mut(&mut report.capacity).scratch = scratch;
+            let free = report.capacity.amounts[Amount::Scratch];
+            let scratch = record.capacity.amounts[Amount::Scratch]
+                .clamp(free, free + available.amounts[Amount::Scratch].granted());
+            Arc::make_mut(&mut report.capacity).amounts[Amount::Scratch] = scratch;
         }
         report
     }
@@ -182,7 +183,8 @@ impl Stream {
         let (name, liveness) = (&news.report.capacity.name, &self.engine.liveness);
         let report = news.beside(ledger.node(name));
         // A capacity that rests on the grants is worked out again at each beat, so no digest may match.
-        let is_as_sent = report.capacity.scratch == news.report.capacity.scratch;
+        let is_as_sent =
+            report.capacity.amounts[Amount::Scratch] == news.report.capacity.amounts[Amount::Scratch];
         let digest = if is_as_sent { news.digest } else { [0; blake3::OUT_LEN].into() };
         let Some(refusal) = self.objection(ledger, news).or_else(|| ledger.report(report).err()) else {
             self.claims.remove(name);

@@ -1,13 +1,14 @@
 //! `LauncherService`.
 
 use allotment_api::raw_messages::{Encoded, launcher_service_server::LauncherService};
-use allotment_api::{Failure, Fields, IntoProto, Invalid, check, millis, pb};
+use allotment_api::{Failure, Fields, IntoProto, check, millis, pb};
 use allotment_engine::Permit;
 use allotment_ledger::{Error, Ledger, Node};
-use prost::Message;
+
 use tonic::{Request, Response, Streaming};
 
-use super::operation::{self, Ask, Renew};
+use super::ask::{Ask, GRANT_BYTES};
+use super::renew::Renew;
 use super::{Replies, Reply, Services, allocation_id, pipeline, samples, waiting};
 use crate::access::Caller;
 use crate::profiling::Source;
@@ -21,14 +22,9 @@ const MAX_FOUND: usize = 64;
 impl LauncherService for Services {
     async fn request_resources(&self, call: Request<Encoded>) -> Reply<Encoded> {
         let (caller, Encoded(call)) = Caller::of(call);
-        check::decoded_size::<pb::RequestResourcesRequest>(&call)?;
-        let ask = {
-            let mut call =
-                pb::RequestResourcesRequest::decode(call).map_err(|error| Invalid::new("request", error))?;
-            Box::new(Ask::check(&mut call, &caller, &self.profiling)?)
-        };
+        let ask = Ask::check(&call, &caller, &self.profiling)?;
         let decision = self.command(&caller, |ledger| ask.decide(ledger, &self.counters)).await?;
-        let mut response = Fields::with_capacity(operation::GRANT_BYTES);
+        let mut response = Fields::with_capacity(GRANT_BYTES);
         response.decision(&decision);
         Ok(Response::new(response.into()))
     }

@@ -2,13 +2,14 @@
 
 mod access;
 mod agent;
+mod ask;
 mod backup;
 mod launcher;
-mod operation;
 mod operator;
 mod pages;
 mod pipeline;
 mod profile;
+mod renew;
 mod samples;
 mod tenants;
 mod waiting;

@@ -4,19 +4,20 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use allotment_api::pb::operation::Call;
-use allotment_api::raw_messages::{Encoded, ITEMS, Tagged, next_item};
-use allotment_api::{Failure, Fields, Invalid, check, pb};
+use allotment_api::field::{operation, outcome};
+use allotment_api::raw_messages::{Encoded, ITEMS, next_item};
+use allotment_api::{Failure, Fields, Invalid, check, next_field, pb};
 use allotment_engine::{Engine, Ticket};
 use allotment_ledger::{Allocation, Decision, Ledger, prefetch_allocations};
 use futures_util::FutureExt;
-use prost::Message;
 use prost::bytes::{Buf, Bytes};
+use prost::{DecodeError, Message};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 
-use super::operation::{self, Ask, Renew};
+use super::ask::{Ask, GRANT_BYTES};
+use super::renew::Renew;
 use super::{MESSAGE_WEIGHT, Outlet, Services, allocation_id};
 use crate::access::{Caller, Lane};
 use crate::counters::Counters;
@@ -34,8 +35,7 @@ const TURN: usize = 256;
 const CHECKED_AHEAD: usize = 4;
 
 enum Checked {
-    /// Its place among the turn's requests.
-    Request(usize),
+    Request(Ask),
     Release(Release),
     Renew(Renew),
     Failed(Box<Failure>),
@@ -52,8 +52,7 @@ enum Decided {
 /// Operations that take one turn at the ledger, each with its tag.
 struct Turn<T> {
     operations: Vec<(u64, T)>,
-    /// Side by side, since another core reads them. Empty once they are decided.
-    requests: Vec<Ask>,
+
     /// Each renewed id counts as an operation.
     cost: usize,
     window: Option<OwnedSemaphorePermit>,
@@ -139,15 +138,13 @@ impl Unread {
     }
 
     fn next_turn(&mut self, caller: &Caller, profiling: &Profiling) -> Turn<Checked> {
-        let most = self.operations.min(TURN);
-        let (mut operations, mut requests, mut cost) =
-            (Vec::with_capacity(most), Vec::with_capacity(most), 0);
+        let (mut operations, mut cost) = (Vec::with_capacity(self.operations.min(TURN)), 0);
         while cost < TURN
             && let Some(message) = self.messages.front_mut()
         {
             let mut rest = &**message;
             if let Ok(Some(item)) = next_item(&mut rest) {
-                let (tag, checked) = Checked::decode(item, caller, profiling, &mut requests);
+                let (tag, checked) = Checked::decode(item, caller, profiling);
                 cost += if let Checked::Renew(renew) = &checked { renew.count() } else { 1 };
                 operations.push((tag, checked));
             }
@@ -155,7 +152,7 @@ impl Unread {
             self.messages.pop_front_if(|message| message.is_empty());
         }
         self.operations -= operations.len();
-        Turn { operations, requests, cost, window: None }
+        Turn { operations, cost, window: None }
     }
 }
 
@@ -167,17 +164,24 @@ async fn decide(
     mut checked: mpsc::Receiver<Turn<Checked>>,
     decided: mpsc::UnboundedSender<(Turn<Decided>, Ticket)>,
 ) -> Result<(), Status> {
-    while let Some(Turn { operations, requests, cost, window }) = checked.recv().await {
+    while let Some(Turn { operations, cost, window }) = checked.recv().await {
         let each = |ledger: &mut Ledger| {
             ledger.act_for(&caller.name);
+            let all = || operations.iter().map(|(_, it)| it);
+            ledger.prefetch_endings(
+                all().filter_map(|it| if let Checked::Release(it) = it { Some(it.id) } else { None }),
+            );
+            ledger.prefetch_keys(
+                all().filter_map(|it| if let Checked::Request(it) = it { Some(&it.key) } else { None }),
+            );
             operations
                 .into_iter()
-                .map(|(tag, it)| (tag, it.decide(ledger, &caller, &counters, &joiners, &requests)))
+                .map(|(tag, it)| (tag, it.decide(ledger, &caller, &counters, &joiners)))
                 .collect()
         };
         let (operations, ticket) =
             engine.decide(engine.permit(cost).await, each).await.map_err(unavailable)?;
-        if decided.send((Turn { operations, requests: Vec::new(), cost, window }, ticket)).is_err() {
+        if decided.send((Turn { operations, cost, window }, ticket)).is_err() {
             break;
         }
     }
@@ -186,7 +190,7 @@ async fn decide(
 
 async fn answer(turn: Turn<Decided>, outlet: &Outlet<Encoded>) -> Result<(), Status> {
     prefetch_allocations(turn.operations.iter().filter_map(|(_, it)| it.granted()));
-    let mut message = Fields::with_capacity(turn.operations.len() * operation::GRANT_BYTES);
+    let mut message = Fields::with_capacity(turn.operations.len() * GRANT_BYTES);
     for (tag, decided) in turn.operations {
         if message.bytes() > MESSAGE_WEIGHT {
             outlet.send(std::mem::take(&mut message).into()).await?;
@@ -198,52 +202,47 @@ async fn answer(turn: Turn<Decided>, outlet: &Outlet<Encoded>) -> Result<(), Sta
 
 impl Checked {
     /// With its tag.
-    fn decode(item: &[u8], caller: &Caller, profiling: &Profiling, requests: &mut Vec<Ask>) -> (u64, Self) {
-        if let Err(invalid) = check::decoded_size::<pb::Operation>(item) {
-            return (Tagged::decode(item).unwrap_or_default().tag, Self::Failed(Box::new(invalid.into())));
-        }
-        let mut operation = pb::Operation::default();
-        let decoded = operation.merge(item).map_err(|error| Invalid::new("operations", error).into());
-        let checked = decoded.and_then(|()| Self::new(&mut operation.call, caller, profiling, requests));
-        (operation.tag, checked.unwrap_or_else(|failure| Self::Failed(Box::new(failure))))
+    fn decode(item: &[u8], caller: &Caller, profiling: &Profiling) -> (u64, Self) {
+        let mut tag = 0;
+        let checked = Self::check(item, &mut tag, caller, profiling);
+        (tag, checked.unwrap_or_else(|failure| Self::Failed(Box::new(failure))))
     }
 
-    fn new(
-        call: &mut Option<Call>,
+    fn check(
+        mut item: &[u8],
+        tag: &mut u64,
         caller: &Caller,
         profiling: &Profiling,
-        requests: &mut Vec<Ask>,
     ) -> Result<Self, Failure> {
-        Ok(
-            match call
-                .as_mut()
-                .ok_or_else(|| Invalid::new("call", "must be a request, a release or a renewal"))?
-            {
-                Call::Request(call) => {
-                    requests.push(Ask::check(call, caller, profiling)?);
-                    Self::Request(requests.len() - 1)
-                }
-                Call::Release(call) => {
-                    let reason = check::end_reason(call)?;
-                    Self::Release(Release { reason, id: allocation_id("id", &call.id)? })
-                }
-                Call::Renew(call) => Self::Renew(Renew::check(std::mem::take(call))?),
-            },
-        )
+        let (mut call, garbled) = (None, |error: DecodeError| Invalid::new("operations", error));
+        while let Some(field) = next_field(&mut item).map_err(garbled)? {
+            match field.number {
+                operation::TAG => *tag = field.integer().map_err(garbled)?,
+                operation::REQUEST | operation::RELEASE | operation::RENEW => call = Some(field),
+                _ => {}
+            }
+        }
+        let call = call.ok_or_else(|| Invalid::new("call", "must be a request, a release or a renewal"))?;
+        let bytes = call.bytes().map_err(garbled)?;
+        Ok(match call.number {
+            operation::REQUEST => Self::Request(Ask::check(bytes, caller, profiling)?),
+            operation::RELEASE => {
+                let call = pb::ReleaseRequest::decode(bytes).map_err(garbled)?;
+                Self::Release(Release {
+                    reason: check::end_reason(&call)?,
+                    id: allocation_id("id", &call.id)?,
+                })
+            }
+            _ => {
+                check::decoded_size::<pb::RenewRequest>(bytes)?;
+                Self::Renew(Renew::check(Message::decode(bytes).map_err(garbled)?)?)
+            }
+        })
     }
 
-    fn decide(
-        self,
-        ledger: &mut Ledger,
-        caller: &Caller,
-        counters: &Counters,
-        joiners: &Joiners,
-        requests: &[Ask],
-    ) -> Decided {
+    fn decide(self, ledger: &mut Ledger, caller: &Caller, counters: &Counters, joiners: &Joiners) -> Decided {
         let decided = match self {
-            Self::Request(at) => {
-                requests[at].decide(ledger, counters).map(Decided::Request).map_err(Into::into)
-            }
+            Self::Request(ask) => ask.decide(ledger, counters).map(Decided::Request).map_err(Into::into),
             Self::Release(release) => release.decide(ledger, caller, joiners).map(Decided::Release),
             Self::Renew(renew) => Ok(Decided::Renew(renew.decide(ledger, caller))),
             Self::Failed(failure) => Ok(Decided::Failed(failure)),
@@ -258,13 +257,15 @@ impl Decided {
     }
 
     /// As the fields of an `Outcome`.
-    fn write(self, tag: u64, outcome: &mut Fields) {
-        outcome.number(1, tag);
+    fn write(self, tag: u64, fields: &mut Fields) {
+        fields.number(outcome::TAG, tag);
         match self {
-            Self::Request(decision) => outcome.nested(2, |response| response.decision(&decision)),
-            Self::Release(release) => outcome.message(3, &release),
-            Self::Renew(renew) => outcome.message(4, &renew),
-            Self::Failed(failure) => outcome.message(5, &pb::Failure::from(*failure)),
+            Self::Request(decision) => {
+                fields.nested(outcome::REQUEST, |response| response.decision(&decision))
+            }
+            Self::Release(release) => fields.message(outcome::RELEASE, &release),
+            Self::Renew(renew) => fields.message(outcome::RENEW, &renew),
+            Self::Failed(failure) => fields.message(outcome::FAILURE, &pb::Failure::from(*failure)),
         }
     }
 }

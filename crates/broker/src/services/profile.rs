@@ -190,12 +190,7 @@ fn sampled(Share { allocation, node, placements }: &Share) -> pb::Sampled {
     pb::Sampled {
         allocation_id: allocation.id.to_string(),
         gpus: placements.iter().flat_map(|placement| &placement.gpus).map(IntoProto::into_proto).collect(),
-        holder: allocation
-            .details
-            .holder
-            .as_deref()
-            .filter(|holder| holder.node == *node)
-            .map(IntoProto::into_proto),
+        holder: allocation.holder.as_deref().filter(|holder| holder.node == *node).map(IntoProto::into_proto),
         has_rules: !allocation.details.rules.is_empty(),
     }
 }

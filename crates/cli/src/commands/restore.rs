@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use allotment_broker::{Config, IN_ETCD};
 use allotment_journal::backup::Header;
 use allotment_journal::{EtcdJournal, Journal, Seed, SqliteJournal};
-use allotment_ledger::{Ledger, Settings, Time};
+use allotment_ledger::{Ledger, Replay, Settings, Time};
 use anyhow::Context;
 use jiff::Timestamp;
 use serde_json::json;
@@ -122,16 +122,16 @@ fn load(file: &Path) -> anyhow::Result<(Ledger, Header, Contents)> {
     };
     // The broker applies its own limits when it starts.
     let settings = Settings { keep_keys: u64::MAX, keep_reports: u64::MAX, ..Settings::default() };
-    let (mut source, mut checker, mut ledger) = (BufReader::new(source), Checker::default(), None);
+    let (mut source, mut checker, mut replay) = (BufReader::new(source), Checker::default(), None);
     while let bytes @ [_, ..] = source.fill_buf().map_err(unreadable)? {
         let fed = checker.feed(bytes, |header, piece| {
-            ledger.get_or_insert_with(|| Ledger::new(header.ledger_id, settings.clone())).restore(piece)
+            replay.get_or_insert_with(|| Replay::new(header.ledger_id, settings.clone())).restore(piece)
         });
         let length = fed.map(|()| bytes.len()).map_err(refused)?;
         source.consume(length);
     }
     let (header, contents) = checker.finish().map_err(refused)?;
-    Ok((ledger.expect("a whole backup has a piece"), header, contents))
+    Ok((replay.expect("a whole backup has a piece").finish(), header, contents))
 }
 
 /// A number above all that any ledger of this line has used, which the backup alone cannot tell.

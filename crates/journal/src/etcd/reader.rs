@@ -8,7 +8,7 @@ use crate::frame::Frame;
 use crate::{Batch, Error, Reader, SnapshotPiece};
 
 /// etcd limits an answer by keys, and not by bytes. So a read spans as many events as would usually fill it.
-const USUAL_EVENT_BYTES: usize = 128;
+const USUAL_EVENT_BYTES: usize = 64;
 /// Parts in one answer: 64 MiB if every event is huge, and enough that small batches take few reads.
 const MAX_PARTS: i64 = 256;
 

@@ -2,9 +2,9 @@
 //!
 //! Every write compares it whole, and so both the epoch and the last event.
 
-use crate::Head;
 use crate::error::Fault;
-use crate::frame::{Frame, Kind, Stamp, take};
+use crate::frame::{Frame, Kind, Stamp, take, version_of};
+use crate::{FORMAT_VERSION, Head};
 
 const WHAT: &str = "its head";
 
@@ -24,6 +24,8 @@ pub(super) struct State {
     pub uncompacted: u64,
     /// A restore has begun, and has not ended.
     pub is_draft: bool,
+    /// The format that it is stored in. Raising it shuts out the brokers of earlier releases.
+    pub version: u16,
 }
 
 impl State {
@@ -39,6 +41,7 @@ impl State {
             writes: 0,
             uncompacted: 0,
             is_draft: false,
+            version: FORMAT_VERSION,
         }
     }
 
@@ -66,7 +69,8 @@ impl State {
         ];
         let payload = fields.map(u64::to_le_bytes);
         let payload = payload.as_flattened();
-        Frame { kind: Kind::State, stamp: self.stamp, seq: self.last_seq, number: pieces, payload }.encode()
+        Frame { kind: Kind::State, stamp: self.stamp, seq: self.last_seq, number: pieces, payload }
+            .encode_as(self.version)
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Fault> {
@@ -98,6 +102,7 @@ impl State {
             writes,
             uncompacted,
             is_draft: is_draft > 0,
+            version: version_of(bytes),
         })
     }
 }

@@ -4,7 +4,7 @@ use super::state::State;
 use super::store::{Condition, Operation, Transaction};
 use super::{EtcdJournal, space};
 use crate::frame::Frame;
-use crate::{Commit, Error};
+use crate::{Commit, Error, FORMAT_VERSION};
 
 /// Of etcd's 128 to a transaction. The rest are for the head and for deleting.
 const MAX_PUTS: usize = 120;
@@ -70,7 +70,7 @@ impl EtcdJournal {
         also: Option<Condition>,
     ) -> Result<(), Error> {
         let uncompacted = self.term.as_ref().map_or(0, |term| term.uncompacted);
-        let new = State { writes: self.state.writes + 1, uncompacted, ..new };
+        let new = State { writes: self.state.writes + 1, uncompacted, version: FORMAT_VERSION, ..new };
         changes.push(Operation::put(self.space.head(), new.encode()));
         self.send(changes, also, Some(new)).map(|()| self.state = new)
     }

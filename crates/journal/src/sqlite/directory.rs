@@ -70,8 +70,8 @@ pub fn publish_draft(dir: &Path, state: &State, last_seq: u64) -> io::Result<()>
     publish(dir, &dir.join(DRAFT), DATABASE)
 }
 
-/// The ledger that the marker names, if there is a marker.
-pub fn read_marker(dir: &Path) -> Result<Option<u64>, Fault> {
+/// The ledger that the marker names and its format, if there is a marker.
+pub fn read_marker(dir: &Path) -> Result<Option<(u64, u32)>, Fault> {
     let Some(bytes) = read_start(&dir.join(MARKER))? else { return Ok(None) };
     let damaged = || Fault::Damaged(format!("the file `{MARKER}` does not name a format and a ledger"));
     let text = String::from_utf8_lossy(&bytes);
@@ -83,7 +83,7 @@ pub fn read_marker(dir: &Path) -> Result<Option<u64>, Fault> {
         return Err(Fault::Newer(version));
     }
     let ["ledger", id] = rest else { return Err(damaged()) };
-    u64::from_str_radix(id, 16).map(Some).map_err(|_| damaged())
+    u64::from_str_radix(id, 16).map(|id| Some((id, version))).map_err(|_| damaged())
 }
 
 pub fn write_marker(dir: &Path, ledger_id: u64) -> io::Result<()> {

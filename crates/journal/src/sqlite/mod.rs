@@ -23,7 +23,7 @@ use self::position::Position;
 use self::reader::Readers;
 use crate::Lock;
 use crate::error::Fault;
-use crate::{Commit, Error, Head, Journal, Reader, Seed};
+use crate::{Commit, Error, FORMAT_VERSION, Head, Journal, Reader, Seed};
 
 /// The writer of one data directory. Dropping it closes its readers and releases the directory.
 #[derive(Debug)]
@@ -68,8 +68,13 @@ impl SqliteJournal {
         let mut position = settle(&db)?;
         position.state.stamp.epoch += 1;
         let high_water = HighWater::open(dir, position.state.stamp, position.last_seq)?;
+        // An upgrade is only these two marks, which shut earlier releases out. Records stay as they are, and each
+        // says which format it has, so a crash at any point leaves a directory that opens.
         if !is_marked {
             directory::write_marker(dir, position.state.ledger_id)?;
+        }
+        if db.pragma_query_one::<u16>(None, "user_version")? < FORMAT_VERSION {
+            db.pragma_update(None, "user_version", FORMAT_VERSION)?;
         }
         position.state.store(&db)?;
         // The database alone then shows that it has been served.
@@ -132,7 +137,8 @@ impl SqliteJournal {
     }
 }
 
-/// Creates the database of a new directory, refuses a damaged one, and says whether it has its marker.
+/// Creates the database of a new directory, refuses a damaged one, and says whether it is marked with
+/// this format.
 fn admit(dir: &Path) -> Result<bool, Error> {
     let at = |fault: Fault| fault.at(dir);
     if directory::is_half_restored(dir).map_err(|error| at(error.into()))? {
@@ -140,7 +146,8 @@ fn admit(dir: &Path) -> Result<bool, Error> {
     }
     directory::create_database_if_new(dir).map_err(at)?;
     let marked = directory::read_marker(dir).map_err(at)?;
-    inspect::inspect(dir, marked).map(|()| marked.is_some()).map_err(at)
+    inspect::inspect(dir, marked.map(|(ledger_id, _)| ledger_id)).map_err(at)?;
+    Ok(marked.is_some_and(|(_, format)| format == u32::from(FORMAT_VERSION)))
 }
 
 /// Puts all that the log holds on disk, and reads where that leaves the journal. Syncing the log would

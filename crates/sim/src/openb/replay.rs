@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use allotment_ledger::{Decision, Ledger, Policy, Settings};
+use allotment_ledger::{Decision, Ledger, Policy, RequestKey, Settings};
 
 use super::{Arrivals, Load, LoadError, Outcome, Trace};
 
@@ -36,7 +36,9 @@ fn replay(arrivals: &Arrivals, policy: Policy, progress: impl Fn()) -> Outcome {
     }
     let mut outcome = Outcome::before(arrivals);
     for pod in &arrivals.pods {
-        let decision = ledger.request(&pod.request, false).expect("only a key or a limit fails a request");
+        let decision = ledger
+            .request(&pod.request, &RequestKey::default(), false)
+            .expect("only a key or a limit fails a request");
         if let Decision::Granted(allocation) = decision {
             outcome.place(allocation.placements.iter().map(|placement| placement.gpu_millis().0).sum());
         }

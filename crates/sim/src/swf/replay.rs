@@ -5,7 +5,9 @@ use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use allotment_api::{check, millis, pb};
-use allotment_ledger::{AllocationChange, AllocationId, Change, Ledger, QueuePolicy, Settings, Time, Wait};
+use allotment_ledger::{
+    AllocationChange, AllocationId, Change, Ledger, QueuePolicy, RequestKey, Settings, Time, Wait,
+};
 use allotment_resources::limits::MAX_DURATION;
 
 use super::jobs::Job;
@@ -92,13 +94,17 @@ impl<'a> Replay<'a> {
         let message = pb::ResourceRequest {
             cpu_millis: Some(1000 * job.processors as i64),
             walltime_ms: Some(millis(job.walltime)),
-            key: number.to_string(),
+
             user: format!("user{}", job.user),
             ..Default::default()
         };
         let request = check::request(&message).expect("a log's amounts are within the limits");
         self.ledger
-            .request_or_wait(&request, Wait::default())
+            .request_or_wait(
+                &request,
+                &RequestKey::new(&request.tenant, number.to_string().into(), 0),
+                Wait::default(),
+            )
             .expect("its key is new, and nothing is limited");
     }
 

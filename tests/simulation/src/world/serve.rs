@@ -2,7 +2,7 @@
 
 use allotment_api::{Failure, IntoProto, check, pb, quota_of};
 use allotment_engine::{Permit, Ticket, Unavailable};
-use allotment_ledger::{Decision, Ledger, View};
+use allotment_ledger::{Decision, Ledger, RequestKey, View};
 use allotment_resources::Count;
 use futures_util::FutureExt;
 use prost::Message;
@@ -37,10 +37,13 @@ fn command(ledger: &mut Ledger, call: &Call) -> Result<Answer, Failure> {
     let decided = |decision: Decision| Ok(Answer::Decided(Box::new((&decision).into_proto())));
     match call {
         Call::Ask(ask) => {
-            let request = check::request(ask.request.as_ref().expect("launchers set it"))?;
+            let message = ask.request.as_ref().expect("launchers set it");
+            let (request, key) =
+                (check::request(message)?, check::key(message.key.as_bytes(), ask.wait.is_some())?);
+            let key = RequestKey::new(&request.tenant, key, check::fingerprint(&request));
             return decided(match &ask.wait {
-                Some(wait) => ledger.request_or_wait(&request, check::wait(wait, &request)?)?,
-                None => ledger.request(&request, false)?,
+                Some(wait) => ledger.request_or_wait(&request, &key, check::wait(wait, &request)?)?,
+                None => ledger.request(&request, &key, false)?,
             });
         }
         Call::Collect(id) => return decided(ledger.collect(id.parse()?)?),

@@ -106,7 +106,7 @@ impl World {
 
     fn holder(&mut self, books: &Auditor) -> Command {
         let id = self.allocation(books);
-        let holder = books.live.get(&id.number).and_then(|live| live.details.holder.as_ref());
+        let holder = books.live.get(&id.number).and_then(|live| live.holder.as_ref());
         match self.dice.below(6) {
             5 => {
                 let node = holder.filter(|_| self.dice.percent(70)).map(|holder| holder.node.clone());

@@ -272,7 +272,7 @@ impl Auditor {
     }
 
     fn is_held_on(&self, id: AllocationId, node: &Name) -> bool {
-        self.live(id).and_then(|live| live.details.holder.as_ref()).is_some_and(|holder| holder.node == *node)
+        self.live(id).and_then(|live| live.holder.as_ref()).is_some_and(|holder| holder.node == *node)
     }
 
     fn pool_granted(&self, name: &Name) -> u64 {
@@ -283,7 +283,7 @@ impl Auditor {
 
 /// Whether a supervisor may have started work in it.
 fn is_working(allocation: &Allocation) -> bool {
-    allocation.details.supervised && allocation.details.waited.is_none_or(|waited| waited.collected)
+    allocation.supervised && allocation.details.waited.is_none_or(|waited| waited.collected)
 }
 
 fn companions_of(allocation: &Allocation) -> impl Iterator<Item = &ResourceAllocated> {
@@ -297,6 +297,6 @@ fn nodes_of(allocation: &Allocation) -> impl Iterator<Item = &Name> {
 
 /// Those of its placements, and its holder's.
 fn work_nodes(allocation: &Allocation) -> impl Iterator<Item = &Name> {
-    let holder = allocation.details.holder.iter().map(|holder| &holder.node);
+    let holder = allocation.holder.iter().map(|holder| &holder.node);
     allocation.placements.iter().map(|placement| &placement.node).chain(holder)
 }

@@ -199,10 +199,7 @@ impl QueueAuditor {
         self.books.check_companions(request, it);
         let ResourceRequest { key, tenant, ttl, walltime, priority, pools, preemptible, .. } = request;
         assert_eq!((&it.key, &it.tenant, &it.ttl, &it.walltime), (key, tenant, ttl, walltime));
-        assert_eq!(
-            (&it.details.priority, &it.details.pools, &it.details.preemptible),
-            (priority, pools, preemptible)
-        );
+        assert_eq!((&it.priority, &it.details.pools, &it.preemptible), (priority, pools, preemptible));
         for (part, (demand, processes)) in request.need.demands().enumerate() {
             let placements = it.placements.iter().filter(|placed| placed.part as usize == part);
             let (count, cpu) =

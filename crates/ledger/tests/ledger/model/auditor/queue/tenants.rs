@@ -118,10 +118,7 @@ impl QueueAuditor {
         self.note_if(new.details.borrowed, "borrowed");
         let quota = self.quotas.get(&new.tenant).cloned().unwrap_or_default();
         if old.is_none() {
-            assert!(
-                quota.max_priority.is_none_or(|most| new.details.priority <= most),
-                "{new:?} passes {quota:?}"
-            );
+            assert!(quota.max_priority.is_none_or(|most| new.priority <= most), "{new:?} passes {quota:?}");
             assert!(
                 !new.details.borrowed || (quota.borrow == Some(true) && new.ttl.is_some()),
                 "{new:?} may not borrow"

@@ -91,7 +91,7 @@ impl QueueAuditor {
     pub(super) fn check_turn(&mut self, old: Option<&Arc<Allocation>>, new: &Arc<Allocation>) {
         let Some(firsts) = self.firsts() else { return };
         let is_first = firsts.iter().any(|first| new.details.waited.is_some_and(|it| it.id == first.id));
-        if is_first || (!new.details.borrowed && new.details.priority > firsts[0].request.priority) {
+        if is_first || (!new.details.borrowed && new.priority > firsts[0].request.priority) {
             return;
         }
         let is_strict = self.books.settings.queue_policy == QueuePolicy::Fifo;

@@ -1,0 +1,226 @@
+//! Granting requests, and resizing what is granted.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use allotment_resources::{Demand, Name, Need, ResourceAllocated, ResourceRequest};
+
+use crate::RejectionKind::NotNow;
+use crate::planner::{Miss, Offer};
+use crate::schedule::QueuePosition;
+use crate::{
+    Alert, AlertKind, Allocation, AllocationChange, AllocationDetails, AllocationId, Change, Decision, Error,
+    Ledger, NodeState, Placements, Rejection, RequestKey, Resize, SparseDetails, Wait, Waited, Waiting,
+};
+
+impl Ledger {
+    /// Grants all of `request` or none. A dry run changes nothing, and its grant has the number 0.
+    pub fn request(
+        &mut self,
+        request: &ResourceRequest,
+        key: &RequestKey,
+        dry_run: bool,
+    ) -> Result<Decision, Error> {
+        self.ask(request, key, dry_run, None)
+    }
+
+    /// Like `request`, but what cannot start now joins the queue. Without a key, a retry would wait twice.
+    pub fn request_or_wait(
+        &mut self,
+        request: &ResourceRequest,
+        key: &RequestKey,
+        wait: Wait,
+    ) -> Result<Decision, Error> {
+        self.schedule.habits.meet(request);
+        self.ask(request, key, false, Some(wait))
+    }
+
+    fn ask(
+        &mut self,
+        request: &ResourceRequest,
+        key: &RequestKey,
+        dry_run: bool,
+        wait: Option<Wait>,
+    ) -> Result<Decision, Error> {
+        self.settle();
+        if let Some(answer) = self.answer_known(&request.tenant, key, dry_run)? {
+            return Ok(answer);
+        }
+        let quota = self.tenants().quota(&request.tenant);
+        let mut request = quota.map_or(Cow::Borrowed(request), |quota| quota.complete(request));
+        let admitted = if let (Some(pid), Need::Node(demand)) = (request.claim_pid, &request.need) {
+            // The rest takes its turn as any request does. The cards do not, since nobody else could have them.
+            let (cards, rest) = self.planner().claim(&request, demand, pid)?;
+            request = Cow::Owned(rest);
+            self.admit(&request, QueuePosition::Last, false)?.and_then(|mut offer| {
+                offer.placements[0].gpus = cards;
+                self.planner().keep_to_quota(&request, offer)
+            })
+        } else {
+            self.admit(&request, QueuePosition::Last, true)?
+        };
+        let rejection = match admitted {
+            Ok(offer) => return self.grant(&request, key, offer, None, dry_run).map(Decision::Granted),
+            Err(miss) => self.planner().explain_miss(&request, miss),
+        };
+        match wait.filter(|wait| rejection.kind == NotNow || (wait.for_nodes && rejection.quota.is_none())) {
+            Some(wait) => self.enqueue(request.into_owned(), key.clone(), wait),
+            None => {
+                if !dry_run {
+                    self.learn(&request.need, Err(&rejection));
+                }
+                Ok(Decision::Rejected(rejection))
+            }
+        }
+    }
+
+    /// Asks the planner, and makes the reservations first if its answer depends on them.
+    pub(super) fn admit(
+        &mut self,
+        request: &ResourceRequest,
+        place: QueuePosition,
+        may_borrow: bool,
+    ) -> Result<Result<Offer, Miss>, Error> {
+        let mut admitted = self.planner().admit(request, place, may_borrow);
+        if let Ok(Err(Miss::Unplanned)) = admitted {
+            self.reserve();
+            admitted = self.planner().admit(request, place, may_borrow);
+        }
+        if let Ok(Err(Miss::Quota(_, takes))) = &mut admitted
+            && let Some(takes) = takes.take()
+        {
+            self.schedule.note_takes(place, *takes);
+        }
+        admitted
+    }
+
+    /// The answer to a key that has been used. `None` for a new one.
+    fn answer_known(
+        &mut self,
+        tenant: &Name,
+        key: &RequestKey,
+        dry_run: bool,
+    ) -> Result<Option<Decision>, Error> {
+        let Some(digest) = key.digest() else { return Ok(None) };
+        let text = || Name::clone(key);
+        if let Some(used) = self.keys().get(digest) {
+            let (id, fingerprint) = (self.id_of(used.number).unwrap_or_default(), used.fingerprint);
+            return match self.allocation(id) {
+                _ if fingerprint != key.fingerprint => {
+                    Err(Error::KeyConflict { key: text(), id, fingerprint })
+                }
+                Some(_) => Ok(Some(self.repeat(id, dry_run))),
+                None => Err(Error::AlreadyEnded { key: text(), id }),
+            };
+        }
+        if self.keys().is_recent(digest) {
+            return Err(Error::KeyUsed(text()));
+        }
+        if let Some(waiting) = self.waitlist().with_key(digest).cloned() {
+            return match waiting.key.fingerprint {
+                fingerprint if fingerprint != key.fingerprint => {
+                    Err(Error::KeyWaits { key: text(), id: waiting.id, fingerprint })
+                }
+                _ if dry_run => Ok(Some(self.still_waits(waiting))),
+                _ => self.collect(waiting.id).map(Some),
+            };
+        }
+        if self.keys().has_room_for(tenant, self.settings.max_recent_keys) {
+            Ok(None)
+        } else {
+            Err(Error::TooManyKeys)
+        }
+    }
+
+    /// The holder counts its lease from this call, as it cannot tell which try was granted.
+    pub(super) fn repeat(&mut self, id: AllocationId, dry_run: bool) -> Decision {
+        let renewal = if dry_run { self.planner().standing(id) } else { self.renew(id, None) };
+        Decision::Repeated(self.allocations()[id.number].clone(), renewal)
+    }
+
+    pub(super) fn grant(
+        &mut self,
+        request: &ResourceRequest,
+        key: &RequestKey,
+        offer: Offer,
+        waiting: Option<&Waiting>,
+        dry_run: bool,
+    ) -> Result<Arc<Allocation>, Error> {
+        let (Offer { mut placements, rules, borrowed }, number) = (offer, self.next_grant());
+        if !dry_run {
+            self.learn(&request.need, Ok(&placements));
+        }
+        placements.shrink_to_fit();
+        // Placements go only to ready nodes, but a holder's node may be lost.
+        let lost = request.holder.as_ref().and_then(|holder| {
+            let id = self.nodes().find(&holder.node)?;
+            (self.nodes()[id].record.state == NodeState::Lost).then(|| (id, holder.node.clone()))
+        });
+        let spare_port = placements.first().and_then(|first| self.planner().spare_port(&first.node, number));
+        let is_plain = request.pools.is_empty() && rules.is_empty() && lost.is_none() && !borrowed;
+        let details = if is_plain && spare_port.is_none() && waiting.is_none() {
+            SparseDetails::default()
+        } else {
+            let alert = |(_, node): &(_, Name)| Alert {
+                node: node.clone(),
+                kind: AlertKind::NodeLost,
+                gpu: Name::default(),
+            };
+            SparseDetails::from(AllocationDetails {
+                pools: request.pools.clone(),
+                alerts: lost.iter().map(alert).collect(),
+                rules,
+                spare_port,
+                borrowed,
+                waited: waiting.map(|it| Waited { id: it.id, queued_at: it.queued_at, collected: false }),
+                ..AllocationDetails::default()
+            })
+        };
+        let allocation = Arc::new(Allocation {
+            id: AllocationId::new(self.id(), if dry_run { 0 } else { number }),
+            placements,
+            key: key.clone(),
+            terms: request.terms.clone(),
+            granted_at: self.now(),
+            granted_unix_ms: self.unix_ms,
+            notice_ms: self.settings.notice.as_millis() as u64,
+            details,
+        });
+        allocation.check_size()?;
+        if !dry_run {
+            self.emit(Change::Allocation(AllocationChange::Granted, allocation.clone()));
+            // That node may be an ephemeral one whose other holders have been told to stop.
+            if let Some((id, _)) = lost {
+                self.silence.look_again(id, self.state.now());
+            }
+        }
+        Ok(allocation)
+    }
+
+    /// Lets the policies learn from a request for GPUs that some node could serve.
+    fn learn(&mut self, need: &Need, met: Result<&Placements, &Rejection>) {
+        let Need::Node(demand @ Demand { gpu: Some(gpu), exclusive: false, .. }) = need else { return };
+        let millis = match met {
+            Ok(placements) => placements.first().map(ResourceAllocated::gpu_millis),
+            Err(rejection) => gpu.amount.millis().filter(|_| rejection.kind == NotNow),
+        };
+        if let Some(millis) = millis {
+            self.mix.observe(demand, millis, self.state.nodes().index());
+        }
+    }
+
+    /// Makes all of the change or none.
+    pub fn resize(&mut self, id: AllocationId, resize: &Resize) -> Result<Decision, Error> {
+        self.settle();
+        self.reserve();
+        let decision = self.planner().resize(id, resize)?;
+        let old = self.allocations()[id.number].clone();
+        if let Decision::Granted(new) = &decision
+            && new.revision() != old.revision()
+        {
+            self.emit(Change::Allocation(AllocationChange::Resized, new.clone()));
+            old.details.alerts.iter().for_each(|alert| self.remove_if_departed(&alert.node));
+        }
+        Ok(decision)
+    }
+}

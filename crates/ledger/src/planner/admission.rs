@@ -1,0 +1,273 @@
+//! Whether a request may start now: within its tenant's quota, where there is room, and delaying nobody
+//! who is ahead of it.
+
+use super::companions::accompany;
+use std::borrow::Cow;
+
+use allotment_resources::{Amount, Name, Need, ResourceAllocated, ResourceAvailable, ResourceRequest};
+
+use super::{Cluster, Planner, placement};
+use crate::RejectionKind::{Never, NotNow};
+use crate::schedule::QueuePosition;
+use crate::{
+    Ahead, Error, Excess, Holdings, OverQuota, Placements, Quota, Rejection, Resource, Rule, Waiting,
+};
+
+/// What a request can have. It is not taken yet.
+pub(crate) struct Offer {
+    pub placements: Placements,
+    pub rules: Box<[Rule]>,
+    pub borrowed: bool,
+}
+
+impl Offer {
+    pub fn all_placements(&self) -> impl Iterator<Item = &ResourceAllocated> {
+        self.placements.iter().chain(self.rules.iter().filter_map(|rule| rule.companion.as_deref()))
+    }
+}
+
+/// Why it cannot start. Putting that in words costs more than finding it out.
+pub(crate) enum Miss {
+    Room,
+    /// With what it would take, where the request alone does not tell.
+    Quota(Vec<Excess>, Option<Box<Holdings>>),
+    Behind(Ahead),
+    /// It depends on reservations that have yet to be made. Make them, and ask again.
+    Unplanned,
+}
+
+impl Planner<'_> {
+    pub fn admit(
+        &self,
+        request: &ResourceRequest,
+        place: QueuePosition,
+        may_borrow: bool,
+    ) -> Result<Result<Offer, Miss>, Error> {
+        if self.allocations.len() as u64 >= self.settings.max_allocations {
+            return Err(Error::TooManyAllocations(self.settings.max_allocations));
+        }
+        self.tenants.check_room_for(&request.tenant)?;
+        request.holder.as_ref().map(|holder| self.nodes.known_to_caller(&holder.node)).transpose()?;
+        let quota = self.tenants.quota(&request.tenant);
+        // Also for one that waits, since the quota may have changed.
+        let forbidden = quota.map(|quota| quota.forbids(request.priority, request.walltime));
+        if let Some(forbidden) = forbidden.filter(|forbidden| !forbidden.is_empty()) {
+            return Ok(Err(Miss::Quota(forbidden, None)));
+        }
+        let Some(quota) = quota.filter(|quota| !quota.limits.is_empty()) else {
+            return self.fit_in_turn(request, &request.need, place, request.priority);
+        };
+        let fitted = self.fit_in_quota(quota, request, place)?;
+        if matches!(fitted, Err(Miss::Quota(..))) && may_borrow && self.can_borrow(request) {
+            // Only what nobody waits for is idle.
+            match self.fit_in_turn(request, &request.need, QueuePosition::Last, i32::MIN)? {
+                Ok(offer) => return Ok(Ok(Offer { borrowed: true, ..offer })),
+                Err(Miss::Unplanned) => return Ok(Err(Miss::Unplanned)),
+                Err(_) => {}
+            }
+        }
+        Ok(fitted)
+    }
+
+    pub(crate) fn can_borrow(&self, request: &ResourceRequest) -> bool {
+        request.ttl.is_some() && self.tenants.quota(&request.tenant).is_some_and(|quota| quota.lends())
+    }
+
+    fn fit_in_quota(
+        &self,
+        quota: &Quota,
+        request: &ResourceRequest,
+        place: QueuePosition,
+    ) -> Result<Result<Offer, Miss>, Error> {
+        let (tenant, priority, least) = (&request.tenant, request.priority, Holdings::least(request));
+        if self.lacks_plans_of(tenant) {
+            return Ok(Err(Miss::Unplanned));
+        }
+        let excesses = self.excesses(quota, request, place, &least);
+        if !excesses.is_empty() {
+            return Ok(Err(Miss::Quota(excesses, None)));
+        }
+        let cpu = Resource::Amount(Amount::Cpu);
+        let need = quota.cpu_left(&self.tenants.own(tenant)).map_or(Cow::Borrowed(&request.need), |left| {
+            let promised = self.promised(tenant, place, priority).map(|(_, it)| it.get(&cpu));
+            let spare = promised.chain([least.get(&cpu)]).fold(left, u64::saturating_sub);
+            request.need.with_more_cpu_at_most(spare)
+        });
+        let fitted = self.fit_in_turn(request, &need, place, priority)?;
+        // A whole node and a card's shares are known only now, or from an earlier try.
+        let takes = match &fitted {
+            Ok(offer) => Some(Holdings::of_parts(offer.all_placements(), &request.pools)),
+            Err(Miss::Unplanned) => None,
+            Err(_) => self.schedule.takes(place).cloned().or_else(|| self.whole_node_beyond(quota, request)),
+        };
+        let Some(takes) = takes else { return Ok(fitted) };
+        let excesses = self.excesses(quota, request, place, &takes);
+        if excesses.is_empty() {
+            return Ok(fitted);
+        }
+        Ok(Err(Miss::Quota(excesses, Some(Box::new(takes)))))
+    }
+
+    /// What a request for one whole node would take, if the quota is too small for every ready node
+    /// that could serve it.
+    fn whole_node_beyond(&self, quota: &Quota, request: &ResourceRequest) -> Option<Holdings> {
+        if !request.rules.is_empty()
+            || request.need.demands().count() != 1
+            || !request.need.demands().all(|(demand, count)| demand.exclusive && count == 1)
+        {
+            return None;
+        }
+        let mut beyond = None;
+        placement::each_possible_node(&self.cluster(), request, |id| {
+            let whole = ResourceAvailable::new(self.nodes[id].record.capacity.clone()).all();
+            let takes = Holdings::of_parts([&whole].into_iter(), &request.pools);
+            beyond = Some(takes).filter(|takes| !quota.excesses(&Holdings::default(), takes).is_empty());
+            beyond.is_some()
+        });
+        beyond
+    }
+
+    pub(crate) fn excesses(
+        &self,
+        quota: &Quota,
+        request: &ResourceRequest,
+        place: QueuePosition,
+        more: &Holdings,
+    ) -> Vec<Excess> {
+        let own = quota.excesses(&self.tenants.own(&request.tenant), more);
+        if !own.is_empty() {
+            return own;
+        }
+        self.kept(quota, &request.tenant, place, request.priority, more).into_iter().collect()
+    }
+
+    /// What is left of a quota is kept for an earlier request that waits for it, which small ones would
+    /// starve; and for one with a reservation, which it would lose by going over the quota.
+    pub(crate) fn kept(
+        &self,
+        quota: &Quota,
+        tenant: &Name,
+        place: QueuePosition,
+        priority: i32,
+        more: &Holdings,
+    ) -> Option<Excess> {
+        let own = self.tenants.own(tenant);
+        let kept_by = |by, short: Vec<Excess>| {
+            short.into_iter().find_map(|excess| match excess {
+                Excess::Amount { resource, .. } if more.get(&resource) > 0 => {
+                    Some(Excess::Kept { resource, by })
+                }
+                _ => None,
+            })
+        };
+        let mut ahead = self.schedule.line(tenant).take_while(|it| place.is_behind(it, priority));
+        let for_quota = ahead.find_map(|Waiting { id, request, .. }| {
+            let takes = self.schedule.takes(QueuePosition::Waiting(id.number()));
+            let mut short = quota.excesses(&own, takes.unwrap_or(&Holdings::least(request)));
+            short.extend(quota.forbids(request.priority, request.walltime));
+            kept_by(*id, Some(short).filter(|short| !short.iter().any(Excess::is_final))?)
+        });
+        let mut all = more.clone();
+        for_quota.or_else(|| {
+            self.promised(tenant, place, priority).find_map(|(id, takes)| {
+                all.add(&takes);
+                kept_by(id, quota.excesses(&own, &all))
+            })
+        })
+    }
+
+    fn fit_in_turn(
+        &self,
+        request: &ResourceRequest,
+        need: &Need,
+        place: QueuePosition,
+        priority: i32,
+    ) -> Result<Result<Offer, Miss>, Error> {
+        let mut cluster = self.cluster();
+        let Some(offer) = self.fit(&cluster, request, need)? else { return Ok(Err(Miss::Room)) };
+        if self.waitlist.is_empty() {
+            return Ok(Ok(offer));
+        }
+        if let Some(ahead) = self.strictly_ahead(place, priority) {
+            return Ok(Err(Miss::Behind(ahead)));
+        }
+        if self.lacks_plans_before(place, priority) {
+            return Ok(Err(Miss::Unplanned));
+        }
+        let binding = self.binding(
+            place,
+            priority,
+            request.walltime.map(|walltime| self.now + walltime + self.settings.notice),
+        );
+        let Some(&(ahead, _)) =
+            binding.iter().find(|(_, withheld)| withheld.concerns(offer.all_placements(), &request.pools))
+        else {
+            return Ok(Ok(offer));
+        };
+        binding.iter().for_each(|(_, withheld)| cluster.withhold(withheld));
+        Ok(self.fit(&cluster, request, need)?.ok_or(Miss::Behind(ahead)))
+    }
+
+    /// In what is free, with `need` in place of the request's own.
+    pub(crate) fn fit(
+        &self,
+        cluster: &Cluster<'_>,
+        request: &ResourceRequest,
+        need: &Need,
+    ) -> Result<Option<Offer>, Error> {
+        let mut rules =
+            if request.rules.is_empty() { Box::default() } else { self.start_rules(&request.rules)? };
+        let mut placements = self.place(cluster, need, &request.pools);
+        if !rules.is_empty() {
+            placements = placements.and_then(|alone| accompany(cluster, need, Ok(alone), &mut rules).ok());
+        }
+        Ok(placements.map(|placements| Offer { placements, rules, borrowed: false }))
+    }
+
+    pub(crate) fn explain_miss(&self, request: &ResourceRequest, miss: Miss) -> Box<Rejection> {
+        let of_room = || match self.start_rules(&request.rules) {
+            Ok(mut rules) if !rules.is_empty() => accompany(
+                &self.cluster(),
+                &request.need,
+                self.meet(&request.need, &request.pools),
+                &mut rules,
+            )
+            .err(),
+            _ => Some(Box::new(self.explain(&request.need, &request.pools))),
+        };
+        match miss {
+            Miss::Room | Miss::Unplanned => of_room().unwrap_or_else(|| self.not_now()),
+            Miss::Behind(ahead) => self.behind(ahead),
+            Miss::Quota(excesses, _) => {
+                let of_quota = self.over_quota(request, excesses);
+                // It should not be told to wait for its quota, if no node could serve it then.
+                of_room()
+                    .filter(|of_room| of_room.kind == Never && of_quota.kind == NotNow)
+                    .unwrap_or(of_quota)
+            }
+        }
+    }
+
+    pub(crate) fn over_quota(&self, request: &ResourceRequest, excesses: Vec<Excess>) -> Box<Rejection> {
+        let lends = self.tenants.quota(&request.tenant).is_some_and(|quota| quota.lends())
+            && excesses.iter().all(|excess| matches!(excess, Excess::Amount { .. } | Excess::Kept { .. }));
+        let is_final = excesses.iter().any(Excess::is_final) && !(lends && request.ttl.is_some());
+        let quota = OverQuota {
+            tenant: request.tenant.clone(),
+            excesses,
+            could_borrow: lends && request.ttl.is_none(),
+        };
+        Box::new(Rejection {
+            quota: Some(quota),
+            ..Rejection::new(if is_final { Never } else { NotNow }, self.nodes.len())
+        })
+    }
+
+    pub(crate) fn behind(&self, ahead: Ahead) -> Box<Rejection> {
+        Box::new(Rejection { behind: Some(ahead), ..*self.not_now() })
+    }
+
+    pub(crate) fn not_now(&self) -> Box<Rejection> {
+        Box::new(Rejection::new(NotNow, self.nodes.len()))
+    }
+}

@@ -1,0 +1,46 @@
+//! `pack`: of the first few nodes that fit, the one where the least GPU is likely to be wasted.
+
+use allotment_resources::{Amount, GpuAmount};
+
+use super::{Mix, Search};
+use crate::records::NodeId;
+use crate::state::index::{CardMeasure, Measure};
+
+/// Filling from the front of the table does most of the packing, and each candidate is a cache miss.
+const CANDIDATES: usize = 4;
+/// For work that needs no GPU: the numbers of idle cards beside which to look for spare CPU, in turn.
+const IDLE_CARDS: [u64; 4] = [0, 1, 2, 4];
+
+const PART_USED: Measure = Measure::Cards(CardMeasure::PartUsed);
+
+pub(super) fn choose(search: &Search<'_>, mix: &Mix) -> Option<NodeId> {
+    least_wasteful(search, mix, CANDIDATES, |id| mix.added_waste(&search.node(id).available, search.demand))
+}
+
+/// Narrows to the nodes that suit the demand best, if there are any, and scores `most` of those.
+pub(super) fn least_wasteful(
+    search: &Search<'_>,
+    mix: &Mix,
+    most: usize,
+    waste: impl Fn(NodeId) -> f32,
+) -> Option<NodeId> {
+    let (index, demand) = (search.index(), search.demand);
+    let is_idle = |id: NodeId| search.is_idle(id);
+    // Rounding leaves ties, which go to nodes that are in use.
+    let best_of = |search: &Search<'_>| search.cheapest(most, |id| (waste(id).round() as i64, is_idle(id)));
+    let suited = match demand.gpu.as_ref().map(|gpu| gpu.amount) {
+        None => search.among(&index.without_gpus).cheapest(most, is_idle).or_else(|| {
+            IDLE_CARDS.into_iter().find_map(|cards| {
+                let cpu = demand.amounts[Amount::Cpu].saturating_add(mix.cpu_for(cards)).max(1);
+                best_of(
+                    &search.with_less_than(Measure::IDLE_CARDS, cards + 1).with_at_least(Measure::CPU, cpu),
+                )
+            })
+        }),
+        Some(GpuAmount::Cards { .. }) => None,
+        // Cards that are in use come first.
+        Some(GpuAmount::Fraction(millis)) => best_of(&search.with_at_least(PART_USED, millis.0)),
+        Some(GpuAmount::Shares(_) | GpuAmount::Memory(_)) => best_of(&search.with_at_least(PART_USED, 1)),
+    };
+    suited.or_else(|| best_of(search))
+}

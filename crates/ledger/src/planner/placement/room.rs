@@ -1,0 +1,113 @@
+//! What the nodes have left while a gang or a set is being fitted, before anything is granted.
+
+use std::borrow::Cow;
+
+use allotment_resources::{Amount, Demand, ResourceAllocated, ResourceAvailable};
+use fixedbitset::FixedBitSet;
+use foldhash::HashMap;
+
+use super::filter::{Filter, select};
+use super::search::Search;
+use crate::RejectionKind;
+use crate::planner::Cluster;
+use crate::records::NodeId;
+
+/// How many processes go on each node.
+pub(super) type Counts = Vec<(NodeId, u64)>;
+
+#[derive(Clone)]
+pub(super) struct Room<'a> {
+    pub nodes: &'a Cluster<'a>,
+    /// For `Never`, every node is empty, ready and undrained.
+    kind: RejectionKind,
+    allowed: &'a FixedBitSet,
+    /// The nodes that earlier parts took from. They only have less, so the index still omits none that fits.
+    used: HashMap<NodeId, ResourceAvailable>,
+}
+
+impl<'a> Room<'a> {
+    pub fn new(nodes: &'a Cluster<'a>, kind: RejectionKind) -> Self {
+        let allowed = if kind == RejectionKind::Never { &nodes.index().all } else { &nodes.index().usable };
+        Self { nodes, kind, allowed, used: HashMap::default() }
+    }
+
+    pub fn allowed(&self) -> &'a FixedBitSet {
+        self.allowed
+    }
+
+    /// `allowed` is a subset of this room's.
+    pub fn only(&self, allowed: &'a FixedBitSet) -> Self {
+        Self { allowed, ..self.clone() }
+    }
+
+    pub fn available(&self, id: NodeId) -> Cow<'_, ResourceAvailable> {
+        self.used.get(&id).map_or_else(|| self.nodes[id].offer(self.kind), Cow::Borrowed)
+    }
+
+    /// How many processes of `demand` the node can take.
+    pub fn fit(&self, id: NodeId, demand: &Demand) -> u64 {
+        if self.allowed.contains(id.at()) { self.available(id).room_for(demand) } else { 0 }
+    }
+
+    /// The allowed nodes that match the demand's selector.
+    pub fn selected(&self, demand: &Demand) -> FixedBitSet {
+        let mut nodes = self.allowed.clone();
+        if let Some(selector) = &demand.selector {
+            nodes.intersect_with(&select(self.nodes, selector));
+        }
+        nodes
+    }
+
+    /// Shows `visit` each node of `among` that can take `least` processes, with how many it can take,
+    /// until it returns false.
+    pub fn walk(
+        &self,
+        demand: &Demand,
+        least: u64,
+        among: &FixedBitSet,
+        mut visit: impl FnMut(NodeId, u64) -> bool,
+    ) {
+        let share = demand.share(least);
+        let filter = Filter::new(self.nodes, &share, self.kind);
+        let search = Search::new(self.nodes, &share, &filter).among(among);
+        let fits = search.candidates().map(|id| (id, self.fit(id, demand)));
+        fits.filter(|&(_, fit)| fit >= least).all(|(id, fit)| visit(id, fit));
+    }
+
+    /// Takes `counts`, which fit, with the least CPU of a range.
+    pub fn take(&mut self, demand: &Demand, counts: &Counts) -> Option<Vec<ResourceAllocated>> {
+        let take = |&(id, processes): &(NodeId, u64)| {
+            let mut left = self.available(id).into_owned();
+            let allocated =
+                ResourceAllocated { processes: processes as u32, ..left.minimum(&demand.share(processes))? };
+            left.subtract(&allocated).ok()?;
+            self.used.insert(id, left);
+            Some(allocated)
+        };
+        counts.iter().map(take).collect()
+    }
+
+    /// Counts a placement that is known to fit.
+    pub fn hold(&mut self, placement: &ResourceAllocated) {
+        self.left_on(placement).restore(placement);
+    }
+
+    /// Undoes `hold`.
+    pub fn let_go(&mut self, placement: &ResourceAllocated) {
+        self.left_on(placement).add_back(placement).expect("it was held");
+    }
+
+    fn left_on(&mut self, placement: &ResourceAllocated) -> &mut ResourceAvailable {
+        let id = self.nodes.find(&placement.node).expect("it was just placed there");
+        self.used.entry(id).or_insert_with(|| self.nodes[id].offer(self.kind).into_owned())
+    }
+
+    /// Gives a placement as much more of its CPU range as is left.
+    pub fn top_up(&mut self, placement: &mut ResourceAllocated, demand: &Demand) {
+        if let Some(left) = self.nodes.find(&placement.node).and_then(|id| self.used.get_mut(&id)) {
+            let more = demand.more_cpu.min(left.free(Amount::Cpu));
+            left.amounts[Amount::Cpu].take(more);
+            placement.amounts[Amount::Cpu] += more;
+        }
+    }
+}

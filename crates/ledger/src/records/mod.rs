@@ -1,0 +1,27 @@
+//! The plain data that the other parts pass around. It knows nothing of them.
+
+mod allocation;
+mod details;
+mod event;
+mod holdings;
+mod key;
+mod node;
+mod quota;
+mod rule;
+mod time;
+mod waiting;
+
+pub(crate) use allocation::usual_port;
+pub use allocation::{Alert, AlertKind, Allocation, AllocationId, LastResize, Placements};
+pub use details::{AllocationDetails, SparseDetails};
+pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};
+pub use holdings::{Holdings, Resource};
+pub(crate) use key::KeyDigest;
+pub use key::RequestKey;
+pub(crate) use node::{Accounting, NodeId};
+pub use node::{AgentIdentity, Node, NodeRecord, NodeReport, NodeState};
+pub use quota::{EVERY_TENANT, Excess, OverQuota, Quota};
+pub use rule::Rule;
+pub use time::Time;
+pub(crate) use waiting::Outlook;
+pub use waiting::{DequeueReason, Wait, Waited, Waiting, WaitingId};

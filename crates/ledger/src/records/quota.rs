@@ -1,0 +1,218 @@
+//! A tenant's limits and defaults, and how a request fares under them.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use allotment_resources::text::{format_duration, format_millis, printable};
+use allotment_resources::{Amount, Bytes, GpuMillis, Millicores, Name, ResourceRequest};
+use serde::{Deserialize, Serialize};
+
+use super::{Holdings, Resource};
+use crate::WaitingId;
+
+/// The tenant whose quota gives every tenant what its own leaves unset.
+pub const EVERY_TENANT: &str = "*";
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quota {
+    pub limits: BTreeMap<Resource, u64>,
+    pub max_waiting: Option<u64>,
+    pub max_priority: Option<i32>,
+    pub default_walltime: Option<Duration>,
+    pub max_walltime: Option<Duration>,
+    pub cpu_per_gpu: Option<Millicores>,
+    pub memory_per_gpu: Option<Bytes>,
+    /// In thousandths, and not zero.
+    pub weight: Option<u64>,
+    pub borrow: Option<bool>,
+}
+
+impl Quota {
+    /// With what it leaves unset taken from `other`.
+    #[must_use]
+    pub fn or(&self, other: &Self) -> Self {
+        Self {
+            limits: other
+                .limits
+                .iter()
+                .chain(&self.limits)
+                .map(|(resource, &most)| (resource.clone(), most))
+                .collect(),
+            max_waiting: self.max_waiting.or(other.max_waiting),
+            max_priority: self.max_priority.or(other.max_priority),
+            default_walltime: self.default_walltime.or(other.default_walltime),
+            max_walltime: self.max_walltime.or(other.max_walltime),
+            cpu_per_gpu: self.cpu_per_gpu.or(other.cpu_per_gpu),
+            memory_per_gpu: self.memory_per_gpu.or(other.memory_per_gpu),
+            weight: self.weight.or(other.weight),
+            borrow: self.borrow.or(other.borrow),
+        }
+    }
+
+    /// Fills in what the request leaves open.
+    pub(crate) fn complete<'a>(&self, request: &'a ResourceRequest) -> Cow<'a, ResourceRequest> {
+        let mut request = Cow::Borrowed(request);
+        let walltime = self.usual_walltime();
+        if request.walltime.is_none() && walltime.is_some() {
+            request.to_mut().terms_mut().walltime = walltime;
+        }
+        if (self.cpu_per_gpu.is_some() || self.memory_per_gpu.is_some())
+            && request.need.demands().any(|(it, _)| it.gpu.is_some())
+        {
+            let omits_cpu = request.omits_cpu;
+            for (at, demand) in request.to_mut().need.demands_mut().enumerate() {
+                let Some(GpuMillis(millis)) = demand.gpu.as_ref().and_then(|gpu| gpu.amount.millis()) else {
+                    continue;
+                };
+                let scaled = |per_card: u64| per_card.saturating_mul(millis).div_ceil(GpuMillis::CARD.0);
+                if let Some(cpu) = self.cpu_per_gpu.filter(|_| omits_cpu >> at & 1 == 1) {
+                    demand.amounts[Amount::Cpu] = scaled(cpu.0);
+                }
+                if let Some(memory) = self.memory_per_gpu.filter(|_| demand.amounts[Amount::Memory] == 0) {
+                    demand.amounts[Amount::Memory] = scaled(memory.0);
+                }
+            }
+        }
+        request
+    }
+
+    /// The terms that it does not allow, whatever is free.
+    pub(crate) fn forbids(&self, priority: i32, walltime: Option<Duration>) -> Vec<Excess> {
+        let priority = self
+            .max_priority
+            .filter(|&most| priority > most)
+            .map(|most| Excess::Priority { asked: priority, most });
+        let walltime = walltime.zip(self.max_walltime).filter(|(asked, most)| asked > most);
+        priority.into_iter().chain(walltime.map(|(asked, most)| Excess::Walltime { asked, most })).collect()
+    }
+
+    /// The limits that `more` would pass. `own` leaves out what is borrowed.
+    pub(crate) fn excesses(&self, own: &Holdings, more: &Holdings) -> Vec<Excess> {
+        let excesses = self.limits.iter().filter_map(|(resource, &most)| {
+            let (asked, held) = (more.get(resource), own.get(resource));
+            (asked > most.saturating_sub(held)).then(|| Excess::Amount {
+                resource: resource.clone(),
+                asked,
+                held,
+                most,
+            })
+        });
+        excesses.collect()
+    }
+
+    /// For a request that has none.
+    pub(crate) fn usual_walltime(&self) -> Option<Duration> {
+        self.default_walltime.into_iter().chain(self.max_walltime).min()
+    }
+
+    pub(crate) fn cpu_left(&self, own: &Holdings) -> Option<u64> {
+        let cpu = Resource::Amount(Amount::Cpu);
+        self.limits.get(&cpu).map(|most| most.saturating_sub(own.get(&cpu)))
+    }
+
+    pub(crate) fn lends(&self) -> bool {
+        self.borrow == Some(true)
+    }
+}
+
+/// One limit of a quota that a request would pass.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Excess {
+    Amount {
+        resource: Resource,
+        asked: u64,
+        held: u64,
+        most: u64,
+    },
+    /// There is room, and an earlier request of the tenant waits for it.
+    Kept {
+        resource: Resource,
+        by: WaitingId,
+    },
+    Priority {
+        asked: i32,
+        most: i32,
+    },
+    Walltime {
+        asked: Duration,
+        most: Duration,
+    },
+    Waiting {
+        most: u64,
+    },
+}
+
+impl Excess {
+    /// Whether it stands however little the tenant holds.
+    pub(crate) fn is_final(&self) -> bool {
+        match self {
+            Self::Amount { asked, most, .. } => asked > most,
+            Self::Priority { .. } | Self::Walltime { .. } => true,
+            Self::Kept { .. } | Self::Waiting { .. } => false,
+        }
+    }
+}
+
+/// Why a quota refuses a request.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct OverQuota {
+    pub tenant: Name,
+    /// At least one.
+    pub excesses: Vec<Excess>,
+    /// The tenant may borrow, and the request lacks the lease for that.
+    pub could_borrow: bool,
+}
+
+impl Resource {
+    fn in_words(&self, amount: u64) -> String {
+        match self {
+            Self::Amount(Amount::Cpu) => format!("{} CPU", format_millis(amount)),
+            Self::Amount(kind) => format!("{} of {}", kind.format(amount), kind.name()),
+            Self::Gpu => format!("{} GPU", format_millis(amount)),
+            Self::Allocations => format!("{amount} allocation(s)"),
+            Self::Named(name) => format!("{amount} {}", printable(name)),
+            Self::Pool(name) => format!("{amount} of pool {}", printable(name)),
+        }
+    }
+}
+
+impl fmt::Display for Excess {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Amount { resource, asked, held, most } => {
+                let [asked, held, most] = [asked, held, most].map(|&amount| resource.in_words(amount));
+                write!(f, "it allows {most}, the tenant holds {held}, and this needs {asked}")
+            }
+            Self::Kept { by, .. } => {
+                write!(f, "what is left of it is kept for the tenant's waiting request {by}")
+            }
+            Self::Priority { asked, most } => {
+                write!(f, "it allows a priority of {most}, and this has {asked}")
+            }
+            Self::Walltime { asked, most } => {
+                write!(
+                    f,
+                    "it allows a walltime of {}, and this asks for {}",
+                    format_duration(*most),
+                    format_duration(*asked)
+                )
+            }
+            Self::Waiting { most } => write!(f, "it allows {most} waiting request(s), and there are as many"),
+        }
+    }
+}
+
+impl fmt::Display for OverQuota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let excesses: Vec<_> = self.excesses.iter().map(ToString::to_string).collect();
+        write!(
+            f,
+            "the request is over the quota of tenant {}: {}",
+            printable(&self.tenant),
+            excesses.join("; ")
+        )?;
+        if self.could_borrow { write!(f, ". With a lease, it could borrow idle capacity") } else { Ok(()) }
+    }
+}

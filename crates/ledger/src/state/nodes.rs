@@ -1,0 +1,262 @@
+//! The table of nodes, kept in step with the placement index.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use allotment_resources::{Amount, GpuDevice, GpuMillis, Name, ResourceAvailable};
+use foldhash::HashMap;
+use hashbrown::HashTable;
+
+use super::index::Index;
+use super::{Table, prefetch};
+use crate::records::{Accounting, NodeId, usual_port};
+use crate::{Allocation, Error, Node, NodeRecord, ReplayError};
+
+/// The numbers of the allocations on one node. They are hashed by their usual port, so that one probe tells
+/// whether a port is taken.
+#[derive(Default)]
+struct Holders(HashTable<u64>);
+
+impl Holders {
+    fn hash(&number: &u64) -> u64 {
+        /// 2⁶⁴ over the golden ratio, which spreads small numbers over the high bits.
+        const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+        u64::from(usual_port(number)).wrapping_mul(SPREAD)
+    }
+
+    /// Returns how many there are.
+    fn count(&mut self, number: u64, change: Accounting) -> usize {
+        let hash = Self::hash(&number);
+        if change == Accounting::AddBack {
+            _ = self.0.find_entry(hash, |&it| it == number).map(|entry| entry.remove());
+        } else {
+            self.0.entry(hash, |&it| it == number, Self::hash).or_insert(number);
+        }
+        self.0.len()
+    }
+}
+
+/// The part that a view shares.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct NodeTable {
+    pub by_id: Table<Node>,
+    pub by_name: imbl::OrdMap<Name, NodeId>,
+    /// The CPU, memory and GPUs of them all.
+    pub capacity: [u128; 3],
+}
+
+impl std::ops::Index<NodeId> for NodeTable {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        self.by_id.get(id.0.into()).expect("an id is dropped with its node")
+    }
+}
+
+impl NodeTable {
+    fn up_to(&self, end: usize) -> impl Iterator<Item = (NodeId, &Node)> {
+        (0..end as u32).filter_map(|at| Some((NodeId(at), self.by_id.get(at.into())?)))
+    }
+
+    fn count(&mut self, record: &NodeRecord, change: fn(u128, u128) -> u128) {
+        let node = &record.capacity;
+        let amounts = [
+            node.amounts[Amount::Cpu],
+            node.amounts[Amount::Memory],
+            GpuMillis::CARD.0 * node.gpus.len() as u64,
+        ];
+        self.capacity.iter_mut().zip(amounts).for_each(|(sum, amount)| *sum = change(*sum, amount.into()));
+    }
+
+    fn get_mut(&mut self, id: NodeId) -> &mut Node {
+        self.by_id.get_mut(id.0.into()).expect("an id is dropped with its node")
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Nodes {
+    table: NodeTable,
+    index: Index,
+    /// Repeats the table's names, since each grant and add-back looks one up.
+    ids: HashMap<Name, NodeId>,
+    holders: Vec<Holders>,
+    vacant: BTreeSet<NodeId>,
+    /// Which nodes report, or have granted, the GPU with each UUID.
+    by_gpu: BTreeSet<(u128, NodeId)>,
+    /// While set, grants and add-backs leave the index behind.
+    index_waits: bool,
+}
+
+impl std::ops::Index<NodeId> for Nodes {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.table[id]
+    }
+}
+
+impl Nodes {
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    pub fn table(&self) -> &NodeTable {
+        &self.table
+    }
+
+    pub fn index(&self) -> &Index {
+        &self.index
+    }
+
+    pub fn find(&self, name: &str) -> Option<NodeId> {
+        self.ids.get(name).copied()
+    }
+
+    fn known(&self, name: &Name) -> Result<NodeId, ReplayError> {
+        self.find(name).ok_or_else(|| ReplayError::UnknownNode(name.clone()))
+    }
+
+    pub fn known_to_caller(&self, name: &Name) -> Result<NodeId, Error> {
+        self.find(name).ok_or_else(|| Error::UnknownNode(name.clone()))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.table.up_to(self.holders.len())
+    }
+
+    /// The nodes that report the GPU with this UUID, or have granted it.
+    pub fn with_gpu(&self, uuid: u128) -> impl Iterator<Item = NodeId> {
+        self.by_gpu.range((uuid, NodeId(0))..=(uuid, NodeId(u32::MAX))).map(|&(_, id)| id)
+    }
+
+    /// The numbers of the allocations on a node, oldest first.
+    pub fn holders(&self, id: NodeId) -> Vec<u64> {
+        let mut numbers: Vec<u64> = self.holders[id.at()].0.iter().copied().collect();
+        numbers.sort_unstable();
+        numbers
+    }
+
+    /// Whether an allocation on the node has the same usual port as the grant `number`.
+    pub fn has_port_of(&self, id: NodeId, number: u64) -> bool {
+        self.holders[id.at()]
+            .0
+            .find(Holders::hash(&number), |&it| usual_port(it) == usual_port(number))
+            .is_some()
+    }
+
+    /// Adds a node, or replaces its record under its grants .
+    pub(super) fn put(&mut self, record: &Arc<NodeRecord>) {
+        self.table.count(record, u128::saturating_add);
+        let Some(id) = self.find(record.name()) else { return self.add(record) };
+        self.table.count(&self[id].record.clone(), u128::saturating_sub);
+        let node = self.table.get_mut(id);
+        if node.record.capacity == record.capacity
+            && node.record.agent == record.agent
+            && node.record.renamed_gpus == record.renamed_gpus
+        {
+            node.record = record.clone();
+            return self.index.update_flags(id, node);
+        }
+        self.index.remove(id, node);
+        uuids(node).for_each(|uuid| _ = self.by_gpu.remove(&(uuid, id)));
+        node.record = record.clone();
+        node.fit_to_record();
+        self.by_gpu.extend(uuids(node).map(|uuid| (uuid, id)));
+        self.index.insert(id, node);
+    }
+
+    fn add(&mut self, record: &Arc<NodeRecord>) {
+        let id = self.vacant.pop_first().unwrap_or_else(|| {
+            self.holders.push(Holders::default());
+            NodeId(self.holders.len() as u32 - 1)
+        });
+        let available = ResourceAvailable::new(record.capacity.clone());
+        let node = Node { record: record.clone(), available, allocations: 0 };
+        self.index.insert(id, &node);
+        self.by_gpu.extend(uuids(&node).map(|uuid| (uuid, id)));
+        self.table.by_id.insert(id.0.into(), node);
+        self.table.by_name.insert(record.name().clone(), id);
+        self.ids.insert(record.name().clone(), id);
+    }
+
+    pub(super) fn remove(&mut self, name: &Name) -> Result<(), ReplayError> {
+        let id = self.known(name)?;
+        let node = (self[id].allocations == 0).then(|| self.table.by_id.remove(id.0.into())).flatten();
+        let node = node.ok_or_else(|| ReplayError::NodeInUse(name.clone()))?;
+        self.index.remove(id, &node);
+        uuids(&node).for_each(|uuid| _ = self.by_gpu.remove(&(uuid, id)));
+        self.table.count(&node.record, u128::saturating_sub);
+        self.table.by_name.remove(name);
+        self.ids.remove(name);
+        self.vacant.insert(id);
+        Ok(())
+    }
+
+    pub(super) fn defer_index(&mut self) {
+        self.index_waits = true;
+    }
+
+    pub(super) fn build_index(&mut self) {
+        self.index_waits = false;
+        self.table.up_to(self.holders.len()).for_each(|(id, node)| self.index.update_all_free(id, node));
+    }
+
+    /// For allocations that are about to be counted. Each step is a short loop, so that its misses overlap.
+    pub fn prefetch<'a>(&self, allocations: impl Iterator<Item = &'a Allocation>) {
+        let names: Vec<_> = allocations.filter_map(|it| Some(&it.placements.first()?.node)).collect();
+        let ids: Vec<_> = names.into_iter().filter_map(|name| self.find(name)).collect();
+        ids.iter().for_each(|&id| prefetch(&self[id]));
+        ids.iter().for_each(|id| prefetch(&self.holders[id.at()]));
+    }
+
+    pub(super) fn count(&mut self, allocation: &Allocation, change: Accounting) -> Result<(), ReplayError> {
+        for placement in allocation.all_placements() {
+            let id = self.known(&placement.node)?;
+            let node = self.table.get_mut(id);
+            let cards_changed = node.count(placement, change)?;
+            if cards_changed {
+                let changed = placement.gpus.iter().filter_map(|gpu| GpuDevice::uuid(&gpu.id));
+                changed.for_each(|uuid| _ = self.by_gpu.remove(&(uuid, id)));
+                self.by_gpu.extend(uuids(node).map(|uuid| (uuid, id)));
+            }
+            node.allocations = self.holders[id.at()].count(allocation.id.number, change);
+            if !self.index_waits {
+                self.index.update_free(id, node, placement);
+            }
+        }
+        // Its holder's node answers for it, and so must not go before it does.
+        if let Some(holder) = &allocation.holder {
+            let id = self.known(&holder.node)?;
+            self.table.get_mut(id).allocations = self.holders[id.at()].count(allocation.id.number, change);
+        }
+        Ok(())
+    }
+
+    /// Builds the table again from the records and `allocations`, and compares.
+    pub fn cross_check<'a>(&self, allocations: impl Iterator<Item = &'a Arc<Allocation>>) {
+        let mut fresh = Self::default();
+        for (_, node) in self.iter() {
+            fresh.put(&node.record);
+        }
+        for allocation in allocations {
+            fresh.count(allocation, Accounting::Restore).expect("a live allocation's nodes are registered");
+        }
+        assert_eq!((self.len(), self.table.by_name.len()), (fresh.len(), fresh.len()), "names of nodes");
+        assert_eq!(self.table.capacity, fresh.table.capacity, "the capacity of the cluster");
+        for ((id, node), (fresh_id, expected)) in self.iter().zip(fresh.iter()) {
+            assert_eq!(node, expected);
+            assert_eq!(self.holders(id), fresh.holders(fresh_id), "holders of {}", node.record.name());
+            assert_eq!(self.find(node.record.name()), Some(id));
+            assert_eq!(self.table.by_name.get(node.record.name()), Some(&id));
+        }
+        let by_gpu = self.iter().flat_map(|(id, node)| uuids(node).map(move |uuid| (uuid, id)));
+        assert_eq!(self.by_gpu, by_gpu.collect(), "the nodes of each GPU");
+        let mut index = Index::default();
+        self.iter().for_each(|(id, node)| index.insert(id, node));
+        assert!(self.index == index, "the placement index is out of step with the nodes");
+    }
+}
+
+fn uuids(node: &Node) -> impl Iterator<Item = u128> {
+    node.available.gpu().iter().filter_map(|card| GpuDevice::uuid(&card.id))
+}

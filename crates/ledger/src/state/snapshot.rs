@@ -1,0 +1,127 @@
+//! The whole state as a run of records, and back.
+
+use std::sync::Arc;
+
+use allotment_resources::{Count, Name};
+use serde::{Deserialize, Serialize};
+
+use super::tenants::Books;
+use super::{Account, KeyUse, Pace, RecentBatch, Restore, State};
+use crate::records::{Accounting, KeyDigest};
+use crate::{Allocation, NodeRecord, Quota, ReplayError, Time, View, Waiting};
+
+/// About a tenth of a stored piece.
+const KEYS_PER_RECORD: usize = 256;
+
+/// Those that are skipped here are many, and have a stored form of their own.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Record {
+    Head {
+        seq: u64,
+        now: Time,
+        granted: u64,
+        mass_silence: bool,
+    },
+    Restore(Restore),
+    Pool(Name, Count),
+    DrainedPool(Name),
+    Clocks {
+        offset_ms: i64,
+        pace: Pace,
+    },
+    Quota(Name, Arc<Quota>),
+    Account(Box<Account>),
+    Node(Arc<NodeRecord>),
+    #[serde(skip)]
+    Allocation(Arc<Allocation>),
+    RecentKeys(Arc<RecentBatch>),
+    /// Of one tenant.
+    #[serde(skip)]
+    EndedKeys(Name, Vec<(KeyDigest, KeyUse)>),
+    Waiting(Arc<Waiting>),
+    #[serde(skip)]
+    EndedProfiled(Arc<Allocation>),
+}
+
+impl View {
+    /// It lets go of what it has given, the allocations early, since the ledger ends them meanwhile.
+    pub(crate) fn into_records(self) -> impl Iterator<Item = Record> {
+        let pools: Vec<_> = self.pools().map(|pool| Record::Pool(pool.name, pool.stock.capacity)).collect();
+        let drained: Vec<_> =
+            self.pools().filter(|pool| pool.drained).map(|pool| Record::DrainedPool(pool.name)).collect();
+        let profiled: Vec<_> = self.ended_profiled().cloned().map(Record::EndedProfiled).collect();
+        let Self {
+            seq,
+            now,
+            granted,
+            mass_silence,
+            lineage,
+            nodes,
+            allocations,
+            keys,
+            waiting,
+            pace,
+            books,
+            ..
+        } = self;
+        let Books { accounts, quotas, calendar, .. } = books;
+        std::iter::once(Record::Head { seq, now, granted, mass_silence })
+            .chain(Arc::unwrap_or_clone(lineage).into_iter().map(Record::Restore))
+            .chain(pools)
+            .chain(drained)
+            .chain([Record::Clocks { offset_ms: calendar.offset_ms, pace }])
+            .chain(quotas.into_iter().map(|(tenant, quota)| Record::Quota(tenant, quota)))
+            .chain(accounts.into_values().map(|account| Record::Account(account.into())))
+            // In the order of the table, which is the order in which placement tries them.
+            .chain(nodes.by_id.into_values().map(|node| Record::Node(node.record)))
+            .chain(allocations.into_values().map(Record::Allocation))
+            .chain(keys.recent.into_iter().map(Record::RecentKeys))
+            .chain(keys.ended.into_iter().flat_map(|(tenant, queue)| {
+                let mut queue = queue.into_iter().peekable();
+                std::iter::from_fn(move || {
+                    queue.peek()?;
+                    Some(Record::EndedKeys(tenant.clone(), queue.by_ref().take(KEYS_PER_RECORD).collect()))
+                })
+            }))
+            .chain(waiting.into_iter().map(|(_, waiting)| Record::Waiting(waiting)))
+            .chain(profiled)
+    }
+}
+
+impl State {
+    /// Takes the records of one snapshot, in order, into a new state.
+    pub(crate) fn restore(&mut self, records: Vec<Record>) -> Result<(), ReplayError> {
+        self.nodes.prefetch(records.iter().filter_map(|record| match record {
+            Record::Allocation(allocation) => Some(&**allocation),
+            _ => None,
+        }));
+        for record in records {
+            match record {
+                Record::Head { seq, now, granted, mass_silence } => {
+                    (self.seq, self.now, self.granted, self.mass_silence) = (seq, now, granted, mass_silence);
+                }
+                Record::Restore(restore) => Arc::make_mut(&mut self.lineage).push(restore),
+                Record::Pool(name, capacity) => self.pools.set(&name, capacity),
+                Record::DrainedPool(name) => self.pools.drain(name),
+                Record::Clocks { offset_ms, pace } => {
+                    (self.tenants.books.calendar.offset_ms, self.waitlist.pace) = (offset_ms, pace)
+                }
+                Record::Quota(tenant, quota) => self.tenants.set_quota(&tenant, Some(&quota)),
+                Record::Account(mut account) => {
+                    // The allocations follow. Only a record that was never encoded still has these.
+                    (account.held, account.borrowed) = Default::default();
+                    self.tenants.put(*account);
+                }
+                Record::Node(record) => self.nodes.put(&record),
+                Record::Allocation(allocation) => self.admit(allocation, Accounting::Restore)?,
+                Record::RecentKeys(batch) => self.keys.restore_recent(batch),
+                Record::EndedKeys(tenant, keys) => {
+                    keys.into_iter().for_each(|entry| self.keys.push_ended(&tenant, entry, self.now));
+                }
+                Record::Waiting(waiting) => self.waitlist.insert(&waiting),
+                Record::EndedProfiled(ended) => self.ended_profiled.push(ended),
+            }
+        }
+        Ok(())
+    }
+}
