@@ -90,6 +90,7 @@ class Bench:
             allot=lambda: self._allot("stream"),
             redis_packed=lambda: self._redis(connections, pipeline, self.sizes.seconds, "packed"),
             allot_large=lambda: self._allot("stream", nodes=self.sizes.many_nodes),
+            allot_unlike=lambda: self._bench({"nodes": self.sizes.nodes}, "--unlike"),
         )
 
     def unary(self) -> Figures:

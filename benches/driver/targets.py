@@ -63,12 +63,12 @@ def _tail(key: str, results: Results) -> Verdict:
     # Other work on the machine would raise the baseline, and so make the target easy.
     if max(quiet) > 2 * min(quiet):
         raise Missing("the quiet rounds disagree")
-    return _ratio(column(rounds, key), quiet, lambda ratio: ratio <= 3)
+    return _ratio(column(rounds, key), quiet, lambda ratio: ratio <= 2)
 
 
 def _resident(results: Results) -> Verdict:
     steady, peak = results["large"]["resident_bytes"], results["large"]["peak_resident_bytes"]
-    return Verdict(f"{steady / 1e6:,.0f} MB; {peak / 1e6:,.0f} MB at the peak", steady <= 1e9)
+    return Verdict(f"{steady / 1e6:,.0f} MB; {peak / 1e6:,.0f} MB at the peak", steady <= 500e6)
 
 
 def _restart(results: Results) -> Verdict:
@@ -186,8 +186,8 @@ def _failover(side: str, most: float, results: Results) -> Verdict:
 TARGETS: list[tuple[str, str, Judge]] = [
     (
         "Cycles/s on the stream, 1,000 nodes",
-        "≥ 3 times Redis on hashes",
-        _sides("stream", "allot", "redis", CYCLES, lambda ratio: ratio >= 3),
+        "≥ 5 times Redis on hashes, and no less than 4",
+        _sides("stream", "allot", "redis", CYCLES, lambda ratio: ratio >= 5),
     ),
     (
         "The same",
@@ -196,8 +196,8 @@ TARGETS: list[tuple[str, str, Judge]] = [
     ),
     (
         "Cycles/s by unary calls",
-        "≥ 0.8 times the unary floor",
-        _sides("unary", "allot", "floor", CYCLES, lambda ratio: ratio >= 0.8),
+        "≥ 0.9 times the unary floor",
+        _sides("unary", "allot", "floor", CYCLES, lambda ratio: ratio >= 0.9),
     ),
     (
         "One client, p50 of a grant",
@@ -206,8 +206,13 @@ TARGETS: list[tuple[str, str, Judge]] = [
     ),
     (
         "Cycles/s with 100,000 nodes",
-        "≥ 0.5 times that with 1,000",
-        _sides("stream", "allot_large", "allot", CYCLES, lambda ratio: ratio >= 0.5),
+        "≥ 0.6 times that with 1,000",
+        _sides("stream", "allot_large", "allot", CYCLES, lambda ratio: ratio >= 0.6),
+    ),
+    (
+        "Cycles/s when no two requests are alike",
+        "≥ 0.6 times the usual rate",
+        _sides("stream", "allot_unlike", "allot", CYCLES, lambda ratio: ratio >= 0.6),
     ),
     (
         "Cycles/s with TLS and a token",
@@ -237,10 +242,10 @@ TARGETS: list[tuple[str, str, Judge]] = [
     ("A grant after a clean stop of the leader", "≤ 1 s", partial(_failover, "stop", 1)),
     ("An explained rejection, 100,000 full nodes", "≤ 2 times a grant on that cluster", _rejection),
     ("The same", "≤ 2 times a grant on 1,000 nodes", _rejection_beside_small),
-    ("p99 at half the peak, during a snapshot", "≤ 3 times the quiet p99", partial(_tail, "snapshot_p99_ms")),
-    ("The same, during a full listing", "≤ 3 times the quiet p99", partial(_tail, "listing_p99_ms")),
-    ("The same, with 100 watchers", "≤ 3 times the quiet p99", partial(_tail, "watchers_p99_ms")),
-    ("100,000 nodes and 1,000,000 allocations", "≤ 1 GB resident", _resident),
+    ("p99 at half the peak, during a snapshot", "≤ 2 times the quiet p99", partial(_tail, "snapshot_p99_ms")),
+    ("The same, during a full listing", "≤ 2 times the quiet p99", partial(_tail, "listing_p99_ms")),
+    ("The same, with 100 watchers", "≤ 2 times the quiet p99", partial(_tail, "watchers_p99_ms")),
+    ("100,000 nodes and 1,000,000 allocations", "≤ 500 MB resident", _resident),
     ("The same, after `kill -9`", "serving in ≤ 5 s", _restart),
     ("10,000 agents reconnect at once", "none lost", _reconnect),
     ("The same, once steady", "≤ 20% of a core", _steady),

@@ -61,6 +61,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .extern_path(".allot.v1.HeartbeatRequest", "crate::raw_messages::HeartbeatRequest")
         .extern_path(".allot.v1.RequestResourcesRequest", "crate::raw_messages::Encoded")
         .extern_path(".allot.v1.RequestResourcesResponse", "crate::raw_messages::Encoded")
+        .extern_path(".allot.v1.ListAllocationsResponse", "crate::raw_messages::Encoded")
         .extern_path(".allot.v1.PipelineRequest", "crate::raw_messages::Encoded")
         .extern_path(".allot.v1.PipelineResponse", "crate::raw_messages::Encoded")
         .extern_path(".allot.v1.WatchResponse", "crate::raw_messages::WatchResponse")

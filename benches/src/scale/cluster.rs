@@ -76,8 +76,15 @@ impl Cluster {
         self.books.tally =
             AnswerCounts { timeline: arrivals.map(Vec::with_capacity), ..AnswerCounts::default() };
         let (nodes, concurrency) = (self.nodes.len(), bench::SETUP_WINDOW);
-        let options =
-            bench::Options { nodes, mode: Mode::Stream, concurrency, duration, rate, waiting: None };
+        let options = bench::Options {
+            nodes,
+            mode: Mode::Stream,
+            concurrency,
+            duration,
+            rate,
+            waiting: None,
+            unlike: false,
+        };
         let mut stream = Transport::stream(&self.broker).await?;
         let elapsed = bench::measure(&options, &mut stream, &mut self.books).await?;
         Ok(self.books.tally.granted.min(self.books.tally.released) as f64 / elapsed.as_secs_f64())

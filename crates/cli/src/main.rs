@@ -54,7 +54,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         raise_open_files_limit();
     }
     let mut builder =
-        if command.is_heavy() { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+        if command.needs_threads() { Builder::new_multi_thread() } else { Builder::new_current_thread() };
     let runtime = builder.enable_all().build().context("cannot start the runtime")?;
     let result = runtime.block_on(command.run());
     // A name lookup that hangs must not hold up the exit.

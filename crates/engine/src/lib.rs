@@ -160,9 +160,9 @@ impl Engine {
         let result = job(core);
         core.ledger.settle();
         self.clock.end_turn(&began);
-        let events = core.ledger.take_events();
-        self.liveness.follow(&events);
-        Ok((result, self.log.append(events, core.ledger.now(), permit)?))
+        let (now, events) = (core.ledger.now(), core.ledger.drain_events());
+        self.liveness.follow(events.as_slice());
+        Ok((result, self.log.append(events, now, permit)?))
     }
 
     /// Runs one operation, and returns once its result is durable.

@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+use std::vec::Drain;
 
 use allotment_journal::SnapshotPiece;
 use allotment_ledger::{Event, Time};
 use tokio::sync::{oneshot, watch};
 
-use crate::{Clocks, Permit};
+use crate::{Clocks, IN_FLIGHT, Permit};
 
 /// A commit that has taken this long means that the disk hangs.
 const HUNG_COMMIT: Duration = Duration::from_secs(10);
@@ -138,14 +139,15 @@ impl Log {
         Ok(std::mem::take(&mut state.slowest_commit).max(self.age(&state)))
     }
 
-    pub fn append(&self, mut events: Vec<Event>, time: Time, permit: Permit) -> Result<Ticket, Unavailable> {
+    pub fn append(
+        &self,
+        events: Drain<'_, Event>,
+        time: Time,
+        permit: Permit,
+    ) -> Result<Ticket, Unavailable> {
         let mut state = self.open_state()?;
         state.time = time;
-        if state.events.is_empty() {
-            state.events = events;
-        } else {
-            state.events.append(&mut events);
-        }
+        state.events.extend(events);
         Ok(self.ticket(state, permit))
     }
 
@@ -215,8 +217,10 @@ impl Log {
         (state.commit_began, state.commit_has_events) = (Some(self.clocks.now()), !state.events.is_empty());
         state.current = std::mem::take(&mut state.next);
         let piece = state.piece.take().inspect(|_| self.piece_taken.notify_one());
+        // The next round will have about as many, and a list that grows is copied.
+        let next = Vec::with_capacity(2 * state.events.len().min(IN_FLIGHT));
         Some(PendingCommit {
-            events: std::mem::take(&mut state.events),
+            events: std::mem::replace(&mut state.events, next),
             time: state.time,
             piece,
             stores_time,

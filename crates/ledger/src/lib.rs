@@ -43,5 +43,5 @@ pub use schedule::{QueuePolicy, UnknownQueuePolicy};
 pub use settings::{MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, MAX_TENANTS, Settings};
 pub use state::{
     AmountSums, DAY_MS, Hours, KEEP_DAYS, Pool, RETIRED_TENANTS, RETRY_WINDOW, Standing, State, Summary,
-    Totals, View, prefetch_allocations,
+    Totals, View, prefetch,
 };

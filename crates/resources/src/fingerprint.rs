@@ -38,6 +38,9 @@ impl Meaning {
         self.add("processes", &processes);
         // Only beside GPUs can a tenant's default take the place of one CPU.
         self.add("omits_cpu", &(omits_cpu && demand.gpu.is_some()));
+        if demand.selector.is_none() && demand.gpu.as_ref().is_none_or(|gpu| gpu.models.is_empty()) {
+            return demand.describe(self);
+        }
         let mut demand = demand.clone();
         demand.selector = demand.selector.map(crate::Selector::normalized);
         if let Some(gpu) = &mut demand.gpu {
@@ -75,6 +78,7 @@ impl ResourceRequest {
         rules.sort_by_key(|rule| &rule.rule_configuration_name);
         meaning.add("rules", &rules);
         meaning.add("claim_pid", claim_pid);
-        u64::from_le_bytes(blake3::hash(&meaning.0).as_bytes().as_chunks().0[0])
+        // Nobody gains by a collision, which only gives callers their own earlier grant.
+        xxhash_rust::xxh3::xxh3_64(&meaning.0)
     }
 }

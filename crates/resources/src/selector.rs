@@ -41,7 +41,7 @@ impl Selector {
                 inner => negate(inner),
             },
             Self::And(terms) | Self::Or(terms) => {
-                let mut flat: Vec<Self> = Vec::new();
+                let mut flat: Vec<Self> = Vec::with_capacity(terms.len());
                 for term in terms.into_iter().map(Self::normalized) {
                     match term {
                         Self::And(inner) if is_and => flat.extend(inner),
@@ -110,19 +110,30 @@ type Parsed<T = Selector> = Result<T, SelectorError>;
 
 impl Parser<'_> {
     fn any(&mut self, depth: usize) -> Parsed {
-        let mut terms = vec![self.all(depth)?];
-        while self.sign("||") || self.sign("|") || self.keyword("or") {
-            terms.push(self.all(depth)?);
-        }
-        Ok(if terms.len() == 1 { terms.remove(0) } else { Selector::Or(terms.into()) })
+        self.series(|it| it.all(depth), |it| it.sign("||") || it.sign("|") || it.keyword("or"), Selector::Or)
     }
 
     fn all(&mut self, depth: usize) -> Parsed {
-        let mut terms = vec![self.term(depth)?];
-        while self.sign("&&") || self.sign("&") || self.sign(",") || self.keyword("and") {
-            terms.push(self.term(depth)?);
+        let and = |it: &mut Self| it.sign("&&") || it.sign("&") || it.sign(",") || it.keyword("and");
+        self.series(|it| it.term(depth), and, Selector::And)
+    }
+
+    /// One item, or several that are joined.
+    fn series(
+        &mut self,
+        item: impl Fn(&mut Self) -> Parsed,
+        joint: impl Fn(&mut Self) -> bool,
+        join: fn(Box<[Selector]>) -> Selector,
+    ) -> Parsed {
+        let first = item(self)?;
+        if !joint(self) {
+            return Ok(first);
         }
-        Ok(if terms.len() == 1 { terms.remove(0) } else { Selector::And(terms.into()) })
+        let mut items = vec![first, item(self)?];
+        while joint(self) {
+            items.push(item(self)?);
+        }
+        Ok(join(items.into()))
     }
 
     fn term(&mut self, depth: usize) -> Parsed {
@@ -178,7 +189,7 @@ impl Parser<'_> {
         if self.sign("\"") {
             return self.quoted();
         }
-        let (word, rest) = split_word(self.rest);
+        let (word, rest) = self.rest.split_at(self.rest.find(ends_word).unwrap_or(self.rest.len()));
         if word.is_empty() {
             return Err(self.expected(what));
         }
@@ -203,14 +214,18 @@ impl Parser<'_> {
         Err(self.expected("a closing `\"`"))
     }
 
+    #[inline]
     fn sign(&mut self, sign: &str) -> bool {
         self.rest = self.rest.trim_start();
         self.rest.strip_prefix(sign).map(|rest| self.rest = rest).is_some()
     }
 
     fn keyword(&mut self, keyword: &str) -> bool {
-        let (word, rest) = split_word(self.rest.trim_start());
-        word.eq_ignore_ascii_case(keyword).then(|| self.rest = rest).is_some()
+        let split = self.rest.trim_start().split_at_checked(keyword.len());
+        let is_it = |(word, rest): &(&str, &str)| {
+            word.eq_ignore_ascii_case(keyword) && rest.chars().next().is_none_or(ends_word)
+        };
+        split.filter(is_it).map(|(_, rest)| self.rest = rest).is_some()
     }
 
     fn expected(&self, expected: &'static str) -> SelectorError {
@@ -219,9 +234,9 @@ impl Parser<'_> {
     }
 }
 
-/// `<`, `>` and `'` end a word too, so that `mem>4` is refused and not read as a label's name.
-fn split_word(text: &str) -> (&str, &str) {
-    text.split_at(text.find(|c: char| c.is_whitespace() || "()!=,&|\"'<>".contains(c)).unwrap_or(text.len()))
+/// `<`, `>` and `'` do too, so that `mem>4` is refused and not read as a label's name.
+fn ends_word(c: char) -> bool {
+    c.is_whitespace() || matches!(c, '(' | ')' | '!' | '=' | ',' | '&' | '|' | '"' | '\'' | '<' | '>')
 }
 
 fn sorted_once<T: Ord>(mut items: Vec<T>) -> Vec<T> {

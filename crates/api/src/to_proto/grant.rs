@@ -21,6 +21,15 @@ impl Fields {
         }
     }
 
+    /// The fields of an `Allocation`.
+    pub fn allocation(&mut self, allocation: &Allocation) {
+        if is_new(allocation) {
+            self.grant(allocation)
+        } else {
+            self.all_of(&pb::Allocation::from_internal(allocation))
+        }
+    }
+
     pub(super) fn grant(&mut self, grant: &Allocation) {
         use field::allocation::*;
         // By name, so that a new one cannot be forgotten here.

@@ -9,6 +9,7 @@ use allotment_api::raw_messages::launcher_service_server::LauncherService;
 use allotment_api::raw_messages::operator_service_server::OperatorService;
 use axum::Extension;
 use axum::extract::{Query, State};
+use prost::Message;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -43,7 +44,8 @@ pub(super) async fn allocations(
     let filter =
         pb::Filter { allocation_ids: ids.split(',').map(str::to_owned).collect(), ..Default::default() };
     let request = pb::ListAllocationsRequest { filter: Some(filter), ..Default::default() };
-    json(Json(&services.list_allocations(call(caller, request)).await?.get_ref().allocations))
+    let page = services.list_allocations(call(caller, request)).await?.into_inner().0;
+    json(Json(&pb::ListAllocationsResponse::decode(page).expect("it was just encoded").allocations))
 }
 
 #[derive(Deserialize)]

@@ -1,18 +1,21 @@
 //! A launcher's request, which unary calls and the pipeline share: checked, and decided.
 //!
 //! Most requests differ from an earlier one only in their key. So each thread remembers the checked form of
-//! those that it has lately seen, by their bytes.
+//! those that it has lately seen more than once, by their bytes.
 
 use std::cell::RefCell;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use allotment_api::check::{self, Within};
 use allotment_api::field::{request_resources_request as call_field, resource_request};
 use allotment_api::{Failure, Fields, Invalid, next_field, pb};
-use allotment_ledger::{Decision, Error, Ledger, RequestKey, Wait};
+use allotment_ledger::{Decision, Error, Ledger, RequestKey, Wait, prefetch};
 use allotment_resources::{Name, ResourceRequest, Terms};
-use foldhash::{HashMap, HashSet};
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
 use prost::{DecodeError, Message};
+use smallvec::SmallVec;
 
 use crate::access::Caller;
 use crate::counters::Counters;
@@ -20,9 +23,9 @@ use crate::profiling::Profiling;
 
 /// The usual size of an answer that grants.
 pub(super) const GRANT_BYTES: usize = 192;
-/// With the next, a few megabytes for a thread at most. Past it, all are forgotten.
-const MOST_REMEMBERED: usize = 512;
-const LONGEST_REMEMBERED: usize = 512;
+/// With the next, some megabytes for a thread at most. Past it, all are forgotten.
+const MOST_REMEMBERED: usize = 4096;
+const LONGEST_REMEMBERED: usize = 256;
 
 /// A checked call, but for its key.
 struct Shape {
@@ -30,28 +33,37 @@ struct Shape {
     fingerprint: u64,
     dry_run: bool,
     wait: Option<Wait>,
-    /// For the keys that format 1 stored.
-    message: Box<pb::ResourceRequest>,
+    /// Who signs for the call, and then its bytes from `start` on.
+    bytes: SmallVec<[u8; 64]>,
+    start: usize,
 }
 
-#[derive(Default)]
 struct Remembered {
-    /// By who signs for the call, and its bytes.
-    shapes: HashMap<Box<[u8]>, Arc<Shape>>,
+    /// Each with the hash of its bytes.
+    shapes: HashTable<(u64, Arc<Shape>)>,
+    hasher: RandomState,
     /// Unlike requests mostly have like terms, which their allocations then share.
-    terms: HashSet<Arc<Terms>>,
+    terms: [Arc<Terms>; 64],
+    /// Parts of the hashes of calls that were not remembered. Each place has the last that fell on it.
+    seen: Vec<u16>,
     scratch: Fields,
 }
 
 thread_local! {
-    static REMEMBERED: RefCell<Remembered> = RefCell::default();
+    static REMEMBERED: RefCell<Remembered> = RefCell::new(Remembered {
+        shapes: HashTable::new(),
+        hasher: RandomState::default(),
+        terms: std::array::from_fn(|_| Arc::default()),
+        seen: vec![0; MOST_REMEMBERED],
+        scratch: Fields::default(),
+    });
 }
 
 pub(super) struct Ask {
     shape: Arc<Shape>,
     /// Set where the operator's default rules are added.
     with_rules: Option<Box<ResourceRequest>>,
-    pub key: RequestKey,
+    key: RequestKey,
 }
 
 impl Ask {
@@ -64,24 +76,43 @@ impl Ask {
         Ok(Self { with_rules: profiling.admit(&shape.request).within("request")?, shape, key })
     }
 
-    pub fn decide(&self, ledger: &mut Ledger, counters: &Counters) -> Result<Decision, Error> {
-        let Shape { request, dry_run, wait, message, .. } = &*self.shape;
+    pub fn tenant(&self) -> &Name {
+        &self.shape.request.tenant
+    }
+
+    pub fn prefetch(&self, ledger: &Ledger) {
+        ledger.prefetch_key(&self.key);
+        prefetch(&*self.shape);
+    }
+
+    pub fn decide(
+        &self,
+        ledger: &mut Ledger,
+        caller: &Caller,
+        counters: &Counters,
+    ) -> Result<Decision, Error> {
+        let Shape { request, dry_run, wait, .. } = &*self.shape;
         let request = self.with_rules.as_deref().unwrap_or(request);
         let mut ask = |key: &RequestKey| match *wait {
             Some(wait) => ledger.request_or_wait(request, key, wait),
             None => ledger.request(request, key, *dry_run),
         };
-        let as_sent =
-            || pb::ResourceRequest { key: self.key.to_string(), ..pb::ResourceRequest::clone(message) };
         let decision = match ask(&self.key) {
             Err(Error::KeyConflict { fingerprint, .. } | Error::KeyWaits { fingerprint, .. })
-                if check::had_fingerprint(as_sent(), fingerprint) =>
+                if self
+                    .as_signed(caller)
+                    .is_some_and(|message| check::had_fingerprint(message, fingerprint)) =>
             {
                 ask(&RequestKey::new(&request.tenant, Name::clone(&self.key), fingerprint))
             }
             decision => decision,
         };
         decision.inspect(|decision| counters.decided(decision, *dry_run))
+    }
+
+    fn as_signed(&self, caller: &Caller) -> Option<pb::ResourceRequest> {
+        let call = signed(&self.shape.bytes[self.shape.start..], caller).ok()?;
+        Some(pb::ResourceRequest { key: self.key.to_string(), ..call.request? })
     }
 }
 
@@ -94,36 +125,49 @@ impl Remembered {
         caller.describe_signature(&mut scratch.0);
         let start = scratch.bytes();
         let key = copy_without_key(call, scratch).map_err(garbled)?;
-        if let Some(shape) = self.shapes.get(&scratch.0[..]) {
+        let hash = self.hasher.hash_one(&scratch.0);
+        if let Some((_, shape)) =
+            self.shapes.find(hash, |(its, shape)| *its == hash && shape.bytes[..] == scratch.0)
+        {
             return Ok((shape.clone(), key));
         }
-        let mut shape = Shape::check(&scratch.0[start..], caller)?;
+        let mut shape = Shape::check(&scratch.0, start, caller)?;
         if !is_short {
             return Ok((Arc::new(shape), key));
         }
-        if self.shapes.len() == MOST_REMEMBERED {
-            self.shapes.clear();
-            self.terms.clear();
+        let like = &mut self.terms[self.hasher.hash_one(&shape.request.terms) as usize % self.terms.len()];
+        if *like == shape.request.terms {
+            shape.request.terms = like.clone()
+        } else {
+            *like = shape.request.terms.clone()
         }
-        match self.terms.get(&shape.request.terms) {
-            Some(like) => shape.request.terms = like.clone(),
-            None => _ = self.terms.insert(shape.request.terms.clone()),
+        let (shape, part) = (Arc::new(shape), (hash >> 48) as u16);
+        if std::mem::replace(&mut self.seen[hash as usize % MOST_REMEMBERED], part) == part {
+            if self.shapes.len() == MOST_REMEMBERED {
+                self.shapes.clear();
+            }
+            self.shapes.insert_unique(hash, (hash, shape.clone()), |(hash, _)| *hash);
         }
-        Ok((self.shapes.entry(scratch.0[..].into()).or_insert(Arc::new(shape)).clone(), key))
+        Ok((shape, key))
     }
 }
 
 impl Shape {
-    fn check(call: &[u8], caller: &Caller) -> Result<Self, Failure> {
-        let pb::RequestResourcesRequest { request, dry_run, wait } =
-            Message::decode(call).map_err(garbled)?;
+    fn check(bytes: &[u8], start: usize, caller: &Caller) -> Result<Self, Failure> {
+        let pb::RequestResourcesRequest { request, dry_run, wait } = &signed(&bytes[start..], caller)?;
         let missing = || Invalid::new("request", "must be set; {} asks for one CPU");
-        let mut message = Box::new(request.ok_or_else(missing)?);
-        caller.sign(&mut message, dry_run)?;
-        let request = check::request(&message).within("request")?;
-        let wait = wait.filter(|_| !dry_run).map(|wait| check::wait(&wait, &request)).transpose()?;
-        Ok(Self { fingerprint: check::fingerprint(&request), request, dry_run, wait, message })
+        let request = check::request(request.as_ref().ok_or_else(missing)?).within("request")?;
+        let wait = wait.as_ref().filter(|_| !dry_run).map(|wait| check::wait(wait, &request)).transpose()?;
+        let (fingerprint, bytes) = (check::fingerprint(&request), SmallVec::from_slice(bytes));
+        Ok(Self { request, fingerprint, dry_run: *dry_run, wait, bytes, start })
     }
+}
+
+#[inline]
+fn signed(call: &[u8], caller: &Caller) -> Result<pb::RequestResourcesRequest, Failure> {
+    let mut call = pb::RequestResourcesRequest::decode(call).map_err(garbled)?;
+    call.request.iter_mut().try_for_each(|request| caller.sign(request, call.dry_run))?;
+    Ok(call)
 }
 
 fn garbled(error: DecodeError) -> Invalid {

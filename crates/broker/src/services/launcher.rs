@@ -23,7 +23,7 @@ impl LauncherService for Services {
     async fn request_resources(&self, call: Request<Encoded>) -> Reply<Encoded> {
         let (caller, Encoded(call)) = Caller::of(call);
         let ask = Ask::check(&call, &caller, &self.profiling)?;
-        let decision = self.command(&caller, |ledger| ask.decide(ledger, &self.counters)).await?;
+        let decision = self.command(&caller, |ledger| ask.decide(ledger, &caller, &self.counters)).await?;
         let mut response = Fields::with_capacity(GRANT_BYTES);
         response.decision(&decision);
         Ok(Response::new(response.into()))

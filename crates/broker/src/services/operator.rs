@@ -1,13 +1,14 @@
 //! `OperatorService`.
 
-use allotment_api::raw_messages::operator_service_server::OperatorService;
-use allotment_api::{IntoProto, Invalid, check, pb};
+use allotment_api::raw_messages::{Encoded, operator_service_server::OperatorService};
+use allotment_api::{Fields, IntoProto, Invalid, check, field, pb};
 use allotment_engine::Unavailable;
 use allotment_ledger::{Error, Node, Released, Revocation};
 use allotment_resources::Count;
 use allotment_resources::limits::MAX_COUNT;
 use tonic::{Request, Response};
 
+use super::ask::GRANT_BYTES;
 use super::watch::Watcher;
 use super::{Replies, Reply, Services, allocation_id, backup, ledger_id, pages};
 use crate::access::Caller;
@@ -74,10 +75,7 @@ impl OperatorService for Services {
         Ok(Response::new(pb::ListNodesResponse { nodes: page.items, next_page_token, seq: view.seq }))
     }
 
-    async fn list_allocations(
-        &self,
-        call: Request<pb::ListAllocationsRequest>,
-    ) -> Reply<pb::ListAllocationsResponse> {
+    async fn list_allocations(&self, call: Request<pb::ListAllocationsRequest>) -> Reply<Encoded> {
         let (caller, call) = Caller::of(call);
         let (size, filter) = (pages::size(call.page_size)?, caller.filter(call.filter.as_ref())?);
         let after = if call.page_token.is_empty() { Ok(0) } else { call.page_token.parse() };
@@ -85,14 +83,23 @@ impl OperatorService for Services {
             Invalid::new("page_token", "is not one that a listing gave; leave it empty to start")
         })?;
         let view = self.engine.view().await.map_err(unavailable)?;
-        let mut page = pages::allocations(&view, after, size, &filter);
-        page.items.iter_mut().for_each(|shown| shown.used = self.profiling.used(shown.fencing_token));
+        let page = pages::allocations(&view, after, size, &filter);
+        let mut response = Fields::with_capacity(page.items.len() * GRANT_BYTES);
+        for allocation in page.items {
+            response.nested(field::list_allocations_response::ALLOCATIONS, |fields| {
+                fields.allocation(allocation);
+                self.profiling
+                    .used(allocation.id.number)
+                    .inspect(|used| fields.message(field::allocation::USED, used));
+            });
+        }
         let next_page_token = page.next.map(|number| number.to_string()).unwrap_or_default();
-        Ok(Response::new(pb::ListAllocationsResponse {
-            allocations: page.items,
+        response.all_of(&pb::ListAllocationsResponse {
+            allocations: Vec::new(),
             next_page_token,
             seq: view.seq,
-        }))
+        });
+        Ok(Response::new(response.into()))
     }
 
     async fn list_pools(&self, _: Request<pb::ListPoolsRequest>) -> Reply<pb::ListPoolsResponse> {

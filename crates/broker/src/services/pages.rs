@@ -33,28 +33,17 @@ pub(super) fn nodes(
     fill(view.nodes_after(after), size, show, |node| node.record.name().clone())
 }
 
-pub(super) fn allocations(
-    view: &View,
+pub(super) fn allocations<'a>(
+    view: &'a View,
     after: u64,
     size: usize,
     filter: &Filter,
-) -> Page<pb::Allocation, u64> {
-    let show = |one: &Arc<Allocation>| {
-        filter.passes_allocation(one).then(|| (one.as_ref().into_proto(), one.weight()))
-    };
+) -> Page<&'a Allocation, u64> {
+    let show = |one: &'a Arc<Allocation>| filter.passes_allocation(one).then(|| (&**one, one.weight()));
     let number = |one: &Arc<Allocation>| one.id.number;
-    match filter.ids() {
-        Some(ids) => {
-            let later = ids.iter().filter(|id| id.number > after);
-            fill(
-                later.filter_map(|id| view.allocation(id.number).filter(|live| live.id == *id)),
-                size,
-                show,
-                number,
-            )
-        }
-        None => fill(view.allocations_after(after), size, show, number),
-    }
+    let Some(ids) = filter.ids() else { return fill(view.allocations_after(after), size, show, number) };
+    let later = ids.iter().filter(|id| id.number > after);
+    fill(later.filter_map(|id| view.allocation(id.number).filter(|live| live.id == *id)), size, show, number)
 }
 
 pub(super) fn waiting(view: &View, after: u64, filter: &Filter) -> Page<pb::WaitingRequest, u64> {
@@ -67,7 +56,7 @@ pub(super) fn waiting(view: &View, after: u64, filter: &Filter) -> Page<pb::Wait
 fn fill<'a, I: 'a, T, K>(
     source: impl Iterator<Item = &'a I>,
     size: usize,
-    show: impl Fn(&I) -> Option<(T, usize)>,
+    show: impl Fn(&'a I) -> Option<(T, usize)>,
     key: impl Fn(&I) -> K,
 ) -> Page<T, K> {
     let (mut source, mut items, mut weight) = ((1..).zip(source).peekable(), Vec::new(), 0);

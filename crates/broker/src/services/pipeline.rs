@@ -3,12 +3,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use allotment_api::field::{operation, outcome};
 use allotment_api::raw_messages::{Encoded, ITEMS, next_item};
 use allotment_api::{Failure, Fields, Invalid, check, next_field, pb};
 use allotment_engine::{Engine, Ticket};
-use allotment_ledger::{Allocation, Decision, Ledger, prefetch_allocations};
+use allotment_ledger::{Allocation, Decision, Ledger, prefetch};
 use futures_util::FutureExt;
 use prost::bytes::{Buf, Bytes};
 use prost::{DecodeError, Message};
@@ -29,9 +30,13 @@ use crate::status::unavailable;
 const MAX_OPERATIONS: usize = 4096;
 /// Operations of one stream that are read and not yet answered. Past it, the stream is not read.
 const WINDOW: usize = 8192;
-/// Operations to a turn at the ledger: enough to spread the turn's cost, and under a millisecond's work.
-const TURN: usize = 256;
-/// Turns that may be checked ahead of the ledger, so that it does not wait for the reader.
+/// Operations that pass from one task to the next together. Each handover wakes a thread, and most start a commit.
+const BATCH: usize = 1024;
+/// After this long at the ledger, a batch lets other calls have a turn. A usual one needs no second.
+const LONGEST_TURN: Duration = Duration::from_millis(2);
+/// Operations whose memory is asked for together. What they touch fits in the nearest cache.
+const PREFETCHED: usize = 32;
+/// Batches that may be checked ahead of the ledger, so that it does not wait for the reader.
 const CHECKED_AHEAD: usize = 4;
 
 enum Checked {
@@ -49,8 +54,8 @@ enum Decided {
     Failed(Box<Failure>),
 }
 
-/// Operations that take one turn at the ledger, each with its tag.
-struct Turn<T> {
+/// Operations, each with its tag.
+struct Batch<T> {
     operations: Vec<(u64, T)>,
 
     /// Each renewed id counts as an operation.
@@ -74,9 +79,9 @@ pub(super) fn run(
         decide(caller, engine.clone(), counters.clone(), profiling.joiners.clone(), to_decide, decided);
     let deciding = AbortOnDropHandle::new(decider.spawn(deciding));
     async move {
-        while let Some((turn, ticket)) = to_answer.recv().await {
+        while let Some((batch, ticket)) = to_answer.recv().await {
             ticket.durable().await.map_err(unavailable)?;
-            answer(turn, &outlet).await?;
+            answer(batch, &outlet).await?;
         }
         let fault = |_| Status::unavailable("the broker met a fault; repeat the calls, with the same keys");
         deciding.await.map_err(fault)??;
@@ -88,13 +93,13 @@ async fn read(
     caller: Caller,
     profiling: Arc<Profiling>,
     mut incoming: Streaming<Encoded>,
-    checked: mpsc::Sender<Turn<Checked>>,
+    checked: mpsc::Sender<Batch<Checked>>,
 ) -> Result<(), Status> {
     let window = Arc::new(Semaphore::new(WINDOW));
     let (mut unread, mut ended) = (Unread::default(), None);
     loop {
-        // Callers that send an operation to a message share turns too.
-        while ended.is_none() && unread.operations < TURN {
+        // Callers that send an operation to a message share batches too.
+        while ended.is_none() && unread.operations < BATCH {
             let next = if unread.operations == 0 {
                 Some(incoming.message().await)
             } else {
@@ -109,10 +114,10 @@ async fn read(
         if let Some(ended) = ended.take_if(|_| unread.operations == 0) {
             return ended;
         }
-        let mut turn = unread.next_turn(&caller, &profiling);
-        caller.pace(Lane::Calls, turn.operations.len()).await;
-        turn.window = window.clone().acquire_many_owned(turn.cost.min(WINDOW) as u32).await.ok();
-        if checked.send(turn).await.is_err() {
+        let mut batch = unread.next_batch(&caller, &profiling);
+        caller.pace(Lane::Calls, batch.operations.len()).await;
+        batch.window = window.clone().acquire_many_owned(batch.cost.min(WINDOW) as u32).await.ok();
+        if checked.send(batch).await.is_err() {
             return Ok(());
         }
     }
@@ -137,9 +142,9 @@ impl Unread {
         Ok(())
     }
 
-    fn next_turn(&mut self, caller: &Caller, profiling: &Profiling) -> Turn<Checked> {
-        let (mut operations, mut cost) = (Vec::with_capacity(self.operations.min(TURN)), 0);
-        while cost < TURN
+    fn next_batch(&mut self, caller: &Caller, profiling: &Profiling) -> Batch<Checked> {
+        let (mut operations, mut cost) = (Vec::with_capacity(self.operations.min(BATCH)), 0);
+        while cost < BATCH
             && let Some(message) = self.messages.front_mut()
         {
             let mut rest = &**message;
@@ -152,7 +157,7 @@ impl Unread {
             self.messages.pop_front_if(|message| message.is_empty());
         }
         self.operations -= operations.len();
-        Turn { operations, cost, window: None }
+        Batch { operations, cost, window: None }
     }
 }
 
@@ -161,41 +166,52 @@ async fn decide(
     engine: Arc<Engine>,
     counters: Arc<Counters>,
     joiners: Arc<Joiners>,
-    mut checked: mpsc::Receiver<Turn<Checked>>,
-    decided: mpsc::UnboundedSender<(Turn<Decided>, Ticket)>,
+    mut checked: mpsc::Receiver<Batch<Checked>>,
+    decided: mpsc::UnboundedSender<(Batch<Decided>, Ticket)>,
 ) -> Result<(), Status> {
-    while let Some(Turn { operations, cost, window }) = checked.recv().await {
-        let each = |ledger: &mut Ledger| {
-            ledger.act_for(&caller.name);
-            let all = || operations.iter().map(|(_, it)| it);
-            ledger.prefetch_endings(
-                all().filter_map(|it| if let Checked::Release(it) = it { Some(it.id) } else { None }),
-            );
-            ledger.prefetch_keys(
-                all().filter_map(|it| if let Checked::Request(it) = it { Some(&it.key) } else { None }),
-            );
-            operations
-                .into_iter()
-                .map(|(tag, it)| (tag, it.decide(ledger, &caller, &counters, &joiners)))
-                .collect()
-        };
-        let (operations, ticket) =
-            engine.decide(engine.permit(cost).await, each).await.map_err(unavailable)?;
-        if decided.send((Turn { operations, cost, window }, ticket)).is_err() {
-            break;
+    while let Some(Batch { operations, cost, mut window }) = checked.recv().await {
+        let mut rest = operations.chunks(PREFETCHED);
+        while rest.len() > 0 {
+            let turn = |ledger: &mut Ledger| {
+                let (began, mut answers) = (Instant::now(), Vec::with_capacity(rest.len() * PREFETCHED));
+                ledger.act_for(&caller.name);
+                while began.elapsed() < LONGEST_TURN || answers.is_empty() {
+                    let Some(some) = rest.next() else { break };
+                    let asks = some
+                        .iter()
+                        .filter_map(|(_, it)| if let Checked::Request(it) = it { Some(it) } else { None });
+                    let ids = some
+                        .iter()
+                        .filter_map(|(_, it)| if let Checked::Release(it) = it { Some(it.id) } else { None });
+                    asks.clone().for_each(|ask| ask.prefetch(ledger));
+                    ledger.prefetch_endings(ids);
+                    ledger.prefetch_tenants(asks.map(Ask::tenant));
+                    answers.extend(
+                        some.iter().map(|(tag, it)| (*tag, it.decide(ledger, &caller, &counters, &joiners))),
+                    );
+                }
+                answers
+            };
+            let (operations, ticket) =
+                engine.decide(engine.permit(cost).await, turn).await.map_err(unavailable)?;
+            // The last answers make room for more.
+            let window = window.take_if(|_| rest.len() == 0);
+            if decided.send((Batch { operations, cost, window }, ticket)).is_err() {
+                return Ok(());
+            }
         }
     }
     Ok(())
 }
 
-async fn answer(turn: Turn<Decided>, outlet: &Outlet<Encoded>) -> Result<(), Status> {
-    prefetch_allocations(turn.operations.iter().filter_map(|(_, it)| it.granted()));
-    let mut message = Fields::with_capacity(turn.operations.len() * GRANT_BYTES);
-    for (tag, decided) in turn.operations {
+async fn answer(batch: Batch<Decided>, outlet: &Outlet<Encoded>) -> Result<(), Status> {
+    let mut message = Fields::with_capacity(batch.operations.len() * GRANT_BYTES);
+    for (at, (tag, decided)) in batch.operations.iter().enumerate() {
+        batch.operations.get(at + PREFETCHED).and_then(|(_, it)| it.granted()).map(prefetch);
         if message.bytes() > MESSAGE_WEIGHT {
             outlet.send(std::mem::take(&mut message).into()).await?;
         }
-        message.nested(ITEMS, |outcome| decided.write(tag, outcome));
+        message.nested(ITEMS, |outcome| decided.write(*tag, outcome));
     }
     outlet.send(message.into()).await
 }
@@ -240,12 +256,20 @@ impl Checked {
         })
     }
 
-    fn decide(self, ledger: &mut Ledger, caller: &Caller, counters: &Counters, joiners: &Joiners) -> Decided {
+    fn decide(
+        &self,
+        ledger: &mut Ledger,
+        caller: &Caller,
+        counters: &Counters,
+        joiners: &Joiners,
+    ) -> Decided {
         let decided = match self {
-            Self::Request(ask) => ask.decide(ledger, counters).map(Decided::Request).map_err(Into::into),
+            Self::Request(ask) => {
+                ask.decide(ledger, caller, counters).map(Decided::Request).map_err(Into::into)
+            }
             Self::Release(release) => release.decide(ledger, caller, joiners).map(Decided::Release),
             Self::Renew(renew) => Ok(Decided::Renew(renew.decide(ledger, caller))),
-            Self::Failed(failure) => Ok(Decided::Failed(failure)),
+            Self::Failed(failure) => Ok(Decided::Failed(failure.clone())),
         };
         decided.unwrap_or_else(|failure| Decided::Failed(Box::new(failure)))
     }
@@ -257,15 +281,17 @@ impl Decided {
     }
 
     /// As the fields of an `Outcome`.
-    fn write(self, tag: u64, fields: &mut Fields) {
+    fn write(&self, tag: u64, fields: &mut Fields) {
         fields.number(outcome::TAG, tag);
         match self {
             Self::Request(decision) => {
-                fields.nested(outcome::REQUEST, |response| response.decision(&decision))
+                fields.nested(outcome::REQUEST, |response| response.decision(decision))
             }
-            Self::Release(release) => fields.message(outcome::RELEASE, &release),
-            Self::Renew(renew) => fields.message(outcome::RENEW, &renew),
-            Self::Failed(failure) => fields.message(outcome::FAILURE, &pb::Failure::from(*failure)),
+            Self::Release(release) => fields.message(outcome::RELEASE, release),
+            Self::Renew(renew) => fields.message(outcome::RENEW, renew),
+            Self::Failed(failure) => {
+                fields.message(outcome::FAILURE, &pb::Failure::from(Failure::clone(failure)))
+            }
         }
     }
 }

@@ -26,13 +26,13 @@ impl Renew {
     }
 
     /// Another's allocation is unknown to the caller.
-    pub fn decide(self, ledger: &mut Ledger, caller: &Caller) -> pb::RenewResponse {
+    pub fn decide(&self, ledger: &mut Ledger, caller: &Caller) -> pb::RenewResponse {
         ledger.act_for(&caller.name);
         let renew = |id: String| {
             let own = id.parse().ok().filter(|&id| caller.may_change_live(ledger, id).is_ok());
             let renewal = own.map_or(Renewal::Unknown, |id| ledger.renew(id, self.ttl));
             (id, renewal).into_proto()
         };
-        pb::RenewResponse { renewals: self.ids.into_iter().map(renew).collect() }
+        pb::RenewResponse { renewals: self.ids.iter().cloned().map(renew).collect() }
     }
 }

@@ -235,7 +235,7 @@ impl Watcher {
         while let Some(number) = after {
             let page = pages::allocations(view, number, MAX_PAGE, &self.filter);
             send(pb::SnapshotPart {
-                allocations: page.items,
+                allocations: page.items.into_iter().map(IntoProto::into_proto).collect(),
                 last: page.next.is_none(),
                 ..Default::default()
             })

@@ -58,6 +58,9 @@ pub struct Args {
     /// Start N cycles a second, however the broker keeps up. Latency then includes the wait to be sent
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_RATE))]
     rate: Option<u32>,
+    /// Make no two requests alike: each has its own sizes, selector and tag, and one of 10000 tenants
+    #[arg(long, conflicts_with = "waiting")]
+    unlike: bool,
     /// Keep N requests waiting, at most 200000
     #[arg(long, value_name = "N", conflicts_with = "broker", value_parser = clap::value_parser!(u32).range(1..=MAX_WAITING))]
     waiting: Option<u32>,
@@ -77,6 +80,13 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+impl Args {
+    /// One thread then keeps up, and more would take turns from the broker to hand each message over.
+    pub fn is_one_stream(&self) -> bool {
+        matches!(self.mode, Mode::Stream) && self.waiting.is_none()
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum, Serialize)]
@@ -146,6 +156,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let concurrency = args.concurrency.unwrap_or(concurrency) as usize;
     let options = Options {
+        unlike: args.unlike,
         nodes: args.nodes as usize,
         mode,
         concurrency,

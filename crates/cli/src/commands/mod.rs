@@ -120,6 +120,10 @@ impl Command {
         matches!(self, Self::Up(_) | Self::Serve(_) | Self::Simulate(_) | Self::Bench(_))
     }
 
+    pub fn needs_threads(&self) -> bool {
+        self.is_heavy() && !matches!(self, Self::Bench(args) if args.is_one_stream())
+    }
+
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Up(args) => up::run(args).await,

@@ -1,5 +1,6 @@
 //! The SQLite database: its schema, its settings, and the connections to it.
 
+use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::types::FromSqlError;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-use super::directory::DATABASE;
+use super::directory::{DATABASE, LOG};
 use super::state::State;
 use crate::FORMAT_VERSION;
 use crate::error::Fault;
@@ -56,15 +57,19 @@ pub fn create(path: &Path) -> Result<State, Fault> {
     db.close().map(|()| state).map_err(|(_, error)| error.into())
 }
 
-pub fn writer(dir: &Path) -> Result<Connection, Fault> {
+/// With its log, which the caller must sync after each commit. SQLite would do that with `fsync`, which also writes
+/// the file's times, and so waits for the disk once more than `fdatasync`. It still syncs around a checkpoint.
+pub fn writer(dir: &Path) -> Result<(Connection, File), Fault> {
     let db = connect(dir, OpenFlags::SQLITE_OPEN_READ_WRITE, WRITER_CACHE_KIB)?;
     db.execute_batch(&format!(
-        "PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF;
+        "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF;
          PRAGMA wal_autocheckpoint = {}; PRAGMA journal_size_limit = {LOG_LIMIT};",
         CHECKPOINT_BYTES / PAGE_SIZE
     ))?;
     db.pragma_update(None, "journal_mode", "WAL")?;
-    Ok(db)
+    // The first read makes the log.
+    db.pragma_query_one::<i32>(None, "user_version")?;
+    Ok((db, File::open(dir.join(LOG))?))
 }
 
 pub fn reader(dir: &Path) -> Result<Connection, Fault> {

@@ -12,6 +12,7 @@ mod seed;
 mod state;
 mod trim;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -30,6 +31,7 @@ use crate::{Commit, Error, FORMAT_VERSION, Head, Journal, Reader, Seed};
 pub struct SqliteJournal {
     dir: PathBuf,
     db: Connection,
+    log: File,
     position: Position,
     /// A commit has failed, and `recover` has not succeeded since.
     unsettled: bool,
@@ -64,7 +66,7 @@ impl SqliteJournal {
     }
 
     fn open_admitted(dir: &Path, lock: Lock, is_marked: bool) -> Result<Self, Fault> {
-        let db = database::writer(dir)?;
+        let (db, log) = database::writer(dir)?;
         let mut position = settle(&db)?;
         position.state.stamp.epoch += 1;
         let high_water = HighWater::open(dir, position.state.stamp, position.last_seq)?;
@@ -82,7 +84,7 @@ impl SqliteJournal {
 
         let readers = Arc::new(Readers::new(dir.to_owned(), database::reader(dir)?, position.last_seq));
         let dir = dir.to_owned();
-        Ok(Self { dir, db, position, unsettled: false, logged: 0, high_water, readers, _lock: lock })
+        Ok(Self { dir, db, log, position, unsettled: false, logged: 0, high_water, readers, _lock: lock })
     }
 
     fn write(&self, commit: &Commit<'_>) -> Result<Position, Fault> {
@@ -90,12 +92,13 @@ impl SqliteJournal {
         self.db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
         position.advance(&self.db, commit)?;
         self.db.prepare_cached("COMMIT")?.execute([])?;
+        self.log.sync_data()?;
         Ok(position)
     }
 
     fn reopen(&mut self) -> Result<Position, Fault> {
         // A new connection has no cached page and no transaction left from the failure.
-        self.db = database::writer(&self.dir)?;
+        (self.db, self.log) = database::writer(&self.dir)?;
         let mut position = self.readers.pause(|| settle(&self.db))?;
         if position.last_seq < self.position.last_seq {
             return Err(Fault::Damaged(format!(
@@ -104,6 +107,7 @@ impl SqliteJournal {
             )));
         }
         position.state.store(&self.db)?;
+        self.log.sync_data()?;
         Ok(position)
     }
 

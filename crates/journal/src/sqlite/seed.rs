@@ -67,6 +67,7 @@ impl SqliteJournal {
             return Err(Error::OutOfOrder("a seed has no piece of a snapshot".to_owned()));
         }
         transaction.commit().map_err(|error| at(error.into()))?;
+        self.log.sync_data().map_err(|error| at(error.into()))?;
         Ok(position)
     }
 }

@@ -130,10 +130,17 @@ impl Ledger {
 
     /// The events of the commands since the last call. They are applied, and have yet to be stored.
     pub fn take_events(&mut self) -> Vec<Event> {
+        self.drain_events().collect()
+    }
+
+    /// The same, without a list of their own.
+    pub fn drain_events(&mut self) -> std::vec::Drain<'_, Event> {
+        /// The list stays, and so stays in the cache, with room for a usual turn.
+        const KEPT: usize = 2048;
         self.actor = Name::default();
         self.state.tidy_keys();
-        let next = Vec::with_capacity(self.outbox.len());
-        std::mem::replace(&mut self.outbox, next)
+        self.outbox.shrink_to(KEPT);
+        self.outbox.drain(..)
     }
 
     /// How many tenants have been retired since the last call.

@@ -24,8 +24,8 @@ const FORMAT: u8 = 2;
 const PIECE_BYTES: usize = 96 * 1024;
 /// A little more than a grant usually takes, so that most batches are encoded without growing their buffer.
 const BYTES_PER_EVENT: usize = 80;
-/// About the time of a cache miss, in events that are encoded.
-const PREFETCH_AHEAD: usize = 6;
+/// Well over the time of a cache miss, in events that are encoded.
+const PREFETCH_AHEAD: usize = 16;
 
 /// Stored by position, so a new variant goes at the end.
 #[derive(Serialize, Deserialize)]
@@ -52,7 +52,11 @@ struct Moment<'a> {
 }
 
 fn message_pack(value: &impl Serialize) -> Vec<u8> {
-    rmp_serde::to_vec(value).expect("plain data encodes into memory")
+    /// Holds usual terms or a usual node.
+    const USUAL_BYTES: usize = 256;
+    let mut bytes = Vec::with_capacity(USUAL_BYTES);
+    rmp_serde::encode::write(&mut bytes, value).expect("plain data encodes into memory");
+    bytes
 }
 
 struct Encoder<'a> {

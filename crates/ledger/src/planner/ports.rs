@@ -6,18 +6,12 @@ use super::Planner;
 
 /// Just below the usual ones.
 const SPARE: Range<u16> = 18_000..20_000;
-/// A node with more allocations runs no distributed jobs, and a look at them all would slow its grants. There, two
-/// may share a port.
-const MOST_HOLDERS: usize = 1024;
 
 impl Planner<'_> {
     /// The port for the grant `number` on a node, if its usual one is taken. That is rare, so most grants
     /// store none.
     pub fn spare_port(&self, node: &str, number: u64) -> Option<u16> {
         let id = self.nodes.find(node).filter(|&id| self.nodes.has_port_of(id, number))?;
-        if self.nodes[id].allocations > MOST_HOLDERS {
-            return None;
-        }
         let holders = self.nodes.holders(id).into_iter();
         let taken: Vec<u16> =
             holders.filter_map(|other| self.allocations[other].details.spare_port).collect();

@@ -87,7 +87,11 @@ const _: () = assert!(size_of::<Allocation>() <= 240);
 /// They lie above the well-known services, and below the ports that Linux hands out.
 const USUAL_PORTS: std::ops::Range<u16> = 20_000..30_000;
 
-pub(crate) fn usual_port(number: u64) -> u16 {
+pub(crate) fn same_usual_port(one: u64, other: u64) -> bool {
+    one.abs_diff(other).is_multiple_of(USUAL_PORTS.len() as u64)
+}
+
+fn usual_port(number: u64) -> u16 {
     USUAL_PORTS.start + (number % USUAL_PORTS.len() as u64) as u16
 }
 
@@ -162,6 +166,10 @@ impl Allocation {
         // The numbers of a placement or a card, with their tags, when all are set.
         const PLACEMENT: usize = 64;
         const CARD: usize = 28;
+        // One placement is bounded by the limits on a report, and its rules by those on a request.
+        if self.placements.len() <= 1 {
+            return Ok(());
+        }
         let bytes = self.placements.iter().map(|placement| {
             PLACEMENT
                 + placement.node.len()
@@ -171,9 +179,7 @@ impl Allocation {
                 + placement.resources.weight(|_| 0)
         });
         let bytes = bytes.chain(self.details.rules.iter().map(Rule::greatest_weight));
-        // One placement is bounded by the limits on a report, and its rules by those on a request.
-        let fits = self.placements.len() <= 1
-            || (self.placements.len() <= MAX_PLACEMENTS && bytes.sum::<usize>() <= MAX_PLACEMENT_BYTES);
+        let fits = self.placements.len() <= MAX_PLACEMENTS && bytes.sum::<usize>() <= MAX_PLACEMENT_BYTES;
         if fits { Ok(()) } else { Err(Error::TooLarge) }
     }
 

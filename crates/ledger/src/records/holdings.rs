@@ -29,10 +29,12 @@ pub struct Holdings {
 
 impl Holdings {
     /// Its companions count too.
+    #[inline]
     pub fn of(allocation: &Allocation) -> Self {
         Self::of_parts(allocation.all_placements(), &allocation.details.pools)
     }
 
+    #[inline(always)]
     pub(crate) fn of_parts<'a>(
         placements: impl Iterator<Item = &'a ResourceAllocated>,
         pools: &NameMap<Count>,
@@ -57,6 +59,7 @@ impl Holdings {
         holdings
     }
 
+    #[inline(always)]
     fn one(pools: &NameMap<Count>) -> Self {
         let mut holdings = Self { allocations: 1, ..Self::default() };
         pools.iter().for_each(|(name, count)| {
@@ -65,6 +68,7 @@ impl Holdings {
         holdings
     }
 
+    #[inline(always)]
     fn count(&mut self, amounts: &Amounts, gpu: u64, named: &NameMap<Count>, times: u64) {
         let times = u128::from(times);
         self.amounts.iter_mut().for_each(|(amount, sum)| *sum += u128::from(amounts[amount]) * times);

@@ -1,8 +1,5 @@
 //! The key by which a caller can repeat a request without getting a second grant.
 
-use std::fmt;
-use std::hash::{Hash, Hasher};
-
 use allotment_resources::Name;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -44,24 +41,16 @@ impl std::ops::Deref for RequestKey {
 
 /// Stands for a tenant and a key. With 80 bits, a new key is mistaken for a known one once in millennia at the
 /// peak rate.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Debug, Serialize, Deserialize)]
 pub(crate) struct KeyDigest(#[serde(with = "serde_bytes")] pub [u8; 10]);
 
 impl KeyDigest {
     pub fn cut_from(hash: &[u8]) -> Self {
         Self(*hash.first_chunk().expect("a hash is longer"))
     }
-}
 
-/// Tables that are split into shards choose one by the first byte.
-impl Hash for KeyDigest {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(u64::from_le_bytes(*self.0.last_chunk().expect("it is longer")));
-    }
-}
-
-impl fmt::Debug for KeyDigest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:02x?}", self.0)
+    /// Its last eight bytes.
+    pub fn word(self) -> u64 {
+        u64::from_le_bytes(*self.0.last_chunk().expect("it is longer"))
     }
 }

@@ -11,7 +11,7 @@ mod rule;
 mod time;
 mod waiting;
 
-pub(crate) use allocation::usual_port;
+pub(crate) use allocation::same_usual_port;
 pub use allocation::{Alert, AlertKind, Allocation, AllocationId, LastResize, Placements};
 pub use details::{AllocationDetails, SparseDetails};
 pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};

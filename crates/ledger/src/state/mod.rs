@@ -2,6 +2,7 @@
 //!
 //! Other modules get its parts only to read. [`State::apply`] is the one way to change them, live and in replay.
 
+mod holders;
 pub(crate) mod index;
 mod keys;
 mod lineage;
@@ -25,8 +26,7 @@ pub(crate) use lineage::Restore;
 pub(crate) use nodes::Nodes;
 pub use pools::Pool;
 pub(crate) use pools::Pools;
-pub(crate) use prefetch::prefetch;
-pub use prefetch::prefetch_allocations;
+pub use prefetch::prefetch;
 use profiled::EndedProfiled;
 pub(crate) use snapshot::Record;
 pub(crate) use table::Table;
@@ -184,7 +184,7 @@ impl State {
 
     pub(crate) fn build_indexes(&mut self) {
         self.nodes.build_index();
-        self.keys.build_tables(self.allocations.values().map(Arc::as_ref));
+        self.keys.build_tables(self.allocations.values().map(Arc::as_ref), self.allocations.len());
     }
 
     pub(crate) fn replay(&mut self, steps: &[Step]) -> Result<(), ReplayError> {

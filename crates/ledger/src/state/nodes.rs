@@ -1,40 +1,17 @@
 //! The table of nodes, kept in step with the placement index.
 
 use std::collections::BTreeSet;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use allotment_resources::{Amount, GpuDevice, GpuMillis, Name, ResourceAvailable};
-use foldhash::HashMap;
 use hashbrown::HashTable;
 
+use super::holders::Holders;
 use super::index::Index;
 use super::{Table, prefetch};
-use crate::records::{Accounting, NodeId, usual_port};
+use crate::records::{Accounting, NodeId};
 use crate::{Allocation, Error, Node, NodeRecord, ReplayError};
-
-/// The numbers of the allocations on one node. They are hashed by their usual port, so that one probe tells
-/// whether a port is taken.
-#[derive(Default)]
-struct Holders(HashTable<u64>);
-
-impl Holders {
-    fn hash(&number: &u64) -> u64 {
-        /// 2⁶⁴ over the golden ratio, which spreads small numbers over the high bits.
-        const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
-        u64::from(usual_port(number)).wrapping_mul(SPREAD)
-    }
-
-    /// Returns how many there are.
-    fn count(&mut self, number: u64, change: Accounting) -> usize {
-        let hash = Self::hash(&number);
-        if change == Accounting::AddBack {
-            _ = self.0.find_entry(hash, |&it| it == number).map(|entry| entry.remove());
-        } else {
-            self.0.entry(hash, |&it| it == number, Self::hash).or_insert(number);
-        }
-        self.0.len()
-    }
-}
 
 /// The part that a view shares.
 #[derive(Debug, Clone, Default)]
@@ -77,8 +54,10 @@ impl NodeTable {
 pub(crate) struct Nodes {
     table: NodeTable,
     index: Index,
-    /// Repeats the table's names, since each grant and add-back looks one up.
-    ids: HashMap<Name, NodeId>,
+    /// Each grant and add-back looks a name up, so this is small: a part of the name's hash, and the id.
+    ids: HashTable<(u32, NodeId)>,
+    hasher: foldhash::fast::RandomState,
+    names: Vec<Name>,
     holders: Vec<Holders>,
     vacant: BTreeSet<NodeId>,
     /// Which nodes report, or have granted, the GPU with each UUID.
@@ -109,7 +88,10 @@ impl Nodes {
     }
 
     pub fn find(&self, name: &str) -> Option<NodeId> {
-        self.ids.get(name).copied()
+        let hash = self.hasher.hash_one(name);
+        self.ids
+            .find(hash, |&(part, id)| part == hash as u32 && self.names[id.at()] == name)
+            .map(|&(_, id)| id)
     }
 
     fn known(&self, name: &Name) -> Result<NodeId, ReplayError> {
@@ -131,17 +113,12 @@ impl Nodes {
 
     /// The numbers of the allocations on a node, oldest first.
     pub fn holders(&self, id: NodeId) -> Vec<u64> {
-        let mut numbers: Vec<u64> = self.holders[id.at()].0.iter().copied().collect();
-        numbers.sort_unstable();
-        numbers
+        self.holders[id.at()].to_vec()
     }
 
     /// Whether an allocation on the node has the same usual port as the grant `number`.
     pub fn has_port_of(&self, id: NodeId, number: u64) -> bool {
-        self.holders[id.at()]
-            .0
-            .find(Holders::hash(&number), |&it| usual_port(it) == usual_port(number))
-            .is_some()
+        self.holders[id.at()].has_port_of(number)
     }
 
     /// Adds a node, or replaces its record under its grants .
@@ -167,7 +144,8 @@ impl Nodes {
 
     fn add(&mut self, record: &Arc<NodeRecord>) {
         let id = self.vacant.pop_first().unwrap_or_else(|| {
-            self.holders.push(Holders::default());
+            self.holders.push(Holders::Few(Vec::new()));
+            self.names.push(Name::default());
             NodeId(self.holders.len() as u32 - 1)
         });
         let available = ResourceAvailable::new(record.capacity.clone());
@@ -176,7 +154,9 @@ impl Nodes {
         self.by_gpu.extend(uuids(&node).map(|uuid| (uuid, id)));
         self.table.by_id.insert(id.0.into(), node);
         self.table.by_name.insert(record.name().clone(), id);
-        self.ids.insert(record.name().clone(), id);
+        self.names[id.at()] = record.name().clone();
+        let hash = |id: NodeId| self.hasher.hash_one(self.names[id.at()].as_str());
+        self.ids.insert_unique(hash(id), (hash(id) as u32, id), |&(_, id)| hash(id));
     }
 
     pub(super) fn remove(&mut self, name: &Name) -> Result<(), ReplayError> {
@@ -187,7 +167,10 @@ impl Nodes {
         uuids(&node).for_each(|uuid| _ = self.by_gpu.remove(&(uuid, id)));
         self.table.count(&node.record, u128::saturating_sub);
         self.table.by_name.remove(name);
-        self.ids.remove(name);
+        _ = self
+            .ids
+            .find_entry(self.hasher.hash_one(name.as_str()), |known| known.1 == id)
+            .map(|it| it.remove());
         self.vacant.insert(id);
         Ok(())
     }
@@ -203,10 +186,26 @@ impl Nodes {
 
     /// For allocations that are about to be counted. Each step is a short loop, so that its misses overlap.
     pub fn prefetch<'a>(&self, allocations: impl Iterator<Item = &'a Allocation>) {
-        let names: Vec<_> = allocations.filter_map(|it| Some(&it.placements.first()?.node)).collect();
-        let ids: Vec<_> = names.into_iter().filter_map(|name| self.find(name)).collect();
-        ids.iter().for_each(|&id| prefetch(&self[id]));
-        ids.iter().for_each(|id| prefetch(&self.holders[id.at()]));
+        let placements: Vec<_> = allocations.filter_map(|it| it.placements.first()).collect();
+        let hashes: Vec<_> = placements.iter().map(|it| self.hasher.hash_one(it.node.as_str())).collect();
+        // By the hash alone, which is enough for a hint.
+        let found = |(hash, it)| Some((self.ids.find(hash, |known| known.0 == hash as u32)?.1, it));
+        let found: Vec<_> = hashes.into_iter().zip(placements).filter_map(found).collect();
+        for &(id, placement) in &found {
+            prefetch(&self[id]);
+            prefetch(&self.holders[id.at()]);
+            prefetch(&self.names[id.at()]);
+            if !self.index_waits {
+                self.index.prefetch(id, placement);
+            }
+        }
+        for &(id, placement) in &found {
+            self.holders[id.at()].prefetch();
+            if !placement.gpus.is_empty() {
+                prefetch(&*placement.gpus);
+                prefetch(self[id].available.gpu());
+            }
+        }
     }
 
     pub(super) fn count(&mut self, allocation: &Allocation, change: Accounting) -> Result<(), ReplayError> {

@@ -1,7 +1,8 @@
 //! Asks for memory ahead of its use. A ledger is far larger than the cache, and misses that are asked for
 //! together overlap, where the work itself would meet them one after another.
 
-use std::hint::black_box;
+use allotment_resources::Name;
+use smallvec::SmallVec;
 
 use super::State;
 use crate::{Allocation, AllocationId, RequestKey};
@@ -10,35 +11,47 @@ const CACHE_LINE: usize = 64;
 /// What this many events touch fits in a core's own cache.
 pub(crate) const TOGETHER: usize = 128;
 
-pub(crate) fn prefetch<T: ?Sized>(value: &T) {
+#[inline]
+pub fn prefetch<T: ?Sized>(value: &T) {
     // The lines after the first few come by themselves, when the processor sees them read in order.
-    let bytes = size_of_val(value).min(6 * CACHE_LINE);
-    for offset in (0..bytes + CACHE_LINE - 1).step_by(CACHE_LINE) {
-        let _line = std::ptr::from_ref(value).cast::<i8>().wrapping_add(offset);
+    let (start, bytes) = (std::ptr::from_ref(value).cast::<i8>(), size_of_val(value).min(7 * CACHE_LINE));
+    for _offset in (0..bytes).step_by(CACHE_LINE).chain(bytes.checked_sub(1)) {
         #[cfg(target_arch = "x86_64")]
         #[allow(unsafe_code, reason = "a prefetch is a hint that reads nothing, and every x86-64 has it")]
         unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line);
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(
+                start.wrapping_add(_offset),
+            );
         }
     }
-}
-
-/// For some dozens that are about to be read.
-pub fn prefetch_allocations<'a>(allocations: impl Iterator<Item = &'a Allocation>) {
-    allocations.for_each(prefetch);
+    _ = start;
 }
 
 impl State {
-    /// For requests that are about to be decided.
-    pub fn prefetch_keys<'a>(&self, keys: impl Iterator<Item = &'a RequestKey>) {
-        let digests: Vec<_> = keys.filter_map(RequestKey::digest).collect();
-        black_box(self.keys.count_known(&digests));
+    /// For a request that is about to be decided.
+    pub fn prefetch_key(&self, key: &RequestKey) {
+        key.digest().inspect(|&digest| self.keys.prefetch(digest));
     }
 
     /// For allocations that are about to end.
     pub fn prefetch_endings(&self, ids: impl Iterator<Item = AllocationId>) {
-        let live: Vec<&Allocation> = ids.filter_map(|id| Some(&**self.allocations.get(id.number)?)).collect();
-        prefetch_allocations(live.iter().copied());
-        self.nodes.prefetch(live.into_iter());
+        let numbers: SmallVec<[u64; TOGETHER]> = ids.map(|id| id.number).collect();
+        let live: SmallVec<[&Allocation; TOGETHER]> =
+            self.allocations.get_many(&numbers).map(|it| &**it).collect();
+        live.iter().for_each(|&allocation| prefetch(allocation));
+        self.nodes.prefetch(live.iter().copied());
+        live.iter().for_each(|allocation| prefetch(&*allocation.terms));
+        self.prefetch_tenants(live.iter().map(|allocation| &allocation.tenant));
+    }
+
+    /// For tenants that are about to be granted something, or to add it back.
+    pub fn prefetch_tenants<'a>(&self, tenants: impl Iterator<Item = &'a Name>) {
+        /// The accounts of fewer stay in the cache.
+        const MANY: usize = 64;
+        if self.tenants.books.accounts.len() > MANY {
+            let ids: SmallVec<[u64; TOGETHER]> =
+                tenants.filter_map(|tenant| self.tenants.id(tenant)).collect();
+            self.tenants.books.accounts.get_many(&ids).for_each(prefetch);
+        }
     }
 }

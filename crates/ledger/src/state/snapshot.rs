@@ -76,7 +76,7 @@ impl View {
             .chain(nodes.by_id.into_values().map(|node| Record::Node(node.record)))
             .chain(allocations.into_values().map(Record::Allocation))
             .chain(keys.recent.into_iter().map(Record::RecentKeys))
-            .chain(keys.ended.into_iter().flat_map(|(tenant, queue)| {
+            .chain(keys.ended.0.into_values().flat_map(|(tenant, queue)| {
                 let mut queue = queue.into_iter().peekable();
                 std::iter::from_fn(move || {
                     queue.peek()?;

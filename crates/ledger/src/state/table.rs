@@ -6,6 +6,8 @@
 // It has no weak count, so `make_mut` takes no atomic write.
 use triomphe::Arc;
 
+use super::prefetch;
+
 const BITS: u32 = u64::BITS.ilog2();
 
 /// Up to 64 items, of which only those that are present take room.
@@ -24,6 +26,10 @@ impl<T> Default for Page<T> {
 impl<T> Page<T> {
     /// Where the item of `digit` is, or else where it would go.
     fn find(&self, digit: u32) -> Result<usize, usize> {
+        // Pages of nodes are mostly full, and not every x86-64 has an instruction that counts bits.
+        if self.present == u64::MAX {
+            return Ok(digit as usize);
+        }
         let at = (self.present & !(u64::MAX << digit)).count_ones() as usize;
         if self.present >> digit & 1 == 1 { Ok(at) } else { Err(at) }
     }
@@ -128,6 +134,32 @@ impl<V: Clone> Table<V> {
             }
             level -= 1;
         }
+    }
+
+    /// Those that are there. It goes down a level at a time for all, so that the misses overlap.
+    pub fn get_many<'a>(&'a self, keys: &[u64]) -> impl Iterator<Item = &'a V> {
+        let mut trees: Vec<_> =
+            keys.iter().filter(|&&key| self.spans(key)).map(|&key| (key, &*self.root)).collect();
+        let child = |(key, tree): (u64, &'a Tree<V>), level| match tree {
+            Tree::Branch(page) => Some((key, &page.items[page.find(digit(key, level)).ok()?])),
+            Tree::Leaf(_) => None,
+        };
+        for level in (1..=self.level).rev() {
+            let places: Vec<_> =
+                trees.iter().filter_map(|&it| child(it, level)).inspect(|it| prefetch(it.1)).collect();
+            trees.clear();
+            trees.extend(places.into_iter().map(|(key, tree)| (key, &**tree)).inspect(|it| prefetch(it.1)));
+        }
+        let value = |(key, tree): (u64, &'a Tree<V>)| match tree {
+            Tree::Leaf(page) => {
+                // A removal moves those after it.
+                let from = &page.items[page.find(digit(key, 0)).ok()?..];
+                prefetch(from);
+                from.first()
+            }
+            Tree::Branch(_) => None,
+        };
+        trees.into_iter().filter_map(value).collect::<Vec<_>>().into_iter()
     }
 
     pub fn get_mut(&mut self, key: u64) -> Option<&mut V> {
@@ -240,6 +272,7 @@ mod tests {
                 6 => assert_eq!(table.get_mut(key).map(|it| *it += 1), map.get_mut(&key).map(|it| *it += 1)),
                 _ => assert!(table.values_after(key).eq(map.iter().filter(|it| *it.0 > key).map(|it| it.1))),
             }
+            assert!(table.get_many(&[key, key / 2]).eq([key, key / 2].iter().filter_map(|key| map.get(key))));
             assert_eq!((table.get(key), table.len()), (map.get(&key), map.len()));
             if step % 500 == 0 {
                 copies.push((table.clone(), map.clone()));

@@ -1,8 +1,10 @@
 //! The bench's own account of what it holds, which decides its next call.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use allotment_api::pb::{self, operation::Call};
+use allotment_resources::Name;
 use hdrhistogram::Histogram;
 use rand::RngExt;
 
@@ -11,6 +13,8 @@ use crate::live::{Answer, Grant};
 
 /// Busy enough that placement has to search, with room for most requests.
 const FILL_PERCENT: i64 = 70;
+
+const DRAWN_AHEAD: usize = 8;
 
 /// Sums that the broker keeps too.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -101,7 +105,9 @@ pub struct Books {
     /// What the broker holds for the bench once it has decided every call sent so far, if it grants them all.
     pub held: Totals,
     /// The grants whose release has not been sent.
-    pub live: Vec<(String, Totals)>,
+    pub live: Vec<(Name, Totals)>,
+    /// The places in `live` of the next releases, drawn early so that they can be prefetched.
+    draws: VecDeque<usize>,
     /// By tag: when each request in flight was due, and what it added to `held`.
     asked: Vec<(Instant, Totals)>,
     free_tags: Vec<usize>,
@@ -116,6 +122,7 @@ impl Books {
             capacity,
             held: Totals::default(),
             live: Vec::new(),
+            draws: (0..DRAWN_AHEAD).collect(),
             asked: Vec::new(),
             free_tags: Vec::new(),
             in_flight: 0,
@@ -152,12 +159,19 @@ impl Books {
         if self.live.is_empty() {
             return None;
         }
-        let (id, totals) = self.live.swap_remove(self.workload.rng.random_range(0..self.live.len()));
+        let later = self.workload.rng.random_range(0..self.live.len());
+        allotment_ledger::prefetch(&self.live[later]);
+        self.draws.push_back(later);
+        let at = self.draws.pop_front()? % self.live.len();
+        let (id, totals) = self.live.swap_remove(at);
         self.held.add(-1, totals);
         self.in_flight += 1;
         Some(pb::Operation {
             tag: 0,
-            call: Some(Call::Release(pb::ReleaseRequest { id, ..Default::default() })),
+            call: Some(Call::Release(pb::ReleaseRequest {
+                id: id.as_str().to_owned(),
+                ..Default::default()
+            })),
         })
     }
 
@@ -185,7 +199,7 @@ impl Books {
     pub(super) fn hold(&mut self, id: String, totals: Totals) {
         self.tally.granted += 1;
         self.held.add(1, totals);
-        self.live.push((id, totals));
+        self.live.push((id.into(), totals));
     }
 
     /// Takes back a request's estimate, and says when it was due.

@@ -54,6 +54,8 @@ pub struct Options {
     pub rate: Option<u32>,
     /// A queue that is served takes the stream, and no rate.
     pub waiting: Option<Waiting>,
+    /// No two requests are alike.
+    pub unlike: bool,
 }
 
 /// The broker to measure.
@@ -130,6 +132,7 @@ async fn exercise(
     let is_served = options.waiting.is_some_and(|it| it.service == Service::Served);
     let capacity = Totals::of(broker.status().await?.capacity.as_ref());
     let mut books = Books::new(Workload::new(options.nodes, options.duration), capacity);
+    books.workload.unlike = options.unlike;
     let mut setup = Transport::stream(broker).await?;
     let mut clients = match options.waiting {
         Some(waiting) => Some(Clients::queue_up(broker, waiting, options.concurrency, &mut books).await?),

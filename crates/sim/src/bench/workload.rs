@@ -24,7 +24,12 @@ const USERS_PER_TENANT: u32 = 5;
 /// the queue does not end up with nothing but requests for cards.
 const WAITING_PER_GPU_REQUEST: u32 = 32;
 
+/// Of unlike requests.
+const MANY_TENANTS: u32 = 10_000;
+
 pub struct Workload {
+    /// Makes each request differ from all others, so that nothing the broker remembers of one serves another.
+    pub unlike: bool,
     pub rng: ChaCha8Rng,
     nodes: usize,
     gpus: Vec<&'static Gpus>,
@@ -36,6 +41,7 @@ pub struct Workload {
 impl Workload {
     pub fn new(nodes: usize, duration: Duration) -> Self {
         Self {
+            unlike: false,
             rng: ChaCha8Rng::seed_from_u64(1),
             nodes,
             gpus: PATTERN.iter().take(nodes).filter_map(|machine| machine.gpus.as_ref()).collect(),
@@ -50,7 +56,19 @@ impl Workload {
         let mut request =
             if wants_gpus && self.rng.random() { self.for_gpus(false) } else { self.for_cpus() };
         self.complete(&mut request);
+        if self.unlike {
+            self.set_apart(&mut request);
+        }
         request
+    }
+
+    fn set_apart(&mut self, request: &mut pb::ResourceRequest) {
+        request.cpu_millis = Some(request.cpu_millis() - self.rng.random_range(0..400));
+        request.memory_bytes -= self.rng.random_range(0..1 << 27);
+        let or_else = if request.selector.is_empty() { "zone" } else { &request.selector };
+        request.selector = ["owner=", &request.key, " or ", or_else].concat();
+        request.tags.insert("job".to_owned(), request.key.clone());
+        request.tenant = format!("team{}", self.rng.random_range(0..MANY_TENANTS));
     }
 
     /// A request that is to wait, with a tenant, a user and mostly a walltime. With a `selector`, it is for CPUs.

@@ -11,7 +11,15 @@ use tokio_util::sync::CancellationToken;
 use crate::TestBroker;
 
 fn options(nodes: usize, mode: Mode, concurrency: usize) -> Options {
-    Options { nodes, mode, concurrency, duration: Duration::from_millis(300), rate: None, waiting: None }
+    Options {
+        nodes,
+        mode,
+        concurrency,
+        duration: Duration::from_millis(300),
+        rate: None,
+        waiting: None,
+        unlike: false,
+    }
 }
 
 #[tokio::test]
@@ -22,6 +30,7 @@ async fn every_mode_balances_and_can_follow_another_on_one_broker() {
         options(1, Mode::Stream, 1),
         options(1, Mode::Unary, 1),
         options(30, Mode::Unary, 150),
+        Options { unlike: true, ..options(30, Mode::Stream, 64) },
         Options { rate: Some(100), ..options(30, Mode::Stream, 4096) },
     ] {
         let before = broker.status().await.seq;

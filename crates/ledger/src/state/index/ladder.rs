@@ -35,6 +35,10 @@ impl Ladder {
         self.values.get(id.at()).copied().unwrap_or(0)
     }
 
+    pub fn prefetch(&self, id: NodeId) {
+        self.values.get(id.at()).inspect(|value| crate::state::prefetch(*value));
+    }
+
     pub fn level(&self, value: u64) -> usize {
         let units = value / self.unit;
         if units < LINEAR {

@@ -322,6 +322,15 @@ impl Index {
         }
     }
 
+    /// For [`update_free`](Self::update_free).
+    pub fn prefetch(&self, id: NodeId, changed: &ResourceAllocated) {
+        let ladders = self.free.amounts.iter().filter(|(amount, _)| changed.amounts[*amount] > 0);
+        ladders.for_each(|(_, ladder)| ladder.prefetch(id));
+        if !changed.gpus.is_empty() {
+            self.free.cards.iter().for_each(|ladder| ladder.prefetch(id));
+        }
+    }
+
     pub fn with_label(&self, key: &Name) -> Cow<'_, FixedBitSet> {
         self.label_keys.any_of(std::slice::from_ref(key))
     }

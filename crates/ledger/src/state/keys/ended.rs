@@ -1,31 +1,52 @@
 //! The keys of the newest ended allocations, in a queue for each tenant. They share one limit, and the
-//! longest queue gives way, so one tenant's load cannot push out the keys of a quieter one.
+//! longest queue, or one nearly as long, gives way, so one tenant's load cannot push out the keys of a quieter one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use allotment_resources::Name;
 
+use foldhash::HashMap;
+
 use super::KeyUse;
 use crate::records::KeyDigest;
+use crate::state::Table;
 
 /// A queue takes two kilobytes however short it is. Past this many, the shortest is dropped.
 const MAX_QUEUES: usize = 16_384;
 
 pub(crate) type Entry = (KeyDigest, KeyUse);
-/// By tenant, oldest first. None is empty.
-pub(crate) type Queues = imbl::OrdMap<Name, imbl::Vector<Entry>>;
 
+/// Each tenant's, oldest first. None is empty.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Queues(pub Table<(Name, imbl::Vector<Entry>)>);
+
+/// In whatever order the tenants came.
+impl PartialEq for Queues {
+    fn eq(&self, other: &Self) -> bool {
+        let by_tenant = |queues: &Self| queues.0.values().cloned().collect::<BTreeMap<_, _>>();
+        by_tenant(self) == by_tenant(other)
+    }
+}
+
+#[derive(Default)]
 pub(super) struct EndedKeys {
     queues: Queues,
+    ids: HashMap<Name, u64>,
+    next_id: u64,
+    /// By their [`rough`] lengths, so that most changes leave it alone.
     by_length: BTreeSet<(usize, Name)>,
     len: usize,
     keep: usize,
 }
 
+/// The length, with only its first four bits.
+fn rough(length: usize) -> usize {
+    length & usize::MAX << length.max(1).ilog2().saturating_sub(3)
+}
+
 impl EndedKeys {
     pub fn new(keep: u64) -> Self {
-        let keep = keep.try_into().unwrap_or(usize::MAX);
-        Self { queues: Queues::new(), by_length: BTreeSet::new(), len: 0, keep }
+        Self { keep: keep.try_into().unwrap_or(usize::MAX), ..Self::default() }
     }
 
     pub fn len(&self) -> usize {
@@ -38,7 +59,7 @@ impl EndedKeys {
 
     /// Whether the tenant has at least half as many as the one that has most.
     pub fn is_heavy(&self, tenant: &Name) -> bool {
-        let own = self.queues.get(tenant).map_or(0, imbl::Vector::len);
+        let own = self.ids.get(tenant).map_or(0, |&id| self.queues.0[id].1.len());
         own >= self.by_length.last().map_or(0, |(most, _)| most / 2)
     }
 
@@ -47,12 +68,13 @@ impl EndedKeys {
         let most = self.by_length.last().map_or(0, |(most, _)| *most);
         // The steady state of a busy tenant, in which no length changes.
         if self.len == self.keep
-            && let Some(queue) = self.queues.get_mut(tenant).filter(|queue| queue.len() == most)
+            && let Some((_, queue)) = self.ids.get(tenant).and_then(|&id| self.queues.0.get_mut(id))
+            && rough(queue.len()) == most
         {
             queue.push_back(entry);
             return queue.pop_front().into_iter().for_each(evicted);
         }
-        if self.queues.len() == MAX_QUEUES && !self.queues.contains_key(tenant) {
+        if self.ids.len() == MAX_QUEUES && !self.ids.contains_key(tenant) {
             let (_, shortest) = self.by_length.first().cloned().expect("there are queues");
             self.change(&shortest, |queue| std::mem::take(queue).into_iter().for_each(&mut evicted));
         }
@@ -64,16 +86,24 @@ impl EndedKeys {
     }
 
     fn change(&mut self, tenant: &Name, change: impl FnOnce(&mut imbl::Vector<Entry>)) {
-        let queue = self.queues.entry(tenant.clone()).or_default();
+        let id = self.ids.get(tenant).copied().unwrap_or_else(|| {
+            self.next_id += 1;
+            self.ids.insert(tenant.clone(), self.next_id);
+            self.queues.0.insert(self.next_id, (tenant.clone(), imbl::Vector::new()));
+            self.next_id
+        });
+        let (_, queue) = self.queues.0.get_mut(id).expect("an id goes with its queue");
         let before = queue.len();
         change(queue);
         let after = queue.len();
         self.len = self.len + after - before;
-        self.by_length.remove(&(before, tenant.clone()));
+        if rough(before) != rough(after) {
+            self.by_length.remove(&(rough(before), tenant.clone()));
+            self.by_length.extend((after > 0).then(|| (rough(after), tenant.clone())));
+        }
         if after == 0 {
-            self.queues.remove(tenant);
-        } else {
-            self.by_length.insert((after, tenant.clone()));
+            self.ids.remove(tenant);
+            self.queues.0.remove(id);
         }
     }
 }

@@ -1,30 +1,26 @@
 //! Request keys. One is known in full while its allocation lives and among the newest `ended` ones. After
 //! that it is `recent` for as long as a client may retry, and then forgotten.
-//!
-//! Every probe of these tables misses the cache. So their changes are gathered and made in short loops, in
-//! which the misses overlap.
 
+mod digests;
 mod ended;
 mod recent;
-mod shards;
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use allotment_resources::Name;
-use foldhash::HashMap;
+
 use serde::{Deserialize, Serialize};
 
+use self::digests::Digests;
 use self::ended::{EndedKeys, Queues};
 pub use self::recent::RETRY_WINDOW;
 pub(crate) use self::recent::RecentBatch;
 use self::recent::RecentKeys;
-use self::shards::Shards;
 use crate::records::KeyDigest;
 use crate::{Allocation, Time};
 
 /// What a key was used for. Packed, since millions of them each lie beside a digest of ten bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(C, packed(2))]
 pub(crate) struct KeyUse {
     pub number: u64,
@@ -47,13 +43,12 @@ pub(crate) struct StoredKeys {
 }
 
 pub(crate) struct Keys {
-    known: Shards<KeyUse>,
-    /// Those that have yet to enter `known`, and to leave it.
-    new: HashMap<KeyDigest, KeyUse>,
+    known: Digests<KeyUse>,
+    /// Those that have yet to move from `known` to `recent_table`, which is quicker for many at once.
     evicted: Vec<(KeyDigest, KeyUse)>,
     ended: EndedKeys,
     recent: RecentKeys,
-    recent_table: Shards<()>,
+    recent_table: Digests<()>,
     /// A replay leaves the tables alone, and builds them once at its end.
     is_deferred: bool,
 }
@@ -61,28 +56,27 @@ pub(crate) struct Keys {
 impl Keys {
     pub fn new(keep: u64) -> Self {
         Self {
-            known: Shards::with_room_for(0),
-            new: HashMap::default(),
+            known: Digests::with_room_for(0),
+
             evicted: Vec::new(),
             ended: EndedKeys::new(keep),
             recent: RecentKeys::default(),
-            recent_table: Shards::with_room_for(0),
+            recent_table: Digests::with_room_for(0),
             is_deferred: false,
         }
     }
 
     pub fn get(&self, digest: KeyDigest) -> Option<KeyUse> {
-        self.new.get(&digest).or_else(|| self.known.get(digest)).copied()
+        self.known.get(digest)
     }
 
     pub fn is_recent(&self, digest: KeyDigest) -> bool {
         self.recent_table.get(digest).is_some()
     }
 
-    /// Counting them brings what a lookup of each needs into the cache.
-    pub fn count_known(&self, digests: &[KeyDigest]) -> usize {
-        digests.iter().filter(|&&it| self.known.get(it).is_some()).count()
-            + digests.iter().filter(|&&it| self.is_recent(it)).count()
+    pub fn prefetch(&self, digest: KeyDigest) {
+        self.known.prefetch(digest);
+        self.recent_table.prefetch(digest);
     }
 
     /// Whether a tenant may use a new key, if at most `most` can be recent. A key is never forgotten early, so
@@ -106,7 +100,9 @@ impl Keys {
     }
 
     pub(super) fn admit(&mut self, allocation: &Allocation) {
-        self.new.extend(KeyUse::of(allocation).filter(|_| !self.is_deferred));
+        if let Some((digest, used)) = KeyUse::of(allocation).filter(|_| !self.is_deferred) {
+            *self.known.entry(digest) = used;
+        }
     }
 
     pub(super) fn end(&mut self, allocation: &Allocation, now: Time) {
@@ -128,41 +124,45 @@ impl Keys {
         self.recent.restore(batch);
     }
 
-    /// Makes the gathered changes, and forgets one batch of recent keys if one is due.
+    /// Moves the evicted keys, and forgets one batch of recent ones if one is due.
     pub(super) fn tidy(&mut self, now: Time) {
-        self.new.drain().for_each(|(digest, used)| _ = self.known.entry(digest).insert_entry(used));
-        for digest in self.recent.pop_due(now).iter().flat_map(|batch| batch.digests()) {
-            self.recent_table.remove(digest);
+        if let Some(batch) = self.recent.pop_due(now) {
+            self.recent_table.each(batch.digests().map(|it| (it, ())), |table, digest, ()| {
+                table.remove_if(digest, |()| true)
+            });
         }
-        self.evicted.iter().for_each(|&(digest, _)| _ = self.recent_table.entry(digest).or_default());
-        for (digest, used) in self.evicted.drain(..) {
-            // History that was written under a smaller `keep` may have used the key again.
-            if let Entry::Occupied(entry) = self.known.entry(digest)
-                && *entry.get() == used
-            {
-                entry.remove();
-            }
-        }
+        self.recent_table.each(self.evicted.iter().copied(), |table, digest, _| _ = table.entry(digest));
+        // History that was written under a smaller `keep` may have used the key again.
+        self.known.each(self.evicted.drain(..), |table, digest, used| {
+            table.remove_if(digest, |known| known == used)
+        });
     }
 
     pub(super) fn defer_tables(&mut self) {
         self.is_deferred = true;
     }
 
-    /// From the ended keys and the `live` allocations.
-    pub(super) fn build_tables<'a>(&mut self, live: impl Iterator<Item = &'a Allocation>) {
-        let live: Vec<_> = live.filter_map(KeyUse::of).collect();
-        self.known = Shards::with_room_for(live.len() + self.ended.len());
-        for &(digest, used) in self.ended.queues().values().flatten().chain(&live) {
+    /// From the ended keys and the `live` allocations, of which there are so `many`.
+    pub(super) fn build_tables<'a>(&mut self, live: impl Iterator<Item = &'a Allocation>, many: usize) {
+        self.known = Digests::with_room_for(many + self.ended.len());
+        let all = self
+            .ended
+            .queues()
+            .0
+            .values()
+            .flat_map(|(_, queue)| queue)
+            .copied()
+            .chain(live.filter_map(KeyUse::of));
+        self.known.each(all, |table, digest, used| {
             // Of two uses of a key, the later one stays.
-            let known = self.known.entry(digest).or_insert(used);
+            let known = table.entry(digest);
             if known.number < used.number {
                 *known = used;
             }
-        }
-        self.recent_table = Shards::with_room_for(self.recent.len());
-        let recent = self.recent.batches().iter().flat_map(|batch| batch.digests());
-        recent.for_each(|digest| _ = self.recent_table.entry(digest).or_default());
+        });
+        self.recent_table = Digests::with_room_for(self.recent.len());
+        let recent = self.recent.batches().iter().flat_map(|batch| batch.digests()).map(|it| (it, ()));
+        self.recent_table.each(recent, |table, digest, ()| _ = table.entry(digest));
         self.is_deferred = false;
     }
 }

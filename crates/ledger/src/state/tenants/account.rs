@@ -155,7 +155,7 @@ impl Account {
     fn recent_at(&self, now: Time, calendar: Calendar) -> [f64; 3] {
         let kept = (-self.since.until(now).div_duration_f64(calendar.half_life)).exp2();
         let held = self.held.dominant_kinds();
-        std::array::from_fn(|at| self.recent[at] * kept + held[at] as f64 * (1.0 - kept))
+        std::array::from_fn(|at| self.recent[at] * kept + float(held[at]) * (1.0 - kept))
     }
 
     /// Of the resource in which it is greatest, the mean of its share now and its recent share. The first
@@ -176,6 +176,17 @@ impl Account {
         days.extend((totals != Totals::default()).then_some((day, totals)));
         days.into_iter()
     }
+}
+
+/// The same as a cast, which for 128 bits is a slow call.
+fn float(sum: u128) -> f64 {
+    i64::try_from(sum).map_or_else(|_| wide_float(sum), |small| small as f64)
+}
+
+#[cold]
+#[inline(never)]
+fn wide_float(sum: u128) -> f64 {
+    sum as f64
 }
 
 mod as_list {

@@ -85,8 +85,12 @@ impl Tenants {
         self.in_force.get(tenant).or_else(|| self.in_force.get(EVERY_TENANT))
     }
 
+    pub fn id(&self, tenant: &str) -> Option<u64> {
+        self.ids.get(tenant).copied()
+    }
+
     pub fn account(&self, tenant: &str) -> Option<&Account> {
-        self.books.accounts.get(*self.ids.get(tenant)?)
+        self.books.accounts.get(self.id(tenant)?)
     }
 
     pub fn accounts(&self) -> impl Iterator<Item = &Account> {

@@ -42,10 +42,10 @@ impl Amounts {
     pub fn of_request(demand: Option<&Demand>, request: &pb::ResourceRequest) -> Self {
         let int = |amount: u64| i64::try_from(amount).unwrap_or(i64::MAX);
         let node = demand.map(|demand| pb::Amounts {
-            cpu_millis: int(demand.cpu.min.0),
-            memory_bytes: int(demand.memory.0),
-            scratch_bytes: int(demand.scratch.0),
-            bandwidth_mbps: int(demand.bandwidth.0),
+            cpu_millis: int(demand.amounts[allotment_resources::Amount::Cpu]),
+            memory_bytes: int(demand.amounts[allotment_resources::Amount::Memory]),
+            scratch_bytes: int(demand.amounts[allotment_resources::Amount::Scratch]),
+            bandwidth_mbps: int(demand.amounts[allotment_resources::Amount::Bandwidth]),
             resources: demand
                 .resources
                 .iter()
