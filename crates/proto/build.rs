@@ -15,7 +15,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // The broker's check of a message's decoded size finds its fields by its name.
     let mut config = tonic_prost_build::Config::new();
     config.enable_type_names();
-    // Sorted maps give a request one encoding, which its fingerprint relies on.
+    // Sorted maps give a request one encoding, by which the broker knows one that it has checked before.
     tonic_prost_build::configure()
         .btree_map(".")
         .type_attribute(".", r#"#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]"#)

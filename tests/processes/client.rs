@@ -6,7 +6,8 @@ use std::{
 };
 
 use allotment_client::{
-    Client, Error, Filter, Gang, Job, Lease, PlacementChange, Rejected, Request, Resize, Stop,
+    Answer::Granted, Client, Error, Filter, Gang, Grant, Job, Lease, PlacementChange, Rejected, Request,
+    Resize, Rule, Stop,
 };
 use allotment_tests::*;
 use futures_util::future::join_all;
@@ -209,4 +210,34 @@ async fn a_program_that_uses_the_whole_promised_surface_works() {
     let mut program = Command::new(example("surface"));
     let (broker, _) = cluster_of(Broker::stopped_plain).await;
     Process::spawn(program.arg(broker.address())).finish().await.exits(0).prints(&["all of it works"]);
+}
+
+#[tokio::test]
+async fn a_key_of_the_command_line_is_repeated_however_the_request_is_spelled() {
+    let (broker, client) = cluster().await;
+    let action = "[[action]]\nname = 'fit'\n[action.resources]\n";
+    let resources = "processes.per_directory = 1\nwalltime.per_directory = '01:00:00'";
+    broker.sandbox.write("workflow.toml", format!("{action}{resources}"));
+    broker.run("pool set seat 1").await.exits(0);
+    let (new, packed) = (Request::new, || Gang::new().layout(pb::Layout::Pack));
+    let hourly = Job::new().processes_per_directory(1).walltime_per_directory(LONG);
+    let spellings = [
+        ("--cpus 1 --tenant default", new()),
+        ("", new().cpus(1).tenant("default").gpus(0)),
+        ("--node a", new().selector("name=a")),
+        ("--workflow workflow.toml --directories 2", new().job(hourly).directories(2)),
+        ("--processes 2", new().job(Job::new().processes(2).gpus_per_process(0)).gang(packed())),
+        ("--pool seat=1", new().pool("seat", 1).gang(packed())),
+        ("--rule OverUse", new().rule(Rule::builtin("overuse"))),
+        ("--rule overuse", new().rule(Rule::custom("OverUse", "builtin"))),
+    ];
+    for (nth, (flags, request)) in spellings.into_iter().enumerate() {
+        let first = broker.run(&format!("request --json --key k{nth} {flags}")).await.exits(0).json();
+        let request = request.key(format!("k{nth}"));
+        let answer = client.request(&request).await;
+        let repeats = |grant: &Grant| grant.repeated && first["allocation"]["id"] == grant.allocation.id;
+        assert!(matches!(&answer, Ok(Granted(grant)) if repeats(grant)), "{flags}: {answer:?}");
+        let other = client.request(&request.priority(1)).await;
+        assert!(matches!(other, Err(Error::KeyConflict(_))), "{flags}: {other:?}");
+    }
 }

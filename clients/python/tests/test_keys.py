@@ -1,9 +1,7 @@
-"""A key that the command line has used gives the same allocation through the library."""
+"""A key of the command line gives the same allocation through the library, in any spelling."""
 
 import json
 import shlex
-
-import pytest
 
 import allotment
 from allotment import pb
@@ -24,6 +22,14 @@ CHOICE = {
 }
 PARTS = {"within": "rack", "parts": [{"cpus": 2}, {"processes": 2, "gpus_per_process": 0}]}
 HOURLY = {"walltime": {"per_directory": "1h"}, "directories": 3}
+
+WORKFLOW = """
+[[action]]
+name = "fit"
+resources = { processes.per_directory = 1, walltime.per_directory = "00:30:00" }
+"""
+FIT = {"processes_per_directory": 1, "directories": 2}
+POOL = {"pools": {"matlab": 1}}
 
 # Flags or the content of a request file, and the keywords that say the same.
 REQUESTS = [
@@ -58,6 +64,31 @@ REQUESTS = [
         {**HOURLY, "processes": {"per_directory": 1}},
         {"walltime_per_directory": "1h", "directories": 3, "processes_per_directory": 1},
     ),
+    ("--workflow workflow.toml --directories 2", {**FIT, "walltime_per_directory": "30m"}),
+    ("--workflow workflow.toml --directories 2", {"processes": 2, "walltime": "1h"}),
+    ("--node a", {"selector": "name=a"}),
+    ("--node a --node b --select rack=a", {"selector": "(name=b or name=a) and rack in (a)"}),
+    ("--cpus 1", {}),
+    ("--tenant default", {}),
+    ("", {"cpus": 1, "tenant": "default", "priority": 0, "processes": 1}),
+    ("--gpus 0.25 --gpu-model A100,H100", {"gpus": 0.25, "gpu_models": ["h100", "a100"]}),
+    ("--memory-per-cpu 1M", {"memory_per_cpu": "1M", "gpus_per_process": 0}),
+    ("--rule OverUse", {"profiler_rules": ["overuse"]}),
+    ("--rule idleallocation:patience=9 --rule OverUse", {"profiler_rules": ["OVERUSE", PATIENT]}),
+    ("--rule IdleAllocation:patience=9", {"profiler_rules": "IdleAllocation:Patience=9"}),
+    # None of these is a job.
+    ("--pool matlab=1", {**POOL, "layout": "pack"}),
+    ({**POOL, **HOURLY}, {**POOL, "walltime_per_directory": "1h", "directories": 3}),
+    (PARTS, {**PARTS, "layout": "pack"}),
+]
+# Flags, and keywords that come close.
+UNLIKE = [
+    ("", {"cpus": 2}),
+    ("", {"user": "someone-else"}),
+    ("--node a", {"selector": "name=b"}),
+    ("--gpus 0.25", {"gpus": 0.25, "cpus": 1}),
+    ("--workflow workflow.toml --directories 2", {**FIT, "walltime": "30m"}),
+    ("--rule IdleAllocation:patience=9", {"profiler_rules": "IdleAllocation:patience=8"}),
 ]
 
 
@@ -75,14 +106,15 @@ def test_the_library_repeats_the_keyed_requests_of_the_command_line(broker, tmp_
     with allotment.Client() as client:
         client.heartbeats(*(node(name, gpus=cards(name), **rich) for name in "ab"))
         client.set_pool("matlab", 2)
-        for nth, (said, keywords) in enumerate(REQUESTS):
+        (tmp_path / "workflow.toml").write_text(WORKFLOW)
+        for nth, (said, keywords) in enumerate(REQUESTS + UNLIKE):
             if isinstance(said, dict):
                 (tmp_path / "request.json").write_text(json.dumps(said))
             flags = shlex.split(said) if isinstance(said, str) else ["--file", "request.json"]
             first = json.loads(allot("request", "--json", "--key", f"k{nth}", *flags))["allocation"]
             try:
-                assert client.request(key=f"k{nth}", **keywords).id == first["id"]
+                repeated = client.request(key=f"k{nth}", **keywords).id
             except allotment.KeyConflict:
-                pytest.fail(f"{said} is sent unlike {keywords}")
-        with pytest.raises(allotment.KeyConflict):
-            client.request(key="k0", cpus=2)
+                repeated = None
+            assert repeated == (first["id"] if nth < len(REQUESTS) else None), (said, keywords)
+            client.release(first["id"])

@@ -56,7 +56,6 @@
 
 mod access;
 mod brokers;
-mod canonical;
 mod channel;
 mod client;
 mod credentials;
@@ -83,8 +82,6 @@ mod watch;
 
 pub use brokers::{Brokers, BrokersError};
 #[doc(hidden)]
-pub use canonical::LOGIN;
-#[doc(hidden)]
 pub use channel::{Channel, Endpoint};
 pub use client::{Client, ClientBuilder};
 pub use credentials::{Credentials, SettingsError};
@@ -97,6 +94,8 @@ pub use launcher::{Answer, Grant};
 pub use lease::{Lease, Stop};
 pub use operator::Backup;
 pub use pipeline::{Operation, PipelineReceiver, PipelineSender};
+#[doc(hidden)]
+pub use request::LOGIN;
 pub use request::Request;
 pub use resize::{PlacementChange, Resize};
 pub use rule::Rule;

@@ -40,7 +40,25 @@ macro_rules! owner_setters {
     };
 }
 
-pub(crate) use {message, owner_setters};
+/// The setters for the amounts that a request and a resize state alike.
+macro_rules! amount_setters {
+    () => {
+        amount_setters!(
+            memory_bytes(bytes): "Memory.",
+            scratch_bytes(bytes): "Scratch disk.",
+            bandwidth_mbps(mbps): "Network bandwidth, in Mbit/s."
+        );
+    };
+    ($($field:ident($units:ident): $doc:literal),+) => {$(
+        #[doc = $doc]
+        pub fn $field(mut self, $units: u64) -> Self {
+            self.0.$field = signed($units).into();
+            self
+        }
+    )+};
+}
+
+pub(crate) use {amount_setters, message, owner_setters};
 
 /// Saturates, so that the broker refuses a huge amount as too large and not as negative.
 pub(crate) fn signed(amount: impl TryInto<i64>) -> i64 {

@@ -1,16 +1,21 @@
 //! The builder for a request for resources.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
 use allotment_proto::pb;
 
 use crate::{
-    Gang, Job, Rule, canonical,
-    message::{message, millis, owner_setters, signed, small},
+    Gang, Job, Rule,
+    message::{amount_setters, message, millis, owner_setters, signed, small},
 };
 
 /// Outlasts a restart of the broker, and frees a dead launcher's resources in about a minute.
 const DEFAULT_TTL: Duration = Duration::from_secs(60);
+
+/// A container's user may have no name. Agents and brokers then know it by its number.
+#[doc(hidden)]
+pub static LOGIN: LazyLock<String> =
+    LazyLock::new(|| whoami::username().unwrap_or_else(|_| rustix::process::geteuid().as_raw().to_string()));
 
 /// What to ask for. An omitted amount is one CPU and none of the rest, and the user is your login name.
 ///
@@ -53,23 +58,7 @@ impl Request {
         self
     }
 
-    /// Memory.
-    pub fn memory_bytes(mut self, bytes: u64) -> Self {
-        self.0.memory_bytes = signed(bytes);
-        self
-    }
-
-    /// Scratch disk.
-    pub fn scratch_bytes(mut self, bytes: u64) -> Self {
-        self.0.scratch_bytes = signed(bytes);
-        self
-    }
-
-    /// Network bandwidth, in Mbit/s.
-    pub fn bandwidth_mbps(mut self, mbps: u64) -> Self {
-        self.0.bandwidth_mbps = signed(mbps);
-        self
-    }
+    amount_setters!();
 
     /// Whole, distinct cards. Use at most one of this, [`gpu_millis`](Self::gpu_millis) and
     /// [`gpu_shares`](Self::gpu_shares).
@@ -264,7 +253,9 @@ impl Request {
     /// With a key of its own if it has none, unless it is a dry run.
     pub(crate) fn to_call(&self, dry_run: bool) -> pb::RequestResourcesRequest {
         let Self(mut request, wait) = if self.0.preemptible { self.leased() } else { self.clone() };
-        canonical::settle(&mut request);
+        if request.user.is_empty() {
+            request.user.clone_from(&LOGIN);
+        }
         if request.key.is_empty() && !dry_run {
             request.key = format!("{:032x}", rand::random::<u128>());
         }

@@ -6,7 +6,7 @@ use allotment_proto::pb::{self, launcher_service_client::LauncherServiceClient a
 
 use crate::{
     Answer, Client, Error, Grant, Request,
-    message::{message, millis, signed, small},
+    message::{amount_setters, message, millis, signed, small},
 };
 
 /// What an allocation is to become. What is left out stays as it is.
@@ -100,23 +100,7 @@ impl PlacementChange {
         self
     }
 
-    /// Memory.
-    pub fn memory_bytes(mut self, bytes: u64) -> Self {
-        self.0.memory_bytes = Some(signed(bytes));
-        self
-    }
-
-    /// Scratch disk.
-    pub fn scratch_bytes(mut self, bytes: u64) -> Self {
-        self.0.scratch_bytes = Some(signed(bytes));
-        self
-    }
-
-    /// Network bandwidth, in Mbit/s.
-    pub fn bandwidth_mbps(mut self, mbps: u64) -> Self {
-        self.0.bandwidth_mbps = Some(signed(mbps));
-        self
-    }
+    amount_setters!();
 
     /// Whole cards. The first ones that it holds stay, and new ones are of their models.
     pub fn gpus(self, count: u32) -> Self {

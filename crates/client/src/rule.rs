@@ -3,7 +3,6 @@
 use allotment_resources::BUILTIN;
 
 use crate::{
-    canonical::RULE_TO_INVOKE,
     message::{message, small},
     pb,
 };
@@ -26,7 +25,7 @@ impl Rule {
     /// One that the broker runs itself, such as `IdleAllocation`. Its verdict has the same name.
     pub fn builtin(rule: impl Into<String>) -> Self {
         let rule = rule.into();
-        Self::custom(rule.clone(), BUILTIN).parameter(RULE_TO_INVOKE, rule)
+        Self::custom(rule.clone(), BUILTIN).parameter("rule_to_invoke", rule)
     }
 
     /// One whose evaluator is the command that an operator has mapped to `image`.

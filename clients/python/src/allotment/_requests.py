@@ -4,10 +4,13 @@ Limits and most contradictions are the broker's to check.
 """
 
 import difflib
+import getpass
 import operator
+import os
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date
 from functools import reduce
 from typing import Any, Literal, TypedDict, TypeVar
@@ -15,10 +18,13 @@ from typing import Any, Literal, TypedDict, TypeVar
 from google.protobuf.descriptor import EnumDescriptor
 from google.protobuf.message import Message
 
-from allotment import _canonical, pb
 from allotment import _units as units
+from allotment import pb
 from allotment._errors import Invalid
 from allotment._units import Amount, Duration
+
+if sys.platform != "win32":
+    import pwd
 
 # In seconds: twice the time for which a call is retried, and soon over once its holder is gone.
 DEFAULT_TTL = 60
@@ -285,7 +291,7 @@ def _builtin(text: str) -> Rule:
 
 def _rule(rule: str | Rule) -> pb.ProfilerRuleConfiguration:
     keywords = _builtin(rule) if isinstance(rule, str) else rule
-    return _build(pb.ProfilerRuleConfiguration(rule_evaluator_image=_canonical.BUILTIN), _RULE, keywords)
+    return _build(pb.ProfilerRuleConfiguration(rule_evaluator_image="builtin"), _RULE, keywords)
 
 
 def _rules(value: str | Sequence[str | Rule]) -> list[pb.ProfilerRuleConfiguration]:
@@ -403,14 +409,29 @@ def new_key() -> str:
     return uuid.uuid4().hex
 
 
+def _login() -> str:
+    """Of the process, whatever `USER` says. A container's user may have only a number."""
+    if sys.platform == "win32":
+        with suppress(KeyError, OSError):
+            return getpass.getuser()
+        return ""
+    with suppress(KeyError):
+        return pwd.getpwuid(os.geteuid()).pw_name
+    return str(os.geteuid())
+
+
 def request(keywords: Request, dry_run: bool = False) -> pb.RequestResourcesRequest:
     message = _part(keywords, _REQUEST)
     if not message.key and not dry_run:
         message.key = new_key()
     if message.preemptible and "ttl" not in keywords:
         message.ttl_ms = units.millis(DEFAULT_TTL)
-    message.user = message.user or _canonical.login()
-    _canonical.settle(message)
+    message.user = message.user or _login()
+    total = message.job.walltime.per_directory_ms * max(message.directories, 1)
+    if len(message.job.ListFields()) == 1 and not message.parts and 0 < total < 1 << 63:
+        # A walltime alone makes no job, which would take a node beside pools, and not go with a claim.
+        message.walltime_ms, message.directories = total, 0
+        message.ClearField("job")
     return pb.RequestResourcesRequest(request=message, dry_run=dry_run)
 
 

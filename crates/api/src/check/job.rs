@@ -10,11 +10,22 @@ use allotment_resources::{
     Selector,
 };
 
-use super::request::{demand, takes_nothing};
+use super::request::{demand, takes_nothing, terms_set};
 use super::{Checked, Invalid, Within, at_most, duration, in_range, optional_name};
 use crate::pb::{self, processes::Count, walltime::Length};
 
 const MIB: u64 = 1 << 20;
+
+/// A `gang` that only writes out its defaults makes none.
+pub(super) fn is_gang(request: &pb::ResourceRequest) -> bool {
+    request.job.is_some()
+        || request.directories != 0
+        || request.gang.as_ref().is_some_and(|gang| has_layout(gang) || !gang.within.is_empty())
+}
+
+fn has_layout(gang: &pb::Gang) -> bool {
+    layout(gang, 1).ok() != Some(Layout::Pack)
+}
 
 /// With the job's walltime, if it states one.
 pub(super) fn gang(request: &pb::ResourceRequest) -> Checked<(Need, Option<Duration>)> {
@@ -35,7 +46,7 @@ pub(super) fn set(request: &pb::ResourceRequest) -> Checked<Need> {
         ));
     }
     let gang = request.gang.clone().unwrap_or_default();
-    if gang.layout != 0 || gang.processes_per_node != 0 {
+    if has_layout(&gang) {
         return Err(Invalid::new(
             "gang",
             "may set only `within` beside parts; give each part its own layout",
@@ -57,24 +68,12 @@ pub(super) fn set(request: &pb::ResourceRequest) -> Checked<Need> {
 /// A part that has no terms of its own. Its nodes need the label `set_within`.
 pub(super) fn bare_part(request: &pb::ResourceRequest, set_within: Option<&Name>) -> Checked<Part> {
     let (part, walltime) = part(request, set_within)?;
-    let terms = [
+    let others = [
         ("parts", !request.parts.is_empty()),
-        ("pools", !request.pools.is_empty()),
         ("job.walltime", walltime.is_some()),
-        ("key", !request.key.is_empty()),
-        ("ttl_ms", request.ttl_ms.is_some()),
-        ("walltime_ms", request.walltime_ms.is_some()),
-        ("tenant", !request.tenant.is_empty()),
-        ("user", !request.user.is_empty()),
-        ("tags", !request.tags.is_empty()),
-        ("priority", request.priority != 0),
-        ("preemptible", request.preemptible),
-        ("supervised", request.supervised),
         ("claim_pid", request.claim_pid != 0),
-        ("holder", request.holder.is_some()),
-        ("profiler_rules", !request.profiler_rules.is_empty()),
     ];
-    match terms.iter().find(|(_, set)| *set) {
+    match others.into_iter().chain(terms_set(request)).find(|(_, set)| *set) {
         Some((field, _)) => {
             Err(Invalid::new(field, "belongs to the whole allocation, and not to a part of it"))
         }

@@ -20,7 +20,7 @@ pub use fingerprint::{fingerprint, had_fingerprint};
 pub use node::node;
 pub use profile::{rule, rules, samples, verdict};
 pub use quota::quota;
-pub use request::{end_reason, key, request, wait};
+pub use request::{end_reason, key, request, split_terms, wait};
 pub use resize::resize;
 
 /// A float, as the nearest whole number of its parts.

@@ -20,12 +20,34 @@ use crate::{HasAmounts, pb};
 /// A mark below this is exact as a double, and so in JSON.
 const MARKS: u64 = 1 << 52;
 
+/// Declares the fields that hold for a whole allocation, and not for a part of it.
+macro_rules! terms {
+    ($($field:ident),*) => {
+        /// The request's pools and terms, and the rest of it.
+        pub fn split_terms(request: &pb::ResourceRequest) -> (pb::ResourceRequest, pb::ResourceRequest) {
+            let (mut terms, mut rest) = (pb::ResourceRequest::default(), request.clone());
+            $(std::mem::swap(&mut terms.$field, &mut rest.$field);)*
+            (terms, rest)
+        }
+
+        /// The name of each, and whether it is set.
+        pub(super) fn terms_set(request: &pb::ResourceRequest) -> impl Iterator<Item = (&str, bool)> {
+            let unset = pb::ResourceRequest::default();
+            [$((stringify!($field), request.$field != unset.$field)),*].into_iter()
+        }
+    };
+}
+
+terms! {
+    pools, key, ttl_ms, walltime_ms, tenant, user, tags, priority, preemptible, supervised, holder, profiler_rules
+}
+
 /// All but its key.
 pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
     let pools = counts("pools", &request.pools)?;
     let (need, job_walltime) = if !request.parts.is_empty() {
         (job::set(request)?, None)
-    } else if request.job.is_some() || request.gang.is_some() || request.directories != 0 {
+    } else if job::is_gang(request) {
         job::gang(request)?
     } else {
         (single(request, !pools.is_empty())?, None)

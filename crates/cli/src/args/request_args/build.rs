@@ -164,7 +164,7 @@ impl Spec {
             None => Job::new(),
         };
         job = with(job, self.threads_per_process, Job::threads_per_process);
-        job = with(job, self.gpus_per_process.filter(|&gpus| gpus > 0), Job::gpus_per_process);
+        job = with(job, self.gpus_per_process, Job::gpus_per_process);
         job = with(job, self.memory_per_cpu, Job::memory_per_cpu_mb);
         with(job, self.memory_per_gpu, Job::memory_per_gpu_mb)
     }
