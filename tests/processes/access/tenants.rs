@@ -116,6 +116,34 @@ async fn a_viewer_makes_dry_runs_only() {
 }
 
 #[tokio::test]
+async fn callers_who_send_the_same_bytes_are_each_treated_as_themselves() {
+    /// Each of the broker's threads remembers the requests that it has checked, so some must meet twice.
+    const ROUNDS: usize = 20;
+    let broker = Secured::start("").await;
+    broker.as_operator().report([node("n", 1000)]).await;
+    let viewer = broker.with_token(&broker.token("v --role viewer").await);
+    let callers = [
+        (broker.as_operator(), "default", "claimed"),
+        (launcher(&broker, "r", "--tenant red").await, "red", "claimed"),
+        (launcher(&broker, "b", "--tenant blue").await, "blue", "claimed"),
+        (launcher(&broker, "1", "--tenant red --user one").await, "red", "one"),
+        (launcher(&broker, "2", "--tenant red --user two").await, "red", "two"),
+    ];
+    let request = pb::ResourceRequest { user: "claimed".into(), ..cores(1) };
+    let as_red = pb::ResourceRequest { tenant: "red".into(), ..cores(1) };
+    for _ in 0..ROUNDS {
+        for (caller, tenant, user) in &callers {
+            let granted = caller.grant(request.clone()).await;
+            assert_eq!((&*granted.tenant, &*granted.user), (*tenant, *user));
+            assert_denied(viewer.request(request.clone()).await);
+        }
+        let [_, (red, ..), (blue, ..), ..] = &callers;
+        red.grant(as_red.clone()).await;
+        assert_denied(blue.request(as_red.clone()).await);
+    }
+}
+
+#[tokio::test]
 async fn an_agent_speaks_only_for_its_own_node() {
     let broker = Secured::start("").await;
     let operator = broker.as_operator();
