@@ -1,11 +1,11 @@
 //! The lines that an evaluator reads and writes, as docs/profiling/evaluators.md gives them. Keys may be added to them,
 //! and never changed or taken away.
 
-use allotment_api::pb::{self, RuleStatus};
-use allotment_resources::limits::MAX_TEXT;
+use allotment_api::{HasAmounts, pb, pb::RuleStatus};
 use allotment_resources::text::{clip, printable};
+use allotment_resources::{Amount, limits::MAX_TEXT};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// Bytes of a bad line, enough to recognise it.
 const QUOTED: usize = 100;
@@ -13,19 +13,14 @@ const QUOTED: usize = 100;
 /// The first line of input.
 pub fn opening(evaluation: &pb::Evaluation, rule: &pb::ProfilerRuleConfiguration) -> String {
     let granted = evaluation.granted.clone().unwrap_or_default();
+    let mut amounts = Value::from_iter(Amount::ALL.map(|amount| (amount.field(), granted.amount(amount))));
+    (amounts["gpu_millis"], amounts["resources"]) = (json!(granted.gpu_millis), json!(granted.resources));
     let line = json!({
         "allocation_id": evaluation.allocation_id,
         "rule_configuration_name": evaluation.name,
         "rule_parameters": rule.rule_parameters,
         "volume_size_in_gb": rule.volume_size_in_gb,
-        "granted": {
-            "cpu_millis": granted.cpu_millis,
-            "memory_bytes": granted.memory_bytes,
-            "scratch_bytes": granted.scratch_bytes,
-            "bandwidth_mbps": granted.bandwidth_mbps,
-            "gpu_millis": granted.gpu_millis,
-            "resources": granted.resources,
-        },
+        "granted": amounts,
     });
     format!("{line}\n")
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use allotment_client::pb;
+use allotment_api::{HasAmounts, pb};
+use allotment_resources::Amount;
 use allotment_resources::text::{parse_bandwidth, parse_cpus, parse_gpus, parse_size};
 
 use crate::{args::flags, print::human};
@@ -11,13 +12,8 @@ const LIMITS: &str = "The most that its allocations may hold together";
 const TERMS: &str = "Terms of each request";
 const SHARING: &str = "Sharing";
 
-/// Each flag, and its field in the API.
-const FIELDS: [(&str, &str); 14] = [
-    ("cpus", "cpu_millis"),
-    ("memory", "memory_bytes"),
-    ("gpus", "gpu_millis"),
-    ("scratch", "scratch_bytes"),
-    ("bandwidth", "bandwidth_mbps"),
+/// Each flag but those of amounts, and its field in the API.
+const FIELDS: [(&str, &str); 9] = [
     ("allocations", "allocations"),
     ("waiting", "waiting"),
     ("max-priority", "max_priority"),
@@ -130,6 +126,10 @@ impl QuotaArgs {
     }
 }
 
+fn fields() -> impl Iterator<Item = (&'static str, &'static str)> {
+    human::by_flag("gpu_millis", Amount::field).into_iter().chain(FIELDS)
+}
+
 /// The API's name for what `--unset` names, which may be that name already.
 pub fn field(flag: &str) -> Result<String, String> {
     match flag.split_once('.') {
@@ -137,16 +137,17 @@ pub fn field(flag: &str) -> Result<String, String> {
         Some(("resources" | "pools", _)) => return Ok(flag.to_owned()),
         _ => {}
     }
-    let known = FIELDS.iter().find(|(known, field)| *known == flag.replace('_', "-") || *field == flag);
-    known.map(|(_, field)| (*field).to_owned()).ok_or_else(|| {
-        format!("expected resource.NAME, pool.NAME or one of {}", FIELDS.map(|(flag, _)| flag).join(", "))
+    let known = fields().find(|(known, field)| *known == flag.replace('_', "-") || *field == flag);
+    known.map(|(_, field)| field.to_owned()).ok_or_else(|| {
+        let flags = human::join(", ", fields().map(|(flag, _)| flag.to_owned()));
+        format!("expected resource.NAME, pool.NAME or one of {flags}")
     })
 }
 
 /// Names the flag, before a message of the broker's that starts with a field, such as `quota.weight`.
 pub fn blame(message: &str) -> String {
     let field = message.strip_prefix("quota.").and_then(|rest| rest.split(' ').next());
-    match FIELDS.iter().find(|(_, known)| Some(*known) == field) {
+    match fields().find(|(_, known)| Some(*known) == field) {
         Some((flag, _)) => format!("invalid --{flag}: {message}"),
         None => message.to_owned(),
     }
@@ -155,12 +156,9 @@ pub fn blame(message: &str) -> String {
 /// Each field that is set, by its flag's name.
 pub fn shown(quota: &pb::Quota) -> Vec<(String, String)> {
     let count = |count: i64| count.to_string();
+    let limit = |amount: Amount| quota.amount(amount).map(|most| amount.format(most.unsigned_abs()));
+    let amounts = human::by_flag(quota.gpu_millis.map(human::millis), limit);
     let values: [_; FIELDS.len()] = [
-        quota.cpu_millis.map(human::millis),
-        quota.memory_bytes.map(human::size),
-        quota.gpu_millis.map(human::millis),
-        quota.scratch_bytes.map(human::size),
-        quota.bandwidth_mbps.map(human::bandwidth),
         quota.allocations.map(count),
         quota.waiting.map(count),
         quota.max_priority.map(|priority| priority.to_string()),
@@ -171,7 +169,8 @@ pub fn shown(quota: &pb::Quota) -> Vec<(String, String)> {
         quota.weight.map(|weight| weight.to_string()),
         quota.borrow.map(|borrow| borrow.to_string()),
     ];
-    let plain = FIELDS.iter().zip(values).filter_map(|((flag, _), value)| Some(((*flag).to_owned(), value?)));
+    let plain = amounts.into_iter().chain(FIELDS.map(|(flag, _)| flag).into_iter().zip(values));
+    let plain = plain.filter_map(|(flag, value)| Some((flag.to_owned(), value?)));
     let named =
         [("resource", &quota.resources), ("pool", &quota.pools)].into_iter().flat_map(|(kind, limits)| {
             limits.iter().map(move |(name, most)| (format!("{kind}.{name}"), most.to_string()))

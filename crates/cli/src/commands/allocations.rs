@@ -28,32 +28,6 @@ Examples:
   allot allocations --tag job=build-17 --json
   allot allocations 3fa9c1-42";
 
-const HEADER: [&str; 23] = [
-    "ID",
-    "NODE",
-    "PART",
-    "PROCESSES",
-    "CPUS",
-    "USED CPUS",
-    "MEMORY",
-    "USED MEMORY",
-    "GPUS",
-    "USED GPUS",
-    "USED GPU MEMORY",
-    "SCRATCH",
-    "BANDWIDTH",
-    "RESOURCES",
-    "POOLS",
-    "TENANT",
-    "USER",
-    "GRANTED",
-    "LEASE",
-    "WALLTIME",
-    "COST",
-    "TAGS",
-    "NOTES",
-];
-
 /// A shorter pause is not worth a note.
 const IDLE_STEP_MS: i64 = 10_000;
 
@@ -101,10 +75,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 pub(super) fn listing(allocations: &[pb::Allocation]) -> String {
-    table::columns(HEADER, &allocations.iter().flat_map(rows).collect::<Vec<_>>())
+    table::named_columns(&allocations.iter().flat_map(rows).collect::<Vec<_>>())
 }
 
-type Row = [String; HEADER.len()];
+type Row = Vec<(&'static str, String)>;
 
 fn rows(allocation: &pb::Allocation) -> Vec<Row> {
     let placements = &allocation.placements;
@@ -115,54 +89,50 @@ fn rows(allocation: &pb::Allocation) -> Vec<Row> {
         human::nodes_of(allocation)
     };
     let exclusive = placements.iter().any(|placement| placement.exclusive);
-    let terms = [
-        human::pairs(&allocation.pools),
-        allocation.tenant.clone(),
-        allocation.user.clone(),
-        human::time(allocation.granted_unix_ms),
-        allocation.ttl_ms.map(human::duration).unwrap_or_default(),
-        allocation.walltime_ms.map(human::duration).unwrap_or_default(),
-        human::cost(allocation),
-        human::pairs(&allocation.tags),
-        human::join(
-            "; ",
-            [
-                human::when(exclusive, "exclusive"),
-                human::standing(allocation),
-                human::troubles(allocation),
-                waste(allocation),
-            ],
-        ),
+    let notes = [
+        human::when(exclusive, "exclusive"),
+        human::standing(allocation),
+        human::troubles(allocation),
+        waste(allocation),
     ];
-    let gang = human::processes(placements) > 1;
-    let totals = [allocation.id.clone(), nodes, String::new()].into_iter().chain(amounts(
-        placements,
-        gang,
-        allocation.used,
-    ));
-    let parts = human::has_parts(allocation);
+    let terms = vec![
+        ("pools", human::pairs(&allocation.pools)),
+        ("tenant", allocation.tenant.clone()),
+        ("user", allocation.user.clone()),
+        ("granted", human::time(allocation.granted_unix_ms)),
+        ("lease", allocation.ttl_ms.map(human::duration).unwrap_or_default()),
+        ("walltime", allocation.walltime_ms.map(human::duration).unwrap_or_default()),
+        ("cost", human::cost(allocation)),
+        ("tags", human::pairs(&allocation.tags)),
+        ("notes", human::join("; ", notes)),
+    ];
+    let (gang, parts) = (human::processes(placements) > 1, human::has_parts(allocation));
+    let place =
+        |id: &str, node: &str, part| vec![("id", id.to_owned()), ("node", node.to_owned()), ("part", part)];
+    let totals =
+        [place(&allocation.id, &nodes, String::new()), amounts(placements, gang, allocation.used), terms];
     let each = placements.chunks(1).filter(|_| several).map(|one| {
-        let place = [String::new(), one[0].node.clone(), human::when(parts, &one[0].part.to_string())];
-        row(place.into_iter().chain(amounts(one, gang, None)))
+        let part = human::when(parts, &one[0].part.to_string());
+        [place("", &one[0].node, part), amounts(one, gang, None)].concat()
     });
-    std::iter::once(row(totals.chain(terms))).chain(each).collect()
+    std::iter::once(totals.concat()).chain(each).collect()
 }
 
-fn amounts(placements: &[pb::ResourceAllocated], gang: bool, used: Option<pb::Used>) -> [String; 11] {
+fn amounts(placements: &[pb::ResourceAllocated], gang: bool, used: Option<pb::Used>) -> Row {
     let (total, used) = (human::sum(placements), used.unwrap_or_default());
-    [
-        human::when(gang, &human::processes(placements).to_string()),
-        human::nonzero(total.cpu_millis, human::millis),
-        used.cpu_millis.map(human::millis).unwrap_or_default(),
-        human::nonzero(total.memory_bytes, human::size),
-        used.memory_bytes.map(human::size).unwrap_or_default(),
-        human::nonzero(total.gpu_millis, human::millis),
-        used.gpu_millis.map(human::millis).unwrap_or_default(),
-        used.gpu_memory_bytes.map(human::size).unwrap_or_default(),
-        human::nonzero(total.scratch_bytes, human::size),
-        human::nonzero(total.bandwidth_mbps, human::bandwidth),
-        human::pairs(&total.resources),
-    ]
+    let [cpus, memory, gpus, others @ ..] =
+        human::held(&total, human::nonzero(total.gpu_millis, human::millis));
+    let measured = [
+        ("processes", human::when(gang, &human::processes(placements).to_string())),
+        cpus,
+        ("used cpus", used.cpu_millis.map(human::millis).unwrap_or_default()),
+        memory,
+        ("used memory", used.memory_bytes.map(human::size).unwrap_or_default()),
+        gpus,
+        ("used gpus", used.gpu_millis.map(human::millis).unwrap_or_default()),
+        ("used gpu memory", used.gpu_memory_bytes.map(human::size).unwrap_or_default()),
+    ];
+    [&measured[..], &others, &[("resources", human::pairs(&total.resources))]].concat()
 }
 
 pub(super) fn waste(allocation: &pb::Allocation) -> String {
@@ -173,9 +143,4 @@ pub(super) fn waste(allocation: &pb::Allocation) -> String {
     let findings =
         findings.map(|verdict| format!("{}: {}", verdict.name, verdict.status().word_or_unknown()));
     human::join("; ", std::iter::once(idle).chain(findings))
-}
-
-/// The cells past the last one given are empty.
-fn row(mut cells: impl Iterator<Item = String>) -> Row {
-    std::array::from_fn(|_| cells.next().unwrap_or_default())
 }

@@ -23,20 +23,6 @@ Examples:
   allot nodes gpu-01
   allot nodes gpu-01 --history 100 --json";
 
-const HEADER: [&str; 11] = [
-    "NAME",
-    "STATE",
-    "GRANTS",
-    "FREE CPUS",
-    "FREE MEMORY",
-    "FREE GPUS",
-    "FREE SCRATCH",
-    "FREE BANDWIDTH",
-    "FREE RESOURCES",
-    "LABELS",
-    "NOTES",
-];
-
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -86,7 +72,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         json::print(&nodes)?;
     } else if !nodes.is_empty() {
         let rows: Vec<_> = nodes.iter().map(|node| row(node, args.labels)).collect();
-        output::print_line(table::columns(HEADER, &rows))?;
+        output::print_line(table::named_columns(&rows))?;
     } else if filter == NodeFilter::new() {
         let agent = hint::command("agent", &args.connection.brokers);
         output::note(format_args!("There are no nodes. Add one by running this on it: {agent}"));
@@ -96,29 +82,26 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn row(node: &pb::Node, labels: bool) -> [String; HEADER.len()] {
+fn row(node: &pb::Node, labels: bool) -> Vec<(String, String)> {
     let capacity = node.capacity.clone().unwrap_or_default();
     let free = node.available.clone().unwrap_or_default();
-    let of = |free, total, show: fn(i64) -> String| {
-        human::nonzero(total, |_| format!("{}/{}", show(free), show(total)))
-    };
+    let amounts = human::portions(&free, free.gpu_millis, &capacity, |free, total| format!("{free}/{total}"));
     let resources = capacity
         .resources
         .iter()
         .map(|(name, total)| format!("{name}={}/{total}", free.resources.get(name).unwrap_or(&0)));
-    [
-        node.name.clone(),
-        human::node_state(node),
-        node.allocations.to_string(),
-        of(free.cpu_millis, capacity.cpu_millis, human::millis),
-        of(free.memory_bytes, capacity.memory_bytes, human::size),
-        of(free.gpu_millis, capacity.gpu_millis, human::millis),
-        of(free.scratch_bytes, capacity.scratch_bytes, human::size),
-        of(free.bandwidth_mbps, capacity.bandwidth_mbps, human::bandwidth),
-        human::join(", ", resources),
-        if labels { human::pairs(&node.labels) } else { String::new() },
-        notes(node, &free),
-    ]
+    let mut cells = vec![
+        ("name".into(), node.name.clone()),
+        ("state".into(), human::node_state(node)),
+        ("grants".into(), node.allocations.to_string()),
+    ];
+    cells.extend(amounts.map(|(flag, text)| (format!("free {flag}"), text)));
+    cells.extend([
+        ("free resources".into(), human::join(", ", resources)),
+        ("labels".into(), human::when(labels, &human::pairs(&node.labels))),
+        ("notes".into(), notes(node, &free)),
+    ]);
+    cells
 }
 
 pub(super) fn notes(node: &pb::Node, free: &pb::ResourceAvailable) -> String {

@@ -83,12 +83,7 @@ fn describe(status: &pb::GetStatusResponse, brokers: String) -> String {
     };
     let capacity = status.capacity.clone().unwrap_or_default();
     let granted = status.granted.clone().unwrap_or_default();
-    let share = |granted: i64, capacity: i64, show: fn(i64) -> String| {
-        human::when(
-            granted != 0 || capacity != 0,
-            &format!("{} of {} granted", show(granted), show(capacity)),
-        )
-    };
+    let share = |granted, capacity| format!("{granted} of {capacity} granted");
     let role = status.role().word_or_unknown();
     let mut fields = vec![
         ("broker", format!("{role}, version {}, policy {}", status.version, status.policy)),
@@ -98,15 +93,12 @@ fn describe(status: &pb::GetStatusResponse, brokers: String) -> String {
         ("nodes", nodes(status)),
         ("allocations", status.allocations.to_string()),
         ("waiting", format!("{}, queue policy {}", status.waiting, status.queue_policy)),
-        ("cpus", share(granted.cpu_millis, capacity.cpu_millis, human::millis)),
-        ("memory", share(granted.memory_bytes, capacity.memory_bytes, human::size)),
-        ("gpus", share(granted.gpu_millis, capacity.gpu_millis, human::millis)),
-        ("scratch", share(granted.scratch_bytes, capacity.scratch_bytes, human::size)),
-        ("bandwidth", share(granted.bandwidth_mbps, capacity.bandwidth_mbps, human::bandwidth)),
     ];
+    fields.extend(human::portions(&granted, granted.gpu_millis, &capacity, share));
     for (name, &count) in &capacity.resources {
+        let held = granted.resources.get(name).copied().unwrap_or(0);
         fields
-            .push((name, share(granted.resources.get(name).copied().unwrap_or(0), count, |n| n.to_string())));
+            .push((name, human::when(held != 0 || count != 0, &share(held.to_string(), count.to_string()))));
     }
     let silence = "most nodes are silent, so none is declared lost; check the broker's network";
     fields.push(("warning", human::when(status.mass_silence, silence)));

@@ -5,20 +5,6 @@ use allotment_resources::text::printable;
 
 use crate::print::{human, table};
 
-const HEADER: [&str; 11] = [
-    "NODE",
-    "PART",
-    "PROCESSES",
-    "CPUS",
-    "MEMORY",
-    "GPUS",
-    "SCRATCH",
-    "BANDWIDTH",
-    "RESOURCES",
-    "IMAGE",
-    "ADDRESS",
-];
-
 pub fn rejected(rejection: &pb::Rejection) -> String {
     format!("Rejected: {}", printable(&rejection.message))
 }
@@ -56,37 +42,32 @@ fn rules(allocation: &pb::Allocation) -> String {
 fn one_node(placement: &pb::ResourceAllocated) -> Vec<(&'static str, String)> {
     let address = human::when(placement.address != placement.node, &format!("at {}", placement.address));
     let whole = human::when(placement.exclusive, "(all of it)");
-    vec![
+    let mut fields = vec![
         ("node", human::join(" ", [placement.node.clone(), address, whole])),
         ("processes", human::when(placement.processes > 1, &placement.processes.to_string())),
-        ("cpus", human::nonzero(placement.cpu_millis, human::millis)),
-        ("memory", human::nonzero(placement.memory_bytes, human::size)),
-        ("gpus", human::join(", ", placement.gpus.iter().map(human::gpu))),
-        ("scratch", human::nonzero(placement.scratch_bytes, human::size)),
-        ("bandwidth", human::nonzero(placement.bandwidth_mbps, human::bandwidth)),
-        ("resources", human::pairs(&placement.resources)),
-        ("image", placement.image.clone()),
-    ]
+    ];
+    fields.extend(human::held(placement, human::join(", ", placement.gpus.iter().map(human::gpu))));
+    fields.extend([("resources", human::pairs(&placement.resources)), ("image", placement.image.clone())]);
+    fields
 }
 
 fn many_nodes(allocation: &pb::Allocation) -> String {
     let parts = human::has_parts(allocation);
     let row = |placement: &pb::ResourceAllocated| {
-        [
-            human::with_aside(&placement.node, &human::when(placement.exclusive, "all of it")),
-            human::when(parts, &placement.part.to_string()),
-            placement.processes.to_string(),
-            human::nonzero(placement.cpu_millis, human::millis),
-            human::nonzero(placement.memory_bytes, human::size),
-            human::join(", ", placement.gpus.iter().map(human::card)),
-            human::nonzero(placement.scratch_bytes, human::size),
-            human::nonzero(placement.bandwidth_mbps, human::bandwidth),
-            human::pairs(&placement.resources),
-            placement.image.clone(),
-            human::when(placement.address != placement.node, &placement.address),
-        ]
+        let mut cells = vec![
+            ("node", human::with_aside(&placement.node, &human::when(placement.exclusive, "all of it"))),
+            ("part", human::when(parts, &placement.part.to_string())),
+            ("processes", placement.processes.to_string()),
+        ];
+        cells.extend(human::held(placement, human::join(", ", placement.gpus.iter().map(human::card))));
+        cells.extend([
+            ("resources", human::pairs(&placement.resources)),
+            ("image", placement.image.clone()),
+            ("address", human::when(placement.address != placement.node, &placement.address)),
+        ]);
+        cells
     };
-    table::columns(HEADER, &allocation.placements.iter().map(row).collect::<Vec<_>>())
+    table::named_columns(&allocation.placements.iter().map(row).collect::<Vec<_>>())
 }
 
 fn total(allocation: &pb::Allocation) -> String {

@@ -6,8 +6,9 @@ use std::{
     time::Duration,
 };
 
-use allotment_client::pb;
-use allotment_resources::text::{format_bandwidth, format_duration, format_millis, format_size};
+use allotment_api::{HasAmounts, pb};
+use allotment_resources::Amount;
+use allotment_resources::text::{format_duration, format_millis, format_size};
 use jiff::{Timestamp, tz::TimeZone};
 
 use crate::args::words::Word;
@@ -23,10 +24,6 @@ pub fn millis(millis: i64) -> String {
 
 pub fn size(bytes: i64) -> String {
     format_size(bytes.unsigned_abs())
-}
-
-pub fn bandwidth(mbps: i64) -> String {
-    format_bandwidth(mbps.unsigned_abs())
 }
 
 pub fn duration(ms: i64) -> String {
@@ -80,16 +77,49 @@ pub fn pairs(map: &BTreeMap<String, impl Display>) -> String {
     join(", ", map.iter().map(|(key, value)| format!("{key}={value}")))
 }
 
+/// A value for each amount and for GPUs, by the name of its flag, in the order in which they are shown.
+pub type ByFlag<T = String> = [(&'static str, T); Amount::ALL.len() + 1];
+
+pub fn by_flag<T: Clone>(gpus: T, value: impl Fn(Amount) -> T) -> ByFlag<T> {
+    std::array::from_fn(|at| match at {
+        0 => ("cpus", value(Amount::Cpu)),
+        1 => ("memory", value(Amount::Memory)),
+        2 => ("gpus", gpus.clone()),
+        _ => (Amount::ALL[at - 1].name(), value(Amount::ALL[at - 1])),
+    })
+}
+
+/// Each amount, or nothing for zero.
+pub fn held(amounts: &impl HasAmounts, gpus: String) -> ByFlag {
+    let units = amounts.amounts();
+    by_flag(gpus, |amount| when(units[amount] > 0, &amount.format(units[amount])))
+}
+
+/// Each amount of a part beside that of the whole, or nothing where both are zero.
+pub fn portions(
+    part: &impl HasAmounts,
+    gpu_millis: i64,
+    whole: &pb::Amounts,
+    beside: impl Fn(String, String) -> String,
+) -> ByFlag {
+    let gpus =
+        when(gpu_millis != 0 || whole.gpu_millis != 0, &beside(millis(gpu_millis), millis(whole.gpu_millis)));
+    let (part, whole) = (part.amounts(), whole.amounts());
+    by_flag(gpus, |it| {
+        when(part[it] > 0 || whole[it] > 0, &beside(it.format(part[it]), it.format(whole[it])))
+    })
+}
+
 /// `2 CPUs, 4 GiB memory, fpga=1`, without the amounts that are zero.
 pub fn amounts(amounts: &pb::Amounts) -> String {
     let counted = amounts.resources.iter().map(|(name, &count)| nonzero(count, |n| format!("{name}={n}")));
-    let parts = [
-        nonzero(amounts.cpu_millis, |n| plural(millis(n), "CPU")),
-        nonzero(amounts.memory_bytes, |n| size(n) + " memory"),
-        nonzero(amounts.gpu_millis, |n| plural(millis(n), "GPU")),
-        nonzero(amounts.scratch_bytes, |n| size(n) + " scratch"),
-        nonzero(amounts.bandwidth_mbps, bandwidth),
-    ];
+    let parts = held(amounts, nonzero(amounts.gpu_millis, millis)).map(|(flag, text)| match flag {
+        _ if text.is_empty() => text,
+        "cpus" => plural(text, "CPU"),
+        "gpus" => plural(text, "GPU"),
+        "bandwidth" => text,
+        _ => format!("{text} {flag}"),
+    });
     join(", ", parts.into_iter().chain(counted))
 }
 
@@ -99,12 +129,9 @@ pub fn total(allocation: &pb::Allocation) -> pb::Amounts {
 }
 
 pub fn sum(placements: &[pb::ResourceAllocated]) -> pb::Amounts {
-    let mut total = pb::Amounts::default();
+    let sum = |amount| placements.iter().map(|it| it.amounts()[amount]).fold(0, u64::saturating_add);
+    let mut total = pb::Amounts::default().with_amounts(sum);
     for placement in placements {
-        total.cpu_millis += placement.cpu_millis;
-        total.memory_bytes = total.memory_bytes.saturating_add(placement.memory_bytes);
-        total.scratch_bytes = total.scratch_bytes.saturating_add(placement.scratch_bytes);
-        total.bandwidth_mbps += placement.bandwidth_mbps;
         total.gpu_millis += placement.gpus.iter().map(|gpu| i64::from(gpu.millis)).sum::<i64>();
         for (name, count) in &placement.resources {
             *total.resources.entry(name.clone()).or_default() += count;

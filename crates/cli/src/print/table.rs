@@ -8,12 +8,18 @@ const GAP: u16 = 2;
 
 /// A header and its rows. A column that is empty in every row is left out, and another empty cell is `-`.
 pub fn columns<const N: usize>(header: [&str; N], rows: &[[String; N]]) -> String {
-    let used: Vec<_> = (0..N).filter(|&at| rows.iter().any(|row| !row[at].is_empty())).collect();
-    let header = used.iter().map(|&at| header[at]).collect();
-    let rows = rows
-        .iter()
-        .map(|row| used.iter().map(|&at| if row[at].is_empty() { "-" } else { &row[at] }).collect());
-    render(std::iter::once(header).chain(rows))
+    named_columns(&rows.iter().map(|row| header.into_iter().zip(row.clone()).collect()).collect::<Vec<_>>())
+}
+
+/// The same, where each cell has the name of its column. Later rows may be shorter than the first.
+pub fn named_columns(rows: &[Vec<(impl AsRef<str>, String)>]) -> String {
+    let cell =
+        |row: usize, at: usize| rows[row].get(at).map(|(_, text)| &**text).filter(|text| !text.is_empty());
+    let is_used = |&at: &usize| (0..rows.len()).any(|row| cell(row, at).is_some());
+    let used: Vec<_> = (0..rows.first().map_or(0, Vec::len)).filter(is_used).collect();
+    let header: Vec<_> = used.iter().map(|&at| rows[0][at].0.as_ref().to_uppercase()).collect();
+    let rows = (0..rows.len()).map(|row| used.iter().map(|&at| cell(row, at).unwrap_or("-")).collect());
+    render(std::iter::once(header.iter().map(String::as_str).collect()).chain(rows))
 }
 
 /// One name and its value to a line. A name with no value is left out.

@@ -1,6 +1,7 @@
 //! Checks the broker's ledger against the bench's own books.
 
-use allotment_api::pb;
+use allotment_api::{HasAmounts, pb};
+use allotment_resources::Amount;
 
 use super::books::{Books, Totals};
 use crate::live::{EmptyBroker, LiveError};
@@ -34,14 +35,9 @@ pub(super) async fn all_is_free(broker: &EmptyBroker, books: &Books) -> Result<(
 }
 
 fn is_free(node: &pb::Node) -> bool {
-    let available = node.available.as_ref().map(|available| Totals {
-        cpu_millis: available.cpu_millis,
-        memory_bytes: available.memory_bytes,
-        scratch_bytes: available.scratch_bytes,
-        bandwidth_mbps: available.bandwidth_mbps,
-        gpu_millis: available.gpu_millis,
-    });
-    node.allocations == 0 && available == Some(Totals::of(node.capacity.as_ref()))
+    let (Some(free), Some(all)) = (&node.available, &node.capacity) else { return false };
+    let is_whole = |amount| free.amount(amount) == all.amount(amount);
+    node.allocations == 0 && free.gpu_millis == all.gpu_millis && Amount::ALL.into_iter().all(is_whole)
 }
 
 #[cfg(test)]

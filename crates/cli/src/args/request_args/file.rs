@@ -9,28 +9,13 @@ use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
 use super::{
     row::{self, Dialect},
     rules,
-    spec::Spec,
+    spec::{Spec, TERMS},
 };
 
 /// As in the API.
 const MAX_PARTS: usize = 16;
-/// The keys that speak of a whole allocation, and so have no place in a part.
-const TERMS: [&str; 14] = [
-    "claim",
-    "pool",
-    "ttl",
-    "walltime",
-    "key",
-    "tag",
-    "tenant",
-    "user",
-    "priority",
-    "wait",
-    "wait_for_nodes",
-    "preemptible",
-    "rule",
-    "profiler_rules",
-];
+/// Beside the terms, the keys that speak of a whole allocation, and so have no place in a part.
+const WHOLE: [&str; 3] = ["claim", "pool", "profiler_rules"];
 /// The libraries' name for each flag that has another. Their `resources` is row's table here.
 const ALIASES: [(&str, &str); 5] = [
     ("selector", "select"),
@@ -99,7 +84,8 @@ impl Reader<'_> {
                 ),
                 (None, None) => return Err(self.unknown(entry)),
             };
-            if is_part && TERMS.contains(&field) {
+            let is_term = |flag: &Arg| flag.get_id() == field && flag.get_help_heading() == Some(TERMS);
+            if is_part && (WHOLE.contains(&field) || self.flags.get_arguments().any(is_term)) {
                 let problem =
                     "is for a whole allocation, not a part; in a request file, put it above the first part";
                 return Err(document.error(entry, problem));

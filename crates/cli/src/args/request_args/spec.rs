@@ -14,7 +14,7 @@ use crate::args::flags;
 const AMOUNTS: &str = "Amounts (in a job, for each process)";
 const JOB: &str = "Jobs";
 const PLACE: &str = "Choice of node";
-const TERMS: &str = "Terms";
+pub const TERMS: &str = "Terms";
 
 // `allow_hyphen_values` lets `-1G` reach its parser, which names the fault better than "unknown flag".
 #[derive(Debug, Clone, Default, clap::Args)]

@@ -79,24 +79,18 @@ fn fields(node: &pb::Node) -> String {
     let capacity = node.capacity.clone().unwrap_or_default();
     let free = node.available.clone().unwrap_or_default();
     // A node that was removed has only a capacity.
-    let of = |free: i64, total: i64, show: fn(i64) -> String| {
-        let free = human::when(node.available.is_some(), &format!("{} free of ", show(free)));
-        human::nonzero(total, |total| free.clone() + &show(total))
-    };
+    let of =
+        |free, total: String| human::when(node.available.is_some(), &format!("{free} free of ")) + &total;
     let mut fields = vec![
         ("address", node.address.clone()),
         ("host", node.machine.as_ref().map(|machine| machine.host.clone()).unwrap_or_default()),
         ("incarnation", node.incarnation.to_string()),
         ("performance", node.relative_performance.to_string()),
         ("grants", human::when(node.available.is_some(), &node.allocations.to_string())),
-        ("cpus", of(free.cpu_millis, capacity.cpu_millis, human::millis)),
-        ("memory", of(free.memory_bytes, capacity.memory_bytes, human::size)),
-        ("gpus", of(free.gpu_millis, capacity.gpu_millis, human::millis)),
-        ("scratch", of(free.scratch_bytes, capacity.scratch_bytes, human::size)),
-        ("bandwidth", of(free.bandwidth_mbps, capacity.bandwidth_mbps, human::bandwidth)),
     ];
-    for (name, &total) in &capacity.resources {
-        fields.push((name, of(free.resources.get(name).copied().unwrap_or(0), total, |n| n.to_string())));
+    fields.extend(human::portions(&free, free.gpu_millis, &capacity, of));
+    for (name, &total) in capacity.resources.iter().filter(|(_, total)| **total != 0) {
+        fields.push((name, of(free.resources.get(name).unwrap_or(&0).to_string(), total.to_string())));
     }
     fields.extend([
         ("labels", human::pairs(&node.labels)),

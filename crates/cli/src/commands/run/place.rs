@@ -1,6 +1,6 @@
 //! Which node stands for this machine.
 
-use allotment_api::pb;
+use allotment_api::{check::split_terms, pb};
 use allotment_client::Client;
 use allotment_resources::text::printable;
 use allotment_supervisor::Machine;
@@ -103,37 +103,11 @@ pub fn pin(request: &mut pb::ResourceRequest, node: &str) {
     request.parts.iter_mut().for_each(|part| pin(part, node));
 }
 
-/// Its pools, and the fields that hold for a whole allocation.
-pub fn terms(request: &pb::ResourceRequest) -> pb::ResourceRequest {
-    let terms = request.clone();
-    pb::ResourceRequest {
-        pools: terms.pools,
-        key: terms.key,
-        ttl_ms: terms.ttl_ms,
-        walltime_ms: terms.walltime_ms,
-        tenant: terms.tenant,
-        user: terms.user,
-        tags: terms.tags,
-        priority: terms.priority,
-        preemptible: terms.preemptible,
-        profiler_rules: terms.profiler_rules,
-        ..Default::default()
-    }
-}
-
-/// What is left without those: a request that can be a part of another.
-pub fn without_terms(request: &pb::ResourceRequest) -> pb::ResourceRequest {
-    let mut part = request.clone();
-    (part.ttl_ms, part.walltime_ms, part.priority, part.preemptible) = (None, None, 0, false);
-    (part.key, part.tenant, part.user, part.tags, part.pools, part.profiler_rules) = Default::default();
-    part.job.iter_mut().for_each(|job| job.walltime = None);
-    part
-}
-
 /// Whether it asks for pools and nothing that concerns a node.
 pub fn is_for_pools_alone(request: &pb::ResourceRequest) -> bool {
     let cpu_millis = request.cpu_millis.filter(|&millis| millis == 0);
-    !request.pools.is_empty() && *request == pb::ResourceRequest { cpu_millis, ..terms(request) }
+    !request.pools.is_empty()
+        && split_terms(request).1 == pb::ResourceRequest { cpu_millis, ..Default::default() }
 }
 
 #[cfg(test)]

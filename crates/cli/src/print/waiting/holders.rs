@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use allotment_api::pb;
+use allotment_api::{HasAmounts, pb};
 use allotment_client::{Client, Error, Filter, NodeFilter};
+use allotment_resources::Amount;
 use jiff::Timestamp;
 
 use crate::print::{human, output, table};
@@ -23,11 +24,8 @@ const HEADER: [&str; 7] = ["ID", "USER", "TENANT", "NODES", "HOLDS", "AGE", "END
 enum Resource<'a> {
     /// Any part of a node, where it is wanted or held whole; or a place among a quota's allocations.
     Anything,
-    Cpu,
-    Memory,
+    Amount(Amount),
     Gpu,
-    Scratch,
-    Bandwidth,
     Named(&'a str),
     Pool(&'a str),
 }
@@ -35,13 +33,11 @@ enum Resource<'a> {
 impl<'a> Resource<'a> {
     /// By the name of a constraint, or of a quota's field.
     fn of(name: &'a str) -> Option<Self> {
+        let amount = Amount::ALL.into_iter().find(|amount| name == amount.name() || name == amount.field());
         Some(match name {
+            _ if let Some(amount) = amount => Self::Amount(amount),
             "exclusive" | "not_held" | "allocations" => Self::Anything,
-            "cpu" | "cpu_millis" => Self::Cpu,
-            "memory" | "memory_bytes" => Self::Memory,
             "gpus" | "gpu_millis" | "gpu_shares" | "gpu_memory" => Self::Gpu,
-            "scratch" | "scratch_bytes" => Self::Scratch,
-            "bandwidth" | "bandwidth_mbps" => Self::Bandwidth,
             _ => match name.split_once([':', '.'])? {
                 ("resource" | "resources", name) => Self::Named(name),
                 ("pools", name) => Self::Pool(name),
@@ -53,11 +49,8 @@ impl<'a> Resource<'a> {
     fn held(&self, amounts: &pb::Amounts, allocation: &pb::Allocation) -> i64 {
         match self {
             Self::Anything => i64::from(*amounts != pb::Amounts::default()),
-            Self::Cpu => amounts.cpu_millis,
-            Self::Memory => amounts.memory_bytes,
+            Self::Amount(amount) => amounts.amount(*amount).unwrap_or(0),
             Self::Gpu => amounts.gpu_millis,
-            Self::Scratch => amounts.scratch_bytes,
-            Self::Bandwidth => amounts.bandwidth_mbps,
             Self::Named(name) => amounts.resources.get(*name).copied().unwrap_or(0),
             Self::Pool(name) => allocation.pools.get(*name).copied().unwrap_or(0),
         }

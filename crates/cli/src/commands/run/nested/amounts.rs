@@ -2,20 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use allotment_api::pb;
-use allotment_resources::Demand;
+use allotment_api::{HasAmounts, pb};
+use allotment_resources::{Amount, Demand};
 
 use crate::{commands::run::share::Share, print::human};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Resource {
-    Cpu,
-    Memory,
-    Scratch,
-    Bandwidth,
+    Amount(Amount),
     Named(String),
     Pool(String),
 }
+
+pub const CPU: Resource = Resource::Amount(Amount::Cpu);
 
 /// None is zero.
 #[derive(Debug, Clone, Default)]
@@ -23,12 +22,7 @@ pub struct Amounts(pub BTreeMap<Resource, i64>);
 
 impl Amounts {
     fn new(node: pb::Amounts, pools: impl IntoIterator<Item = (String, i64)>) -> Self {
-        let fixed = [
-            (Resource::Cpu, node.cpu_millis),
-            (Resource::Memory, node.memory_bytes),
-            (Resource::Scratch, node.scratch_bytes),
-            (Resource::Bandwidth, node.bandwidth_mbps),
-        ];
+        let fixed = Amount::ALL.map(|amount| (Resource::Amount(amount), node.amount(amount).unwrap_or(0)));
         let named = node.resources.into_iter().map(|(name, count)| (Resource::Named(name), count));
         let pools = pools.into_iter().map(|(name, count)| (Resource::Pool(name), count));
         Self(fixed.into_iter().chain(named).chain(pools).filter(|&(_, amount)| amount > 0).collect())
@@ -41,17 +35,10 @@ impl Amounts {
     /// With the least CPU that will do.
     pub fn of_request(demand: Option<&Demand>, request: &pb::ResourceRequest) -> Self {
         let int = |amount: u64| i64::try_from(amount).unwrap_or(i64::MAX);
-        let node = demand.map(|demand| pb::Amounts {
-            cpu_millis: int(demand.cpu.min.0),
-            memory_bytes: int(demand.memory.0),
-            scratch_bytes: int(demand.scratch.0),
-            bandwidth_mbps: int(demand.bandwidth.0),
-            resources: demand
-                .resources
-                .iter()
-                .map(|(name, count)| (name.to_string(), int(count.0)))
-                .collect(),
-            gpu_millis: 0,
+        let node = demand.map(|demand| {
+            let resources = demand.resources.iter().map(|(name, count)| (name.to_string(), int(count.0)));
+            pb::Amounts { resources: resources.collect(), ..Default::default() }
+                .with_amounts(|it| demand.amounts[it])
         });
         Self::new(node.unwrap_or_default(), request.pools.clone())
     }
@@ -76,10 +63,7 @@ impl Amounts {
         let mut request = pb::ResourceRequest { cpu_millis: Some(0), ..Default::default() };
         for (resource, &amount) in &self.0 {
             match resource {
-                Resource::Cpu => request.cpu_millis = Some(amount),
-                Resource::Memory => request.memory_bytes = amount,
-                Resource::Scratch => request.scratch_bytes = amount,
-                Resource::Bandwidth => request.bandwidth_mbps = amount,
+                Resource::Amount(kind) => request.set_amount(*kind, Some(amount)),
                 Resource::Named(name) => _ = request.resources.insert(name.clone(), amount),
                 Resource::Pool(name) => _ = request.pools.insert(name.clone(), amount),
             }

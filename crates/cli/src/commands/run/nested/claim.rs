@@ -15,7 +15,7 @@ use allotment_api::pb;
 use allotment_resources::{GpuAmount, GpuMillis, GpuRequest};
 use allotment_supervisor::lock_free_bytes;
 
-use super::amounts::{Amounts, Resource};
+use super::amounts::{Amounts, CPU};
 
 const CARD: i64 = GpuMillis::CARD.0 as i64;
 
@@ -55,7 +55,7 @@ impl Claim {
             if least == 0 {
                 continue;
             }
-            let most = if *resource == Resource::Cpu { most_cpu.clamp(least, total) } else { least };
+            let most = if *resource == CPU { most_cpu.clamp(least, total) } else { least };
             if lock_free_bytes(&self.file, bytes.clone(), most)? {
                 self.amounts.add(resource, most);
             } else if least < most && lock_free_bytes(&self.file, bytes, least)? {

@@ -7,20 +7,17 @@ mod scope;
 
 use std::{collections::BTreeSet, net::TcpListener, path::PathBuf, time::Duration};
 
-use allotment_api::{check, pb};
+use allotment_api::{HasAmounts, check, pb};
 use allotment_client::{Answer, Client, Request};
-use allotment_resources::{Demand, GpuAmount, is_instance};
+use allotment_resources::{Amount, Demand, GpuAmount, is_instance};
 use anyhow::Context;
 
-use self::amounts::{Amounts, Resource};
+use self::amounts::{Amounts, CPU};
 pub use self::{
     claim::Claim,
     scope::{SCOPE_VARIABLE, Scope},
 };
-use super::{
-    place,
-    share::{Share, summed},
-};
+use super::share::{Share, summed};
 use crate::print::human;
 
 /// The queue counts no walltime as this.
@@ -66,15 +63,15 @@ impl Inner {
 
         let mut asked = Amounts::of_request(demand.as_ref(), given);
         let gpu = demand.as_ref().and_then(|demand| demand.gpu.as_ref());
-        let outer_cpu = outer.amounts().get(&Resource::Cpu);
+        let outer_cpu = outer.amounts().get(&CPU);
         let implies_cpu = demand.is_some() && checked.omits_cpu != 0 && processes == 1 && outer_cpu > 0;
         let is_bare = implies_cpu && asked.0.len() == 1 && gpu.is_none();
         if given.exclusive && !is_separate {
             // All of the CPUs, so that no other inner run has any.
-            asked.add(&Resource::Cpu, (outer_cpu - asked.get(&Resource::Cpu)).max(0));
+            asked.add(&CPU, (outer_cpu - asked.get(&CPU)).max(0));
         } else if implies_cpu {
-            let one = asked.get(&Resource::Cpu);
-            asked.add(&Resource::Cpu, if is_bare { one.min(outer_cpu) } else { 0 } - one);
+            let one = asked.get(&CPU);
+            asked.add(&CPU, if is_bare { one.min(outer_cpu) } else { 0 } - one);
         }
         let devices = match node.filter(|_| gpu.is_some() && !outer.share.gpus.is_empty()) {
             Some(node) => client.node(node).await?.gpus,
@@ -138,7 +135,8 @@ impl Inner {
         if amounts.0.is_empty() && gpu.is_none() {
             return None;
         }
-        let (counted, mut rest) = (amounts.to_request(), place::terms(given));
+        let counted = amounts.to_request();
+        let (units, mut rest) = (counted.amounts(), check::split_terms(given).0);
         (rest.pools, rest.walltime_ms) = (counted.pools, self.walltime.map(|it| it.as_millis() as i64));
         if !amounts.concerns_a_node() && gpu.is_none() {
             return Some(rest);
@@ -146,21 +144,20 @@ impl Inner {
         // With no CPU shared, the broker has the range or the tenant's default to apply.
         let is_cpu_as_given = self.processes == 1
             && given.job.is_none()
-            && claim.amounts.get(&Resource::Cpu) == 0
-            && amounts.get(&Resource::Cpu) > 0;
-        Some(pb::ResourceRequest {
-            cpu_millis: if is_cpu_as_given { given.cpu_millis } else { counted.cpu_millis },
-            max_cpu_millis: given.max_cpu_millis.filter(|_| is_cpu_as_given),
-            memory_bytes: counted.memory_bytes,
-            scratch_bytes: counted.scratch_bytes,
-            bandwidth_mbps: counted.bandwidth_mbps,
+            && claim.amounts.get(&CPU) == 0
+            && amounts.get(&CPU) > 0;
+        let mut rest = pb::ResourceRequest {
             resources: counted.resources,
             gpu,
             image: given.image.clone(),
             selector: given.selector.clone(),
             min_performance: given.min_performance,
-            ..rest
-        })
+            ..rest.with_amounts(|amount| units[amount])
+        };
+        if is_cpu_as_given {
+            (rest.cpu_millis, rest.max_cpu_millis) = (given.cpu_millis, given.max_cpu_millis);
+        }
+        Some(rest)
     }
 
     /// The rejection of a request that would wait for an enclosing run to end, which waits for this one.
@@ -232,9 +229,7 @@ impl Inner {
         let amounts = amounts.to_request();
         if let (&[index], true) = (&share.own[..], is_placed) {
             let placement = &mut share.allocation.placements[index as usize];
-            (placement.cpu_millis, placement.memory_bytes) = (amounts.cpu_millis(), amounts.memory_bytes);
-            (placement.scratch_bytes, placement.bandwidth_mbps) =
-                (amounts.scratch_bytes, amounts.bandwidth_mbps);
+            Amount::ALL.into_iter().for_each(|amount| placement.set_amount(amount, amounts.amount(amount)));
             placement.resources = amounts.resources;
             if !self.is_separate {
                 placement.processes = self.processes;

@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::PathBuf};
 
-use allotment_api::pb;
+use allotment_api::{HasAmounts, check, pb};
 use allotment_client::Client;
 use allotment_resources::limits::MAX_PARTS;
 use allotment_supervisor::ALLOCATION_VARIABLE;
@@ -54,11 +54,12 @@ impl Scope {
 
     /// A request that fits only if `request` can be granted while all of the enclosing runs go on.
     pub fn beside(&self, request: &pb::ResourceRequest) -> pb::ResourceRequest {
-        let mut both = pb::ResourceRequest { key: String::new(), ..place::terms(request) };
+        let (terms, part) = check::split_terms(request);
+        let mut both = pb::ResourceRequest { key: String::new(), ..terms };
         if !request.parts.is_empty() {
             both.parts.clone_from(&request.parts);
         } else if !place::is_for_pools_alone(request) {
-            both.parts.push(place::without_terms(request));
+            both.parts.push(part);
         }
         both.parts.extend(self.held.parts.iter().cloned());
         both.parts.truncate(MAX_PARTS);
@@ -75,23 +76,14 @@ fn add_pools(request: &mut pb::ResourceRequest, pools: impl IntoIterator<Item = 
 }
 
 fn as_part(placement: &pb::ResourceAllocated) -> pb::ResourceRequest {
-    let pb::ResourceAllocated { cpu_millis, memory_bytes, scratch_bytes, bandwidth_mbps, exclusive, .. } =
-        *placement;
     let gpu = placement.gpus.first().map(|first| match first.millis {
         1000 => pb::GpuRequest { count: placement.gpus.len() as i32, ..Default::default() },
         millis => pb::GpuRequest { millis, ..Default::default() },
     });
-    let (cpu_millis, resources) = (Some(cpu_millis), placement.resources.clone());
-    let mut part = pb::ResourceRequest {
-        cpu_millis,
-        memory_bytes,
-        scratch_bytes,
-        bandwidth_mbps,
-        exclusive,
-        gpu,
-        resources,
-        ..Default::default()
-    };
+    let (exclusive, resources, units) =
+        (placement.exclusive, placement.resources.clone(), placement.amounts());
+    let mut part =
+        pb::ResourceRequest { exclusive, gpu, resources, ..Default::default() }.with_amounts(|it| units[it]);
     place::pin(&mut part, &placement.node);
     part
 }
