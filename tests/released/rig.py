@@ -28,6 +28,15 @@ def until(condition):
 
 
 class Served(Broker):
+    def comes_up(self):
+        """Waits until it leads or has exited, and says which."""
+        until(lambda: self.process.poll() is not None or get(self.address, "healthz?leader"))
+        return self.process.poll() is None
+
+    def boot(self):
+        self.spawn()
+        assert self.comes_up(), "the broker has exited"
+
     def write(self, files):
         for name, text in files.items():
             (self.directory / name).write_text(text, "utf-8")
@@ -65,9 +74,7 @@ def serve(directory, *flags):
     with reserve_port() as port:
         broker = Served(directory, port, flags)
         try:
-            broker.spawn()
-            until(lambda: broker.process.poll() is not None or get(broker.address, "healthz?leader"))
-            assert broker.process.poll() is None, "the broker has exited"
+            broker.boot()
             yield broker
         finally:
             broker.kill()
@@ -95,7 +102,13 @@ class Etcd:
         entries = self.call("range", key=everything, range_end=everything)["kvs"]
         return {base64.b64decode(it["key"]).decode(): it["value"] for it in entries if "lease" not in it}
 
+    def remove(self, key, range_end=""):
+        key, range_end = (base64.b64encode(it.encode()).decode() for it in (key, range_end))
+        self.call("deleterange", key=key, range_end=range_end)
+
     def load(self, entries):
+        """In place of all that it has."""
+        self.remove("\0", "\0")
         for key, value in entries.items():
             self.call("put", key=base64.b64encode(key.encode()).decode(), value=value)
 

@@ -1,4 +1,4 @@
-// Preloaded into a broker, to stall or fail its disk and to step its wall clock.
+// Preloaded into a broker, to stall or fail its disk, to step its wall clock, and to kill it at a chosen write.
 //
 // The test and the broker share the file that FAULTS_CONTROL names. Each switch is one byte, so that
 // none is ever seen half written. faults.rs has the same layout.
@@ -6,12 +6,15 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -27,6 +30,8 @@ struct control {
 // Other libraries' constructors may run, and read the clock, before ours.
 static struct control no_faults;
 static volatile struct control *control = &no_faults;
+// FAULTS_DIE_AT=N kills it just before its Nth sync, or write to a file or a socket.
+static atomic_long steps_left;
 
 __attribute__((constructor)) static void attach(void) {
     int fd = open(getenv("FAULTS_CONTROL"), O_RDWR);
@@ -34,6 +39,14 @@ __attribute__((constructor)) static void attach(void) {
     if (shared == MAP_FAILED) abort();
     control = shared;
     close(fd);
+    if (getenv("FAULTS_DIE_AT")) steps_left = atol(getenv("FAULTS_DIE_AT"));
+}
+
+static void step(int fd) {
+    struct stat file;
+    if (steps_left <= 0 || fd <= STDERR_FILENO || fstat(fd, &file)) return;
+    int counts = S_ISREG(file.st_mode) || S_ISDIR(file.st_mode) || S_ISSOCK(file.st_mode);
+    if (counts && --steps_left == 0) kill(getpid(), SIGKILL);
 }
 
 static int strike(int error) {
@@ -59,6 +72,7 @@ static void keep_synced(int fd) {
 }
 
 static int sync_with(long call, int fd) {
+    step(fd);
     while (control->disk == STALLED) {
         control->struck = 1;
         usleep(1000);
@@ -78,10 +92,17 @@ static int is_full(int fd) {
 }
 
 ssize_t write(int fd, const void *bytes, size_t count) {
+    step(fd);
     return is_full(fd) ? strike(ENOSPC) : syscall(SYS_write, fd, bytes, count);
 }
 
+ssize_t writev(int fd, const struct iovec *parts, int count) {
+    step(fd);
+    return syscall(SYS_writev, fd, parts, count);
+}
+
 ssize_t pwrite64(int fd, const void *bytes, size_t count, off64_t offset) {
+    step(fd);
     return is_full(fd) ? strike(ENOSPC) : syscall(SYS_pwrite64, fd, bytes, count, offset);
 }
 
