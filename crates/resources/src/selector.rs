@@ -236,7 +236,44 @@ fn negate(selector: Selector) -> Selector {
 
 #[cfg(test)]
 mod tests {
+    use proptest::test_runner::{Config, RngSeed};
+    use proptest::{collection::vec, prelude::*, sample::select};
+
     use super::*;
+
+    const KEYS: [&str; 2] = ["a", "b"];
+    const VALUES: [&str; 3] = ["x", "y", "z"];
+
+    fn selector() -> impl Strategy<Value = Selector> {
+        let key = || select(&KEYS).prop_map(Name::from);
+        let is_in = (key(), vec(select(&VALUES).prop_map(Name::from), 1..3)).prop_map(|(key, mut values)| {
+            values.sort();
+            Selector::In(key, values.into())
+        });
+        prop_oneof![1 => key().prop_map(Selector::Has), 3 => is_in].prop_recursive(4, 24, 3, |inner| {
+            prop_oneof![
+                inner.clone().prop_map(negate),
+                vec(inner.clone(), 1..4).prop_map(|terms| Selector::And(terms.into())),
+                vec(inner, 1..4).prop_map(|terms| Selector::Or(terms.into())),
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(2000) })]
+
+        #[test]
+        fn the_normal_form_matches_the_same_nodes(selector in selector()) {
+            let normal = selector.clone().normalized();
+            let values = || VALUES.map(Some).into_iter().chain([None]);
+            for values in values().flat_map(|a| values().map(move |b| [a, b])) {
+                let labels = KEYS.into_iter().zip(values).filter_map(|(key, value)| Some((key.into(), value?.into())));
+                let node = NodeCapacity { labels: labels.collect(), ..NodeCapacity::default() };
+                prop_assert_eq!(normal.matches(&node), selector.matches(&node), "{:?} on {:?}", normal, values);
+            }
+            prop_assert_eq!(normal.clone().normalized(), normal);
+        }
+    }
 
     #[test]
     fn spellings_mean_what_they_say() {

@@ -23,7 +23,7 @@ fn node(cards: u32, clients: u16, memory: u64) -> ResourceAvailable {
 
 fn asking(amount: GpuAmount) -> Demand {
     let gpu = Some(GpuRequest { amount, models: Box::default(), no_instances: false });
-    Demand { cpu: CpuRange::exactly(Millicores(0)), gpu, ..Demand::default() }
+    Demand { gpu, ..Demand::default() }
 }
 
 fn shares_of_clients() -> impl Strategy<Value = (u64, u16)> {

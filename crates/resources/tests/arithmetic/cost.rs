@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allotment_resources::Cost;
+use allotment_resources::{Amount, Cost};
 use proptest::prelude::*;
 
 use crate::strategies::busy_node;
@@ -12,7 +12,7 @@ proptest! {
 
     #[test]
     fn cost_is_gpu_hours_alone_or_else_cpu_hours((_, grants) in busy_node(), minutes in 0..100_000u64) {
-        let cpu: u64 = grants.iter().map(|grant| grant.cpu.0).sum();
+        let cpu: u64 = grants.iter().map(|grant| grant.amounts[Amount::Cpu]).sum();
         let gpu: u64 = grants.iter().flat_map(|grant| &grant.gpus).map(|gpu| gpu.millis.0).sum();
         let cost = Cost::of(&grants, Duration::from_secs(60 * minutes));
         // In thousandths times minutes, where the right answer is a whole number.

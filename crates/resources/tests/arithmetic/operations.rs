@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use allotment_resources::Amount::Cpu;
 use allotment_resources::*;
 use proptest::{collection::vec, prelude::*, sample::Index};
 
 use crate::strategies::{CARDS, RESOURCES, SELECTORS, busy_node, capacity, demand};
 
-/// The four plain amounts, each named resource, then each card's thousandths.
+/// The plain amounts, each named resource, then each card's thousandths.
 fn amounts(grant: &ResourceAllocated) -> Vec<i64> {
-    let plain = [grant.cpu.0, grant.memory.0, grant.scratch.0, grant.bandwidth.0];
+    let plain = Amount::ALL.map(|amount| grant.amounts[amount]);
     let named = RESOURCES.map(|name| grant.resources.get(name).map_or(0, |count| count.0));
     let cards = CARDS.map(|id| grant.gpus.iter().filter(|gpu| gpu.id == id).map(|gpu| gpu.millis.0).sum());
     plain.into_iter().chain(named).chain(cards).map(|amount| amount as i64).collect()
@@ -17,7 +18,7 @@ fn amounts(grant: &ResourceAllocated) -> Vec<i64> {
 
 /// Capacity less grants, in the order of [`amounts`]. A deficit is negative.
 fn balance(node: &NodeCapacity, grants: &[ResourceAllocated]) -> Vec<i64> {
-    let plain = [node.cpu.0, node.memory.0, node.scratch.0, node.bandwidth.0];
+    let plain = Amount::ALL.map(|amount| node.amounts[amount]);
     let named = RESOURCES.map(|name| node.resources.get(name).map_or(0, |count| count.0));
     let cards = CARDS.map(|id| if node.gpu(id).is_some() { 1000 } else { 0 });
     let totals = plain.into_iter().chain(named).chain(cards).enumerate();
@@ -32,7 +33,7 @@ fn shown(node: &ResourceAvailable) -> Vec<i64> {
         assert!(stock.free().units() == 0 || stock.deficit().units() == 0);
         stock.free().units() as i64 - stock.deficit().units() as i64
     }
-    let plain = [signed(node.cpu), signed(node.memory), signed(node.scratch), signed(node.bandwidth)];
+    let plain = Amount::ALL.map(|amount| signed(node.amounts[amount]));
     let named = RESOURCES.map(|name| signed(node.resource(name)));
     let cards =
         CARDS.map(|id| node.gpu().iter().find(|card| card.id == id).map_or(0, |card| signed(card.millis)));
@@ -61,7 +62,7 @@ fn card_serves(device: &GpuDevice, (millis, slots): (u64, u64), request: &GpuReq
 }
 
 fn fits(node: &NodeCapacity, grants: &[ResourceAllocated], demand: &Demand) -> bool {
-    let plain = [demand.cpu.min.0, demand.memory.0, demand.scratch.0, demand.bandwidth.0];
+    let plain = Amount::ALL.map(|amount| demand.amounts[amount]);
     let named = RESOURCES.map(|name| demand.resources.get(name).map_or(0, |count| count.0));
     let mut needs = plain.into_iter().chain(named).zip(balance(node, grants));
     let has = |key| node.labels.get(key).is_some();
@@ -149,11 +150,11 @@ proptest! {
         prop_assert_eq!(&most, &node.clone().subtract_request(&demand).ok());
         if let Some(least) = least {
             prop_assert_eq!(
-                (least.cpu, least.memory, least.scratch, least.bandwidth, &least.resources, least.image.as_deref()),
-                (demand.cpu.min, demand.memory, demand.scratch, demand.bandwidth, &demand.resources, demand.image.as_ref())
+                (least.amounts, &least.resources, least.image.as_deref()),
+                (demand.amounts, &demand.resources, demand.image.as_ref())
             );
-            let cpu = Millicores(demand.cpu.max.0.min(balance(node.capacity(), &grants)[0] as u64));
-            prop_assert_eq!(most, Some(ResourceAllocated { cpu, ..least }));
+            let cpu = (demand.amounts[Cpu] + demand.more_cpu).min(balance(node.capacity(), &grants)[Cpu as usize] as u64);
+            prop_assert_eq!(most, Some(ResourceAllocated { amounts: least.amounts.with(Cpu, cpu), ..least }));
         }
     }
 
@@ -179,10 +180,13 @@ proptest! {
     fn add_backs_pay_off_a_deficit_first((mut node, mut grants) in busy_node(), smaller in capacity()) {
         node.resize(smaller.clone());
         while let Some(grant) = grants.pop() {
-            let (free, deficit) = (node.cpu.free().0, node.cpu.deficit().0);
+            let before = node.amounts;
             node.add_back(&grant)?;
-            prop_assert_eq!(node.cpu.deficit().0, deficit.saturating_sub(grant.cpu.0));
-            prop_assert_eq!(node.cpu.free().0, free + grant.cpu.0.saturating_sub(deficit));
+            for (amount, &returned) in grant.amounts.iter() {
+                let (free, deficit) = (before[amount].free(), before[amount].deficit());
+                prop_assert_eq!(node.amounts[amount].deficit(), deficit.saturating_sub(returned));
+                prop_assert_eq!(node.free(amount), free + returned.saturating_sub(deficit));
+            }
         }
         prop_assert_eq!(node, ResourceAvailable::new(smaller));
     }
@@ -206,7 +210,7 @@ proptest! {
         let mut node = before.clone();
         let all = node.subtract_all()?;
         prop_assert_eq!(&all, &before.all());
-        prop_assert_eq!(&shown(&node)[..4 + RESOURCES.len()], [0; 6]);
+        prop_assert_eq!(&shown(&node)[..Amount::ALL.len() + RESOURCES.len()], [0; Amount::ALL.len() + RESOURCES.len()]);
         prop_assert_eq!(node.num_gpu(), 0);
         node.add_back(&all)?;
         prop_assert_eq!(node, before);
@@ -216,7 +220,7 @@ proptest! {
     fn an_exclusive_request_takes_all_and_keeps_growth_too(first in capacity(), later in capacity(), other in demand()) {
         let mut node = ResourceAvailable::new(first);
         let all = node.all();
-        let whole = Demand { exclusive: true, cpu: CpuRange::exactly(Millicores(0)), ..Demand::default() };
+        let whole = Demand { exclusive: true,  ..Demand::default() };
         prop_assert_eq!(node.subtract_request(&whole)?, ResourceAllocated { exclusive: true, ..all });
         node.resize(later);
         prop_assert!(!node.can_fulfill(&other));

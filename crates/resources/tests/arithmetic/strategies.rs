@@ -7,6 +7,7 @@ use proptest::{collection::vec, option, prelude::*, sample::select, sample::subs
 
 pub const RESOURCES: [&str; 2] = ["fpga", "nic"];
 pub const CARDS: [&str; 4] = ["g0", "g1", "g2", "g3"];
+const HALF_CORE: u64 = 500;
 
 pub fn sharing(clients: u16) -> GpuSharingConfig {
     GpuSharingConfig { gpu_sharing_strategy: GpuSharingStrategy::Mps, max_shared_clients_per_gpu: clients }
@@ -25,6 +26,13 @@ fn device() -> impl Strategy<Value = GpuDevice> {
     )
 }
 
+fn amounts(below: u64) -> impl Strategy<Value = Amounts> {
+    vec(0..below, Amount::ALL.len()).prop_map(|mut units| {
+        units[Amount::Cpu as usize] *= HALF_CORE;
+        Amounts::leading(&units)
+    })
+}
+
 fn counts(chance: f64, most: u64) -> impl Strategy<Value = NameMap<Count>> {
     vec(option::weighted(chance, 1..=most), RESOURCES.len()).prop_map(|counts| {
         RESOURCES.iter().zip(counts).filter_map(|(&name, count)| Some((name.into(), Count(count?)))).collect()
@@ -33,7 +41,7 @@ fn counts(chance: f64, most: u64) -> impl Strategy<Value = NameMap<Count>> {
 
 prop_compose! {
     pub fn capacity()(
-        (cpu, memory, scratch, bandwidth) in (0..24u64, 0..24u64, 0..24u64, 0..24u64),
+        amounts in amounts(24),
         performance in select(&[500, 1000, 2000]),
         ids in subsequence(&CARDS, 0..=CARDS.len()),
         devices in vec(device(), CARDS.len()),
@@ -45,10 +53,7 @@ prop_compose! {
         Arc::new(NodeCapacity {
             name: "node".into(),
             address: "node.example".into(),
-            cpu: Millicores(cpu * 500),
-            memory: Bytes(memory),
-            scratch: Bytes(scratch),
-            bandwidth: Mbps(bandwidth),
+            amounts,
             performance: Performance(performance),
             gpus: gpus.map(|((id, device), index)| GpuDevice { id: id.into(), index, ..device }).collect(),
             images: images.into_iter().map(Name::from).collect(),
@@ -85,7 +90,7 @@ pub const SELECTORS: [(&str, Meaning); 4] = [
 
 prop_compose! {
     pub fn demand()(
-        (cpu, extra, memory, scratch, bandwidth) in (0..4u64, 0..6u64, 0..4u64, 0..4u64, 0..4u64),
+        (amounts, more) in (amounts(4), 0..6u64),
         gpu in option::of(gpu_request()),
         resources in counts(0.2, 2),
         image in option::weighted(0.15, Just(Name::from("cuda"))),
@@ -94,10 +99,8 @@ prop_compose! {
         exclusive in prop::bool::weighted(0.05),
     ) -> Demand {
         Demand {
-            cpu: CpuRange { min: Millicores(cpu * 500), max: Millicores((cpu + extra) * 500) },
-            memory: Bytes(memory),
-            scratch: Bytes(scratch),
-            bandwidth: Mbps(bandwidth),
+            amounts,
+            more_cpu: more * HALF_CORE,
             gpu,
             resources,
             image,
