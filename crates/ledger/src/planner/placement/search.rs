@@ -87,6 +87,13 @@ impl<'a> Search<'a> {
         }
     }
 
+    pub fn idle(&self) -> Self {
+        let mut narrowed = self.narrowed(|id| self.is_idle(id));
+        narrowed.bitmaps.push(self.index().idle.as_slice());
+        narrowed
+    }
+
+    /// `nodes` must not depend on grants, as the index does not know of the changed ones.
     pub fn among(&self, nodes: &'a FixedBitSet) -> Self {
         let mut narrowed = self.narrowed(|id| nodes.contains(id.at()));
         narrowed.bitmaps.push(nodes.as_slice());

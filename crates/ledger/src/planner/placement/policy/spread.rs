@@ -10,10 +10,10 @@ use crate::state::index::Measure;
 const CANDIDATES: usize = 16;
 
 pub(super) fn choose(search: &Search<'_>) -> Option<NodeId> {
-    let (index, wants_gpu) = (search.index(), search.demand.gpu.is_some());
+    let wants_gpu = search.demand.gpu.is_some();
     let measure = if wants_gpu { Measure::IDLE_CARDS } else { Measure::CPU };
     let room =
         |id| (if wants_gpu { free_gpu_millis(search.node(id)) } else { 0 }, search.free(id, Measure::CPU));
-    let roomiest = search.among(&index.idle).with_most(measure, 0, u64::MAX);
+    let roomiest = search.idle().with_most(measure, 0, u64::MAX);
     roomiest.or_else(|| search.with_most(measure, 0, u64::MAX))?.cheapest(CANDIDATES, |id| Reverse(room(id)))
 }
