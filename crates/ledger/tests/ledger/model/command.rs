@@ -3,15 +3,17 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use allotment_ledger::*;
-use allotment_resources::{Count, Name, ResourceRequest, Verdict};
+use allotment_resources::{Count, Name, Verdict};
+
+use crate::keyed::Keyed;
 
 #[derive(Debug)]
 pub enum Command {
     Request {
-        request: Box<ResourceRequest>,
+        request: Box<Keyed>,
         dry_run: bool,
     },
-    Wait(Box<ResourceRequest>, Wait),
+    Wait(Box<Keyed>, Wait),
     Collect(WaitingId),
     Cancel(WaitingId),
     SetQuota(Name, Quota),
@@ -77,8 +79,12 @@ impl Command {
     pub fn perform(&self, ledger: &mut Ledger, liveness: &BTreeMap<Name, Time>) -> Answer {
         let reason = Name::from("maintenance");
         let answer = match self {
-            Self::Request { request, dry_run } => ledger.request(request, *dry_run).map(Answer::Decision),
-            Self::Wait(request, wait) => ledger.request_or_wait(request, *wait).map(Answer::Decision),
+            Self::Request { request, dry_run } => {
+                ledger.request(request, &request.request_key(), *dry_run).map(Answer::Decision)
+            }
+            Self::Wait(request, wait) => {
+                ledger.request_or_wait(request, &request.request_key(), *wait).map(Answer::Decision)
+            }
             Self::Collect(id) => ledger.collect(*id).map(Answer::Decision),
             Self::Cancel(id) => ledger.cancel(*id).map(Answer::Cancelled),
             Self::SetQuota(tenant, quota) => ledger.set_quota(tenant, quota.clone()).map(done),

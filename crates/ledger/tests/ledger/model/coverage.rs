@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt::Debug};
 
 use allotment_ledger::*;
-use allotment_resources::Need;
+use allotment_resources::{Amount, Need};
 
 use super::command::{Answer, Command};
 
@@ -25,7 +25,7 @@ const PROFILING: &str = "Judged judged-after-ending Idle companion companion-bes
     companions:Never:Alone companions:NotNow:Together companions:Never:Together intrusion";
 const CONSTRAINTS: &str = "selector image evaluator instance_type \
     gpu_model performance gpu_card_memory ready undrained not_held \
-    exclusive gpus gpu_millis gpu_shares gpu_memory resource:fpga cpu memory scratch bandwidth";
+    exclusive gpus gpu_millis gpu_shares gpu_memory resource:fpga";
 
 #[derive(Default)]
 pub struct Coverage(BTreeSet<String>);
@@ -73,8 +73,8 @@ impl Coverage {
                 Change::Node(change, record) => {
                     self.0.insert(variant(change));
                     self.note_if(record.departed, "departed");
-                    let deficit = ledger.node(record.name()).map(|node| Amounts::deficit(&node.available));
-                    self.note_if(deficit.unwrap_or_default() != Amounts::default(), "deficit");
+                    let deficit = ledger.node(record.name()).map(|node| AmountSums::deficit(&node.available));
+                    self.note_if(deficit.unwrap_or_default() != AmountSums::default(), "deficit");
                 }
                 Change::Judged(_, judged) => {
                     let is_live = ledger.allocation(judged.id).is_some();
@@ -112,7 +112,7 @@ impl Coverage {
         self.note_if(has_changed && !new.details.alerts.is_empty(), "resized-with-alerts");
         for node in resize.placements.iter().filter_map(|change| ledger.node(&change.node)) {
             self.note_if(
-                has_changed && Amounts::deficit(&node.available) != Amounts::default(),
+                has_changed && AmountSums::deficit(&node.available) != AmountSums::default(),
                 "resized-in-deficit",
             );
             self.note_if(has_changed && node.record.drained.is_some(), "resized-while-drained");
@@ -146,7 +146,8 @@ impl Coverage {
         self.assert_has(
             [EVENTS, ANSWERS, SITUATIONS, GANGS, RESIZES, PROFILING, CONSTRAINTS]
                 .into_iter()
-                .flat_map(str::split_whitespace),
+                .flat_map(str::split_whitespace)
+                .chain(Amount::ALL.map(Amount::name)),
         );
     }
 

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use allotment_ledger::{PlacementChange, Time};
-use allotment_resources::{Demand, Layout, Need, Part, ResourceRequest};
+use allotment_resources::{Amount, Demand, Layout, Need, Part, ResourceRequest};
 
 use super::{Command, Coverage, Fault, Shape, run};
 
 fn with_request(command: &Command, change: impl Fn(&mut ResourceRequest)) -> Option<Command> {
     let Command::Request { request, dry_run } = command else { return None };
     let mut request = request.clone();
-    change(&mut request);
+    change(&mut request.request);
     Some(Command::Request { request, dry_run: *dry_run })
 }
 
@@ -46,7 +46,9 @@ fn swap(part: &mut Part, from: Layout, to: Layout) {
 #[test]
 fn the_auditor_notices_each_fault() {
     let faults: [(&str, Fault); 15] = [
-        ("a byte too few is taken", |command| with_demand(command, |demand| demand.memory.0 &= !1)),
+        ("a byte too few is taken", |command| {
+            with_demand(command, |demand| demand.amounts[Amount::Memory] &= !1)
+        }),
         ("selectors are ignored", |command| with_demand(command, |demand| demand.selector = None)),
         ("preferences are ignored", |command| {
             with_demand(command, |demand| demand.preferred_nodes = [].into())
@@ -59,7 +61,9 @@ fn the_auditor_notices_each_fault() {
             with_parts(command, |part| swap(part, Layout::Spread, Layout::Pack))
         }),
         ("gangs cross labels", |command| with_parts(command, |part| part.within = None)),
-        ("a resize keeps its memory", |command| with_changes(command, |change| change.memory = None)),
+        ("a resize keeps its memory", |command| {
+            with_changes(command, |change| change.amounts[Amount::Memory] = None)
+        }),
         ("pools are left out", |command| with_request(command, |request| request.pools = Default::default())),
         ("companions get no volume", |command| {
             with_request(command, |request| {

@@ -3,9 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use allotment_ledger::{Allocation, PlacementChange, Resize};
+use allotment_resources::Amount::{Cpu, Memory, Scratch};
 use allotment_resources::*;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+
+use crate::keyed::Keyed;
 
 pub const POOLS: [&str; 2] = ["matlab", "vpn"];
 const GIB: u64 = 1 << 30;
@@ -15,6 +18,11 @@ const EVALUATORS: [&str; 2] = ["judge", "lint"];
 const RESOURCES: [&str; 2] = ["fpga", "nic"];
 const LABELS: [&str; 4] = ["zone", "disk", "spot", "instance_type"];
 const VALUES: [&str; 3] = ["a", "b", "c"];
+
+/// A round quantity of it: a core, a GiB, or the like.
+fn unit(amount: Amount) -> u64 {
+    8 * amount.step()
+}
 
 pub struct Dice {
     rng: ChaCha8Rng,
@@ -82,10 +90,15 @@ impl Dice {
             gpus: gpus.collect(),
             address: format!("{name}.example").into(),
             name,
-            cpu: Millicores(self.near(if is_tiny { &[0, 1] } else { &[4, 9, 16, 37] }, 1000)),
-            memory: Bytes(self.near(&[4, 11, 16, 64], GIB)),
-            scratch: Bytes(self.near(&[0, 10, 100], GIB)),
-            bandwidth: Mbps(self.near(&[0, 1, 10], 1000)),
+            amounts: Amounts::from_fn(|amount| {
+                let multiples: &[u64] = match amount {
+                    Cpu if is_tiny => &[0, 1],
+                    Cpu => &[4, 9, 16, 37],
+                    Memory => &[4, 11, 16, 64],
+                    _ => &[0, 10, 100],
+                };
+                self.near(multiples, unit(amount))
+            }),
             performance: Performance(self.pick(&[500, 1000, 1000, 1010, 2000])),
             images: self.some(60, &IMAGES).into(),
             evaluator_images: self.some(45, &EVALUATORS).into(),
@@ -138,7 +151,7 @@ impl Dice {
         Duration::from_secs(self.pick(&[1, 2, 5, 20]))
     }
 
-    pub fn request(&mut self) -> ResourceRequest {
+    pub fn request(&mut self) -> Keyed {
         let pools = self.counts(12, &POOLS, &[1, 1, 2, 5]);
         let mut need = if pools.is_empty() || self.percent(70) { self.need() } else { Need::NoNode };
         let rules = self.rules(&need);
@@ -147,16 +160,13 @@ impl Dice {
             && !rules.is_empty()
             && self.percent(50)
         {
-            let scratch = Bytes(self.pick(&[0, 5, 10]) * GIB);
-            let cpu = CpuRange { min: Millicores(self.pick(&[1, 4, 9]) * 1000), max: Millicores(9000) };
-            *demand = Demand { cpu, scratch, exclusive: self.percent(40), ..Demand::default() };
+            let (scratch, cpu) = (self.pick(&[0, 5, 10]) * GIB, self.pick(&[1, 4, 9]) * 1000);
+            let amounts = Amounts::default().with(Cpu, cpu).with(Scratch, scratch);
+            *demand = Demand { more_cpu: 9000 - cpu, exclusive: self.percent(40), ..Demand::of(amounts) };
         }
-        ResourceRequest {
-            rules,
-            need,
-            pools,
-            key: self.maybe(50, |dice| format!("k{}", dice.below(60)).into()).unwrap_or_default(),
-            fingerprint: self.rng.random(),
+        let key = self.maybe(50, |dice| format!("k{}", dice.below(60)).into()).unwrap_or_default();
+        let fingerprint = self.rng.random();
+        let terms = Arc::new(Terms {
             ttl: self.maybe(40, Self::duration),
             walltime: self.maybe(25, Self::duration),
             tenant: self.pick(&["default", "lab"]).into(),
@@ -168,7 +178,12 @@ impl Dice {
                 Box::new(Holder { node, boot_id, pid_namespace: 1, mark: 2, container_runtime: None })
             }),
             supervised: self.percent(10),
-            ..ResourceRequest::default()
+            ..Terms::default()
+        });
+        Keyed {
+            request: ResourceRequest { rules, need, pools, terms, ..ResourceRequest::default() },
+            key,
+            fingerprint,
         }
     }
 
@@ -200,12 +215,9 @@ impl Dice {
         let (processes, mut demand) = (self.pick(sizes), self.demand());
         // Most parts are plain, or few sets would get as far as competing for room.
         if self.percent(65) {
-            let (cpu, gpu) = (
-                CpuRange::exactly(Millicores(self.near(&[1, 2, 3, 4, 7], 1000))),
-                demand.gpu.filter(|_| self.percent(50)),
-            );
+            let (cpu, gpu) = (self.near(&[1, 2, 3, 4, 7], 1000), demand.gpu.filter(|_| self.percent(50)));
             demand = Demand {
-                cpu,
+                amounts: Amounts::default().with(Cpu, cpu),
                 gpu,
                 exclusive: self.percent(14),
                 preferred_nodes: demand.preferred_nodes,
@@ -213,7 +225,7 @@ impl Dice {
             };
         }
         if processes > 1 {
-            demand.cpu.max = demand.cpu.min;
+            demand.more_cpu = 0;
             for gpu in demand.gpu.iter_mut().filter(|gpu| !matches!(gpu.amount, GpuAmount::Cards { .. })) {
                 gpu.amount = GpuAmount::Cards { count: 1, min_memory: Bytes(0) };
             }
@@ -268,10 +280,14 @@ impl Dice {
         let cards: Vec<_> = held.chain(self.percent(5).then_some("g7")).collect();
         PlacementChange {
             processes: self.maybe(25, |dice| dice.pick(&[1, 2, 3])),
-            cpu: self.maybe(45, |dice| Millicores(dice.near(&[0, 1, 2, 4, 9], 1000))),
-            memory: self.maybe(20, |dice| Bytes(dice.near(&[0, 1, 4, 11], GIB))),
-            scratch: self.maybe(8, |dice| Bytes(dice.near(&[0, 5, 10], GIB))),
-            bandwidth: self.maybe(8, |dice| Mbps(dice.near(&[0, 1, 9], 500))),
+            amounts: Amounts::from_fn(|amount| {
+                let (chance, multiples): (_, &[u64]) = match amount {
+                    Cpu => (45, &[0, 1, 2, 4, 9]),
+                    Memory => (20, &[0, 1, 4, 11]),
+                    _ => (8, &[0, 5, 10]),
+                };
+                self.maybe(chance, |dice| dice.near(multiples, unit(amount)))
+            }),
             release_gpus: self.some(if gpu.is_none() { 40 } else { 0 }, &cards),
             gpu,
             resources: self.counts(8, &RESOURCES, &[0, 1, 3]),
@@ -280,15 +296,13 @@ impl Dice {
     }
 
     fn demand(&mut self) -> Demand {
-        let cpu = self.near(&[0, 1, 2, 2, 4, 9, 18], 500);
-        let mut sometimes =
-            |multiples: &[u64], unit| self.maybe(15, |dice| dice.near(multiples, unit)).unwrap_or(0);
-        let (scratch, bandwidth) = (Bytes(sometimes(&[5, 10], GIB)), Mbps(sometimes(&[1, 2, 9], 500)));
         Demand {
-            cpu: CpuRange { min: Millicores(cpu), max: Millicores(cpu + self.pick(&[0, 0, 0, 700, 9000])) },
-            memory: Bytes(self.near(&[0, 0, 1, 2, 4, 11], GIB)),
-            scratch,
-            bandwidth,
+            amounts: Amounts::from_fn(|amount| match amount {
+                Cpu => self.near(&[0, 1, 2, 2, 4, 9, 18], 500),
+                Memory => self.near(&[0, 0, 1, 2, 4, 11], GIB),
+                _ => self.maybe(15, |dice| dice.near(&[5, 10], unit(amount))).unwrap_or(0),
+            }),
+            more_cpu: self.pick(&[0, 0, 0, 700, 9000]),
             gpu: self.maybe(40, Self::gpu_request),
             resources: self.counts(6, &RESOURCES, &[1, 2, 9]),
             image: self.maybe(10, |dice| dice.pick(&IMAGES).into()),

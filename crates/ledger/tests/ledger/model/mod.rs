@@ -102,6 +102,9 @@ fn run(seed: u64, shape: &Shape, coverage: &mut Coverage, fault: Fault) -> Resul
                 store.assert_equals(&ledger);
                 ledger.cross_check();
             }
+            if step == shape.steps {
+                store.assert_replays_at_any_cut(&ledger);
+            }
         }));
         checked.map_err(|_| format!("ALLOT_MODEL_SEEDS={seed} fails at step {step}: {command:?}"))?;
     }

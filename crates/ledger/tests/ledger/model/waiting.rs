@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allotment_ledger::*;
+use allotment_resources::Amount::Cpu;
 use allotment_resources::*;
 
 use super::auditor::{Auditor, QueueAuditor};
 use super::generate::{Dice, POOLS};
 use super::{Command, Fault, LEDGER_ID, Store, chosen_seeds};
+use crate::keyed::Keyed;
 
 const STEPS: usize = 400;
 const TENANTS: [&str; 3] = ["default", "lab", "ops"];
@@ -22,7 +24,7 @@ const JUDGED: &str = "granted-from-queue borrowed Cancelled TimedOut Abandoned N
 #[test]
 fn a_queue_keeps_every_promise() {
     let (mut judged, chosen) = (Vec::new(), chosen_seeds());
-    for seed in chosen.clone().unwrap_or(1..=24) {
+    for seed in chosen.clone().unwrap_or(1..=48) {
         judged.extend(run(seed, |_| None).unwrap());
     }
     let missed: Vec<_> = JUDGED.split_whitespace().filter(|name| !judged.contains(name)).collect();
@@ -84,6 +86,9 @@ fn run(seed: u64, fault: Fault) -> Result<Vec<&'static str>, String> {
             auditor.inspect(&ledger.view());
             store.assert_equals(&ledger);
             ledger.cross_check();
+            if step == STEPS {
+                store.assert_replays_at_any_cut(&ledger);
+            }
         }));
         checked.map_err(|_| format!("ALLOT_MODEL_SEEDS={seed} fails at step {step}: {command:?}"))?;
     }
@@ -99,7 +104,7 @@ struct Crowd {
     preemptible: usize,
     now: Time,
     offset_ms: i64,
-    requests: Vec<(ResourceRequest, Wait)>,
+    requests: Vec<(Keyed, Wait)>,
     planned: VecDeque<Command>,
 }
 
@@ -155,47 +160,49 @@ impl Crowd {
         Command::Report(NodeReport { capacity, ..NodeReport::default() })
     }
 
-    fn request(&mut self) -> ResourceRequest {
+    fn request(&mut self) -> Keyed {
         let dice = &mut self.dice;
-        let mut request = ResourceRequest { holder: None, key: Name::default(), ..dice.request() };
+        let Keyed { mut request, fingerprint, .. } = dice.request();
         if dice.percent(90) {
             request.rules = Box::default();
         }
         // Or too few would fit at all.
         if dice.percent(50) {
-            let cpu = CpuRange::exactly(Millicores(dice.pick(&[1, 1, 2, 3, 4, 8, 15]) * 1000));
+            let cpu = Amounts::default().with(Cpu, dice.pick(&[1, 1, 2, 3, 4, 8, 15]) * 1000);
             let gpu = dice.percent(25).then(|| GpuRequest { models: Box::default(), ..dice.gpu_request() });
-            request.need = Need::Node(Demand { cpu, gpu, exclusive: dice.percent(6), ..Demand::default() });
+            request.need = Need::Node(Demand { gpu, exclusive: dice.percent(6), ..Demand::of(cpu) });
         }
         // The API lets no request for nothing through.
-        for Demand { cpu, .. } in request.need.demands_mut() {
-            (cpu.min.0, cpu.max.0) = (cpu.min.0.max(1), cpu.max.0.max(1));
+        for Demand { amounts, .. } in request.need.demands_mut() {
+            amounts[Cpu] = amounts[Cpu].max(1);
         }
         let preemptible = dice.percent(self.preemptible);
         // Or one victim would nearly always do.
         if preemptible && dice.percent(50) {
-            request.need = Need::Node(Demand::default());
+            request.need = Need::Node(Demand::one_core());
         }
-        ResourceRequest {
+        request.terms = Arc::new(Terms {
+            holder: None,
             ttl: (preemptible || dice.percent(30)).then(|| 2 * dice.duration()),
             walltime: dice.percent(85).then(|| dice.duration() * dice.pick(&[1, 1, 3])),
             tenant: dice.pick(&TENANTS).into(),
             priority: dice.pick(&[0, 0, 0, 0, 1, -1]),
             preemptible,
-            ..request
-        }
+            ..Terms::clone(&request)
+        });
+        Keyed { request, key: Name::default(), fingerprint }
     }
 
     fn wait(&mut self) -> Command {
         let (request, wait) = if !self.requests.is_empty() && self.dice.percent(10) {
             self.requests[self.requests.len() - 1 - self.dice.below(self.requests.len().min(5))].clone()
         } else {
-            let request =
-                ResourceRequest { key: format!("k{}", self.requests.len()).into(), ..self.request() };
+            let mut request = Keyed { key: format!("k{}", self.requests.len()).into(), ..self.request() };
             // Above all who wait, so that the auditor can tell whether a victim could be spared.
             let is_urgent = self.dice.percent(self.preemptible / 2);
-            let priority = if is_urgent { 2 + self.requests.len() as i32 } else { request.priority };
-            let request = ResourceRequest { priority, ..request };
+            if is_urgent {
+                request.request.terms_mut().priority = 2 + self.requests.len() as i32;
+            }
             let timeout = self.dice.percent(30).then(|| self.dice.duration());
             (request, Wait { timeout, for_nodes: self.dice.percent(8) })
         };
@@ -206,8 +213,9 @@ impl Crowd {
     fn resize(&mut self, old: &Allocation) -> Resize {
         let walltime = old.walltime.filter(|_| self.dice.percent(50)).map(|had| had + self.dice.duration());
         let more = |placed: &ResourceAllocated| {
-            let (node, cpu) = (placed.node.clone(), Some(Millicores(placed.cpu.0 + 1000)));
-            PlacementChange { node, part: Some(placed.part), cpu, ..PlacementChange::default() }
+            let (node, amounts) =
+                (placed.node.clone(), Amounts::default().with(Cpu, Some(placed.amounts[Cpu] + 1000)));
+            PlacementChange { node, part: Some(placed.part), amounts, ..PlacementChange::default() }
         };
         let plain =
             Resize { revision: old.revision(), fingerprint: self.now.0, walltime, ..Resize::default() };
@@ -221,7 +229,7 @@ impl Crowd {
     fn quota(&mut self) -> Command {
         let dice = &mut self.dice;
         let limits = [
-            (Resource::Cpu, dice.pick(&[2000, 6000, 16_000]), 60),
+            (Resource::Amount(Cpu), dice.pick(&[2000, 6000, 16_000]), 60),
             (Resource::Gpu, dice.pick(&[500, 2000]), 25),
             (Resource::Allocations, dice.pick(&[1, 4]), 20),
             (Resource::Pool(POOLS[0].into()), 2, 20),

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use allotment_ledger::{AgentIdentity, AllocationId, NodeReport, NodeState, Resize, Time};
-use allotment_resources::{Name, NodeCapacity, ResourceRequest};
+use allotment_resources::{Name, NodeCapacity};
 
 use super::auditor::Auditor;
 use super::command::Command;
 use super::generate::{Dice, POOLS};
+use crate::keyed::Keyed;
 
 /// Retries are of this many recent requests: enough to reach keys that are live, ended and forgotten.
 const RETRY_REACH: usize = 30;
@@ -24,7 +25,7 @@ pub struct World {
     /// While this counts down, no heartbeat arrives.
     outage: usize,
     now: Time,
-    requests: Vec<ResourceRequest>,
+    requests: Vec<Keyed>,
     last_resize: Option<(AllocationId, Box<Resize>)>,
     planned: VecDeque<Command>,
     /// The broker's table of unchanged heartbeats.

@@ -8,7 +8,7 @@ const GIB: u64 = 1 << 30;
 
 /// With 10 GiB of scratch.
 fn mapping(image: &str, node: NodeCapacity) -> NodeCapacity {
-    NodeCapacity { evaluator_images: [image.into()].into(), scratch: Bytes(10 * GIB), ..node }
+    NodeCapacity { evaluator_images: [image.into()].into(), ..having(Scratch, 10 * GIB, node) }
 }
 
 fn judged(request: ResourceRequest) -> ResourceRequest {
@@ -36,13 +36,13 @@ fn verdict(rejection: Rejection) -> (RejectionKind, Option<CompanionShortfall>) 
 #[test]
 fn a_companion_counts_on_its_node_and_is_no_part_of_the_work_or_its_cost() {
     let mut rig = Rig::new([node("a", 4), mapping("judge", node("b", 1))]);
-    let request = ResourceRequest { walltime: Some(secs(3600)), ..judged(cores(2)) };
-    let Ok(Decision::Granted(dry)) = rig.request(&request, true) else { panic!("not granted") };
+    let request = judged(cores(2)).lasting(3600);
+    let Ok(Decision::Granted(dry)) = rig.ask(&request, true) else { panic!("not granted") };
     let held = rig.grant(&request);
     assert_eq!([nodes(&dry), nodes(&held)], [(vec!["a"], vec!["b"]), (vec!["a"], vec!["b"])]);
     assert_eq!(held.cost().cpu_hours, 2.0);
     rig.restart();
-    assert_eq!(rig.node("b").unwrap().available.cpu.free(), Millicores(900));
+    assert_eq!(rig.node("b").unwrap().available.free(Cpu), 900);
     assert_eq!((rig.allocations_on("a"), rig.allocations_on("b")), (vec![held.clone()], vec![]));
 
     assert!(matches!(rig.remove_node(&"b".into(), false), Err(Error::NodeInUse { .. })));
@@ -57,7 +57,7 @@ fn the_job_goes_where_the_policy_would_put_it_alone() {
             [("a", 16), ("b", 3), ("c", 64)].map(|(name, cores)| mapping("judge", node(name, cores)));
         let mut rig = Rig::with(Settings { policy, ..Settings::default() }, cluster);
         for _ in 0..6 {
-            let Ok(Decision::Granted(alone)) = rig.request(&cores(3), true) else { panic!("not granted") };
+            let Ok(Decision::Granted(alone)) = rig.ask(&cores(3), true) else { panic!("not granted") };
             assert_eq!(rig.grant(&judged(cores(3))).placements, alone.placements, "{policy}");
         }
     }
@@ -65,7 +65,7 @@ fn the_job_goes_where_the_policy_would_put_it_alone() {
 
 #[test]
 fn a_job_that_would_fill_the_only_evaluators_node_goes_elsewhere() {
-    let exclusive = asking(Demand { exclusive: true, ..Demand::default() });
+    let exclusive = asking(Demand { exclusive: true, ..Demand::one_core() });
     for (job, on) in [(cores(4), vec!["b"]), (exclusive, vec!["b"]), (gang_of(7, cores(1)), vec!["b", "a"])] {
         let mut rig = Rig::new([mapping("judge", node("a", 4)), node("b", 4)]);
         assert_eq!(nodes(&rig.grant(&judged(job))), (on, vec!["a"]));
@@ -75,24 +75,22 @@ fn a_job_that_would_fill_the_only_evaluators_node_goes_elsewhere() {
 #[test]
 fn a_cpu_range_makes_room_before_the_job_moves() {
     let mut rig = Rig::new([mapping("judge", node("a", 8)), node("b", 2)]);
-    let cpu = CpuRange { min: Millicores(2000), max: Millicores(8000) };
-    let held = rig.grant(&judged(asking(Demand { cpu, ..Demand::default() })));
-    assert_eq!((nodes(&held), held.placements[0].cpu), ((vec!["a"], vec!["a"]), Millicores(7900)));
+    let held = rig.grant(&judged(cores(2).up_to(8)));
+    assert_eq!((nodes(&held), held.placements[0].amounts[Cpu]), ((vec!["a"], vec!["a"]), 7900));
 }
 
 #[test]
 fn volumes_that_fit_in_only_one_way_are_granted() {
     let mut rig = Rig::new(["a", "b"].map(|name| mapping("judge", node(name, 4))));
     let held = rig.grant(&volumes([3, 4, 3, 4, 3, 3]));
-    assert!(held.companions().map(|placed| placed.scratch.0 / GIB).eq([3, 4, 3, 4, 3, 3]));
+    assert!(held.companions().map(|placed| placed.amounts[Scratch] / GIB).eq([3, 4, 3, 4, 3, 3]));
     assert_eq!(verdict(rig.reject(&volumes([1]))), (NotNow, Some(CompanionShortfall::Alone("r0".into()))));
     assert_eq!(verdict(rig.reject(&volumes([6, 6, 5]))), (Never, Some(CompanionShortfall::Together)));
 }
 
 #[test]
 fn a_search_that_stops_at_its_limit_says_so() {
-    let nodes = (0..12)
-        .map(|at| NodeCapacity { scratch: Bytes(30 * GIB), ..mapping("judge", node(&format!("n{at}"), 4)) });
+    let nodes = (0..12).map(|at| having(Scratch, 30 * GIB, mapping("judge", node(&format!("n{at}"), 4))));
     let rejection = Rig::new(nodes).reject(&volumes(16..29));
     assert_eq!(verdict(rejection), (NotNow, Some(CompanionShortfall::SearchLimit)));
 }
@@ -127,7 +125,7 @@ fn a_companion_that_can_never_fit_outweighs_a_job_that_does_not_fit_now() {
 #[test]
 fn an_image_that_no_node_maps_is_refused_with_a_few_that_are() {
     let mut rig = Rig::new((0..10).map(|at| mapping(&format!("i{at}"), node(&format!("n{at}"), 1))));
-    let Err(Error::Unfit { field, problem }) = rig.request(&judged(cores(1)), false) else { panic!("taken") };
+    let Err(Error::Unfit { field, problem }) = rig.ask(&judged(cores(1)), false) else { panic!("taken") };
     assert_eq!(field, "request.profiler_rules[1].rule_evaluator_image");
     assert!(problem.ends_with("builtin, i0, i1, i2, i3, i4, i5, i6, i7, and 2 more"), "{problem}");
 }
@@ -136,7 +134,7 @@ fn an_image_that_no_node_maps_is_refused_with_a_few_that_are() {
 fn growth_into_what_its_own_companion_holds_is_never() {
     let mut rig = Rig::new([mapping("judge", node("a", 4))]);
     let id = rig.grant(&judged(cores(1))).id;
-    let change = PlacementChange { cpu: Some(Millicores(4000)), ..PlacementChange::default() };
+    let change = with_cores(4);
     let resized = rig.resize(id, &Resize { placements: vec![change], ..Resize::default() });
     assert!(matches!(resized, Ok(Decision::Rejected(rejection)) if rejection.kind == Never));
 }
@@ -161,6 +159,6 @@ fn the_verdicts_that_may_come_count_towards_the_size_of_an_allocation() {
     let mut rig = Rig::new((0..4096).map(|at| node(&name(at), 1)));
     let gang = gang_of(4096, cores(1));
     let rules = (0..20).map(|at| rule(&format!("r{at}"), BUILTIN));
-    assert_eq!(rig.request(&with_rules(gang.clone(), rules), false), Err(Error::TooLarge));
+    assert_eq!(rig.ask(&with_rules(gang.clone(), rules), false), Err(Error::TooLarge));
     rig.grant(&gang);
 }

@@ -3,7 +3,7 @@
 use super::*;
 
 fn part(processes: u64, cores: u64, layout: Layout) -> Part {
-    let demand = Demand { cpu: CpuRange::exactly(Millicores(cores * 1000)), ..Demand::default() };
+    let demand = Demand::of(Amounts::default().with(Cpu, cores * 1000));
     Part { demand, processes, layout, within: None }
 }
 
@@ -73,7 +73,7 @@ fn a_search_that_stops_at_its_limit_says_so_and_does_not_say_never() {
 fn an_allocation_has_a_limit_on_placements_that_a_wish_to_spread_does_not_break() {
     let most = MAX_PLACEMENTS as u64;
     let mut rig = cluster((0..most + 100).map(|_| 1));
-    let mut placements = |processes, layout| match rig.request(&set([part(processes, 1, layout)]), true)? {
+    let mut placements = |processes, layout| match rig.ask(&set([part(processes, 1, layout)]), true)? {
         Decision::Granted(allocation) => Ok(allocation.placements.len()),
         other => panic!("not granted: {other:?}"),
     };

@@ -14,7 +14,7 @@ pub fn gpu_node(cards: u32, clients: Option<u16>) -> NodeCapacity {
 pub fn gpus(amount: GpuAmount) -> ResourceRequest {
     asking(Demand {
         gpu: Some(GpuRequest { amount, models: Box::default(), no_instances: false }),
-        ..Demand::default()
+        ..Demand::one_core()
     })
 }
 
@@ -39,14 +39,14 @@ fn a_full_node_that_goes_from_eight_gpus_to_six_tells_two_holders_and_still_gran
     let told: Vec<_> =
         holders.iter().filter(|holder| rig.alerts(holder) == [AlertKind::GpuMissing]).collect();
     assert_eq!(told.iter().flat_map(|holder| ids(holder)).collect::<Vec<_>>(), ["g6", "g7"]);
-    assert_eq!(Amounts::deficit(&rig.node("a").unwrap().available).gpu, 2000);
+    assert_eq!(AmountSums::deficit(&rig.node("a").unwrap().available).gpu, 2000);
     rig.grant(&cores(4));
 
     for holder in told {
         rig.release(holder.id).unwrap();
         assert_eq!(rig.reject(&cards(1)).kind, RejectionKind::NotNow);
     }
-    assert_eq!(Amounts::deficit(&rig.node("a").unwrap().available), Amounts::default());
+    assert_eq!(AmountSums::deficit(&rig.node("a").unwrap().available), AmountSums::default());
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn the_model_and_the_room_must_be_on_the_same_card() {
     let amount = GpuAmount::Cards { count: 1, min_memory: Bytes(0) };
     let a100 = asking(Demand {
         gpu: Some(GpuRequest { amount, models: ["a100".into()].into(), no_instances: false }),
-        ..Demand::default()
+        ..Demand::one_core()
     });
     assert_eq!(ids(&rig.grant(&a100)), ["g0"]);
     assert_eq!(rig.reject(&a100).kind, RejectionKind::NotNow);

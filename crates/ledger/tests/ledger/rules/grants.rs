@@ -4,10 +4,6 @@ use super::*;
 
 const UNTIMED: Renewal = Renewal::Renewed { ttl: None, walltime_left: None };
 
-fn keyed(key: &str) -> ResourceRequest {
-    ResourceRequest { key: key.into(), tenant: "default".into(), ..cores(1) }
-}
-
 fn with_licences(count: u64, request: ResourceRequest) -> ResourceRequest {
     ResourceRequest { pools: [("licence".into(), Count(count))].into_iter().collect(), ..request }
 }
@@ -15,47 +11,46 @@ fn with_licences(count: u64, request: ResourceRequest) -> ResourceRequest {
 #[test]
 fn retry_after_restart_returns_the_same_grant() {
     let mut rig = Rig::new([node("a", 4)]);
-    let first = rig.grant(&keyed("k"));
-    assert_eq!(rig.request(&keyed("k"), false), Ok(Decision::Repeated(first.clone(), UNTIMED)));
+    let first = rig.grant(keyed("k"));
+    assert_eq!(rig.ask(keyed("k"), false), Ok(Decision::Repeated(first.clone(), UNTIMED)));
     rig.restart();
-    assert_eq!(rig.request(&keyed("k"), false), Ok(Decision::Repeated(first, UNTIMED)));
+    assert_eq!(rig.ask(keyed("k"), false), Ok(Decision::Repeated(first, UNTIMED)));
     assert_eq!(rig.free_cores("a"), 3);
 }
 
 #[test]
 fn a_key_with_another_body_is_an_error_and_another_tenant_has_its_own_keys() {
     let mut rig = Rig::new([node("a", 4)]);
-    let id = rig.grant(&keyed("k")).id;
-    let other_body = ResourceRequest { fingerprint: 1, ..keyed("k") };
-    assert_eq!(rig.request(&other_body, false), Err(Error::KeyConflict { key: "k".into(), id }));
-    assert_ne!(rig.grant(&ResourceRequest { tenant: "lab".into(), ..keyed("k") }).id, id);
+    let id = rig.grant(keyed("k")).id;
+    let other_body = Keyed { fingerprint: 1, ..keyed("k") };
+    assert_eq!(rig.ask(other_body, false), Err(Error::KeyConflict { key: "k".into(), id, fingerprint: 0 }));
+    assert_ne!(rig.grant(Keyed { request: cores(1).of("lab"), ..keyed("k") }).id, id);
 }
 
 #[test]
 fn a_key_is_kept_while_it_lives_and_then_among_the_newest_ended() {
     let mut rig = Rig::with(Settings { keep_keys: 2, ..Settings::default() }, [node("a", 4)]);
-    let living = rig.grant(&keyed("living"));
+    let living = rig.grant(keyed("living"));
     let [_, second, _] = ["first", "second", "third"].map(|key| {
-        let id = rig.grant(&keyed(key)).id;
+        let id = rig.grant(keyed(key)).id;
         rig.release(id).unwrap();
         id
     });
     rig.restart();
-    assert_eq!(rig.request(&keyed("living"), false), Ok(Decision::Repeated(living, UNTIMED)));
+    assert_eq!(rig.ask(keyed("living"), false), Ok(Decision::Repeated(living, UNTIMED)));
     assert_eq!(
-        rig.request(&keyed("second"), false),
+        rig.ask(keyed("second"), false),
         Err(Error::AlreadyEnded { key: "second".into(), id: second })
     );
     rig.wait(39);
     rig.restart();
-    assert_eq!(rig.request(&keyed("first"), false), Err(Error::KeyUsed("first".into())));
+    assert_eq!(rig.ask(keyed("first"), false), Err(Error::KeyUsed("first".into())));
     rig.wait(2);
-    assert_eq!(rig.grant(&keyed("first")).id.number, 5, "a forgotten key is a new request, with a new id");
+    assert_eq!(rig.grant(keyed("first")).id.number, 5, "a forgotten key is a new request, with a new id");
 }
 
 fn use_key(rig: &mut Rig, tenant: &str, key: &str) -> Result<AllocationId, Error> {
-    let Decision::Granted(grant) =
-        rig.request(&ResourceRequest { tenant: tenant.into(), ..keyed(key) }, false)?
+    let Decision::Granted(grant) = rig.ask(Keyed { request: cores(1).of(tenant), ..keyed(key) }, false)?
     else {
         panic!("there is room")
     };
@@ -94,12 +89,12 @@ fn where_keys_come_faster_than_they_may_be_forgotten_the_busiest_tenant_waits() 
 #[test]
 fn neither_a_rejection_nor_a_dry_run_uses_up_a_key() {
     let mut rig = Rig::new([]);
-    rig.reject(&keyed("k"));
+    rig.reject(keyed("k"));
     rig.report(report(node("a", 1))).unwrap();
     let before = rig.view();
-    assert!(matches!(rig.request(&keyed("k"), true), Ok(Decision::Granted(_))));
+    assert!(matches!(rig.ask(keyed("k"), true), Ok(Decision::Granted(_))));
     assert_eq!(rig.view(), before);
-    rig.grant(&keyed("k"));
+    rig.grant(keyed("k"));
 }
 
 #[test]
@@ -143,11 +138,8 @@ fn a_pool_that_shrinks_is_paid_off_before_it_grants_again() {
 #[test]
 fn a_cpu_range_takes_what_the_node_has_up_to_its_top() {
     let mut rig = Rig::new([node("a", 11)]);
-    let range = asking(Demand {
-        cpu: CpuRange { min: Millicores(2000), max: Millicores(8000) },
-        ..Demand::default()
-    });
-    assert_eq!([(); 2].map(|()| rig.grant(&range).placements[0].cpu.0), [8000, 3000]);
+    let range = cores(2).up_to(8);
+    assert_eq!([(); 2].map(|()| rig.grant(&range).placements[0].amounts[Cpu]), [8000, 3000]);
 }
 
 #[test]
@@ -155,7 +147,7 @@ fn a_preferred_node_comes_first_and_any_other_will_do() {
     for &policy in Policy::ALL {
         let mut rig = Rig::with(Settings { policy, ..Settings::default() }, [node("a", 4), node("b", 1)]);
         let prefers_b =
-            asking(Demand { preferred_nodes: ["unknown".into(), "b".into()].into(), ..Demand::default() });
+            asking(Demand { preferred_nodes: ["unknown".into(), "b".into()].into(), ..Demand::one_core() });
         assert_eq!(
             [(); 2].map(|()| rig.grant(&prefers_b).placements[0].node.clone()),
             ["b", "a"],
@@ -173,8 +165,8 @@ fn a_tie_goes_to_the_faster_node() {
 #[test]
 fn a_node_held_whole_stays_closed_when_it_grows() {
     let mut rig = Rig::new([node("a", 4)]);
-    let whole = rig.grant(&asking(Demand { exclusive: true, ..Demand::default() }));
-    assert_eq!(whole.placements[0].cpu.0, 4000);
+    let whole = rig.grant(&asking(Demand { exclusive: true, ..Demand::one_core() }));
+    assert_eq!(whole.placements[0].amounts[Cpu], 4000);
     rig.report(report(node("a", 8))).unwrap();
     assert_eq!(rig.reject(&cores(1)).kind, RejectionKind::NotNow);
 }
@@ -184,7 +176,8 @@ fn a_rejection_names_the_resource_the_need_and_the_best_on_offer() {
     let mut rig = Rig::new([node("small", 2), node("large", 8)]);
     rig.grant(&cores(5));
     let rejection = rig.reject(&cores(4));
-    let cpu = ConstraintCount { constraint: Constraint::Cpu, nodes_failing: 2, need: 4000, best: 3000 };
+    let cpu =
+        ConstraintCount { constraint: Constraint::Amount(Cpu), nodes_failing: 2, need: 4000, best: 3000 };
     assert!(rejection.constraints.contains(&cpu), "{rejection:?}");
     assert!(rejection.to_string().contains("4 CPUs free (best on offer: 3)"), "{rejection}");
     assert_eq!((rejection.kind, rejection.near_miss.unwrap().node), (RejectionKind::NotNow, "large".into()));
@@ -197,9 +190,12 @@ fn replay_refuses_a_gap_and_a_grant_that_does_not_add_up() {
     rig.grant(&cores(1));
     let events = rig.take_events();
     let mut replica = Ledger::new(rig.id(), Settings::default());
-    assert!(matches!(replica.apply(&events[1]), Err(ReplayError::OutOfOrder { expected: 1, found: 2 })));
-    events.iter().for_each(|event| replica.apply(event).unwrap());
-    assert!(matches!(replica.apply(&Event { seq: 3, ..events[1].clone() }), Err(ReplayError::Arithmetic(_))));
+    assert!(matches!(replica.follow(&events[1..]), Err(ReplayError::OutOfOrder { expected: 1, found: 2 })));
+    replica.follow(&events).unwrap();
+    assert!(matches!(
+        replica.follow(&[Event { seq: 3, ..events[1].clone() }]),
+        Err(ReplayError::Arithmetic(_))
+    ));
 }
 
 #[test]

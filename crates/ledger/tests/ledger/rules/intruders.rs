@@ -24,7 +24,8 @@ fn an_intruded_card_gets_no_grant_of_any_kind_until_it_clears() {
         assert_eq!(ids(&granted), ["g1"]);
         rig.release(granted.id).unwrap();
     }
-    for request in [cards(2), gang_of(2, cards(1)), asking(Demand { exclusive: true, ..Demand::default() })] {
+    for request in [cards(2), gang_of(2, cards(1)), asking(Demand { exclusive: true, ..Demand::one_core() })]
+    {
         let rejection = rig.reject(&request);
         assert_eq!((rejection.kind, named(&rejection)), (RejectionKind::NotNow, vec![("a", "g0")]));
     }

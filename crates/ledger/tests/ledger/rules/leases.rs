@@ -65,7 +65,7 @@ fn steps_of_the_wall_clock_change_no_lease() {
 #[test]
 fn a_walltime_ends_a_grant_whatever_its_renewals_and_restarts() {
     let mut rig = Rig::new([node("a", 4)]);
-    let id = rig.grant(&ResourceRequest { walltime: Some(secs(100)), ..leased(60) }).id;
+    let id = rig.grant(&leased(60).lasting(100)).id;
     rig.wait(50);
     assert_eq!(rig.renew(id, None), Renewal::Renewed { ttl: Some(secs(60)), walltime_left: Some(secs(50)) });
     rig.wait(50);

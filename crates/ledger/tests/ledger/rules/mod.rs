@@ -16,7 +16,10 @@ use std::ops::{Deref, DerefMut};
 use std::{sync::Arc, time::Duration};
 
 use allotment_ledger::*;
+use allotment_resources::Amount::{Cpu, Memory, Scratch};
 use allotment_resources::*;
+
+use crate::keyed::Keyed;
 
 /// A ledger with helpers that play launchers, agents and the clock.
 struct Rig {
@@ -37,17 +40,22 @@ impl Rig {
         Self { ledger, settings, silent: Vec::new() }
     }
 
+    fn ask(&mut self, request: impl Into<Keyed>, dry_run: bool) -> Result<Decision, Error> {
+        let request: Keyed = request.into();
+        self.request(&request, &request.request_key(), dry_run)
+    }
+
     #[track_caller]
-    fn grant(&mut self, request: &ResourceRequest) -> Arc<Allocation> {
-        match self.request(request, false) {
+    fn grant(&mut self, request: impl Into<Keyed>) -> Arc<Allocation> {
+        match self.ask(request, false) {
             Ok(Decision::Granted(allocation)) => allocation,
             other => panic!("not granted: {other:?}"),
         }
     }
 
     #[track_caller]
-    fn reject(&mut self, request: &ResourceRequest) -> Rejection {
-        match self.request(request, false) {
+    fn reject(&mut self, request: impl Into<Keyed>) -> Rejection {
+        match self.ask(request, false) {
             Ok(Decision::Rejected(rejection)) => *rejection,
             other => panic!("not rejected: {other:?}"),
         }
@@ -66,12 +74,8 @@ impl Rig {
 
     /// Comes back with nothing but a snapshot.
     fn restart(&mut self) {
-        let mut ledger = Ledger::new(self.id(), self.settings.clone());
-        for piece in self.view().snapshot() {
-            ledger.restore(DecodedPiece::decode(&piece).unwrap()).unwrap();
-        }
-        ledger.resume();
-        self.ledger = ledger;
+        self.ledger = restored(self.view(), &self.settings);
+        self.resume();
     }
 
     fn state(&self, node: &str) -> Option<NodeState> {
@@ -79,7 +83,7 @@ impl Rig {
     }
 
     fn free_cores(&self, node: &str) -> u64 {
-        self.node(node).unwrap().available.cpu.free().0 / 1000
+        self.node(node).unwrap().available.free(Cpu) / 1000
     }
 
     fn is_live(&self, allocation: &Allocation) -> bool {
@@ -114,6 +118,13 @@ impl DerefMut for Rig {
     }
 }
 
+/// From its snapshot alone.
+fn restored(view: View, settings: &Settings) -> Ledger {
+    let mut replay = Replay::new(view.id, settings.clone());
+    view.snapshot().for_each(|piece| replay.restore(DecodedPiece::decode(&piece).unwrap()).unwrap());
+    replay.finish()
+}
+
 fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
@@ -123,10 +134,19 @@ fn node(name: &str, cores: u64) -> NodeCapacity {
     NodeCapacity {
         name: name.into(),
         address: name.into(),
-        cpu: Millicores(cores * 1000),
+        amounts: Amounts::default().with(Cpu, cores * 1000),
         performance,
         ..NodeCapacity::default()
     }
+}
+
+fn having(amount: Amount, units: u64, node: NodeCapacity) -> NodeCapacity {
+    NodeCapacity { amounts: node.amounts.with(amount, units), ..node }
+}
+
+/// With so many GiB, or the like, of every amount but CPU.
+fn having_each(count: u64, node: NodeCapacity) -> NodeCapacity {
+    NodeCapacity { amounts: Amounts::from_fn(|_| count << 30).with(Cpu, node.amounts[Cpu]), ..node }
 }
 
 fn agent(id: &str, boot_id: &str, host: &str) -> AgentIdentity {
@@ -142,11 +162,22 @@ fn asking(demand: Demand) -> ResourceRequest {
 }
 
 fn cores(cores: u64) -> ResourceRequest {
-    asking(Demand { cpu: CpuRange::exactly(Millicores(cores * 1000)), ..Demand::default() })
+    asking(Demand::of(Amounts::default().with(Cpu, cores * 1000)))
+}
+
+fn keyed(key: &str) -> Keyed {
+    Keyed { key: key.into(), ..cores(1).of("default").into() }
+}
+
+fn with_cores(cores: u64) -> PlacementChange {
+    PlacementChange {
+        amounts: Amounts::default().with(Cpu, Some(cores * 1000)),
+        ..PlacementChange::default()
+    }
 }
 
 fn leased(seconds: u64) -> ResourceRequest {
-    ResourceRequest { ttl: Some(secs(seconds)), ..cores(1) }
+    cores(1).with(|it| it.terms_mut().ttl = Some(secs(seconds)))
 }
 
 fn rule(name: &str, image: &str) -> ProfilerRuleConfiguration {
@@ -169,4 +200,56 @@ fn gang_of(processes: u64, request: ResourceRequest) -> ResourceRequest {
     let Need::Node(demand) = request.need.clone() else { panic!("it is not for one node") };
     let parts = Parts { parts: vec![Part { processes, ..demand.into() }], within: None };
     ResourceRequest { need: Need::Parts(Box::new(parts)), ..request }
+}
+
+/// The terms of a request, one after another.
+trait Builder: Sized {
+    fn with(self, change: impl FnOnce(&mut ResourceRequest)) -> Self;
+
+    fn lasting(self, seconds: u64) -> Self {
+        self.with(|it| it.terms_mut().walltime = Some(secs(seconds)))
+    }
+
+    fn of(self, tenant: &str) -> Self {
+        self.with(|it| it.terms_mut().tenant = tenant.into())
+    }
+
+    fn at(self, priority: i32) -> Self {
+        self.with(|it| it.terms_mut().priority = priority)
+    }
+
+    fn leased(self) -> Self {
+        self.with(|it| it.terms_mut().ttl = Some(secs(60)))
+    }
+
+    fn preemptible(self) -> Self {
+        self.leased().with(|it| it.terms_mut().preemptible = true)
+    }
+
+    fn demand(self, change: impl FnMut(&mut Demand)) -> Self {
+        self.with(|it| it.need.demands_mut().for_each(change))
+    }
+
+    fn needing(self, amount: Amount, units: u64) -> Self {
+        self.demand(|it| it.amounts[amount] = units)
+    }
+
+    fn up_to(self, cores: u64) -> Self {
+        self.demand(|it| it.more_cpu = cores * 1000 - it.amounts[Cpu])
+    }
+
+    fn on(self, node: &str) -> Self {
+        self.demand(|it| it.selector = Some(Selector::In("name".into(), [node.into()].into())))
+    }
+
+    fn whole(self) -> Self {
+        self.demand(|it| it.exclusive = true)
+    }
+}
+
+impl Builder for ResourceRequest {
+    fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
 }

@@ -202,7 +202,9 @@ fn a_node_that_shrinks_shows_a_deficit_that_add_backs_pay_off_first() {
     let [first, second, _] = [3, 3, 2].map(|count| rig.grant(&cores(count)).id);
     rig.report(report(node("a", 4))).unwrap();
     rig.restart();
-    let balance = |rig: &Rig| (rig.free_cores("a"), Amounts::deficit(&rig.node("a").unwrap().available).cpu);
+    let balance = |rig: &Rig| {
+        (rig.free_cores("a"), AmountSums::deficit(&rig.node("a").unwrap().available).amounts[Cpu])
+    };
     assert_eq!(balance(&rig), (0, 4000));
     rig.release(first).unwrap();
     assert_eq!(balance(&rig), (0, 1000));

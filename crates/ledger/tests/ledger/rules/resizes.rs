@@ -15,12 +15,11 @@ fn half_a_card(cores: u64) -> ResourceRequest {
         models: Box::default(),
         no_instances: false,
     });
-    asking(Demand { cpu: CpuRange::exactly(Millicores(cores * 1000)), gpu, ..Demand::default() })
+    asking(Demand { gpu, ..Demand::of(Amounts::default().with(Cpu, cores * 1000)) })
 }
 
 fn to(revision: u64, cores: u64, gpu_millis: u64) -> Resize {
-    let (cpu, gpu) = (Some(Millicores(cores * 1000)), Some(GpuMillis(gpu_millis)));
-    let placements = vec![PlacementChange { cpu, gpu, ..PlacementChange::default() }];
+    let placements = vec![PlacementChange { gpu: Some(GpuMillis(gpu_millis)), ..with_cores(cores) }];
     Resize { revision, fingerprint: cores * 1000 + gpu_millis, placements, ..Resize::default() }
 }
 

@@ -5,10 +5,6 @@ use super::*;
 /// About where a clock puts it.
 const FLOOR: u64 = 1_800_000_000_000_000;
 
-fn keyed(key: &str) -> ResourceRequest {
-    ResourceRequest { key: key.into(), ..cores(1) }
-}
-
 fn start_over(rig: &mut Rig, id: u64, floor: u64) {
     rig.start_over(id << 40, floor);
     rig.restart();
@@ -20,8 +16,8 @@ fn ids_of_every_earlier_ledger_stay_known_and_skipped_ones_never_were() {
     let mut rig = Rig::new([node("a", 8)]);
     let (mut live, mut ended) = (Vec::new(), Vec::new());
     for round in 1..=3 {
-        live.push(rig.grant(&keyed(&format!("live {round}"))).id);
-        ended.push(rig.grant(&keyed(&format!("ended {round}"))).id);
+        live.push(rig.grant(keyed(&format!("live {round}"))).id);
+        ended.push(rig.grant(keyed(&format!("ended {round}"))).id);
         rig.release(*ended.last().unwrap()).unwrap();
         start_over(&mut rig, 10 + round, round * FLOOR);
     }
@@ -31,8 +27,8 @@ fn ids_of_every_earlier_ledger_stay_known_and_skipped_ones_never_were() {
 
     for (round, (live, id)) in (1..).zip(live.into_iter().zip(ended)) {
         let key = format!("ended {round}");
-        assert_eq!(rig.request(&keyed(&key), false), Err(Error::AlreadyEnded { key: key.into(), id }));
-        let retry = rig.request(&keyed(&format!("live {round}")), false);
+        assert_eq!(rig.ask(keyed(&key), false), Err(Error::AlreadyEnded { key: key.into(), id }));
+        let retry = rig.ask(keyed(&format!("live {round}")), false);
         assert!(matches!(retry, Ok(Decision::Repeated(again, _)) if again.id == live));
         assert_eq!(
             [live, live, id].map(|id| rig.release(id)),
@@ -50,12 +46,9 @@ fn the_drains_of_a_restore_replay_from_its_start_and_spare_an_operators() {
     let mut rig = Rig::new([node("a", 1), node("b", 1)]);
     rig.drain(&"b".into(), &"repair".into()).unwrap();
     rig.take_events();
-    let mut replica = Ledger::new(9, Settings::default());
-    for piece in rig.start_over(9, FLOOR).snapshot() {
-        replica.restore(DecodedPiece::decode(&piece).unwrap()).unwrap();
-    }
+    let mut replica = restored(rig.start_over(9, FLOOR), &Settings::default());
     let [drain] = &rig.take_events()[..] else { panic!("not one event") };
-    replica.apply(drain).unwrap();
+    replica.follow(std::slice::from_ref(drain)).unwrap();
     assert_eq!((drain.seq, drain.actor.as_str(), replica.view()), (FLOOR + 1, "restore", rig.view()));
     let reasons = ["a", "b"].map(|name| replica.node(name).unwrap().record.drained.clone().unwrap());
     assert_eq!(reasons, [RESTORED, "repair"]);

@@ -57,7 +57,7 @@ fn history_replays_under_a_smaller_keep_reports() {
     rig.release(id).unwrap();
     rig.judge(id.number, 0, verdict(RuleStatus::Stopped, ""));
     let mut replayed = Ledger::new(rig.id(), Settings { keep_reports: 0, ..Settings::default() });
-    rig.take_events().iter().for_each(|event| replayed.apply(event).unwrap());
+    replayed.follow(&rig.take_events()).unwrap();
     assert_eq!((replayed.profiled(id).ok(), replayed.view().allocations().count()), (None, 0));
 }
 
@@ -66,7 +66,7 @@ fn the_idle_alert_stays_through_a_resize_and_a_change_of_its_node_until_it_is_cl
     let mut rig = Rig::new([node("a", 4)]);
     let holder = rig.grant(&cores(2));
     rig.set_idle(holder.id, true);
-    let change = PlacementChange { cpu: Some(Millicores::CORE), ..PlacementChange::default() };
+    let change = with_cores(1);
     rig.resize(holder.id, &Resize { placements: vec![change], ..Resize::default() }).unwrap();
     rig.report(report(node("a", 8))).unwrap();
     assert_eq!(rig.alerts(&holder), [AlertKind::Idle]);

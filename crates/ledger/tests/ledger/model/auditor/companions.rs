@@ -14,8 +14,9 @@ const PENDING: u64 = 0;
 fn demand(rule: &ProfilerRuleConfiguration) -> Option<Demand> {
     let selector = Selector::In("instance_type".into(), [rule.instance_type.clone()].into());
     (rule.rule_evaluator_image != "builtin").then(|| Demand {
-        cpu: CpuRange { min: Millicores(100), max: Millicores(100) },
-        scratch: Bytes(u64::from(rule.volume_size_in_gb) << 30),
+        amounts: Amounts::default()
+            .with(Amount::Cpu, 100)
+            .with(Amount::Scratch, u64::from(rule.volume_size_in_gb) << 30),
         evaluator: Some(rule.rule_evaluator_image.clone().into()),
         selector: (!rule.instance_type.is_empty()).then_some(selector),
         ..Demand::default()

@@ -9,10 +9,6 @@ use super::Seen;
 pub(super) fn needs(demand: &Demand, kind: RejectionKind) -> Vec<(Constraint, u64)> {
     let (now, is_companion) = (kind == RejectionKind::NotNow, demand.evaluator.is_some());
     let mut needs = vec![
-        (Constraint::Cpu, demand.cpu.min.0),
-        (Constraint::Memory, demand.memory.0),
-        (Constraint::Scratch, demand.scratch.0),
-        (Constraint::Bandwidth, demand.bandwidth.0),
         (Constraint::Performance, demand.min_performance.0),
         (
             if is_companion { Constraint::InstanceType } else { Constraint::Selector },
@@ -25,6 +21,7 @@ pub(super) fn needs(demand: &Demand, kind: RejectionKind) -> Vec<(Constraint, u6
         (Constraint::NotHeld, now.into()),
         (Constraint::Exclusive, (now && demand.exclusive).into()),
     ];
+    needs.extend(demand.amounts.iter().map(|(amount, &need)| (Constraint::Amount(amount), need)));
     needs.extend(demand.resources.iter().map(|(name, count)| (Constraint::Resource(name.clone()), count.0)));
     if let Some(gpu) = &demand.gpu {
         needs.push((Constraint::GpuModel, (!gpu.models.is_empty()).into()));
@@ -93,15 +90,12 @@ impl<'a> Offer<'a> {
 
     pub fn of(&self, constraint: &Constraint, demand: &Demand, cards: Cards) -> u64 {
         let node = &*self.record.capacity;
-        let left =
-            |total: u64, amount: fn(&ResourceAllocated) -> u64| total.saturating_sub(self.granted(amount));
         let healthy = node.gpus.iter().filter(|card| !card.unhealthy);
         let usable = healthy.clone().filter(|card| cards == Cards::All || is_suitable(card, demand));
         match constraint {
-            Constraint::Cpu => left(node.cpu.0, |grant| grant.cpu.0),
-            Constraint::Memory => left(node.memory.0, |grant| grant.memory.0),
-            Constraint::Scratch => left(node.scratch.0, |grant| grant.scratch.0),
-            Constraint::Bandwidth => left(node.bandwidth.0, |grant| grant.bandwidth.0),
+            &Constraint::Amount(amount) => {
+                node.amounts[amount].saturating_sub(self.granted(|grant| grant.amounts[amount]))
+            }
             Constraint::Resource(name) => count(&node.resources, name)
                 .saturating_sub(self.granted(|grant| count(&grant.resources, name))),
             Constraint::Performance => node.performance.0,

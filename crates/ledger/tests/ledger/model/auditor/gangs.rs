@@ -18,9 +18,8 @@ type Rooms<'a> = BTreeMap<&'a Name, u64>;
 /// What `n` processes need together.
 pub(super) fn times(demand: &Demand, n: u64) -> Demand {
     let mut all = demand.clone();
-    let amounts =
-        [&mut all.cpu.min.0, &mut all.cpu.max.0, &mut all.memory.0, &mut all.scratch.0, &mut all.bandwidth.0];
-    amounts.into_iter().for_each(|amount| *amount *= n);
+    all.amounts.iter_mut().for_each(|(_, units)| *units *= n);
+    all.more_cpu *= n;
     all.resources = demand.resources.iter().map(|(name, count)| (name.clone(), Count(count.0 * n))).collect();
     if let Some(GpuRequest { amount: GpuAmount::Cards { count, .. }, .. }) = &mut all.gpu {
         *count *= n;

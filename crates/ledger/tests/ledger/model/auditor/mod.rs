@@ -159,7 +159,7 @@ impl Auditor {
                 old.details.revoked.is_none() && new.details.revoked.is_some() && (is_named || is_stranded)
             }
             (LeaseExtended, Command::Renew(id, ttl)) => {
-                expected.ttl = *ttl;
+                Arc::make_mut(&mut expected.terms).ttl = *ttl;
                 *id == old.id && old.ttl.is_some() && *ttl > old.ttl
             }
             (Alerted, _) => {

@@ -8,11 +8,12 @@ use allotment_resources::*;
 
 use super::fit::{self, Cards, Offer, needs};
 use super::{Answer, Auditor};
+use crate::keyed::Keyed;
 
 impl Auditor {
     pub(super) fn check_request(
         &mut self,
-        request: &ResourceRequest,
+        request: &Keyed,
         dry_run: bool,
         answer: &Answer,
         events: &[Event],
@@ -54,9 +55,9 @@ impl Auditor {
 
     /// The last allocation that had the request's key, and whether the ledger must still know it in full, and
     /// at all. Each of the model's tenants is owed a quarter of `keep_keys`.
-    pub(super) fn with_key(&self, request: &ResourceRequest) -> Option<(&Arc<Allocation>, bool, bool)> {
+    pub(super) fn with_key(&self, request: &Keyed) -> Option<(&Arc<Allocation>, bool, bool)> {
         let is_it =
-            |it: &Allocation| !it.key.is_empty() && (&it.tenant, &it.key) == (&request.tenant, &request.key);
+            |it: &Allocation| !it.key.is_empty() && (&it.tenant, &*it.key) == (&request.tenant, &request.key);
         let live = self.live.values().find(|it| is_it(it)).map(|it| (it, true, true));
         live.or_else(|| {
             let own = self.ended.iter().rev().filter(|(it, _)| it.tenant == request.tenant);
@@ -66,7 +67,7 @@ impl Auditor {
         })
     }
 
-    fn answer_without_placing(&self, request: &ResourceRequest, answer: &Answer) -> Option<Answer> {
+    fn answer_without_placing(&self, request: &Keyed, answer: &Answer) -> Option<Answer> {
         let earlier = self.with_key(request).filter(|&(.., is_owed)| {
             use Error::{AlreadyEnded, KeyConflict, KeyUsed};
             is_owed || matches!(answer, Answer::Failed(AlreadyEnded { .. } | KeyConflict { .. } | KeyUsed(_)))
@@ -79,12 +80,14 @@ impl Auditor {
                 .or(unknown.map(|holder| Error::UnknownNode(holder.node.clone())))
                 .map(Answer::Failed);
         };
-        let (key, id) = (request.key.clone(), earlier.id);
+        let (key, id, fingerprint) = (request.key.clone(), earlier.id, earlier.key.fingerprint);
         Some(match self.live(id) {
             _ if !in_full && matches!(answer, Answer::Failed(Error::KeyUsed(_))) => {
                 Answer::Failed(Error::KeyUsed(key))
             }
-            _ if earlier.fingerprint != request.fingerprint => Answer::Failed(Error::KeyConflict { key, id }),
+            _ if fingerprint != request.fingerprint => {
+                Answer::Failed(Error::KeyConflict { key, id, fingerprint })
+            }
             None => Answer::Failed(Error::AlreadyEnded { key, id }),
             Some(live) => Answer::Decision(Decision::Repeated(live.clone(), self.renewal(id, None))),
         })
@@ -113,56 +116,25 @@ impl Auditor {
         pools.filter(|pool| pool.offered < pool.need).collect()
     }
 
-    fn check_grant(&self, request: &ResourceRequest, allocation: &Allocation) {
-        let ResourceRequest {
-            need,
-            pools,
-            key,
-            fingerprint,
-            ttl,
-            walltime,
-            tenant,
-            user,
-            tags,
-            priority,
-            holder,
-            preemptible,
-            supervised,
-            rules: _,
-            omits_cpu: _,
-            claim_pid: _,
-        } = request.clone();
+    fn check_grant(&self, request: &Keyed, allocation: &Allocation) {
+        let ResourceRequest { need, pools, terms, rules: _, omits_cpu: _, claim_pid: _ } =
+            request.request.clone();
         let (granted_at, notice, alerts) =
             (Time(self.now), self.settings.notice, self.alerts(allocation).into());
         // These have checks of their own.
         let AllocationDetails { rules, borrowed, waited, .. } = AllocationDetails::clone(&allocation.details);
-        let details = AllocationDetails {
-            pools,
-            tags,
-            priority,
-            alerts,
-            holder,
-            rules,
-            preemptible,
-            supervised,
-            borrowed,
-            waited,
-            ..AllocationDetails::default()
-        }
-        .into();
-        let terms = Allocation {
-            key,
-            fingerprint,
-            ttl,
-            walltime,
-            tenant,
-            user,
+        let details =
+            AllocationDetails { pools, alerts, rules, borrowed, waited, ..AllocationDetails::default() }
+                .into();
+        let expected = Allocation {
+            key: request.request_key(),
+            terms,
             granted_at,
             notice_ms: notice.as_millis() as u64,
             details,
             ..allocation.clone()
         };
-        assert_eq!(*allocation, terms, "Atomic: the terms or the pools are not those asked for");
+        assert_eq!(*allocation, expected, "Atomic: the terms or the pools are not those asked for");
         if let Need::Parts(set) = &need {
             return self.check_parts(set, &allocation.placements, 0);
         }
@@ -244,10 +216,7 @@ pub(super) fn expected_placement(
     if demand.exclusive {
         let resources = node.resources.iter().filter(|(_, count)| count.0 > 0);
         return ResourceAllocated {
-            cpu: node.cpu,
-            memory: node.memory,
-            scratch: node.scratch,
-            bandwidth: node.bandwidth,
+            amounts: node.amounts,
             gpus: healthy.map(|card| part(card, 1000, 1, false)).collect(),
             resources: resources.map(|(name, &count)| (name.clone(), count)).collect(),
             ..base
@@ -267,11 +236,9 @@ pub(super) fn expected_placement(
         "Conserved: {:?} are not that many distinct cards with room",
         given.gpus
     );
+    let free = offer.of(&Constraint::Amount(Amount::Cpu), demand, Cards::All);
     ResourceAllocated {
-        cpu: Millicores(demand.cpu.max.0.min(offer.of(&Constraint::Cpu, demand, Cards::All))),
-        memory: demand.memory,
-        scratch: demand.scratch,
-        bandwidth: demand.bandwidth,
+        amounts: demand.amounts.with(Amount::Cpu, free.min(demand.amounts[Amount::Cpu] + demand.more_cpu)),
         gpus,
         resources: demand.resources.clone(),
         ..base

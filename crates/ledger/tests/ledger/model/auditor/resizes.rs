@@ -21,17 +21,15 @@ struct Wanted<'a> {
     more_cards: Option<Demand>,
 }
 
-type Amount<'a> = Box<dyn Fn(&ResourceAllocated) -> u64 + 'a>;
+type Measure<'a> = Box<dyn Fn(&ResourceAllocated) -> u64 + 'a>;
 
 impl Wanted<'_> {
-    /// The amounts that rise, each with the node's capacity.
-    fn rising(&self, node: &NodeCapacity, kind: RejectionKind) -> Vec<(Amount<'_>, u64)> {
-        let mut amounts: Vec<(Amount, u64)> = vec![
-            (Box::new(|placed| placed.cpu.0), node.cpu.0),
-            (Box::new(|placed| placed.memory.0), node.memory.0),
-            (Box::new(|placed| placed.scratch.0), node.scratch.0),
-            (Box::new(|placed| placed.bandwidth.0), node.bandwidth.0),
-        ];
+    /// The measures that rise, each with the node's capacity.
+    fn rising(&self, node: &NodeCapacity, kind: RejectionKind) -> Vec<(Measure<'_>, u64)> {
+        let mut amounts: Vec<(Measure, u64)> = Vec::new();
+        for (amount, &capacity) in node.amounts.iter() {
+            amounts.push((Box::new(move |placed| placed.amounts[amount]), capacity));
+        }
         for (name, _) in self.new.resources.iter() {
             amounts.push((Box::new(|placed| count(&placed.resources, name)), count(&node.resources, name)));
         }
@@ -247,18 +245,14 @@ fn changed<'a>(
     }
     let models = node.gpus.iter().filter(|card| holds(&card.id)).map(|card| card.model.clone()).collect();
     let gpu = more.map(|amount| GpuRequest { amount, models, no_instances: false });
-    let cpu = CpuRange { min: Millicores(0), max: Millicores(0) };
     let new = ResourceAllocated {
         processes,
-        cpu: change.cpu.unwrap_or(Millicores(scale(old.cpu.0))),
-        memory: change.memory.unwrap_or(Bytes(scale(old.memory.0))),
-        scratch: change.scratch.unwrap_or(Bytes(scale(old.scratch.0))),
-        bandwidth: change.bandwidth.unwrap_or(Mbps(scale(old.bandwidth.0))),
+        amounts: Amounts::from_fn(|amount| change.amounts[amount].unwrap_or(scale(old.amounts[amount]))),
         resources: overlay(&old.resources, &change.resources, scale),
         gpus: gpus.into(),
         ..old.clone()
     };
-    Some(Wanted { old, new, more_cards: gpu.is_some().then(|| Demand { cpu, gpu, ..Demand::default() }) })
+    Some(Wanted { old, new, more_cards: gpu.is_some().then(|| Demand { gpu, ..Demand::default() }) })
 }
 
 fn overlay(old: &NameMap<Count>, named: &NameMap<Count>, scale: impl Fn(u64) -> u64) -> NameMap<Count> {
@@ -269,6 +263,9 @@ fn overlay(old: &NameMap<Count>, named: &NameMap<Count>, scale: impl Fn(u64) -> 
 }
 
 fn holds_nothing(Wanted { new, more_cards, .. }: &Wanted) -> bool {
-    let amounts = new.cpu.0 + new.memory.0 + new.scratch.0 + new.bandwidth.0;
-    amounts == 0 && new.gpus.is_empty() && new.resources.is_empty() && !new.exclusive && more_cards.is_none()
+    new.amounts == Amounts::default()
+        && new.gpus.is_empty()
+        && new.resources.is_empty()
+        && !new.exclusive
+        && more_cards.is_none()
 }

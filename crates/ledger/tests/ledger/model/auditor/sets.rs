@@ -124,10 +124,7 @@ fn mixes(node: &Seen, kind: RejectionKind, parts: &[Part], taken: &[ResourceAllo
         for gpus in if cards_matter { card_choices(&offer, &share) } else { vec![Vec::new()] } {
             let placed = ResourceAllocated {
                 node: node.record.capacity.name.clone(),
-                cpu: share.cpu.min,
-                memory: share.memory,
-                scratch: share.scratch,
-                bandwidth: share.bandwidth,
+                amounts: share.amounts,
                 gpus: gpus.into(),
                 resources: share.resources.clone(),
                 exclusive: share.exclusive,

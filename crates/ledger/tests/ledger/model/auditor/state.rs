@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use allotment_ledger::*;
-use allotment_resources::{Name, Quantity, Stock};
+use allotment_resources::{Amounts, Name, Quantity, Stock};
 
 use super::fit::{Offer, count};
 use super::{Auditor, Seen};
@@ -37,12 +37,13 @@ impl Auditor {
             );
         }
         let placements = || self.nodes.values().flat_map(|node| node.grants.values().flatten());
-        let cpu = placements().map(|placement| placement.cpu.0).sum();
+        let amounts =
+            Amounts::from_fn(|amount| placements().map(|placement| placement.amounts[amount]).sum());
         let gpu = placements().flat_map(|placement| &placement.gpus).map(|gpu| gpu.millis.0).sum();
         let summary = view.summary();
         assert_eq!(
-            (summary.granted.cpu, summary.granted.gpu, summary.allocations),
-            (cpu, gpu, self.live.len())
+            (summary.granted.amounts, summary.granted.gpu, summary.allocations),
+            (amounts, gpu, self.live.len())
         );
     }
 
@@ -80,15 +81,14 @@ fn inspect_node(shown: &Node, seen: &Seen) {
         "{} should have gone with its last grant",
         node.name
     );
-    assert_conserved(&node.name, available.cpu, node.cpu.0, sums.granted(|grant| grant.cpu.0));
-    assert_conserved(&node.name, available.memory, node.memory.0, sums.granted(|grant| grant.memory.0));
-    assert_conserved(&node.name, available.scratch, node.scratch.0, sums.granted(|grant| grant.scratch.0));
-    assert_conserved(
-        &node.name,
-        available.bandwidth,
-        node.bandwidth.0,
-        sums.granted(|grant| grant.bandwidth.0),
-    );
+    for (amount, &capacity) in node.amounts.iter() {
+        assert_conserved(
+            &node.name,
+            available.amounts[amount],
+            capacity,
+            sums.granted(|grant| grant.amounts[amount]),
+        );
+    }
 
     let held = seen.grants.values().flatten().flat_map(|grant| grant.resources.iter());
     let names = held.chain(node.resources.iter()).map(|(name, _)| name);

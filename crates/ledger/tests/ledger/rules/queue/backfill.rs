@@ -23,16 +23,15 @@ fn is_reserved(nodes: &[NodeCapacity], unit: impl Fn(u64) -> ResourceRequest) {
 }
 
 fn roomy(name: &str) -> NodeCapacity {
-    let (memory, scratch, bandwidth) = (Bytes(4 * GIB), Bytes(4 * GIB), Mbps(4));
-    NodeCapacity { memory, scratch, bandwidth, resources: counted("fpga", 4), ..node(name, 64) }
+    NodeCapacity { resources: counted("fpga", 4), ..having_each(4, node(name, 64)) }
 }
 
 #[test]
-fn a_reservation_keeps_cpus_memory_scratch_and_bandwidth() {
+fn a_reservation_keeps_every_amount() {
     is_reserved(&[node("a", 4)], cores);
-    is_reserved(&[roomy("a")], |n| cores(1).demand(|it| it.memory = Bytes(n * GIB)));
-    is_reserved(&[roomy("a")], |n| cores(1).demand(|it| it.scratch = Bytes(n * GIB)));
-    is_reserved(&[roomy("a")], |n| cores(1).demand(|it| it.bandwidth = Mbps(n)));
+    for amount in Amount::ALL.into_iter().filter(|&amount| amount != Cpu) {
+        is_reserved(&[roomy("a")], |n| cores(1).needing(amount, n * GIB));
+    }
 }
 
 #[test]
@@ -76,7 +75,7 @@ fn nothing_outlasts_the_start_on_a_node_that_is_wanted_whole() {
     let mut hall = Hall::new([roomy("a")]);
     hall.grant(cores(1).lasting(100));
     let first = hall.queue(cores(1).whole());
-    assert_eq!(hall.behind(cores(0).demand(|it| it.memory = Bytes(1))), first);
+    assert_eq!(hall.behind(cores(0).needing(Memory, 1)), first);
     hall.grant(cores(8).lasting(100));
     hall.wait(100);
     assert_eq!(hall.start(first), Some(100));
@@ -143,8 +142,8 @@ fn a_range_of_cpus_gets_only_what_is_spare() {
     let mut hall = Hall::new([node("a", 8)]);
     hall.grant(cores(4).lasting(100));
     hall.queue(cores(6));
-    let id = hall.grant(cores(1).demand(|it| it.cpu.max = Millicores(8000)));
-    assert_eq!(hall.allocation(id).unwrap().placements[0].cpu, Millicores(2000));
+    let id = hall.grant(cores(1).up_to(8));
+    assert_eq!(hall.allocation(id).unwrap().placements[0].amounts[Cpu], 2000);
 }
 
 #[test]

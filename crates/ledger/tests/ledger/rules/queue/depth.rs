@@ -8,7 +8,8 @@ const MANY: usize = 1500;
 /// Their clients neither attend nor collect.
 fn crowd(hall: &mut Hall, request: &ResourceRequest) {
     for _ in 0..MANY {
-        let decision = hall.request_or_wait(request, Wait { timeout: None, for_nodes: true });
+        let decision =
+            hall.request_or_wait(request, &RequestKey::default(), Wait { timeout: None, for_nodes: true });
         assert!(matches!(decision, Ok(Decision::Waiting(..))));
     }
 }
@@ -49,7 +50,7 @@ fn a_request_far_back_among_those_over_their_quota_starts_once_it_is_within_it()
     for policy in QueuePolicy::ALL {
         let mut hall = Hall::with(under(policy), [node("a", 2)]);
         hall.set_pool(&"licence".into(), Count(9)).unwrap();
-        let limits = [(Resource::Pool("licence".into()), 1), (Resource::Cpu, 1000)].into();
+        let limits = [(Resource::Pool("licence".into()), 1), (Resource::Amount(Cpu), 1000)].into();
         hall.limit("lab", Quota { limits, ..Quota::default() });
         let [_, one] = [licences(1), cores(1)].map(|it| hall.grant(it.of("lab")));
         crowd(&mut hall, &licences(1).of("lab"));

@@ -102,7 +102,7 @@ impl Hall {
     }
 
     fn ask(&mut self, request: ResourceRequest) -> Decision {
-        let decision = self.request(&request, false).unwrap();
+        let decision = self.request(&request, &RequestKey::default(), false).unwrap();
         self.turn();
         decision
     }
@@ -127,10 +127,13 @@ impl Hall {
         rejection.behind.unwrap_or_else(|| panic!("{rejection}")).id
     }
 
-    fn offer(&mut self, request: ResourceRequest, wait: Wait) -> Decision {
+    fn offer(&mut self, request: impl Into<Keyed>, wait: Wait) -> Decision {
         self.keys += 1;
-        let key = if request.key.is_empty() { format!("k{}", self.keys).into() } else { request.key };
-        let decision = self.request_or_wait(&ResourceRequest { key, ..request }, wait).unwrap();
+        let mut request: Keyed = request.into();
+        if request.key.is_empty() {
+            request.key = format!("k{}", self.keys).into();
+        }
+        let decision = self.request_or_wait(&request, &request.request_key(), wait).unwrap();
         if let Decision::Waiting(waiting, _) = &decision {
             self.attended.push(waiting.id);
         }
@@ -139,7 +142,7 @@ impl Hall {
     }
 
     #[track_caller]
-    fn queue_on(&mut self, request: ResourceRequest, wait: Wait) -> WaitingId {
+    fn queue_on(&mut self, request: impl Into<Keyed>, wait: Wait) -> WaitingId {
         match self.offer(request, wait) {
             Decision::Waiting(waiting, _) => waiting.id,
             other => panic!("it does not wait: {other:?}"),
@@ -147,7 +150,7 @@ impl Hall {
     }
 
     #[track_caller]
-    fn queue(&mut self, request: ResourceRequest) -> WaitingId {
+    fn queue(&mut self, request: impl Into<Keyed>) -> WaitingId {
         self.queue_on(request, Wait::default())
     }
 
@@ -197,14 +200,15 @@ impl Hall {
     /// Comes back from a snapshot, or from every event.
     fn restart(&mut self, from_snapshot: bool) {
         self.turn();
-        let mut ledger = Ledger::new(self.id(), self.settings.clone());
-        if from_snapshot {
-            let pieces = self.view().snapshot().map(|piece| DecodedPiece::decode(&piece).unwrap());
-            pieces.for_each(|piece| ledger.restore(piece).unwrap());
+        let mut ledger = if from_snapshot {
+            restored(self.view(), &self.settings)
         } else {
-            let events = decode_events(&encode_some_events(&self.journal, usize::MAX).1).unwrap();
-            events.iter().for_each(|event| ledger.apply(event).unwrap());
-        }
+            let mut replay = Replay::new(self.id(), self.settings.clone());
+            replay
+                .apply(&DecodedBatch::decode(&encode_some_events(&self.journal, usize::MAX).1).unwrap(), 1)
+                .unwrap();
+            replay.finish()
+        };
         ledger.advance(self.now(), self.offset_ms + self.now().0 as i64);
         ledger.resume();
         ledger.cross_check();
@@ -223,50 +227,6 @@ impl Deref for Hall {
 impl DerefMut for Hall {
     fn deref_mut(&mut self) -> &mut Ledger {
         &mut self.ledger
-    }
-}
-
-/// The terms of a request, one after another.
-trait Terms: Sized {
-    fn with(self, change: impl FnOnce(&mut ResourceRequest)) -> Self;
-
-    fn lasting(self, seconds: u64) -> Self {
-        self.with(|it| it.walltime = Some(secs(seconds)))
-    }
-
-    fn of(self, tenant: &str) -> Self {
-        self.with(|it| it.tenant = tenant.into())
-    }
-
-    fn at(self, priority: i32) -> Self {
-        self.with(|it| it.priority = priority)
-    }
-
-    fn leased(self) -> Self {
-        self.with(|it| it.ttl = Some(secs(60)))
-    }
-
-    fn preemptible(self) -> Self {
-        self.leased().with(|it| it.preemptible = true)
-    }
-
-    fn demand(self, change: impl FnMut(&mut Demand)) -> Self {
-        self.with(|it| it.need.demands_mut().for_each(change))
-    }
-
-    fn on(self, node: &str) -> Self {
-        self.demand(|it| it.selector = Some(Selector::In("name".into(), [node.into()].into())))
-    }
-
-    fn whole(self) -> Self {
-        self.demand(|it| it.exclusive = true)
-    }
-}
-
-impl Terms for ResourceRequest {
-    fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
-        change(&mut self);
-        self
     }
 }
 
@@ -291,7 +251,7 @@ fn at_most(resource: Resource, most: u64) -> Quota {
 }
 
 fn cores_at_most(cores: u64) -> Quota {
-    at_most(Resource::Cpu, cores * 1000)
+    at_most(Resource::Amount(Cpu), cores * 1000)
 }
 
 fn lending(cores: u64) -> Quota {
@@ -299,7 +259,7 @@ fn lending(cores: u64) -> Quota {
 }
 
 fn to_cores(cores: u64) -> Resize {
-    let change = PlacementChange { cpu: Some(Millicores(cores * 1000)), ..PlacementChange::default() };
+    let change = with_cores(cores);
     Resize { placements: vec![change], ..Resize::default() }
 }
 

@@ -41,9 +41,9 @@ fn tenants_take_turns_by_their_weights() {
 
 #[test]
 fn the_share_is_that_of_the_dominant_resource() {
-    let mut hall = Hall::new([NodeCapacity { memory: Bytes(4 * GIB), ..gpu_node(2, None) }]);
+    let mut hall = Hall::new([having(Memory, 4 * GIB, gpu_node(2, None))]);
     hall.grant(cards(1).of("half"));
-    hall.grant(cores(1).demand(|it| it.memory = Bytes(3 * GIB)).of("most"));
+    hall.grant(cores(1).needing(Memory, 3 * GIB).of("most"));
     hall.grant(cores(16).of("quarter"));
     let [most, half, quarter] = ["most", "half", "quarter"].map(|it| hall.queue(cores(64).of(it)));
     assert_eq!(hall.order(), [quarter, half, most]);
@@ -80,7 +80,7 @@ fn short_favours_short_and_small_work_and_the_others_go_by_arrival() {
 #[test]
 fn short_learns_how_long_a_users_work_really_runs() {
     let mut hall = Hall::with(short(), [node("a", 1)]);
-    let by = |user: &str| cores(1).lasting(900).with(|it| it.user = user.into());
+    let by = |user: &str| cores(1).lasting(900).with(|it| it.terms_mut().user = user.into());
     let Decision::Granted(quick) = hall.offer(by("quick"), Wait::default()) else { panic!("not granted") };
     hall.wait(5);
     hall.end(quick.id);

@@ -3,11 +3,8 @@
 use super::*;
 
 fn lab(quota: Quota) -> Hall {
-    let (memory, scratch, bandwidth) = (Bytes(64 * GIB), Bytes(64 * GIB), Mbps(64));
     let mut hall = Hall::new([NodeCapacity {
-        memory,
-        scratch,
-        bandwidth,
+        amounts: Amounts::from_fn(|_| 64 * GIB).with(Cpu, 64_000),
         resources: counted("fpga", 64),
         ..gpu_node(8, Some(4))
     }]);
@@ -25,10 +22,7 @@ fn excess(rejection: Rejection) -> (RejectionKind, Excess) {
 #[test]
 fn each_resource_has_its_limit_and_the_rejection_names_it() {
     let cases = [
-        (Resource::Cpu, 1000, cores(1), "allows 2 CPU"),
-        (Resource::Memory, GIB, cores(1).demand(|it| it.memory = Bytes(GIB)), "of memory"),
-        (Resource::Scratch, GIB, cores(1).demand(|it| it.scratch = Bytes(GIB)), "of scratch"),
-        (Resource::Bandwidth, 3, cores(1).demand(|it| it.bandwidth = Mbps(3)), "of bandwidth"),
+        (Resource::Amount(Cpu), 1000, cores(1), "allows 2 CPU"),
         (Resource::Gpu, 1000, cards(1), "allows 2 GPU"),
         (Resource::Gpu, 300, fraction(300), "allows 0.6 GPU"),
         (
@@ -40,12 +34,16 @@ fn each_resource_has_its_limit_and_the_rejection_names_it() {
         (Resource::Pool("licence".into()), 2, licences(2), "4 of pool licence"),
         (Resource::Allocations, 1, cores(1), "allows 2 allocation"),
     ];
-    for (resource, asked, request, words) in cases {
+    let words = |amount: Amount| format!("{} of {}", amount.format(2 * GIB), amount.name());
+    let others = Amount::ALL.into_iter().filter(|&amount| amount != Cpu);
+    let others = others.map(|it| (Resource::Amount(it), GIB, cores(1).needing(it, GIB), words(it)));
+    let cases = cases.map(|(resource, asked, request, words)| (resource, asked, request, words.to_owned()));
+    for (resource, asked, request, words) in cases.into_iter().chain(others) {
         let (mut hall, request) = (lab(at_most(resource.clone(), 2 * asked)), request.of("lab"));
         let [first, _] = [(); 2].map(|()| hall.grant(request.clone()));
         hall.restart(true);
         let why = hall.reject(request.clone());
-        assert!(why.to_string().contains(words), "{why}");
+        assert!(why.to_string().contains(&words), "{why}");
         assert_eq!(
             excess(why),
             (NotNow, Excess::Amount { resource, asked, held: 2 * asked, most: 2 * asked })
@@ -79,8 +77,8 @@ fn shares_of_a_card_count_as_what_they_take() {
 fn a_range_of_cpus_and_a_resize_stop_at_the_quota() {
     let mut hall = lab(cores_at_most(4));
     let one = hall.grant(cores(1).of("lab"));
-    let range = hall.grant(cores(1).of("lab").demand(|it| it.cpu.max = Millicores(9000)));
-    assert_eq!(hall.allocation(range).unwrap().placements[0].cpu, Millicores(3000));
+    let range = hall.grant(cores(1).of("lab").up_to(9));
+    assert_eq!(hall.allocation(range).unwrap().placements[0].amounts[Cpu], 3000);
     assert_eq!(excess(rejection(hall.change(one, to_cores(2)))).0, NotNow);
 
     hall.limit("lab", cores_at_most(1));
@@ -128,13 +126,13 @@ fn a_gpu_brings_default_cpus_and_memory_unless_the_request_states_its_own() {
         (silent(cards(2)), (8000, 16 * GIB)),
         (silent(fraction(250)), (1000, 2 * GIB)),
         (silent(gang_of(2, cards(1))), (8000, 16 * GIB)),
-        (cards(1).demand(|it| it.memory = Bytes(GIB)), (1000, GIB)),
+        (cards(1).needing(Memory, GIB), (1000, GIB)),
         (silent(cores(1)), (1000, 0)),
     ];
     for (request, expected) in cases {
         let id = hall.grant(request.of("lab"));
         let placement = &hall.allocation(id).unwrap().placements[0];
-        assert_eq!((placement.cpu.0, placement.memory.0), expected);
+        assert_eq!((placement.amounts[Cpu], placement.amounts[Memory]), expected);
     }
 }
 
@@ -167,7 +165,7 @@ fn what_is_left_of_a_quota_is_kept_for_an_earlier_request_from_requests_and_grow
     let mut hall = lab(cores_at_most(4));
     let one = hall.grant(cores(1).of("lab"));
     let by = hall.queue(cores(4).of("lab"));
-    let kept = (NotNow, Excess::Kept { resource: Resource::Cpu, by });
+    let kept = (NotNow, Excess::Kept { resource: Resource::Amount(Cpu), by });
     assert_eq!(excess(hall.reject(cores(1).of("lab"))), kept);
     assert_eq!(excess(rejection(hall.change(one, to_cores(2)))), kept);
     hall.grant(licences(1).of("lab"));
@@ -180,8 +178,11 @@ fn backfill_cannot_take_the_quota_that_the_first_in_line_needs() {
     hall.limit("lab", cores_at_most(5));
     hall.grant(cores(4).on("a").lasting(100));
     let by = hall.queue(cores(4).on("a").of("lab"));
-    assert_eq!(excess(hall.reject(cores(2).of("lab"))).1, Excess::Kept { resource: Resource::Cpu, by });
-    hall.grant(cores(1).of("lab").demand(|it| it.cpu.max = Millicores(4000)));
+    assert_eq!(
+        excess(hall.reject(cores(2).of("lab"))).1,
+        Excess::Kept { resource: Resource::Amount(Cpu), by }
+    );
+    hall.grant(cores(1).of("lab").up_to(4));
     hall.wait(100);
     assert_eq!(hall.start(by), Some(100));
 }
@@ -196,7 +197,7 @@ fn borrowing_needs_the_quotas_leave_and_a_lease() {
     let ids = [2, 1, 1].map(|count| hall.grant(cores(count).of("lab").leased()));
     assert_eq!(ids.map(|id| hall.allocation(id).unwrap().details.borrowed), [true, false, true]);
     let lab = &hall.view().tenants()[0];
-    assert_eq!([&lab.held, &lab.borrowed].map(|it| it.get(&Resource::Cpu)), [4000, 3000]);
+    assert_eq!([&lab.held, &lab.borrowed].map(|it| it.get(&Resource::Amount(Cpu))), [4000, 3000]);
 }
 
 #[test]

@@ -25,7 +25,7 @@ impl Stream {
     }
 
     fn flow(self, hall: &mut Hall, tenant: &str) {
-        let small = cores(1).of(tenant).with(|it| it.user = "small".into());
+        let small = cores(1).of(tenant).with(|it| it.terms_mut().user = "small".into());
         let small = if self.is_timed { small.lasting(LENGTH + 1) } else { small };
         _ = if self.waits { hall.offer(small, Wait::default()) } else { hall.ask(small) };
         hall.wait(1);
@@ -108,9 +108,8 @@ fn a_reservation_leaves_a_node_whose_youngest_allocation_never_ends() {
 #[test]
 fn a_large_request_starts_behind_many_that_wait_for_ever() {
     for stream in streams().filter(|stream| stream.policy != QueuePolicy::Fifo) {
-        let mut hall = stream
-            .hall([gpu_node(1, None), node("b", 4)].map(|it| NodeCapacity { cpu: Millicores(4000), ..it }));
-        hall.grant(cards(1).demand(|it| it.cpu = CpuRange::exactly(Millicores(4000))));
+        let mut hall = stream.hall([gpu_node(1, None), node("b", 4)].map(|it| having(Cpu, 4000, it)));
+        hall.grant(cards(1).needing(Cpu, 4000));
         (0..40).for_each(|_| _ = hall.queue(cards(1)));
         stream.lets_start(&mut hall, "", cores(4));
     }

@@ -57,12 +57,15 @@ fn places_outlast_a_restart_under_each_policy() {
 #[test]
 fn a_retry_finds_the_same_place_and_later_the_same_grant() {
     let (mut hall, all) = full();
-    let request = cores(1).with(|it| it.key = "once".into());
+    let request = keyed("once");
     let id = hall.queue(request.clone());
     hall.restart(true);
     assert_eq!(hall.queue(request.clone()), id);
-    let other = request.clone().with(|it| it.fingerprint = 9);
-    assert_eq!(hall.request(&other, false), Err(Error::KeyWaits { key: "once".into(), id }));
+    let other = Keyed { fingerprint: 9, ..request.clone() };
+    assert_eq!(
+        hall.request(&other, &other.request_key(), false),
+        Err(Error::KeyWaits { key: "once".into(), id, fingerprint: 0 })
+    );
 
     hall.end(all);
     let Decision::Repeated(allocation, _) = hall.offer(request, Wait::default()) else { panic!("no repeat") };
@@ -200,5 +203,8 @@ fn the_queue_has_a_limit() {
     let mut hall = Hall::with(Settings { max_waiting: 1, ..usual() }, [node("a", 1)]);
     hall.grant(cores(1));
     hall.queue(cores(1));
-    assert_eq!(hall.request_or_wait(&cores(1), Wait::default()), Err(Error::TooManyWaiting(1)));
+    assert_eq!(
+        hall.request_or_wait(&cores(1), &RequestKey::default(), Wait::default()),
+        Err(Error::TooManyWaiting(1))
+    );
 }

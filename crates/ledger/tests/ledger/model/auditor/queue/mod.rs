@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allotment_ledger::*;
-use allotment_resources::{Name, ResourceRequest};
+use allotment_resources::{Amount, Name, ResourceRequest};
 
 use super::clocks::ms;
 use super::{Answer, Auditor, Command};
+use crate::keyed::Keyed;
 use crate::model::command::is_attended;
 
 #[derive(Default)]
@@ -102,7 +103,8 @@ impl QueueAuditor {
                 self.assert_is_new(request);
                 self.waiting.insert(waiting.id.number(), waiting.clone());
                 self.heard.insert(waiting.id.number(), now);
-                (&waiting.request, waiting.wait) == (&self.completed(request), *wait)
+                (&waiting.request, &waiting.key, waiting.wait)
+                    == (&self.completed(request), &request.request_key(), *wait)
             }
             Change::Dequeued(why, waiting) => {
                 let (is_due, name) = match why {
@@ -118,20 +120,19 @@ impl QueueAuditor {
             Change::Quota(..) => matches!(command, Command::SetQuota(..)),
             Change::Used(..) => matches!(command, Command::Use(..) | Command::TickQueue),
             Change::Allocation(AllocationChange::Granted, allocation) => {
-                let request = match (allocation.details.waited, command) {
+                let (request, key) = match (allocation.details.waited, command) {
                     (Some(waited), _) => {
                         self.judged.insert("granted-from-queue");
-                        self.completed(
-                            &self.waiting.get(&waited.id.number()).expect("Once: it does not wait").request,
-                        )
+                        let waiting = self.waiting.get(&waited.id.number()).expect("Once: it does not wait");
+                        (self.completed(&waiting.request), waiting.key.clone())
                     }
                     (None, Command::Request { request, dry_run: false } | Command::Wait(request, _)) => {
                         self.assert_is_new(request);
-                        self.completed(request)
+                        (self.completed(request), request.request_key())
                     }
                     _ => return false,
                 };
-                self.check_grant(&request, allocation);
+                self.check_grant(&request, &key, allocation);
                 self.check_quota(None, allocation);
                 self.check_turn(None, allocation);
                 allocation.details.waited.map(|waited| self.waiting.remove(&waited.id.number()));
@@ -173,9 +174,9 @@ impl QueueAuditor {
             && books.now >= self.heard[&number].max(books.resumed) + ms(books.settings.wait_grace)
     }
 
-    fn assert_is_new(&self, request: &ResourceRequest) {
+    fn assert_is_new(&self, request: &Keyed) {
         assert!(!self.books.with_key(request).is_some_and(|(.., is_owed)| is_owed), "Once: its key was used");
-        let mut keys = self.waiting.values().map(|it| &it.request.key);
+        let mut keys = self.waiting.values().map(|it| &*it.key);
         assert!(request.key.is_empty() || keys.all(|key| *key != request.key), "Once: its key is in use");
     }
 
@@ -194,21 +195,17 @@ impl QueueAuditor {
     }
 
     /// *Atomic*. Where it goes is judged in the model without a queue, as reservations narrow the choice.
-    fn check_grant(&self, request: &ResourceRequest, it: &Allocation) {
+    fn check_grant(&self, request: &ResourceRequest, key: &RequestKey, it: &Allocation) {
         assert!(self.books.fits(request, RejectionKind::NotNow), "Conserved: {it:?} does not fit");
         self.books.check_companions(request, it);
-        let ResourceRequest { key, tenant, ttl, walltime, priority, pools, preemptible, .. } = request;
-        assert_eq!((&it.key, &it.tenant, &it.ttl, &it.walltime), (key, tenant, ttl, walltime));
-        assert_eq!((&it.priority, &it.details.pools, &it.preemptible), (priority, pools, preemptible));
+        assert_eq!((&it.key, &it.terms, &it.details.pools), (key, &request.terms, &request.pools));
         for (part, (demand, processes)) in request.need.demands().enumerate() {
             let placements = it.placements.iter().filter(|placed| placed.part as usize == part);
-            let (count, cpu) =
-                placements.fold((0, 0), |sum, it| (sum.0 + u64::from(it.processes), sum.1 + it.cpu.0));
-            let most = if demand.exclusive { u64::MAX } else { demand.cpu.max.0 * processes };
-            assert!(
-                count == processes && (demand.cpu.min.0 * processes..=most).contains(&cpu),
-                "Atomic: {it:?}"
-            );
+            let (count, cpu) = placements
+                .fold((0, 0), |sum, it| (sum.0 + u64::from(it.processes), sum.1 + it.amounts[Amount::Cpu]));
+            let least = demand.amounts[Amount::Cpu];
+            let most = if demand.exclusive { u64::MAX } else { (least + demand.more_cpu) * processes };
+            assert!(count == processes && (least * processes..=most).contains(&cpu), "Atomic: {it:?}");
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allotment_ledger::*;
-use allotment_resources::{GpuAmount, Name, ResourceRequest};
+use allotment_resources::{Amount, GpuAmount, Name, ResourceRequest};
 
 use super::super::companions_of;
 use super::super::fit::count;
@@ -12,7 +12,7 @@ use super::{Command, QueueAuditor};
 fn holds(allocation: &Allocation, resource: &Resource) -> u64 {
     let placements = allocation.placements.iter().chain(companions_of(allocation));
     match resource {
-        Resource::Cpu => placements.map(|it| it.cpu.0).sum(),
+        &Resource::Amount(amount) => placements.map(|it| it.amounts[amount]).sum(),
         Resource::Gpu => placements.flat_map(|it| &it.gpus).map(|gpu| gpu.millis.0).sum(),
         Resource::Allocations => 1,
         Resource::Pool(name) => count(&allocation.details.pools, name),
@@ -25,7 +25,7 @@ fn asks(request: &ResourceRequest, resource: &Resource) -> (u64, bool) {
     let mut is_exact = request.rules.is_empty() && request.need.demands().all(|(it, _)| !it.exclusive);
     let each =
         request.need.demands().map(|(it, processes)| match (resource, it.gpu.as_ref().map(|it| it.amount)) {
-            (Resource::Cpu, _) => it.cpu.min.0 * processes,
+            (&Resource::Amount(amount), _) => it.amounts[amount] * processes,
             (Resource::Gpu, Some(GpuAmount::Cards { count, .. })) => 1000 * count * processes,
             (Resource::Gpu, Some(GpuAmount::Fraction(millis))) => millis.0,
             (Resource::Gpu, Some(_)) => {
@@ -59,7 +59,7 @@ impl QueueAuditor {
                     for (day, length) in
                         [(today - 1, before_midnight), (today, unix_ms - from - before_midnight)]
                     {
-                        let [cpu, gpu] = [Resource::Cpu, Resource::Gpu]
+                        let [cpu, gpu] = [Resource::Amount(Amount::Cpu), Resource::Gpu]
                             .map(|it| u128::from(holds(live, &it)) * length as u128);
                         *self.hours.entry((live.tenant.clone(), day)).or_default() += Hours { cpu, gpu };
                     }
@@ -88,7 +88,9 @@ impl QueueAuditor {
 
     pub(super) fn completed(&self, request: &ResourceRequest) -> ResourceRequest {
         let longest = self.quotas.get(&request.tenant).and_then(|quota| quota.max_walltime);
-        ResourceRequest { walltime: request.walltime.or(longest), ..request.clone() }
+        let mut completed = request.clone();
+        completed.terms_mut().walltime = request.walltime.or(longest);
+        completed
     }
 
     fn own(&self, tenant: &Name, resource: &Resource) -> u64 {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use allotment_ledger::*;
-use allotment_resources::ResourceRequest;
+use allotment_resources::{Amount, ResourceRequest};
 
 use super::QueueAuditor;
 
@@ -16,7 +16,7 @@ pub(super) fn is_plain(request: &ResourceRequest) -> bool {
 }
 
 fn yields(victim: &Allocation, to: &ResourceRequest) -> bool {
-    let AllocationDetails { preemptible, borrowed, priority, .. } = *victim.details;
+    let (preemptible, borrowed, priority) = (victim.preemptible, victim.details.borrowed, victim.priority);
     ((preemptible || borrowed) && priority < to.priority) || (borrowed && victim.tenant != to.tenant)
 }
 
@@ -112,7 +112,7 @@ impl QueueAuditor {
         let is_sure = starts.iter().all(Option::is_some);
         self.note_if(is_sure && old.is_none(), "backfilled");
         self.note_if(is_sure && old.is_some_and(|old| old.walltime < new.walltime), "extended-beside-first");
-        let cpu = |it: &Allocation| it.placements.iter().map(|it| it.cpu.0).sum::<u64>();
+        let cpu = |it: &Allocation| it.placements.iter().map(|it| it.amounts[Amount::Cpu]).sum::<u64>();
         self.note_if(is_sure && old.is_some_and(|old| cpu(old) < cpu(new)), "grew-beside-first");
     }
 
@@ -168,7 +168,9 @@ impl QueueAuditor {
                 old.details.revoked.is_none() && yields(old, request),
                 "{old:?} need not yield to {waiting:?}"
             );
-            assert_eq!(**victim, old.with(|details| details.revoked = Some(reason.into())), "Leased");
+            let revoked =
+                old.with(|it| (it.revoked, it.preempted_for) = (Some(reason.into()), Some(waiting.id)));
+            assert_eq!(**victim, revoked, "Leased");
             victim.id
         });
         let victims: Vec<_> = victims.collect();
