@@ -2,14 +2,16 @@
 //!
 //! Internal to Allotment: any release may change it. Use the `allotment` binary or `allotment-client`.
 //!
-//! Nothing here does I/O or reads a clock. Each module below uses only those before it.
+//! Nothing here does I/O or reads a clock. Each module uses only those in its own row and the rows above.
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | `records`, `rejection` | Plain data |
+//! | `settings` | What an operator can tune, and the fixed limits |
+//! | `records`, `rejection`, `error` | Plain data |
 //! | `state` | What is stored. Only an [`Event`] changes it. |
 //! | `format` | Its bytes |
-//! | `timers`, `schedule` | What is not stored: deadlines, and the queue's order and reservations |
+//! | `timers` | Deadlines, which are not stored |
+//! | `schedule` | The queue's order and reservations, which are not stored |
 //! | `planner` | Reads all of those, and says what a request would get |
 //! | `commands` | The [`Ledger`]: asks the planner, and emits events |
 
@@ -27,11 +29,10 @@ mod timers;
 pub use commands::{Cancelled, Ledger, Listed, Listing, RESTORED, Released, Replay, Revocation};
 pub use error::{Error, Refusal, ReplayError};
 pub use format::{DecodedBatch, DecodedPiece, decode_events, encode_some_events};
-pub use planner::placement::{Policy, UnknownPolicy};
 pub use planner::{Decision, PlacementChange, Renewal, Resize};
 pub use records::{
     AgentIdentity, Alert, AlertKind, Allocation, AllocationChange, AllocationDetails, AllocationId, Change,
-    DequeueReason, EVERY_TENANT, EndReason, Event, Excess, Holdings, LastResize, Node, NodeChange,
+    DequeueReason, EVERY_TENANT, EndReason, Event, Excess, Holdings, Hours, LastResize, Node, NodeChange,
     NodeRecord, NodeReport, NodeState, OverQuota, Placements, Quota, RequestKey, Resource, Rule,
     SparseDetails, Time, Wait, Waited, Waiting, WaitingId,
 };
@@ -39,9 +40,11 @@ pub use rejection::{
     Ahead, CompanionShortfall, Constraint, ConstraintCount, Intrusion, NearMiss, Rejection, RejectionKind,
     SetShortfall, Shortfall,
 };
-pub use schedule::{QueuePolicy, UnknownQueuePolicy};
-pub use settings::{MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, MAX_TENANTS, Settings};
+pub use settings::{
+    MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, MAX_TENANTS, Policy, QueuePolicy, Settings,
+    UnknownPolicy, UnknownQueuePolicy,
+};
 pub use state::{
-    AmountSums, DAY_MS, Hours, KEEP_DAYS, Pool, RETIRED_TENANTS, RETRY_WINDOW, Standing, State, Summary,
-    Totals, View, prefetch_allocations,
+    AmountSums, DAY_MS, KEEP_DAYS, Pool, RETIRED_TENANTS, RETRY_WINDOW, Standing, State, Summary, Totals,
+    View, prefetch_allocations,
 };

@@ -4,6 +4,7 @@ mod allocation;
 mod details;
 mod event;
 mod holdings;
+mod hours;
 mod key;
 mod node;
 mod quota;
@@ -16,6 +17,7 @@ pub use allocation::{Alert, AlertKind, Allocation, AllocationId, LastResize, Pla
 pub use details::{AllocationDetails, SparseDetails};
 pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};
 pub use holdings::{Holdings, Resource};
+pub use hours::Hours;
 pub(crate) use key::KeyDigest;
 pub use key::RequestKey;
 pub(crate) use node::{Accounting, NodeId};

@@ -17,7 +17,6 @@ pub(crate) use order::{Bounds, Walk};
 use order::{Key, Order};
 use policy::Habits;
 pub(crate) use policy::Tier;
-pub use policy::{QueuePolicy, UnknownQueuePolicy};
 pub(crate) use progress::Cursor;
 use progress::Progress;
 use reservations::Plans;
@@ -25,7 +24,7 @@ pub(crate) use reservations::{Reservation, Withheld};
 
 use crate::state::Waitlist;
 use crate::timers::Timers;
-use crate::{AllocationChange, Change, Event, Holdings, Time, Waiting};
+use crate::{AllocationChange, Change, Event, Holdings, QueuePolicy, Time, Waiting};
 
 /// Where a request stands among those of its priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

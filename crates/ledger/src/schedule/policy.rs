@@ -1,7 +1,5 @@
 //! Queue policies: the order among one tenant's requests of one priority.
 
-use std::fmt;
-use std::str::FromStr;
 use std::time::Duration;
 
 use allotment_resources::{Name, ResourceRequest};
@@ -9,48 +7,6 @@ use foldhash::HashMap;
 
 use crate::records::Outlook;
 use crate::{Allocation, Holdings, Time};
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum QueuePolicy {
-    /// Short and small work first, until others have waited long.
-    #[default]
-    Short,
-    /// By arrival, with backfill.
-    Easy,
-    /// By arrival, and nothing goes ahead.
-    Fifo,
-}
-
-impl QueuePolicy {
-    pub const ALL: [Self; 3] = [Self::Short, Self::Easy, Self::Fifo];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Short => "short",
-            Self::Easy => "easy",
-            Self::Fifo => "fifo",
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("there is no such queue policy; choose one of {}", QueuePolicy::ALL.map(QueuePolicy::name).join(", "))]
-pub struct UnknownQueuePolicy;
-
-impl FromStr for QueuePolicy {
-    type Err = UnknownQueuePolicy;
-
-    fn from_str(text: &str) -> Result<Self, UnknownQueuePolicy> {
-        let named = Self::ALL.into_iter().find(|policy| policy.name().eq_ignore_ascii_case(text.trim()));
-        named.or(text.trim().eq_ignore_ascii_case("default").then(Self::default)).ok_or(UnknownQueuePolicy)
-    }
-}
-
-impl fmt::Display for QueuePolicy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
 
 /// Under `short`, the earlier tier goes first. The other policies have only the first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

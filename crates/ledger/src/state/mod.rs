@@ -31,7 +31,7 @@ use profiled::EndedProfiled;
 pub(crate) use snapshot::Record;
 pub(crate) use table::Table;
 pub(crate) use tenants::{Account, Tenants};
-pub use tenants::{DAY_MS, Hours, KEEP_DAYS, RETIRED_TENANTS, Standing, Totals};
+pub use tenants::{DAY_MS, KEEP_DAYS, RETIRED_TENANTS, Standing, Totals};
 pub use view::{AmountSums, Summary, View};
 pub(crate) use waitlist::{Pace, Waitlist};
 

@@ -6,6 +6,8 @@ mod filter;
 mod gang;
 
 mod intrusions;
+#[cfg(test)]
+mod overlay_tests;
 
 mod policy;
 
@@ -21,14 +23,13 @@ use filter::Filter;
 
 pub(crate) use intrusions::{intruded, intrusions, note_intrusions};
 pub(crate) use policy::Mix;
-pub use policy::{Policy, UnknownPolicy};
 use search::Search;
 pub(crate) use set::{Misfit, fit as fit_set};
 
-use crate::RejectionKind;
 use crate::planner::Cluster;
 use crate::records::NodeId;
 use crate::state::index::Measure;
+use crate::{Policy, RejectionKind};
 
 /// What `demand` would take, and where. It is `None` only if no usable node can fulfil it.
 pub(crate) fn place(

@@ -201,7 +201,7 @@ impl<'a> Planner<'a> {
             });
             let holders = self.holders_of(chosen.into_iter(), &request.pools).into_iter();
             let mut ending: Vec<_> =
-                holders.map(|allocation| (self.ends_by(&allocation), allocation)).collect();
+                holders.map(|allocation| (self.ends_by(allocation), allocation)).collect();
             // Of those with no end, the young are the likeliest to end soon.
             ending.sort_unstable_by_key(|(end, allocation)| {
                 (end.is_none(), *end, Reverse(allocation.id.number))

@@ -5,24 +5,11 @@ use std::time::Duration;
 use allotment_resources::Name;
 use serde::{Deserialize, Serialize};
 
-use crate::{Holdings, Time};
+use crate::{Holdings, Hours, Time};
 
 pub const DAY_MS: i64 = 24 * 3600 * 1000;
 /// Five years, for each of the most tenants, would take tens of gigabytes. Days without use take nothing.
 pub const KEEP_DAYS: i64 = 1830;
-
-/// Thousandths of a core or a card, times milliseconds. Integers keep a sum the same however it is cut.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hours {
-    pub cpu: u128,
-    pub gpu: u128,
-}
-
-impl std::ops::AddAssign for Hours {
-    fn add_assign(&mut self, other: Self) {
-        (self.cpu, self.gpu) = (self.cpu + other.cpu, self.gpu + other.gpu);
-    }
-}
 
 /// Of one tenant, in a day or a longer period.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,14 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use account::Calendar;
-pub use account::{Account, DAY_MS, Hours, KEEP_DAYS, Totals};
+pub use account::{Account, DAY_MS, KEEP_DAYS, Totals};
 use allotment_resources::Name;
 use foldhash::HashMap;
 pub use retire::RETIRED_TENANTS;
 
 use super::{State, Table};
 use crate::records::Accounting;
-use crate::{Allocation, EVERY_TENANT, Error, Holdings, MAX_TENANTS, Quota, Time, View};
+use crate::{Allocation, EVERY_TENANT, Error, Holdings, Hours, MAX_TENANTS, Quota, Time, View};
 
 /// The two clocks drift apart by less, so more means an outage or a step of the wall clock.
 const CLOCK_SLACK_MS: u64 = 2000;

@@ -1,8 +1,10 @@
 //! What an operator can tune, and the limits that are fixed.
 
+mod policies;
+
 use std::time::Duration;
 
-use crate::{Policy, QueuePolicy};
+pub use policies::{Policy, QueuePolicy, UnknownPolicy, UnknownQueuePolicy};
 
 /// Ten times the largest cluster that is measured.
 pub const MAX_NODES: usize = 1_000_000;
