@@ -2,7 +2,7 @@
 #![no_main]
 
 use allotment_journal::backup::Unpacker;
-use allotment_ledger::{DecodedPiece, decode_events, encode_some_events};
+use allotment_ledger::{DecodedBatch, DecodedPiece, decode_events, encode_some_events};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // A fuzzer would never find the checksum.
@@ -14,6 +14,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             let (count, again) = encode_some_events(&events, usize::MAX);
             assert_eq!(decode_events(&again).map(|events| events.len()).ok(), Some(count));
         }
+        _ = DecodedBatch::decode(payload);
         _ = DecodedPiece::decode(payload);
     }
     let mut unpacker = Unpacker::default();

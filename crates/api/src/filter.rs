@@ -133,7 +133,7 @@ impl Filter {
 
 #[cfg(test)]
 mod tests {
-    use allotment_ledger::{Ledger, Settings};
+    use allotment_ledger::{Ledger, RequestKey, Settings};
     use allotment_resources::{RuleStatus, Verdict};
     use prost::Message;
 
@@ -157,7 +157,9 @@ mod tests {
         }];
         let request = pb::ResourceRequest { cpu_millis: Some(2000), profiler_rules, ..Default::default() };
         let mut fields = Fields::default();
-        fields.decision(&ledger.request(&check::request(&request).unwrap(), false).unwrap());
+        fields.decision(
+            &ledger.request(&check::request(&request).unwrap(), &RequestKey::default(), false).unwrap(),
+        );
         let answer = pb::RequestResourcesResponse::decode(&fields.0[..]).unwrap().result;
         let Some(Answer::Allocation(granted)) = answer else { panic!("not granted: {answer:?}") };
         assert_eq!(granted.profiler_rules, request.profiler_rules);

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use allotment_engine::{Engine, Follower, Permit, Session, SystemClocks};
 use allotment_journal::{Error, SqliteJournal};
-use allotment_ledger::{Change, Decision, Event, Ledger, NodeChange, NodeReport, Settings, View, Wait};
-use allotment_resources::{Count, Name, Need, NodeCapacity, ResourceRequest};
+use allotment_ledger::{
+    Change, Decision, Event, Ledger, NodeChange, NodeReport, RequestKey, Settings, View, Wait,
+};
+use allotment_resources::{Count, Name, Need, NodeCapacity, ResourceRequest, Terms};
 use tokio::time::sleep;
 
 /// Longer than any gap that counts as no pause, so that a loaded machine cannot use it up.
@@ -32,7 +34,8 @@ async fn decide<T>(engine: &Engine, job: impl FnOnce(&mut Ledger) -> T) -> T {
 
 fn licence(ttl: Option<Duration>, walltime: Option<Duration>) -> ResourceRequest {
     let pools = [(Name::from("licence"), Count(1))].into_iter().collect();
-    ResourceRequest { need: Need::NoNode, pools, ttl, walltime, ..ResourceRequest::default() }
+    let terms = Arc::new(Terms { ttl, walltime, ..Terms::default() });
+    ResourceRequest { need: Need::NoNode, pools, terms, ..ResourceRequest::default() }
 }
 
 #[tokio::test]
@@ -52,14 +55,16 @@ async fn long_turns_stop_no_timer_and_cost_no_live_caller_anything() {
         ledger.report(NodeReport { capacity: capacity.into(), ..NodeReport::default() }).unwrap();
         engine.liveness.accept("a".into(), &session, Name::default(), digest);
         ledger.set_pool(&"licence".into(), Count(3)).unwrap();
+        let no_key = RequestKey::default();
         let terms = [(Some(PERIOD), None), (Some(PERIOD), None), (None, Some(PERIOD))];
-        let [renewed, ..] = terms.map(|(ttl, walltime)| ledger.request(&licence(ttl, walltime), false));
+        let [renewed, ..] =
+            terms.map(|(ttl, walltime)| ledger.request(&licence(ttl, walltime), &no_key, false));
         // They want all three, and so wait for as long as the renewed lease lasts.
         let all = ResourceRequest {
             pools: [("licence".into(), Count(3))].into_iter().collect(),
             ..licence(None, None)
         };
-        let [attended, _] = [(); 2].map(|()| ledger.request_or_wait(&all, Wait::default()));
+        let [attended, _] = [(); 2].map(|()| ledger.request_or_wait(&all, &no_key, Wait::default()));
         match (renewed, attended) {
             (Ok(Decision::Granted(renewed)), Ok(Decision::Waiting(attended, _))) => (renewed.id, attended.id),
             other => panic!("{other:?}"),

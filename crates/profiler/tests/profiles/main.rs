@@ -29,8 +29,7 @@ fn grant(cpu: u64, memory: u64, cards: &[u64]) -> ResourceAllocated {
     ResourceAllocated {
         node: "a".into(),
         processes: 1,
-        cpu: Millicores(cpu),
-        memory: Bytes(memory),
+        amounts: Amounts::default().with(Amount::Cpu, cpu).with(Amount::Memory, memory),
         gpus: (0..).zip(cards).map(card).collect(),
         ..ResourceAllocated::default()
     }
