@@ -100,10 +100,10 @@ fn neither_a_rejection_nor_a_dry_run_uses_up_a_key() {
 #[test]
 fn a_repeated_add_back_frees_nothing_of_the_next_holder() {
     let mut rig = Rig::new([node("a", 1)]);
-    let first = rig.grant(&cores(1)).id;
+    let first = rig.grant(cores(1)).id;
     assert_eq!(rig.release(first), Ok(Released::Now));
     rig.restart();
-    let second = rig.grant(&cores(1)).id;
+    let second = rig.grant(cores(1)).id;
     assert!(second.number > first.number, "fencing tokens only grow");
     assert_eq!(rig.release(first), Ok(Released::Already));
     assert!(matches!(rig.release(AllocationId { ledger: 8, ..second }), Err(Error::UnknownAllocation(_))));
@@ -115,11 +115,11 @@ fn a_pool_and_a_node_are_granted_together_or_not_at_all() {
     let mut rig = Rig::new([node("a", 2)]);
     rig.set_pool(&"licence".into(), Count(2)).unwrap();
     let before = rig.view();
-    assert_eq!(rig.reject(&with_licences(3, cores(1))).near_miss, None);
-    assert_eq!(rig.reject(&with_licences(1, cores(3))).pools, []);
+    assert_eq!(rig.reject(with_licences(3, cores(1))).near_miss, None);
+    assert_eq!(rig.reject(with_licences(1, cores(3))).pools, []);
     assert_eq!(rig.view(), before);
-    assert!(rig.grant(&with_licences(2, ResourceRequest::default())).placements.is_empty());
-    assert_eq!(rig.reject(&with_licences(1, cores(1))).kind, RejectionKind::NotNow);
+    assert!(rig.grant(with_licences(2, ResourceRequest::default())).placements.is_empty());
+    assert_eq!(rig.reject(with_licences(1, cores(1))).kind, RejectionKind::NotNow);
 }
 
 #[test]
@@ -159,35 +159,35 @@ fn a_preferred_node_comes_first_and_any_other_will_do() {
 #[test]
 fn a_tie_goes_to_the_faster_node() {
     let faster = NodeCapacity { performance: Performance(1500), ..node("fast", 4) };
-    assert_eq!(Rig::new([node("slow", 4), faster]).grant(&cores(1)).placements[0].node, "fast");
+    assert_eq!(Rig::new([node("slow", 4), faster]).grant(cores(1)).placements[0].node, "fast");
 }
 
 #[test]
 fn a_node_held_whole_stays_closed_when_it_grows() {
     let mut rig = Rig::new([node("a", 4)]);
-    let whole = rig.grant(&asking(Demand { exclusive: true, ..Demand::one_core() }));
+    let whole = rig.grant(asking(Demand { exclusive: true, ..Demand::one_core() }));
     assert_eq!(whole.placements[0].amounts[Cpu], 4000);
     rig.report(report(node("a", 8))).unwrap();
-    assert_eq!(rig.reject(&cores(1)).kind, RejectionKind::NotNow);
+    assert_eq!(rig.reject(cores(1)).kind, RejectionKind::NotNow);
 }
 
 #[test]
 fn a_rejection_names_the_resource_the_need_and_the_best_on_offer() {
     let mut rig = Rig::new([node("small", 2), node("large", 8)]);
-    rig.grant(&cores(5));
-    let rejection = rig.reject(&cores(4));
+    rig.grant(cores(5));
+    let rejection = rig.reject(cores(4));
     let cpu =
         ConstraintCount { constraint: Constraint::Amount(Cpu), nodes_failing: 2, need: 4000, best: 3000 };
     assert!(rejection.constraints.contains(&cpu), "{rejection:?}");
     assert!(rejection.to_string().contains("4 CPUs free (best on offer: 3)"), "{rejection}");
     assert_eq!((rejection.kind, rejection.near_miss.unwrap().node), (RejectionKind::NotNow, "large".into()));
-    assert_eq!(rig.reject(&cores(9)).kind, RejectionKind::Never);
+    assert_eq!(rig.reject(cores(9)).kind, RejectionKind::Never);
 }
 
 #[test]
 fn replay_refuses_a_gap_and_a_grant_that_does_not_add_up() {
     let mut rig = Rig::new([node("a", 1)]);
-    rig.grant(&cores(1));
+    rig.grant(cores(1));
     let events = rig.take_events();
     let mut replica = Ledger::new(rig.id(), Settings::default());
     assert!(matches!(replica.follow(&events[1..]), Err(ReplayError::OutOfOrder { expected: 1, found: 2 })));
@@ -203,7 +203,7 @@ fn live_grants_on_a_node_have_different_ports_however_far_apart_they_are() {
     let mut rig = Rig::new([node("a", 4)]);
     let mut ports = Vec::new();
     for number in 0..=20_000 {
-        let grant = rig.grant(&cores(1));
+        let grant = rig.grant(cores(1));
         if number % 10_000 == 0 {
             ports.push(grant.port().unwrap());
             rig.restart();

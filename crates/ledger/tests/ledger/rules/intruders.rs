@@ -30,12 +30,12 @@ fn an_intruded_card_gets_no_grant_of_any_kind_until_it_clears() {
         assert_eq!((rejection.kind, named(&rejection)), (RejectionKind::NotNow, vec![("a", "g0")]));
     }
     rig.report(report(gpu_node(2, Some(4)))).unwrap();
-    assert_eq!(ids(&rig.grant(&cards(2))), ["g0", "g1"]);
+    assert_eq!(ids(&rig.grant(cards(2))), ["g0", "g1"]);
 }
 
 #[test]
 fn never_counts_an_intruded_card_and_blames_nobody() {
-    let rejection = Rig::new([intruded(gpu_node(2, None), [0, 1])]).reject(&cards(3));
+    let rejection = Rig::new([intruded(gpu_node(2, None), [0, 1])]).reject(cards(3));
     assert_eq!((rejection.kind, named(&rejection)), (RejectionKind::Never, vec![]));
     assert!(rejection.to_string().ends_with("has 2 of the 3 whole GPUs needed"), "{rejection}");
 }
@@ -43,7 +43,7 @@ fn never_counts_an_intruded_card_and_blames_nobody() {
 #[test]
 fn the_holder_of_an_intruded_card_keeps_it_without_an_alert_and_cannot_grow_on_it() {
     let mut rig = Rig::new([gpu_node(1, Some(4))]);
-    let holder = rig.grant(&fraction(250));
+    let holder = rig.grant(fraction(250));
     rig.report(report(intruded(gpu_node(1, Some(4)), [0]))).unwrap();
     rig.restart();
     assert_eq!(rig.alerts(&holder), []);
@@ -59,15 +59,15 @@ fn the_holder_of_an_intruded_card_keeps_it_without_an_alert_and_cannot_grow_on_i
 #[test]
 fn an_intruder_is_not_named_where_cards_are_to_spare() {
     let mut rig = Rig::new([intruded(gpu_node(2, None), [0])]);
-    rig.grant(&cores(64));
-    assert_eq!(named(&rig.reject(&cards(1))), []);
+    rig.grant(cores(64));
+    assert_eq!(named(&rig.reject(cards(1))), []);
 }
 
 #[test]
 fn a_rejection_names_eight_intruders_at_most_and_their_text_cannot_steer_a_terminal() {
     let mut node = intruded(gpu_node(12, None), 0..12);
     node.gpus[0].intruders[0].command = "x\x1b[2J\n".into();
-    let rejection = Rig::new([node]).reject(&cards(1));
+    let rejection = Rig::new([node]).reject(cards(1));
     assert_eq!(rejection.intrusions.len(), 8);
     let first = "In use without a grant: GPU g0 of a by process 100 (x\\u{1b}[2J\\n) of user eve; GPU g1";
     assert!(rejection.to_string().contains(first), "{rejection}");

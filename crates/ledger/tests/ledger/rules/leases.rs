@@ -15,7 +15,7 @@ fn assert_ends_after(rig: &mut Rig, seconds: u64, reason: EndReason) {
 fn a_lease_that_is_never_renewed_runs_from_the_grant() {
     let mut rig = Rig::new([node("a", 4)]);
     rig.wait(1000);
-    let id = rig.grant(&leased(60)).id;
+    let id = rig.grant(leased(60)).id;
     assert_ends_after(&mut rig, 70, EndReason::LeaseExpired);
     assert_eq!((rig.renew(id, None), rig.release(id)), (Renewal::Unknown, Ok(Released::Already)));
 }
@@ -23,7 +23,7 @@ fn a_lease_that_is_never_renewed_runs_from_the_grant() {
 #[test]
 fn a_renewal_moves_the_deadline_and_writes_nothing() {
     let mut rig = Rig::new([node("a", 4)]);
-    let (id, seq) = (rig.grant(&leased(60)).id, rig.seq());
+    let (id, seq) = (rig.grant(leased(60)).id, rig.seq());
     rig.wait(50);
     assert_eq!(rig.renew(id, None), Renewal::Renewed { ttl: Some(secs(60)), walltime_left: None });
     rig.renew(id, Some(secs(1)));
@@ -34,7 +34,7 @@ fn a_renewal_moves_the_deadline_and_writes_nothing() {
 #[test]
 fn a_longer_period_outlives_a_restart() {
     let mut rig = Rig::new([node("a", 4)]);
-    let id = rig.grant(&leased(60)).id;
+    let id = rig.grant(leased(60)).id;
     rig.renew(id, Some(secs(600)));
     rig.restart();
     assert_ends_after(&mut rig, 610, EndReason::LeaseExpired);
@@ -44,7 +44,7 @@ fn a_longer_period_outlives_a_restart() {
 fn a_restart_or_a_pause_gives_a_lease_a_whole_period() {
     for interruption in [Rig::restart, |rig: &mut Rig| rig.resume()] {
         let mut rig = Rig::new([node("a", 4)]);
-        rig.grant(&leased(60));
+        rig.grant(leased(60));
         rig.wait(69);
         interruption(&mut rig);
         assert_ends_after(&mut rig, 70, EndReason::LeaseExpired);
@@ -54,7 +54,7 @@ fn a_restart_or_a_pause_gives_a_lease_a_whole_period() {
 #[test]
 fn steps_of_the_wall_clock_change_no_lease() {
     let mut rig = Rig::new([node("a", 4)]);
-    rig.grant(&leased(60));
+    rig.grant(leased(60));
     for unix_ms in [i64::MAX, i64::MIN] {
         rig.advance(Time(0), unix_ms);
         rig.tick(|_| None);
@@ -65,7 +65,7 @@ fn steps_of_the_wall_clock_change_no_lease() {
 #[test]
 fn a_walltime_ends_a_grant_whatever_its_renewals_and_restarts() {
     let mut rig = Rig::new([node("a", 4)]);
-    let id = rig.grant(&leased(60).lasting(100)).id;
+    let id = rig.grant(leased(60).lasting(100)).id;
     rig.wait(50);
     assert_eq!(rig.renew(id, None), Renewal::Renewed { ttl: Some(secs(60)), walltime_left: Some(secs(50)) });
     rig.wait(50);
@@ -77,7 +77,7 @@ fn a_walltime_ends_a_grant_whatever_its_renewals_and_restarts() {
 #[test]
 fn revoking_refuses_renewal_and_frees_only_when_the_lease_runs_out() {
     let mut rig = Rig::new([node("a", 4)]);
-    let id = rig.grant(&leased(60)).id;
+    let id = rig.grant(leased(60)).id;
     rig.wait(30);
     rig.revoke(id, &"maintenance".into(), false).unwrap();
     assert_eq!(rig.renew(id, None), Renewal::Revoked);
@@ -87,10 +87,10 @@ fn revoking_refuses_renewal_and_frees_only_when_the_lease_runs_out() {
 #[test]
 fn revoking_a_grant_without_a_lease_frees_nothing_until_it_is_forced() {
     let mut rig = Rig::new([node("a", 4)]);
-    let id = rig.grant(&cores(4)).id;
+    let id = rig.grant(cores(4)).id;
     rig.revoke(id, &"maintenance".into(), false).unwrap();
     rig.wait(3600);
-    rig.reject(&cores(1));
+    rig.reject(cores(1));
     assert_eq!(rig.revoke(id, &"maintenance".into(), true), Ok(Revocation::Ended(Released::Now)));
     assert_eq!((rig.endings(), rig.free_cores("a")), (vec![EndReason::Forced], 4));
 }
@@ -98,7 +98,7 @@ fn revoking_a_grant_without_a_lease_frees_nothing_until_it_is_forced() {
 #[test]
 fn more_leases_than_one_tick_handles_all_end() {
     let mut rig = Rig::new([node("a", 3000)]);
-    (0..3000).for_each(|_| drop(rig.grant(&leased(60))));
+    (0..3000).for_each(|_| drop(rig.grant(leased(60))));
     rig.wait(70);
     assert_eq!((rig.endings().len(), rig.free_cores("a")), (3000, 3000));
 }

@@ -22,9 +22,9 @@ fn cluster(nodes: usize, silent: usize) -> Rig {
 #[test]
 fn an_agent_that_restarts_keeps_one_node_and_its_grants() {
     let mut rig = Rig::new([node("a", 4)]);
-    let held = rig.grant(&cores(3));
+    let held = rig.grant(cores(3));
     rig.leave("a");
-    assert_eq!(rig.reject(&cores(1)).kind, RejectionKind::NotNow);
+    assert_eq!(rig.reject(cores(1)).kind, RejectionKind::NotNow);
     rig.report(report(node("a", 4))).unwrap();
     assert_eq!((rig.view().nodes().count(), rig.node("a").unwrap().record.incarnation), (1, 1));
     assert_eq!((rig.state("a"), rig.free_cores("a"), rig.alerts(&held)), (Some(Ready), 1, vec![]));
@@ -53,11 +53,11 @@ fn a_cloned_machine_is_refused_and_the_first_does_not_flap() {
 #[test]
 fn a_reboot_is_noticed_and_its_holders_are_told_for_good() {
     let mut rig = Rig::new([node("a", 4)]);
-    let before = rig.grant(&cores(1));
+    let before = rig.grant(cores(1));
     rig.silent = vec!["a".into()];
     rig.wait(15);
     rig.report(from(agent("id-1", "boot-2", "host-1"))).unwrap();
-    let after = rig.grant(&cores(1));
+    let after = rig.grant(cores(1));
     rig.wait(15);
     rig.report(from(agent("id-1", "boot-2", "host-1"))).unwrap();
     assert_eq!(rig.node("a").unwrap().record.incarnation, 2);
@@ -67,13 +67,13 @@ fn a_reboot_is_noticed_and_its_holders_are_told_for_good() {
 #[test]
 fn a_silent_node_turns_suspect_then_lost_and_its_grants_stand() {
     let mut rig = cluster(1, 1);
-    let held = rig.grant(&cores(1));
+    let held = rig.grant(cores(1));
     for (seconds, state) in [(14, Ready), (1, Suspect), (104, Suspect), (1, Lost), (3600, Lost)] {
         rig.wait(seconds);
         assert_eq!(rig.state("n0"), Some(state), "at {:?}", rig.now());
     }
     assert_eq!(rig.alerts(&held), [AlertKind::NodeLost]);
-    assert_eq!(rig.reject(&cores(1)).kind, RejectionKind::NotNow);
+    assert_eq!(rig.reject(cores(1)).kind, RejectionKind::NotNow);
     rig.report(report(node("n0", 4))).unwrap();
     assert_eq!((rig.alerts(&held), rig.free_cores("n0")), (vec![], 3));
 }
@@ -81,7 +81,7 @@ fn a_silent_node_turns_suspect_then_lost_and_its_grants_stand() {
 #[test]
 fn a_new_identity_takes_a_lost_name_and_its_grants() {
     let mut rig = Rig::new([node("a", 4)]);
-    let (held, newcomer) = (rig.grant(&cores(3)), from(agent("id-2", "boot-2", "host-2")));
+    let (held, newcomer) = (rig.grant(cores(3)), from(agent("id-2", "boot-2", "host-2")));
     rig.silent = vec!["a".into()];
     rig.wait(119);
     assert!(rig.report(newcomer.clone()).is_err());
@@ -148,7 +148,7 @@ fn silent_ephemeral_nodes_are_no_mass_silence_and_are_removed() {
 fn a_lost_ephemeral_node_revokes_its_grants_and_waits_for_them() {
     let mut rig = Rig::new([]);
     rig.report(ephemeral("vm")).unwrap();
-    let id = rig.grant(&cores(1)).id;
+    let id = rig.grant(cores(1)).id;
     rig.silent = vec!["vm".into()];
     rig.wait(3600);
     assert_eq!((rig.renew(id, None), rig.state("vm")), (Renewal::Revoked, Some(Lost)));
@@ -161,7 +161,7 @@ fn a_lost_ephemeral_node_revokes_its_grants_and_waits_for_them() {
 fn an_ephemeral_node_leaves_at_shutdown_or_with_its_last_grant() {
     let mut rig = Rig::new([]);
     rig.report(ephemeral("busy")).unwrap();
-    let held = rig.grant(&cores(1));
+    let held = rig.grant(cores(1));
     rig.report(ephemeral("idle")).unwrap();
     rig.leave("busy");
     rig.leave("idle");
@@ -173,13 +173,13 @@ fn an_ephemeral_node_leaves_at_shutdown_or_with_its_last_grant() {
 #[test]
 fn a_drain_stops_new_grants_and_outlasts_heartbeats_and_restarts() {
     let mut rig = Rig::new([node("a", 4)]);
-    let held = rig.grant(&cores(1));
+    let held = rig.grant(cores(1));
     rig.drain(&"a".into(), &"new disks".into()).unwrap();
     rig.restart();
     rig.report(report(node("a", 8))).unwrap();
-    assert_eq!((rig.reject(&cores(1)).kind, rig.is_live(&held)), (RejectionKind::NotNow, true));
+    assert_eq!((rig.reject(cores(1)).kind, rig.is_live(&held)), (RejectionKind::NotNow, true));
     rig.undrain(&"a".into()).unwrap();
-    rig.grant(&cores(7));
+    rig.grant(cores(7));
 }
 
 #[test]
@@ -199,7 +199,7 @@ fn removing_a_node_with_grants_needs_force_and_returns_their_pools() {
 #[test]
 fn a_node_that_shrinks_shows_a_deficit_that_add_backs_pay_off_first() {
     let mut rig = Rig::new([node("a", 8)]);
-    let [first, second, _] = [3, 3, 2].map(|count| rig.grant(&cores(count)).id);
+    let [first, second, _] = [3, 3, 2].map(|count| rig.grant(cores(count)).id);
     rig.report(report(node("a", 4))).unwrap();
     rig.restart();
     let balance = |rig: &Rig| {

@@ -34,7 +34,7 @@ fn rejected(rig: &mut Rig, id: AllocationId, resize: &Resize) -> RejectionKind {
 #[test]
 fn a_resize_that_is_retried_after_a_restart_is_made_once() {
     let mut rig = Rig::new([node("a", 8)]);
-    let id = rig.grant(&cores(6)).id;
+    let id = rig.grant(cores(6)).id;
     let Ok(Decision::Granted(first)) = rig.resize(id, &to(0, 2, 0)) else { panic!("it does not shrink") };
     rig.restart();
     assert!(matches!(rig.resize(id, &to(0, 2, 0)), Ok(Decision::Repeated(again, _)) if again == first));
@@ -45,7 +45,7 @@ fn a_resize_that_is_retried_after_a_restart_is_made_once() {
 #[test]
 fn a_revoked_allocation_shrinks_on_a_drained_node_in_deficit_that_lost_its_card() {
     let mut rig = Rig::new([shared_card()]);
-    let (id, reason) = (rig.grant(&half_a_card(8)).id, Name::from("repair"));
+    let (id, reason) = (rig.grant(half_a_card(8)).id, Name::from("repair"));
     rig.report(report(node("a", 2))).unwrap();
     rig.drain(&"a".into(), &reason).unwrap();
     rig.revoke(id, &reason, false).unwrap();
@@ -59,7 +59,7 @@ fn a_revoked_allocation_shrinks_on_a_drained_node_in_deficit_that_lost_its_card(
 #[test]
 fn growth_is_never_if_waiting_for_others_cannot_help() {
     let mut rig = Rig::new([shared_card()]);
-    let id = rig.grant(&half_a_card(1)).id;
+    let id = rig.grant(half_a_card(1)).id;
     rig.set_pool(&"seats".into(), Count(1)).unwrap();
     let pools: NameMap<Count> = [("seats".into(), Count(1))].into_iter().collect();
     rig.grant(&ResourceRequest { pools: pools.clone(), ..half_a_card(1) });

@@ -13,7 +13,7 @@ fn verdict(status: RuleStatus, message: &str) -> Verdict {
 #[test]
 fn a_final_status_stands_and_only_a_change_is_an_event() {
     let mut rig = Rig::new([node("a", 4)]);
-    let id = rig.grant(&profiled()).id;
+    let id = rig.grant(profiled()).id;
     let steps = [
         (verdict(RuleStatus::InProgress, ""), 0),
         (verdict(RuleStatus::IssuesFound, "idle"), 1),
@@ -53,7 +53,7 @@ fn the_verdicts_of_the_last_to_end_outlive_a_restart_and_hold_nothing() {
 #[test]
 fn history_replays_under_a_smaller_keep_reports() {
     let mut rig = Rig::new([node("a", 4)]);
-    let id = rig.grant(&profiled()).id;
+    let id = rig.grant(profiled()).id;
     rig.release(id).unwrap();
     rig.judge(id.number, 0, verdict(RuleStatus::Stopped, ""));
     let mut replayed = Ledger::new(rig.id(), Settings { keep_reports: 0, ..Settings::default() });
@@ -64,7 +64,7 @@ fn history_replays_under_a_smaller_keep_reports() {
 #[test]
 fn the_idle_alert_stays_through_a_resize_and_a_change_of_its_node_until_it_is_cleared() {
     let mut rig = Rig::new([node("a", 4)]);
-    let holder = rig.grant(&cores(2));
+    let holder = rig.grant(cores(2));
     rig.set_idle(holder.id, true);
     let change = with_cores(1);
     rig.resize(holder.id, &Resize { placements: vec![change], ..Resize::default() }).unwrap();
