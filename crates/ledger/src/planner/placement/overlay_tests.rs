@@ -13,6 +13,7 @@ use crate::RejectionKind::{Never, NotNow};
 use crate::records::Accounting;
 use crate::schedule::Withheld;
 use crate::state::State;
+use crate::state::index::CardMeasure;
 use crate::{
     Allocation, AllocationChange, AllocationId, Change, EndReason, Event, NodeChange, NodeRecord, NodeState,
     Settings, Time,
@@ -116,6 +117,9 @@ fn assert_alike(overlay: &Cluster<'_>, real: &Cluster<'_>, demand: &Demand, dice
         assert_eq!(search.fitting().collect::<Vec<_>>(), able, "{demand:?}");
         let narrowed = [
             Some(search.with_at_least(Measure::CPU, cpu)),
+            // The index may never have had such a node, and then its bitmap ends early.
+            Some(search.with_at_least(Measure::Cards(CardMeasure::PartUsed), 1)),
+            Some(search.idle()),
             Some(search.with_less_than(Measure::IDLE_CARDS, 2)),
             Some(search.among(&cluster.index().without_gpus)),
             search.with_most(Measure::CPU, demand.amounts[Cpu], demand.most_cpu().max(1)),
@@ -144,7 +148,7 @@ fn an_overlay_finds_what_the_same_changes_would_for_real() {
     let (mut opened, mut closed) = (0, 0);
     for seed in 0..48 {
         let dice = &mut Dice(ChaCha8Rng::seed_from_u64(seed));
-        // A search takes 512 nodes at a time, and the bitmaps of a full cluster end before its last node.
+        // A search takes 512 nodes at a time.
         let (nodes, held_whole) =
             [(3, 10), (70, 90), (513, 100), (8, 30), (1100, 99), (600, 20)][seed as usize % 6];
         let [mut before, mut after] = [(); 2].map(|()| State::new(0, &Settings::default()));
