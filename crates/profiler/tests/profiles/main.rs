@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use allotment_profiler::{Profile, Report, Subject, parse_rule};
 use allotment_resources::{
-    Bytes, GpuAllocated, GpuMillis, GpuSample, Millicores, ResourceAllocated, RuleStatus, Sample, Verdict,
+    Amount, Amounts, Bytes, GpuAllocated, GpuMillis, GpuSample, Millicores, ResourceAllocated, RuleStatus,
+    Sample, Verdict,
 };
 
 const MIB: u64 = 1 << 20;
