@@ -1,7 +1,7 @@
 //! The backup file, and a journal that starts from one.
 
 use allotment_journal::backup::{Header, Refusal, Unpacker};
-use allotment_journal::{Error, Seed};
+use allotment_journal::{Error, FORMAT_VERSION, Seed};
 
 use super::*;
 
@@ -61,7 +61,7 @@ fn a_backup_of_a_later_format_is_newer_and_not_damaged() {
     let (checksum, rest) = header["allotment backup\n".len() + 4..].split_at_mut(4);
     rest[0] += 1;
     checksum.copy_from_slice(&crc32fast::hash(rest).to_le_bytes());
-    assert_eq!(unpack(&header, 7), Err(Refusal::Newer(2)));
+    assert_eq!(unpack(&header, 7), Err(Refusal::Newer((FORMAT_VERSION + 1).into())));
 }
 
 fn seed(journal: &mut dyn Journal, batches: &[Batch]) -> Result<(), Error> {

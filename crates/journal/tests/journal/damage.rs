@@ -1,6 +1,6 @@
 //! A damaged or newer directory is refused and left alone; one that a crash left is not.
 
-use allotment_journal::Error;
+use allotment_journal::{Error, FORMAT_VERSION};
 
 use super::*;
 
@@ -146,11 +146,13 @@ fn the_database_of_another_ledger_or_a_spoilt_marker() {
 #[test]
 fn a_newer_format() {
     let dir = closed();
-    sql(dir.path(), "PRAGMA user_version = 2");
-    assert_refused(dir.path(), "newer format 2");
-    fs::write(dir.path().join("format"), "allotment journal\nformat 3\nanything else\n").unwrap();
+    let (next, later) = (FORMAT_VERSION + 1, FORMAT_VERSION + 2);
+    sql(dir.path(), &format!("PRAGMA user_version = {next}"));
+    assert_refused(dir.path(), &format!("newer format {next}"));
+    fs::write(dir.path().join("format"), format!("allotment journal\nformat {later}\nanything else\n"))
+        .unwrap();
     fs::remove_file(dir.path().join(DATABASE)).unwrap();
-    assert_refused(dir.path(), "newer format 3");
+    assert_refused(dir.path(), &format!("newer format {later}"));
 }
 
 #[test]
