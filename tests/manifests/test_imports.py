@@ -34,7 +34,8 @@ def test_no_modules_of_the_broker_import_each_other_in_a_circle():
 
 def test_each_module_of_the_ledger_uses_none_that_is_below_it_in_its_table():
     imports = module_imports("ledger")
-    rows = re.findall(r"^//! \| (`.*?) \|", (ROOT / "crates/ledger/src/lib.rs").read_text(encoding="utf-8"), re.M)
+    lib = (ROOT / "crates/ledger/src/lib.rs").read_text(encoding="utf-8")
+    rows = re.findall(r"^//! \| (`.*?) \|", lib, re.MULTILINE)
     rank = {module: at for at, row in enumerate(rows) for module in re.findall(r"\w+", row)}
     assert set(rank) == set(imports) and "records" in imports["state"]
     assert [(module, used) for module in rank for used in imports[module] if rank[used] > rank[module]] == []
