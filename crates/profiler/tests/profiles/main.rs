@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use allotment_profiler::{Profile, Report, Subject, parse_rule};
 use allotment_resources::{
-    Bytes, GpuAllocated, GpuMillis, GpuSample, Millicores, ResourceAllocated, RuleStatus, Sample, Verdict,
+    Amount, Amounts, Bytes, GpuAllocated, GpuMillis, GpuSample, Millicores, ResourceAllocated, RuleStatus,
+    Sample, Verdict,
 };
 
 const MIB: u64 = 1 << 20;
@@ -29,8 +30,7 @@ fn grant(cpu: u64, memory: u64, cards: &[u64]) -> ResourceAllocated {
     ResourceAllocated {
         node: "a".into(),
         processes: 1,
-        cpu: Millicores(cpu),
-        memory: Bytes(memory),
+        amounts: Amounts::default().with(Amount::Cpu, cpu).with(Amount::Memory, memory),
         gpus: (0..).zip(cards).map(card).collect(),
         ..ResourceAllocated::default()
     }
