@@ -68,6 +68,7 @@ def _peers(results: Results) -> str:
     rows = [
         ["Allotment", rate("stream", "allot"), rate("unary", "allot"), p50("latency", "allot"), "yes"],
         ["Allotment, 100,000 nodes", rate("stream", "allot_large"), "", "", "yes"],
+        ["Allotment, no two requests alike", rate("stream", "allot_unlike"), "", "", "yes"],
         ["Allotment, on three members of etcd", rate("etcd", "allot"), "", "", "yes"],
         ["The floor", rate("stream", "floor"), rate("unary", "floor"), p50("latency", "floor"), "yes"],
         ["Redis and Lua, on hashes", redis, "", p50("latency", "redis"), "yes"],

@@ -1,7 +1,7 @@
 //! Listings and watches. Every byte is received, and the items stay encoded, since a real reader
 //! decodes them on another machine's cores.
 
-use allotment_api::pb;
+use allotment_api::{field, pb};
 use allotment_client::Channel;
 use allotment_sim::live::wire;
 use anyhow::{Context, Result};
@@ -33,6 +33,20 @@ pub struct Progress {
     #[prost(uint64, tag = "2")]
     pub next_seq: u64,
 }
+
+// The derive takes only literal numbers.
+const _: () = assert!(
+    matches!([field::list_nodes_request::PAGE_TOKEN, field::list_allocations_request::PAGE_TOKEN], [2, 2])
+        && matches!(
+            [field::list_nodes_response::NODES, field::list_allocations_response::ALLOCATIONS],
+            [1, 1]
+        )
+        && matches!(
+            [field::list_nodes_response::NEXT_PAGE_TOKEN, field::list_allocations_response::NEXT_PAGE_TOKEN],
+            [2, 2]
+        )
+        && field::watch_response::NEXT_SEQ == 2
+);
 
 /// Hands `each` every item of a full listing.
 pub async fn list(

@@ -26,6 +26,13 @@ impl Ledger {
         Renewal::Renewed { ttl: Some(ttl), walltime_left }
     }
 
+    /// For allocations that are about to end.
+    pub fn prefetch_endings(&self, ids: impl Iterator<Item = AllocationId>) {
+        let numbers: Vec<_> = ids.map(|id| id.number).collect();
+        self.state.prefetch_allocations(&numbers);
+        self.leases.timers.prefetch(&numbers);
+    }
+
     /// Handles the earliest timer, and says whether one was due.
     pub(super) fn check_next_lease(&mut self) -> bool {
         let Some((number, renewed_to)) = self.leases.timers.due(self.state.now()) else { return false };

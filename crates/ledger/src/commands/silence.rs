@@ -2,21 +2,23 @@
 
 use allotment_resources::Name;
 
+use crate::records::NodeId;
 use crate::{Ledger, NodeChange, NodeRecord, NodeState, Time};
 
 impl Ledger {
     /// Handles the earliest timer, and says whether one was due.
     pub(super) fn check_next_node(&mut self, last_heard: impl Fn(&Name) -> Option<Time>) -> bool {
-        let Some((id, mut quiet)) = self.silence.timers.due(self.state.now()) else { return false };
+        let Some((timer, mut quiet)) = self.silence.timers.due(self.state.now()) else { return false };
+        let id = NodeId(timer as u32);
         let record = self.state.nodes()[id].record.clone();
         quiet.heard = quiet.heard.max(last_heard(record.name()).unwrap_or_default());
         let deadline = self.silence.deadline(&record, quiet, &self.settings);
         if !self.silence.timers.is_due(deadline, self.state.now()) {
-            self.silence.timers.set(id, deadline, quiet);
+            self.silence.timers.set(timer, deadline, quiet);
             return true;
         }
         // Looks again later, unless a step below moves the timer.
-        self.silence.timers.set(id, self.state.now() + self.settings.suspect_after, quiet);
+        self.silence.timers.set(timer, self.state.now() + self.settings.suspect_after, quiet);
         // A stored ledger may have declared one by another count.
         self.review_mass_silence();
         let in_state = |state| NodeRecord { state, ..NodeRecord::clone(&record) };

@@ -2,6 +2,8 @@
 //!
 //! Only the types that have changed since are here. Their fields are in the stored order.
 
+#![allow(clippy::needless_update, reason = "a field that is added later needs no change here")]
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -114,7 +116,7 @@ stored! {
         holder: Option<Box<Holder>>, rules: Box<[Arc<ProfilerRuleConfiguration>]>, preemptible: bool, omits_cpu: u16,
         #[serde(default)] supervised: bool
     } => (RequestKey, ResourceRequest) = (RequestKey::new(&tenant, key, fingerprint), ResourceRequest {
-        terms: Arc::new(Terms { tenant, user, ttl, walltime, tags, priority, holder, preemptible, supervised }),
+        terms: Arc::new(Terms { tenant, user, ttl, walltime, tags, priority, holder, preemptible, supervised, ..Terms::default() }),
         need: need.now(), pools, rules, omits_cpu, claim_pid: None,
     });
 

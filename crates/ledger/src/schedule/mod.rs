@@ -53,7 +53,7 @@ pub(crate) struct Entry {
 #[derive(Default)]
 pub(crate) struct Schedule {
     /// The value is when its client was last known to be there.
-    pub timers: Timers<u64, Time>,
+    pub timers: Timers<Time>,
     pub entries: HashMap<u64, Entry>,
     pub order: Order,
     /// Those that no ready, undrained node could serve. They are out of the order, and so block nobody.

@@ -189,10 +189,11 @@ impl State {
 
     pub(crate) fn replay(&mut self, steps: &[Step]) -> Result<(), ReplayError> {
         for some in steps.chunks(prefetch::TOGETHER) {
-            self.prefetch_endings(some.iter().filter_map(|step| match step {
-                Step::Ending { id, .. } => Some(*id),
+            let ending = |step: &Step| match step {
+                Step::Ending { id, .. } => Some(id.number),
                 Step::Whole(_) => None,
-            }));
+            };
+            self.prefetch_allocations(&some.iter().filter_map(ending).collect::<Vec<_>>());
             self.nodes.prefetch(some.iter().filter_map(|step| match step {
                 Step::Ending { .. } => None,
                 Step::Whole(event) => event.allocation().map(Arc::as_ref),

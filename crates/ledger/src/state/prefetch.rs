@@ -5,7 +5,7 @@ use allotment_resources::Name;
 use smallvec::SmallVec;
 
 use super::State;
-use crate::{Allocation, AllocationId, RequestKey};
+use crate::{Allocation, RequestKey};
 
 const CACHE_LINE: usize = 64;
 /// What this many events touch fits in a core's own cache.
@@ -33,11 +33,9 @@ impl State {
         key.digest().inspect(|&digest| self.keys.prefetch(digest));
     }
 
-    /// For allocations that are about to end.
-    pub fn prefetch_endings(&self, ids: impl Iterator<Item = AllocationId>) {
-        let numbers: SmallVec<[u64; TOGETHER]> = ids.map(|id| id.number).collect();
+    pub(crate) fn prefetch_allocations(&self, numbers: &[u64]) {
         let live: SmallVec<[&Allocation; TOGETHER]> =
-            self.allocations.get_many(&numbers).map(|it| &**it).collect();
+            self.allocations.get_many(numbers).map(|it| &**it).collect();
         live.iter().for_each(|&allocation| prefetch(allocation));
         self.nodes.prefetch(live.iter().copied());
         live.iter().for_each(|allocation| prefetch(&*allocation.terms));

@@ -85,6 +85,21 @@ impl<V: Clone> Tree<V> {
         }
     }
 
+    /// `prefix` is the digits above this level.
+    fn for_each(&self, prefix: u64, visit: &mut impl FnMut(u64, &V)) {
+        let keys = |present: u64| {
+            (0..64).filter(move |digit| present >> digit & 1 == 1).map(|digit| prefix << BITS | digit)
+        };
+        match self {
+            Self::Leaf(page) => {
+                keys(page.present).zip(&page.items).for_each(|(key, value)| visit(key, value))
+            }
+            Self::Branch(page) => {
+                keys(page.present).zip(&page.items).for_each(|(key, tree)| tree.for_each(key, visit))
+            }
+        }
+    }
+
     /// The values from `key` on, of the first leaf that has any; with the first key of that leaf.
     fn run_from(&self, key: u64, level: u32) -> Option<(u64, &[V])> {
         let own = digit(key, level);
@@ -208,6 +223,10 @@ impl<V: Clone> Table<V> {
         Arc::make_mut(root).remove(key, self.level).inspect(|_| self.len -= 1)
     }
 
+    pub fn for_each(&self, mut visit: impl FnMut(u64, &V)) {
+        self.root.for_each(0, &mut visit);
+    }
+
     /// In the order of their keys.
     pub fn values(&self) -> impl Iterator<Item = &V> {
         self.values_from(Some(0))
@@ -226,16 +245,23 @@ impl<V: Clone> Table<V> {
 
 impl<V: Clone + Send + Sync + 'static> Table<V> {
     /// Lets go of each page as it passes, so that what the table's copies have dropped can be freed.
-    pub fn into_values(self) -> impl Iterator<Item = V> {
+    /// `ahead` sees each page's values before they are given, and may prefetch for them.
+    pub fn into_values(self, ahead: fn(&V)) -> impl Iterator<Item = V> {
         fn values<V: Clone + Send + Sync + 'static>(
             tree: Arc<Tree<V>>,
+            ahead: fn(&V),
         ) -> Box<dyn Iterator<Item = V> + Send> {
             match Arc::unwrap_or_clone(tree) {
-                Tree::Leaf(page) => Box::new(page.items.into_iter()),
-                Tree::Branch(page) => Box::new(page.items.into_iter().flat_map(values)),
+                Tree::Leaf(page) => {
+                    page.items.iter().for_each(ahead);
+                    Box::new(page.items.into_iter())
+                }
+                Tree::Branch(page) => {
+                    Box::new(page.items.into_iter().flat_map(move |tree| values(tree, ahead)))
+                }
             }
         }
-        values(self.root)
+        values(self.root, ahead)
     }
 }
 
@@ -279,7 +305,10 @@ mod tests {
             }
         }
         assert!(copies.iter().all(|(table, map)| table.values().eq(map.values())));
-        assert!(copies.into_iter().all(|(table, map)| table.into_values().eq(map.into_values())));
+        assert!(copies.into_iter().all(|(table, map)| table.into_values(|_| ()).eq(map.into_values())));
+        let mut entries = Vec::new();
+        table.for_each(|key, &value| entries.push((key, value)));
+        assert_eq!(entries, Vec::from_iter(map.clone()));
         map.keys().for_each(|&key| _ = table.remove(key));
         assert!(table.root.is_empty());
     }

@@ -11,7 +11,7 @@ use crate::{Allocation, AllocationChange, EndReason, Time};
 #[derive(Default)]
 pub(crate) struct Leases {
     /// By allocation number. The value is the time up to which the lease was renewed.
-    pub timers: Timers<u64, Time>,
+    pub timers: Timers<Time>,
     pub grace_from: Time,
     /// How long a grant from the queue waits to be collected.
     pub wait_grace: Duration,

@@ -6,67 +6,74 @@ mod silence;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::hash::Hash;
 
-use foldhash::HashMap;
 pub(crate) use leases::Leases;
 pub(crate) use silence::Silence;
 
 use crate::Time;
+use crate::state::Table;
 
-/// At most one timer for each key, with a value beside it.
+/// So many stale timers are never worth a sweep.
+const STALE_SLACK: usize = 64;
+
+/// At most one timer for each number of an allocation, a node or a waiting request, with a value beside it.
 ///
 /// Renewals and heartbeats change only the value. The timer then fires early, and its owner works
 /// out the true deadline and sets it again, which is cheaper than moving it at each of them.
-pub(crate) struct Timers<K, V> {
+pub(crate) struct Timers<V> {
     /// It keeps timers that were removed or moved, but never at its head. Most are removed long before
     /// they are due, and finding each would cost more than sweeping them out together.
-    queue: BinaryHeap<Reverse<(Time, K)>>,
-    entries: HashMap<K, (Time, V)>,
+    queue: BinaryHeap<Reverse<(Time, u64)>>,
+    entries: Table<(Time, V)>,
     /// While set, nothing that runs out later is due.
     pub held_at: Option<Time>,
 }
 
-impl<K: Ord, V> Default for Timers<K, V> {
+impl<V: Clone> Default for Timers<V> {
     fn default() -> Self {
-        Self { queue: BinaryHeap::new(), entries: HashMap::default(), held_at: None }
+        Self { queue: BinaryHeap::new(), entries: Table::default(), held_at: None }
     }
 }
 
-impl<K: Copy + Ord + Hash, V: Copy> Timers<K, V> {
-    pub fn set(&mut self, key: K, at: Time, value: V) {
+impl<V: Copy> Timers<V> {
+    pub fn set(&mut self, key: u64, at: Time, value: V) {
         self.queue.push(Reverse((at, key)));
         if self.entries.insert(key, (at, value)).is_some() {
             self.drop_stale(key);
         }
     }
 
-    pub fn remove(&mut self, key: K) {
-        if self.entries.remove(&key).is_some() {
+    pub fn remove(&mut self, key: u64) {
+        if self.entries.remove(key).is_some() {
             self.drop_stale(key);
         }
     }
 
-    fn drop_stale(&mut self, changed: K) {
-        // A sweep has to walk the whole capacity.
-        if self.queue.len() > self.entries.len() + self.entries.capacity() / 2 {
-            self.queue.clear();
-            self.queue.extend(self.entries.iter().map(|(&key, &(at, _))| Reverse((at, key))));
+    fn drop_stale(&mut self, changed: u64) {
+        if self.queue.len() > self.entries.len() * 3 / 2 + STALE_SLACK {
+            let mut live = std::mem::take(&mut self.queue).into_vec();
+            live.clear();
+            self.entries.for_each(|key, &(at, _)| live.push(Reverse((at, key))));
+            self.queue = live.into();
         } else if self.queue.peek().is_some_and(|head| head.0.1 == changed) {
             while let Some(&Reverse((at, key))) = self.queue.peek()
-                && self.entries.get(&key).is_none_or(|entry| entry.0 != at)
+                && self.entries.get(key).is_none_or(|entry| entry.0 != at)
             {
                 self.queue.pop();
             }
         }
     }
 
-    pub fn value(&self, key: K) -> Option<V> {
-        self.entries.get(&key).map(|&(_, value)| value)
+    pub fn value(&self, key: u64) -> Option<V> {
+        self.entries.get(key).map(|&(_, value)| value)
     }
 
-    pub fn value_mut(&mut self, key: K) -> Option<&mut V> {
-        self.entries.get_mut(&key).map(|(_, value)| value)
+    pub fn value_mut(&mut self, key: u64) -> Option<&mut V> {
+        self.entries.get_mut(key).map(|(_, value)| value)
+    }
+
+    pub fn prefetch(&self, keys: &[u64]) {
+        self.entries.get_many(keys).for_each(drop);
     }
 
     pub fn next(&self) -> Option<Time> {
@@ -79,9 +86,9 @@ impl<K: Copy + Ord + Hash, V: Copy> Timers<K, V> {
     }
 
     /// The earliest timer that is due. It stays until it is set again or removed.
-    pub fn due(&self, now: Time) -> Option<(K, V)> {
+    pub fn due(&self, now: Time) -> Option<(u64, V)> {
         let &Reverse((_, key)) = self.queue.peek().filter(|&&Reverse((at, _))| self.is_due(at, now))?;
-        Some((key, self.entries[&key].1))
+        Some((key, self.entries[key].1))
     }
 
     pub fn len(&self) -> usize {

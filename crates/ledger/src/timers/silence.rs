@@ -34,7 +34,7 @@ impl Census {
 #[derive(Default)]
 pub(crate) struct Silence {
     /// One for each node.
-    pub timers: Timers<NodeId, Quiet>,
+    pub timers: Timers<Quiet>,
     pub grace_from: Time,
 
     mass_ended: Time,
@@ -51,7 +51,8 @@ impl Silence {
         now: Time,
         settings: &Settings,
     ) {
-        let mut quiet = self.timers.value_mut(id).map_or(Quiet { heard: now, since: now }, |quiet| *quiet);
+        let mut quiet =
+            self.timers.value_mut(id.0.into()).map_or(Quiet { heard: now, since: now }, |quiet| *quiet);
         if let Some(old) = old {
             self.census.count(old, -1);
             if old.state != new.state {
@@ -59,24 +60,24 @@ impl Silence {
             }
         }
         self.census.count(new, 1);
-        self.timers.set(id, self.deadline(new, quiet, settings), quiet);
+        self.timers.set(id.0.into(), self.deadline(new, quiet, settings), quiet);
     }
 
     pub fn forget(&mut self, id: NodeId, record: &NodeRecord) {
         self.census.count(record, -1);
-        self.timers.remove(id);
+        self.timers.remove(id.0.into());
     }
 
     pub fn hear(&mut self, id: NodeId, now: Time) {
-        if let Some(quiet) = self.timers.value_mut(id) {
+        if let Some(quiet) = self.timers.value_mut(id.0.into()) {
             quiet.heard = now;
         }
     }
 
     /// Has the next tick look at the node.
     pub fn look_again(&mut self, id: NodeId, now: Time) {
-        if let Some(&mut quiet) = self.timers.value_mut(id) {
-            self.timers.set(id, now, quiet);
+        if let Some(&mut quiet) = self.timers.value_mut(id.0.into()) {
+            self.timers.set(id.0.into(), now, quiet);
         }
     }
 

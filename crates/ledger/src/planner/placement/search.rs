@@ -262,6 +262,14 @@ impl<'a> Ones<'_, 'a> {
         None
     }
 
+    /// Passes over the strides in which two bitmaps share no node, as in the full front of a large cluster.
+    fn skip_disjoint(&mut self, one: &[Block], other: &[Block]) {
+        let [one, other] =
+            [one, other].map(|it| it.get(self.next..self.blocks.min(it.len())).unwrap_or_default());
+        let pairs = one.as_chunks().0.iter().zip(other.as_chunks().0);
+        self.next += STRIDE * pairs.take_while(|&(&one, &other)| is_empty(both(one, other))).count();
+    }
+
     /// What the index says of the stride that starts at this block.
     fn indexed(&mut self, from: usize) -> [Block; STRIDE] {
         let mut stride = [Block::MAX; STRIDE];
@@ -273,6 +281,9 @@ impl<'a> Ones<'_, 'a> {
         });
         if let Some(at) = ruled_out {
             self.strictest = if at < later.len() { self.strictest + at } else { at - later.len() };
+            if self.search.changed.is_none() {
+                self.skip_disjoint(later[0], self.search.bitmaps[self.strictest]);
+            }
             return stride;
         }
         stride = both(stride, stride_of(self.search.without, from).map(|block| !block));

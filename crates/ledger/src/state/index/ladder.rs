@@ -37,6 +37,7 @@ impl Ladder {
 
     pub fn prefetch(&self, id: NodeId) {
         self.values.get(id.at()).inspect(|value| crate::state::prefetch(*value));
+        self.ceilings.get(id.at() / BLOCK).inspect(|ceiling| crate::state::prefetch(*ceiling));
     }
 
     pub fn level(&self, value: u64) -> usize {
