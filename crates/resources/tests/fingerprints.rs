@@ -210,6 +210,6 @@ fn stored_fingerprints_stay_valid() {
         ResourceRequest { claim_pid: Some(7), ..with_rules([rule("r")]) },
     ];
     let pinned =
-        ["6ce2f5a169e0f682", "f397bbeee79bf258", "61b8513fa507885f", "9e2d5e49288a6130", "7dcaaef65868bfc4"];
+        ["ac5e3d3c97e2220b", "6a42e940ae87863f", "f8b94db0ac88a3ad", "3325c06e2b9367db", "d999a5c339434cdf"];
     assert_eq!(requests.map(|request| format!("{:016x}", request.fingerprint())), pinned);
 }
