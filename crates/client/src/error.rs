@@ -9,16 +9,14 @@ use crate::{
 
 /// A rejection by its kind, from [`Answer::into_result`](crate::Answer::into_result).
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[error("{}", .0.message)]
 #[non_exhaustive]
 pub enum Rejected {
     /// It would fit if other grants ended, or if a silent or drained node returned.
-    #[error("{}", .0.message)]
     NotNow(Box<pb::Rejection>),
     /// It would not fit even if every registered node were empty, ready and undrained.
-    #[error("{}", .0.message)]
     Never(Box<pb::Rejection>),
     /// It has waited until its timeout.
-    #[error("{}", .0.message)]
     TimedOut(Box<pb::Rejection>),
 }
 
@@ -49,6 +47,7 @@ impl From<String> for Details {
 
 /// Why a call failed.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
 #[non_exhaustive]
 pub enum Error {
     /// No broker answered in time.
@@ -72,73 +71,50 @@ pub enum Error {
         cause: String,
     },
     /// The call has no credential, or one that is unknown, expired or revoked.
-    #[error("{0}")]
     Unauthenticated(Details),
     /// The caller's role does not allow the call, or the allocation is another's.
-    #[error("{0}")]
     PermissionDenied(Details),
     /// The caller stayed over its rate for as long as the client tried.
-    #[error("{0}")]
     RateLimited(Details),
     /// The broker's settings do not provide for the call.
-    #[error("{0}")]
     NotConfigured(Details),
     /// Another token has the name.
-    #[error("{0}")]
     NameTaken(Details),
     /// A value is out of range or contradicts another. Nothing changed.
-    #[error("{0}")]
     Invalid(Details),
     /// The request's key was used with another body.
-    #[error("{0}")]
     KeyConflict(Details),
     /// The request's key belongs to an allocation that has ended.
-    #[error("{0}")]
     AlreadyEnded(Details),
     /// There is no such allocation.
-    #[error("{0}")]
     UnknownAllocation(Details),
     /// There is no such node.
-    #[error("{0}")]
     UnknownNode(Details),
     /// There is no such pool.
-    #[error("{0}")]
     UnknownPool(Details),
     /// The node or pool has grants, or another machine has the name that was to join.
-    #[error("{0}")]
     InUse(Details),
     /// One of the broker's limits is reached.
-    #[error("{0}")]
     LimitReached(Details),
     /// The event to watch from is no longer kept. Start again from a snapshot.
-    #[error("{0}")]
     SeqGone(Details),
     /// The event to watch from is further on than the ledger's next.
-    #[error("{0}")]
     SeqInFuture(Details),
     /// The broker holds another ledger than the one that was watched. Start again from a snapshot.
-    #[error("{0}")]
     OtherLedger(Details),
     /// The allocation was resized since you saw it. Look again.
-    #[error("{0}")]
     StaleRevision(Details),
     /// The allocation is revoked, so it cannot grow or be acquired again.
-    #[error("{0}")]
     Revoked(Details),
     /// The allocation has no rules, or ended too long ago.
-    #[error("{0}")]
     NoReport(Details),
     /// Someone else cancelled the waiting request.
-    #[error("{0}")]
     Cancelled(Details),
     /// The request lost its place while its client was away. A [`Ticket`](crate::Ticket) then asks again.
-    #[error("{0}")]
     Abandoned(Details),
     /// No request waits under that id, and it has no live grant.
-    #[error("{0}")]
     NotWaiting(Details),
     /// This process lacks something, such as a thread.
-    #[error("{0}")]
     Local(Details),
     /// An answer that this release of the client does not know. A later one may give it a variant.
     #[error("unexpected answer from the broker: {0}")]
