@@ -28,16 +28,10 @@ use crate::{Answer, Client, Error, Filter, Grant, Request, Resize, error::requir
 pub struct Lease {
     id: String,
     repeated: bool,
-    on_drop: OnDrop,
+    releases_on_drop: bool,
     state: watch::Sender<State>,
     keeper: Arc<Keeper>,
     client: Client,
-}
-
-#[derive(Debug, PartialEq)]
-enum OnDrop {
-    Release,
-    Leave,
 }
 
 impl Client {
@@ -117,7 +111,7 @@ impl Client {
         Lease {
             id: state.allocation.id.clone(),
             repeated,
-            on_drop: OnDrop::Release,
+            releases_on_drop: true,
             state: keeper.book.enter(state),
             keeper: keeper.clone(),
             client: self.clone(),
@@ -206,21 +200,21 @@ impl Lease {
     /// Adds the resources back, whatever other guards they have, and waits for the broker's answer.
     /// After an error nothing renews the lease, so it runs out.
     pub async fn release(mut self) -> Result<(), Error> {
-        self.on_drop = OnDrop::Leave;
+        self.releases_on_drop = false;
         self.keeper.release(self.id.clone(), self.must_stop()).await
     }
 
     /// Stops renewing and adds nothing back. Have someone [`adopt`](Client::adopt) the allocation before
     /// its lease runs out.
     pub fn detach(mut self) -> pb::Allocation {
-        self.on_drop = OnDrop::Leave;
+        self.releases_on_drop = false;
         self.allocation()
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.keeper.book.leave(&self.id) && self.on_drop == OnDrop::Release {
+        if self.keeper.book.leave(&self.id) && self.releases_on_drop {
             drop(self.keeper.release(self.id.clone(), self.must_stop()));
         }
     }

@@ -46,7 +46,7 @@ impl Stop {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct State {
     pub allocation: pb::Allocation,
     /// The first cause stays, whatever comes later.
@@ -68,14 +68,7 @@ impl State {
     pub fn new(allocation: pb::Allocation, sent: Instant) -> Self {
         let (ttl_ms, walltime_ms) = (allocation.ttl_ms, allocation.walltime_ms);
         let stop = allocation.revoked.then_some(Stop::Revoked);
-        let mut state = Self {
-            allocation,
-            stop,
-            renew_at: None,
-            lease_ends: None,
-            walltime_ends: None,
-            extended_at: None,
-        };
+        let mut state = Self { allocation, stop, ..Self::default() };
         state.count_from(sent, ttl_ms, walltime_ms);
         state
     }
