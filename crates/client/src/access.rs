@@ -6,7 +6,7 @@ use allotment_proto::pb::{self, access_service_client::AccessServiceClient as St
 
 use crate::{
     Client, Error,
-    message::{message, millis},
+    message::{call, message, millis},
     operator::all_pages,
 };
 
@@ -26,12 +26,8 @@ impl Client {
     /// With a join token, gets a node's certificate. The request and the certificate are in PEM.
     #[doc(hidden)]
     pub async fn join(&self, node: &str, agent_id: &str, signing_request: &str) -> Result<String, Error> {
-        let call = message!(JoinRequest {
-            node: node.to_owned(),
-            agent_id: agent_id.to_owned(),
-            signing_request: signing_request.to_owned(),
-        });
-        Ok(self.unary(call, async |to, m| Stub::new(to).join(m).await).await?.certificate)
+        let [node, agent_id, signing_request] = [node, agent_id, signing_request].map(str::to_owned);
+        Ok(call!(self, join, JoinRequest { node, agent_id, signing_request }).await?.certificate)
     }
 
     /// If an answer is lost on the way, the retry gets [`Error::NameTaken`]: revoke the token, and start again.
@@ -41,19 +37,14 @@ impl Client {
         rights: pb::Rights,
         lifetime: Option<Duration>,
     ) -> Result<pb::CreateTokenResponse, Error> {
-        let call = message!(CreateTokenRequest {
-            name: name.to_owned(),
-            rights: Some(rights),
-            lifetime_ms: lifetime.map(millis),
-        });
-        self.unary(call, async |to, m| Stub::new(to).create_token(m).await).await
+        let (name, rights, lifetime_ms) = (name.to_owned(), Some(rights), lifetime.map(millis));
+        call!(self, create_token, CreateTokenRequest { name, rights, lifetime_ms }).await
     }
 
     /// Every token, by name.
     pub async fn tokens(&self) -> Result<Vec<pb::Token>, Error> {
         all_pages(|page_token| async move {
-            let call = message!(ListTokensRequest { page_token });
-            let page = self.unary(call, async |to, m| Stub::new(to).list_tokens(m).await).await?;
+            let page = call!(self, list_tokens, ListTokensRequest { page_token }).await?;
             Ok((page.tokens, page.next_page_token))
         })
         .await
@@ -61,8 +52,7 @@ impl Client {
 
     /// Says whether there was such a token. Its open streams end.
     pub async fn revoke_token(&self, name: &str) -> Result<bool, Error> {
-        let call = message!(RevokeTokenRequest { name: name.to_owned() });
-        Ok(self.unary(call, async |to, m| Stub::new(to).revoke_token(m).await).await?.existed)
+        Ok(call!(self, revoke_token, RevokeTokenRequest { name: name.to_owned() }).await?.existed)
     }
 
     /// Has the broker sign the key of a PKCS #10 request.
@@ -73,18 +63,14 @@ impl Client {
         lifetime: Option<Duration>,
         signing_request: &str,
     ) -> Result<pb::IssueCertificateResponse, Error> {
-        let call = message!(IssueCertificateRequest {
-            name: name.to_owned(),
-            rights: Some(rights),
-            lifetime_ms: lifetime.map(millis),
-            signing_request: signing_request.to_owned(),
-        });
-        self.unary(call, async |to, m| Stub::new(to).issue_certificate(m).await).await
+        let (name, signing_request) = (name.to_owned(), signing_request.to_owned());
+        let (rights, lifetime_ms) = (Some(rights), lifetime.map(millis));
+        call!(self, issue_certificate, IssueCertificateRequest { name, rights, lifetime_ms, signing_request })
+            .await
     }
 
     /// Revokes every certificate of that name so far. Their open streams end.
     pub async fn revoke_certificates(&self, name: &str) -> Result<(), Error> {
-        let call = message!(RevokeCertificatesRequest { name: name.to_owned() });
-        self.unary(call, async |to, m| Stub::new(to).revoke_certificates(m).await).await.map(drop)
+        call!(self, revoke_certificates, RevokeCertificatesRequest { name: name.to_owned() }).await.map(drop)
     }
 }

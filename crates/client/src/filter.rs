@@ -2,7 +2,7 @@
 
 use allotment_proto::pb;
 
-use crate::message::owner_setters;
+use crate::message::{owner_setters, setters};
 
 /// Chooses allocations, or events. Every kind of condition that is set must hold.
 ///

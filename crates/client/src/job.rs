@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allotment_proto::pb::{self, processes::Count, walltime::Length};
 
-use crate::message::{message, millis, signed, small};
+use crate::message::{message, millis, setters, signed, small};
 
 /// A job's shape, for [`Request::job`](crate::Request::job): one process with one thread by default.
 ///
@@ -34,28 +34,15 @@ impl Job {
         self.count(Count::PerDirectory(signed(count)))
     }
 
-    /// Each thread takes a CPU.
-    pub fn threads_per_process(mut self, threads: u64) -> Self {
-        self.0.threads_per_process = Some(signed(threads));
-        self
-    }
-
-    /// Whole cards.
-    pub fn gpus_per_process(mut self, gpus: u64) -> Self {
-        self.0.gpus_per_process = Some(signed(gpus));
-        self
-    }
-
-    /// In MiB, for each thread. It applies unless [`gpus_per_process`](Self::gpus_per_process) is set.
-    pub fn memory_per_cpu_mb(mut self, mib: u64) -> Self {
-        self.0.memory_per_cpu_mb = Some(signed(mib));
-        self
-    }
-
-    /// In MiB. It applies if [`gpus_per_process`](Self::gpus_per_process) is set.
-    pub fn memory_per_gpu_mb(mut self, mib: u64) -> Self {
-        self.0.memory_per_gpu_mb = Some(signed(mib));
-        self
+    setters! {
+        /// Each thread takes a CPU.
+        pub fn threads_per_process(threads: u64) => threads_per_process through signed;
+        /// Whole cards.
+        pub fn gpus_per_process(gpus: u64) => gpus_per_process through signed;
+        /// In MiB, for each thread. It applies unless [`gpus_per_process`](Self::gpus_per_process) is set.
+        pub fn memory_per_cpu_mb(mib: u64) => memory_per_cpu_mb through signed;
+        /// In MiB. It applies if [`gpus_per_process`](Self::gpus_per_process) is set.
+        pub fn memory_per_gpu_mb(mib: u64) => memory_per_gpu_mb through signed;
     }
 
     /// How long the job may take in all.
@@ -96,15 +83,10 @@ impl Gang {
         self
     }
 
-    /// This many on each node, and the remainder on one more. It does not go with [`layout`](Self::layout).
-    pub fn processes_per_node(mut self, count: u32) -> Self {
-        self.0.processes_per_node = small(count);
-        self
-    }
-
-    /// Only nodes that all have one value of this label, such as `rack`.
-    pub fn within(mut self, label: impl Into<String>) -> Self {
-        self.0.within = label.into();
-        self
+    setters! {
+        /// This many on each node, and the remainder on one more. It does not go with [`layout`](Self::layout).
+        pub fn processes_per_node(count: u32) => processes_per_node through small;
+        /// Only nodes that all have one value of this label, such as `rack`.
+        pub fn within(label: impl Into<String>) => within;
     }
 }

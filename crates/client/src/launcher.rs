@@ -9,7 +9,7 @@ use allotment_proto::pb::{
 use crate::{
     Client, Error, Rejected, Request, Stop,
     error::required,
-    message::{message, millis},
+    message::{call, message, millis},
 };
 
 /// The most ids that the API takes in one renewal.
@@ -94,8 +94,7 @@ impl Client {
     /// Takes a request out of the queue, by the id that it has there, and adds back a grant that its client
     /// has not collected. One that is collected stands, and the answer names it. Repeating it changes nothing.
     pub async fn cancel(&self, waiting_id: &str) -> Result<pb::CancelResponse, Error> {
-        let message = message!(CancelRequest { id: waiting_id.to_owned() });
-        self.unary(message, async |to, m| Stub::new(to).cancel(m).await).await
+        call!(self, cancel, CancelRequest { id: waiting_id.to_owned() }).await
     }
 
     /// Adds an allocation back. Repeating it changes nothing.
@@ -109,8 +108,7 @@ impl Client {
     /// Adds an allocation back at once, and records why its work ended: `Released` if by itself, else
     /// `WalltimeOver`, `LeaseExpired` or `Revoked`. With `Forced`, the work may still run.
     pub async fn finish(&self, id: &str, reason: pb::EndReason) -> Result<pb::ReleaseResponse, Error> {
-        let message = message!(ReleaseRequest { id: id.to_owned(), end_reason: reason.into() });
-        self.unary(message, async |to, m| Stub::new(to).release(m).await).await
+        call!(self, release, ReleaseRequest { id: id.to_owned(), end_reason: reason.into() }).await
     }
 
     /// Renews a lease, for its own period unless `ttl` gives another. Count the time from before this
@@ -147,14 +145,13 @@ impl Client {
 
     /// A live allocation, and what is left of its walltime.
     pub async fn allocation(&self, id: &str) -> Result<pb::GetAllocationResponse, Error> {
-        let message = message!(GetAllocationRequest { id: id.to_owned() });
-        self.unary(message, async |to, m| Stub::new(to).get_allocation(m).await).await
+        call!(self, get_allocation, GetAllocationRequest { id: id.to_owned() }).await
     }
 
     /// The nodes whose agent runs in this boot of a machine, or else the one that has the host's name.
     pub async fn find_nodes(&self, boot_id: &str, host: &str) -> Result<Vec<pb::Node>, Error> {
-        let message = message!(FindNodesRequest { boot_id: boot_id.to_owned(), host: host.to_owned() });
-        Ok(self.unary(message, async |to, m| Stub::new(to).find_nodes(m).await).await?.nodes)
+        let (boot_id, host) = (boot_id.to_owned(), host.to_owned());
+        Ok(call!(self, find_nodes, FindNodesRequest { boot_id, host }).await?.nodes)
     }
 }
 

@@ -17,19 +17,33 @@ macro_rules! message {
     (@value $field:ident) => { $field };
 }
 
+/// Sends a `message!` to a method of the `Stub` that is in scope, until a broker answers.
+macro_rules! call {
+    ($client:expr, $method:ident, $($message:tt)+) => {
+        $client.unary(message!($($message)+), async |to, m| Stub::new(to).$method(m).await)
+    };
+}
+
+/// Setters that put their argument into one field of a builder's message. `through` names the function that gives
+/// it the field's unit and type.
+macro_rules! setters {
+    ($($(#[$doc:meta])* pub fn $name:ident($value:ident: $kind:ty) => $field:ident $(through $convert:ident)?;)+) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $value: $kind) -> Self {
+            self.0.$field = $($convert)?($value).into();
+            self
+        }
+    )+};
+}
+
 /// The setters for whose an allocation is, which a request states and a filter asks.
 macro_rules! owner_setters {
     () => {
-        /// The tenant. Without one, a request is of the tenant `default`, and a filter passes any.
-        pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
-            self.0.tenant = tenant.into();
-            self
-        }
-
-        /// Who in the tenant asks.
-        pub fn user(mut self, user: impl Into<String>) -> Self {
-            self.0.user = user.into();
-            self
+        setters! {
+            /// The tenant. Without one, a request is of the tenant `default`, and a filter passes any.
+            pub fn tenant(tenant: impl Into<String>) => tenant;
+            /// Who in the tenant asks.
+            pub fn user(user: impl Into<String>) => user;
         }
 
         /// Adds a tag. A filter passes what has all of its tags.
@@ -43,22 +57,18 @@ macro_rules! owner_setters {
 /// The setters for the amounts that a request and a resize state alike.
 macro_rules! amount_setters {
     () => {
-        amount_setters!(
-            memory_bytes(bytes): "Memory.",
-            scratch_bytes(bytes): "Scratch disk.",
-            bandwidth_mbps(mbps): "Network bandwidth, in Mbit/s."
-        );
-    };
-    ($($field:ident($units:ident): $doc:literal),+) => {$(
-        #[doc = $doc]
-        pub fn $field(mut self, $units: u64) -> Self {
-            self.0.$field = signed($units).into();
-            self
+        setters! {
+            /// Memory.
+            pub fn memory_bytes(bytes: u64) => memory_bytes through signed;
+            /// Scratch disk.
+            pub fn scratch_bytes(bytes: u64) => scratch_bytes through signed;
+            /// Network bandwidth, in Mbit/s.
+            pub fn bandwidth_mbps(mbps: u64) => bandwidth_mbps through signed;
         }
-    )+};
+    };
 }
 
-pub(crate) use {amount_setters, message, owner_setters};
+pub(crate) use {amount_setters, call, message, owner_setters, setters};
 
 /// Saturates, so that the broker refuses a huge amount as too large and not as negative.
 pub(crate) fn signed(amount: impl TryInto<i64>) -> i64 {

@@ -6,7 +6,7 @@ use tonic::Streaming;
 use crate::{
     Client, Error, Filter, NodeFilter,
     error::required,
-    message::{message, signed},
+    message::{call, message, signed},
 };
 
 /// As in the API.
@@ -44,22 +44,19 @@ impl Client {
 
     /// Sums up the broker and its cluster. Of several brokers, it asks the leader.
     pub async fn status(&self) -> Result<pb::GetStatusResponse, Error> {
-        let message = message!(GetStatusRequest { leader_only: self.brokers().each().count() > 1 });
-        self.unary(message, async |to, m| Stub::new(to).get_status(m).await).await
+        call!(self, get_status, GetStatusRequest { leader_only: self.brokers().each().count() > 1 }).await
     }
 
     /// One node.
     pub async fn node(&self, name: &str) -> Result<pb::Node, Error> {
-        let message = message!(GetNodeRequest { node: name.to_owned() });
-        required(self.unary(message, async |to, m| Stub::new(to).get_node(m).await).await?.node, "node")
+        required(call!(self, get_node, GetNodeRequest { node: name.to_owned() }).await?.node, "node")
     }
 
     /// Every node that passes the filter, by name. A long list comes in pages, each of its own
     /// moment; for one consistent picture, [`watch`](Self::watch) from a snapshot.
     pub async fn nodes(&self, filter: &NodeFilter) -> Result<Vec<pb::Node>, Error> {
         all_pages(|page_token| async move {
-            let message = message!(ListNodesRequest { page_token, ..filter.0.clone() });
-            let page = self.unary(message, async |to, m| Stub::new(to).list_nodes(m).await).await?;
+            let page = call!(self, list_nodes, ListNodesRequest { page_token, ..filter.0.clone() }).await?;
             Ok((page.nodes, page.next_page_token))
         })
         .await
@@ -69,8 +66,7 @@ impl Client {
     pub async fn allocations(&self, filter: &Filter) -> Result<Vec<pb::Allocation>, Error> {
         all_pages(|page_token| async move {
             let filter = Some(filter.0.clone());
-            let message = message!(ListAllocationsRequest { page_token, filter });
-            let page = self.unary(message, async |to, m| Stub::new(to).list_allocations(m).await).await?;
+            let page = call!(self, list_allocations, ListAllocationsRequest { page_token, filter }).await?;
             Ok((page.allocations, page.next_page_token))
         })
         .await
@@ -92,12 +88,8 @@ impl Client {
         filter: &Filter,
         page_token: String,
     ) -> Result<(Vec<pb::WaitingRequest>, String), Error> {
-        let message = message!(ListQueueRequest {
-            page_token,
-            filter: Some(filter.0.clone()),
-            page_size: LARGEST_PAGE
-        });
-        let page = self.unary(message, async |to, m| Stub::new(to).list_queue(m).await).await?;
+        let (filter, page_size) = (Some(filter.0.clone()), LARGEST_PAGE);
+        let page = call!(self, list_queue, ListQueueRequest { page_token, filter, page_size }).await?;
         Ok((page.requests, page.next_page_token))
     }
 
@@ -109,14 +101,13 @@ impl Client {
 
     /// Stops new grants on a node. Its live ones stand. The reason may be empty.
     pub async fn drain(&self, node: &str, reason: &str) -> Result<pb::Node, Error> {
-        let message = message!(DrainRequest { node: node.to_owned(), reason: reason.to_owned() });
-        required(self.unary(message, async |to, m| Stub::new(to).drain(m).await).await?.node, "node")
+        let (node, reason) = (node.to_owned(), reason.to_owned());
+        required(call!(self, drain, DrainRequest { node, reason }).await?.node, "node")
     }
 
     /// Lets a node get grants again.
     pub async fn undrain(&self, node: &str) -> Result<pb::Node, Error> {
-        let message = message!(UndrainRequest { node: node.to_owned() });
-        required(self.unary(message, async |to, m| Stub::new(to).undrain(m).await).await?.node, "node")
+        required(call!(self, undrain, UndrainRequest { node: node.to_owned() }).await?.node, "node")
     }
 
     /// Forgets a node that has no grants. If its agent still runs, it joins again.
@@ -130,8 +121,7 @@ impl Client {
     }
 
     async fn send_removal(&self, node: &str, force: bool) -> Result<pb::RemoveNodeResponse, Error> {
-        let message = message!(RemoveNodeRequest { node: node.to_owned(), force });
-        self.unary(message, async |to, m| Stub::new(to).remove_node(m).await).await
+        call!(self, remove_node, RemoveNodeRequest { node: node.to_owned(), force }).await
     }
 
     /// Tells the holder to stop, and refuses its renewals. The resources return at add-back, or when
@@ -151,20 +141,18 @@ impl Client {
         reason: &str,
         force: bool,
     ) -> Result<pb::RevokeResponse, Error> {
-        let message = message!(RevokeRequest { id: id.to_owned(), reason: reason.to_owned(), force });
-        self.unary(message, async |to, m| Stub::new(to).revoke(m).await).await
+        call!(self, revoke, RevokeRequest { id: id.to_owned(), reason: reason.to_owned(), force }).await
     }
 
     /// Creates a pool or changes its capacity, also to less than is granted.
     pub async fn set_pool(&self, name: &str, capacity: u64) -> Result<pb::Pool, Error> {
-        let message = message!(SetPoolRequest { name: name.to_owned(), capacity: signed(capacity) });
-        required(self.unary(message, async |to, m| Stub::new(to).set_pool(m).await).await?.pool, "pool")
+        let (name, capacity) = (name.to_owned(), signed(capacity));
+        required(call!(self, set_pool, SetPoolRequest { name, capacity }).await?.pool, "pool")
     }
 
     /// Removes a pool that has no grants.
     pub async fn remove_pool(&self, name: &str) -> Result<(), Error> {
-        let message = message!(RemovePoolRequest { name: name.to_owned() });
-        self.unary(message, async |to, m| Stub::new(to).remove_pool(m).await).await.map(|_| ())
+        call!(self, remove_pool, RemovePoolRequest { name: name.to_owned() }).await.map(|_| ())
     }
 }
 

@@ -2,7 +2,10 @@
 
 use allotment_proto::pb::{self, launcher_service_client::LauncherServiceClient as Stub};
 
-use crate::{Client, Error, message::message};
+use crate::{
+    Client, Error,
+    message::{call, message},
+};
 
 /// The most that the API takes in one call.
 const SAMPLES_PER_CALL: usize = 1000;
@@ -12,12 +15,8 @@ impl Client {
     /// empty if the allocation has only one. Samples whose call had to be repeated may count twice.
     pub async fn push_samples(&self, id: &str, node: &str, samples: &[pb::Sample]) -> Result<(), Error> {
         for some in samples.chunks(SAMPLES_PER_CALL) {
-            let message = message!(PushSamplesRequest {
-                id: id.to_owned(),
-                node: node.to_owned(),
-                samples: some.to_vec()
-            });
-            self.unary(message, async |to, m| Stub::new(to).push_samples(m).await).await?;
+            let (id, node, samples) = (id.to_owned(), node.to_owned(), some.to_vec());
+            call!(self, push_samples, PushSamplesRequest { id, node, samples }).await?;
         }
         Ok(())
     }
@@ -34,7 +33,6 @@ impl Client {
     }
 
     async fn get_report(&self, id: &str, with_files: bool) -> Result<pb::GetReportResponse, Error> {
-        let message = message!(GetReportRequest { id: id.to_owned(), with_files });
-        self.unary(message, async |to, m| Stub::new(to).get_report(m).await).await
+        call!(self, get_report, GetReportRequest { id: id.to_owned(), with_files }).await
     }
 }

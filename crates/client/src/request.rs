@@ -6,7 +6,7 @@ use allotment_proto::pb;
 
 use crate::{
     Gang, Job, Rule,
-    message::{amount_setters, message, millis, owner_setters, signed, small},
+    message::{amount_setters, message, millis, owner_setters, setters, signed, small},
 };
 
 /// Outlasts a restart of the broker, and frees a dead launcher's resources in about a minute.
@@ -91,10 +91,37 @@ impl Request {
         self
     }
 
-    /// Takes the cards that your process `pid` is using without a grant, in place of any other GPUs.
-    pub fn claim(mut self, pid: u32) -> Self {
-        self.0.claim_pid = pid;
-        self
+    setters! {
+        /// Takes the cards that your process `pid` is using without a grant, in place of any other GPUs.
+        pub fn claim(pid: u32) => claim_pid;
+        /// Only nodes that list this image.
+        pub fn image(image: impl Into<String>) => image;
+        /// Only nodes whose labels match, such as `zone=a and not spot`.
+        pub fn selector(selector: impl Into<String>) => selector;
+        /// Only nodes with at least this relative performance, where 1.0 is the reference node.
+        pub fn min_performance(performance: f64) => min_performance;
+        /// Takes the whole of a node that has no grants. The amounts are then the least it must have.
+        pub fn exclusive(exclusive: bool) => exclusive;
+        /// What the job's amounts for each directory multiply by. It defaults to 1.
+        pub fn directories(count: u64) => directories through signed;
+        /// Within a tenant, the same key gives the same allocation. Without one, each call of
+        /// [`Client::request`](crate::Client::request) makes up its own, which covers its retries. Give
+        /// one to cover a restart of your program too.
+        pub fn key(key: impl Into<String>) => key;
+        /// Takes a lease, which ends unless [`Client::renew`](crate::Client::renew) is called within each
+        /// period. A [`Lease`](crate::Lease) does that for you. Without one, a grant from
+        /// [`Client::request`](crate::Client::request) holds until it is added back or its walltime is over.
+        pub fn ttl(period: Duration) => ttl_ms through millis;
+        /// How long the grant may last, whatever its renewals.
+        pub fn walltime(walltime: Duration) => walltime_ms through millis;
+        /// The higher goes first in the queue. It defaults to 0.
+        pub fn priority(priority: i32) => priority;
+        /// Lets it be revoked for a waiting request of a higher priority. That needs a lease, which is of 60 s
+        /// unless it has a [`ttl`](Self::ttl).
+        pub fn preemptible(preemptible: bool) => preemptible;
+        /// Promises that you stop the work when the allocation is revoked, and then call
+        /// [`finish`](crate::Client::finish). A release by anyone else then revokes it, and frees nothing yet.
+        pub fn supervised(supervised: bool) => supervised;
     }
 
     /// Sets the count of one of the node's named resources.
@@ -106,30 +133,6 @@ impl Request {
     /// Sets the count to take from a cluster-wide pool. A request for pools alone takes no node.
     pub fn pool(mut self, name: impl Into<String>, count: u64) -> Self {
         self.0.pools.insert(name.into(), signed(count));
-        self
-    }
-
-    /// Only nodes that list this image.
-    pub fn image(mut self, image: impl Into<String>) -> Self {
-        self.0.image = image.into();
-        self
-    }
-
-    /// Only nodes whose labels match, such as `zone=a and not spot`.
-    pub fn selector(mut self, selector: impl Into<String>) -> Self {
-        self.0.selector = selector.into();
-        self
-    }
-
-    /// Only nodes with at least this relative performance, where 1.0 is the reference node.
-    pub fn min_performance(mut self, performance: f64) -> Self {
-        self.0.min_performance = performance;
-        self
-    }
-
-    /// Takes the whole of a node that has no grants. The amounts are then the least it must have.
-    pub fn exclusive(mut self, exclusive: bool) -> Self {
-        self.0.exclusive = exclusive;
         self
     }
 
@@ -146,12 +149,6 @@ impl Request {
         self
     }
 
-    /// What the job's amounts for each directory multiply by. It defaults to 1.
-    pub fn directories(mut self, count: u64) -> Self {
-        self.0.directories = signed(count);
-        self
-    }
-
     /// How the job's processes lie on the nodes. Beside parts, only [`Gang::within`] may be set.
     pub fn gang(mut self, gang: Gang) -> Self {
         self.0.gang = Some(gang.0);
@@ -165,35 +162,7 @@ impl Request {
         self
     }
 
-    /// Within a tenant, the same key gives the same allocation. Without one, each call of
-    /// [`Client::request`](crate::Client::request) makes up its own, which covers its retries. Give
-    /// one to cover a restart of your program too.
-    pub fn key(mut self, key: impl Into<String>) -> Self {
-        self.0.key = key.into();
-        self
-    }
-
-    /// Takes a lease, which ends unless [`Client::renew`](crate::Client::renew) is called within each
-    /// period. A [`Lease`](crate::Lease) does that for you. Without one, a grant from
-    /// [`Client::request`](crate::Client::request) holds until it is added back or its walltime is over.
-    pub fn ttl(mut self, period: Duration) -> Self {
-        self.0.ttl_ms = Some(millis(period));
-        self
-    }
-
-    /// How long the grant may last, whatever its renewals.
-    pub fn walltime(mut self, walltime: Duration) -> Self {
-        self.0.walltime_ms = Some(millis(walltime));
-        self
-    }
-
     owner_setters!();
-
-    /// The higher goes first in the queue. It defaults to 0.
-    pub fn priority(mut self, priority: i32) -> Self {
-        self.0.priority = priority;
-        self
-    }
 
     /// What cannot start now joins the queue: for at most `timeout` or, with `None`, for as long as it takes.
     /// What could never fit is still rejected at once.
@@ -205,20 +174,6 @@ impl Request {
     /// [Waits](Self::wait), even if no registered node could serve it.
     pub fn wait_for_nodes(mut self) -> Self {
         self.1.get_or_insert_default().for_nodes = true;
-        self
-    }
-
-    /// Lets it be revoked for a waiting request of a higher priority. That needs a lease, which is of 60 s
-    /// unless it has a [`ttl`](Self::ttl).
-    pub fn preemptible(mut self, preemptible: bool) -> Self {
-        self.0.preemptible = preemptible;
-        self
-    }
-
-    /// Promises that you stop the work when the allocation is revoked, and then call
-    /// [`finish`](crate::Client::finish). A release by anyone else then revokes it, and frees nothing yet.
-    pub fn supervised(mut self, supervised: bool) -> Self {
-        self.0.supervised = supervised;
         self
     }
 

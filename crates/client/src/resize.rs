@@ -6,7 +6,7 @@ use allotment_proto::pb::{self, launcher_service_client::LauncherServiceClient a
 
 use crate::{
     Answer, Client, Error, Grant, Request,
-    message::{amount_setters, message, millis, signed, small},
+    message::{amount_setters, call, message, millis, setters, signed, small},
 };
 
 /// What an allocation is to become. What is left out stays as it is.
@@ -71,10 +71,15 @@ impl PlacementChange {
         Self(message!(PlacementChange { node: node.into() }))
     }
 
-    /// Which part's, from 0, if several parts have a placement on the node.
-    pub fn part(mut self, part: u32) -> Self {
-        self.0.part = Some(small(part));
-        self
+    setters! {
+        /// Which part's, from 0, if several parts have a placement on the node.
+        pub fn part(part: u32) => part through small;
+        /// Scales each amount that is left out, so that every process keeps its share.
+        pub fn processes(count: u32) => processes through small;
+        /// Thousandths of a core.
+        pub fn cpu_millis(millis: u64) => cpu_millis through signed;
+        /// Thousandths of a GPU: a multiple of 1000, or less than 1000 of one shared card.
+        pub fn gpu_millis(millis: u64) => gpu_millis through signed;
     }
 
     /// Adds all of it back. It goes with no amount.
@@ -83,21 +88,9 @@ impl PlacementChange {
         self
     }
 
-    /// Scales each amount that is left out, so that every process keeps its share.
-    pub fn processes(mut self, count: u32) -> Self {
-        self.0.processes = Some(small(count));
-        self
-    }
-
     /// Whole cores.
     pub fn cpus(self, cores: u32) -> Self {
         self.cpu_millis(u64::from(cores) * 1000)
-    }
-
-    /// Thousandths of a core.
-    pub fn cpu_millis(mut self, millis: u64) -> Self {
-        self.0.cpu_millis = Some(signed(millis));
-        self
     }
 
     amount_setters!();
@@ -105,12 +98,6 @@ impl PlacementChange {
     /// Whole cards. The first ones that it holds stay, and new ones are of their models.
     pub fn gpus(self, count: u32) -> Self {
         self.gpu_millis(u64::from(count) * 1000)
-    }
-
-    /// Thousandths of a GPU: a multiple of 1000, or less than 1000 of one shared card.
-    pub fn gpu_millis(mut self, millis: u64) -> Self {
-        self.0.gpu_millis = Some(signed(millis));
-        self
     }
 
     /// Adds this card back. It does not go with an amount of GPU.
@@ -132,8 +119,8 @@ impl Client {
     /// `revision` is the allocation's, as you last saw it. If another resize came between, this fails
     /// with [`Error::StaleRevision`]. Growth that does not fit is rejected.
     pub async fn resize(&self, id: &str, revision: u64, resize: &Resize) -> Result<Answer, Error> {
-        let message = message!(ResizeRequest { id: id.to_owned(), revision, ..resize.0.clone() });
-        let response = self.unary(message, async |to, m| Stub::new(to).resize(m).await).await?;
+        let response =
+            call!(self, resize, ResizeRequest { id: id.to_owned(), revision, ..resize.0.clone() }).await?;
         match response.result {
             Some(resize_response::Result::Allocation(allocation)) => {
                 Ok(Answer::Granted(Grant { allocation, repeated: response.repeated, renewal: None }))

@@ -3,7 +3,7 @@
 use allotment_resources::BUILTIN;
 
 use crate::{
-    message::{message, small},
+    message::{message, setters, small},
     pb,
 };
 
@@ -33,39 +33,22 @@ impl Rule {
         Self(message!(ProfilerRuleConfiguration { rule_evaluator_image: image.into() })).name(name)
     }
 
-    /// Names the verdict. It is unique in the request.
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.0.rule_configuration_name = name.into();
-        self
+    setters! {
+        /// Names the verdict. It is unique in the request.
+        pub fn name(name: impl Into<String>) => rule_configuration_name;
+        /// Runs a custom evaluator on a node that has this `instance_type` label.
+        pub fn instance_type(instance_type: impl Into<String>) => instance_type;
+        /// The scratch for a custom evaluator, in GiB.
+        pub fn volume_size_in_gb(size: u32) => volume_size_in_gb through small;
+        /// The report's directory, inside the broker's report root.
+        pub fn local_path(path: impl Into<String>) => local_path;
+        /// Uploads the report to `s3://BUCKET/PREFIX`, which the operator must allow.
+        pub fn s3_output_path(path: impl Into<String>) => s3_output_path;
     }
 
     /// Sets one of the rule's parameters.
     pub fn parameter(mut self, key: impl Into<String>, value: impl ToString) -> Self {
         self.0.rule_parameters.insert(key.into(), value.to_string());
-        self
-    }
-
-    /// Runs a custom evaluator on a node that has this `instance_type` label.
-    pub fn instance_type(mut self, instance_type: impl Into<String>) -> Self {
-        self.0.instance_type = instance_type.into();
-        self
-    }
-
-    /// The scratch for a custom evaluator, in GiB.
-    pub fn volume_size_in_gb(mut self, size: u32) -> Self {
-        self.0.volume_size_in_gb = small(size);
-        self
-    }
-
-    /// The report's directory, inside the broker's report root.
-    pub fn local_path(mut self, path: impl Into<String>) -> Self {
-        self.0.local_path = path.into();
-        self
-    }
-
-    /// Uploads the report to `s3://BUCKET/PREFIX`, which the operator must allow.
-    pub fn s3_output_path(mut self, path: impl Into<String>) -> Self {
-        self.0.s3_output_path = path.into();
         self
     }
 }

@@ -2,7 +2,11 @@
 
 use allotment_proto::pb::{self, operator_service_client::OperatorServiceClient as Stub};
 
-use crate::{Client, Error, message::message, operator::all_pages};
+use crate::{
+    Client, Error,
+    message::{call, message, setters},
+    operator::all_pages,
+};
 
 /// A change to a tenant's quota. What is left out stays as it is.
 ///
@@ -23,21 +27,16 @@ impl QuotaChange {
         Self::default()
     }
 
-    /// The fields to set.
-    pub fn set(mut self, fields: pb::Quota) -> Self {
-        self.0.quota = Some(fields);
-        self
+    setters! {
+        /// The fields to set.
+        pub fn set(fields: pb::Quota) => quota;
+        /// Unsets every field first. With nothing to set, that removes the quota.
+        pub fn replace(replace: bool) => replace;
     }
 
     /// Adds a field to unset first, by its name in [`pb::Quota`], or as `resources.NAME` or `pools.NAME`.
     pub fn unset(mut self, field: impl Into<String>) -> Self {
         self.0.unset.push(field.into());
-        self
-    }
-
-    /// Unsets every field first. With nothing to set, that removes the quota.
-    pub fn replace(mut self, replace: bool) -> Self {
-        self.0.replace = replace;
         self
     }
 }
@@ -53,22 +52,13 @@ impl UsageQuery {
         Self::default()
     }
 
-    /// Only this tenant's.
-    pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
-        self.0.tenant = tenant.into();
-        self
-    }
-
-    /// The first day that counts, as `YYYY-MM-DD` in UTC.
-    pub fn from_day(mut self, day: impl Into<String>) -> Self {
-        self.0.from = day.into();
-        self
-    }
-
-    /// The last day that counts.
-    pub fn to_day(mut self, day: impl Into<String>) -> Self {
-        self.0.to = day.into();
-        self
+    setters! {
+        /// Only this tenant's.
+        pub fn tenant(tenant: impl Into<String>) => tenant;
+        /// The first day that counts, as `YYYY-MM-DD` in UTC.
+        pub fn from_day(day: impl Into<String>) => from;
+        /// The last day that counts.
+        pub fn to_day(day: impl Into<String>) => to;
     }
 
     /// One record for each such period.
@@ -82,8 +72,7 @@ impl Client {
     /// Every tenant that has a quota or has had a grant, by name, with what it holds.
     pub async fn tenants(&self) -> Result<Vec<pb::Tenant>, Error> {
         all_pages(|page_token| async move {
-            let message = message!(ListTenantsRequest { page_token });
-            let page = self.unary(message, async |to, m| Stub::new(to).list_tenants(m).await).await?;
+            let page = call!(self, list_tenants, ListTenantsRequest { page_token }).await?;
             Ok((page.tenants, page.next_page_token))
         })
         .await
@@ -92,15 +81,14 @@ impl Client {
     /// Gives the tenant's own quota afterwards, if it has one. The tenant `*` gives every tenant what its
     /// own quota leaves unset. Live allocations stand.
     pub async fn set_quota(&self, tenant: &str, change: &QuotaChange) -> Result<Option<pb::Quota>, Error> {
-        let message = message!(SetQuotaRequest { tenant: tenant.to_owned(), ..change.0.clone() });
-        Ok(self.unary(message, async |to, m| Stub::new(to).set_quota(m).await).await?.quota)
+        let tenant = tenant.to_owned();
+        Ok(call!(self, set_quota, SetQuotaRequest { tenant, ..change.0.clone() }).await?.quota)
     }
 
     /// CPU-hours and GPU-hours, by tenant and then by period. Live allocations count up to now.
     pub async fn usage(&self, query: &UsageQuery) -> Result<Vec<pb::UsageRecord>, Error> {
         all_pages(|page_token| async move {
-            let message = message!(GetUsageRequest { page_token, ..query.0.clone() });
-            let page = self.unary(message, async |to, m| Stub::new(to).get_usage(m).await).await?;
+            let page = call!(self, get_usage, GetUsageRequest { page_token, ..query.0.clone() }).await?;
             Ok((page.records, page.next_page_token))
         })
         .await

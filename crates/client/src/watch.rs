@@ -7,6 +7,7 @@ use tonic::{Status, Streaming};
 
 use crate::{
     Client, Error, Filter,
+    message::setters,
     retry::{Miss, reopen_pause},
 };
 
@@ -21,21 +22,16 @@ impl Watch {
         Self::default()
     }
 
-    /// Starts with this event. Events are numbered from 1.
-    pub fn from_seq(mut self, seq: u64) -> Self {
-        self.0.from_seq = seq;
-        self
+    setters! {
+        /// Starts with this event. Events are numbered from 1.
+        pub fn from_seq(seq: u64) => from_seq;
+        /// Starts with the present state, in place of a starting event.
+        pub fn snapshot(snapshot: bool) => snapshot;
     }
 
     /// Goes on where an earlier [`Watcher`] was, and only on the same ledger.
     pub fn resume(mut self, position: Position) -> Self {
         (self.0.ledger_id, self.0.from_seq) = (position.ledger_id, position.next_seq);
-        self
-    }
-
-    /// Starts with the present state, in place of a starting event.
-    pub fn snapshot(mut self, snapshot: bool) -> Self {
-        self.0.snapshot = snapshot;
         self
     }
 
