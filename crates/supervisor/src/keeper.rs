@@ -59,10 +59,8 @@ pub fn main() -> io::Result<()> {
     let over = match keeper.start(mask) {
         Ok(()) => keeper.keep(),
         Err(error) => {
-            keeper
-                .wrapper
-                .link
-                .send(&Report::NotStarted(error.raw_os_error().unwrap_or(Errno::EINVAL as i32)));
+            let number = error.raw_os_error().unwrap_or(Errno::EINVAL as i32);
+            keeper.wrapper.link.send(&Report::NotStarted(number));
             Ok(())
         }
     };

@@ -276,11 +276,11 @@ impl<'a> Run<'a> {
     fn heed(&mut self, news: News) {
         match news {
             News::Renewed(lease) => {
-                self.grant.renewed(lease);
+                self.grant.lease = lease;
                 self.link.send(&Order::Deadline(self.grant.deadline()));
             }
             News::Extended(walltime_ends) => {
-                self.grant.extended(walltime_ends);
+                self.grant.walltime_ends = walltime_ends;
                 self.link.send(&Order::Deadline(self.grant.deadline()));
             }
             News::Stop(cause, words) => self.stop(cause, &words),

@@ -58,8 +58,8 @@ pub struct Grant {
     pub(crate) client: Client,
     allocation: pb::Allocation,
     owned: bool,
-    lease: Option<Lease>,
-    walltime_ends: Option<Moment>,
+    pub(crate) lease: Option<Lease>,
+    pub(crate) walltime_ends: Option<Moment>,
     /// That of a run which has a walltime and no allocation of its own.
     own_walltime_ends: Option<Moment>,
     /// Why the work could not start.
@@ -83,6 +83,13 @@ impl Lease {
     }
 }
 
+/// What a renewal has told.
+struct Renewal {
+    lease: Option<Lease>,
+    walltime_ends: Option<Moment>,
+    refused: Option<Cause>,
+}
+
 fn duration(ms: i64) -> Duration {
     Duration::from_millis(ms.try_into().unwrap_or(0))
 }
@@ -92,17 +99,7 @@ impl Grant {
     pub fn owned(client: Client, allocation: pb::Allocation, sent: Moment) -> Self {
         let lease = allocation.ttl_ms.map(|ms| Lease { sent, period: duration(ms) });
         let walltime_ends = allocation.walltime_ms.map(|ms| sent + duration(ms));
-        Self {
-            client,
-            allocation,
-            owned: true,
-            lease,
-            walltime_ends,
-            own_walltime_ends: None,
-            refused: None,
-            join_stream: None,
-            told: Arc::default(),
-        }
+        Self { owned: true, lease, walltime_ends, ..Self::joined(client, allocation, None) }
     }
 
     /// Someone else's. Its lease is renewed all the same, since only a renewal proves that it lasts.
@@ -162,11 +159,8 @@ impl Grant {
                 join_stream => Some(Arc::new(join_stream?)),
             };
         }
-        let sent = Moment::now();
-        let renewal = self.client.renew(&self.allocation.id, None).await?;
-        self.lease = lease_of(&renewal, sent);
-        self.walltime_ends = renewal.walltime_left_ms.map(|ms| sent + duration(ms));
-        self.refused = refusal(&renewal);
+        let Renewal { lease, walltime_ends, refused } = self.renew_once().await?;
+        (self.lease, self.walltime_ends, self.refused) = (lease, walltime_ends, refused);
         let id = self.allocation.id.clone();
         Ok(self.refused.map_or(Ok(()), |cause| Err(Error::Over { id, reason: cause.words() })))
     }
@@ -182,24 +176,18 @@ impl Grant {
         duration(self.allocation.notice_ms) / 2
     }
 
-    pub(crate) fn renewed(&mut self, lease: Option<Lease>) {
-        self.lease = lease;
-    }
-
-    pub(crate) fn extended(&mut self, walltime_ends: Option<Moment>) {
-        self.walltime_ends = walltime_ends;
-    }
-}
-
-fn lease_of(renewal: &pb::Renewal, sent: Moment) -> Option<Lease> {
-    renewal.ttl_ms.map(|ms| Lease { sent, period: duration(ms) })
-}
-
-fn refusal(renewal: &pb::Renewal) -> Option<Cause> {
-    match renewal.status() {
-        RenewalStatus::Renewed => None,
-        RenewalStatus::Revoked => Some(Cause::Revoked),
-        RenewalStatus::WalltimeOver => Some(Cause::Walltime),
-        _ => Some(Cause::Ended),
+    async fn renew_once(&self) -> Result<Renewal, allotment_client::Error> {
+        let sent = Moment::now();
+        let renewal = self.client.renew(&self.allocation.id, None).await?;
+        Ok(Renewal {
+            lease: renewal.ttl_ms.map(|ms| Lease { sent, period: duration(ms) }),
+            walltime_ends: renewal.walltime_left_ms.map(|ms| sent + duration(ms)),
+            refused: match renewal.status() {
+                RenewalStatus::Renewed => None,
+                RenewalStatus::Revoked => Some(Cause::Revoked),
+                RenewalStatus::WalltimeOver => Some(Cause::Walltime),
+                _ => Some(Cause::Ended),
+            },
+        })
     }
 }

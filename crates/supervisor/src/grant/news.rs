@@ -11,7 +11,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Cause, Grant, Lease, duration, lease_of, refusal};
+use super::{Cause, Grant, Lease, Renewal};
 use crate::Moment;
 
 /// After an answer that is an error, such as a broker with too many watches.
@@ -45,16 +45,14 @@ impl Grant {
         let mut lease = self.lease;
         while let Some(current) = lease {
             current.renewal_due().arrival().await;
-            let sent = Moment::now();
-            let Ok(renewal) = self.client.renew(&self.allocation.id, None).await else {
-                sleep(PAUSE).await;
-                continue;
-            };
-            if let Some(cause) = refusal(&renewal) {
-                return tell(cause.into());
+            match self.renew_once().await {
+                Ok(Renewal { refused: Some(cause), .. }) => return tell(cause.into()),
+                Ok(renewal) => {
+                    lease = renewal.lease;
+                    tell(News::Renewed(lease));
+                }
+                Err(_) => sleep(PAUSE).await,
             }
-            lease = lease_of(&renewal, sent);
-            tell(News::Renewed(lease));
         }
     }
 
@@ -62,12 +60,9 @@ impl Grant {
     async fn extend(&self, tell: &impl Fn(News), extended: &Notify) {
         loop {
             extended.notified().await;
-            let sent = Moment::now();
-            match self.client.renew(&self.allocation.id, None).await {
-                Ok(renewal) => match refusal(&renewal) {
-                    Some(cause) => return tell(cause.into()),
-                    None => tell(News::Extended(renewal.walltime_left_ms.map(|ms| sent + duration(ms)))),
-                },
+            match self.renew_once().await {
+                Ok(Renewal { refused: Some(cause), .. }) => return tell(cause.into()),
+                Ok(renewal) => tell(News::Extended(renewal.walltime_ends)),
                 Err(_) => {
                     sleep(PAUSE).await;
                     extended.notify_one();
