@@ -1,8 +1,11 @@
 //! What the demo's tenants ask for, and how much of it they use.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use allotment_api::pb;
+use allotment_client::{Job, Request, Rule};
+use allotment_resources::BUILTIN;
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
@@ -11,7 +14,7 @@ use super::TICK;
 
 pub(super) const POOL: (&str, i64) = ("solver-licences", 8);
 /// Long beside a tick, so that a busy machine loses no lease.
-const LEASE_MS: i64 = 30_000;
+const LEASE: Duration = Duration::from_secs(30);
 /// Samples before a rule judges, so that findings come within seconds.
 const PATIENCE: &str = "8";
 /// So that the queue stays short, also after a visitor has drained every node.
@@ -40,11 +43,11 @@ pub(super) struct Kind {
     /// In ticks.
     pub life: Range<u64>,
     selector: &'static str,
-    cores: &'static [i64],
-    gib_per_core: i64,
-    gpu_millis: &'static [i32],
+    cores: &'static [u32],
+    gib_per_core: u32,
+    gpu_millis: &'static [u32],
     /// Unless this is empty, it is a gang of one of these sizes.
-    processes: &'static [i64],
+    processes: &'static [u64],
     /// Batch jobs wait, and have a walltime. The others are rejected if there is no room.
     is_batch: bool,
     preemptible: bool,
@@ -153,7 +156,7 @@ pub(super) const KINDS: [Kind; 8] = [
 impl Kind {
     /// For a job that will run for `life` ticks.
     pub fn call(&self, number: u64, life: u64, rng: &mut ChaCha8Rng) -> pb::RequestResourcesRequest {
-        let mut request = self.request(number, rng);
+        let mut request = self.request(number, rng).as_pb().clone();
         if self.is_batch {
             // As people do, it asks for a round time that is well over what it needs.
             let ticks = (life * 3 / 2).next_multiple_of(15);
@@ -164,41 +167,24 @@ impl Kind {
         pb::RequestResourcesRequest { request: Some(request), dry_run: false, wait }
     }
 
-    fn request(&self, number: u64, rng: &mut ChaCha8Rng) -> pb::ResourceRequest {
+    fn request(&self, number: u64, rng: &mut ChaCha8Rng) -> Request {
         let (cores, gpu_millis) = (pick(self.cores, rng), pick(self.gpu_millis, rng));
-        let processes = self.processes.choose(rng).map(|&count| pb::processes::Count::PerSubmission(count));
-        let rule = pb::ProfilerRuleConfiguration {
-            rule_configuration_name: "IdleAllocation".to_owned(),
-            rule_evaluator_image: "builtin".to_owned(),
-            rule_parameters: [("patience".to_owned(), PATIENCE.to_owned())].into(),
-            ..Default::default()
-        };
-        let at_the_end = pb::ProfilerRuleConfiguration {
-            rule_configuration_name: "OverRequested".to_owned(),
-            ..rule.clone()
-        };
-        pb::ResourceRequest {
-            cpu_millis: Some(cores * 1000),
-            memory_bytes: (cores * self.gib_per_core) << 30,
-            gpu: (gpu_millis > 0).then(|| pb::GpuRequest {
-                count: gpu_millis / 1000,
-                millis: gpu_millis % 1000,
-                ..Default::default()
-            }),
-            selector: self.selector.to_owned(),
-            pools: self.licensed.then(|| (POOL.0.to_owned(), 1)).into_iter().collect(),
-            job: processes.is_some().then(|| pb::Resources {
-                processes: Some(pb::Processes { count: processes }),
-                ..Default::default()
-            }),
-            ttl_ms: Some(LEASE_MS),
-            preemptible: self.preemptible,
-            tenant: self.tenant.to_owned(),
-            user: pick(self.users, rng).to_owned(),
-            tags: [("job".to_owned(), format!("{}-{number}", self.name))].into(),
-            profiler_rules: if self.profiled { vec![rule, at_the_end] } else { Vec::new() },
-            ..Default::default()
+        let mut request = Request::new().cpus(cores).memory_bytes(u64::from(cores * self.gib_per_core) << 30);
+        if gpu_millis > 0 {
+            request = request.gpus(gpu_millis / 1000).gpu_millis(gpu_millis % 1000);
         }
+        if let Some(&count) = self.processes.choose(rng) {
+            request = request.job(Job::new().processes(count));
+        }
+        if self.licensed {
+            request = request.pool(POOL.0, 1);
+        }
+        if self.profiled {
+            let rule = |name| Rule::custom(name, BUILTIN).parameter("patience", PATIENCE);
+            request = request.rule(rule("IdleAllocation")).rule(rule("OverRequested"));
+        }
+        request = request.selector(self.selector).ttl(LEASE).preemptible(self.preemptible);
+        request.tenant(self.tenant).user(pick(self.users, rng)).tag("job", format!("{}-{number}", self.name))
     }
 
     /// The part of its grant that a job keeps busy.
