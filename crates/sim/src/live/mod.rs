@@ -55,12 +55,8 @@ impl EmptyBroker {
         for endpoint in brokers.endpoints() {
             let channel = endpoint.connect_lazy();
             let mut operator = OperatorServiceClient::new(channel.clone());
-            let status = match tokio::time::timeout(
-                FIRST_ANSWER,
-                operator.get_status(pb::GetStatusRequest { leader_only: true }),
-            )
-            .await
-            {
+            let asking = operator.get_status(pb::GetStatusRequest { leader_only: true });
+            let status = match tokio::time::timeout(FIRST_ANSWER, asking).await {
                 Ok(Ok(status)) => status.into_inner(),
                 Ok(Err(refusal))
                     if matches!(refusal.code(), Code::Unauthenticated | Code::PermissionDenied) =>

@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
-use std::sync::Arc;
 
 use allotment_api::{check, pb};
 use allotment_input::FileError;
@@ -33,7 +32,7 @@ const MISSING: [&str; 7] = ["NA", "N/A", "nan", "null", "none", "\\N", "-"];
 /// A node list and a pod list. The ledger's forms are checked from the very messages that a live
 /// broker is sent, so both ways to replay see the same input.
 pub struct Trace {
-    pub(super) nodes: Arc<[pb::NodeCapacity]>,
+    pub(super) nodes: Vec<pb::NodeCapacity>,
     pub(super) reports: Vec<NodeReport>,
     pub(super) pods: Vec<Pod>,
     warnings: Vec<String>,
@@ -51,7 +50,7 @@ impl Trace {
         let mut warnings = Vec::new();
         let (messages, reports) = read_nodes(nodes, &mut warnings)?.into_iter().unzip::<_, _, Vec<_>, _>();
         let list = read_pods(pods, &messages, &mut warnings)?;
-        let trace = Self { nodes: messages.into(), reports, pods: list, warnings };
+        let trace = Self { nodes: messages, reports, pods: list, warnings };
         if trace.gpus() == 0 {
             return Err(FileError::new(nodes, "lists no node with a GPU, so there is nothing to pack"));
         }
@@ -79,22 +78,23 @@ impl Trace {
     }
 }
 
+fn within_limit(row: &Row, count: usize, most: usize, what: &str) -> Result<(), FileError> {
+    if count > most {
+        return Err(row.error(format!("more than {most} {what}, the limit; replay a part of the list")));
+    }
+    Ok(())
+}
+
 fn read_nodes(
     path: &Path,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<(pb::NodeCapacity, NodeReport)>, FileError> {
     let (mut nodes, mut lines, mut gpus) = (Vec::new(), HashMap::new(), 0);
     let left_out = for_each_row(path, &NODES, &PODS, |row| {
-        if nodes.len() == MAX_NODES {
-            return Err(
-                row.error(format!("more than {MAX_NODES} nodes, the limit; replay a part of the list"))
-            );
-        }
+        within_limit(row, nodes.len() + 1, MAX_NODES, "nodes")?;
         let node = node(row)?;
         gpus += node.gpus.len();
-        if gpus > MAX_GPUS {
-            return Err(row.error(format!("more than {MAX_GPUS} GPUs, the limit; replay a part of the list")));
-        }
+        within_limit(row, gpus, MAX_GPUS, "GPUs")?;
         if let Some(first) = lines.insert(node.name.clone(), row.line) {
             return Err(row.refuse("sn", &format!("is also on line {first}; each node needs its own name")));
         }
@@ -154,9 +154,7 @@ fn read_pods(
         nodes.iter().filter_map(|node| Some(node.gpus.first()?.model.to_ascii_lowercase())).collect();
     let (mut pods, mut empty, mut unknown) = (Vec::new(), RowWarning::default(), RowWarning::default());
     let left_out = for_each_row(path, &PODS, &NODES, |row| {
-        if pods.len() == MAX_PODS {
-            return Err(row.error(format!("more than {MAX_PODS} pods, the limit; replay a part of the list")));
-        }
+        within_limit(row, pods.len() + 1, MAX_PODS, "pods")?;
         let pod = pod(row, &mut empty)?;
         if let Some(pb::GpuRequest { models: asked, .. }) = &pod.message.gpu
             && !asked.is_empty()

@@ -126,14 +126,8 @@ impl Log {
         }
         let processors = reading.processors.map_or_else(|| records.max_procs(), Ok).map_err(refuse)?;
         let dropped = Dropped { impossible_value: records.impossible, ..Dropped::default() };
-        let mut log = Self {
-            jobs: Vec::new(),
-            processors,
-            dropped,
-            first_impossible: records.first_impossible,
-            assumed: 0,
-            cut: 0,
-        };
+        let first_impossible = records.first_impossible;
+        let mut log = Self { jobs: Vec::new(), processors, dropped, first_impossible, assumed: 0, cut: 0 };
         records.jobs.into_iter().for_each(|record| log.add(record, reading.assumed));
         log.jobs.sort_by_key(|job| job.submit);
         match log.dropped {
