@@ -1,19 +1,17 @@
 //! Turns flags and keys into a request, and names the one at fault when that cannot be done.
 
 use allotment_client::{Gang, Job, Request, pb::Layout};
-use allotment_resources::{Resources, Scaled};
+use allotment_resources::{Amount, Resources, Scaled};
 
 use super::spec::{Cpus, Gpus, Spec, Wait};
 use crate::{args::flags, exit::bad_input, print::output};
 
-/// The start of a field's path in the API's request, and the fields of [`Spec`] that can set it.
-const SOURCES: [(&str, &[&str]); 33] = [
+/// The start of a field's path in the API's request, and the fields of [`Spec`] that can set it. An
+/// [`Amount`] that is not here has a field of its own name.
+const SOURCES: [(&str, &[&str]); 30] = [
     ("claim_pid", &["claim"]),
     ("cpu_millis", &["cpus"]),
     ("max_cpu_millis", &["cpus"]),
-    ("memory_bytes", &["memory"]),
-    ("scratch_bytes", &["scratch"]),
-    ("bandwidth_mbps", &["bandwidth"]),
     ("gpu.shares", &["gpu_shares"]),
     ("gpu.memory_bytes", &["gpu_memory"]),
     ("gpu.models", &["gpu_model"]),
@@ -75,7 +73,9 @@ impl Spec {
             let in_file = sources.iter().find(|&&source| self.origins.contains_key(source));
             Some(self.name(in_file.unwrap_or(&sources[0])))
         };
-        in_part().or_else(own).unwrap_or_else(|| "request".to_owned())
+        let amount = Amount::ALL.into_iter().find(|amount| field.starts_with(amount.field()));
+        let of_amount = || amount.map(|amount| self.name(amount.name()));
+        in_part().or_else(own).or_else(of_amount).unwrap_or_else(|| "request".to_owned())
     }
 
     fn request(&mut self) -> anyhow::Result<Request> {

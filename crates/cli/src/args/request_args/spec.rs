@@ -17,7 +17,7 @@ const PLACE: &str = "Choice of node";
 pub const TERMS: &str = "Terms";
 
 // `allow_hyphen_values` lets `-1G` reach its parser, which names the fault better than "unknown flag".
-#[derive(Debug, Clone, Default, clap::Args)]
+#[derive(Debug, Clone, Default, PartialEq, clap::Args)]
 pub struct Spec {
     /// Cores, such as 4, 0.5 or 500m; or a range, such as 2-8, to get as many as are free [default: 1]
     #[arg(long, value_name = "N", value_parser = cpus, allow_hyphen_values = true, help_heading = AMOUNTS)]
@@ -216,7 +216,7 @@ impl Spec {
     pub fn fill(&mut self, mut other: Self) {
         macro_rules! fill {
             ($($field:ident),*; $($pairs:ident),*) => {
-                $(if self.$field.is_unset() && !other.$field.is_unset() {
+                $(if is_unset(&self.$field) && !is_unset(&other.$field) {
                     self.$field = other.$field;
                     self.origins.extend(other.origins.remove_entry(stringify!($field)));
                 })*
@@ -266,26 +266,8 @@ impl Spec {
     }
 }
 
-trait Unset {
-    fn is_unset(&self) -> bool;
-}
-
-impl<T> Unset for Option<T> {
-    fn is_unset(&self) -> bool {
-        self.is_none()
-    }
-}
-
-impl<T> Unset for Vec<T> {
-    fn is_unset(&self) -> bool {
-        self.is_empty()
-    }
-}
-
-impl Unset for bool {
-    fn is_unset(&self) -> bool {
-        !self
-    }
+fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 fn cpus(text: &str) -> anyhow::Result<Cpus> {
