@@ -1,13 +1,14 @@
 //! The flags of every command that talks to a broker.
 
-use std::{env, path::PathBuf};
+use std::{env, fmt::Display, path::PathBuf};
 
 use allotment_access::files;
 use allotment_client::{Brokers, Client, Settings};
 use clap::error::ErrorKind;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
+use serde::Serialize;
 
-use crate::exit::bad_input;
+use crate::{exit::bad_input, print::output};
 
 /// The variable that stands in for `--broker`.
 pub const BROKER_VARIABLE: &str = "ALLOT_BROKER";
@@ -84,6 +85,11 @@ impl ClientArgs {
         variables
     }
 
+    /// Prints a result: the first form with `--json`, and else the second.
+    pub fn print(&self, json: &impl Serialize, text: impl Display) -> anyhow::Result<()> {
+        if self.json { output::print_json(json) } else { output::print_line(text) }
+    }
+
     pub fn client(&self) -> Client {
         Client::new(self.brokers.clone())
     }
@@ -99,7 +105,7 @@ pub fn with_credentials(brokers: &Brokers) -> anyhow::Result<Brokers> {
 impl FromArgMatches for ClientArgs {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let flags = Flags::from_arg_matches(matches)?;
-        let warn = |warning| crate::print::output::note(format_args!("warning: {warning}"));
+        let warn = |warning| output::note(format_args!("warning: {warning}"));
         let mut settings = flags.settings();
         // A pipe, as in `--token-file <(…)`, can be read only once, and `run` needs the token again.
         if let Some(pipe) = settings.token_file.take_if(|path| !path.is_file()) {

@@ -1,7 +1,6 @@
 //! `allot agent`: reports this machine to a broker.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use allotment_agent::{Agent, EvaluatorOptions, GpuOptions, Mapping, Options, SamplingOptions};
@@ -157,7 +156,7 @@ impl Sharing {
     }
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     crate::process::logging::init(if args.client.json { LogFormat::Json } else { LogFormat::Text });
     let mut agent = prepare(args.node, false)?;
     let (shutdown, mut hangups) = (signals::shutdown()?, Hangups::catch()?);
@@ -168,7 +167,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     systemd::ready();
     if let Some(token) = args.join.as_deref().filter(|token| !token.is_empty()) {
         let Some(joined) = shutdown.run_until_cancelled(credential.join(token)).await else {
-            return Ok(ExitCode::SUCCESS);
+            return Ok(());
         };
         joined?;
         latest.send_replace(credential.brokers()?);
@@ -182,8 +181,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             .await;
         }
     });
-    agent.run(brokers, shutdown).await.map_err(failure)?;
-    Ok(ExitCode::SUCCESS)
+    agent.run(brokers, shutdown).await.map_err(failure)
 }
 
 /// Detects the machine and claims the node's identity.

@@ -2,8 +2,6 @@
 
 mod detail;
 
-use std::process::ExitCode;
-
 use allotment_client::{Filter, pb};
 use allotment_resources::text::printable;
 
@@ -53,7 +51,7 @@ pub struct Args {
     connection: ClientArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some(id) = &args.allocation {
         return detail::show(id, &args.history, &args.connection).await;
     }
@@ -71,7 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     } else {
         output::note("No live allocation passes the filters.");
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 pub(super) fn listing(allocations: &[pb::Allocation]) -> String {

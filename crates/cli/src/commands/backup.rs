@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use allotment_client::Client;
 use allotment_journal::backup::{Header, Refusal, Unpacker};
@@ -95,7 +94,7 @@ impl Checker {
     }
 }
 
-pub async fn run(Args { file, force, connection }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { file, force, connection }: Args) -> anyhow::Result<()> {
     let client = connection.client();
     if file.as_os_str() == STANDARD {
         if connection.json {
@@ -106,19 +105,14 @@ pub async fn run(Args { file, force, connection }: Args) -> anyhow::Result<ExitC
         }
         let contents = copy(&client, &mut io::stdout(), "standard output").await?;
         output::note(format_args!("Backed up {}", contents.describe()));
-        return Ok(ExitCode::SUCCESS);
+        return Ok(());
     }
     // Ending by a return deletes the draft, which a signal's default action would not.
     let interrupted = signals::shutdown()?;
     let saved = interrupted.run_until_cancelled(save(&client, &file, force)).await;
     let contents = saved.context("interrupted; no backup was written")??;
-    if connection.json {
-        output::print_json(&contents)?;
-    } else {
-        let (file, size) = (file.to_string_lossy(), human::size(contents.bytes as i64));
-        output::print_line(printable(&format!("{file} ({size}) holds {}", contents.describe())))?;
-    }
-    Ok(ExitCode::SUCCESS)
+    let (file, size) = (file.to_string_lossy(), human::size(contents.bytes as i64));
+    connection.print(&contents, printable(&format!("{file} ({size}) holds {}", contents.describe())))
 }
 
 /// The file appears whole or not at all, is for its owner alone, and is on disk when this returns.

@@ -1,6 +1,6 @@
 //! `allot bench`: measures durable grant-and-release cycles against a real broker.
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use allotment_client::Brokers;
 use allotment_resources::text::{format_duration, format_size, parse_duration};
@@ -136,7 +136,7 @@ fn duration(text: &str) -> Result<Duration, String> {
     Ok(duration)
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     let service = match args.queue {
         Service::Served => queue::Service::Served,
         Service::Blocked => queue::Service::Blocked,
@@ -194,8 +194,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             "warning: --rate {rate} was not reached, so the latencies are mostly the wait to be sent"
         ));
     }
-    if args.json { print_json(&summary) } else { print_text(&summary) }?;
-    Ok(ExitCode::SUCCESS)
+    if args.json { print_json(&summary) } else { print_text(&summary) }
 }
 
 async fn start_broker(parent: Option<PathBuf>, tls: bool, flags: Flags) -> anyhow::Result<OwnBroker> {

@@ -53,17 +53,14 @@ pub(super) async fn one(client: &Client, id: &str) -> Result<Report<Cancelled>, 
     }
     let pb::CancelResponse { already_left, allocation_id } = client.cancel(id).await?;
     let allocation_id = Some(allocation_id).filter(|granted| !granted.is_empty());
-    let error = allocation_id.as_ref().map(|granted| {
-        let revoke = hint::command(&format!("revoke {}", hint::quoted(granted)), client.brokers());
-        format!(
-            "{id} was already collected as {granted}, which stands; tell its holder to stop with: {revoke}"
-        )
-    });
-    let (status, done) = match (&error, already_left) {
-        (Some(_), _) => ("collected", String::new()),
-        (None, true) => ("already_left", format!("{id} has already left the queue")),
-        (None, false) => ("cancelled", format!("Cancelled {id}")),
+    let (status, outcome) = match &allocation_id {
+        Some(granted) => {
+            let revoke = hint::command(&format!("revoke {}", hint::quoted(granted)), client.brokers());
+            let error = format!("{id} was already collected as {granted}, which stands");
+            ("collected", Err(format!("{error}; tell its holder to stop with: {revoke}")))
+        }
+        None if already_left => ("already_left", Ok(format!("{id} has already left the queue"))),
+        None => ("cancelled", Ok(format!("Cancelled {id}"))),
     };
-    let more = Cancelled { already_left, allocation_id };
-    Ok(Report { id: id.to_owned(), status: status.to_owned(), error, more, done })
+    Ok(Report::new(id, status, outcome, Cancelled { already_left, allocation_id }))
 }

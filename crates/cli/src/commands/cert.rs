@@ -1,7 +1,6 @@
 //! `allot cert`: client certificates, for mutual TLS.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use allotment_access::NewKey;
 use allotment_resources::text::printable;
@@ -12,7 +11,7 @@ use crate::args::rights::{self, RightsArgs};
 use crate::exit::bad_input;
 use crate::{
     args::{flags, stored},
-    print::{hint, human, output},
+    print::{hint, human},
 };
 
 #[derive(clap::Args)]
@@ -51,7 +50,7 @@ enum Action {
     },
 }
 
-pub async fn run(Args { action, connection }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { action, connection }: Args) -> anyhow::Result<()> {
     let client = connection.client();
     let (json, text) = match action {
         Action::Create { name, rights: asked, out, force } => {
@@ -79,6 +78,5 @@ pub async fn run(Args { action, connection }: Args) -> anyhow::Result<ExitCode> 
             (json!({ "name": name }), format!("Every certificate named {name:?} so far is revoked."))
         }
     };
-    if connection.json { output::print_json(&json) } else { output::print_line(printable(&text)) }?;
-    Ok(ExitCode::SUCCESS)
+    connection.print(&json, printable(&text))
 }

@@ -1,12 +1,11 @@
 //! `allot up --demo`: a throwaway broker, filled with a made-up cluster.
 
-use std::{process::ExitCode, time::Duration};
+use std::time::Duration;
 
 use allotment_broker::{Config, S3Settings};
 use allotment_client::Brokers;
 use allotment_sim::demo::{Demo, TICK};
 use anyhow::Context;
-use tokio_util::sync::CancellationToken;
 
 use super::{serve, up::reachable};
 use crate::{
@@ -21,7 +20,7 @@ const SUSPECT_AFTER: Duration = Duration::from_secs(6);
 const KEEP_EVENTS: u64 = 100_000;
 const KEEP_REPORTS: u64 = 500;
 
-pub async fn run(config: Config) -> anyhow::Result<ExitCode> {
+pub async fn run(config: Config) -> anyhow::Result<()> {
     let access = &config.access;
     let is_secured = access.authenticates() || access.tls_cert.is_some() || access.socket.is_some();
     if is_secured || config.report_root.is_some() || config.s3 != S3Settings::default() {
@@ -53,24 +52,14 @@ pub async fn run(config: Config) -> anyhow::Result<ExitCode> {
         demo.run().await
     };
     // The load stops first, so that it does not take the broker's end for a failure.
-    let stop_broker = CancellationToken::new();
-    let (served, loaded) = tokio::join!(
-        async {
-            let _then = shutdown.clone().drop_guard();
-            broker.run(stop_broker.clone()).await
-        },
-        async {
-            let _then = stop_broker.clone().drop_guard();
-            tokio::select! {
-                // There is nothing to reload, so SIGHUP ends it, as do the other signals.
-                _ = hangups.next(&shutdown) => Ok(()),
-                failed = load => failed.map(|never| match never {}),
-            }
-        },
-    );
-    served?;
-    loaded.context("the demo's load has stopped")?;
-    Ok(ExitCode::SUCCESS)
+    let until_stopped = async {
+        tokio::select! {
+            // There is nothing to reload, so SIGHUP ends it, as do the other signals.
+            _ = hangups.next(&shutdown) => Ok(()),
+            failed = load => failed.map(|never| match never {}),
+        }
+    };
+    serve::run_beside(broker, &shutdown, until_stopped).await?.context("the demo's load has stopped")
 }
 
 fn greet(brokers: &Brokers, dashboard: &str) {

@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use crate::{
     args::{connect::ClientArgs, flags},
     exit,
-    print::{hint, human, json, output},
+    print::{hint, human, json::Json, output},
 };
 
 const EXAMPLES: &str = "\
@@ -65,13 +65,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         waited?;
     }
 
-    if args.connection.json {
-        json::print(&node)?;
-    } else if node.allocations == 0 {
-        output::print_line(format_args!("{name} is drained and empty"))?;
-    } else {
-        output::print_line(format_args!("{name} is drained, and still has {}", grants(&node)))?;
-    }
+    let state = match node.allocations {
+        0 => "drained and empty".to_owned(),
+        _ => format!("drained, and still has {}", grants(&node)),
+    };
+    args.connection.print(&Json(&node), format_args!("{name} is {state}"))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -27,6 +27,14 @@ pub struct Report<T> {
     pub done: String,
 }
 
+impl<T> Report<T> {
+    /// `outcome` is what people read, of a success or of a failure.
+    pub fn new(id: &str, status: &str, outcome: Result<String, String>, more: T) -> Self {
+        let (done, error) = (outcome.clone().unwrap_or_default(), outcome.err());
+        Self { id: id.to_owned(), status: status.to_owned(), error, more, done }
+    }
+}
+
 pub async fn run<T: Serialize + Default>(
     ids: &[String],
     json: bool,
@@ -72,11 +80,5 @@ fn failed<T: Default>(id: &str, error: &Error) -> Report<T> {
         }
         _ => ("failed", format!("{id}: {error}")),
     };
-    Report {
-        id: id.to_owned(),
-        status: status.to_owned(),
-        error: Some(message),
-        more: T::default(),
-        done: String::new(),
-    }
+    Report::new(id, status, Err(message), T::default())
 }

@@ -1,6 +1,6 @@
 //! `allot env`: print the variables that `allot run` would set inside an allocation.
 
-use std::{collections::BTreeMap, fs, io::Write, path::PathBuf, process::ExitCode, time::Duration};
+use std::{collections::BTreeMap, fs, io::Write, path::PathBuf, time::Duration};
 
 use allotment_supervisor::{ALLOCATION_VARIABLE, Machine};
 use anyhow::Context;
@@ -41,7 +41,7 @@ pub struct Args {
     connection: ClientArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     let client = args.connection.client();
     let found = client.allocation(&args.id).await?;
     let allocation = found.allocation.context("the broker's answer has no allocation")?;
@@ -53,19 +53,14 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let variables = variables::of(&share, indexes, &client, hostfile.as_deref())?;
     if args.connection.json {
         let set = variables.into_iter().filter_map(|(name, value)| Some((name, value?)));
-        output::print_json(&set.collect::<BTreeMap<_, _>>())?;
-    } else {
-        let line = |(name, value): (String, Option<String>)| match value {
-            Some(value) => Ok(format!("export {name}={}", shlex::try_quote(&value)?)),
-            None => Ok(format!("unset {name}")),
-        };
-        let lines = variables::changes(variables, &args.connection)
-            .into_iter()
-            .map(line)
-            .collect::<anyhow::Result<Vec<_>>>()?;
-        output::print_line(human::join("\n", lines))?;
+        return output::print_json(&set.collect::<BTreeMap<_, _>>());
     }
-    Ok(ExitCode::SUCCESS)
+    let line = |(name, value): (String, Option<String>)| match value {
+        Some(value) => Ok(format!("export {name}={}", shlex::try_quote(&value)?)),
+        None => Ok(format!("unset {name}")),
+    };
+    let lines = variables::changes(variables, &args.connection).into_iter().map(line);
+    output::print_line(human::join("\n", lines.collect::<anyhow::Result<Vec<_>>>()?))
 }
 
 /// Writes `~/.cache/allotment/hostfiles/ID`, and clears out old ones.

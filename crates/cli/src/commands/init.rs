@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use allotment_access::{Setup, tls};
 use serde_json::json;
@@ -49,7 +48,7 @@ fn host(text: &str) -> Result<String, &'static str> {
     tls::is_host(host).then(|| host.to_owned()).ok_or("expected a host name or an IP address, without a port")
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args) -> anyhow::Result<()> {
     let dir = std::path::absolute(args.dir.map_or_else(dirs::broker_config_dir, Ok)?)?;
     let named = args.host.len();
     let mut hosts = if args.host.is_empty() && !args.renew { own_hosts() } else { args.host };
@@ -61,7 +60,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.renew {
         Setup::renew(&dir, &hosts).map_err(bad_input)?;
         output::note("The broker has a new certificate. Send it SIGHUP to put that in force.");
-        return Ok(ExitCode::SUCCESS);
+        return Ok(());
     }
     let port = args.listen.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
     let port = port.ok_or_else(|| bad_input("--listen needs a host and a port, such as 0.0.0.0:7411"))?;
@@ -74,10 +73,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.json {
         let tokens = json!({ "operator": operator_token, "launcher": launcher_token, "join": join_token });
         let (config, ca) = (config.to_string_lossy(), ca.to_string_lossy());
-        output::print_json(
+        return output::print_json(
             &json!({ "broker": broker, "hosts": hosts, "config": config, "tls_ca": ca, "tokens": tokens }),
-        )?;
-        return Ok(ExitCode::SUCCESS);
+        );
     }
     // They may be a leader and its standbys, all of which a client must know.
     let broker = hosts[..named.max(1)].iter().map(address).collect::<Vec<_>>().join(",");
@@ -91,8 +89,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
          \nKeep these tokens: the broker has only their hashes. `allot token create` makes more.",
         hosts.join(", "),
         hint::quoted(&config.to_string_lossy()),
-    ))?;
-    Ok(ExitCode::SUCCESS)
+    ))
 }
 
 /// Its name first. A link-local address needs a scope, which a certificate cannot hold.

@@ -2,7 +2,6 @@
 
 use std::io::{IsTerminal, Read, read_to_string, stdin};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use allotment_access::files::{self, Readers};
 use allotment_client::{Client, Settings, pb};
@@ -42,7 +41,7 @@ pub struct Args {
     connection: Flags,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut settings = args.connection.settings();
     let from_env = || std::env::var("ALLOT_TOKEN").ok().filter(|token| !token.is_empty());
     settings.token = match args.token.as_deref() {
@@ -90,8 +89,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         save(&path, settings)?;
     }
     output::note(format_args!("Saved {}.", printable(&path.to_string_lossy())));
-    super::whoami::print(&caller, client.brokers(), args.connection.json)?;
-    Ok(ExitCode::SUCCESS)
+    super::whoami::print(&caller, client.brokers(), args.connection.json)
 }
 
 fn read_token() -> anyhow::Result<String> {

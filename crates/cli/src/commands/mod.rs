@@ -125,26 +125,27 @@ impl Command {
     }
 
     pub async fn run(self) -> anyhow::Result<ExitCode> {
-        match self {
+        let done = match self {
+            // These have exit statuses of their own.
+            Self::Run(args) => return run::run(args).await,
+            Self::Request(args) => return request::run(args).await,
+            Self::Release(args) => return release::run(args).await,
+            Self::Cancel(args) => return cancel::run(args).await,
+            Self::Renew(args) => return renew::run(args).await,
+            Self::Resize(args) => return resize::run(args).await,
+            Self::Drain(args) => return drain::run(args).await,
             Self::Up(args) => up::run(args).await,
             Self::Serve(args) => serve::run(args).await,
             Self::Agent(args) => agent::run(args).await,
-            Self::Run(args) => run::run(args).await,
             Self::Env(args) => env::run(args).await,
-            Self::Request(args) => request::run(args).await,
-            Self::Release(args) => release::run(args).await,
-            Self::Cancel(args) => cancel::run(args).await,
             Self::Queue(args) => queue::run(args).await,
             Self::Quota(args) => quota::run(args).await,
             Self::Usage(args) => usage::run(args).await,
-            Self::Renew(args) => renew::run(args).await,
-            Self::Resize(args) => resize::run(args).await,
             Self::Status(args) => status::run(args).await,
             Self::Nodes(args) => nodes::run(args).await,
             Self::Allocations(args) => allocations::run(args).await,
             Self::Report(args) => report::run(args).await,
             Self::Watch(args) => watch::run(args).await,
-            Self::Drain(args) => drain::run(args).await,
             Self::Undrain(args) => undrain::run(args).await,
             Self::Remove(args) => remove::run(args).await,
             Self::Revoke(args) => revoke::run(args).await,
@@ -160,7 +161,8 @@ impl Command {
             Self::Simulate(args) => simulate::run(args).await,
             Self::Bench(args) => bench::run(args).await,
             Self::Completions(args) => completions::run(args),
-        }
+        };
+        done.map(|()| ExitCode::SUCCESS)
     }
 }
 

@@ -2,8 +2,6 @@
 
 mod detail;
 
-use std::process::ExitCode;
-
 use allotment_client::{NodeFilter, pb};
 
 use super::watch::history;
@@ -54,7 +52,7 @@ pub struct Args {
     connection: ClientArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some(name) = &args.node {
         return detail::show(name, &args.history, &args.connection).await;
     }
@@ -79,7 +77,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     } else {
         output::note("No node passes the filters.");
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn row(node: &pb::Node, labels: bool) -> Vec<(String, String)> {

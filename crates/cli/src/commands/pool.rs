@@ -1,13 +1,12 @@
 //! `allot pool`: counted resources that belong to no node.
 
-use std::process::ExitCode;
-
 use allotment_client::pb;
 use allotment_resources::text::printable;
+use serde_json::json;
 
 use crate::{
     args::{connect::ClientArgs, flags},
-    print::{hint, human, json, output, table},
+    print::{hint, human, json::Json, output, table},
 };
 
 const EXAMPLES: &str = "\
@@ -16,6 +15,8 @@ Examples:
   allot request --pool matlab=2 --cpus 4
   allot pool list
   allot pool remove matlab";
+
+const HEADER: [&str; 5] = ["POOL", "FREE", "TOTAL", "DEFICIT", "NOTES"];
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, arg_required_else_help = true)]
@@ -51,44 +52,35 @@ enum Action {
     },
 }
 
-pub async fn run(Args { action, connection }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { action, connection }: Args) -> anyhow::Result<()> {
     let client = connection.client();
     match action {
         Action::Set { name, capacity } => {
             let pool = client.set_pool(&name, capacity).await?;
-            if connection.json { json::print(&pool) } else { print_table(&[pool]) }?;
+            connection.print(&Json(&pool), table::columns(HEADER, [row(&pool)]))
         }
-        Action::List => match client.pools().await? {
-            pools if connection.json => json::print(&pools)?,
-            pools if pools.is_empty() => {
+        Action::List => {
+            let pools = client.pools().await?;
+            if pools.is_empty() && !connection.json {
                 let set = hint::command("pool set NAME N", &connection.brokers);
                 output::note(format_args!("There are no pools. Make one with: {set}"));
+                return Ok(());
             }
-            pools => print_table(&pools)?,
-        },
+            connection.print(&Json(&pools), table::columns(HEADER, pools.iter().map(row)))
+        }
         Action::Remove { name } => {
             client.remove_pool(&name).await?;
-            if connection.json {
-                output::print_json(&serde_json::json!({ "name": name }))?;
-            } else {
-                output::print_line(format_args!("Removed the pool {}", printable(&name)))?;
-            }
+            connection.print(&json!({ "name": name }), format_args!("Removed the pool {}", printable(&name)))
         }
     }
-    Ok(ExitCode::SUCCESS)
 }
 
-fn print_table(pools: &[pb::Pool]) -> anyhow::Result<()> {
-    let row = |pool: &pb::Pool| {
-        let deficit = human::nonzero(pool.deficit, |count| count.to_string());
-        [
-            pool.name.clone(),
-            pool.available.to_string(),
-            pool.capacity.to_string(),
-            deficit,
-            human::when(pool.drained, "drained by a restore"),
-        ]
-    };
-    let rows: Vec<_> = pools.iter().map(row).collect();
-    output::print_line(table::columns(["POOL", "FREE", "TOTAL", "DEFICIT", "NOTES"], &rows))
+fn row(pool: &pb::Pool) -> [String; HEADER.len()] {
+    [
+        pool.name.clone(),
+        pool.available.to_string(),
+        pool.capacity.to_string(),
+        human::nonzero(pool.deficit, |count| count.to_string()),
+        human::when(pool.drained, "drained by a restore"),
+    ]
 }

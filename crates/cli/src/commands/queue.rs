@@ -1,7 +1,5 @@
 //! `allot queue`: the waiting requests.
 
-use std::process::ExitCode;
-
 use allotment_client::{Filter, pb};
 use allotment_resources::text::printable;
 
@@ -41,7 +39,7 @@ pub struct Args {
     connection: ClientArgs,
 }
 
-pub async fn run(Args { quiet, owner, reason, connection }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { quiet, owner, reason, connection }: Args) -> anyhow::Result<()> {
     let filter = owner.into_filter()?;
     let mut queue = connection.client().queue(&filter).await?;
     queue.retain(|request| reason.is_empty() || reason.contains(&request.reason()));
@@ -50,13 +48,13 @@ pub async fn run(Args { quiet, owner, reason, connection }: Args) -> anyhow::Res
     } else if quiet {
         queue.iter().try_for_each(|request| output::print_line(printable(&request.id)))?;
     } else if !queue.is_empty() {
-        output::print_line(table::columns(HEADER, &queue.iter().map(row).collect::<Vec<_>>()))?;
+        output::print_line(table::columns(HEADER, queue.iter().map(row)))?;
     } else if filter == Filter::new() && reason.is_empty() {
         output::note("No request is waiting. One joins the queue with --wait.");
     } else {
         output::note("No waiting request passes the filters.");
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn row(request: &pb::WaitingRequest) -> [String; HEADER.len()] {

@@ -1,7 +1,5 @@
 //! `allot quota`: tenants' limits and defaults.
 
-use std::process::ExitCode;
-
 use allotment_client::{Error, QuotaChange, pb};
 use allotment_resources::text::printable;
 
@@ -28,6 +26,8 @@ Examples:
   allot quota set vision --unset gpus,pool.matlab
   allot quota list
   allot quota remove vision";
+
+const HEADER: [&str; 5] = ["TENANT", "SHARE", "HOLDS", "BORROWED", "QUOTA"];
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, arg_required_else_help = true)]
@@ -69,7 +69,7 @@ enum Action {
     },
 }
 
-pub async fn run(Args { action, connection }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { action, connection }: Args) -> anyhow::Result<()> {
     match action {
         Action::Set { tenant, unset, replace, fields } => {
             let fields = fields.into_quota()?;
@@ -86,13 +86,10 @@ pub async fn run(Args { action, connection }: Args) -> anyhow::Result<ExitCode> 
                 let set = hint::command("quota set TENANT --cpus 64", &connection.brokers);
                 output::note(format_args!("No tenant has a quota or has had a grant. Set one with: {set}"));
             }
-            tenants => {
-                let rows: Vec<_> = tenants.iter().map(row).collect();
-                output::print_line(table::columns(["TENANT", "SHARE", "HOLDS", "BORROWED", "QUOTA"], &rows))?;
-            }
+            tenants => output::print_line(table::columns(HEADER, tenants.iter().map(row)))?,
         },
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 async fn set(tenant: &str, change: &QuotaChange, connection: &ClientArgs) -> anyhow::Result<()> {
@@ -111,7 +108,7 @@ async fn set(tenant: &str, change: &QuotaChange, connection: &ClientArgs) -> any
     })
 }
 
-fn row(tenant: &pb::Tenant) -> [String; 5] {
+fn row(tenant: &pb::Tenant) -> [String; HEADER.len()] {
     let holdings = |holdings: &Option<pb::Holdings>| {
         let pb::Holdings { amounts, pools, allocations } = holdings.clone().unwrap_or_default();
         let count = human::nonzero(allocations, |count| human::plural(count, "allocation"));

@@ -133,13 +133,7 @@ async fn one(client: &Client, id: &str, force: bool) -> Result<Report<Released>,
         );
         ("stopping", Err(error))
     };
-    Ok(Report {
-        id: id.to_owned(),
-        status: status.to_owned(),
-        more: Released { already_ended },
-        done: outcome.clone().unwrap_or_default(),
-        error: outcome.err(),
-    })
+    Ok(Report::new(id, status, outcome, Released { already_ended }))
 }
 
 /// Waits for as long as a supervisor that is in touch may take.

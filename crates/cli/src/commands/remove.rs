@@ -1,12 +1,10 @@
 //! `allot remove`: forget a node.
 
-use std::process::ExitCode;
-
 use allotment_resources::text::printable;
 
 use crate::{
     args::{connect::ClientArgs, flags},
-    print::{human, json, output},
+    print::{human, json::Json},
 };
 
 const EXAMPLES: &str = "\
@@ -31,20 +29,15 @@ pub struct Args {
     connection: ClientArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     let client = args.connection.client();
     let removed = if args.force {
         client.force_remove_node(&args.node).await
     } else {
         client.remove_node(&args.node).await
     }?;
-    if args.connection.json {
-        json::print(&removed)?;
-    } else {
-        let ended = human::nonzero(removed.allocations_ended, |count| {
-            format!(", and ended {}", human::plural(count, "allocation"))
-        });
-        output::print_line(format_args!("Removed {}{ended}", printable(&args.node)))?;
-    }
-    Ok(ExitCode::SUCCESS)
+    let ended = human::nonzero(removed.allocations_ended, |count| {
+        format!(", and ended {}", human::plural(count, "allocation"))
+    });
+    args.connection.print(&Json(&removed), format_args!("Removed {}{ended}", printable(&args.node)))
 }

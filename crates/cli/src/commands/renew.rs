@@ -57,11 +57,7 @@ fn report(renewal: pb::Renewal) -> Report<TimeLeft> {
         None => format!("{id} is live, and has no lease to renew"),
     };
     let walltime = walltime_left_ms.map(|ms| format!("{} of walltime left", human::duration(ms - ms % 1000)));
-    Report {
-        id: id.clone(),
-        status: renewal.status().word_or_unknown(),
-        error: cause.map(|cause| format!("cannot renew {id}: {cause}")),
-        more: TimeLeft { ttl_ms, walltime_left_ms },
-        done: human::with_aside(&lease, &walltime.unwrap_or_default()),
-    }
+    let done = human::with_aside(&lease, &walltime.unwrap_or_default());
+    let outcome = cause.map_or(Ok(done), |cause| Err(format!("cannot renew {id}: {cause}")));
+    Report::new(id, &renewal.status().word_or_unknown(), outcome, TimeLeft { ttl_ms, walltime_left_ms })
 }

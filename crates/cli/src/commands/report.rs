@@ -1,6 +1,6 @@
 //! `allot report`: what an allocation's rules have found.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::path::PathBuf;
 
 use allotment_client::pb;
 use anyhow::Context;
@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::{
     args::{connect::ClientArgs, flags},
-    print::{json::Json, output, verdicts},
+    print::{json::Json, verdicts},
 };
 
 const EXAMPLES: &str = "\
@@ -57,16 +57,11 @@ impl<'a> From<&'a pb::GetReportResponse> for ReportJson<'a> {
     }
 }
 
-pub async fn run(Args { id, html, connection }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { id, html, connection }: Args) -> anyhow::Result<()> {
     let client = connection.client();
     let report = if html.is_some() { client.report_with_files(&id).await } else { client.report(&id).await }?;
     if let Some(path) = html {
         std::fs::write(&path, &report.html).with_context(|| format!("cannot write the page to {path:?}"))?;
     }
-    if connection.json {
-        output::print_json(&ReportJson::from(&report))?;
-    } else {
-        output::print_line(verdicts::describe(&report, |_| true))?;
-    }
-    Ok(ExitCode::SUCCESS)
+    connection.print(&ReportJson::from(&report), verdicts::describe(&report, |_| true))
 }

@@ -91,8 +91,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             biased;
             code = &mut signal => {
                 match see_through(asking).await {
-                    Some(Ok(Answer::Granted(grant))) => note(&add_back(&client, &grant).await),
-                    None | Some(Err(Error::Unreachable { outcome_unknown: true, .. })) => note(UNKNOWN),
+                    Some(Ok(Answer::Granted(grant))) => output::tell(&add_back(&client, &grant).await),
+                    None | Some(Err(Error::Unreachable { outcome_unknown: true, .. })) => {
+                        output::tell(UNKNOWN);
+                    }
                     Some(_) => {}
                 }
                 return Ok(code);
@@ -126,24 +128,22 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 },
                 code = &mut signal => {
                     if !dry_run {
-                        note(&add_back(&client, &grant).await);
+                        output::tell(&add_back(&client, &grant).await);
                     }
                     return Ok(code);
                 }
             }
             if (quiet || connection.json) && !dry_run && is_endless(allocation) {
-                note(&format!("{id} ends {ENDLESS}"));
+                output::tell(&format!("{id} ends {ENDLESS}"));
             }
             Ok(ExitCode::SUCCESS)
         }
         Ok(Answer::Rejected(rejection)) => {
-            if connection.json {
-                let printed = Printed::Rejected { rejection: Json(&rejection), dry_run };
-                output::even_if_closed(output::print_json(&printed))?;
-            } else if quiet {
+            if quiet && !connection.json {
                 output::note(grant::rejected(&rejection));
             } else {
-                output::even_if_closed(output::print_line(grant::rejected(&rejection)))?;
+                let json = Printed::Rejected { rejection: Json(&rejection), dry_run };
+                output::even_if_closed(connection.print(&json, grant::rejected(&rejection)))?;
             }
             if !connection.json {
                 tokio::select! {
@@ -161,10 +161,6 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn note(text: &str) {
-    output::note(format_args!("allot: {}", printable(text)));
-}
-
 /// Finishes a call on which a grant may depend. Signals often come in pairs, so only a later one cuts it short.
 async fn see_through<T>(call: impl Future<Output = T>) -> Option<T> {
     let mut call = pin!(call);
@@ -172,7 +168,7 @@ async fn see_through<T>(call: impl Future<Output = T>) -> Option<T> {
         return Some(done);
     }
     let again = signals::interruption().ok()?;
-    note("waiting for the broker, so as to leave nothing granted; interrupt again to give up");
+    output::tell("waiting for the broker, so as to leave nothing granted; interrupt again to give up");
     tokio::select! {
         done = call => Some(done),
         _ = again => None,

@@ -122,7 +122,7 @@ enum Printed<'a> {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let resize = args.resize()?;
-    let (client, id, json) = (args.connection.client(), &args.id, args.connection.json);
+    let (client, id) = (args.connection.client(), &args.id);
     let live = client.allocation(id).await?.allocation.unwrap_or_default();
     let revision = args.revision.unwrap_or(live.revision);
     let is_inside = std::env::var(ALLOCATION_VARIABLE).is_ok_and(|own| own == *id);
@@ -135,21 +135,15 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     match client.resize(id, revision, &resize).await {
         Ok(Answer::Granted(Grant { allocation, repeated, .. })) => {
-            if json {
-                output::print_json(&Printed::Resized { allocation: Json(&allocation), repeated })?;
-            } else {
-                let (earlier, details) = (human::when(repeated, " (earlier)"), grant::details(&allocation));
-                let (id, revision) = (printable(id), allocation.revision);
-                output::print_line(format_args!("Resized {id} to revision {revision}{earlier}\n{details}"))?;
-            }
+            let (earlier, details) = (human::when(repeated, " (earlier)"), grant::details(&allocation));
+            let (id, revision) = (printable(id), allocation.revision);
+            let text = format!("Resized {id} to revision {revision}{earlier}\n{details}");
+            args.connection.print(&Printed::Resized { allocation: Json(&allocation), repeated }, text)?;
             Ok(ExitCode::SUCCESS)
         }
         Ok(Answer::Rejected(rejection)) => {
-            output::even_if_closed(if json {
-                output::print_json(&Printed::Rejected { rejection: Json(&rejection) })
-            } else {
-                output::print_line(grant::rejected(&rejection))
-            })?;
+            let json = Printed::Rejected { rejection: Json(&rejection) };
+            output::even_if_closed(args.connection.print(&json, grant::rejected(&rejection)))?;
             Ok(exit::of_rejection(&rejection))
         }
         Ok(other) => anyhow::bail!("unexpected answer from the broker: {other:?}"),

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use allotment_broker::{Config, IN_ETCD};
 use allotment_journal::backup::Header;
@@ -61,7 +60,7 @@ pub struct Args {
     etcd: EtcdArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     let config = args.config.as_deref().map(Config::load).transpose().map_err(bad_input)?.unwrap_or_default();
     let etcd =
         args.etcd.over(config.etcd).connect(&config.listen).map_err(|error| serve::failure(error.into()))?;
@@ -93,10 +92,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let ledger_id = format!("{:016x}", ledger.id());
     if args.json {
-        output::print_json(&json!({
+        return output::print_json(&json!({
             "ledger_id": ledger_id, "numbers_above": floor, "nodes_drained": drained, "backup": contents,
-        }))?;
-        return Ok(ExitCode::SUCCESS);
+        }));
     }
     output::print_line(format_args!("Restored {}", contents.describe()))?;
     let allot = hint::program();
@@ -106,7 +104,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
          Once the work of those grants has stopped:  {allot} undrain --restored",
         human::plural(drained, "node")
     ));
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// Builds the whole ledger before anything is written.

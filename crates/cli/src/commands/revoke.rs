@@ -1,7 +1,5 @@
 //! `allot revoke`: tell a holder to stop, or end its allocation by force.
 
-use std::process::ExitCode;
-
 use allotment_resources::text::printable;
 
 use crate::{
@@ -36,7 +34,7 @@ pub struct Args {
     connection: ClientArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     let (client, reason) = (args.connection.client(), args.reason.unwrap_or_default());
     let revoked = if args.force {
         client.force_revoke(&args.id, &reason).await
@@ -59,6 +57,5 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             };
             output::print_line(format_args!("Revoked {id}. Its resources return at add-back; {otherwise}."))
         }
-    }?;
-    Ok(ExitCode::SUCCESS)
+    }
 }

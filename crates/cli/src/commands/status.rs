@@ -1,6 +1,5 @@
 //! `allot status`: the broker and its cluster, in a few lines.
 
-use std::process::ExitCode;
 use std::time::Duration;
 
 use allotment_client::{Client, pb};
@@ -26,11 +25,10 @@ pub struct Args {
     connection: ClientArgs,
 }
 
-pub async fn run(Args { connection }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { connection }: Args) -> anyhow::Result<()> {
     let (status, brokers) = ask(&connection).await?;
     if connection.json {
-        json::print(&status)?;
-        return Ok(ExitCode::SUCCESS);
+        return json::print(&status);
     }
     output::print_line(describe(&status, brokers))?;
     if status.nodes == 0 {
@@ -39,7 +37,7 @@ pub async fn run(Args { connection }: Args) -> anyhow::Result<ExitCode> {
             hint::command("agent", &connection.brokers)
         ));
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// Of several brokers, the leader's, or else a standby's; and a few words on each.

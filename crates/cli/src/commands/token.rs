@@ -1,7 +1,5 @@
 //! `allot token`: makes, lists and revokes tokens.
 
-use std::process::ExitCode;
-
 use allotment_client::pb;
 use allotment_resources::text::printable;
 use anyhow::bail;
@@ -13,6 +11,8 @@ use crate::{
     args::flags,
     print::{human, output, table},
 };
+
+const HEADER: [&str; 6] = ["NAME", "ROLE", "TENANT", "USER", "NODE", "EXPIRES"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,7 +49,7 @@ enum Action {
     },
 }
 
-pub async fn run(Args { action, connection }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { action, connection }: Args) -> anyhow::Result<()> {
     let client = connection.client();
     match action {
         Action::Create { name, rights } => {
@@ -66,40 +66,25 @@ pub async fn run(Args { action, connection }: Args) -> anyhow::Result<ExitCode> 
         Action::List => match client.tokens().await? {
             tokens if connection.json => output::print_json(&tokens.iter().map(to_json).collect::<Vec<_>>())?,
             tokens if tokens.is_empty() => output::note("There are no tokens."),
-            tokens => {
-                let rows: Vec<_> = tokens.into_iter().map(row).collect();
-                output::print_line(table::columns(
-                    ["NAME", "ROLE", "TENANT", "USER", "NODE", "EXPIRES"],
-                    &rows,
-                ))?;
-            }
+            tokens => output::print_line(table::columns(HEADER, tokens.into_iter().map(row)))?,
         },
         Action::Revoke { name } => {
             // A misspelt name must not pass for a revocation.
             if !client.revoke_token(&name).await? {
                 bail!("no token has that name; `allot token list` shows the names");
             }
-            match connection.json {
-                true => output::print_json(&json!({ "name": name }))?,
-                false => output::print_line(printable(&format!("Revoked token:{name}.")))?,
-            }
+            connection.print(&json!({ "name": name }), printable(&format!("Revoked token:{name}.")))?;
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn to_json(token: &pb::Token) -> Value {
     rights::to_json(&token.name, token.rights.as_ref(), token.expires_unix_ms)
 }
 
-fn row(token: pb::Token) -> [String; 6] {
-    let (rights, expires) = (token.rights.unwrap_or_default(), token.expires_unix_ms.map(human::time));
-    [
-        token.name,
-        rights::role(&rights).to_owned(),
-        rights.tenant,
-        rights.user,
-        rights.node,
-        expires.unwrap_or_default(),
-    ]
+fn row(token: pb::Token) -> [String; HEADER.len()] {
+    let rights = token.rights.unwrap_or_default();
+    let expires = token.expires_unix_ms.map(human::time).unwrap_or_default();
+    [token.name, rights::role(&rights).to_owned(), rights.tenant, rights.user, rights.node, expires]
 }

@@ -14,7 +14,6 @@ mod terminal;
 use std::cell::RefCell;
 use std::io::{IsTerminal, stdin, stdout};
 use std::ops::ControlFlow;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -43,7 +42,7 @@ pub struct Args {
     connection: ClientArgs,
 }
 
-pub async fn run(Args { connection }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { connection }: Args) -> anyhow::Result<()> {
     if connection.json || !stdin().is_terminal() || !stdout().is_terminal() {
         return Err(bad_input(
             "`allot top` needs a terminal, and has no JSON; for a pipe or a script, use `allot status`, \
@@ -64,7 +63,7 @@ pub async fn run(Args { connection }: Args) -> anyhow::Result<ExitCode> {
         shown = show(&mut terminal, &model) => shown.context("cannot use the terminal")?,
         refused = feed::run(&client, &model) => return Err(refused.into()),
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// Until the user quits.

@@ -1,7 +1,5 @@
 //! `allot undrain`: let a node, or many, get grants again.
 
-use std::process::ExitCode;
-
 use allotment_client::{
     Error, NodeFilter,
     pb::{self, NodeState},
@@ -48,12 +46,11 @@ pub struct Args {
     connection: ClientArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     match &args.node {
-        Some(name) => one(name, &args.connection).await?,
-        None => many(args).await?,
+        Some(name) => one(name, &args.connection).await,
+        None => many(args).await,
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 async fn one(name: &str, connection: &ClientArgs) -> anyhow::Result<()> {

@@ -4,7 +4,6 @@ use std::{
     fs::Permissions,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::fs::PermissionsExt,
-    process::ExitCode,
     time::Duration,
 };
 
@@ -14,7 +13,6 @@ use allotment_resources::text::printable;
 use anyhow::{Context, anyhow};
 use tempfile::TempDir;
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 
 use super::{
     agent::{self, NodeArgs},
@@ -55,7 +53,7 @@ pub struct Args {
     node: NodeArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     let config = args.broker.clone().into_config()?;
     logging::init(config.log_format);
     if args.demo {
@@ -76,23 +74,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let way_in = WayIn::of(&config, broker.local_addr());
     let greeting = tokio::spawn(greet(own.clone(), way_in, agent.name().to_owned()));
-    // Whichever ends first stops the other. A signal goes to the agent, which needs the broker to leave.
-    let stop_broker = CancellationToken::new();
-    let (served, reported) = tokio::join!(
-        async {
-            let _then = shutdown.clone().drop_guard();
-            broker.run(stop_broker.clone()).await
-        },
-        async {
-            let _then = stop_broker.clone().drop_guard();
-            let reported = agent.run(watch::channel(own).1, shutdown.clone()).await;
-            greeting.abort();
-            reported
-        },
-    );
-    served?;
-    reported?;
-    Ok(ExitCode::SUCCESS)
+    // A signal goes to the agent, which needs the broker to leave.
+    let report = async {
+        let reported = agent.run(watch::channel(own).1, shutdown.clone()).await;
+        greeting.abort();
+        reported
+    };
+    Ok(serve::run_beside(broker, &shutdown, report).await??)
 }
 
 /// Two brokers know nothing of each other's grants.
@@ -112,12 +100,8 @@ fn private_socket(broker: &mut Broker) -> anyhow::Result<(TempDir, Brokers)> {
     let dir = dir.context("cannot make a temporary directory; check TMPDIR")?;
     let socket = dir.path().join("socket");
     broker.listen_on_socket(&socket)?;
-    Ok((
-        dir,
-        format!("unix:{}", socket.display())
-            .parse()
-            .context("cannot use the temporary directory; check TMPDIR")?,
-    ))
+    let brokers = format!("unix:{}", socket.display()).parse();
+    Ok((dir, brokers.context("cannot use the temporary directory; check TMPDIR")?))
 }
 
 /// How a user of this machine reaches the broker.

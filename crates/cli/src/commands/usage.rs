@@ -1,7 +1,5 @@
 //! `allot usage`: CPU-hours and GPU-hours, granted and used, by tenant and period.
 
-use std::process::ExitCode;
-
 use allotment_client::{UsageQuery, pb};
 use jiff::civil::Date;
 
@@ -65,7 +63,7 @@ fn day(text: &str) -> Result<Date, &'static str> {
     Date::strptime("%F", text.trim()).map_err(|_| "expected a day such as 2030-01-31")
 }
 
-pub async fn run(Args { period, from, to, tenant, csv, connection }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { period, from, to, tenant, csv, connection }: Args) -> anyhow::Result<()> {
     if from.zip(to).is_some_and(|(from, to)| from > to) {
         return Err(bad_input("--to is before --from; both days count"));
     }
@@ -80,10 +78,10 @@ pub async fn run(Args { period, from, to, tenant, csv, connection }: Args) -> an
     } else if records.is_empty() {
         output::note("Nothing was granted or used in that time.");
     } else {
-        let rows: Vec<_> = records.iter().map(|record| row(record, |hours| format!("{hours:.3}"))).collect();
-        output::print_line(table::columns(HEADER, &rows))?;
+        let rows = records.iter().map(|record| row(record, |hours| format!("{hours:.3}")));
+        output::print_line(table::columns(HEADER, rows))?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn row(record: &pb::UsageRecord, hours: fn(f64) -> String) -> [String; HEADER.len()] {

@@ -2,8 +2,6 @@
 
 pub(super) mod history;
 
-use std::process::ExitCode;
-
 use allotment_client::{
     Position, Snapshot, Update, Watch, Watcher,
     pb::{self, EventType, event::Subject},
@@ -82,7 +80,7 @@ struct SnapshotJson<'a> {
     quotas: Json<'a, Vec<pb::Tenant>>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     // The client logs when it loses the broker and when it is back.
     logging::init(allotment_broker::LogFormat::Text);
     let mut watch =
@@ -101,10 +99,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         });
     }
     tokio::select! {
-        printed = print_all(watcher, args.connection.json) => printed?,
-        () = output::closed() => {}
+        printed = print_all(watcher, args.connection.json) => printed,
+        () = output::closed() => Ok(()),
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 async fn print_all(mut watcher: Watcher, json: bool) -> anyhow::Result<()> {
@@ -182,11 +179,10 @@ fn node(node: &pb::Node) -> String {
 
 fn allocation(allocation: &pb::Allocation, end: pb::EndReason) -> String {
     let taken = [human::amounts(&human::total(allocation)), human::nodes_of(allocation)];
-    let pools = human::pairs(&allocation.pools);
     let parts = [
         end.word().unwrap_or_default(),
         human::join(" on ", taken),
-        human::when(!pools.is_empty(), &format!("pool {pools}")),
+        human::pools(&allocation.pools),
         human::when(!allocation.user.is_empty(), &format!("for {}", allocation.user)),
         allocation.ttl_ms.map(|ms| format!("lease {}", human::duration(ms))).unwrap_or_default(),
         human::when(!allocation.waiting_id.is_empty(), &format!("waited {}", human::waited(allocation))),

@@ -1,7 +1,5 @@
 //! `allot whoami`: whom the broker takes this caller for.
 
-use std::process::ExitCode;
-
 use allotment_client::{Brokers, pb};
 use allotment_resources::text::printable;
 
@@ -20,18 +18,14 @@ pub struct Args {
     connection: ClientArgs,
 }
 
-pub async fn run(Args { connection }: Args) -> anyhow::Result<ExitCode> {
-    print(&connection.client().caller().await?, &connection.brokers, connection.json)?;
-    Ok(ExitCode::SUCCESS)
+pub async fn run(Args { connection }: Args) -> anyhow::Result<()> {
+    print(&connection.client().caller().await?, &connection.brokers, connection.json)
 }
 
 pub fn print(caller: &pb::GetCallerResponse, brokers: &Brokers, json: bool) -> anyhow::Result<()> {
     if json {
-        return output::print_json(&rights::to_json(
-            &caller.name,
-            caller.rights.as_ref(),
-            caller.expires_unix_ms,
-        ));
+        let rights = caller.rights.as_ref();
+        return output::print_json(&rights::to_json(&caller.name, rights, caller.expires_unix_ms));
     }
     let until = caller.expires_unix_ms.map(|end| format!(", until {}", human::time(end))).unwrap_or_default();
     let role = rights::describe(caller.rights.as_ref());

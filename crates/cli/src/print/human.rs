@@ -212,20 +212,19 @@ pub fn waited(allocation: &pb::Allocation) -> String {
 }
 
 /// `2 CPUs, pool matlab=1`.
-pub fn amounts_and_pools(of_nodes: Option<&pb::Amounts>, pools: &BTreeMap<String, i64>) -> String {
-    let pools = when(!pools.is_empty(), &format!("pool {}", pairs(pools)));
-    join(", ", [of_nodes.map(amounts).unwrap_or_default(), pools])
+pub fn amounts_and_pools(of_nodes: Option<&pb::Amounts>, counts: &BTreeMap<String, i64>) -> String {
+    join(", ", [of_nodes.map(amounts).unwrap_or_default(), pools(counts)])
+}
+
+/// `pool matlab=1`, or nothing without any.
+pub fn pools(counts: &BTreeMap<String, i64>) -> String {
+    when(!counts.is_empty(), &format!("pool {}", pairs(counts)))
 }
 
 /// `python (pid 4121, ada)`.
 pub fn intruder(intruder: &pb::Intruder) -> String {
-    join(
-        " ",
-        [
-            intruder.command.clone(),
-            format!("({})", join(", ", [format!("pid {}", intruder.pid), intruder.user.clone()])),
-        ],
-    )
+    let whose = join(", ", [format!("pid {}", intruder.pid), intruder.user.clone()]);
+    join(" ", [intruder.command.clone(), format!("({whose})")])
 }
 
 /// `ready`, or `ready,drained`.

@@ -7,6 +7,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
+use allotment_resources::text::printable;
 use serde::Serialize;
 use tokio::{io::Interest, net::unix::pipe};
 
@@ -70,6 +71,11 @@ pub async fn closed() {
     }
     // A file cannot be polled, and has no reader to lose.
     std::future::pending().await
+}
+
+/// A [`note`] that names the program, as beside a command's own output. It may hold any text.
+pub fn tell(text: &str) {
+    note(format_args!("allot: {}", printable(text)));
 }
 
 /// Prints a line to standard error, in one write so that a log record cannot split it.

@@ -7,8 +7,10 @@ use comfy_table::{Table, presets::NOTHING};
 const GAP: u16 = 2;
 
 /// A header and its rows. A column that is empty in every row is left out, and another empty cell is `-`.
-pub fn columns<const N: usize>(header: [&str; N], rows: &[[String; N]]) -> String {
-    named_columns(&rows.iter().map(|row| header.into_iter().zip(row.clone()).collect()).collect::<Vec<_>>())
+/// Without rows there is no table, and the text is empty.
+pub fn columns<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = rows.into_iter().map(|row| header.into_iter().zip(row).collect()).collect();
+    if rows.is_empty() { String::new() } else { named_columns(&rows) }
 }
 
 /// The same, where each cell has the name of its column. Later rows may be shorter than the first.
@@ -43,6 +45,6 @@ mod tests {
     #[test]
     fn columns_align_by_width_and_show_only_what_is_there() {
         let rows = [["節点", "", "a\nb"], ["n", "", ""]].map(|row| row.map(str::to_owned));
-        assert_eq!(columns(["A", "B", "C"], &rows), "A     C\n節点  a\\nb\nn     -");
+        assert_eq!(columns(["A", "B", "C"], rows), "A     C\n節点  a\\nb\nn     -");
     }
 }

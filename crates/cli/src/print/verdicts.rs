@@ -24,10 +24,8 @@ pub fn describe(report: &pb::GetReportResponse, shows_part: impl Fn(&pb::Verdict
     let state = if report.ended { "has ended" } else { "is live" };
     let mut lines =
         vec![format!("{} {state}, with {}", printable(id), human::plural(report.samples, "sample"))];
-    if !report.usage.is_empty() {
-        let rows: Vec<_> = report.usage.iter().map(usage).collect();
-        lines.extend(table::columns(HEADER, &rows).lines().map(|line| format!("  {line}")));
-    }
+    let used = table::columns(HEADER, report.usage.iter().map(usage));
+    lines.extend(used.lines().map(|line| format!("  {line}")));
     for verdict in of(report) {
         let parts: Vec<_> = verdict.parts.iter().filter(|part| shows_part(part)).collect();
         if parts.is_empty() {

@@ -5,7 +5,6 @@ mod holders;
 use std::time::Duration;
 
 use allotment_client::{Client, Error, Request, Ticket, pb};
-use allotment_resources::text::printable;
 use jiff::Timestamp;
 
 use crate::{
@@ -46,7 +45,7 @@ pub async fn announce(ticket: &mut Ticket, client: &Client, request: &Request) {
     let mut again = "";
     while let Some(waiting) = ticket.queued().await {
         let why = waiting.rejection.as_ref().map_or("others are before it", |why| &why.message);
-        output::note(printable(&format!("allot: waiting{again} as {}: {why}", waiting.id)));
+        output::tell(&format!("waiting{again} as {}: {why}", waiting.id));
         again = " again, as its place was lost,";
         if let Some(rejection) = &waiting.rejection {
             holders::note(client, request.as_pb(), rejection).await;
@@ -70,16 +69,13 @@ pub async fn cancel(ticket: Ticket) {
 /// Says how [`Ticket::cancel`] went, or with `None` that it had no answer.
 pub fn note_cancelled(outcome: Option<Result<Option<String>, Error>>) {
     let cause = match outcome {
-        Some(Ok(None)) => return output::note("allot: the request is cancelled"),
-        Some(Ok(Some(id))) => {
-            return output::note(format_args!("allot: its key belongs to {}, which stands", printable(&id)));
-        }
+        Some(Ok(None)) => return output::tell("the request is cancelled"),
+        Some(Ok(Some(id))) => return output::tell(&format!("its key belongs to {id}, which stands")),
         Some(Err(error)) => error.to_string(),
         None => "the broker does not answer".to_owned(),
     };
-    output::note(format_args!(
-        "allot: cannot cancel the request ({}); if it still waits, it leaves the queue by itself, and \
-         `allot allocations` will tell if it was granted",
-        printable(&cause)
+    output::tell(&format!(
+        "cannot cancel the request ({cause}); if it still waits, it leaves the queue by itself, and \
+         `allot allocations` will tell if it was granted"
     ));
 }

@@ -9,7 +9,7 @@ mod replay;
 mod trace;
 
 pub use arrivals::{Arrivals, Load, LoadError};
-pub use live::LiveBroker;
+pub use live::replay_live;
 pub use replay::replay_seeds;
 pub use trace::Trace;
 

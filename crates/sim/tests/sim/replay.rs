@@ -2,7 +2,8 @@
 
 use allotment_ledger::Policy;
 use allotment_sim::LiveError;
-use allotment_sim::openb::{Arrivals, LiveBroker, Load, LoadError, replay_seeds};
+use allotment_sim::live::EmptyBroker;
+use allotment_sim::openb::{Arrivals, Load, LoadError, replay_live, replay_seeds};
 
 use crate::{NODES, PODS, TestBroker, read};
 
@@ -49,14 +50,14 @@ async fn a_live_broker_gives_the_same_outcome_and_keeps_the_grants() {
     let arrivals = Arrivals::new(&trace, load("3"), 1).unwrap();
     for &policy in Policy::ALL {
         let broker = TestBroker::start(policy).await;
-        let live = LiveBroker::connect(&broker.brokers).await.unwrap();
-        assert_eq!(live.policy(), policy.name());
-        let outcome = live.replay(&arrivals, || ()).await.unwrap();
+        let live = EmptyBroker::connect(&broker.brokers).await.unwrap();
+        assert_eq!(live.policy, policy.name());
+        let outcome = replay_live(live, &arrivals, || ()).await.unwrap();
         assert_eq!(outcome, replay_seeds(&trace, load("3"), 1, policy, || ()).unwrap()[0], "{policy}");
 
         let status = broker.status().await;
         assert_eq!(status.allocations as u64, outcome.pods_placed);
         assert_eq!(status.granted.unwrap().gpu_millis as u64, outcome.gpu_millis_granted);
-        assert!(matches!(LiveBroker::connect(&broker.brokers).await, Err(LiveError::HasNodes(204))));
+        assert!(matches!(EmptyBroker::connect(&broker.brokers).await, Err(LiveError::HasNodes(204))));
     }
 }

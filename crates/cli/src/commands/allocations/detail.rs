@@ -1,13 +1,11 @@
 //! `allot allocations ID`: one allocation in full, with its history.
 
-use std::process::ExitCode;
-
 use allotment_client::{
     Error, Filter, Watch,
     pb::{self, EventType, event::Subject},
 };
 use allotment_resources::text::printable;
-use anyhow::anyhow;
+use anyhow::bail;
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -17,7 +15,7 @@ use crate::{
     print::{grant, human, json::Json, output, table},
 };
 
-pub async fn show(id: &str, history: &history::Args, connection: &ClientArgs) -> anyhow::Result<ExitCode> {
+pub async fn show(id: &str, history: &history::Args, connection: &ClientArgs) -> anyhow::Result<()> {
     let client = connection.client();
     let live = match client.allocation(id).await {
         Err(Error::UnknownAllocation(_)) => pb::GetAllocationResponse::default(),
@@ -30,22 +28,19 @@ pub async fn show(id: &str, history: &history::Args, connection: &ClientArgs) ->
         (_, Some(Subject::Allocation(allocation))) => allocation,
         _ => {
             let searched = history.searched();
-            return Err(anyhow!(
-                "there is no allocation {id:?}, {searched}; `allot allocations` lists the live ones"
-            ));
+            bail!("there is no allocation {id:?}, {searched}; `allot allocations` lists the live ones");
         }
     };
     let walltime_left_ms = live.walltime_left_ms.filter(|_| ending.is_none());
 
     if connection.json {
-        output::print_json(&json!({
+        return output::print_json(&json!({
             "allocation": Json(allocation),
             "ended": ending.is_some(),
             "end_reason": ending.and_then(|event| event.end_reason().word()),
             "walltime_left_ms": walltime_left_ms,
             "history": history.json(),
-        }))?;
-        return Ok(ExitCode::SUCCESS);
+        }));
     }
     let state = ending.map_or("is live".to_owned(), |event| {
         let reason = event.end_reason();
@@ -69,8 +64,7 @@ pub async fn show(id: &str, history: &history::Args, connection: &ClientArgs) ->
         human::section("Verdicts", &human::when(ending.is_none(), &verdicts(allocation))),
         history.describe(),
     ];
-    output::print_line(human::join("\n\n", sections))?;
-    Ok(ExitCode::SUCCESS)
+    output::print_line(human::join("\n\n", sections))
 }
 
 fn fields(allocation: &pb::Allocation, ended_ms: Option<i64>, walltime_left_ms: Option<i64>) -> String {

@@ -1,13 +1,11 @@
 //! `allot nodes NAME`: one node in full, with its history.
 
-use std::process::ExitCode;
-
 use allotment_client::{
     Error, Filter, Watch,
     pb::{self, EventType, event::Subject},
 };
 use allotment_resources::text::printable;
-use anyhow::anyhow;
+use anyhow::bail;
 use serde_json::json;
 
 use super::history;
@@ -32,7 +30,7 @@ const OWN_EVENTS: [EventType; 9] = [
 /// More would push the rest off the screen.
 const ALLOCATIONS_SHOWN: usize = 20;
 
-pub async fn show(name: &str, history: &history::Args, connection: &ClientArgs) -> anyhow::Result<ExitCode> {
+pub async fn show(name: &str, history: &history::Args, connection: &ClientArgs) -> anyhow::Result<()> {
     let (client, filter) = (connection.client(), Filter::new().node(name));
     let registered = match client.node(name).await {
         Err(Error::UnknownNode(_)) => None,
@@ -45,19 +43,13 @@ pub async fn show(name: &str, history: &history::Args, connection: &ClientArgs) 
     let node = match (&registered, history.last.as_ref().and_then(|last| last.subject.as_ref())) {
         (Some(node), _) if removal.is_none() => node,
         (_, Some(Subject::Node(node))) => node,
-        _ => {
-            return Err(anyhow!(
-                "there is no node {name:?}, {}; `allot nodes` lists them",
-                history.searched()
-            ));
-        }
+        _ => bail!("there is no node {name:?}, {}; `allot nodes` lists them", history.searched()),
     };
 
     if connection.json {
-        output::print_json(&json!({
+        return output::print_json(&json!({
             "node": Json(node), "removed": removal.is_some(), "allocations": Json(&held), "history": history.json(),
-        }))?;
-        return Ok(ExitCode::SUCCESS);
+        }));
     }
     let state = match removal {
         Some(event) => format!("was removed at {}, by {}", human::time(event.unix_ms), event.actor),
@@ -71,8 +63,7 @@ pub async fn show(name: &str, history: &history::Args, connection: &ClientArgs) 
         human::section("Allocations", &listing(&held)),
         history.describe(),
     ];
-    output::print_line(human::join("\n\n", sections))?;
-    Ok(ExitCode::SUCCESS)
+    output::print_line(human::join("\n\n", sections))
 }
 
 fn fields(node: &pb::Node) -> String {
@@ -125,8 +116,7 @@ fn gpus(node: &pb::Node, held: &[pb::Allocation]) -> String {
         ]
     };
     let header = ["CARD", "ID", "MODEL", "MEMORY", "FREE", "SHARING", "HEALTH", "HELD BY"];
-    let rows: Vec<_> = node.gpus.iter().map(row).collect();
-    human::when(!rows.is_empty(), &table::columns(header, &rows))
+    table::columns(header, node.gpus.iter().map(row))
 }
 
 fn listing(held: &[pb::Allocation]) -> String {

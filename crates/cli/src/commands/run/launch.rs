@@ -4,7 +4,6 @@ use std::{cell::OnceCell, ffi::OsString, io::Write, process::ExitCode, time::Dur
 
 use allotment_api::pb;
 use allotment_client::{Answer, Client, Request};
-use allotment_resources::text::printable;
 use allotment_supervisor::{Exit, Grant, Machine, Mark, Moment, Work, Wrapper};
 use anyhow::Context;
 use prost::Message;
@@ -94,9 +93,8 @@ impl Launch {
         if let Some(node) = pinned {
             place::pin(request.as_pb_mut(), node);
             if pinned != outer_node && self.interruptible(here.is_elsewhere(&self.client, node)).await? {
-                let node = printable(node);
-                output::note(format_args!(
-                    "allot: the node {node} is another machine, and the command runs on this one"
+                output::tell(&format!(
+                    "the node {node} is another machine, and the command runs on this one"
                 ));
             }
         }
@@ -108,9 +106,8 @@ impl Launch {
                 Err(rejection) => return rejected(rejection).await,
             };
             let (share, grant) = self.accept(&granted, &here, pinned);
-            return self
-                .run(&Scope::new(share.clone(), Some(&share), None, &self.client), grant, granted.1, None)
-                .await;
+            let scope = Scope::new(share.clone(), Some(&share), None, &self.client);
+            return self.run(&scope, grant, granted.1, None).await;
         };
 
         // The outer run's node may have room, and not be of the kind that this run is for.
@@ -138,13 +135,8 @@ impl Launch {
             None => (None, Grant::joined(self.client.clone(), outer.clone(), inner.walltime), Moment::now()),
         };
         let share = inner.share(&claim, added.as_ref());
-        self.run(
-            &Scope::new(share, added.as_ref(), Some(&inner.outer), &self.client),
-            grant,
-            sent,
-            Some(&claim),
-        )
-        .await
+        let scope = Scope::new(share, added.as_ref(), Some(&inner.outer), &self.client);
+        self.run(&scope, grant, sent, Some(&claim)).await
     }
 
     /// A run that lacks what others inside the same run use does not stand in the queue. It would keep its place
@@ -178,7 +170,7 @@ impl Launch {
                     return Ok(Ok((claim, Some(granted))));
                 }
                 if next_ask.replace(Moment::now() + ASK_EVERY).is_none() && wait.is_some() {
-                    output::note(format_args!("allot: waiting: {}", printable(&why)));
+                    output::tell(&format!("waiting: {why}"));
                 }
             }
             drop(claim);
@@ -199,10 +191,8 @@ impl Launch {
         pinned: Option<&str>,
     ) -> (Share, Grant) {
         if allocation.borrowed {
-            output::note(format_args!(
-                "allot: {} is borrowed beyond the tenant's quota, and may be preempted",
-                printable(&allocation.id)
-            ));
+            let id = &allocation.id;
+            output::tell(&format!("{id} is borrowed beyond the tenant's quota, and may be preempted"));
         }
         let placed = |name: &str| allocation.placements.iter().any(|placement| placement.node == name);
         let node = pinned.or_else(|| here.any(placed));

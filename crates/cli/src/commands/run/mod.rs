@@ -13,7 +13,6 @@ use std::{cell::OnceCell, ffi::OsString, io, process::ExitCode};
 
 use allotment_api::pb;
 use allotment_client::{Request, Rule};
-use allotment_resources::text::printable;
 use allotment_supervisor::{Connection, Error, Exit, Machine, Wrapper};
 use anyhow::Context;
 
@@ -113,23 +112,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn launch(args: Args) -> Result<Exit, Halt> {
-    let Args {
-        any_node,
-        allocation,
-        part,
-        container_runtime,
-        stop_leftovers,
-        profile,
-        dry_run,
-        command,
-        mut request,
-        connection,
-    } = args;
+    let Args { any_node, profile, dry_run, command, mut request, connection, .. } = args;
     request.load()?;
     let nodes = request.nodes().to_vec();
     request.lease_if_preemptible(LEASE);
     let mut request = request.into_request()?;
-    if allocation.is_some() {
+    if args.allocation.is_some() {
         check_only_a_node(&request, &nodes)?;
     } else if profile && request.as_pb().profiler_rules.is_empty() {
         request = request.rule(Rule::builtin(EVERY_RULE));
@@ -140,7 +128,7 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
         (true, true) => Summary::Json,
     };
     let name = format!("{:016x}", rand::random::<u64>());
-    let mut runtime = Runtime::of(&command, container_runtime, &name);
+    let mut runtime = Runtime::of(&command, args.container_runtime, &name);
     if let Some(runtime) = &mut runtime {
         runtime.has_asked_for_cpus = names_cpus(request.as_pb());
         // This also lets rootless Podman start its lasting helper outside the tree.
@@ -155,8 +143,8 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
         listed.context("cannot list containers, and so could not stop them")?;
     }
     let machine = Machine::this();
-    let warn = |text: &str| output::note(format_args!("allot: {}", printable(text)));
-    let wrapper = Wrapper::new(&machine, Connection::new(&connection.brokers, &connection.flags), warn)?;
+    let wrapper =
+        Wrapper::new(&machine, Connection::new(&connection.brokers, &connection.flags), output::tell)?;
     let (client, json) = (connection.client(), connection.json);
     let launch = Launch {
         wrapper,
@@ -167,11 +155,11 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
         name,
         command,
         summary,
-        stop_leftovers,
+        stop_leftovers: args.stop_leftovers,
         mark: OnceCell::new(),
     };
-    match allocation {
-        Some(id) => launch.join(&id, nodes.first().map(String::as_str), part).await,
+    match args.allocation {
+        Some(id) => launch.join(&id, nodes.first().map(String::as_str), args.part).await,
         None => launch.own(request, &Wish { nodes, any_node, dry_run, json }).await,
     }
 }

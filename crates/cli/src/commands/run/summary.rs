@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use allotment_client::{Client, Error, pb};
-use allotment_resources::text::printable;
 use allotment_supervisor::Grant;
 use tokio::time::{Instant, sleep};
 
@@ -34,16 +33,14 @@ impl Summary {
         match (settled(client, id).await, self) {
             (Ok(report), Self::Findings) => {
                 for finding in grant.untold(verdicts::of(&report)) {
-                    output::note(format_args!("allot: {}", printable(&format!("{id}: {finding}"))));
+                    output::tell(&format!("{id}: {finding}"));
                 }
             }
             (Ok(report), Self::Text) => {
                 output::note(format_args!("allot: {}", verdicts::describe(&report, verdicts::is_finding)));
             }
             (Ok(report), Self::Json) => output::note(serde_json::json!(ReportJson::from(&report))),
-            (Err(error), _) => {
-                output::note(format_args!("allot: {}", printable(&format!("no verdicts for {id}: {error}"))));
-            }
+            (Err(error), _) => output::tell(&format!("no verdicts for {id}: {error}")),
         }
     }
 }

@@ -4,7 +4,7 @@ mod access;
 pub mod etcd;
 mod queue;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use allotment_broker::{Broker, Config, LogFormat, StartError};
 use allotment_ledger::Policy;
@@ -218,7 +218,7 @@ impl BrokerArgs {
     }
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     let (config, hangups) = (args.broker.clone().into_config()?, Hangups::catch()?);
     logging::init(config.log_format);
     let broker = start(&config).await?;
@@ -227,8 +227,28 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     keep_reloading(args.broker, &broker, hangups, shutdown.clone());
     logging::announce(config.log_format, broker.local_addr());
     systemd::ready();
-    broker.run(shutdown).await?;
-    Ok(ExitCode::SUCCESS)
+    Ok(broker.run(shutdown).await?)
+}
+
+/// Whichever of the two ends first stops the other. `work` must end at `shutdown`, and the broker outlasts it.
+pub async fn run_beside<T>(
+    broker: Broker,
+    shutdown: &CancellationToken,
+    work: impl Future<Output = T>,
+) -> anyhow::Result<T> {
+    let stop_broker = CancellationToken::new();
+    let (served, done) = tokio::join!(
+        async {
+            let _then = shutdown.clone().drop_guard();
+            broker.run(stop_broker.clone()).await
+        },
+        async {
+            let _then = stop_broker.clone().drop_guard();
+            work.await
+        },
+    );
+    served?;
+    Ok(done)
 }
 
 pub fn keep_reloading(args: BrokerArgs, broker: &Broker, mut hangups: Hangups, shutdown: CancellationToken) {

@@ -3,8 +3,6 @@
 mod openb;
 mod swf;
 
-use std::process::ExitCode;
-
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 #[derive(clap::Args)]
@@ -43,7 +41,7 @@ enum Kind {
     Swf(swf::Args),
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     match args.trace {
         Kind::Openb(args) => openb::run(args).await,
         Kind::Swf(args) => swf::run(&args),

@@ -1,11 +1,12 @@
 //! `allot simulate openb`: packs a GPU trace with the real ledger, in this process or in a live broker.
 
-use std::{path::PathBuf, process::ExitCode, time::Instant};
+use std::{path::PathBuf, time::Instant};
 
 use allotment_client::Brokers;
 use allotment_ledger::Policy;
 use allotment_resources::text::printable;
-use allotment_sim::openb::{self, Arrivals, LiveBroker, Load, Outcome, Trace};
+use allotment_sim::live::EmptyBroker;
+use allotment_sim::openb::{self, Arrivals, Load, Outcome, Trace};
 use serde::Serialize;
 
 use super::progress_bar;
@@ -65,7 +66,7 @@ struct Seed {
     gpu_millis_granted: u64,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<()> {
     let trace = Trace::read(&args.nodes, &args.pods).map_err(bad_input)?;
     trace.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
     let started = Instant::now();
@@ -92,8 +93,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         pods: trace.pods(),
         seeds: outcomes.iter().map(seed).collect(),
     };
-    if args.json { print_json(&summary) } else { print_text(&summary) }?;
-    Ok(ExitCode::SUCCESS)
+    if args.json { print_json(&summary) } else { print_text(&summary) }
 }
 
 fn in_process(args: &Args, trace: &Trace) -> anyhow::Result<(String, Vec<Outcome>)> {
@@ -110,8 +110,8 @@ async fn through_broker(
     brokers: &Brokers,
 ) -> anyhow::Result<(String, Vec<Outcome>)> {
     let arrivals = Arrivals::new(trace, args.load, 1).map_err(bad_input)?;
-    let broker = LiveBroker::connect(&crate::args::connect::with_credentials(brokers)?).await?;
-    let policy = printable(broker.policy()).into_owned();
+    let broker = EmptyBroker::connect(&crate::args::connect::with_credentials(brokers)?).await?;
+    let policy = printable(&broker.policy).into_owned();
     if let Some(asked) = args.policy.filter(|asked| asked.to_string() != policy) {
         return Err(bad_input(format!(
             "the broker places by {policy}, not {asked}; leave --policy out, or start it with `allot serve --policy {asked}`"
@@ -121,7 +121,7 @@ async fn through_broker(
         note("A live broker keeps its grants, so it gets seed 1 alone.");
     }
     let bar = progress_bar(arrivals.count(), "pods")?;
-    let outcome = broker.replay(&arrivals, || bar.inc(1)).await?;
+    let outcome = openb::replay_live(broker, &arrivals, || bar.inc(1)).await?;
     drop(bar);
     note(format_args!(
         "The broker keeps the {} nodes and their {} grants: see `allot status --broker {brokers}`. \

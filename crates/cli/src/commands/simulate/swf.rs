@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use allotment_input::shown;
@@ -58,7 +57,7 @@ fn svg_path(text: &str) -> Result<PathBuf, &'static str> {
     is_svg.then(|| text.into()).ok_or("the plot is SVG, so its name must end in .svg")
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: &Args) -> anyhow::Result<()> {
     let started = Instant::now();
     let reading = Reading { processors: args.processors, assumed: args.assume_walltime };
     let is_piped = args.file == Path::new("-");
@@ -99,7 +98,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     // The figures are printed even if the plot cannot be written, and the other way round.
     let plotted = args.plot.as_deref().map_or(Ok(()), |path| write_plot(path, name, &summary));
     if args.json { print_json(&summary) } else { print_text(&summary) }?;
-    plotted.map(|()| ExitCode::SUCCESS)
+    plotted
 }
 
 fn write_plot(path: &Path, log: &Path, summary: &Summary) -> anyhow::Result<()> {

@@ -13,6 +13,7 @@ use crate::print::human;
 /// Many screens of them. `allot watch` has the rest.
 pub const EVENTS_KEPT: usize = 1000;
 
+#[derive(Default)]
 pub struct Model {
     pub brokers: String,
     /// A launcher's. It sees no other tenant's allocations, so what nodes have granted comes from listings.
@@ -82,15 +83,8 @@ impl Model {
             brokers: brokers.to_string(),
             tenant: caller.rights.map(|rights| rights.tenant).filter(|tenant| !tenant.is_empty()),
             status,
-            lost: None,
             loading: true,
-            replaced: false,
-            nodes: BTreeMap::new(),
-            allocations: BTreeMap::new(),
-            tokens: HashMap::new(),
-            queue: Vec::new(),
-            events: VecDeque::new(),
-            in_view: Vec::new(),
+            ..Self::default()
         }
     }
 

@@ -173,9 +173,8 @@ fn troubles(allocation: &pb::Allocation) -> String {
 }
 
 fn terms(allocation: &pb::Allocation) -> String {
-    let pools =
-        human::when(!allocation.pools.is_empty(), &format!("pool {}", human::pairs(&allocation.pools)));
-    human::join("; ", [pools, human::standing(allocation), human::pairs(&allocation.tags)])
+    let (pools, tags) = (human::pools(&allocation.pools), human::pairs(&allocation.tags));
+    human::join("; ", [pools, human::standing(allocation), tags])
 }
 
 fn used(allocation: &pb::Allocation) -> pb::Used {

@@ -123,14 +123,13 @@ impl History {
             let (seq, kind) = (event.seq.to_string(), event.r#type().word_or_unknown());
             [seq, human::time(event.unix_ms), kind, event.actor.clone(), subject(event)]
         };
-        let rows: Vec<_> = self.newest.iter().map(row).collect();
         let lost =
             format!("Its start is no longer kept: the broker's history begins at event {}.", self.from);
         let omitted = format!("{} not shown; raise --history.", human::plural(self.omitted, "earlier event"));
         let lines = [
             human::when(!self.complete, &lost),
             human::when(self.omitted > 0, &omitted),
-            human::when(!rows.is_empty(), &table::columns(["SEQ", "TIME", "EVENT", "BY", "WHAT"], &rows)),
+            table::columns(["SEQ", "TIME", "EVENT", "BY", "WHAT"], self.newest.iter().map(row)),
         ];
         human::section("History", &human::join("\n", lines))
     }

@@ -111,10 +111,9 @@ async fn describe(
         return Ok(is_hidden.then(|| hidden.to_owned()));
     }
     holders.sort_by(|a, b| a.0.cmp(&b.0));
-    let rows: Vec<_> =
-        holders.iter().take(SHOWN).map(|(_, allocation, held)| row(allocation, held)).collect();
+    let rows = holders.iter().take(SHOWN).map(|(_, allocation, held)| row(allocation, held));
     let more = human::when(holders.len() > SHOWN, &format!("and {} more", holders.len() - rows.len()));
-    Ok(Some(human::section("Held by:", &human::join("\n", [table::columns(HEADER, &rows), more]))))
+    Ok(Some(human::section("Held by:", &human::join("\n", [table::columns(HEADER, rows), more]))))
 }
 
 fn short(rejection: &pb::Rejection) -> Vec<Resource<'_>> {
