@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, };
+
+use parking_lot::Mutex;
 
 use crate::access::{AccessSettings, may_log};
 
@@ -36,12 +38,9 @@ pub(crate) struct ConnectionSlots(Arc<Mutex<Counts>>);
 pub(crate) struct ConnectionSlot(ConnectionSlots, Who);
 
 impl ConnectionSlots {
-    fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 
     pub fn take(&self, who: Who, settings: &AccessSettings) -> Option<ConnectionSlot> {
-        let mut counts = self.counts();
+        let mut counts = self.0.lock();
         let limit = if counts.open >= settings.max_connections {
             "max_connections"
         } else if counts.by_peer.get(&who).is_some_and(|&open| open >= settings.max_connections_per_peer) {
@@ -59,18 +58,18 @@ impl ConnectionSlots {
     }
 
     pub fn open(&self) -> u64 {
-        self.counts().open
+        self.0.lock().open
     }
 
     /// Since the broker started.
     pub fn refused(&self) -> u64 {
-        self.counts().refused
+        self.0.lock().refused
     }
 }
 
 impl Drop for ConnectionSlot {
     fn drop(&mut self) {
-        let mut counts = self.0.counts();
+        let mut counts = self.0.0.lock();
         counts.open -= 1;
         match counts.by_peer.get_mut(&self.1) {
             Some(open) if *open > 1 => *open -= 1,

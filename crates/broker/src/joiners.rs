@@ -5,9 +5,10 @@
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, };
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use allotment_engine::Engine;
 use allotment_ledger::{AllocationId, EndReason, Ledger};
 use allotment_resources::Name;
@@ -39,20 +40,17 @@ pub(crate) struct Joiner {
 }
 
 impl Joiners {
-    fn lock(&self) -> MutexGuard<'_, HashMap<AllocationId, Joined>> {
-        self.by_allocation.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 
     /// Call it in a turn that finds the allocation live.
     pub fn join(self: &Arc<Self>, engine: &Arc<Engine>, id: AllocationId) -> Joiner {
-        let mut all = self.lock();
+        let mut all = self.by_allocation.lock();
         all.entry(id).or_default().streams += 1;
         self.len.store(all.len(), Ordering::Relaxed);
         Joiner { joiners: self.clone(), engine: engine.clone(), id }
     }
 
     pub fn any_in(&self, id: AllocationId) -> bool {
-        self.len.load(Ordering::Relaxed) > 0 && self.lock().contains_key(&id)
+        self.len.load(Ordering::Relaxed) > 0 && self.by_allocation.lock().contains_key(&id)
     }
 
     /// Like `any_in`, once the streams of commands that have ended have had a moment to close.
@@ -72,7 +70,7 @@ impl Joiners {
         if ledger.allocation(id).is_none() {
             return false;
         }
-        let mut all = self.lock();
+        let mut all = self.by_allocation.lock();
         let Some(joined) = all.get_mut(&id) else { return false };
         joined.ending.get_or_insert_with(|| (reason, actor.clone()));
         ledger.stop_work(id);
@@ -82,7 +80,7 @@ impl Joiners {
 
 impl Drop for Joiner {
     fn drop(&mut self) {
-        let mut all = self.joiners.lock();
+        let mut all = self.joiners.by_allocation.lock();
         let Entry::Occupied(mut joined) = all.entry(self.id) else { return };
         joined.get_mut().streams -= 1;
         if joined.get().streams > 0 {

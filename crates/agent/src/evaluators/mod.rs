@@ -11,9 +11,10 @@ mod session;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, };
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use allotment_api::pb;
 pub use mapping::{EvaluatorError, EvaluatorOptions, Mapping};
 use session::{Input, Session};
@@ -52,12 +53,8 @@ impl Outbox {
     fn post(&self, verdict: pb::Verdict, exited: bool) {
         let verdict = Some(pb::Verdict { name: self.name.clone(), ..verdict });
         let result = pb::EvaluationResult { allocation_id: self.allocation_id.clone(), verdict, exited };
-        *self.result() = Some((result, true));
+        *self.result.lock() = Some((result, true));
         self.changed.notify_one();
-    }
-
-    fn result(&self) -> MutexGuard<'_, Option<(pb::EvaluationResult, bool)>> {
-        self.result.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -92,7 +89,7 @@ impl Evaluators {
 
     /// Waits until [`Self::results`] has something new. Cancel-safe.
     pub async fn changed(&mut self) {
-        while !self.listed.values().any(|listed| matches!(*listed.outbox.result(), Some((_, true)))) {
+        while !self.listed.values().any(|listed| matches!(*listed.outbox.result.lock(), Some((_, true)))) {
             self.changed.notified().await;
         }
     }
@@ -100,7 +97,7 @@ impl Evaluators {
     /// Those that have changed since the last call, or `all` that there are.
     pub fn results(&mut self, all: bool) -> Vec<pb::EvaluationResult> {
         let take = |listed: &Listed| {
-            let mut slot = listed.outbox.result();
+            let mut slot = listed.outbox.result.lock();
             let (result, news) = slot.as_mut()?;
             (std::mem::take(news) || all).then(|| result.clone())
         };

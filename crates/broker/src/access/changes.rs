@@ -1,7 +1,7 @@
 //! The ways in which the trust changes: an operator's call, a reload, and another broker.
 
 use std::convert::Infallible;
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::{Arc, };
 use std::time::Duration;
 
 use allotment_access::{Credentials, CredentialsFile, FileError};
@@ -17,9 +17,6 @@ use super::{AccessError, Gate, Trust, not_configured};
 const REFRESH_EVERY: Duration = Duration::from_millis(250);
 
 impl Gate {
-    fn turn(&self) -> MutexGuard<'_, Option<Shared>> {
-        self.changing.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 
     /// Every open stream then checks its credential again.
     fn put_in_force(&self, trust: Trust) {
@@ -29,7 +26,7 @@ impl Gate {
 
     /// Takes up the credentials in etcd. It blocks.
     pub fn refresh(&self) -> Result<(), Error> {
-        self.turn().as_mut().map_or(Ok(()), |shared| self.take_up(shared))
+        self.changing.lock().as_mut().map_or(Ok(()), |shared| self.take_up(shared))
     }
 
     fn take_up(&self, shared: &mut Shared) -> Result<(), Error> {
@@ -57,7 +54,7 @@ impl Gate {
 
     /// Puts in force what `load` reads. A file that an operator has edited goes to every broker. It blocks.
     pub fn reload(&self, load: impl FnOnce() -> Result<Trust, AccessError>) -> Result<(), AccessError> {
-        let (mut turn, mut trust) = (self.turn(), load()?);
+        let (mut turn, mut trust) = (self.changing.lock(), load()?);
         // One that has not asked for credentials so far takes etcd's, as at a start.
         if let Some(shared) = turn.as_mut().filter(|_| trust.authenticates() && self.trust().authenticates())
         {
@@ -85,7 +82,7 @@ impl Gate {
             (self.clone(), |why| Failure::new(Code::Unavailable, ErrorReason::Unspecified, why));
         // It goes on if the caller gives up, so that what is stored is also in force.
         let editing = tokio::task::spawn_blocking(move || {
-            let mut turn = gate.turn();
+            let mut turn = gate.changing.lock();
             turn.iter_mut()
                 .try_for_each(|shared| gate.take_up(shared))
                 .map_err(|error| unavailable(error.to_string()))?;

@@ -17,8 +17,9 @@ mod tls;
 mod trust;
 mod users;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, };
 
+use parking_lot::Mutex;
 use allotment_api::Failure;
 use allotment_api::pb::ErrorReason;
 use allotment_journal::etcd::Space;

@@ -2,8 +2,8 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, StateFlags};
 use netlink_packet_sock_diag::{
@@ -65,7 +65,7 @@ impl Owners {
     pub async fn of(&self, stream: &TcpStream) -> io::Result<Option<u32>> {
         let ends = [stream.peer_addr()?, stream.local_addr()?].map(canonical);
         let found = match self {
-            Self::SockDiag(socket) => look_up(&socket.lock().unwrap_or_else(PoisonError::into_inner), ends)?,
+            Self::SockDiag(socket) => look_up(&socket.lock(), ends)?,
             Self::Proc(turn) => {
                 let _turn = turn.lock().await;
                 tokio::task::spawn_blocking(move || scan(ends)).await?.map_err(io::Error::other)?

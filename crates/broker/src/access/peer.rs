@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, };
 
+use parking_lot::Mutex;
 use allotment_access::tls::Certificate;
 use allotment_api::Failure;
 use tokio::sync::Notify;
@@ -59,7 +60,7 @@ impl Peer {
 
     /// Verifying a chain takes as long as several calls, so it is done once for each version.
     pub(super) fn judged(&self, version: u64, judge: impl FnOnce() -> Judgement) -> Judgement {
-        let mut judged = self.judged.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut judged = self.judged.lock();
         judged.take_if(|(of, _)| *of != version);
         judged.get_or_insert_with(|| (version, judge())).1.clone()
     }

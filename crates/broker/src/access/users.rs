@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::ffi::CString;
 use std::fs;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, };
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use nix::unistd::{Group, Uid, getgrouplist};
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
@@ -68,7 +69,7 @@ impl Users {
             return Err(format!("every user outside its user namespace looks like uid {uid}"));
         }
         let cell = {
-            let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut recent = self.recent.lock();
             recent.retain(|_, (since, _)| since.elapsed() < NAMES_LAST);
             recent.entry(uid).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
         };

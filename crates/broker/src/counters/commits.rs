@@ -1,9 +1,9 @@
 //! What the writer has committed since the broker started.
 
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use allotment_api::{FromInternal, event_type, pb};
 use allotment_ledger::{AllocationChange, Change, Event};
 use prometheus_client::metrics::histogram::Histogram;
@@ -59,7 +59,7 @@ impl Commits {
     pub fn note(&self, events: &[Event], bytes: usize, took: Duration) {
         self.seconds.observe(took.as_secs_f64());
         self.events.observe(events.len() as f64);
-        let mut totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut totals = self.totals.lock();
         totals.bytes += bytes as u64;
         for Event { change, .. } in events {
             totals.by_type[event_type(change) as usize] += 1;
@@ -81,7 +81,7 @@ impl Commits {
     }
 
     pub(crate) fn write(&self, page: &mut Page) -> fmt::Result {
-        let totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let totals = self.totals.lock().clone();
         let types = named(&totals.by_type, "EVENT_TYPE_", pb::EventType::as_str_name);
         page.counters("allot_events", "type", "Events committed.", types)?;
         let reasons = named(&totals.by_end_reason, "END_REASON_", pb::EndReason::as_str_name);

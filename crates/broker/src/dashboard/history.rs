@@ -1,9 +1,10 @@
 //! The cluster's totals over the last day, in memory, so that a page opens with its charts drawn.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, };
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use allotment_ledger::{AmountSums, View};
 use allotment_resources::Amount;
 use axum::Extension;
@@ -121,17 +122,13 @@ impl History {
                 let walk = tokio::task::spawn_blocking(move || {
                     let began = Instant::now();
                     let point = Point::of(&view, &profiling);
-                    history.points().push(point);
+                    history.0.lock().push(point);
                     began.elapsed()
                 });
                 rest = (walk.await.unwrap_or_default() * REST_FACTOR).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
             }
             tokio::time::sleep(rest).await;
         }
-    }
-
-    fn points(&self) -> MutexGuard<'_, Points> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -142,7 +139,7 @@ pub(super) struct After {
 }
 
 pub(super) async fn read(Extension(history): Extension<History>, Query(query): Query<After>) -> Answer {
-    let points = history.points().after(query.after_unix_ms);
+    let points = history.0.lock().after(query.after_unix_ms);
     json(points)
 }
 

@@ -1,9 +1,9 @@
 //! Sums samples into each tenant's used hours, and hands those to the ledger now and then.
 
 use std::convert::Infallible;
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use allotment_engine::Permit;
 use allotment_ledger::{Hours, Ledger};
 use allotment_resources::{Name, Sample};
@@ -43,7 +43,7 @@ impl Profiling {
     /// Unless it has just been done, and is not `due`. Call it at the start of a turn, as the broker's own doing.
     pub fn record_use(&self, ledger: &mut Ledger, due: bool) {
         let Unrecorded { by_tenant, recorded } = &self.meters.unrecorded;
-        let mut recorded = recorded.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut recorded = recorded.lock();
         if !by_tenant.is_empty() && (due || recorded.is_none_or(|at| at.elapsed() >= LEAST_APART)) {
             *recorded = Some(Instant::now());
             by_tenant.retain(|tenant, used| {

@@ -4,8 +4,9 @@
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, };
 
+use parking_lot::Mutex;
 use allotment_engine::{Permit, Unavailable};
 use allotment_ledger::{AllocationId, Ledger};
 use tokio::sync::{Notify, Semaphore};
@@ -33,12 +34,9 @@ pub(super) struct JudgeQueue {
 }
 
 impl JudgeQueue {
-    fn cases(&self) -> MutexGuard<'_, Vec<Case>> {
-        self.cases.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 
     fn push(&self, case: Case) {
-        self.cases().push(case);
+        self.cases.lock().push(case);
         self.filled.notify_one();
     }
 
@@ -58,7 +56,7 @@ impl Profiling {
         let writers = Arc::new(Semaphore::new(WRITERS));
         loop {
             self.judge_queue.filled.notified().await;
-            let (cases, mut ended) = (std::mem::take(&mut *self.judge_queue.cases()), Vec::new());
+            let (cases, mut ended) = (std::mem::take(&mut *self.judge_queue.cases.lock()), Vec::new());
             for case in &cases {
                 if let Case::Session(session) = case {
                     session.queued.store(false, Ordering::Release);

@@ -1,9 +1,10 @@
 //! One allocation that has rules: its profile, its evaluators, and the verdicts that the ledger should hold.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, };
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use allotment_api::{FromInternal, pb};
 use allotment_ledger::{Allocation, AllocationId, Ledger};
 use allotment_profiler::{Profile, Report, Subject};
@@ -112,7 +113,7 @@ impl Session {
 
     /// The writer and the ledger's turns take it too, so hold it briefly.
     pub fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 }
 

@@ -6,9 +6,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fs, io};
 
+use parking_lot::Mutex;
 use allotment_ledger::AllocationId;
 use allotment_profiler::Report;
 use cap_std::ambient_authority;
@@ -72,12 +72,12 @@ impl Archive {
 
     /// How many reports have a pending delivery.
     pub fn backlog(&self) -> usize {
-        self.index().pending.len()
+        self.index.lock().pending.len()
     }
 
     /// Each pending delivery by its report and its index there, oldest first.
     pub fn pending(&self) -> Vec<(AllocationId, usize)> {
-        let index = self.index();
+        let index = self.index.lock();
         let records = index.ids.values().filter_map(|id| index.pending.get_key_value(id));
         records.flat_map(|(&id, record)| record.pending().map(move |at| (id, at))).collect()
     }
@@ -85,7 +85,7 @@ impl Archive {
     /// The report has its place among the newest even if this fails.
     pub fn add(&self, id: AllocationId, report: &Report, record: &Record) -> io::Result<()> {
         {
-            let mut index = self.index();
+            let mut index = self.index.lock();
             let next = index.ids.last_key_value().map_or(0, |(serial, _)| serial + 1);
             let serial = *index.serials.entry(id).or_insert(next);
             index.ids.insert(serial, id);
@@ -103,12 +103,12 @@ impl Archive {
             tracing::warn!(%id, "cannot note a report's deliveries: {error}");
         }
         if kind == PENDING {
-            self.index().pending.insert(id, record);
+            self.index.lock().pending.insert(id, record);
         } else if saved.is_ok() {
-            self.index().pending.remove(&id);
+            self.index.lock().pending.remove(&id);
             self.remove(id, PENDING);
         } else {
-            let mut index = self.index();
+            let mut index = self.index.lock();
             index.pending.remove(&id);
             index.unsaved.insert(id, record);
         }
@@ -117,7 +117,7 @@ impl Archive {
 
     /// Notes why a delivery is still pending. That is not worth a write, since a start tries at once.
     pub fn note_failure(&self, id: AllocationId, delivery: usize, error: String) {
-        if let Some(record) = self.index().pending.get_mut(&id) {
+        if let Some(record) = self.index.lock().pending.get_mut(&id) {
             record.deliveries[delivery].error = error;
         }
     }
@@ -129,7 +129,7 @@ impl Archive {
 
     pub fn record(&self, id: AllocationId) -> Option<Record> {
         let in_memory = {
-            let index = self.index();
+            let index = self.index.lock();
             index.pending.get(&id).or_else(|| index.unsaved.get(&id)).cloned()
         };
         in_memory.or_else(|| read_record(self.path.join(self.name(id, SETTLED).ok()?)).ok())
@@ -138,7 +138,7 @@ impl Archive {
     /// Spares a report that is still to be uploaded.
     fn prune(&self) {
         let old: Vec<_> = {
-            let index = self.index();
+            let index = self.index.lock();
             let old = index.ids.iter().take(index.ids.len().saturating_sub(self.keep));
             old.filter(|(_, id)| !index.pending.contains_key(id)).map(|(&serial, &id)| (serial, id)).collect()
         };
@@ -149,7 +149,7 @@ impl Archive {
                 }
             }
             [PENDING, SETTLED, REPORT].into_iter().for_each(|kind| self.remove(id, kind));
-            let mut index = self.index();
+            let mut index = self.index.lock();
             index.ids.remove(&serial);
             index.serials.remove(&id);
             index.unsaved.remove(&id);
@@ -167,12 +167,8 @@ impl Archive {
     }
 
     fn name(&self, id: AllocationId, kind: &str) -> io::Result<String> {
-        let serial = *self.index().serials.get(&id).ok_or(io::ErrorKind::NotFound)?;
+        let serial = *self.index.lock().serials.get(&id).ok_or(io::ErrorKind::NotFound)?;
         Ok(format!("{serial}.{id}.{kind}"))
-    }
-
-    fn index(&self) -> MutexGuard<'_, Index> {
-        self.index.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -2,10 +2,11 @@
 //! One request then waits for [`PATIENCE`], and no other until that look has ended.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError, mpsc};
+use std::sync::{mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
+use parking_lot::Mutex;
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
 
@@ -34,7 +35,7 @@ impl RootProbe {
     }
 
     pub fn look(&self, directory: PathBuf) -> io::Result<()> {
-        let mut line = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut line = self.0.lock();
         line.overdue = line.overdue && line.answers.try_recv().is_err();
         if line.overdue || line.questions.send(directory).is_err() {
             return Ok(());

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use allotment_ledger::AllocationId;
 use allotment_resources::text::format_duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
@@ -48,14 +48,14 @@ impl Schedule {
     }
 
     fn insert(&self, due: Instant, job: Job) {
-        self.jobs().insert((due, job.id.number, job.index), job);
+        self.jobs.lock().insert((due, job.id.number, job.index), job);
         self.added.notify_one();
     }
 
     /// Cancel-safe.
     async fn next(&self) -> Job {
         loop {
-            let due = match self.jobs().first_entry() {
+            let due = match self.jobs.lock().first_entry() {
                 Some(first) if first.key().0 <= Instant::now() => return first.remove(),
                 first => first.map_or(Instant::now() + LONGEST_PAUSE, |first| first.key().0),
             };
@@ -64,10 +64,6 @@ impl Schedule {
                 () = self.added.notified() => {}
             }
         }
-    }
-
-    fn jobs(&self) -> MutexGuard<'_, BTreeMap<(Instant, u64, usize), Job>> {
-        self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

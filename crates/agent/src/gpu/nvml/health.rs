@@ -1,8 +1,8 @@
 //! Whether a card is sound: the faults that it shows, and the Xids that it raises.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::enums::device::SampleValue;
@@ -53,7 +53,7 @@ impl Xids {
     /// The first critical one since the last call for this card.
     pub fn critical(&self, id: &str, device: &Device<'static>) -> Option<u64> {
         // Taken out, so that no call is made under the lock.
-        let known = self.sets().remove(id);
+        let known = self.0.lock().remove(id);
         let set = known.or_else(|| {
             device
                 .register_events(EventTypes::CRITICAL_XID_ERROR, device.nvml().create_event_set().ok()?)
@@ -71,12 +71,8 @@ impl Xids {
             };
             critical = critical.or(is_critical(xid).then_some(xid));
         }
-        let _replaced = self.sets().insert(id.to_owned(), set);
+        let _replaced = self.0.lock().insert(id.to_owned(), set);
         critical
-    }
-
-    fn sets(&self) -> MutexGuard<'_, BTreeMap<String, EventSet<'static>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
