@@ -11,7 +11,7 @@ use allotment_resources::{
 };
 
 use super::request::{demand, takes_nothing, terms_set};
-use super::{Checked, Invalid, Within, at_most, duration, in_range, optional_name};
+use super::{Checked, Invalid, Within, at_most, duration, each, in_range, optional, optional_name};
 use crate::pb::{self, processes::Count, walltime::Length};
 
 const MIB: u64 = 1 << 20;
@@ -53,9 +53,7 @@ pub(super) fn set(request: &pb::ResourceRequest) -> Checked<Need> {
         ));
     }
     let within = label(&gang.within)?;
-    let parts = request.parts.iter().enumerate();
-    let parts = parts.map(|(at, part)| bare_part(part, within.as_ref()).within(format_args!("parts[{at}]")));
-    let mut parts = parts.collect::<Checked<Vec<Part>>>()?;
+    let mut parts: Vec<Part> = each("parts", &request.parts, |part, _| bare_part(part, within.as_ref()))?;
     if let [only] = &mut parts[..] {
         if only.within.is_some() && within.is_some() && only.within != within {
             return Err(Invalid::new("gang.within", "differs from that of the only part; set one of them"));
@@ -157,46 +155,36 @@ fn process(request: &pb::ResourceRequest, job: &Resources, processes: u64) -> Ch
 }
 
 fn resources(job: &pb::Resources) -> Checked<Resources> {
-    let count =
-        |field, value: Option<i64>, range| value.map(|value| in_range(field, value, range)).transpose();
-    let processes = |field, value| in_range(field, value, 1..=MAX_PROCESSES);
-    let time = |field, millis| Ok(duration(field, Some(millis))?.unwrap_or_default());
+    let count = |field, value| in_range(field, value, 1..=MAX_PROCESSES);
+    let processes = job.processes.and_then(|it| it.count).map(|processes| match processes {
+        Count::PerSubmission(all) => count("processes.per_submission", all).map(Scaled::PerSubmission),
+        Count::PerDirectory(one) => count("processes.per_directory", one).map(Scaled::PerDirectory),
+    });
+    let time = |field, millis| duration(field, Some(millis)).map(Option::unwrap_or_default);
+    let walltime = job.walltime.and_then(|it| it.length).map(|length| match length {
+        Length::PerSubmissionMs(all) => time("walltime.per_submission_ms", all).map(Scaled::PerSubmission),
+        Length::PerDirectoryMs(one) => time("walltime.per_directory_ms", one).map(Scaled::PerDirectory),
+    });
     Ok(Resources {
-        processes: match job.processes.as_ref().and_then(|processes| processes.count.as_ref()) {
-            Some(&Count::PerSubmission(count)) => {
-                Some(Scaled::PerSubmission(processes("processes.per_submission", count)?))
-            }
-            Some(&Count::PerDirectory(count)) => {
-                Some(Scaled::PerDirectory(processes("processes.per_directory", count)?))
-            }
-            None => None,
-        },
-        threads_per_process: count(
+        processes: processes.transpose()?,
+        threads_per_process: optional(
             "threads_per_process",
             job.threads_per_process,
             1..=MAX_CPU_MILLIS / Millicores::CORE.0,
         )?,
-        gpus_per_process: count("gpus_per_process", job.gpus_per_process, 0..=MAX_GPUS_ASKED)?,
-        walltime: match job.walltime.as_ref().and_then(|walltime| walltime.length.as_ref()) {
-            Some(&Length::PerSubmissionMs(millis)) => {
-                Some(Scaled::PerSubmission(time("walltime.per_submission_ms", millis)?))
-            }
-            Some(&Length::PerDirectoryMs(millis)) => {
-                Some(Scaled::PerDirectory(time("walltime.per_directory_ms", millis)?))
-            }
-            None => None,
-        },
-        memory_per_cpu_mb: count("memory_per_cpu_mb", job.memory_per_cpu_mb, 0..=MAX_BYTES / MIB)?,
-        memory_per_gpu_mb: count("memory_per_gpu_mb", job.memory_per_gpu_mb, 0..=MAX_BYTES / MIB)?,
+        gpus_per_process: optional("gpus_per_process", job.gpus_per_process, 0..=MAX_GPUS_ASKED)?,
+        walltime: walltime.transpose()?,
+        memory_per_cpu_mb: optional("memory_per_cpu_mb", job.memory_per_cpu_mb, 0..=MAX_BYTES / MIB)?,
+        memory_per_gpu_mb: optional("memory_per_gpu_mb", job.memory_per_gpu_mb, 0..=MAX_BYTES / MIB)?,
     })
 }
 
 fn layout(gang: &pb::Gang, processes: u64) -> Checked<Layout> {
-    let each = in_range("processes_per_node", gang.processes_per_node, 0..=MAX_PROCESSES)?;
-    match (super::known("layout", gang.layout)?, each) {
+    let per_node = in_range("processes_per_node", gang.processes_per_node, 0..=MAX_PROCESSES)?;
+    match (super::known("layout", gang.layout)?, per_node) {
         (pb::Layout::Unspecified | pb::Layout::Pack, 0) => Ok(Layout::Pack),
         (pb::Layout::Spread, 0) => Ok(Layout::Spread),
-        (pb::Layout::Unspecified, _) => Ok(Layout::PerNode(each.min(processes))),
+        (pb::Layout::Unspecified, _) => Ok(Layout::PerNode(per_node.min(processes))),
         _ => Err(Invalid::new("processes_per_node", "does not go with gang.layout; set one of them")),
     }
 }

@@ -10,6 +10,8 @@ mod request;
 mod resize;
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub use allotment_proto::check::*;
@@ -23,6 +25,21 @@ pub use quota::quota;
 pub use request::{end_reason, key, request, split_terms, wait};
 pub use resize::resize;
 
+/// A number that may be unset.
+fn optional(field: &str, value: Option<impl Into<i64>>, range: RangeInclusive<u64>) -> Checked<Option<u64>> {
+    value.map(|value| in_range(field, value, range)).transpose()
+}
+
+/// Checks each entry of a list, which `check` gets with those before it.
+fn each<T, U, C: FromIterator<U>>(
+    field: impl Display,
+    entries: &[T],
+    check: impl Fn(&T, &[T]) -> Checked<U>,
+) -> Checked<C> {
+    let entry = |(at, entry)| check(entry, &entries[..at]).within(format_args!("{field}[{at}]"));
+    entries.iter().enumerate().map(entry).collect()
+}
+
 /// A float, as the nearest whole number of its parts.
 fn scaled(field: &str, value: f64, parts: u64, most: u64) -> Checked<u64> {
     let most = most as f64 / parts as f64;
@@ -34,8 +51,7 @@ fn scaled(field: &str, value: f64, parts: u64, most: u64) -> Checked<u64> {
 }
 
 pub fn duration(field: &str, millis: Option<i64>) -> Checked<Option<Duration>> {
-    let most = MAX_DURATION.as_millis() as u64;
-    millis.map(|millis| in_range(field, millis, 1..=most).map(Duration::from_millis)).transpose()
+    Ok(optional(field, millis, 1..=MAX_DURATION.as_millis() as u64)?.map(Duration::from_millis))
 }
 
 fn map<V, W>(

@@ -15,8 +15,8 @@ use allotment_resources::{
 use prost::Message;
 
 use super::{
-    Checked, Invalid, Within, at_most, counts, in_range, name, names, no_longer, optional_name, required,
-    scaled, texts,
+    Checked, Invalid, Within, at_most, counts, each, in_range, name, names, no_longer, optional,
+    optional_name, required, scaled, texts,
 };
 use crate::pb;
 
@@ -27,8 +27,7 @@ pub fn node(node: &pb::NodeCapacity) -> Checked<NodeReport> {
     let name = name("name", &node.name)?;
     let address = optional_name("address", &node.address)?;
     let cores = in_range("cpu_cores", node.cpu_cores, 0..=MAX_CPU_MILLIS / Millicores::CORE.0)?;
-    let millis =
-        node.cpu_millis.map(|millis| in_range("cpu_millis", millis, 0..=MAX_CPU_MILLIS)).transpose()?;
+    let millis = optional("cpu_millis", node.cpu_millis, 0..=MAX_CPU_MILLIS)?;
     let mut images = names("images", &node.images, MAX_IMAGES)?;
     names("other_names", &node.other_names, MAX_ENTRIES)?;
     images.sort();
@@ -97,11 +96,8 @@ fn labels(node: &pb::NodeCapacity) -> Checked<NameMap<Name>> {
             "may not set `name`, which is always the node's name; use another key",
         ));
     }
-    Ok(labels
-        .iter()
-        .filter(|(key, _)| *key != NAME_LABEL)
-        .map(|(key, value)| (key.clone(), value.clone()))
-        .collect())
+    let others = labels.iter().filter(|(key, _)| *key != NAME_LABEL);
+    Ok(others.map(|(key, value)| (key.clone(), value.clone())).collect())
 }
 
 fn gpus(node: &pb::NodeCapacity) -> Checked<Box<[GpuDevice]>> {
@@ -110,10 +106,7 @@ fn gpus(node: &pb::NodeCapacity) -> Checked<Box<[GpuDevice]>> {
         return Ok(Box::new([GpuDevice { id: "0".into(), sharing: shared, ..GpuDevice::default() }]));
     }
     at_most("gpus", node.gpus.len(), MAX_GPUS)?;
-    let devices = node.gpus.iter().enumerate();
-    devices
-        .map(|(at, gpu)| device(gpu, &node.gpus[..at], shared).within(format_args!("gpus[{at}]")))
-        .collect()
+    each("gpus", &node.gpus, |gpu, earlier| device(gpu, earlier, shared))
 }
 
 fn device(
@@ -133,8 +126,6 @@ fn device(
         ));
     }
     at_most("intruders", gpu.intruders.len(), MAX_INTRUDERS)?;
-    let intruders = gpu.intruders.iter().enumerate();
-    let intruders = intruders.map(|(at, one)| intruder(one).within(format_args!("intruders[{at}]")));
     Ok(GpuDevice {
         id,
         index: in_range("index", gpu.index, 0..=i32::MAX as u64)? as u32,
@@ -143,7 +134,7 @@ fn device(
         unhealthy: gpu.unhealthy,
         links: names("links", &gpu.links, MAX_GPUS)?.into(),
         sharing: gpu.sharing.as_ref().map(sharing).transpose().within("sharing")?.unwrap_or(shared),
-        intruders: intruders.collect::<Checked<_>>()?,
+        intruders: each("intruders", &gpu.intruders, |one, _| intruder(one))?,
     })
 }
 

@@ -15,8 +15,8 @@ use allotment_resources::{
 use prost::Message;
 
 use super::{
-    Checked, Invalid, Within, at_most, in_range, known, name, name_of_at_most, no_longer, optional_name,
-    required, text,
+    Checked, Invalid, Within, at_most, each, in_range, known, name, name_of_at_most, no_longer, optional,
+    optional_name, required, text,
 };
 use crate::pb;
 
@@ -127,27 +127,21 @@ fn s3_path(text: &str) -> Checked<Name> {
 /// Those of one allocation. There may be none.
 pub fn samples(field: impl Display, samples: &[pb::Sample]) -> Checked<Vec<Sample>> {
     at_most(&field, samples.len(), MAX_SAMPLES)?;
-    samples.iter().enumerate().map(|(at, one)| sample(one).within(format_args!("{field}[{at}]"))).collect()
-}
-
-fn measured(field: &str, value: Option<impl Into<i64>>, most: u64) -> Checked<Option<u64>> {
-    value.map(|value| in_range(field, value, 0..=most)).transpose()
+    each(field, samples, |one, _| sample(one))
 }
 
 fn sample(sample: &pb::Sample) -> Checked<Sample> {
-    let bytes = |field, value: Option<i64>| measured(field, value, MAX_BYTES).map(|it| it.map(Bytes));
+    let bytes = |field, value: Option<i64>| optional(field, value, 0..=MAX_BYTES).map(|it| it.map(Bytes));
     at_most("gpus", sample.gpus.len(), MAX_GPUS)?;
-    let gpus = sample.gpus.iter().enumerate();
-    let gpus = gpus.map(|(at, gpu)| gpu_sample(gpu, &sample.gpus[..at]).within(format_args!("gpus[{at}]")));
     Ok(Sample {
         unix_ms: in_range("unix_ms", sample.unix_ms, 0..=MAX_UNIX_MS)? as i64,
-        cpu: measured("cpu_millis", sample.cpu_millis, MAX_CPU_MILLIS)?.map(Millicores),
+        cpu: optional("cpu_millis", sample.cpu_millis, 0..=MAX_CPU_MILLIS)?.map(Millicores),
         memory: bytes("memory_bytes", sample.memory_bytes)?,
         read: bytes("read_bytes_per_second", sample.read_bytes_per_second)?,
         written: bytes("write_bytes_per_second", sample.write_bytes_per_second)?,
-        io_wait: measured("io_wait_permille", sample.io_wait_permille, WHOLE_PERIOD)?.map(|it| it as u16),
-        processes: measured("processes", sample.processes, i32::MAX as u64)?.map(|it| it as u32),
-        gpus: gpus.collect::<Checked<_>>()?,
+        io_wait: optional("io_wait_permille", sample.io_wait_permille, 0..=WHOLE_PERIOD)?.map(|it| it as u16),
+        processes: optional("processes", sample.processes, 0..=i32::MAX as u64)?.map(|it| it as u32),
+        gpus: each("gpus", &sample.gpus, gpu_sample)?,
     })
 }
 
@@ -158,17 +152,15 @@ fn gpu_sample(gpu: &pb::GpuSample, earlier: &[pb::GpuSample]) -> Checked<GpuSamp
     }
     Ok(GpuSample {
         id,
-        busy: measured("millis", gpu.millis, GpuMillis::CARD.0)?.map(GpuMillis),
-        memory: measured("memory_bytes", gpu.memory_bytes, MAX_BYTES)?.map(Bytes),
+        busy: optional("millis", gpu.millis, 0..=GpuMillis::CARD.0)?.map(GpuMillis),
+        memory: optional("memory_bytes", gpu.memory_bytes, 0..=MAX_BYTES)?.map(Bytes),
     })
 }
 
 pub fn verdict(verdict: &pb::Verdict) -> Checked<Verdict> {
     at_most("parts", verdict.parts.len(), MAX_VERDICT_PARTS)?;
-    let parts = verdict.parts.iter().enumerate().map(|(at, part)| {
-        let checked = at_most("parts", part.parts.len(), 0).and_then(|()| self::verdict(part));
-        checked.within(format_args!("parts[{at}]"))
-    });
+    let part =
+        |part: &pb::Verdict, _: &_| at_most("parts", part.parts.len(), 0).and_then(|()| self::verdict(part));
     Ok(Verdict {
         name: name_of_at_most("name", &verdict.name, MAX_RULE_NAME)?,
         status: match known("status", verdict.status)? {
@@ -182,7 +174,7 @@ pub fn verdict(verdict: &pb::Verdict) -> Checked<Verdict> {
         },
         message: text("message", &verdict.message)?,
         advice: text("advice", &verdict.advice)?,
-        parts: parts.collect::<Checked<_>>()?,
+        parts: each("parts", &verdict.parts, part)?,
     })
 }
 

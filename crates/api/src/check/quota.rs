@@ -6,7 +6,7 @@ use allotment_ledger::{Quota, Resource};
 use allotment_resources::limits::{MAX_BYTES, MAX_CPU_MILLIS, MAX_ENTRIES};
 use allotment_resources::{Amount, Bytes, Millicores};
 
-use super::{Checked, Invalid, Within, at_most, counts_or_zeros, duration, in_range, name, scaled};
+use super::{Checked, Invalid, Within, at_most, counts_or_zeros, duration, name, optional, scaled};
 use crate::{HasAmounts, pb};
 
 const WEIGHT_PARTS: u64 = 1000;
@@ -31,9 +31,6 @@ pub fn quota(old: Option<&Quota>, call: &pb::SetQuotaRequest) -> Checked<Quota> 
 }
 
 fn fields(quota: &pb::Quota) -> Checked<Quota> {
-    let amount = |field, value: Option<i64>, least, most| {
-        value.map(|value| in_range(field, value, least..=most)).transpose()
-    };
     let mut limits = BTreeMap::new();
     let amounts = Amount::ALL.map(|it| (it.field(), Resource::Amount(it), quota.amount(it)));
     let others = [
@@ -41,31 +38,26 @@ fn fields(quota: &pb::Quota) -> Checked<Quota> {
         ("allocations", Resource::Allocations, quota.allocations),
     ];
     for (field, resource, value) in amounts.into_iter().chain(others) {
-        limits.extend(amount(field, value, 0, i64::MAX as u64)?.map(|most| (resource, most)));
+        limits.extend(optional(field, value, 0..=i64::MAX as u64)?.map(|most| (resource, most)));
     }
-    limits.extend(
-        counts_or_zeros("resources", &quota.resources)?
-            .iter()
-            .map(|(name, most)| (Resource::Named(name.clone()), most.0)),
-    );
-    limits.extend(
-        counts_or_zeros("pools", &quota.pools)?
-            .iter()
-            .map(|(name, most)| (Resource::Pool(name.clone()), most.0)),
-    );
+    let (resources, pools) =
+        (counts_or_zeros("resources", &quota.resources)?, counts_or_zeros("pools", &quota.pools)?);
+    limits.extend(resources.iter().map(|(name, most)| (Resource::Named(name.clone()), most.0)));
+    limits.extend(pools.iter().map(|(name, most)| (Resource::Pool(name.clone()), most.0)));
     let weight = quota.weight.map(|weight| scaled("weight", weight, WEIGHT_PARTS, MAX_WEIGHT)).transpose()?;
     if weight == Some(0) {
         return Err(Invalid::new("weight", "must be at least 0.001"));
     }
     Ok(Quota {
         limits,
-        max_waiting: amount("waiting", quota.waiting, 0, i64::MAX as u64)?,
+        max_waiting: optional("waiting", quota.waiting, 0..=i64::MAX as u64)?,
         max_priority: quota.max_priority,
         default_walltime: duration("default_walltime_ms", quota.default_walltime_ms)?,
         max_walltime: duration("max_walltime_ms", quota.max_walltime_ms)?,
-        cpu_per_gpu: amount("cpu_millis_per_gpu", quota.cpu_millis_per_gpu, 1, MAX_CPU_MILLIS)?
+        cpu_per_gpu: optional("cpu_millis_per_gpu", quota.cpu_millis_per_gpu, 1..=MAX_CPU_MILLIS)?
             .map(Millicores),
-        memory_per_gpu: amount("memory_bytes_per_gpu", quota.memory_bytes_per_gpu, 0, MAX_BYTES)?.map(Bytes),
+        memory_per_gpu: optional("memory_bytes_per_gpu", quota.memory_bytes_per_gpu, 0..=MAX_BYTES)?
+            .map(Bytes),
         weight,
         borrow: quota.borrow,
     })

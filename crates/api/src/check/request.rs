@@ -12,7 +12,7 @@ use allotment_resources::{
 };
 
 use super::{
-    Checked, DEFAULT_TENANT, Invalid, Within, counts, duration, in_range, job, known, name, names,
+    Checked, DEFAULT_TENANT, Invalid, Within, counts, duration, in_range, job, known, name, names, optional,
     optional_name, rules, scaled, selector, texts,
 };
 use crate::{HasAmounts, pb};
@@ -201,22 +201,19 @@ pub(super) fn demand(request: &pb::ResourceRequest) -> Checked<Demand> {
 
 /// The least, and how much more it would take.
 fn cpu(request: &pb::ResourceRequest) -> Checked<(u64, u64)> {
-    let millis = |field, value: Option<i64>| {
-        value.map(|value| in_range(field, value, 0..=MAX_CPU_MILLIS).map(Millicores)).transpose()
-    };
-    let min = millis("cpu_millis", request.cpu_millis)?.unwrap_or(Millicores::CORE);
-    let max = millis("max_cpu_millis", request.max_cpu_millis)?.unwrap_or(min);
+    let min = optional("cpu_millis", request.cpu_millis, 0..=MAX_CPU_MILLIS)?.unwrap_or(Millicores::CORE.0);
+    let max = optional("max_cpu_millis", request.max_cpu_millis, 0..=MAX_CPU_MILLIS)?.unwrap_or(min);
     if max < min {
-        let problem = format_args!("is {}, which is less than cpu_millis ({})", max.0, min.0);
+        let problem = format_args!("is {max}, which is less than cpu_millis ({min})");
         return Err(Invalid::new("max_cpu_millis", problem));
     }
-    if min.0 == 0 && max.0 > 0 {
+    if min == 0 && max > 0 {
         return Err(Invalid::new(
             "cpu_millis",
             "is 0, so the range could be granted no CPU; start it above 0",
         ));
     }
-    Ok((min.0, max.0 - min.0))
+    Ok((min, max - min))
 }
 
 fn gpu(gpu: &pb::GpuRequest) -> Checked<Option<GpuRequest>> {

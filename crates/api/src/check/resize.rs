@@ -5,14 +5,13 @@ use allotment_resources::limits::{MAX_GPUS, MAX_GPUS_ASKED, MAX_PROCESSES};
 use allotment_resources::{Amounts, GpuMillis, Need, Parts};
 
 use super::{
-    Checked, Invalid, Within, at_most, counts_or_zeros, hash_of_encoding, in_range, job, names, optional_name,
+    Checked, Invalid, Within, at_most, counts_or_zeros, each, hash_of_encoding, job, names, optional,
+    optional_name,
 };
 use crate::{HasAmounts, pb};
 
 pub fn resize(resize: &pb::ResizeRequest) -> Checked<Resize> {
     at_most("placements", resize.placements.len(), MAX_PLACEMENTS)?;
-    let changes = resize.placements.iter().enumerate();
-    let changes = changes.map(|(at, one)| change(one).within(format_args!("placements[{at}]")));
     let add = resize.add.as_ref().map(|part| job::bare_part(part, None)).transpose().within("add")?;
     if add.is_some() && !resize.placements.is_empty() {
         return Err(Invalid::new("add", "does not go with placements; resize twice"));
@@ -29,7 +28,7 @@ pub fn resize(resize: &pb::ResizeRequest) -> Checked<Resize> {
     }
     Ok(Resize {
         revision: resize.revision,
-        placements: changes.collect::<Checked<_>>()?,
+        placements: each("placements", &resize.placements, |one, _| change(one))?,
         pools: counts_or_zeros("pools", &resize.pools)?,
         add: add
             .map_or(Need::NoNode, |part| Need::Parts(Box::new(Parts { parts: vec![part], within: None }))),
@@ -39,20 +38,17 @@ pub fn resize(resize: &pb::ResizeRequest) -> Checked<Resize> {
 }
 
 fn change(change: &pb::PlacementChange) -> Checked<PlacementChange> {
-    let amount =
-        |field, value: Option<i64>, range| value.map(|value| in_range(field, value, range)).transpose();
     let card = GpuMillis::CARD.0;
     let which = PlacementChange {
         node: optional_name("node", &change.node)?,
-        part: amount("part", change.part.map(Into::into), 0..=i32::MAX as u64)?.map(|part| part as u32),
+        part: optional("part", change.part, 0..=i32::MAX as u64)?.map(|part| part as u32),
         release: change.release,
         ..PlacementChange::default()
     };
     let checked = PlacementChange {
-        processes: amount("processes", change.processes.map(Into::into), 1..=MAX_PROCESSES)?
-            .map(|count| count as u32),
-        amounts: Amounts::try_from_fn(|it| amount(it.field(), change.amount(it), 0..=it.most()))?,
-        gpu: amount("gpu_millis", change.gpu_millis, 0..=MAX_GPUS_ASKED * card)?.map(GpuMillis),
+        processes: optional("processes", change.processes, 1..=MAX_PROCESSES)?.map(|count| count as u32),
+        amounts: Amounts::try_from_fn(|it| optional(it.field(), change.amount(it), 0..=it.most()))?,
+        gpu: optional("gpu_millis", change.gpu_millis, 0..=MAX_GPUS_ASKED * card)?.map(GpuMillis),
         release_gpus: names("release_gpus", &change.release_gpus, MAX_GPUS)?,
         resources: counts_or_zeros("resources", &change.resources)?,
         ..which.clone()
