@@ -1,10 +1,7 @@
 //! Allocations, rejections and renewals.
 
-use allotment_ledger::{
-    Alert, AlertKind, Allocation, CompanionShortfall, Decision, Rejection, RejectionKind, Renewal,
-    SetShortfall,
-};
-use allotment_resources::{ContainerRuntime, Cost, GpuAllocated, Holder, ResourceAllocated};
+use allotment_ledger::{Alert, Allocation, CompanionShortfall, Decision, Rejection, Renewal, SetShortfall};
+use allotment_resources::{Cost, GpuAllocated, Holder, ResourceAllocated};
 
 use super::{counts, int, millis, strategy, string, texts};
 use crate::pb::{self, request_resources_response::Result as Answer};
@@ -63,17 +60,14 @@ impl FromInternal<Cost> for pb::Cost {
 
 impl FromInternal<&Holder> for pb::Holder {
     fn from_internal(holder: &Holder) -> Self {
-        let container_runtime = match holder.container_runtime {
-            None => pb::ContainerRuntime::Unspecified,
-            Some(ContainerRuntime::Docker) => pb::ContainerRuntime::Docker,
-            Some(ContainerRuntime::Podman) => pb::ContainerRuntime::Podman,
-        };
         Self {
             node: string(&holder.node),
             boot_id: string(&holder.boot_id),
             pid_namespace: holder.pid_namespace,
             mark: holder.mark,
-            container_runtime: container_runtime.into(),
+            container_runtime: holder
+                .container_runtime
+                .map_or(0, |it| pb::ContainerRuntime::from_internal(it).into()),
         }
     }
 }
@@ -117,13 +111,7 @@ impl FromInternal<&GpuAllocated> for pb::GpuAllocated {
 
 impl FromInternal<&Alert> for pb::Alert {
     fn from_internal(alert: &Alert) -> Self {
-        let kind = match alert.kind {
-            AlertKind::NodeLost => pb::AlertKind::NodeLost,
-            AlertKind::NodeRebooted => pb::AlertKind::NodeRebooted,
-            AlertKind::GpuMissing => pb::AlertKind::GpuMissing,
-            AlertKind::GpuUnhealthy => pb::AlertKind::GpuUnhealthy,
-            AlertKind::Idle => pb::AlertKind::Idle,
-        };
+        let kind = pb::AlertKind::from_internal(alert.kind);
         Self { kind: kind.into(), node: string(&alert.node), gpu_id: string(&alert.gpu) }
     }
 }
@@ -132,10 +120,6 @@ impl FromInternal<&Rejection> for pb::Rejection {
     fn from_internal(rejection: &Rejection) -> Self {
         let shortfall =
             |name, need: u64, offered: u64| pb::Shortfall { name, need: int(need), offered: int(offered) };
-        let kind = match rejection.kind {
-            RejectionKind::NotNow => pb::RejectionKind::NotNow,
-            RejectionKind::Never => pb::RejectionKind::Never,
-        };
         let constraints = rejection.constraints.iter().map(|count| pb::Constraint {
             name: count.constraint.name().into(),
             nodes_failing: int(count.nodes_failing),
@@ -179,7 +163,7 @@ impl FromInternal<&Rejection> for pb::Rejection {
                 .collect(),
             behind: rejection.behind.map(|ahead| ahead.id.to_string()).unwrap_or_default(),
             timed_out: rejection.waited.is_some(),
-            kind: kind.into(),
+            kind: pb::RejectionKind::from_internal(rejection.kind).into(),
             message: rejection.to_string(),
             nodes: int(rejection.nodes),
             constraints: constraints.collect(),

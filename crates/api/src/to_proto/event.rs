@@ -1,6 +1,6 @@
 //! Events.
 
-use allotment_ledger::{AllocationChange, Change, EndReason, Event, NodeChange, Totals};
+use allotment_ledger::{AllocationChange, Change, Event, NodeChange, Totals};
 
 use super::grant::is_new;
 use super::{int, string};
@@ -36,24 +36,6 @@ pub fn event_type(change: &Change) -> EventType {
         Change::PoolRemoved(..) => EventType::PoolRemoved,
         Change::MassSilence(true) => EventType::MassSilenceBegan,
         Change::MassSilence(false) => EventType::MassSilenceEnded,
-    }
-}
-
-impl FromInternal<EndReason> for pb::EndReason {
-    fn from_internal(reason: EndReason) -> Self {
-        match reason {
-            EndReason::Released => Self::Released,
-            EndReason::LeaseExpired => Self::LeaseExpired,
-            EndReason::WalltimeOver => Self::WalltimeOver,
-            EndReason::Forced => Self::Forced,
-            EndReason::NodeRemoved => Self::NodeRemoved,
-            EndReason::ProcessesEnded => Self::ProcessesEnded,
-            EndReason::NotCollected => Self::NotCollected,
-            EndReason::Cancelled => Self::Cancelled,
-            EndReason::Revoked => Self::Revoked,
-            EndReason::Preempted => Self::Preempted,
-            EndReason::Killed => Self::Killed,
-        }
     }
 }
 

@@ -10,14 +10,16 @@ mod queue;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allotment_resources::{Count, GpuSharingStrategy, Name, NameMap};
+use allotment_ledger::{AlertKind, DequeueReason, EndReason, NodeState, RejectionKind};
+use allotment_resources::{ContainerRuntime, Count, GpuSharingStrategy, Name, NameMap, RuleStatus};
 pub use event::{encode_event, event_type};
 pub use queue::{quota_of, waiting_request};
 
 use crate::pb;
 
-/// Only a sum over a whole cluster can be too large, and it saturates.
-fn int(value: impl TryInto<i64>) -> i64 {
+/// It saturates. Only a sum over a whole cluster can be too large, or an amount that is far past its limit too,
+/// and is refused for that.
+pub fn int(value: impl TryInto<i64>) -> i64 {
     value.try_into().unwrap_or(i64::MAX)
 }
 
@@ -38,11 +40,31 @@ fn counts(map: &NameMap<Count>) -> BTreeMap<String, i64> {
     map.iter().map(|(name, count)| (string(name), int(count.0))).collect()
 }
 
+/// Converts each enum to the API's of the same name. The compiler asks for a variant that is not listed.
+macro_rules! same_variants {
+    ($($name:ident: $($variant:ident),*;)*) => {$(
+        impl FromInternal<$name> for pb::$name {
+            fn from_internal(value: $name) -> Self {
+                match value { $($name::$variant => Self::$variant),* }
+            }
+        }
+    )*};
+}
+
+same_variants! {
+    AlertKind: NodeLost, NodeRebooted, GpuMissing, GpuUnhealthy, Idle;
+    ContainerRuntime: Docker, Podman;
+    DequeueReason: Cancelled, TimedOut, Abandoned;
+    EndReason: Released, LeaseExpired, WalltimeOver, Forced, NodeRemoved, ProcessesEnded, NotCollected,
+        Cancelled, Revoked, Preempted, Killed;
+    GpuSharingStrategy: TimeSharing, Mps;
+    NodeState: Ready, Suspect, Lost;
+    RejectionKind: NotNow, Never;
+    RuleStatus: InProgress, NoIssuesFound, IssuesFound, Error, Stopping, Stopped;
+}
+
 fn strategy(strategy: GpuSharingStrategy) -> i32 {
-    match strategy {
-        GpuSharingStrategy::TimeSharing => pb::GpuSharingStrategy::TimeSharing.into(),
-        GpuSharingStrategy::Mps => pb::GpuSharingStrategy::Mps.into(),
-    }
+    pb::GpuSharingStrategy::from_internal(strategy).into()
 }
 
 /// As `From`, which this crate may not implement between the messages and the ledger's types: it owns neither.

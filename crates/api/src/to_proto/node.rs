@@ -1,20 +1,10 @@
 //! Nodes and pools.
 
-use allotment_ledger::{AmountSums, Node, NodeRecord, NodeState, Pool};
+use allotment_ledger::{AmountSums, Node, NodeRecord, Pool};
 use allotment_resources::{GpuDevice, GpuMillis, Intruder, Performance, ResourceAvailable};
 
 use super::{counts, int, strategy, string, texts};
 use crate::{FromInternal, HasAmounts, IntoProto, pb};
-
-impl FromInternal<NodeState> for pb::NodeState {
-    fn from_internal(state: NodeState) -> Self {
-        match state {
-            NodeState::Ready => Self::Ready,
-            NodeState::Suspect => Self::Suspect,
-            NodeState::Lost => Self::Lost,
-        }
-    }
-}
 
 /// Without what follows from the grants.
 impl FromInternal<&NodeRecord> for pb::Node {

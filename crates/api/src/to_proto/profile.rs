@@ -1,6 +1,6 @@
 //! Profiler rules, verdicts and samples.
 
-use allotment_resources::{GpuSample, ProfilerRuleConfiguration, RuleStatus, Sample, Verdict};
+use allotment_resources::{GpuSample, ProfilerRuleConfiguration, Sample, Verdict};
 
 use super::{int, string, texts};
 use crate::{FromInternal, IntoProto, pb};
@@ -15,19 +15,6 @@ impl FromInternal<&ProfilerRuleConfiguration> for pb::ProfilerRuleConfiguration 
             volume_size_in_gb: rule.volume_size_in_gb as i32,
             local_path: string(&rule.local_path),
             s3_output_path: string(&rule.s3_output_path),
-        }
-    }
-}
-
-impl FromInternal<RuleStatus> for pb::RuleStatus {
-    fn from_internal(status: RuleStatus) -> Self {
-        match status {
-            RuleStatus::InProgress => Self::InProgress,
-            RuleStatus::NoIssuesFound => Self::NoIssuesFound,
-            RuleStatus::IssuesFound => Self::IssuesFound,
-            RuleStatus::Error => Self::Error,
-            RuleStatus::Stopping => Self::Stopping,
-            RuleStatus::Stopped => Self::Stopped,
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allotment_ledger::{
-    DequeueReason, Excess, Holdings, Quota, Rejection, RejectionKind, Resource, Standing, Totals, Waiting,
+    Excess, Holdings, Quota, Rejection, RejectionKind, Resource, Standing, Totals, Waiting,
 };
 
 use super::{counts, int, millis, string, texts};
@@ -51,16 +51,6 @@ pub fn waiting_request(waiting: &Waiting, why: Option<&Rejection>, is_parked: bo
         reason: reason.into(),
         rejection: why.map(IntoProto::into_proto),
         ..waiting.into_proto()
-    }
-}
-
-impl FromInternal<DequeueReason> for pb::DequeueReason {
-    fn from_internal(dequeue_reason: DequeueReason) -> Self {
-        match dequeue_reason {
-            DequeueReason::Cancelled => Self::Cancelled,
-            DequeueReason::TimedOut => Self::TimedOut,
-            DequeueReason::Abandoned => Self::Abandoned,
-        }
     }
 }
 
