@@ -14,7 +14,7 @@ use allotment_supervisor::{
 };
 use tokio::sync::watch;
 
-use crate::Error;
+use crate::{Error, spawn};
 
 /// Soon enough that nobody waits for the resources, and a look at a supervised holder is mostly a clock.
 const PERIOD: Duration = Duration::from_millis(500);
@@ -46,7 +46,7 @@ impl Holders {
                 });
             }
         };
-        std::thread::Builder::new().name("holders".to_owned()).spawn(look).map_err(Error::Thread)?;
+        spawn("holders", look)?;
         Ok(Self { held, ended })
     }
 

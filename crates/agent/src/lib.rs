@@ -14,6 +14,8 @@ mod options;
 mod report;
 mod usage;
 
+use std::thread::{self, Thread};
+
 use allotment_api::pb;
 use allotment_client::Brokers;
 use allotment_supervisor::Machine;
@@ -50,16 +52,17 @@ impl Agent {
         let machine = Machine::for_agent();
         let names = Names::choose(&options.state_dir, options.name.clone(), &machine);
         let mut reporter = Reporter::new(Options { name: Some(names.own().to_owned()), ..options })?;
-        let Options { state_dir, has_own_broker, cpu_millis, .. } = reporter.options();
-        let notice = Notice::post(reporter.report(), *has_own_broker);
-        match notice.check(reporter.report(), *has_own_broker && cpu_millis.is_none()) {
+        let Options { state_dir, has_own_broker, cpu_millis, .. } = &reporter.options;
+        let notice = Notice::post(&reporter.report, *has_own_broker);
+        match notice.check(&reporter.report, *has_own_broker && cpu_millis.is_none()) {
             // Any user can post a notice, and that must not keep a cluster's node away.
             Err(error) if !has_own_broker => tracing::warn!("{error}; stop one of the two"),
             checked => checked?,
         }
         let identity = Identity::claim(state_dir, names.own())?;
         identity.note(&names)?;
-        reporter.sign(identity.to_report(&machine), names.others());
+        reporter.report.other_names = names.others().to_vec();
+        reporter.report.agent = Some(identity.to_report(&machine));
         Ok(Self { reporter, identity, machine, notice })
     }
 
@@ -79,7 +82,7 @@ impl Agent {
 
     /// The first report.
     pub fn capacity(&self) -> &pb::NodeCapacity {
-        self.reporter.report()
+        &self.reporter.report
     }
 
     /// Reports until `shutdown`, and then says that it is leaving. It waits for a broker for as long
@@ -90,8 +93,8 @@ impl Agent {
         brokers: watch::Receiver<Brokers>,
         shutdown: CancellationToken,
     ) -> Result<(), Error> {
-        let Options { sampling, evaluators, .. } = self.reporter.options().clone();
-        let (driver, scratch) = (self.reporter.driver(), self.identity.evaluators_dir(self.name()));
+        let Options { sampling, evaluators, .. } = self.reporter.options.clone();
+        let (driver, scratch) = (self.reporter.gpus.driver(), self.identity.evaluators_dir(self.name()));
         let (report, reports) = self.reporter.keep_current()?;
         let _notice = AbortOnDropHandle::new(tokio::spawn(self.notice.follow(reports.clone())));
         if self.machine.pid_namespace == 0 {
@@ -106,4 +109,10 @@ impl Agent {
         profiling.stop().await;
         outcome
     }
+}
+
+/// Nothing joins the thread.
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Thread, Error> {
+    let started = thread::Builder::new().name(name.to_owned()).spawn(work).map_err(Error::Thread)?;
+    Ok(started.thread().clone())
 }

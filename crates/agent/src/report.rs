@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::thread;
 use std::time::Duration;
 
-use allotment_api::{Invalid, check, pb};
+use allotment_api::{Invalid, check, int, pb};
 use allotment_resources::limits::MAX_CPU_MILLIS;
 use allotment_resources::text::{format_bandwidth, format_millis, format_size, printable};
 use tokio::sync::watch;
 
 use crate::detect::{self, Link, Scratch, Topology};
-use crate::gpu::{Driver, Gpus, Offer};
-use crate::{Error, Options};
+use crate::gpu::{Gpus, Offer};
+use crate::{Error, Options, spawn};
 
 /// Limits change rarely, and looking reads some dozens of small files.
 const DETECTION_PERIOD: Duration = Duration::from_secs(10);
@@ -66,9 +66,9 @@ impl Reading {
     fn write(self, options: &Options, report: &mut pb::NodeCapacity) {
         let Self { cpu_millis, topology, memory_bytes, scratch_bytes, link } = self;
         report.cpu_cores = (cpu_millis.min(MAX_CPU_MILLIS) / 1000) as i32;
-        report.cpu_millis = Some(signed(cpu_millis));
+        report.cpu_millis = Some(int(cpu_millis));
         report.memory_gb = memory_bytes as f64 / GIB;
-        report.scratch_bytes = signed(options.scratch_bytes.unwrap_or(scratch_bytes));
+        report.scratch_bytes = int(options.scratch_bytes.unwrap_or(scratch_bytes));
         report.scratch_is_free = options.scratch_bytes.is_none();
         let counts =
             topology.map(|it| [("cpu.cores", it.cores), ("cpu.threads_per_core", it.threads_per_core)]);
@@ -83,10 +83,10 @@ impl Reading {
 
 #[derive(Debug)]
 pub struct Reporter {
-    options: Options,
+    pub options: Options,
     reading: Reading,
-    gpus: Gpus,
-    report: pb::NodeCapacity,
+    pub gpus: Gpus,
+    pub report: pb::NodeCapacity,
 }
 
 impl Reporter {
@@ -98,7 +98,7 @@ impl Reporter {
             relative_performance: options.performance.unwrap_or(1.0),
             images: options.images.clone(),
             evaluator_images: options.evaluators.mappings.iter().map(|mapped| mapped.image.clone()).collect(),
-            resources: options.resources.iter().map(|(name, count)| (name.clone(), signed(*count))).collect(),
+            resources: options.resources.iter().map(|(name, count)| (name.clone(), int(*count))).collect(),
             gpu_sharing: options.gpus.sharing,
             ..Default::default()
         };
@@ -112,23 +112,6 @@ impl Reporter {
             );
         }
         Ok(reporter)
-    }
-
-    pub fn report(&self) -> &pb::NodeCapacity {
-        &self.report
-    }
-
-    pub fn options(&self) -> &Options {
-        &self.options
-    }
-
-    pub fn driver(&self) -> Driver {
-        self.gpus.driver()
-    }
-
-    pub fn sign(&mut self, agent: pb::AgentIdentity, other_names: &[String]) {
-        self.report.other_names = other_names.to_vec();
-        self.report.agent = Some(agent);
     }
 
     /// Detects again and again, until the receiver is dropped. The machine and its GPUs each have a thread,
@@ -151,10 +134,6 @@ impl Reporter {
         self.reading = reading.after(self.reading);
         self.reading.write(&self.options, &mut self.report);
     }
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
-    thread::Builder::new().name(name.to_owned()).spawn(work).map(drop).map_err(Error::Thread)
 }
 
 fn follow_machine(mut last: Reading, options: &Options, sender: &watch::Sender<pb::NodeCapacity>) {
@@ -220,11 +199,6 @@ fn relabel(
 ) {
     report.labels.retain(|key, _| !key.starts_with(prefix));
     report.labels.extend(found.into_iter().chain(operators.clone()));
-}
-
-/// An amount too large for the API's integers is far past its limit too, and is refused for that.
-pub fn signed(amount: u64) -> i64 {
-    i64::try_from(amount).unwrap_or(i64::MAX)
 }
 
 /// The check speaks of fields, and the operator typed flags.

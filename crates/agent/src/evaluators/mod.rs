@@ -11,12 +11,12 @@ mod session;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, };
+use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use allotment_api::pb;
 pub use mapping::{EvaluatorError, EvaluatorOptions, Mapping};
+use parking_lot::Mutex;
 use session::{Input, Session};
 use tokio::sync::{Notify, Semaphore, mpsc};
 

@@ -1,44 +1,31 @@
 //! The lines that an evaluator reads and writes, as docs/profiling/evaluators.md gives them. Keys may be added to them,
 //! and never changed or taken away.
 
-use allotment_api::{HasAmounts, pb, pb::RuleStatus};
+use allotment_api::json::Json;
+use allotment_api::pb::{self, RuleStatus};
+use allotment_resources::limits::MAX_TEXT;
 use allotment_resources::text::{clip, printable};
-use allotment_resources::{Amount, limits::MAX_TEXT};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 /// Bytes of a bad line, enough to recognise it.
 const QUOTED: usize = 100;
 
 /// The first line of input.
 pub fn opening(evaluation: &pb::Evaluation, rule: &pb::ProfilerRuleConfiguration) -> String {
-    let granted = evaluation.granted.clone().unwrap_or_default();
-    let mut amounts = Value::from_iter(Amount::ALL.map(|amount| (amount.field(), granted.amount(amount))));
-    (amounts["gpu_millis"], amounts["resources"]) = (json!(granted.gpu_millis), json!(granted.resources));
     let line = json!({
         "allocation_id": evaluation.allocation_id,
         "rule_configuration_name": evaluation.name,
         "rule_parameters": rule.rule_parameters,
         "volume_size_in_gb": rule.volume_size_in_gb,
-        "granted": amounts,
+        "granted": Json(&evaluation.granted.clone().unwrap_or_default()),
     });
     format!("{line}\n")
 }
 
 pub fn sample(sample: &pb::Sample) -> String {
-    let gpu =
-        |gpu: &pb::GpuSample| json!({ "id": gpu.id, "millis": gpu.millis, "memory_bytes": gpu.memory_bytes });
-    let line = json!({
-        "unix_ms": sample.unix_ms,
-        "cpu_millis": sample.cpu_millis,
-        "memory_bytes": sample.memory_bytes,
-        "read_bytes_per_second": sample.read_bytes_per_second,
-        "write_bytes_per_second": sample.write_bytes_per_second,
-        "io_wait_permille": sample.io_wait_permille,
-        "processes": sample.processes,
-        "gpus": sample.gpus.iter().map(gpu).collect::<Vec<_>>(),
-    });
-    format!("{line}\n")
+    // Through a `Value`, which sorts the keys.
+    format!("{}\n", json!(Json(sample)))
 }
 
 #[derive(Deserialize)]

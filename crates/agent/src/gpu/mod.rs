@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allotment_api::pb;
+use allotment_api::{int, pb};
 use allotment_resources::limits::MAX_GPUS;
 use allotment_resources::text::printable;
 
@@ -20,7 +20,6 @@ use self::nvml::Outage;
 pub use self::nvml::{Client, Load};
 use self::pick::{Miss, Pick};
 use self::survey::{Card, Survey};
-use crate::report::signed;
 use crate::{Error, detect};
 
 /// A probe is some dozens of calls into the driver, and a failed card should soon get no new grants.
@@ -61,7 +60,7 @@ pub struct Offer {
     pub labels: BTreeMap<String, String>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Gpus {
     options: GpuOptions,
     /// Unset when NVML is not asked.
@@ -80,16 +79,8 @@ pub struct Gpus {
 impl Gpus {
     /// Takes the first look, for which it waits no longer than the probe timeout at each step.
     pub fn start(options: GpuOptions) -> Result<Self, Error> {
-        let mut gpus = Self {
-            survey: None,
-            has_hardware: false,
-            declared: Vec::new(),
-            wanted: wanted(&options)?,
-            shared: shared(&options)?,
-            warnings: BTreeSet::new(),
-            offer: Offer::default(),
-            options,
-        };
+        let mut gpus =
+            Self { wanted: wanted(&options)?, shared: shared(&options)?, options, ..Self::default() };
         let mut found = Err(Outage::Absent);
         if !gpus.options.no_nvml && !gpus.wanted.as_ref().is_some_and(Vec::is_empty) {
             let timeout = gpus.options.probe_timeout.unwrap_or(PROBE_TIMEOUT);
@@ -269,7 +260,7 @@ impl Gpus {
                 id: id.to_owned(),
                 index: card.index.try_into().unwrap_or(i32::MAX),
                 model: self.options.model.clone().unwrap_or(model),
-                memory_bytes: signed(self.options.memory_bytes.unwrap_or(memory_bytes)),
+                memory_bytes: int(self.options.memory_bytes.unwrap_or(memory_bytes)),
                 unhealthy: card.fault.is_some(),
                 links: Vec::new(),
                 sharing: sharing(id).or(sharing(&card.id)),

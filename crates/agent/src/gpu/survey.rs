@@ -45,7 +45,7 @@ impl Card {
 
 type Census = Result<(Arc<Library>, Result<u32, Outage>), Outage>;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Survey {
     path: Option<PathBuf>,
     timeout: Duration,
@@ -64,17 +64,7 @@ pub struct Survey {
 
 impl Survey {
     pub fn new(path: Option<PathBuf>, timeout: Duration) -> Self {
-        Self {
-            path,
-            timeout,
-            library: Arc::default(),
-            census: BlockingCall::default(),
-            probes: Vec::new(),
-            wiring: BlockingCall::default(),
-            links: BTreeSet::new(),
-            cards: Vec::new(),
-            nameless: BTreeMap::new(),
-        }
+        Self { path, timeout, ..Self::default() }
     }
 
     /// Looks again, and gives the number of cards. Each of its three steps takes the timeout at most.

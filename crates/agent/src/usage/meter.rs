@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use allotment_api::pb;
+use allotment_api::{int, pb};
 
 use super::cards::Share;
 use super::totals::{Counts, ProcessTotals};
-use crate::report::signed;
 
 /// Rates are means over the passes since the last sample, and amounts are the latest.
 #[derive(Debug, Default)]
@@ -66,12 +65,12 @@ impl Meter {
         let gpu = |card: CardMeter| pb::GpuSample {
             id: card.id,
             millis: card.busy_sum.checked_div(card.readings).map(|millis| millis as i32),
-            memory_bytes: card.memory_bytes.map(signed),
+            memory_bytes: card.memory_bytes.map(int),
         };
         pb::Sample {
             unix_ms,
             cpu_millis: (!unseen).then(|| rate(used.cpu_ns as f64 / 1e6)),
-            memory_bytes: (!unseen).then(|| signed(latest.memory_bytes)),
+            memory_bytes: (!unseen).then(|| int(latest.memory_bytes)),
             read_bytes_per_second: sees_storage.then(|| rate(used.read as f64)),
             write_bytes_per_second: sees_storage.then(|| rate(used.written as f64)),
             io_wait_permille: (!unseen).then(|| rate(1000.0 * waited.as_secs_f64()) as i32),

@@ -22,9 +22,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::link::Link;
 use self::sampler::Sampler;
-use crate::Error;
 use crate::evaluators::Evaluators;
 use crate::gpu::Driver;
+use crate::{Error, spawn};
 
 /// Half a minute of samples at the default period. Past that, a slow broker loses the newest.
 const QUEUED_BATCHES: usize = 64;
@@ -60,8 +60,7 @@ impl Profiling {
             None
         } else {
             let sampler = Sampler::new(&node, machine, driver, options.gpu_daemons, report);
-            let thread = std::thread::Builder::new().name("sampler".to_owned());
-            Some(thread.spawn(move || sampler.run(&heeded, &taken)).map_err(Error::Thread)?.thread().clone())
+            Some(spawn("sampler", move || sampler.run(&heeded, &taken))?)
         };
         if sampler.is_none() && evaluator_images.is_empty() {
             return Ok(Self(None));

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use parking_lot::Mutex;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::enums::device::SampleValue;
@@ -11,6 +10,7 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id;
 use nvml_wrapper::{Device, EventSet};
+use parking_lot::Mutex;
 
 use super::optional;
 
