@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::{Arc, };
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -38,7 +38,6 @@ pub(crate) struct ConnectionSlots(Arc<Mutex<Counts>>);
 pub(crate) struct ConnectionSlot(ConnectionSlots, Who);
 
 impl ConnectionSlots {
-
     pub fn take(&self, who: Who, settings: &AccessSettings) -> Option<ConnectionSlot> {
         let mut counts = self.0.lock();
         let limit = if counts.open >= settings.max_connections {

@@ -4,14 +4,14 @@
 //! None of this is stored: after a restart they open their streams again.
 
 use std::collections::hash_map::{Entry, HashMap};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, };
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use allotment_engine::Engine;
 use allotment_ledger::{AllocationId, EndReason, Ledger};
 use allotment_resources::Name;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 /// A command that has just exited may be followed by a release before its stream is seen to close.
@@ -40,7 +40,6 @@ pub(crate) struct Joiner {
 }
 
 impl Joiners {
-
     /// Call it in a turn that finds the allocation live.
     pub fn join(self: &Arc<Self>, engine: &Arc<Engine>, id: AllocationId) -> Joiner {
         let mut all = self.by_allocation.lock();

@@ -155,3 +155,7 @@ impl Broker {
         Ok(ended.map_err(|_| RunError::Panicked)??)
     }
 }
+
+fn unix_ms() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
+}

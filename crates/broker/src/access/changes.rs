@@ -1,7 +1,7 @@
 //! The ways in which the trust changes: an operator's call, a reload, and another broker.
 
 use std::convert::Infallible;
-use std::sync::{Arc, };
+use std::sync::Arc;
 use std::time::Duration;
 
 use allotment_access::{Credentials, CredentialsFile, FileError};
@@ -17,7 +17,6 @@ use super::{AccessError, Gate, Trust, not_configured};
 const REFRESH_EVERY: Duration = Duration::from_millis(250);
 
 impl Gate {
-
     /// Every open stream then checks its credential again.
     fn put_in_force(&self, trust: Trust) {
         self.trust.store(Arc::new(trust));

@@ -17,9 +17,8 @@ mod tls;
 mod trust;
 mod users;
 
-use std::sync::{Arc, };
+use std::sync::Arc;
 
-use parking_lot::Mutex;
 use allotment_api::Failure;
 use allotment_api::pb::ErrorReason;
 use allotment_journal::etcd::Space;
@@ -30,6 +29,7 @@ pub(crate) use caller::Caller;
 use caller::Identity;
 use hyper::header::AUTHORIZATION;
 use hyper::http::request::Parts;
+use parking_lot::Mutex;
 pub(crate) use peer::{Peer, Source};
 pub(crate) use rates::{Lane, may_log};
 pub use settings::{AccessError, AccessSettings};

@@ -3,13 +3,13 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use parking_lot::Mutex;
 use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, StateFlags};
 use netlink_packet_sock_diag::{
     AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage, TCP_ESTABLISHED, TCP_FIN_WAIT1, TCP_FIN_WAIT2,
 };
 use netlink_sys::{Socket, protocols::NETLINK_SOCK_DIAG};
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
 /// The loopback device's index in every network namespace. A socket that is bound to no device matches too.

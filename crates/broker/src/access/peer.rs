@@ -1,12 +1,12 @@
 //! The other end of one connection.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, };
 
-use parking_lot::Mutex;
 use allotment_access::tls::Certificate;
 use allotment_api::Failure;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Identity;

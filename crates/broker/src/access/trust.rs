@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use allotment_access::tls::Certificate;
 use allotment_access::token::Digest;
-use allotment_access::{Authority, Credentials, CredentialsFile, FileError, Rights};
+use allotment_access::{Authority, Credentials, CredentialsFile, FileError, Rights, TokenEntry};
 use allotment_api::Failure;
 use allotment_api::pb::ErrorReason;
 use jiff::Timestamp;
@@ -72,11 +72,8 @@ impl Trust {
 
     pub(super) fn with_credentials(&self, credentials: Credentials) -> Self {
         static VERSIONS: AtomicU64 = AtomicU64::new(0);
-        let tokens = credentials.tokens.iter().map(|(name, token)| {
-            (
-                token.digest,
-                Identity::new(format_args!("token:{name}"), Some(token.rights.clone()), token.expires),
-            )
+        let tokens = credentials.tokens.iter().map(|(name, TokenEntry { digest, rights, expires })| {
+            (*digest, Identity::new(format_args!("token:{name}"), Some(rights.clone()), *expires))
         });
         Self {
             version: VERSIONS.fetch_add(1, Ordering::Relaxed),

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::ffi::CString;
 use std::fs;
 use std::net::SocketAddr;
-use std::sync::{Arc, };
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use nix::unistd::{Group, Uid, getgrouplist};
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use allotment_api::{FromInternal, event_type, pb};
 use allotment_ledger::{AllocationChange, Change, Event};
+use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
 
 use super::page::Page;

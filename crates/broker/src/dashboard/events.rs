@@ -7,9 +7,8 @@ use std::time::Duration;
 use allotment_api::json::{EventJson, Json};
 use allotment_api::raw_messages::operator_service_server::OperatorService;
 use allotment_api::{pb, raw_messages};
-use axum::Extension;
 use axum::body::Body;
-use axum::extract::{Query, State};
+use axum::extract::Query;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
@@ -18,8 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tonic::Status;
 
-use super::calls::{Broker, Who};
-use super::{Answer, Refusal, call, now_unix_ms};
+use super::{Answer, Broker, Refusal, Who, call, unix_ms};
 use crate::services::Services;
 
 /// The longest silence, by which the page tells a quiet cluster from a broker that hangs.
@@ -81,7 +79,7 @@ impl Follower {
     /// The next line, and itself unless that is the last.
     async fn next(mut self) -> Option<(Vec<u8>, Option<Self>)> {
         let Ok(response) = timeout(BEAT, self.watch.next()).await else {
-            let beat = Line::Beat { unix_ms: now_unix_ms(), healthy: self.services.engine.leads() };
+            let beat = Line::Beat { unix_ms: unix_ms(), healthy: self.services.engine.leads() };
             return Some((beat.encode(), Some(self)));
         };
         let mut response = match response?.and_then(decoded).map_err(Refusal) {
@@ -103,7 +101,7 @@ impl Follower {
         let update = Line::Update {
             ledger_id,
             next_seq: *next_seq,
-            unix_ms: now_unix_ms(),
+            unix_ms: unix_ms(),
             snapshot: Json(snapshot),
             events,
         };
@@ -130,15 +128,12 @@ fn decoded(response: raw_messages::WatchResponse) -> Result<pb::WatchResponse, S
     Ok(pb::WatchResponse { ledger_id, next_seq, snapshot, events })
 }
 
-pub(super) async fn follow(
-    State(services): Broker,
-    Extension(caller): Who,
-    Query(Start { from_seq, ledger_id, no_follow }): Query<Start>,
-) -> Answer {
+pub(super) async fn follow(services: Broker, caller: Who, Query(start): Query<Start>) -> Answer {
+    let Start { from_seq, ledger_id, no_follow } = start;
     let request =
         pb::WatchRequest { from_seq, snapshot: from_seq == 0, ledger_id, no_follow, ..Default::default() };
     let watch = services.watch(call(caller, request)).await?.into_inner();
-    let follower = Follower { services, watch, latest_second: (0, 0) };
+    let follower = Follower { services: services.0, watch, latest_second: (0, 0) };
     let lines = stream::unfold(Some(follower), |follower| async { follower?.next().await });
     // The second header keeps nginx from holding lines back.
     let headers = [(CONTENT_TYPE.as_str(), "application/x-ndjson"), ("x-accel-buffering", "no")];

@@ -7,15 +7,12 @@ use allotment_api::pb::request_resources_response::Result as Decision;
 use allotment_api::raw_messages::{Encoded, launcher_service_server::LauncherService};
 use allotment_api::{Invalid, pb};
 use allotment_resources::text::{parse_cpus, parse_duration, parse_gpus, parse_size};
-use axum::Extension;
-use axum::extract::State;
 use prost::Message;
 use serde::Deserialize;
 use serde_json::json;
 use tonic::Status;
 
-use super::calls::{Broker, Who};
-use super::{Answer, call, json};
+use super::{Answer, Broker, Who, call, json};
 
 /// Each is named after a flag of `allot request`, and is not set if it is empty.
 #[derive(Deserialize, Default)]
@@ -92,11 +89,7 @@ fn amount<T: TryFrom<u64>, E: Display>(
     amount.try_into().map(Some).map_err(|_| Invalid::new(field, "is too large"))
 }
 
-pub(super) async fn ask(
-    State(services): Broker,
-    Extension(caller): Who,
-    axum::Json(form): axum::Json<Form>,
-) -> Answer {
+pub(super) async fn ask(services: Broker, caller: Who, form: axum::Json<Form>) -> Answer {
     let request = pb::RequestResourcesRequest { request: Some(form.request()?), dry_run: true, wait: None };
     let response = services.request_resources(call(caller, Encoded(request.encode_to_vec().into()))).await?;
     match pb::RequestResourcesResponse::decode(response.into_inner().0).ok().and_then(|it| it.result) {

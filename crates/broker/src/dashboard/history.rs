@@ -1,17 +1,17 @@
 //! The cluster's totals over the last day, in memory, so that a page opens with its charts drawn.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, };
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use allotment_ledger::{AmountSums, View};
 use allotment_resources::Amount;
 use axum::Extension;
 use axum::extract::Query;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, json, now_unix_ms};
+use super::{Answer, json, unix_ms};
 use crate::profiling::Profiling;
 use crate::services::Services;
 
@@ -65,12 +65,7 @@ impl Point {
                 used.gpu_millis = add(used.gpu_millis, usage.gpu_millis);
             }
         }
-        Self {
-            unix_ms: now_unix_ms(),
-            capacity: summary.capacity.into(),
-            granted: summary.granted.into(),
-            used,
-        }
+        Self { unix_ms: unix_ms(), capacity: summary.capacity.into(), granted: summary.granted.into(), used }
     }
 }
 

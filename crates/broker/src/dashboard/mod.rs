@@ -11,7 +11,7 @@ mod queue;
 
 use std::sync::Arc;
 
-use axum::extract::DefaultBodyLimit;
+use axum::extract::{DefaultBodyLimit, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -23,6 +23,7 @@ use self::history::History;
 use crate::access::Caller;
 use crate::access::table::Need;
 use crate::services::Services;
+use crate::unix_ms;
 
 /// Room for the longest name and reason, even if every byte is escaped, and for any selector that is typed.
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -100,12 +101,14 @@ async fn guard(mut response: Response) -> Response {
 }
 
 /// A call as it would have come through the gate.
-fn call<T>(caller: Caller, message: T) -> tonic::Request<T> {
+fn call<T>(Extension(caller): Who, message: T) -> tonic::Request<T> {
     let mut call = tonic::Request::new(message);
     call.extensions_mut().insert(caller);
     call
 }
 
+type Broker = State<Arc<Services>>;
+type Who = Extension<Caller>;
 type Answer = Result<Response, Refusal>;
 
 fn json(value: impl serde::Serialize) -> Answer {
@@ -140,8 +143,4 @@ impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         (self.status(), format!("{}\n", self.0.message())).into_response()
     }
-}
-
-fn now_unix_ms() -> i64 {
-    jiff::Timestamp::now().as_millisecond()
 }

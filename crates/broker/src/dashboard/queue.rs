@@ -8,18 +8,13 @@ use allotment_api::json::Json;
 use allotment_api::raw_messages::launcher_service_server::LauncherService;
 use allotment_api::raw_messages::operator_service_server::OperatorService;
 use allotment_api::{FromInternal, pb};
-use allotment_engine::Unavailable;
 use allotment_ledger::{EVERY_TENANT, Totals, View};
-use axum::Extension;
-use axum::extract::State;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::calls::{Broker, Who};
-use super::{Answer, call, json, now_unix_ms};
+use super::{Answer, Broker, Who, call, json, unix_ms};
 use crate::access::Caller;
-use crate::services::Services;
-use crate::status::unavailable;
+use crate::status::{blocking, unavailable};
 
 /// Of requests, and of tenants: more than anybody scrolls through, and little to send every second.
 const MAX_LISTED: usize = 200;
@@ -27,9 +22,8 @@ const MAX_LISTED: usize = 200;
 const RECENT_DAYS: i64 = 7;
 const DAY_MS: i64 = 86_400_000;
 
-pub(super) async fn head(State(services): Broker, Extension(caller): Who) -> Answer {
+pub(super) async fn head(services: Broker, caller: Who) -> Answer {
     let filter = caller.filter(None)?;
-    let count = move |view: &View| view.waiting_after(0).filter(|one| filter.passes_waiting(one)).count();
     let request = pb::ListQueueRequest { page_size: MAX_LISTED as i32, ..Default::default() };
     let pb::ListQueueResponse { requests, next_page_token, .. } =
         services.list_queue(call(caller, request)).await?.into_inner();
@@ -37,14 +31,16 @@ pub(super) async fn head(State(services): Broker, Extension(caller): Who) -> Ans
     let waiting = if next_page_token.is_empty() {
         requests.len()
     } else {
-        read(&services, count).await.map_err(unavailable)?
+        let view = services.engine.view().await.map_err(unavailable)?;
+        blocking(move || view.waiting_after(0).filter(|one| filter.passes_waiting(one)).count()).await?
     };
     json(json!({ "requests": Json(&requests), "waiting": waiting }))
 }
 
 /// It reads a view, since `GetUsage` writes to the journal, which an open page must not keep doing.
-pub(super) async fn tenants(State(services): Broker, Extension(caller): Who) -> Answer {
-    json(read(&services, move |view| largest_shares(view, &caller)).await.map_err(unavailable)?)
+pub(super) async fn tenants(services: Broker, caller: Who) -> Answer {
+    let view = services.engine.view().await.map_err(unavailable)?;
+    json(blocking(move || largest_shares(&view, &caller)).await?)
 }
 
 fn largest_shares(view: &View, caller: &Caller) -> Value {
@@ -54,7 +50,7 @@ fn largest_shares(view: &View, caller: &Caller) -> Value {
     let count = tenants.len();
     tenants.truncate(MAX_LISTED);
     let mut recent: BTreeMap<_, _> = tenants.iter().map(|it| (&it.tenant, Totals::default())).collect();
-    let first_day = now_unix_ms() / DAY_MS + 1 - RECENT_DAYS;
+    let first_day = unix_ms() / DAY_MS + 1 - RECENT_DAYS;
     for (tenant, days) in view.usage() {
         if let Some(sum) = recent.get_mut(tenant) {
             days.filter(|&(day, _)| day >= first_day).for_each(|(_, totals)| *sum += totals);
@@ -67,26 +63,14 @@ fn largest_shares(view: &View, caller: &Caller) -> Value {
     json!({ "rows": rows.collect::<Vec<_>>(), "count": count, "days": RECENT_DAYS })
 }
 
-async fn read<T: Send + 'static>(
-    services: &Services,
-    walk: impl FnOnce(&View) -> T + Send + 'static,
-) -> Result<T, Unavailable> {
-    let view = services.engine.view().await?;
-    tokio::task::spawn_blocking(move || walk(&view)).await.map_err(|_| Unavailable::Stopping)
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Cancel {
     id: String,
 }
 
-pub(super) async fn cancel(
-    State(services): Broker,
-    Extension(caller): Who,
-    axum::Json(Cancel { id }): axum::Json<Cancel>,
-) -> Answer {
+pub(super) async fn cancel(services: Broker, caller: Who, body: axum::Json<Cancel>) -> Answer {
     let pb::CancelResponse { already_left, allocation_id } =
-        services.cancel(call(caller, pb::CancelRequest { id })).await?.into_inner();
+        services.cancel(call(caller, pb::CancelRequest { id: body.0.id })).await?.into_inner();
     json(json!({ "already_left": already_left, "allocation_id": allocation_id }))
 }

@@ -3,11 +3,11 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use allotment_engine::Permit;
 use allotment_ledger::{Hours, Ledger};
 use allotment_resources::{Name, Sample};
 use dashmap::DashMap;
+use parking_lot::Mutex;
 
 use super::Profiling;
 

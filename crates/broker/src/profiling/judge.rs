@@ -3,12 +3,12 @@
 //! Nothing is tried again here. After a failed write, every session is queued anew.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, };
 
-use parking_lot::Mutex;
 use allotment_engine::{Permit, Unavailable};
 use allotment_ledger::{AllocationId, Ledger};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
 use super::Profiling;
@@ -34,7 +34,6 @@ pub(super) struct JudgeQueue {
 }
 
 impl JudgeQueue {
-
     fn push(&self, case: Case) {
         self.cases.lock().push(case);
         self.filled.notify_one();

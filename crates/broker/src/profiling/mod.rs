@@ -18,12 +18,12 @@ mod sessions;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use allotment_api::check::Within;
 use allotment_api::{Invalid, pb};
 use allotment_engine::Engine;
-use allotment_ledger::{Allocation, Event, View};
+use allotment_ledger::{Allocation, View};
 use allotment_resources::{
     Name, Need, ProfilerRuleConfiguration, ResourceAllocated, ResourceRequest, Sample,
 };
@@ -37,6 +37,7 @@ use sessions::Sessions;
 
 use crate::joiners::Joiners;
 use crate::reports::Reports;
+use crate::unix_ms;
 
 pub(crate) struct Settings {
     pub sample_period: Duration,
@@ -165,13 +166,4 @@ impl Profiling {
         warned.for_each(|allocation| self.meters.note_old_warning(allocation));
         self.companions.wake_all();
     }
-
-    /// They are committed.
-    pub fn follow(&self, events: &[Event]) {
-        events.iter().for_each(|event| self.follow_event(event));
-    }
-}
-
-fn unix_ms() -> i64 {
-    allotment_api::millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }

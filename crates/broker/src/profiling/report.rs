@@ -1,7 +1,6 @@
 //! An allocation's report: stored once its verdicts are final, and shown at any time.
 
-use allotment_api::{Failure, IntoProto, pb};
-use allotment_engine::Unavailable;
+use allotment_api::{Failure, IntoProto, int, pb};
 use allotment_ledger::{AllocationId, Ledger};
 use allotment_profiler::UsageSummary;
 use tonic::Status;
@@ -9,7 +8,7 @@ use tonic::Status;
 use super::Profiling;
 use super::session::{Session, new_profile, subject};
 use crate::access::Caller;
-use crate::status::unavailable;
+use crate::status::{blocking, unavailable};
 
 impl Profiling {
     /// Not if nobody asked for a report and there is nothing to tell, as with most grants of a busy pipeline.
@@ -65,7 +64,7 @@ impl Profiling {
             new_profile(&allocation, self.settings().sample_period)
                 .report(subject(&allocation, None), Vec::new())
         });
-        report.set_verdicts(allocation.details.rules.iter().map(|rule| rule.verdict.clone()).collect());
+        report.rules = allocation.details.rules.iter().map(|rule| rule.verdict.clone()).collect();
         let mut response = pb::GetReportResponse {
             allocation: Some(allocation.as_ref().into_proto()),
             ended,
@@ -75,16 +74,10 @@ impl Profiling {
             ..Default::default()
         };
         if with_files {
-            let rendering = tokio::task::spawn_blocking(move || (report.json(), report.html()));
-            (response.json, response.html) =
-                rendering.await.map_err(|_| unavailable(Unavailable::Stopping))?;
+            (response.json, response.html) = blocking(move || (report.json(), report.html())).await?;
         }
         Ok(response)
     }
-}
-
-fn int(value: u64) -> i64 {
-    value.try_into().unwrap_or(i64::MAX)
 }
 
 fn summary(usage: &UsageSummary) -> pb::UsageSummary {

@@ -1,14 +1,14 @@
 //! One allocation that has rules: its profile, its evaluators, and the verdicts that the ledger should hold.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, };
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
 use allotment_api::{FromInternal, pb};
 use allotment_ledger::{Allocation, AllocationId, Ledger};
 use allotment_profiler::{Profile, Report, Subject};
 use allotment_resources::{Name, RuleStatus, Sample, Verdict};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 

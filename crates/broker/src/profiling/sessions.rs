@@ -32,14 +32,16 @@ impl Sessions {
 }
 
 impl Profiling {
-    #[inline]
-    pub(super) fn follow_event(&self, event: &Event) {
-        match &event.change {
-            Change::Allocation(change, allocation) if !allocation.details.rules.is_empty() => {
-                self.follow_change(*change, allocation, event.unix_ms);
+    /// They are committed.
+    pub fn follow(&self, events: &[Event]) {
+        for event in events {
+            match &event.change {
+                Change::Allocation(change, allocation) if !allocation.details.rules.is_empty() => {
+                    self.follow_change(*change, allocation, event.unix_ms);
+                }
+                Change::Judged(_, allocation) => self.update(allocation),
+                _ => {}
             }
-            Change::Judged(_, allocation) => self.update(allocation),
-            _ => {}
         }
     }
 

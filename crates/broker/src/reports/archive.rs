@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::{fs, io};
 
-use parking_lot::Mutex;
 use allotment_ledger::AllocationId;
 use allotment_profiler::Report;
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
+use parking_lot::Mutex;
 
 use super::local::{self, Made};
 use super::record::{Destination, Record};
@@ -26,7 +26,7 @@ const SETTLED: &str = "settled";
 pub struct Archive {
     path: PathBuf,
     keep: usize,
-    made: Made,
+    pub made: Made,
     /// Never held while the disk is used.
     index: Mutex<Index>,
 }
@@ -64,10 +64,6 @@ impl Archive {
         let (keep, made) =
             (keep.try_into().unwrap_or(usize::MAX), Made { notes: path.join("directories"), data_dir });
         Ok(Self { path, keep, made, index: index.into() })
-    }
-
-    pub fn made(&self) -> &Made {
-        &self.made
     }
 
     /// How many reports have a pending delivery.

@@ -10,7 +10,6 @@ mod root_probe;
 mod s3;
 mod uploads;
 
-use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -158,7 +157,7 @@ impl Reports {
             }
             for delivery in &mut record.deliveries {
                 if let Destination::Local { root, directory } = &delivery.place {
-                    match local::write(root, directory, &report.only(&delivery.rules), archive.made()) {
+                    match local::write(root, directory, &report.only(&delivery.rules), &archive.made) {
                         // It stays pending, and is tried again like an upload.
                         Err(error) if can_wait && local::may_pass(&error) => {}
                         outcome => delivery.settle(id, outcome),
@@ -183,11 +182,6 @@ impl Reports {
         let record = spawn_blocking(move || archive.record(id)).await.ok().flatten();
         let deliveries = record.map_or_else(|| self.plan(allocation), |record| record.deliveries);
         deliveries.iter().map(|delivery| delivery.show(&self.data_dir)).collect()
-    }
-
-    /// Makes the pending deliveries, those from before a restart too.
-    pub async fn run(&self) -> Infallible {
-        uploads::run(self).await
     }
 
     /// Waits for the change in progress, and lets no other begin.

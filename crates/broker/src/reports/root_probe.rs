@@ -2,13 +2,13 @@
 //! One request then waits for [`PATIENCE`], and no other until that look has ended.
 
 use std::path::PathBuf;
-use std::sync::{mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{io, thread};
 
-use parking_lot::Mutex;
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
+use parking_lot::Mutex;
 
 /// How long a request waits for a look at the root. A sound file system answers in microseconds.
 const PATIENCE: Duration = Duration::from_secs(1);

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use allotment_ledger::AllocationId;
 use allotment_resources::text::format_duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
@@ -67,12 +67,15 @@ impl Schedule {
     }
 }
 
-pub async fn run(reports: &Reports) -> Infallible {
-    let mut running = FuturesUnordered::new();
-    loop {
-        tokio::select! {
-            job = reports.schedule.next(), if running.len() < CONCURRENCY => running.push(work(reports, job)),
-            Some(()) = running.next() => {}
+impl Reports {
+    /// Makes the pending deliveries, those from before a restart too.
+    pub async fn run(&self) -> Infallible {
+        let mut running = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                job = self.schedule.next(), if running.len() < CONCURRENCY => running.push(work(self, job)),
+                Some(()) = running.next() => {}
+            }
         }
     }
 }
@@ -122,7 +125,7 @@ async fn attempt(reports: &Reports, id: AllocationId, delivery: &Delivery) -> Re
     match delivery.place.clone() {
         Destination::Local { root, directory } => {
             let write =
-                reports.change(move |archive| local::write(&root, &directory, &report, archive.made()));
+                reports.change(move |archive| local::write(&root, &directory, &report, &archive.made));
             let written = write.await.ok_or_else(|| Failure::Passing("the broker is stopping".to_owned()))?;
             written.map_err(|error| match local::may_pass(&error) {
                 true => Failure::Passing(error.to_string()),

@@ -50,12 +50,9 @@ impl AccessService for Services {
             record.state != NodeState::Lost
                 && (record.agent.id.is_empty() || record.agent.id != call.agent_id)
         };
-        if self
-            .engine
-            .call(|ledger| ledger.node(&node).is_some_and(|it| is_anothers(&it.record)))
-            .await
-            .map_err(unavailable)?
-        {
+        let is_taken =
+            self.engine.call(|ledger| ledger.node(&node).is_some_and(|it| is_anothers(&it.record)));
+        if is_taken.await.map_err(unavailable)? {
             let message = format!(
                 "node {node:?} is another machine's until it is lost or removed; give each machine a name of its own"
             );

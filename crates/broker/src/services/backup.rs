@@ -34,7 +34,7 @@ pub(super) async fn run(engine: Arc<Engine>, outlet: Outlet<pb::BackupResponse>)
         epoch: engine.feed.head().epoch,
         seq: view.seq,
         time_ms: view.now.0,
-        unix_ms: jiff::Timestamp::now().as_millisecond(),
+        unix_ms: crate::unix_ms(),
     };
     let (sender, records) = mpsc::channel(1);
     // It lets go of the view and the slot as soon as nobody takes its records.

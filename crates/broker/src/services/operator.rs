@@ -1,9 +1,8 @@
 //! `OperatorService`.
 
 use allotment_api::raw_messages::{Encoded, operator_service_server::OperatorService};
-use allotment_api::{Fields, IntoProto, Invalid, check, field, pb};
-use allotment_engine::Unavailable;
-use allotment_ledger::{Error, Node, Released, Revocation};
+use allotment_api::{Failure, Fields, IntoProto, Invalid, check, field, pb};
+use allotment_ledger::{Error, Ledger, Node, Released, Revocation};
 use allotment_resources::Count;
 use allotment_resources::limits::MAX_COUNT;
 use tonic::{Request, Response};
@@ -12,7 +11,7 @@ use super::ask::GRANT_BYTES;
 use super::watch::Watcher;
 use super::{Replies, Reply, Services, allocation_id, backup, ledger_id, pages};
 use crate::access::Caller;
-use crate::status::unavailable;
+use crate::status::{blocking, unavailable};
 use crate::{VERSION, standby};
 
 #[tonic::async_trait]
@@ -25,9 +24,7 @@ impl OperatorService for Services {
             (pb::BrokerRole::Leader, self.engine.view().await.map_err(unavailable)?)
         };
         let (seq, mass_silence) = (view.seq, view.mass_silence);
-        let summary = tokio::task::spawn_blocking(move || view.summary())
-            .await
-            .map_err(|_| unavailable(Unavailable::Stopping))?;
+        let summary = blocking(move || view.summary()).await?;
         Ok(Response::new(pb::GetStatusResponse {
             ledger_id: ledger_id(&self.engine),
             seq,
@@ -120,7 +117,13 @@ impl OperatorService for Services {
 
     async fn set_quota(&self, call: Request<pb::SetQuotaRequest>) -> Reply<pb::SetQuotaResponse> {
         let (caller, call) = Caller::of(call);
-        self.change_quota(&caller, call).await.map(Response::new)
+        let tenant = check::name("tenant", &call.tenant)?;
+        let set = |ledger: &mut Ledger| -> Result<_, Failure> {
+            let quota = check::quota(ledger.quota(&tenant).map(|old| &**old), &call)?;
+            ledger.set_quota(&tenant, quota)?;
+            Ok(ledger.quota(&tenant).map(|new| new.as_ref().into_proto()))
+        };
+        Ok(Response::new(pb::SetQuotaResponse { quota: self.command(&caller, set).await? }))
     }
 
     async fn get_usage(&self, call: Request<pb::GetUsageRequest>) -> Reply<pb::GetUsageResponse> {
@@ -164,16 +167,12 @@ impl OperatorService for Services {
     async fn revoke(&self, call: Request<pb::RevokeRequest>) -> Reply<pb::RevokeResponse> {
         let (caller, call) = Caller::of(call);
         let (reason, id) = (check::text("reason", &call.reason)?, allocation_id("id", &call.id)?);
-        Ok(Response::new(
-            match self.command(&caller, |ledger| ledger.revoke(id, &reason, call.force)).await? {
-                Revocation::Revoked(held) => {
-                    pb::RevokeResponse { allocation: Some(held.as_ref().into_proto()), already_ended: false }
-                }
-                Revocation::Ended(when) => {
-                    pb::RevokeResponse { allocation: None, already_ended: when == Released::Already }
-                }
-            },
-        ))
+        let revocation = self.command(&caller, |ledger| ledger.revoke(id, &reason, call.force)).await?;
+        let (allocation, already_ended) = match revocation {
+            Revocation::Revoked(held) => (Some(held.as_ref().into_proto()), false),
+            Revocation::Ended(when) => (None, when == Released::Already),
+        };
+        Ok(Response::new(pb::RevokeResponse { allocation, already_ended }))
     }
 
     async fn set_pool(&self, call: Request<pb::SetPoolRequest>) -> Reply<pb::SetPoolResponse> {

@@ -30,7 +30,12 @@ pub(super) async fn run(
 ) -> Result<(), Status> {
     let Some(first) = incoming.message().await? else { return Ok(()) };
     caller.may_speak_for(&first.node)?;
-    let mut stream = Stream::open(engine, profiling, &first)?;
+    let node = check::name("node", &first.node)?;
+    let instance = check::optional_name("instance", &first.instance)?;
+    check_agent(&engine, &node, &instance)?;
+    let (line, introduced) = (Line::open(profiling.clone(), node), Introduced::new());
+    let mut stream =
+        Stream { engine, profiling, instance, line, shares: Vec::new(), seq: None, grants: None, introduced };
     let mut asked = Some(first);
     loop {
         caller.pace(Lane::Calls, 1).await;
@@ -72,28 +77,6 @@ struct News {
 }
 
 impl Stream {
-    fn open(
-        engine: Arc<Engine>,
-        profiling: Arc<Profiling>,
-        first: &pb::ProfileRequest,
-    ) -> Result<Self, Status> {
-        let node = check::name("node", &first.node)?;
-        let instance = check::optional_name("instance", &first.instance)?;
-        check_agent(&engine, &node, &instance)?;
-        let line = Line::open(profiling.clone(), node);
-        let introduced = Introduced::new();
-        Ok(Self {
-            engine,
-            profiling,
-            instance,
-            line,
-            shares: Vec::new(),
-            seq: None,
-            grants: None,
-            introduced,
-        })
-    }
-
     async fn answer(&mut self, asked: Option<pb::ProfileRequest>) -> Result<pb::ProfileResponse, Status> {
         let news = asked.map(|message| self.check(&message)).transpose()?.unwrap_or_default();
         check_agent(&self.engine, &self.line.node, &self.instance)?;

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use allotment_api::{Failure, IntoProto, Invalid, check, pb};
+use allotment_api::{IntoProto, Invalid, check, pb};
 use allotment_engine::Unavailable;
-use allotment_ledger::{EVERY_TENANT, Ledger, Totals, View};
+use allotment_ledger::{EVERY_TENANT, Totals, View};
 use allotment_resources::Name;
 use jiff::ToSpan;
 use jiff::civil::{Date, date};
@@ -20,20 +20,6 @@ use crate::status::unavailable;
 const EPOCH: Date = date(1970, 1, 1);
 
 impl Services {
-    pub(super) async fn change_quota(
-        &self,
-        caller: &Caller,
-        call: pb::SetQuotaRequest,
-    ) -> Result<pb::SetQuotaResponse, Status> {
-        let tenant = check::name("tenant", &call.tenant)?;
-        let set = |ledger: &mut Ledger| -> Result<_, Failure> {
-            let quota = check::quota(ledger.quota(&tenant).map(|old| &**old), &call)?;
-            ledger.set_quota(&tenant, quota)?;
-            Ok(ledger.quota(&tenant).map(|new| new.as_ref().into_proto()))
-        };
-        Ok(pb::SetQuotaResponse { quota: self.command(caller, set).await? })
-    }
-
     pub(super) async fn tenants_page(
         &self,
         caller: Caller,
