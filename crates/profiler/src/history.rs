@@ -60,7 +60,7 @@ impl Resource {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct History {
     pub period_ms: u64,
     pub samples: u64,
@@ -164,16 +164,8 @@ fn halve<T: Copy>(items: &mut Vec<T>, merge: impl Fn(T, T) -> T) {
 
 impl History {
     pub fn new(period: Duration) -> Self {
-        Self {
-            period_ms: period.as_millis().clamp(1, MAX_STEP_MS.into()) as u64,
-            samples: 0,
-            partial_samples: 0,
-            elapsed_ms: 0,
-            last_unix_ms: None,
-            stride: 1,
-            ends: Vec::new(),
-            tracks: Default::default(),
-        }
+        let period_ms = period.as_millis().clamp(1, MAX_STEP_MS.into()) as u64;
+        Self { period_ms, stride: 1, ..Self::default() }
     }
 
     pub fn push(&mut self, reading: &Reading, grant: &Grant) {

@@ -15,7 +15,7 @@ const LONG_GAP: u64 = 10;
 #[derive(Debug)]
 pub struct Judge {
     pub spec: &'static Spec,
-    rule: Box<dyn Rule>,
+    pub rule: Box<dyn Rule>,
     /// `None` while it is in progress.
     pub outcome: Option<Outcome>,
 }
@@ -33,10 +33,6 @@ impl Judge {
         }
         self.outcome = Some(self.rule.judge(context)).filter(Outcome::is_found);
         self.outcome.is_some()
-    }
-
-    pub fn follow(&mut self, origins: &[Option<usize>]) {
-        self.rule.follow(origins);
     }
 
     /// Takes over a finding from before a restart.

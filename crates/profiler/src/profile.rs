@@ -112,7 +112,7 @@ impl Profile {
         }
         self.flush();
         let origins = grant.origins(&self.grant);
-        self.entries.iter_mut().flat_map(Entry::judges).for_each(|judge| judge.follow(&origins));
+        self.entries.iter_mut().flat_map(Entry::judges).for_each(|judge| judge.rule.follow(&origins));
         self.gather = Gather::new(grant.nodes.len());
         self.grant = grant;
     }

@@ -119,8 +119,4 @@ impl Report {
         report.configurations.retain(|rule| names.contains(&rule.rule_configuration_name));
         report
     }
-
-    pub fn set_verdicts(&mut self, verdicts: Vec<Verdict>) {
-        self.rules = verdicts;
-    }
 }

@@ -28,19 +28,12 @@ pub const SPEC: Spec = Spec {
     name: "IdleAllocation",
     parameters: &[CPU_THRESHOLD, GPU_THRESHOLD, IO_PER_SECOND, PATIENCE],
     start: |values| {
-        Box::new(IdleAllocation {
-            limits: Limits::new(values),
-            patience: values.whole(PATIENCE),
-            seen: 0,
-            idle: 0,
-            last_ms: 0,
-            current: Stretch::default(),
-            longest: Stretch::default(),
-        })
+        let (limits, patience) = (Limits::new(values), values.whole(PATIENCE));
+        Box::new(IdleAllocation { limits, patience, ..Default::default() })
     },
 };
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Limits {
     cpu: f64,
     gpu: f64,
@@ -104,7 +97,7 @@ pub fn is_idle(sample: &Sample, placements: &[ResourceAllocated]) -> Option<bool
     decide(is_working, unseen.values().all(Vec::is_empty))
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct IdleAllocation {
     limits: Limits,
     patience: u64,
