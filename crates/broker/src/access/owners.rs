@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::{Mutex, PoisonError};
 
 use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, StateFlags};
@@ -10,6 +9,7 @@ use netlink_packet_sock_diag::{
     AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage, TCP_ESTABLISHED, TCP_FIN_WAIT1, TCP_FIN_WAIT2,
 };
 use netlink_sys::{Socket, protocols::NETLINK_SOCK_DIAG};
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
 /// The loopback device's index in every network namespace. A socket that is bound to no device matches too.
@@ -65,7 +65,7 @@ impl Owners {
     pub async fn of(&self, stream: &TcpStream) -> io::Result<Option<u32>> {
         let ends = [stream.peer_addr()?, stream.local_addr()?].map(canonical);
         let found = match self {
-            Self::SockDiag(socket) => look_up(&socket.lock().unwrap_or_else(PoisonError::into_inner), ends)?,
+            Self::SockDiag(socket) => look_up(&socket.lock(), ends)?,
             Self::Proc(turn) => {
                 let _turn = turn.lock().await;
                 tokio::task::spawn_blocking(move || scan(ends)).await?.map_err(io::Error::other)?

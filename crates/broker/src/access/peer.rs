@@ -1,11 +1,12 @@
 //! The other end of one connection.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use allotment_access::tls::Certificate;
 use allotment_api::Failure;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Identity;
@@ -59,7 +60,7 @@ impl Peer {
 
     /// Verifying a chain takes as long as several calls, so it is done once for each version.
     pub(super) fn judged(&self, version: u64, judge: impl FnOnce() -> Judgement) -> Judgement {
-        let mut judged = self.judged.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut judged = self.judged.lock();
         judged.take_if(|(of, _)| *of != version);
         judged.get_or_insert_with(|| (version, judge())).1.clone()
     }

@@ -1,16 +1,17 @@
 //! The cluster's totals over the last day, in memory, so that a page opens with its charts drawn.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allotment_ledger::{AmountSums, View};
 use allotment_resources::Amount;
 use axum::Extension;
 use axum::extract::Query;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, json, now_unix_ms};
+use super::{Answer, json, unix_ms};
 use crate::profiling::Profiling;
 use crate::services::Services;
 
@@ -64,12 +65,7 @@ impl Point {
                 used.gpu_millis = add(used.gpu_millis, usage.gpu_millis);
             }
         }
-        Self {
-            unix_ms: now_unix_ms(),
-            capacity: summary.capacity.into(),
-            granted: summary.granted.into(),
-            used,
-        }
+        Self { unix_ms: unix_ms(), capacity: summary.capacity.into(), granted: summary.granted.into(), used }
     }
 }
 
@@ -121,17 +117,13 @@ impl History {
                 let walk = tokio::task::spawn_blocking(move || {
                     let began = Instant::now();
                     let point = Point::of(&view, &profiling);
-                    history.points().push(point);
+                    history.0.lock().push(point);
                     began.elapsed()
                 });
                 rest = (walk.await.unwrap_or_default() * REST_FACTOR).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
             }
             tokio::time::sleep(rest).await;
         }
-    }
-
-    fn points(&self) -> MutexGuard<'_, Points> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -142,7 +134,7 @@ pub(super) struct After {
 }
 
 pub(super) async fn read(Extension(history): Extension<History>, Query(query): Query<After>) -> Answer {
-    let points = history.points().after(query.after_unix_ms);
+    let points = history.0.lock().after(query.after_unix_ms);
     json(points)
 }
 

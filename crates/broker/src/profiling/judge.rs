@@ -3,11 +3,12 @@
 //! Nothing is tried again here. After a failed write, every session is queued anew.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allotment_engine::{Permit, Unavailable};
 use allotment_ledger::{AllocationId, Ledger};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
 use super::Profiling;
@@ -33,12 +34,8 @@ pub(super) struct JudgeQueue {
 }
 
 impl JudgeQueue {
-    fn cases(&self) -> MutexGuard<'_, Vec<Case>> {
-        self.cases.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn push(&self, case: Case) {
-        self.cases().push(case);
+        self.cases.lock().push(case);
         self.filled.notify_one();
     }
 
@@ -58,7 +55,7 @@ impl Profiling {
         let writers = Arc::new(Semaphore::new(WRITERS));
         loop {
             self.judge_queue.filled.notified().await;
-            let (cases, mut ended) = (std::mem::take(&mut *self.judge_queue.cases()), Vec::new());
+            let (cases, mut ended) = (std::mem::take(&mut *self.judge_queue.cases.lock()), Vec::new());
             for case in &cases {
                 if let Case::Session(session) = case {
                     session.queued.store(false, Ordering::Release);

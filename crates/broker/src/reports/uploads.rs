@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use allotment_ledger::AllocationId;
@@ -10,6 +9,7 @@ use allotment_resources::text::format_duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
@@ -48,14 +48,14 @@ impl Schedule {
     }
 
     fn insert(&self, due: Instant, job: Job) {
-        self.jobs().insert((due, job.id.number, job.index), job);
+        self.jobs.lock().insert((due, job.id.number, job.index), job);
         self.added.notify_one();
     }
 
     /// Cancel-safe.
     async fn next(&self) -> Job {
         loop {
-            let due = match self.jobs().first_entry() {
+            let due = match self.jobs.lock().first_entry() {
                 Some(first) if first.key().0 <= Instant::now() => return first.remove(),
                 first => first.map_or(Instant::now() + LONGEST_PAUSE, |first| first.key().0),
             };
@@ -65,18 +65,17 @@ impl Schedule {
             }
         }
     }
-
-    fn jobs(&self) -> MutexGuard<'_, BTreeMap<(Instant, u64, usize), Job>> {
-        self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
-pub async fn run(reports: &Reports) -> Infallible {
-    let mut running = FuturesUnordered::new();
-    loop {
-        tokio::select! {
-            job = reports.schedule.next(), if running.len() < CONCURRENCY => running.push(work(reports, job)),
-            Some(()) = running.next() => {}
+impl Reports {
+    /// Makes the pending deliveries, those from before a restart too.
+    pub async fn run(&self) -> Infallible {
+        let mut running = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                job = self.schedule.next(), if running.len() < CONCURRENCY => running.push(work(self, job)),
+                Some(()) = running.next() => {}
+            }
         }
     }
 }
@@ -126,7 +125,7 @@ async fn attempt(reports: &Reports, id: AllocationId, delivery: &Delivery) -> Re
     match delivery.place.clone() {
         Destination::Local { root, directory } => {
             let write =
-                reports.change(move |archive| local::write(&root, &directory, &report, archive.made()));
+                reports.change(move |archive| local::write(&root, &directory, &report, &archive.made));
             let written = write.await.ok_or_else(|| Failure::Passing("the broker is stopping".to_owned()))?;
             written.map_err(|error| match local::may_pass(&error) {
                 true => Failure::Passing(error.to_string()),
