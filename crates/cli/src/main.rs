@@ -50,6 +50,10 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     if matches!(command, Command::Serve(_) | Command::Up(_)) {
         process::huge_pages::postpone();
     }
+    // Not for `up`, whose agent's children would inherit it.
+    if matches!(command, Command::Serve(_)) {
+        process::batch_scheduling::when_busy();
+    }
     if command.is_heavy() || matches!(command, Command::Agent(_)) {
         raise_open_files_limit();
     }

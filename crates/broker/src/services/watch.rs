@@ -8,7 +8,7 @@ use allotment_api::raw_messages::WatchResponse;
 use allotment_api::{Failure, Filter, IntoProto, Invalid, check, encode_event, event_type, pb};
 use allotment_engine::{Engine, ReadError, Subject, Wakeup};
 use allotment_journal::Head;
-use allotment_ledger::{Event, View};
+use allotment_ledger::{Event, View, prefetch};
 use allotment_resources::Name;
 use allotment_resources::limits::MAX_ENTRIES;
 use tokio::sync::watch;
@@ -30,6 +30,9 @@ const REST: Duration = Duration::from_millis(50);
 const FLOOD: u64 = 64;
 /// By weight: under a millisecond's work, after which calls get the thread.
 const EVENTS_WEIGHT: usize = 128 * 1024;
+
+/// Events. Their allocations have mostly left the cache.
+const PREFETCH_AHEAD: usize = 8;
 
 /// The largest takes 35 KiB.
 const QUOTAS_PER_PART: usize = 100;
@@ -171,7 +174,9 @@ impl Watcher {
             if run.get(start).is_none_or(|event| event.seq != self.next) {
                 return Err(Status::data_loss(format!("the journal lacks event {}", self.next)));
             }
-            for event in run[start..].iter().take_while(|event| event.seq <= last) {
+            for (at, event) in run[start..].iter().take_while(|event| event.seq <= last).enumerate() {
+                let ahead = run.get(start + at + PREFETCH_AHEAD).filter(|ahead| ahead.seq <= last);
+                ahead.and_then(Event::allocation).inspect(|it| prefetch(&***it));
                 self.next += 1;
                 if self.passes(event) {
                     passed.push(encode_event(event));

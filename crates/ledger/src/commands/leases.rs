@@ -28,7 +28,8 @@ impl Ledger {
 
     /// For allocations that are about to end.
     pub fn prefetch_endings(&self, ids: impl Iterator<Item = AllocationId>) {
-        let numbers: Vec<_> = ids.map(|id| id.number).collect();
+        let mut numbers = Vec::with_capacity(ids.size_hint().1.unwrap_or(0));
+        numbers.extend(ids.map(|id| id.number));
         self.state.prefetch_allocations(&numbers);
         self.leases.timers.prefetch(&numbers);
     }

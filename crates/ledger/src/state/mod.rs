@@ -81,7 +81,7 @@ impl State {
             granted: 0,
             lineage: Lineage::default(),
             mass_silence: false,
-            allocations: Table::default(),
+            allocations: Table::prefetching(|allocation| prefetch(&**allocation)),
             ended_profiled: EndedProfiled::new(settings.keep_reports),
             keys: Keys::new(settings.keep_keys),
             nodes: Nodes::default(),

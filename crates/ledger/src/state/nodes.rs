@@ -186,12 +186,14 @@ impl Nodes {
 
     /// For allocations that are about to be counted. Each step is a short loop, so that its misses overlap.
     pub fn prefetch<'a>(&self, allocations: impl Iterator<Item = &'a Allocation>) {
-        let placements: Vec<_> = allocations.filter_map(|it| it.placements.first()).collect();
-        let hashes: Vec<_> = placements.iter().map(|it| self.hasher.hash_one(it.node.as_str())).collect();
+        let placements = allocations.filter_map(|it| it.placements.first());
+        let mut hashed = Vec::with_capacity(placements.size_hint().1.unwrap_or(0));
+        hashed.extend(placements.map(|it| (self.hasher.hash_one(it.node.as_str()), it)));
         // By the hash alone, which is enough for a hint.
         let found = |(hash, it)| Some((self.ids.find(hash, |known| known.0 == hash as u32)?.1, it));
-        let found: Vec<_> = hashes.into_iter().zip(placements).filter_map(found).collect();
-        for &(id, placement) in &found {
+        let mut ids = Vec::with_capacity(hashed.len());
+        ids.extend(hashed.iter().copied().filter_map(found));
+        for &(id, placement) in &ids {
             prefetch(&self[id]);
             prefetch(&self.holders[id.at()]);
             prefetch(&self.names[id.at()]);
@@ -199,7 +201,7 @@ impl Nodes {
                 self.index.prefetch(id, placement);
             }
         }
-        for &(id, placement) in &found {
+        for &(id, placement) in &ids {
             self.holders[id.at()].prefetch();
             if !placement.gpus.is_empty() {
                 prefetch(&*placement.gpus);

@@ -2,7 +2,6 @@
 //! together overlap, where the work itself would meet them one after another.
 
 use allotment_resources::Name;
-use smallvec::SmallVec;
 
 use super::State;
 use crate::{Allocation, RequestKey};
@@ -10,6 +9,9 @@ use crate::{Allocation, RequestKey};
 const CACHE_LINE: usize = 64;
 /// What this many events touch fits in a core's own cache.
 pub(crate) const TOGETHER: usize = 128;
+
+/// What belongs to fewer stays in the cache.
+pub(super) const MANY_TENANTS: usize = 64;
 
 #[inline]
 pub fn prefetch<T: ?Sized>(value: &T) {
@@ -34,21 +36,19 @@ impl State {
     }
 
     pub(crate) fn prefetch_allocations(&self, numbers: &[u64]) {
-        let live: SmallVec<[&Allocation; TOGETHER]> =
-            self.allocations.get_many(numbers).map(|it| &**it).collect();
+        let live: Vec<&Allocation> = self.allocations.get_many(numbers).map(|it| &**it).collect();
         live.iter().for_each(|&allocation| prefetch(allocation));
         self.nodes.prefetch(live.iter().copied());
         live.iter().for_each(|allocation| prefetch(&*allocation.terms));
-        self.prefetch_tenants(live.iter().map(|allocation| &allocation.tenant));
+        let tenants = live.iter().map(|allocation| &allocation.tenant);
+        self.keys.prefetch_queues(tenants.clone());
+        self.prefetch_tenants(tenants);
     }
 
     /// For tenants that are about to be granted something, or to add it back.
     pub fn prefetch_tenants<'a>(&self, tenants: impl Iterator<Item = &'a Name>) {
-        /// The accounts of fewer stay in the cache.
-        const MANY: usize = 64;
-        if self.tenants.books.accounts.len() > MANY {
-            let ids: SmallVec<[u64; TOGETHER]> =
-                tenants.filter_map(|tenant| self.tenants.id(tenant)).collect();
+        if self.tenants.books.accounts.len() > MANY_TENANTS {
+            let ids: Vec<_> = tenants.filter_map(|tenant| self.tenants.id(tenant)).collect();
             self.tenants.books.accounts.get_many(&ids).for_each(prefetch);
         }
     }

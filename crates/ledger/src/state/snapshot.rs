@@ -6,7 +6,7 @@ use allotment_resources::{Count, Name};
 use serde::{Deserialize, Serialize};
 
 use super::tenants::Books;
-use super::{Account, KeyUse, Pace, RecentBatch, Restore, State, prefetch};
+use super::{Account, KeyUse, Pace, RecentBatch, Restore, State};
 use crate::records::{Accounting, KeyDigest};
 use crate::{Allocation, NodeRecord, Quota, ReplayError, Time, View, Waiting};
 
@@ -71,14 +71,12 @@ impl View {
             .chain(drained)
             .chain([Record::Clocks { offset_ms: calendar.offset_ms, pace }])
             .chain(quotas.into_iter().map(|(tenant, quota)| Record::Quota(tenant, quota)))
-            .chain(accounts.into_values(|_| ()).map(|account| Record::Account(account.into())))
+            .chain(accounts.into_values().map(|account| Record::Account(account.into())))
             // In the order of the table, which is the order in which placement tries them.
-            .chain(
-                nodes.by_id.into_values(|node| prefetch(&*node.record)).map(|node| Record::Node(node.record)),
-            )
-            .chain(allocations.into_values(|it| prefetch(&**it)).map(Record::Allocation))
+            .chain(nodes.by_id.into_values().map(|node| Record::Node(node.record)))
+            .chain(allocations.into_values().map(Record::Allocation))
             .chain(keys.recent.into_iter().map(Record::RecentKeys))
-            .chain(keys.ended.0.into_values(|_| ()).flat_map(|(tenant, queue)| {
+            .chain(keys.ended.0.into_values().flat_map(|(tenant, queue)| {
                 let mut queue = queue.into_iter().peekable();
                 std::iter::from_fn(move || {
                     queue.peek()?;

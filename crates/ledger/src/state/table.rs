@@ -43,7 +43,7 @@ impl<T> Page<T> {
     fn remove(&mut self, digit: u32, at: usize) -> T {
         self.present &= !(1 << digit);
         // Or one long-lived item would keep the room of all that came with it.
-        if self.items.len() * 8 <= self.items.capacity() {
+        if self.items.len() * 4 <= self.items.capacity() && self.items.capacity() > 8 {
             self.items.shrink_to_fit();
         }
         self.items.remove(at)
@@ -123,15 +123,22 @@ pub(crate) struct Table<V> {
     /// The root's, counted from 0 at the leaves.
     level: u32,
     len: usize,
+    /// A walk shows it each page's values before it gives them.
+    ahead: fn(&V),
 }
 
 impl<V: Clone> Default for Table<V> {
     fn default() -> Self {
-        Self { root: Tree::empty(0), level: 0, len: 0 }
+        Self::prefetching(|_| ())
     }
 }
 
 impl<V: Clone> Table<V> {
+    /// For values that point elsewhere, which `ahead` prefetches.
+    pub fn prefetching(ahead: fn(&V)) -> Self {
+        Self { root: Tree::empty(0), level: 0, len: 0, ahead }
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -153,28 +160,29 @@ impl<V: Clone> Table<V> {
 
     /// Those that are there. It goes down a level at a time for all, so that the misses overlap.
     pub fn get_many<'a>(&'a self, keys: &[u64]) -> impl Iterator<Item = &'a V> {
-        let mut trees: Vec<_> =
-            keys.iter().filter(|&&key| self.spans(key)).map(|&key| (key, &*self.root)).collect();
-        let child = |(key, tree): (u64, &'a Tree<V>), level| match tree {
-            Tree::Branch(page) => Some((key, &page.items[page.find(digit(key, level)).ok()?])),
-            Tree::Leaf(_) => None,
-        };
+        let mut trees = Vec::with_capacity(keys.len());
+        trees.extend(keys.iter().filter(|&&key| self.spans(key)).map(|&key| (key, &self.root)));
         for level in (1..=self.level).rev() {
-            let places: Vec<_> =
-                trees.iter().filter_map(|&it| child(it, level)).inspect(|it| prefetch(it.1)).collect();
-            trees.clear();
-            trees.extend(places.into_iter().map(|(key, tree)| (key, &**tree)).inspect(|it| prefetch(it.1)));
+            trees.retain_mut(|(key, tree)| {
+                let Tree::Branch(page) = &***tree else { return false };
+                page.find(digit(*key, level))
+                    .map(|at| *tree = &page.items[at])
+                    .inspect(|()| prefetch(*tree))
+                    .is_ok()
+            });
+            trees.iter().for_each(|(_, tree)| prefetch(&***tree));
         }
-        let value = |(key, tree): (u64, &'a Tree<V>)| match tree {
-            Tree::Leaf(page) => {
+        let mut values = Vec::with_capacity(trees.len());
+        for (key, tree) in trees {
+            if let Tree::Leaf(page) = &**tree
+                && let Ok(at) = page.find(digit(key, 0))
+            {
                 // A removal moves those after it.
-                let from = &page.items[page.find(digit(key, 0)).ok()?..];
-                prefetch(from);
-                from.first()
+                prefetch(&page.items[at..]);
+                values.push(&page.items[at]);
             }
-            Tree::Branch(_) => None,
-        };
-        trees.into_iter().filter_map(value).collect::<Vec<_>>().into_iter()
+        }
+        values.into_iter()
     }
 
     pub fn get_mut(&mut self, key: u64) -> Option<&mut V> {
@@ -239,14 +247,14 @@ impl<V: Clone> Table<V> {
     fn values_from(&self, key: Option<u64>) -> impl Iterator<Item = &V> {
         let run = |key: Option<u64>| self.root.run_from(key.filter(|&key| self.spans(key))?, self.level);
         std::iter::successors(run(key), move |(leaf, _)| run(leaf.checked_add(1 << BITS)))
+            .inspect(|(_, values)| values.iter().for_each(self.ahead))
             .flat_map(|(_, values)| values)
     }
 }
 
 impl<V: Clone + Send + Sync + 'static> Table<V> {
     /// Lets go of each page as it passes, so that what the table's copies have dropped can be freed.
-    /// `ahead` sees each page's values before they are given, and may prefetch for them.
-    pub fn into_values(self, ahead: fn(&V)) -> impl Iterator<Item = V> {
+    pub fn into_values(self) -> impl Iterator<Item = V> {
         fn values<V: Clone + Send + Sync + 'static>(
             tree: Arc<Tree<V>>,
             ahead: fn(&V),
@@ -261,7 +269,7 @@ impl<V: Clone + Send + Sync + 'static> Table<V> {
                 }
             }
         }
-        values(self.root, ahead)
+        values(self.root, self.ahead)
     }
 }
 
@@ -305,7 +313,7 @@ mod tests {
             }
         }
         assert!(copies.iter().all(|(table, map)| table.values().eq(map.values())));
-        assert!(copies.into_iter().all(|(table, map)| table.into_values(|_| ()).eq(map.into_values())));
+        assert!(copies.into_iter().all(|(table, map)| table.into_values().eq(map.into_values())));
         let mut entries = Vec::new();
         table.for_each(|key, &value| entries.push((key, value)));
         assert_eq!(entries, Vec::from_iter(map.clone()));

@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use super::KeyUse;
 use crate::records::KeyDigest;
 use crate::state::Table;
+use crate::state::prefetch::{MANY_TENANTS, prefetch};
 
 /// A queue takes two kilobytes however short it is. Past this many, the shortest is dropped.
 const MAX_QUEUES: usize = 16_384;
@@ -33,8 +34,9 @@ pub(super) struct EndedKeys {
     queues: Queues,
     ids: HashMap<Name, u64>,
     next_id: u64,
-    /// By their [`rough`] lengths, so that most changes leave it alone.
-    by_length: BTreeSet<(usize, Name)>,
+    /// The ids by their [`rough`] lengths, so that most changes leave it alone. A snapshot keeps the order of the ids,
+    /// so a replay settles ties in the same way.
+    by_length: BTreeSet<(usize, u64)>,
     len: usize,
     keep: usize,
 }
@@ -63,43 +65,51 @@ impl EndedKeys {
         own >= self.by_length.last().map_or(0, |(most, _)| most / 2)
     }
 
+    pub fn prefetch<'a>(&self, tenants: impl Iterator<Item = &'a Name>) {
+        if self.ids.len() > MANY_TENANTS {
+            let ids: Vec<_> = tenants.filter_map(|tenant| self.ids.get(tenant).copied()).collect();
+            let queues: Vec<_> = self.queues.0.get_many(&ids).collect();
+            queues.iter().filter_map(|(_, queue)| queue.back()).for_each(prefetch);
+        }
+    }
+
     /// Hands `evicted` each key that leaves to make room.
     pub fn push(&mut self, tenant: &Name, entry: Entry, mut evicted: impl FnMut(Entry)) {
-        let most = self.by_length.last().map_or(0, |(most, _)| *most);
+        let (most, id) = (self.by_length.last().map_or(0, |(most, _)| *most), self.ids.get(tenant).copied());
         // The steady state of a busy tenant, in which no length changes.
         if self.len == self.keep
-            && let Some((_, queue)) = self.ids.get(tenant).and_then(|&id| self.queues.0.get_mut(id))
+            && let Some((_, queue)) = id.and_then(|id| self.queues.0.get_mut(id))
             && rough(queue.len()) == most
         {
             queue.push_back(entry);
             return queue.pop_front().into_iter().for_each(evicted);
         }
-        if self.ids.len() == MAX_QUEUES && !self.ids.contains_key(tenant) {
-            let (_, shortest) = self.by_length.first().cloned().expect("there are queues");
-            self.change(&shortest, |queue| std::mem::take(queue).into_iter().for_each(&mut evicted));
-        }
-        self.change(tenant, |queue| queue.push_back(entry));
-        if self.len > self.keep {
-            let (_, longest) = self.by_length.last().cloned().expect("one was just added");
-            self.change(&longest, |queue| queue.pop_front().into_iter().for_each(evicted));
-        }
-    }
-
-    fn change(&mut self, tenant: &Name, change: impl FnOnce(&mut imbl::Vector<Entry>)) {
-        let id = self.ids.get(tenant).copied().unwrap_or_else(|| {
+        let id = id.unwrap_or_else(|| {
+            if self.ids.len() == MAX_QUEUES {
+                let &(_, shortest) = self.by_length.first().expect("there are queues");
+                self.change(shortest, |queue| std::mem::take(queue).into_iter().for_each(&mut evicted));
+            }
             self.next_id += 1;
             self.ids.insert(tenant.clone(), self.next_id);
             self.queues.0.insert(self.next_id, (tenant.clone(), imbl::Vector::new()));
             self.next_id
         });
-        let (_, queue) = self.queues.0.get_mut(id).expect("an id goes with its queue");
+        self.change(id, |queue| queue.push_back(entry));
+        if self.len > self.keep {
+            let &(_, longest) = self.by_length.last().expect("one was just added");
+            self.change(longest, |queue| queue.pop_front().into_iter().for_each(evicted));
+        }
+    }
+
+    fn change(&mut self, id: u64, change: impl FnOnce(&mut imbl::Vector<Entry>)) {
+        let (tenant, queue) = self.queues.0.get_mut(id).expect("an id goes with its queue");
         let before = queue.len();
         change(queue);
         let after = queue.len();
         self.len = self.len + after - before;
         if rough(before) != rough(after) {
-            self.by_length.remove(&(rough(before), tenant.clone()));
-            self.by_length.extend((after > 0).then(|| (rough(after), tenant.clone())));
+            self.by_length.remove(&(rough(before), id));
+            self.by_length.extend((after > 0).then_some((rough(after), id)));
         }
         if after == 0 {
             self.ids.remove(tenant);

@@ -79,6 +79,10 @@ impl Keys {
         self.recent_table.prefetch(digest);
     }
 
+    pub(super) fn prefetch_queues<'a>(&self, tenants: impl Iterator<Item = &'a Name>) {
+        self.ended.prefetch(tenants);
+    }
+
     /// Whether a tenant may use a new key, if at most `most` can be recent. A key is never forgotten early, so
     /// new ones must wait: first those of the tenants that use most.
     pub fn has_room_for(&self, tenant: &Name, most: u64) -> bool {

@@ -25,7 +25,8 @@ pub(super) fn least_wasteful(
     waste: impl Fn(NodeId) -> f32,
 ) -> Option<NodeId> {
     let (index, demand) = (search.index(), search.demand);
-    let is_idle = |id: NodeId| search.is_idle(id);
+    // A whole word, since scores with a single byte in them are slow to copy.
+    let is_idle = |id: NodeId| u64::from(search.is_idle(id));
     // Rounding leaves ties, which go to nodes that are in use.
     let best_of = |search: &Search<'_>| search.cheapest(most, |id| (waste(id).round() as i64, is_idle(id)));
     let suited = match demand.gpu.as_ref().map(|gpu| gpu.amount) {
