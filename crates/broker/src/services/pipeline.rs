@@ -57,8 +57,6 @@ enum Decided {
 /// Operations, each with its tag.
 struct Batch<T> {
     operations: Vec<(u64, T)>,
-    /// What was decided. It is freed with the answers, on the threads that made it, which spares the decider.
-    spent: Vec<(u64, Checked)>,
     /// Each renewed id counts as an operation.
     cost: usize,
     window: Option<OwnedSemaphorePermit>,
@@ -158,7 +156,7 @@ impl Unread {
             self.messages.pop_front_if(|message| message.is_empty());
         }
         self.operations -= operations.len();
-        Batch { operations, spent: Vec::new(), cost, window: None }
+        Batch { operations, cost, window: None }
     }
 }
 
@@ -170,10 +168,9 @@ async fn decide(
     mut checked: mpsc::Receiver<Batch<Checked>>,
     decided: mpsc::UnboundedSender<(Batch<Decided>, Ticket)>,
 ) -> Result<(), Status> {
-    while let Some(Batch { mut operations, cost, mut window, .. }) = checked.recv().await {
-        let mut done = 0;
-        while done < operations.len() {
-            let mut rest = operations[done..].chunks(PREFETCHED);
+    while let Some(Batch { operations, cost, mut window }) = checked.recv().await {
+        let mut rest = operations.chunks(PREFETCHED);
+        while rest.len() > 0 {
             let turn = |ledger: &mut Ledger| {
                 let (began, mut answers) = (Instant::now(), Vec::with_capacity(rest.len() * PREFETCHED));
                 ledger.act_for(&caller.name);
@@ -194,15 +191,11 @@ async fn decide(
                 }
                 answers
             };
-            let (answers, ticket) =
+            let (operations, ticket) =
                 engine.decide(engine.permit(cost).await, turn).await.map_err(unavailable)?;
-            done += answers.len();
-            let mut batch = Batch { operations: answers, spent: Vec::new(), cost, window: None };
-            if done == operations.len() {
-                // The last answers make room for more.
-                (batch.spent, batch.window) = (std::mem::take(&mut operations), window.take());
-            }
-            if decided.send((batch, ticket)).is_err() {
+            // The last answers make room for more.
+            let window = window.take_if(|_| rest.len() == 0);
+            if decided.send((Batch { operations, cost, window }, ticket)).is_err() {
                 return Ok(());
             }
         }

@@ -11,8 +11,8 @@ use nix::libc::{
 };
 use nix::time::ClockId;
 
-/// Of all the CPU time that the broker may use. Even one busy rival on two cores keeps it below this.
-const BUSY_SHARE: f64 = 0.68;
+/// Of all the CPU time that the broker may use. If waiting for rivals takes it below this, it goes back.
+const BUSY_SHARE: f64 = 0.6;
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// A policy that the operator has chosen stays. A kernel that refuses costs only speed.

@@ -1,4 +1,4 @@
-//! The part of an allocation that most do without. It takes no memory  until it is used.
+//! The part of an allocation that most do without. It takes no memory until it is used.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::LazyLock;
@@ -16,7 +16,6 @@ pub struct AllocationDetails {
     pub revoked: Option<Name>,
     /// Sorted.
     pub alerts: Box<[Alert]>,
-
     pub last_resize: Option<Box<LastResize>>,
     pub rules: Box<[Rule]>,
     /// It is beyond its tenant's quota, so it has a lease and may be revoked for a waiting request.

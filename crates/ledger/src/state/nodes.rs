@@ -121,7 +121,7 @@ impl Nodes {
         self.holders[id.at()].has_port_of(number)
     }
 
-    /// Adds a node, or replaces its record under its grants .
+    /// Adds a node, or replaces its record under its grants.
     pub(super) fn put(&mut self, record: &Arc<NodeRecord>) {
         self.table.count(record, u128::saturating_add);
         let Some(id) = self.find(record.name()) else { return self.add(record) };

@@ -36,7 +36,6 @@ pub(crate) struct Silence {
     /// One for each node.
     pub timers: Timers<Quiet>,
     pub grace_from: Time,
-
     mass_ended: Time,
     census: Census,
 }

@@ -57,7 +57,6 @@ impl Keys {
     pub fn new(keep: u64) -> Self {
         Self {
             known: Digests::with_room_for(0),
-
             evicted: Vec::new(),
             ended: EndedKeys::new(keep),
             recent: RecentKeys::default(),
