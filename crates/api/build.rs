@@ -1,4 +1,4 @@
-//! Generates what follows from the proto, so that a new field or enum needs no edit in this crate: the numbers of
+//! Generates what follows from the proto, so that no list of its fields is kept by hand: the numbers of
 //! `field`, the objects of `json`, the enums of `words`, and the servers and messages of `raw_messages`.
 
 use std::{env, error::Error, fs, path::PathBuf};

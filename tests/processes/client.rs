@@ -229,6 +229,9 @@ async fn a_key_of_the_command_line_is_repeated_however_the_request_is_spelled() 
         ("--processes 2", new().job(Job::new().processes(2).gpus_per_process(0)).gang(packed())),
         ("--pool seat=1", new().pool("seat", 1).gang(packed())),
         ("--rule OverUse", new().rule(Rule::builtin("overuse"))),
+        ("--rule OverUse:patience=10", new().rule(Rule::builtin("OverUse"))),
+        ("--rule ProfilerReport:OverUse_patience=10", new().rule(Rule::builtin("ProfilerReport"))),
+        ("--prefer a --prefer a", new().preferred_node("a")),
         ("--rule overuse", new().rule(Rule::custom("OverUse", "builtin"))),
     ];
     for (nth, (flags, request)) in spellings.into_iter().enumerate() {

@@ -96,6 +96,16 @@ impl Plan {
         Ok(Setting { key, part, parameter, value, text: text.into() })
     }
 
+    /// Whether leaving it out would change nothing.
+    fn is_default(&self, setting: &Setting) -> bool {
+        let overrides = |other: &Setting| other.part.is_none() && other.parameter == setting.parameter;
+        let spec = self.rule.or(ALL.into_iter().find(|spec| setting.part == Some(spec.name)));
+        let has_it = |spec: &Spec| {
+            spec.parameters.iter().any(|it| (it.name, it.default) == (setting.parameter, setting.value))
+        };
+        spec.is_some_and(has_it) && (setting.part.is_none() || !self.settings.iter().any(overrides))
+    }
+
     /// A part's own values come before the one that is for all parts.
     pub fn values(&self, spec: &Spec) -> Values {
         let of = |part| self.settings.iter().filter(move |setting| setting.part == part);
@@ -146,7 +156,8 @@ pub fn normalized(rule: &ProfilerRuleConfiguration) -> ProfilerRuleConfiguration
     let Some(plan) = Plan::of(rule).ok().filter(|_| rule.is_builtin()) else { return rule.clone() };
     let (name, invoked) =
         (&rule.rule_configuration_name, plan.rule.map_or(profiler_report::NAME, |spec| spec.name));
-    let settings = plan.settings.into_iter().map(|it| (it.key.into(), it.value.to_string().into()));
+    let settings = plan.settings.iter().filter(|it| !plan.is_default(it));
+    let settings = settings.map(|it| (it.key.as_str().into(), it.value.to_string().into()));
     ProfilerRuleConfiguration {
         rule_configuration_name: if same(name, invoked) { invoked.into() } else { name.clone() },
         rule_parameters: settings.chain([(RULE_TO_INVOKE.into(), invoked.into())]).collect(),

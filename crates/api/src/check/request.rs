@@ -1,5 +1,6 @@
 //! Checks a `ResourceRequest`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allotment_ledger::{EVERY_TENANT, EndReason, Wait};
@@ -38,6 +39,7 @@ macro_rules! terms {
     };
 }
 
+// A field that is added to the request must be listed here too, if it is a term.
 terms! {
     pools, key, ttl_ms, walltime_ms, tenant, user, tags, priority, preemptible, supervised, holder, profiler_rules
 }
@@ -195,8 +197,14 @@ pub(super) fn demand(request: &pb::ResourceRequest) -> Checked<Demand> {
         selector: selector(&request.selector)?,
         min_performance: Performance(performance),
         exclusive: request.exclusive,
-        preferred_nodes: names("preferred_nodes", &request.preferred_nodes, MAX_ENTRIES)?.into(),
+        preferred_nodes: once_each(names("preferred_nodes", &request.preferred_nodes, MAX_ENTRIES)?),
     })
+}
+
+/// In the order in which each first comes.
+fn once_each(names: Vec<Name>) -> Box<[Name]> {
+    let mut seen = BTreeSet::new();
+    names.into_iter().filter(|name| seen.insert(name.clone())).collect()
 }
 
 /// The least, and how much more it would take.

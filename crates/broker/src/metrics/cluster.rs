@@ -217,7 +217,7 @@ impl Amounts {
         let in_base_unit = |(amount, units): (Amount, f64)| match amount {
             Amount::Cpu => (amount.name(), units / 1000.0),
             Amount::Bandwidth => (amount.name(), units * 1e6 / 8.0),
-            _ => (amount.name(), units),
+            Amount::Memory | Amount::Scratch => (amount.name(), units),
         };
         [("gpu", gpu_millis / 1000.0)]
             .into_iter()

@@ -134,3 +134,12 @@ fn profiler_report_takes_overrides_and_tells_of_each_finding_as_it_comes() {
     assert!(verdict.parts.len() == 10 && verdict.parts.iter().all(|part| part.status.is_final()));
     expect(verdict, IssuesFound, "ask for no GPU");
 }
+
+#[test]
+fn a_default_counts_as_given_only_where_it_overrides_another_value() {
+    let form = |text| allotment_profiler::normalized(&allotment_profiler::parse_rule(text).unwrap());
+    assert_eq!(form("OverUse:patience=10"), form("OverUse"));
+    assert_ne!(form("OverUse:patience=11"), form("OverUse"));
+    assert_ne!(form("ProfilerReport:patience=10"), form("ProfilerReport"));
+    assert_ne!(form("ProfilerReport:patience=3,OverUse_patience=10"), form("ProfilerReport:patience=3"));
+}
