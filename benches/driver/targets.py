@@ -73,7 +73,7 @@ def _resident(results: Results) -> Verdict:
 
 def _restart(results: Results) -> Verdict:
     seconds = results["large"]["restart_seconds"]
-    return Verdict(f"{seconds:.1f} s", seconds <= 5)
+    return Verdict(f"{seconds:.1f} s", seconds <= 0.7)
 
 
 def _reconnect(results: Results) -> Verdict:
@@ -246,7 +246,7 @@ TARGETS: list[tuple[str, str, Judge]] = [
     ("The same, during a full listing", "≤ 2 times the quiet p99", partial(_tail, "listing_p99_ms")),
     ("The same, with 100 watchers", "≤ 2 times the quiet p99", partial(_tail, "watchers_p99_ms")),
     ("100,000 nodes and 1,000,000 allocations", "≤ 500 MB resident", _resident),
-    ("The same, after `kill -9`", "serving in ≤ 5 s", _restart),
+    ("The same, after `kill -9`", "serving in ≤ 0.7 s", _restart),
     ("10,000 agents reconnect at once", "none lost", _reconnect),
     ("The same, once steady", "≤ 20% of a core", _steady),
     ("Ten minutes at the peak: memory", "levels off", partial(_soak, "resident_bytes")),
