@@ -1,11 +1,11 @@
 //! Whether a request may start now: within its tenant's quota, where there is room, and delaying nobody
 //! who is ahead of it.
 
-use super::companions::accompany;
 use std::borrow::Cow;
 
 use allotment_resources::{Amount, Name, Need, ResourceAllocated, ResourceAvailable, ResourceRequest};
 
+use super::companions::accompany;
 use super::{Cluster, Planner, placement};
 use crate::RejectionKind::{Never, NotNow};
 use crate::schedule::QueuePosition;

@@ -29,19 +29,21 @@ pub(super) fn least_wasteful(
     let is_idle = |id: NodeId| u64::from(search.is_idle(id));
     // Rounding leaves ties, which go to nodes that are in use.
     let best_of = |search: &Search<'_>| search.cheapest(most, |id| (waste(id).round() as i64, is_idle(id)));
-    let suited = match demand.gpu.as_ref().map(|gpu| gpu.amount) {
+    let in_use_first = |millis| best_of(&search.with_at_least(PART_USED, millis)).or_else(|| best_of(search));
+    match demand.gpu.as_ref().map(|gpu| gpu.amount) {
         None => search.among(&index.without_gpus).cheapest(most, is_idle).or_else(|| {
-            IDLE_CARDS.into_iter().find_map(|cards| {
+            // A request that waits is tried often, and mostly fits nowhere.
+            search.fitting().next()?;
+            let beside = |cards| {
                 let cpu = demand.amounts[Amount::Cpu].saturating_add(mix.cpu_for(cards)).max(1);
                 best_of(
                     &search.with_less_than(Measure::IDLE_CARDS, cards + 1).with_at_least(Measure::CPU, cpu),
                 )
-            })
+            };
+            IDLE_CARDS.into_iter().find_map(beside).or_else(|| best_of(search))
         }),
-        Some(GpuAmount::Cards { .. }) => None,
-        // Cards that are in use come first.
-        Some(GpuAmount::Fraction(millis)) => best_of(&search.with_at_least(PART_USED, millis.0)),
-        Some(GpuAmount::Shares(_) | GpuAmount::Memory(_)) => best_of(&search.with_at_least(PART_USED, 1)),
-    };
-    suited.or_else(|| best_of(search))
+        Some(GpuAmount::Cards { .. }) => best_of(search),
+        Some(GpuAmount::Fraction(millis)) => in_use_first(millis.0),
+        Some(GpuAmount::Shares(_) | GpuAmount::Memory(_)) => in_use_first(1),
+    }
 }
