@@ -8,7 +8,7 @@ use allotment_api::raw_messages::WatchResponse;
 use allotment_api::{Failure, Filter, IntoProto, Invalid, check, encode_event, event_type, pb};
 use allotment_engine::{Engine, ReadError, Subject, Wakeup};
 use allotment_journal::Head;
-use allotment_ledger::{Event, View, prefetch};
+use allotment_ledger::{Event, View};
 use allotment_resources::Name;
 use allotment_resources::limits::MAX_ENTRIES;
 use tokio::sync::watch;
@@ -176,7 +176,7 @@ impl Watcher {
             }
             for (at, event) in run[start..].iter().take_while(|event| event.seq <= last).enumerate() {
                 let ahead = run.get(start + at + PREFETCH_AHEAD).filter(|ahead| ahead.seq <= last);
-                ahead.and_then(Event::allocation).inspect(|it| prefetch(&***it));
+                ahead.inspect(|ahead| ahead.prefetch());
                 self.next += 1;
                 if self.passes(event) {
                     passed.push(encode_event(event));

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::records::KeyDigest;
-use crate::state::{KeyUse, Record, Step, prefetch};
+use crate::state::{KeyUse, Record, Step};
 use crate::{Allocation, AllocationChange, Change, Event, ReplayError, Time, View};
 
 /// Format 1 begins with MessagePack's marker of an array instead.
@@ -96,7 +96,7 @@ pub fn encode_some_events(events: &[Event], enough: usize) -> (usize, Vec<u8>) {
         if out.bytes.len() >= enough && at > 0 {
             return (at, out.bytes);
         }
-        events.get(at + PREFETCH_AHEAD).and_then(Event::allocation).inspect(|ahead| prefetch(&***ahead));
+        events.get(at + PREFETCH_AHEAD).inspect(|ahead| ahead.prefetch());
         let moment = Moment { seq: *seq, time: *time, unix_ms: *unix_ms, actor };
         if std::mem::replace(&mut out.moment, moment) != moment {
             out.write(&Entry::Moment(moment));

@@ -90,7 +90,7 @@ pub enum NodeChange {
 
 impl Event {
     /// The allocation that it grants, changes or ends.
-    pub fn allocation(&self) -> Option<&Arc<Allocation>> {
+    pub(crate) fn allocation(&self) -> Option<&Arc<Allocation>> {
         if let Change::Allocation(_, allocation) = &self.change { Some(allocation) } else { None }
     }
 

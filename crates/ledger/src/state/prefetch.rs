@@ -4,7 +4,7 @@
 use allotment_resources::Name;
 
 use super::State;
-use crate::{Allocation, RequestKey};
+use crate::{Allocation, Event, RequestKey};
 
 const CACHE_LINE: usize = 64;
 /// What this many events touch fits in a core's own cache.
@@ -27,6 +27,14 @@ pub fn prefetch<T: ?Sized>(value: &T) {
         }
     }
     _ = start;
+}
+
+impl Event {
+    /// For an event that is about to be encoded.
+    #[inline]
+    pub fn prefetch(&self) {
+        self.allocation().inspect(|allocation| prefetch(&***allocation));
+    }
 }
 
 impl State {
