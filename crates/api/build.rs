@@ -11,7 +11,6 @@ use protox::prost_reflect::{DescriptorPool, EnumDescriptor, FieldDescriptor, Mes
 /// The messages of `raw_messages::partial`, with the fields that each keeps. Without a list, it keeps all.
 const PARTIAL: &[(&str, &[&str])] = &[
     ("HeartbeatRequest", &[]),
-    ("WatchResponse", &[]),
     ("NodeCapacity", &["name"]),
     // What a load generator reads of an answer.
     ("Outcome", &["tag", "request", "release", "failure"]),
@@ -21,7 +20,7 @@ const PARTIAL: &[(&str, &[&str])] = &[
     ("GpuAllocated", &["millis"]),
 ];
 /// The fields of those messages that stay bytes.
-const ENCODED: [(&str, &str); 2] = [("HeartbeatRequest", "nodes"), ("WatchResponse", "events")];
+const ENCODED: [(&str, &str); 1] = [("HeartbeatRequest", "nodes")];
 
 /// The keys that open a JSON object. The others follow in the proto's order.
 const FIRST_KEYS: [(&str, &str); 4] = [
@@ -64,7 +63,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .extern_path(".allot.v1.ListAllocationsResponse", "crate::raw_messages::Encoded")
         .extern_path(".allot.v1.PipelineRequest", "crate::raw_messages::Encoded")
         .extern_path(".allot.v1.PipelineResponse", "crate::raw_messages::Encoded")
-        .extern_path(".allot.v1.WatchResponse", "crate::raw_messages::WatchResponse")
+        .extern_path(".allot.v1.WatchResponse", "crate::raw_messages::Encoded")
         .codec_path("crate::raw_messages::Codec")
         .compile_fds_with_config(set, config)?;
     Ok(())

@@ -22,9 +22,7 @@ pub use allotment_proto::{DESCRIPTORS, HasAmounts, Invalid, error_reason, pb};
 pub use fields::{Field, Fields, next_field};
 pub use filter::Filter;
 pub use status::Failure;
-pub use to_proto::{
-    FromInternal, IntoProto, encode_event, event_type, int, millis, quota_of, waiting_request,
-};
+pub use to_proto::{FromInternal, IntoProto, event_type, int, millis, quota_of, waiting_request};
 
 /// For property tests that try the same cases at every run.
 #[cfg(test)]

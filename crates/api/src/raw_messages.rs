@@ -15,7 +15,7 @@ use tonic::codec::{BufferSettings, DecodeBuf};
 use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
 
 use crate::{check, field};
-pub use partial::{HeartbeatRequest, NodeCapacity as Named, WatchResponse};
+pub use partial::{HeartbeatRequest, NodeCapacity as Named};
 
 /// The proto's messages with only some of their fields, or with a list left encoded, as `build.rs` lists them.
 /// Their package is not the proto's, so [`decoded_size`](check::decoded_size) passes them.

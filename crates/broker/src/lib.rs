@@ -6,11 +6,12 @@
 //! decides it on the ledger, and the reply waits until the writer has committed every event that it rests on.
 
 mod access;
+mod calls;
 mod config;
 mod connection_slots;
 mod counters;
 mod dashboard;
-mod decider;
+
 mod error;
 mod follower;
 mod health;
@@ -27,6 +28,7 @@ mod services;
 mod standby;
 mod status;
 mod storage;
+mod threads;
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -36,7 +38,6 @@ pub use access::{AccessError, AccessSettings};
 use access::{Gate, Trust};
 use allotment_engine::{Engine, SystemClocks, Writer};
 pub use config::{Config, ConfigError, EtcdSettings, LogFormat};
-use decider::Decider;
 pub use error::{RunError, StartError};
 use follower::Follower;
 use listeners::Listeners;
@@ -48,6 +49,7 @@ pub use routes::paths;
 use services::Services;
 pub use storage::IN_ETCD;
 use storage::Storage;
+use threads::Threads;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -59,7 +61,7 @@ pub struct Broker {
     shared: Arc<Reloader>,
     writer: Writer,
     follower: Follower,
-    decider: Decider,
+    threads: Threads,
     listeners: Listeners,
     lock: Option<allotment_journal::Lock>,
 }
@@ -99,7 +101,7 @@ impl Broker {
             shared,
             writer,
             follower,
-            decider: Decider::start().map_err(StartError::Thread)?,
+            threads: Threads::start().map_err(StartError::Thread)?,
             listeners,
             lock,
         };
@@ -122,12 +124,11 @@ impl Broker {
 
     /// Serves until `shutdown`, then answers the calls in progress and closes the journal.
     pub async fn run(self, shutdown: CancellationToken) -> Result<(), RunError> {
-        let Self { shared, writer, follower, decider, listeners, lock: _held } = self;
+        let Self { shared, writer, follower, threads, listeners, lock: _held } = self;
         let Reloader { engine, profiling, gate, .. } = &*shared;
         let stopping = CancellationToken::new();
         let _ends_streams = stopping.clone().drop_guard();
-        let services =
-            Services::new(shared.first.demo, engine, follower.clone(), decider.handle(), stopping.clone());
+        let services = Services::new(shared.first.demo, engine, follower.clone(), threads, stopping.clone());
         let mut writer = tokio::task::spawn_blocking(move || writer.run(&follower));
         // Also when this future is dropped, or the runtime would wait for the writer for ever.
         let closing = engine.close_on_drop();

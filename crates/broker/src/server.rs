@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinSet;
@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tonic_health::server::HealthReporter;
 
 use crate::access::{Peer, Source, Trust, Users, may_log};
+use crate::calls::Calls;
 use crate::connection_slots::ConnectionSlot;
 use crate::health;
 use crate::listeners::{Accepted, Listeners};
@@ -94,7 +95,8 @@ async fn converse(
         }
         _ => return,
     };
-    let mut http = Builder::new(TokioExecutor::new());
+    let calls = Calls::default();
+    let mut http = Builder::new(calls.clone());
     http.http1()
         .timer(TokioTimer::new())
         .header_read_timeout(patience)
@@ -118,21 +120,18 @@ async fn converse(
             std::future::pending().await
         }
     };
-    let ended = tokio::select! {
-        biased;
-        ended = &mut serving => Some(ended),
-        () = stopping.cancelled() => None,
-        () = outstays => None,
-        () = peer.close.notified() => None,
+    let connection = async {
+        tokio::select! {
+            biased;
+            ended = &mut serving => return ended,
+            () = stopping.cancelled() => {}
+            () = outstays => {}
+            () = peer.close.notified() => {}
+        };
+        serving.as_mut().graceful_shutdown();
+        timeout(SHUTDOWN_GRACE, serving).await.unwrap_or(Ok(()))
     };
-    let ended = match ended {
-        Some(ended) => ended,
-        None => {
-            serving.as_mut().graceful_shutdown();
-            timeout(SHUTDOWN_GRACE, serving).await.unwrap_or(Ok(()))
-        }
-    };
-    if let Err(error) = ended {
+    if let Err(error) = calls.run_beside(connection).await {
         tracing::debug!(%error, "a connection failed");
     }
 }

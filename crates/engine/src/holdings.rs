@@ -14,7 +14,7 @@ pub struct Holdings(DashMap<Name, BTreeMap<u64, Arc<Allocation>>>);
 impl Holdings {
     pub(crate) fn reset(&self, view: &View) {
         self.0.clear();
-        view.allocations().for_each(|allocation| self.insert(allocation));
+        view.followed_allocations().for_each(|allocation| self.insert(allocation));
     }
 
     pub(crate) fn follow(&self, events: &[Event]) {

@@ -36,7 +36,7 @@ pub(crate) fn load(journal: &dyn Journal, settings: &Settings) -> Result<Ledger,
         applied.map_err(|cause| journal.damaged(cause.to_string()))?;
         reading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })?;
-    let ledger = replay.finish();
+    let ledger = replay.finish().map_err(|cause| journal.damaged(cause.to_string()))?;
     if head.last_seq > 0 {
         tracing::info!(
             seq = head.last_seq,

@@ -93,6 +93,11 @@ impl Amounts {
         Self::from_fn(|amount| values.get(amount as usize).copied().unwrap_or(0))
     }
 
+    /// Without the zeros at its end, so that a new amount changes no stored record and no fingerprint.
+    pub fn used(&self) -> &[u64] {
+        &self.0[..self.0.iter().rposition(|&units| units > 0).map_or(0, |last| last + 1)]
+    }
+
     pub fn is_zero(&self) -> bool {
         *self == Self::default()
     }
@@ -112,10 +117,9 @@ impl<T> IndexMut<Amount> for Amounts<T> {
     }
 }
 
-/// Without the zeros at its end, so that a new amount changes no stored record and no fingerprint.
 impl Serialize for Amounts {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        self.0[..self.0.iter().rposition(|&units| units > 0).map_or(0, |last| last + 1)].serialize(out)
+        self.used().serialize(out)
     }
 }
 

@@ -119,13 +119,17 @@ impl ResourceAvailable {
 
     /// Whether the least that `demand` accepts is free here, and the node is of the kind that it asks for.
     pub fn can_fulfill(&self, demand: &Demand) -> bool {
+        self.has_room_for(demand) && self.is_of_kind(demand)
+    }
+
+    /// The same, for a node that is known to be of that kind.
+    pub fn has_room_for(&self, demand: &Demand) -> bool {
         self.has_free(&demand.amounts, &demand.resources, demand.exclusive)
             && (!demand.exclusive || self.is_vacant())
             && demand.gpu.as_ref().is_none_or(|gpu| {
                 let cards = if let GpuAmount::Cards { count, .. } = gpu.amount { count } else { 1 };
                 card::eligible(&self.gpu, &self.capacity.gpus, gpu).count() as u64 >= cards
             })
-            && self.is_of_kind(demand)
     }
 
     /// How many processes that each need `demand` fit here.
@@ -191,16 +195,21 @@ impl ResourceAvailable {
 
     /// What `demand` would take with the least CPU of its range.
     pub fn minimum(&self, demand: &Demand) -> Option<ResourceAllocated> {
-        self.quote(demand, demand.amounts[Cpu])
+        self.quote(demand, demand.amounts[Cpu]).filter(|_| self.is_of_kind(demand))
     }
 
     /// What `demand` would take with as much of its CPU range as is free.
     pub fn maximum(&self, demand: &Demand) -> Option<ResourceAllocated> {
+        self.maximum_of_room(demand).filter(|_| self.is_of_kind(demand))
+    }
+
+    /// The same, for a node that is known to be of the kind that it asks for.
+    pub fn maximum_of_room(&self, demand: &Demand) -> Option<ResourceAllocated> {
         self.quote(demand, demand.most_cpu().min(self.free(Cpu)))
     }
 
     fn quote(&self, demand: &Demand, cpu: u64) -> Option<ResourceAllocated> {
-        if !self.can_fulfill(demand) {
+        if !self.has_room_for(demand) {
             return None;
         }
         let image = demand.image.clone().map(Box::new);

@@ -38,11 +38,11 @@ impl Meaning {
         self.add("processes", &processes);
         // Only beside GPUs can a tenant's default take the place of one CPU.
         self.add("omits_cpu", &(omits_cpu && demand.gpu.is_some()));
-        if demand.selector.is_none() && demand.gpu.as_ref().is_none_or(|gpu| gpu.models.is_empty()) {
+        if demand.gpu.as_ref().is_none_or(|gpu| gpu.models.is_empty()) {
             return demand.describe(self);
         }
         let mut demand = demand.clone();
-        demand.selector = demand.selector.map(crate::Selector::normalized);
+
         if let Some(gpu) = &mut demand.gpu {
             let mut models: Vec<_> = gpu.models.iter().map(|it| it.to_ascii_lowercase().into()).collect();
             models.sort();

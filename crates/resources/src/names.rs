@@ -26,6 +26,11 @@ impl<V> NameMap<V> {
         self.0.iter().map(|(name, value)| (name, value))
     }
 
+    /// About where its entries lie, for a prefetch.
+    pub fn address(&self) -> *const (Name, V) {
+        self.0.as_ptr()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -31,10 +31,11 @@ impl Selector {
     }
 
     /// One form for selectors that differ only in order, grouping, repeats and double negation.
-    pub(crate) fn normalized(self) -> Self {
+    fn normalized(self) -> Self {
         let is_and = matches!(self, Self::And(_));
         match self {
             Self::Has(_) => self,
+            Self::In(_, ref values) if values.len() == 1 => self,
             Self::In(key, values) => Self::In(key, sorted_once(values.into()).into()),
             Self::Not(inner) => match inner.normalized() {
                 Self::Not(twice) => *twice,
@@ -83,6 +84,7 @@ pub enum SelectorError {
     TooDeep,
 }
 
+/// It gives the normal form, so that spelling changes no fingerprint.
 impl FromStr for Selector {
     type Err = SelectorError;
 
@@ -93,7 +95,7 @@ impl FromStr for Selector {
         let mut parser = Parser { text, rest: text, tests: 0 };
         let selector = parser.any(0)?;
         if parser.rest.trim_start().is_empty() {
-            Ok(selector)
+            Ok(selector.normalized())
         } else {
             Err(parser.expected("`and`, `or` or the end"))
         }
@@ -177,7 +179,6 @@ impl Parser<'_> {
             values.push(self.word("a value")?);
         }
         self.close()?;
-        values.sort();
         Ok(values.into())
     }
 

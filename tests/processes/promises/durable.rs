@@ -225,7 +225,7 @@ async fn a_sound_record_that_cannot_be_replayed_keeps_the_broker_from_serving() 
 
     for (cause, payload) in [
         ("where event 3 was due", second_event),
-        ("unknown node \"b\"", third_event),
+        ("is granted twice", third_event),
         ("does not decode", b"no event".to_vec()),
     ] {
         let (broker, mut journal, _) = stopped_after_a_grant(&["a"]).await;

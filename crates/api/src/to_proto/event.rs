@@ -50,23 +50,21 @@ fn actor(event: &Event) -> &str {
     if event.actor.is_empty() { "broker" } else { &event.actor }
 }
 
-/// As a `pb::Event`. Most events are a plain grant or its ending, and those are written with nothing built first.
-pub fn encode_event(event: &Event) -> Vec<u8> {
-    /// Holds one with a placement and a key.
-    const USUAL_BYTES: usize = 256;
-    let mut fields = Fields::with_capacity(USUAL_BYTES);
-    match &event.change {
-        Change::Allocation(_, allocation) if is_new(allocation) => {
-            fields.number(event::SEQ, event.seq);
-            fields.number(event::TYPE, event_type(&event.change) as u64);
-            fields.number(event::UNIX_MS, event.unix_ms as u64);
-            fields.nested(event::ALLOCATION, |fields| fields.grant(allocation));
-            fields.number(event::END_REASON, end_reason(&event.change) as u64);
-            fields.text(event::ACTOR, actor(event));
+impl Fields {
+    /// The fields of an `Event`. Most are a plain grant or its ending, and those are written with nothing built first.
+    pub fn event(&mut self, event: &Event) {
+        match &event.change {
+            Change::Allocation(_, allocation) if is_new(allocation) => {
+                self.number(event::SEQ, event.seq);
+                self.number(event::TYPE, event_type(&event.change) as u64);
+                self.number(event::UNIX_MS, event.unix_ms as u64);
+                self.nested(event::ALLOCATION, |fields| fields.grant(allocation));
+                self.number(event::END_REASON, end_reason(&event.change) as u64);
+                self.text(event::ACTOR, actor(event));
+            }
+            _ => self.all_of(&pb::Event::from_internal(event)),
         }
-        _ => fields.all_of(&pb::Event::from_internal(event)),
     }
-    fields.0
 }
 
 impl FromInternal<&Event> for pb::Event {

@@ -112,14 +112,16 @@ mod tests {
     use std::time::Duration;
 
     use allotment_ledger::AllocationChange::{Ended, Granted};
-    use allotment_ledger::{AllocationDetails, Change, EndReason, Event, RequestKey, Time};
-    use allotment_resources::{Amounts, GpuAllocated, GpuMillis, Holder};
+    use allotment_ledger::{
+        AllocationDetails, Change, EndReason, Event, RequestKey, Time, decode_events, encode_some_events,
+    };
+    use allotment_resources::GpuSharingStrategy::{Mps, TimeSharing};
+    use allotment_resources::{Amounts, Bytes, GpuAllocated, GpuMillis, Holder};
     use prost::Message;
     use rand::{RngExt, SeedableRng};
     use rand_chacha::ChaCha8Rng;
 
     use super::*;
-    use crate::encode_event;
 
     /// Zero as often as not, and otherwise of any length.
     fn number(rng: &mut ChaCha8Rng, bits: u32) -> u64 {
@@ -137,8 +139,11 @@ mod tests {
     fn placement(rng: &mut ChaCha8Rng) -> ResourceAllocated {
         let gpu = |rng: &mut _| GpuAllocated {
             id: text(rng),
+            index: number(rng, 31) as u32,
             millis: GpuMillis(number(rng, 10)),
-            ..Default::default()
+            slots: number(rng, 16) as u16,
+            memory: Bytes(number(rng, 63)),
+            sharing: [None, Some(TimeSharing), Some(Mps)][rng.random_range(0..3)],
         };
         ResourceAllocated {
             node: text(rng),
@@ -179,13 +184,27 @@ mod tests {
         Allocation {
             id: AllocationId { ledger: number(rng, 24) as u32, number: 1 + number(rng, 62) },
             placements: (0..number(rng, 7)).map(|_| placement(rng)).collect(),
-            key: RequestKey::new("", text(rng), 7),
+            key: RequestKey::new(&terms.tenant, text(rng), number(rng, 64)),
             terms: Arc::new(terms),
-            granted_at: Time(9),
+            granted_at: Time(number(rng, 64)),
             granted_unix_ms: number(rng, 64) as i64,
             notice_ms: number(rng, 38),
             details: AllocationDetails { pools, spare_port, borrowed: rng.random(), ..Default::default() }
                 .into(),
+        }
+    }
+
+    #[test]
+    fn any_grant_comes_back_from_the_journal_and_no_damage_to_it_panics() {
+        let rng = &mut ChaCha8Rng::seed_from_u64(1);
+        for _ in 0..500 {
+            let (change, time) = (Change::Allocation(Granted, Arc::new(grant(rng))), Time(number(rng, 64)));
+            let events = vec![Event { seq: 1, time, unix_ms: 1 << 41, change, actor: text(rng) }];
+            let (_, mut bytes) = encode_some_events(&events, usize::MAX);
+            assert_eq!(decode_events(&bytes).unwrap(), events);
+            let at = rng.random_range(0..bytes.len());
+            bytes[at] = rng.random();
+            _ = decode_events(&bytes);
         }
     }
 
@@ -202,7 +221,9 @@ mod tests {
                 Change::Allocation(if rng.random() { Granted } else { Ended(EndReason::Forced) }, grant);
             let event =
                 Event { seq: number(rng, 64), time: Time(9), unix_ms: 1 << 41, change, actor: text(rng) };
-            assert_eq!(encode_event(&event), pb::Event::from_internal(&event).encode_to_vec());
+            fields.0.clear();
+            fields.event(&event);
+            assert_eq!(fields.0, pb::Event::from_internal(&event).encode_to_vec());
         }
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use allotment_ledger::{AlertKind, DequeueReason, EndReason, NodeState, RejectionKind};
 use allotment_resources::{ContainerRuntime, Count, GpuSharingStrategy, Name, NameMap, RuleStatus};
-pub use event::{encode_event, event_type};
+pub use event::event_type;
 pub use queue::{quota_of, waiting_request};
 
 use crate::pb;

@@ -207,7 +207,7 @@ impl Caller {
         self.own_tenant()
             .or(self.own_user())
             .and_then(|_| ledger.allocation(id))
-            .map_or(Ok(()), |live| self.may_change(live))
+            .map_or(Ok(()), |live| self.may_change(&live))
     }
 
     pub fn may_speak_for(&self, node: &str) -> Result<(), Failure> {

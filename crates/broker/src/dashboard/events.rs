@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allotment_api::json::{EventJson, Json};
 use allotment_api::raw_messages::operator_service_server::OperatorService;
-use allotment_api::{pb, raw_messages};
+use allotment_api::{pb, raw_messages::Encoded};
 use axum::body::Body;
 use axum::extract::Query;
 use axum::http::header::CONTENT_TYPE;
@@ -121,11 +121,8 @@ impl Follower {
     }
 }
 
-fn decoded(response: raw_messages::WatchResponse) -> Result<pb::WatchResponse, Status> {
-    let raw_messages::WatchResponse { ledger_id, next_seq, snapshot, events } = response;
-    let events: Result<_, _> = events.iter().map(|event| pb::Event::decode(&event[..])).collect();
-    let events = events.map_err(|error| Status::internal(error.to_string()))?;
-    Ok(pb::WatchResponse { ledger_id, next_seq, snapshot, events })
+fn decoded(Encoded(response): Encoded) -> Result<pb::WatchResponse, Status> {
+    Message::decode(response).map_err(|error| Status::internal(error.to_string()))
 }
 
 pub(super) async fn follow(services: Broker, caller: Who, Query(start): Query<Start>) -> Answer {

@@ -111,18 +111,17 @@ impl History {
 
     async fn keep(self, services: Arc<Services>) {
         loop {
-            let mut rest = SHORTEST_PERIOD;
-            if let Ok(view) = services.engine.view().await {
-                let (history, profiling) = (self.clone(), services.profiling.clone());
-                let walk = tokio::task::spawn_blocking(move || {
-                    let began = Instant::now();
-                    let point = Point::of(&view, &profiling);
-                    history.0.lock().push(point);
-                    began.elapsed()
-                });
-                rest = (walk.await.unwrap_or_default() * REST_FACTOR).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
-            }
-            tokio::time::sleep(rest).await;
+            let (history, profiling) = (self.clone(), services.profiling.clone());
+            let walk = services.read(move |view| {
+                let began = Instant::now();
+                let point = Point::of(view, &profiling);
+                history.0.lock().push(point);
+                began.elapsed()
+            });
+            tokio::time::sleep(
+                (walk.await.unwrap_or_default() * REST_FACTOR).clamp(SHORTEST_PERIOD, LONGEST_PERIOD),
+            )
+            .await;
         }
     }
 }

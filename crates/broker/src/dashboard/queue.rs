@@ -14,7 +14,6 @@ use serde_json::{Value, json};
 
 use super::{Answer, Broker, Who, call, json, unix_ms};
 use crate::access::Caller;
-use crate::status::{blocking, unavailable};
 
 /// Of requests, and of tenants: more than anybody scrolls through, and little to send every second.
 const MAX_LISTED: usize = 200;
@@ -31,16 +30,16 @@ pub(super) async fn head(services: Broker, caller: Who) -> Answer {
     let waiting = if next_page_token.is_empty() {
         requests.len()
     } else {
-        let view = services.engine.view().await.map_err(unavailable)?;
-        blocking(move || view.waiting_after(0).filter(|one| filter.passes_waiting(one)).count()).await?
+        services
+            .read(move |view| view.waiting_after(0).filter(|one| filter.passes_waiting(one)).count())
+            .await?
     };
     json(json!({ "requests": Json(&requests), "waiting": waiting }))
 }
 
 /// It reads a view, since `GetUsage` writes to the journal, which an open page must not keep doing.
 pub(super) async fn tenants(services: Broker, caller: Who) -> Answer {
-    let view = services.engine.view().await.map_err(unavailable)?;
-    json(blocking(move || largest_shares(&view, &caller)).await?)
+    json(services.read(move |view| largest_shares(view, &caller)).await?)
 }
 
 fn largest_shares(view: &View, caller: &Caller) -> Value {

@@ -76,9 +76,9 @@ impl Cluster {
         let (mut pools, mut tenants) = (names.pools.sums(), names.tenants.sums());
         view.pools().for_each(|pool| pools.add(&pool.name, pool.stock.into()));
         for allocation in view.allocations() {
-            let granted = Amounts::granted_to(allocation);
+            let granted = Amounts::granted_to(&allocation);
             tenants.add(&allocation.tenant, Holding { allocations: 1.0, waiting: 0.0, granted });
-            cluster.add_allocation(allocation, granted, profiling);
+            cluster.add_allocation(&allocation, granted, profiling);
         }
         for waiting in view.waiting_after(0) {
             tenants.add(&waiting.request.tenant, Holding { waiting: 1.0, ..Holding::default() });

@@ -79,7 +79,7 @@ impl Metrics {
         // It needs no permit, since an overloaded broker is the one that most needs watching.
         let viewing = timeout(PATIENCE, engine.call_in(Permit::default(), |ledger| ledger.view()));
         let view = if engine.leads() { viewing.await.ok().and_then(Result::ok) } else { None };
-        let walking = tokio::task::spawn_blocking(move || {
+        let walking = self.services.threads.read(move || {
             let cluster = view.map(|view| Cluster::of(&view, &profiling, &mut survey.names));
             (survey.began, survey.cluster) = (Some(began), cluster.map(Arc::new));
             survey.cluster.clone()

@@ -162,7 +162,7 @@ impl Profiling {
     /// The ledger has been built from the journal.
     pub fn reset(&self, view: &View) {
         self.match_sessions(view);
-        let warned = view.allocations().filter(|allocation| idle::is_warned(allocation));
+        let warned = view.followed_allocations().filter(|allocation| idle::is_warned(allocation));
         warned.for_each(|allocation| self.meters.note_old_warning(allocation));
         self.companions.wake_all();
     }

@@ -8,7 +8,8 @@ use tonic::Status;
 use super::Profiling;
 use super::session::{Session, new_profile, subject};
 use crate::access::Caller;
-use crate::status::{blocking, unavailable};
+use crate::status::unavailable;
+use allotment_engine::Unavailable;
 
 impl Profiling {
     /// Not if nobody asked for a report and there is nothing to tell, as with most grants of a busy pipeline.
@@ -74,7 +75,10 @@ impl Profiling {
             ..Default::default()
         };
         if with_files {
-            (response.json, response.html) = blocking(move || (report.json(), report.html())).await?;
+            (response.json, response.html) =
+                tokio::task::spawn_blocking(move || (report.json(), report.html()))
+                    .await
+                    .map_err(|_| unavailable(Unavailable::Stopping))?;
         }
         Ok(response)
     }

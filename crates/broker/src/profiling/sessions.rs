@@ -100,7 +100,7 @@ impl Profiling {
     pub(super) fn match_sessions(&self, view: &View) {
         for session in self.sessions.by_number.iter() {
             match view.allocation(session.id.number) {
-                Some(allocation) => session.state().update(allocation),
+                Some(allocation) => session.state().update(&allocation),
                 None => session.state().end(unix_ms()),
             }
             self.judge_queue.add(&session);
@@ -108,7 +108,7 @@ impl Profiling {
         let is_new = |allocation: &&Arc<Allocation>| {
             !allocation.details.rules.is_empty() && self.sessions.get(allocation.id).is_none()
         };
-        for allocation in view.allocations().filter(is_new) {
+        for allocation in view.followed_allocations().filter(is_new) {
             let age = Duration::from_millis((unix_ms() - allocation.granted_unix_ms).try_into().unwrap_or(0));
             self.open_if_room(allocation).inspect(|session| session.state().gaps.add(age));
         }

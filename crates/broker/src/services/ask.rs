@@ -34,7 +34,7 @@ struct Shape {
     dry_run: bool,
     wait: Option<Wait>,
     /// Who signs for the call, and then its bytes from `start` on.
-    bytes: SmallVec<[u8; 64]>,
+    bytes: SmallVec<[u8; 128]>,
     start: usize,
 }
 

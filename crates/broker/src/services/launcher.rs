@@ -36,7 +36,7 @@ impl LauncherService for Services {
         if let Ok(id) = call.id.parse() {
             let join = |ledger: &mut Ledger| -> Result<_, Failure> {
                 let live = ledger.allocation(id).ok_or_else(|| Error::UnknownAllocation(call.id.into()))?;
-                caller.may_change(live)?;
+                caller.may_change(&live)?;
                 Ok(self.profiling.joiners.join(&self.engine, id))
             };
             let joiner = self.command(&caller, join).await?;
@@ -107,11 +107,8 @@ impl LauncherService for Services {
         let (caller, call) = Caller::of(call);
         let text = &call.id;
         let id = allocation_id("id", text)?;
-        let (allocation, now) = self
-            .engine
-            .call(|ledger| (ledger.allocation(id).cloned(), ledger.now()))
-            .await
-            .map_err(unavailable)?;
+        let (allocation, now) =
+            self.engine.call(|ledger| (ledger.allocation(id), ledger.now())).await.map_err(unavailable)?;
         let allocation = allocation.ok_or_else(|| Failure::from(Error::UnknownAllocation(text.into())))?;
         caller.may_read(&allocation)?;
         Ok(Response::new(pb::GetAllocationResponse {
@@ -126,8 +123,7 @@ impl LauncherService for Services {
     async fn push_samples(&self, call: Request<pb::PushSamplesRequest>) -> Reply<pb::PushSamplesResponse> {
         let (caller, call) = Caller::of(call);
         let ((node, samples), id) = (samples::check_call(&call)?, allocation_id("id", &call.id)?);
-        let allocation =
-            self.engine.call(|ledger| ledger.allocation(id).cloned()).await.map_err(unavailable)?;
+        let allocation = self.engine.call(|ledger| ledger.allocation(id)).await.map_err(unavailable)?;
         let allocation = allocation.ok_or_else(|| Failure::from(Error::UnknownAllocation(call.id.into())))?;
         caller.may_change(&allocation)?;
         let share = samples::share(allocation, node, &samples)?;

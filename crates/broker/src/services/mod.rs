@@ -20,8 +20,8 @@ use std::sync::Arc;
 
 use allotment_api::{Failure, check};
 use allotment_engine::{Engine, Unavailable};
-use allotment_ledger::{AllocationId, Ledger};
-use tokio::runtime::Handle;
+use allotment_ledger::{AllocationId, Ledger, View};
+
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
@@ -33,6 +33,7 @@ use crate::counters::{Commits, Counters};
 use crate::follower::Follower;
 use crate::profiling::Profiling;
 use crate::status::unavailable;
+use crate::threads::Threads;
 
 /// By weight, which is more than the encoded size. With one more item, a message is under gRPC's 4 MiB.
 const MESSAGE_WEIGHT: usize = 1 << 20;
@@ -51,7 +52,7 @@ pub(crate) struct Services {
     pub counters: Arc<Counters>,
     pub stopping: CancellationToken,
     watchers: Arc<watch_slots::WatchSlots>,
-    decider: Handle,
+    pub threads: Threads,
     listings: waiting::Listings,
 }
 
@@ -70,7 +71,7 @@ impl Services {
         demo: bool,
         engine: &Arc<Engine>,
         Follower { gate, profiling, commits }: Follower,
-        decider: Handle,
+        threads: Threads,
         stopping: CancellationToken,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -82,7 +83,7 @@ impl Services {
             connection_slots: ConnectionSlots::default(),
             counters: Arc::default(),
             watchers: Arc::default(),
-            decider,
+            threads,
             listings: waiting::Listings::default(),
             stopping,
         })
@@ -90,6 +91,15 @@ impl Services {
 
     pub fn open_watches(&self) -> usize {
         self.watchers.open()
+    }
+
+    /// Walks a durable state, away from the threads that serve calls.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        walk: impl FnOnce(&View) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let view = self.engine.view().await.map_err(unavailable)?;
+        self.threads.read(move || walk(&view)).await
     }
 
     /// Runs one operation, whose events name the caller.

@@ -2,7 +2,7 @@
 
 use allotment_api::raw_messages::{Encoded, operator_service_server::OperatorService};
 use allotment_api::{Failure, Fields, IntoProto, Invalid, check, field, pb};
-use allotment_ledger::{Error, Ledger, Node, Released, Revocation};
+use allotment_ledger::{Error, Ledger, Node, Released, Revocation, View};
 use allotment_resources::Count;
 use allotment_resources::limits::MAX_COUNT;
 use tonic::{Request, Response};
@@ -11,7 +11,7 @@ use super::ask::GRANT_BYTES;
 use super::watch::Watcher;
 use super::{Replies, Reply, Services, allocation_id, backup, ledger_id, pages};
 use crate::access::Caller;
-use crate::status::{blocking, unavailable};
+use crate::status::unavailable;
 use crate::{VERSION, standby};
 
 #[tonic::async_trait]
@@ -24,7 +24,7 @@ impl OperatorService for Services {
             (pb::BrokerRole::Leader, self.engine.view().await.map_err(unavailable)?)
         };
         let (seq, mass_silence) = (view.seq, view.mass_silence);
-        let summary = blocking(move || view.summary()).await?;
+        let summary = self.threads.read(move || view.summary()).await?;
         Ok(Response::new(pb::GetStatusResponse {
             ledger_id: ledger_id(&self.engine),
             seq,
@@ -62,14 +62,19 @@ impl OperatorService for Services {
             (pages::size(call.page_size)?, check::optional_name("page_token", &call.page_token)?);
         let (selector, state) =
             (check::selector(&call.selector)?, check::known::<pb::NodeState>("state", call.state)?);
-        let passes = |node: &Node| {
+        let passes = move |node: &Node| {
             (state == pb::NodeState::Unspecified || state == node.record.state.into_proto())
                 && selector.as_ref().is_none_or(|selector| selector.matches(&node.record.capacity))
         };
-        let view = self.engine.view().await.map_err(unavailable)?;
-        let page = pages::nodes(&view, after, size, passes);
-        let next_page_token = page.next.unwrap_or_default().into();
-        Ok(Response::new(pb::ListNodesResponse { nodes: page.items, next_page_token, seq: view.seq }))
+        let list = move |view: &View| {
+            let page = pages::nodes(view, after, size, passes);
+            pb::ListNodesResponse {
+                nodes: page.items,
+                next_page_token: page.next.unwrap_or_default().into(),
+                seq: view.seq,
+            }
+        };
+        self.read(list).await.map(Response::new)
     }
 
     async fn list_allocations(&self, call: Request<pb::ListAllocationsRequest>) -> Reply<Encoded> {
@@ -79,24 +84,27 @@ impl OperatorService for Services {
         let after = after.map_err(|_| {
             Invalid::new("page_token", "is not one that a listing gave; leave it empty to start")
         })?;
-        let view = self.engine.view().await.map_err(unavailable)?;
-        let page = pages::allocations(&view, after, size, &filter);
-        let mut response = Fields::with_capacity(page.items.len() * GRANT_BYTES);
-        for allocation in page.items {
-            response.nested(field::list_allocations_response::ALLOCATIONS, |fields| {
-                fields.allocation(allocation);
-                self.profiling
-                    .used(allocation.id.number)
-                    .inspect(|used| fields.message(field::allocation::USED, used));
+        let profiling = self.profiling.clone();
+        let list = move |view: &View| {
+            let page = pages::allocations(view, after, size, &filter);
+            let mut response = Fields::with_capacity(page.items.len() * GRANT_BYTES);
+            for allocation in page.items {
+                response.nested(field::list_allocations_response::ALLOCATIONS, |fields| {
+                    fields.allocation(&allocation);
+                    profiling
+                        .used(allocation.id.number)
+                        .inspect(|used| fields.message(field::allocation::USED, used));
+                });
+            }
+            let next_page_token = page.next.map(|number| number.to_string()).unwrap_or_default();
+            response.all_of(&pb::ListAllocationsResponse {
+                allocations: Vec::new(),
+                next_page_token,
+                seq: view.seq,
             });
-        }
-        let next_page_token = page.next.map(|number| number.to_string()).unwrap_or_default();
-        response.all_of(&pb::ListAllocationsResponse {
-            allocations: Vec::new(),
-            next_page_token,
-            seq: view.seq,
-        });
-        Ok(Response::new(response.into()))
+            response.into()
+        };
+        self.read(list).await.map(Response::new)
     }
 
     async fn list_pools(&self, _: Request<pb::ListPoolsRequest>) -> Reply<pb::ListPoolsResponse> {
@@ -131,12 +139,13 @@ impl OperatorService for Services {
         self.usage_page(caller, call).await.map(Response::new)
     }
 
-    type WatchStream = Replies<allotment_api::raw_messages::WatchResponse>;
+    type WatchStream = Replies<Encoded>;
 
     async fn watch(&self, call: Request<pb::WatchRequest>) -> Reply<Self::WatchStream> {
         let (caller, call) = Caller::of(call);
         let slot = self.watchers.take(&caller)?;
         let watcher = Watcher::new(self.engine.clone(), &caller, call).await?;
+        let _runs_there = self.threads.readers.enter();
         self.stream(caller, |outlet| async move {
             let _slot = slot;
             watcher.run(outlet).await

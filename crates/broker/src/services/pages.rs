@@ -29,17 +29,17 @@ pub(super) fn nodes(
     size: usize,
     passes: impl Fn(&Node) -> bool,
 ) -> Page<pb::Node, Name> {
-    let show = |node: &Node| passes(node).then(|| (node.into_proto(), node.record.weight()));
+    let show = |&node: &&Node| passes(node).then(|| (node.into_proto(), node.record.weight()));
     fill(view.nodes_after(after), size, show, |node| node.record.name().clone())
 }
 
-pub(super) fn allocations<'a>(
-    view: &'a View,
+pub(super) fn allocations(
+    view: &View,
     after: u64,
     size: usize,
     filter: &Filter,
-) -> Page<&'a Allocation, u64> {
-    let show = |one: &'a Arc<Allocation>| filter.passes_allocation(one).then(|| (&**one, one.weight()));
+) -> Page<Arc<Allocation>, u64> {
+    let show = |one: &Arc<Allocation>| filter.passes_allocation(one).then(|| (one.clone(), one.weight()));
     let number = |one: &Arc<Allocation>| one.id.number;
     let Some(ids) = filter.ids() else { return fill(view.allocations_after(after), size, show, number) };
     let later = ids.iter().filter(|id| id.number > after);
@@ -48,25 +48,25 @@ pub(super) fn allocations<'a>(
 
 pub(super) fn waiting(view: &View, after: u64, filter: &Filter) -> Page<pb::WaitingRequest, u64> {
     let show =
-        |one: &Arc<Waiting>| filter.passes_waiting(one).then(|| (one.as_ref().into_proto(), one.weight()));
+        |one: &&Arc<Waiting>| filter.passes_waiting(one).then(|| (one.as_ref().into_proto(), one.weight()));
     fill(view.waiting_after(after), MAX_PAGE, show, |one| one.id.number())
 }
 
 /// `show` gives an item that passes, with its weight.
-fn fill<'a, I: 'a, T, K>(
-    source: impl Iterator<Item = &'a I>,
+fn fill<I, T, K>(
+    source: impl Iterator<Item = I>,
     size: usize,
-    show: impl Fn(&'a I) -> Option<(T, usize)>,
+    show: impl Fn(&I) -> Option<(T, usize)>,
     key: impl Fn(&I) -> K,
 ) -> Page<T, K> {
     let (mut source, mut items, mut weight) = ((1..).zip(source).peekable(), Vec::new(), 0);
     while let Some((examined, item)) = source.next() {
-        if let Some((shown, its_weight)) = show(item) {
+        if let Some((shown, its_weight)) = show(&item) {
             items.push(shown);
             weight += its_weight;
         }
         if items.len() >= size || weight >= MESSAGE_WEIGHT || examined >= MAX_EXAMINED {
-            return Page { items, next: source.peek().map(|_| key(item)) };
+            return Page { items, next: source.peek().map(|_| key(&item)) };
         }
     }
     Page { items, next: None }

@@ -68,7 +68,7 @@ pub(super) fn run(
     incoming: Streaming<Encoded>,
     outlet: Outlet<Encoded>,
 ) -> impl Future<Output = Result<(), Status>> + use<> {
-    let Services { engine, profiling, counters, decider, .. } = services;
+    let Services { engine, profiling, counters, threads, .. } = services;
     let (checked, to_decide) = mpsc::channel(CHECKED_AHEAD);
     // The window bounds it.
     let (decided, mut to_answer) = mpsc::unbounded_channel();
@@ -76,7 +76,7 @@ pub(super) fn run(
         AbortOnDropHandle::new(tokio::spawn(read(caller.clone(), profiling.clone(), incoming, checked)));
     let deciding =
         decide(caller, engine.clone(), counters.clone(), profiling.joiners.clone(), to_decide, decided);
-    let deciding = AbortOnDropHandle::new(decider.spawn(deciding));
+    let deciding = AbortOnDropHandle::new(threads.decider.spawn(deciding));
     async move {
         while let Some((batch, ticket)) = to_answer.recv().await {
             ticket.durable().await.map_err(unavailable)?;

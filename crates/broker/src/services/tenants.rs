@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allotment_api::{IntoProto, Invalid, check, pb};
-use allotment_engine::Unavailable;
+
 use allotment_ledger::{EVERY_TENANT, Totals, View};
 use allotment_resources::Name;
 use jiff::ToSpan;
@@ -25,11 +25,8 @@ impl Services {
         caller: Caller,
         call: pb::ListTenantsRequest,
     ) -> Result<pb::ListTenantsResponse, Status> {
-        let (after, view) = (
-            check::optional_name("page_token", &call.page_token)?,
-            self.engine.view().await.map_err(unavailable)?,
-        );
-        let page = move || {
+        let after = check::optional_name("page_token", &call.page_token)?;
+        let page = move |view: &View| {
             let visible = view
                 .tenants_after(after)
                 .filter(|it| it.tenant == EVERY_TENANT || caller.sees_tenant(&it.tenant));
@@ -37,7 +34,7 @@ impl Services {
                 fill(visible.map(|standing| (standing.tenant.clone(), vec![(&standing).into_proto()])));
             pb::ListTenantsResponse { tenants, next_page_token }
         };
-        tokio::task::spawn_blocking(page).await.map_err(|_| unavailable(Unavailable::Stopping))
+        self.read(page).await
     }
 
     pub(super) async fn usage_page(
@@ -85,7 +82,7 @@ impl Services {
             }));
             pb::GetUsageResponse { records, next_page_token }
         };
-        tokio::task::spawn_blocking(page).await.map_err(|_| unavailable(Unavailable::Stopping))
+        self.threads.read(page).await
     }
 }
 

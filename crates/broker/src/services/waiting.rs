@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allotment_api::{Failure, IntoProto, Invalid, check, millis, pb, waiting_request};
-use allotment_engine::{Unavailable, WaiterStream};
+use allotment_engine::WaiterStream;
 use allotment_ledger::{Cancelled, Error, Ledger, Listed, Listing, WaitingId};
 use tokio::sync::Mutex;
 use tonic::Status;
@@ -51,7 +51,7 @@ fn waiting_id(text: &str) -> Result<WaitingId, Failure> {
 /// One that nobody knows of can come to no harm.
 fn check_owner(ledger: &Ledger, caller: &Caller, id: WaitingId) -> Result<(), Failure> {
     match (ledger.granted_to(id), ledger.waiting(id)) {
-        (Some(allocation), _) => caller.may_change(allocation),
+        (Some(allocation), _) => caller.may_change(&allocation),
         (None, Some((waiting, _))) => {
             caller.may_change_as(id, &waiting.request.tenant, &waiting.request.user)
         }
@@ -143,7 +143,7 @@ impl Services {
         let (mut listing, listed) =
             self.engine.call(|ledger| Work::of(|| ledger.list_queue())).await.map_err(unavailable)?;
         let resting = last.clone().filter(|(.., forecast)| forecast.rests());
-        let forecasting = tokio::task::spawn_blocking(move || {
+        let forecasting = self.threads.read(move || {
             let forecast = match resting {
                 Some((earlier, _, forecast)) => {
                     listing.reuse_forecast(&earlier);
@@ -153,7 +153,7 @@ impl Services {
             };
             (Arc::new(listing), listed, forecast)
         });
-        Ok(last.insert(forecasting.await.map_err(|_| unavailable(Unavailable::Stopping))?).0.clone())
+        Ok(last.insert(forecasting.await?).0.clone())
     }
 }
 

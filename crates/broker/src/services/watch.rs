@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allotment_api::pb::{ErrorReason, EventType};
-use allotment_api::raw_messages::WatchResponse;
-use allotment_api::{Failure, Filter, IntoProto, Invalid, check, encode_event, event_type, pb};
+use allotment_api::raw_messages::Encoded;
+use allotment_api::{Failure, Fields, Filter, IntoProto, Invalid, check, event_type, field, pb};
 use allotment_engine::{Engine, ReadError, Subject, Wakeup};
 use allotment_journal::Head;
 use allotment_ledger::{Event, View};
@@ -28,11 +28,8 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 const REST: Duration = Duration::from_millis(50);
 /// Events passed over, since the last rest, that count as a flood.
 const FLOOD: u64 = 64;
-/// By weight: under a millisecond's work, after which calls get the thread.
-const EVENTS_WEIGHT: usize = 128 * 1024;
-
-/// Events. Their allocations have mostly left the cache.
-const PREFETCH_AHEAD: usize = 8;
+/// By weight: under a millisecond's work, after which other watchers get the thread.
+const EVENTS_WEIGHT: usize = 512 * 1024;
 
 /// The largest takes 35 KiB.
 const QUOTAS_PER_PART: usize = 100;
@@ -105,20 +102,20 @@ impl Watcher {
         Ok(Self { engine, head, filter, wakeup, types, snapshot, next, last })
     }
 
-    pub async fn run(mut self, outlet: Outlet<WatchResponse>) -> Result<(), Status> {
+    pub async fn run(mut self, outlet: Outlet<Encoded>) -> Result<(), Status> {
         match self.snapshot.take() {
             Some(view) => self.send_snapshot(&view, &outlet).await?,
-            None => outlet.send(self.response(Vec::new())).await?,
+            None => outlet.send(self.response(Fields::default(), self.next, None)).await?,
         }
         let (mut reported, mut progress_due) = (self.next, Instant::now() + PROGRESS_EVERY);
         let (mut rested, mut passed_over) = (Instant::now(), 0);
         while self.next <= self.last {
             let from = self.next;
-            let events = self.read().await?;
-            passed_over += self.next - from - events.len() as u64;
+            let (events, passed) = self.read().await?;
+            passed_over += self.next - from - passed;
             let tell = reported < self.next && (self.next > self.last || Instant::now() >= progress_due);
-            if !events.is_empty() || tell {
-                outlet.send(self.response(events)).await?;
+            if passed > 0 || tell {
+                outlet.send(self.response(events, self.next, None)).await?;
                 (reported, progress_due) = (self.next, Instant::now() + PROGRESS_EVERY);
             }
             if self.next <= self.last && self.next > self.head.borrow().last_seq {
@@ -149,11 +146,11 @@ impl Watcher {
         }
     }
 
-    /// Moves the cursor over committed events, and returns those that pass, encoded.
-    async fn read(&mut self) -> Result<Vec<Vec<u8>>, Status> {
+    /// Moves the cursor over committed events, and returns those that pass, as fields of a response, and their count.
+    async fn read(&mut self) -> Result<(Fields, u64), Status> {
         // The journal may show a commit a moment before it is published.
         let published = self.last.min(self.head.borrow().last_seq);
-        let (mut passed, mut weight) = (Vec::new(), 0);
+        let (mut events, mut passed, mut weight) = (Fields::default(), 0, 0);
         while weight < EVENTS_WEIGHT {
             let mut last = published;
             if let Some(wakeup) = &mut self.wakeup {
@@ -167,20 +164,20 @@ impl Watcher {
             let run = match self.engine.feed.read(self.next).await {
                 Ok(run) => run,
                 // What has been read goes out first, and the next call meets the error again.
-                Err(_) if !passed.is_empty() => break,
+                Err(_) if passed > 0 => break,
                 Err(error) => return Err(unreadable(error, self.next)),
             };
             let start = run.partition_point(|event| event.seq < self.next);
             if run.get(start).is_none_or(|event| event.seq != self.next) {
                 return Err(Status::data_loss(format!("the journal lacks event {}", self.next)));
             }
-            for (at, event) in run[start..].iter().take_while(|event| event.seq <= last).enumerate() {
-                let ahead = run.get(start + at + PREFETCH_AHEAD).filter(|ahead| ahead.seq <= last);
-                ahead.inspect(|ahead| ahead.prefetch());
+            let run = &run[start..run.len().min(start.saturating_add((last - self.next + 1) as usize))];
+            for (at, event) in run.iter().enumerate() {
+                Event::prefetch(&run[at..]);
                 self.next += 1;
                 if self.passes(event) {
-                    passed.push(encode_event(event));
-                    weight += event.weight();
+                    events.nested(field::watch_response::EVENTS, |fields| fields.event(event));
+                    (passed, weight) = (passed + 1, weight + event.weight());
                     if weight >= EVENTS_WEIGHT {
                         break;
                     }
@@ -188,7 +185,7 @@ impl Watcher {
             }
             tokio::task::coop::consume_budget().await;
         }
-        Ok(passed)
+        Ok((events, passed))
     }
 
     fn passes(&self, event: &Event) -> bool {
@@ -196,15 +193,21 @@ impl Watcher {
             && self.filter.passes(&event.change)
     }
 
-    fn response(&self, events: Vec<Vec<u8>>) -> WatchResponse {
-        WatchResponse { ledger_id: ledger_id(&self.engine), next_seq: self.next, snapshot: None, events }
+    fn response(&self, mut events: Fields, next_seq: u64, snapshot: Option<pb::SnapshotPart>) -> Encoded {
+        events.all_of(&pb::WatchResponse {
+            ledger_id: ledger_id(&self.engine),
+            next_seq,
+            snapshot,
+            events: Vec::new(),
+        });
+        events.into()
     }
 
-    async fn send_snapshot(&self, view: &View, outlet: &Outlet<WatchResponse>) -> Result<(), Status> {
+    async fn send_snapshot(&self, view: &View, outlet: &Outlet<Encoded>) -> Result<(), Status> {
         let send = async |part: pb::SnapshotPart| {
             let next_seq = if part.last { self.next } else { 0 };
             let snapshot = Some(pb::SnapshotPart { seq: view.seq, ..part });
-            let sending = outlet.send(WatchResponse { next_seq, snapshot, ..self.response(Vec::new()) });
+            let sending = outlet.send(self.response(Fields::default(), next_seq, snapshot));
             let stalled =
                 |_| Status::deadline_exceeded("the snapshot was not read in time; ask for it again");
             timeout(SNAPSHOT_PATIENCE, sending).await.map_err(stalled)?
@@ -240,7 +243,7 @@ impl Watcher {
         while let Some(number) = after {
             let page = pages::allocations(view, number, MAX_PAGE, &self.filter);
             send(pb::SnapshotPart {
-                allocations: page.items.into_iter().map(IntoProto::into_proto).collect(),
+                allocations: page.items.iter().map(|it| it.as_ref().into_proto()).collect(),
                 last: page.next.is_none(),
                 ..Default::default()
             })

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use allotment_broker::{Config, IN_ETCD};
-use allotment_journal::backup::Header;
+use allotment_journal::backup::{Header, Refusal};
 use allotment_journal::{EtcdJournal, Journal, Seed, SqliteJournal};
 use allotment_ledger::{Ledger, Replay, Settings, Time};
 use anyhow::Context;
@@ -129,7 +129,8 @@ fn load(file: &Path) -> anyhow::Result<(Ledger, Header, Contents)> {
         source.consume(length);
     }
     let (header, contents) = checker.finish().map_err(refused)?;
-    Ok((replay.expect("a whole backup has a piece").finish(), header, contents))
+    let ledger = replay.expect("a whole backup has a piece").finish();
+    Ok((ledger.map_err(|cause| refused(Refusal::Damaged(cause.to_string())))?, header, contents))
 }
 
 /// A number above all that any ledger of this line has used, which the backup alone cannot tell.

@@ -14,8 +14,8 @@ impl Ledger {
     pub(super) fn refresh_alerts(&mut self, id: NodeId, rebooted: bool) {
         let record = self.state.nodes()[id].record.clone();
         for number in self.state.nodes().holders(id) {
-            let allocation = &self.state.allocations()[number];
-            let alerts = alerts(allocation, &record, rebooted);
+            let allocation = self.state.allocations().live(number);
+            let alerts = alerts(&allocation, &record, rebooted);
             if alerts != allocation.details.alerts {
                 let alerted = allocation.with(|details| details.alerts = alerts);
                 self.emit(Change::Allocation(AllocationChange::Alerted, Arc::new(alerted)));

@@ -25,7 +25,7 @@ pub enum Revocation {
 impl Ledger {
     /// Adds an allocation back, unless supervised work may run in it: that is told to stop first.
     pub fn release(&mut self, id: AllocationId) -> Result<Released, Error> {
-        let Some(live) = self.allocation(id).cloned() else { return self.not_live(id) };
+        let Some(live) = self.allocation(id) else { return self.not_live(id) };
         if live.is_supervised() {
             self.stop_work(id);
             return Ok(Released::Stopping);
@@ -43,7 +43,7 @@ impl Ledger {
 
     /// Ends an allocation now, for a caller who answers for its work.
     pub fn finish(&mut self, id: AllocationId, reason: EndReason) -> Result<Released, Error> {
-        let Some(live) = self.allocation(id).cloned() else { return self.not_live(id) };
+        let Some(live) = self.allocation(id) else { return self.not_live(id) };
         // Only the ledger knows a preemption from another revocation.
         let revocation = revocation(&live).filter(|_| reason == EndReason::Revoked);
         self.end(live, revocation.unwrap_or(reason));
@@ -66,7 +66,7 @@ impl Ledger {
     ) -> Option<EndReason> {
         let live = self.allocation(id)?;
         let seen = if killed { EndReason::Killed } else { EndReason::ProcessesEnded };
-        speaks_for(&live.holder.as_ref()?.node).then(|| self.cut_off_by(live).unwrap_or(seen))
+        speaks_for(&live.holder.as_ref()?.node).then(|| self.cut_off_by(&live).unwrap_or(seen))
     }
 
     /// Tells the holder to stop and refuses its renewals or, with `force`, ends the allocation now.
@@ -75,11 +75,11 @@ impl Ledger {
             return self.finish(id, EndReason::Forced).map(Revocation::Ended);
         }
         self.mark_revoked(id.number, reason, None);
-        Ok(Revocation::Revoked(self.state.allocations()[id.number].clone()))
+        Ok(Revocation::Revoked(self.state.allocations().live(id.number)))
     }
 
     pub(super) fn mark_revoked(&mut self, number: u64, reason: &Name, preempted_for: Option<WaitingId>) {
-        let live = &self.state.allocations()[number];
+        let live = self.state.allocations().live(number);
         if live.details.revoked.is_none() {
             let revoked = live.with(|details| {
                 (details.revoked, details.preempted_for) = (Some(reason.clone()), preempted_for)

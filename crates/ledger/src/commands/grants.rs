@@ -8,6 +8,7 @@ use allotment_resources::{Demand, Name, Need, ResourceAllocated, ResourceRequest
 use crate::RejectionKind::NotNow;
 use crate::planner::{Miss, Offer};
 use crate::schedule::QueuePosition;
+use crate::state::Known;
 use crate::{
     Alert, AlertKind, Allocation, AllocationChange, AllocationDetails, AllocationId, Change, Decision, Error,
     Ledger, NodeState, Placements, Rejection, RequestKey, Resize, SparseDetails, Wait, Waited, Waiting,
@@ -103,7 +104,8 @@ impl Ledger {
     ) -> Result<Option<Decision>, Error> {
         let Some(digest) = key.digest() else { return Ok(None) };
         let text = || Name::clone(key);
-        if let Some(used) = self.keys().get(digest) {
+        let known = self.keys().get(tenant, digest, self.allocations());
+        if let Some(Known::Whole(used)) = known {
             let (id, fingerprint) = (self.id_of(used.number).unwrap_or_default(), used.fingerprint);
             return match self.allocation(id) {
                 _ if fingerprint != key.fingerprint => {
@@ -113,7 +115,7 @@ impl Ledger {
                 None => Err(Error::AlreadyEnded { key: text(), id }),
             };
         }
-        if self.keys().is_recent(digest) {
+        if known.is_some() {
             return Err(Error::KeyUsed(text()));
         }
         if let Some(waiting) = self.waitlist().with_key(digest).cloned() {
@@ -135,7 +137,7 @@ impl Ledger {
     /// The holder counts its lease from this call, as it cannot tell which try was granted.
     pub(super) fn repeat(&mut self, id: AllocationId, dry_run: bool) -> Decision {
         let renewal = if dry_run { self.planner().standing(id) } else { self.renew(id, None) };
-        Decision::Repeated(self.allocations()[id.number].clone(), renewal)
+        Decision::Repeated(self.allocations().live(id.number), renewal)
     }
 
     pub(super) fn grant(
@@ -214,7 +216,7 @@ impl Ledger {
         self.settle();
         self.reserve();
         let decision = self.planner().resize(id, resize)?;
-        let old = self.allocations()[id.number].clone();
+        let old = self.allocations().live(id.number);
         if let Decision::Granted(new) = &decision
             && new.revision() != old.revision()
         {

@@ -113,7 +113,7 @@ impl Ledger {
             return Err(Error::NodeInUse { node: name.clone(), allocations: holders.len() });
         }
         for number in &holders {
-            self.end(self.state.allocations()[*number].clone(), EndReason::NodeRemoved);
+            self.end(self.state.allocations().live(*number), EndReason::NodeRemoved);
         }
         // A departed node has gone with its last grant.
         if let Some(node) = self.node(name) {

@@ -53,19 +53,19 @@ impl std::ops::Deref for Ledger {
 impl Ledger {
     /// An empty ledger, at time zero.
     pub fn new(id: u64, settings: Settings) -> Self {
-        Replay::new(id, settings).finish()
+        Replay::new(id, settings).finish().expect("it has no allocations")
     }
 
     /// Every lease, node and waiting request starts with a whole period.
-    fn around(state: State, settings: Settings) -> Self {
+    fn around(mut state: State, settings: Settings) -> Result<Self, ReplayError> {
         let mut leases = Leases { wait_grace: settings.wait_grace, ..Leases::default() };
         let (mut silence, mut schedule, now) = (Silence::default(), Schedule::default(), state.now());
-        state.allocations().values().for_each(|allocation| leases.start(allocation, now));
+        state.build_indexes(|allocation| leases.start(allocation, now))?;
         state.nodes().iter().for_each(|(id, node)| silence.track(id, None, &node.record, now, &settings));
         state.waitlist().waiting.values().for_each(|it| schedule.insert(it, settings.queue_policy, now));
         let (mix, actor, outbox, retired) =
             (Mix::default(), Name::default(), Vec::new(), state.retired_tenants());
-        Self { state, settings, leases, silence, schedule, mix, unix_ms: 0, actor, outbox, retired }
+        Ok(Self { state, settings, leases, silence, schedule, mix, unix_ms: 0, actor, outbox, retired })
     }
 
     fn planner(&self) -> Planner<'_> {
@@ -197,7 +197,7 @@ impl Ledger {
         self.state.cross_check();
         self.silence.cross_check(self.nodes(), self.is_mass_silence());
         self.schedule.cross_check(self.waitlist());
-        let timed = self.allocations().values().filter(|live| live.is_timed());
+        let timed = self.allocations().after(0).filter(|live| live.is_timed());
         assert_eq!(self.leases.timers.len(), timed.count(), "timers of allocations");
     }
 }

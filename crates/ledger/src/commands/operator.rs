@@ -46,7 +46,7 @@ impl Ledger {
     /// Accounts learn the date from events. After an outage, this makes one before a day is mistaken.
     pub(super) fn note_date(&mut self) {
         if self.tenants().mistakes_date(self.now(), self.unix_ms) {
-            let tenant = self.allocations().values().next().map(|live| live.tenant.clone());
+            let tenant = self.allocations().after(0).next().map(|live| live.tenant.clone());
             tenant.into_iter().for_each(|tenant| self.emit(Change::Used(tenant, Box::default())));
         }
     }

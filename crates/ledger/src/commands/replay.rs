@@ -26,8 +26,7 @@ impl Replay {
         self.state.replay(&batch.0[batch.0.partition_point(|step| step.seq() < from)..])
     }
 
-    pub fn finish(mut self) -> Ledger {
-        self.state.build_indexes();
+    pub fn finish(self) -> Result<Ledger, ReplayError> {
         Ledger::around(self.state, self.settings)
     }
 }
@@ -37,6 +36,6 @@ impl View {
     pub(super) fn into_ledger(self, settings: Settings) -> Result<Ledger, ReplayError> {
         let mut replay = Replay::new(self.id, settings);
         replay.restore(DecodedPiece(self.into_records().collect()))?;
-        Ok(replay.finish())
+        replay.finish()
     }
 }

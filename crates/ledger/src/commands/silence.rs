@@ -36,7 +36,7 @@ impl Ledger {
             NodeState::Lost => {
                 let reason = Name::from(format!("the ephemeral node {} is gone", record.name()));
                 for number in self.state.nodes().holders(id) {
-                    let (live, name) = (&self.state.allocations()[number], record.name());
+                    let (live, name) = (self.state.allocations().live(number), record.name());
                     // A job goes on without its evaluator.
                     if live.is_placed_on(name) || live.holder.as_ref().is_some_and(|it| it.node == *name) {
                         self.mark_revoked(number, &reason, None);

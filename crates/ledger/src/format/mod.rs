@@ -4,17 +4,17 @@
 //! and keys are nearly all of the bytes, and have a slim form of their own. The rest is MessagePack with structs as
 //! arrays and variants by name, so such a struct can gain a field at its end, with a default.
 
-mod allocation;
 mod v1;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use allocation::{Shared, StoredAllocation};
+use allotment_resources::Terms;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
+use serde_bytes::Bytes;
 
-use crate::records::KeyDigest;
+use crate::records::{KeyDigest, Origin};
 use crate::state::{KeyUse, Record, Step};
 use crate::{Allocation, AllocationChange, Change, Event, ReplayError, Time, View};
 
@@ -24,22 +24,24 @@ const FORMAT: u8 = 2;
 const PIECE_BYTES: usize = 96 * 1024;
 /// A little more than a grant usually takes, so that most batches are encoded without growing their buffer.
 const BYTES_PER_EVENT: usize = 80;
-/// Well over the time of a cache miss, in events that are encoded.
-const PREFETCH_AHEAD: usize = 16;
+
+/// The position of an allocation's terms, and the rest of it.
+type Stored<'a> = (u32, &'a Bytes);
 
 /// Stored by position, so a new variant goes at the end.
 #[derive(Serialize, Deserialize)]
 enum Entry<'a> {
     /// Of the next event. Each further one has the next number, and the same time and actor.
     Moment(#[serde(borrow)] Moment<'a>),
-    /// A [`Shared`], which later entries name by its position.
-    Shared(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// [`Terms`], which later entries name by their position.
+    Terms(&'a Bytes),
     /// A [`Change`] or a [`Record`].
-    Other(#[serde(with = "serde_bytes")] &'a [u8]),
-    Changed(AllocationChange, #[serde(borrow)] StoredAllocation<'a>),
-    Judged(u8, #[serde(borrow)] StoredAllocation<'a>),
-    Live(#[serde(borrow)] StoredAllocation<'a>),
-    EndedProfiled(#[serde(borrow)] StoredAllocation<'a>),
+    Other(&'a Bytes),
+
+    Changed(AllocationChange, Stored<'a>),
+    Judged(u8, Stored<'a>),
+    Live(Stored<'a>),
+    EndedProfiled(Stored<'a>),
     EndedKeys(&'a str, Cow<'a, [(KeyDigest, KeyUse)]>),
 }
 
@@ -51,63 +53,67 @@ struct Moment<'a> {
     actor: &'a str,
 }
 
-fn message_pack(value: &impl Serialize) -> Vec<u8> {
-    /// Holds usual terms or a usual node.
-    const USUAL_BYTES: usize = 256;
-    let mut bytes = Vec::with_capacity(USUAL_BYTES);
-    rmp_serde::encode::write(&mut bytes, value).expect("plain data encodes into memory");
-    bytes
+fn message_pack<'a>(value: &impl Serialize, scratch: &'a mut Vec<u8>) -> &'a Bytes {
+    scratch.clear();
+    rmp_serde::encode::write(scratch, value).expect("plain data encodes into memory");
+    Bytes::new(scratch)
 }
 
-struct Encoder<'a> {
+struct Encoder {
     bytes: Vec<u8>,
-    moment: Moment<'a>,
-    /// By the address of its terms, and the rest of it. Each keeps its terms, so no others can get that address.
-    shared: HashMap<(usize, u32, u64), (u32, Shared)>,
+    /// The positions of terms, by their address. Whoever uses it keeps them, so that no others get that address.
+    terms: HashMap<usize, u32>,
 }
 
-impl Encoder<'_> {
-    fn with_capacity(bytes: usize) -> Self {
-        let mut bytes = Vec::with_capacity(bytes);
+impl Encoder {
+    fn with_capacity(capacity: usize) -> Self {
+        let mut bytes = Vec::with_capacity(capacity);
         bytes.push(FORMAT);
-        Self { bytes, moment: Moment::default(), shared: HashMap::default() }
+        Self { bytes, terms: HashMap::default() }
     }
 
+    #[inline]
     fn write(&mut self, entry: &Entry<'_>) {
         postcard::to_io(entry, &mut self.bytes).expect("plain data encodes into memory");
     }
 
-    fn store<'b>(&mut self, allocation: &'b Allocation) -> StoredAllocation<'b> {
-        let key = (Arc::as_ptr(&allocation.terms).addr(), allocation.id.ledger, allocation.notice_ms);
-        let at = self.shared.get(&key).map(|&(at, _)| at).unwrap_or_else(|| {
-            let (at, shared) = (self.shared.len() as u32, Shared::of(allocation));
-            self.write(&Entry::Shared(&message_pack(&shared)));
-            self.shared.insert(key, (at, shared));
-            at
-        });
-        StoredAllocation::new(allocation, at, &self.moment)
+    /// Their position. It writes them if they are new.
+    fn terms(&mut self, terms: &Arc<Terms>, scratch: &mut Vec<u8>) -> u32 {
+        let next = self.terms.len() as u32;
+        let at = *self.terms.entry(Arc::as_ptr(terms).addr()).or_insert(next);
+        if at == next {
+            self.write(&Entry::Terms(message_pack(terms, scratch)));
+        }
+        at
+    }
+
+    fn store<'a>(&mut self, it: &Allocation, origin: Option<Origin>, scratch: &'a mut Vec<u8>) -> Stored<'a> {
+        (self.terms(&it.terms, scratch), Bytes::new(it.write(origin, scratch)))
     }
 }
 
 /// Encodes the first events, until they take `enough` bytes, and says how many those are.
 pub fn encode_some_events(events: &[Event], enough: usize) -> (usize, Vec<u8>) {
     let mut out = Encoder::with_capacity((events.len() * BYTES_PER_EVENT).min(enough) + BYTES_PER_EVENT);
+    let (mut expected, scratch) = (Moment::default(), &mut Vec::new());
     for (at, Event { seq, time, unix_ms, change, actor }) in events.iter().enumerate() {
         if out.bytes.len() >= enough && at > 0 {
             return (at, out.bytes);
         }
-        events.get(at + PREFETCH_AHEAD).inspect(|ahead| ahead.prefetch());
+        Event::prefetch(&events[at..]);
         let moment = Moment { seq: *seq, time: *time, unix_ms: *unix_ms, actor };
-        if std::mem::replace(&mut out.moment, moment) != moment {
+        if std::mem::replace(&mut expected, Moment { seq: seq.wrapping_add(1), ..moment }) != moment {
             out.write(&Entry::Moment(moment));
         }
+        let origin = Some((*time, *unix_ms));
         let entry = match change {
-            Change::Allocation(change, allocation) => Entry::Changed(*change, out.store(allocation)),
-            Change::Judged(rule, allocation) => Entry::Judged(*rule, out.store(allocation)),
-            other => Entry::Other(&message_pack(other)),
+            Change::Allocation(change, allocation) => {
+                Entry::Changed(*change, out.store(allocation, origin, scratch))
+            }
+            Change::Judged(rule, allocation) => Entry::Judged(*rule, out.store(allocation, origin, scratch)),
+            other => Entry::Other(message_pack(other, scratch)),
         };
         out.write(&entry);
-        out.moment.seq = seq.wrapping_add(1);
     }
     (events.len(), out.bytes)
 }
@@ -119,14 +125,19 @@ impl View {
         std::iter::from_fn(move || {
             records.peek()?;
             let mut out = Encoder::with_capacity(PIECE_BYTES + PIECE_BYTES / 8);
+            let (mut written, scratch) = (Vec::new(), &mut Vec::new());
             while let Some(record) = records.next_if(|_| out.bytes.len() < PIECE_BYTES) {
                 let entry = match &record {
-                    Record::Allocation(allocation) => Entry::Live(out.store(allocation)),
-                    Record::EndedProfiled(allocation) => Entry::EndedProfiled(out.store(allocation)),
+                    Record::Allocation(allocation) => Entry::Live(out.store(allocation, None, scratch)),
+                    Record::Packed(it) => {
+                        Entry::Live((out.terms(it.terms(), scratch), Bytes::new(&it.0.slice)))
+                    }
+                    Record::EndedProfiled(ended) => Entry::EndedProfiled(out.store(ended, None, scratch)),
                     Record::EndedKeys(tenant, keys) => Entry::EndedKeys(tenant, keys.into()),
-                    other => Entry::Other(&message_pack(other)),
+                    other => Entry::Other(message_pack(other, scratch)),
                 };
                 out.write(&entry);
+                written.push(record);
             }
             Some(out.bytes)
         })
@@ -137,7 +148,7 @@ impl View {
 #[derive(Default)]
 struct Context<'a> {
     moment: Moment<'a>,
-    shared: Vec<Shared>,
+    terms: Vec<Arc<Terms>>,
 }
 
 impl Context<'_> {
@@ -146,14 +157,30 @@ impl Context<'_> {
         Event { seq, time, unix_ms, change, actor: actor.into() }
     }
 
+    fn live(
+        &self,
+        (terms, bytes): Stored<'_>,
+        origin: Option<Origin>,
+    ) -> Result<Arc<Allocation>, ReplayError> {
+        self.terms
+            .get(terms as usize)
+            .and_then(|terms| Allocation::read(bytes, terms, origin))
+            .ok_or_else(garbled)
+    }
+
     fn change(&self, entry: Entry<'_>) -> Result<Change, ReplayError> {
+        let origin = Some((self.moment.time, self.moment.unix_ms));
         Ok(match entry {
-            Entry::Changed(change, stored) => Change::Allocation(change, stored.into_live(self)?),
-            Entry::Judged(rule, stored) => Change::Judged(rule, stored.into_live(self)?),
+            Entry::Changed(change, stored) => Change::Allocation(change, self.live(stored, origin)?),
+            Entry::Judged(rule, stored) => Change::Judged(rule, self.live(stored, origin)?),
             Entry::Other(bytes) => rmp_serde::from_slice(bytes)?,
             _ => return Err(ReplayError::Decode("a part of a snapshot is among the events".to_owned())),
         })
     }
+}
+
+fn garbled() -> ReplayError {
+    ReplayError::Decode("an allocation is garbled".to_owned())
 }
 
 /// `None` for format 1.
@@ -169,7 +196,7 @@ fn decode<T>(
         (entry, rest) = postcard::take_from_bytes(rest)?;
         match entry {
             Entry::Moment(moment) => context.moment = moment,
-            Entry::Shared(shared) => context.shared.push(rmp_serde::from_slice(shared)?),
+            Entry::Terms(terms) => context.terms.push(rmp_serde::from_slice(terms)?),
             entry => {
                 items.push(read(&context, entry)?);
                 context.moment.seq = context.moment.seq.wrapping_add(1);
@@ -191,11 +218,17 @@ pub struct DecodedBatch(pub(crate) Vec<Step>);
 impl DecodedBatch {
     pub fn decode(bytes: &[u8]) -> Result<Self, ReplayError> {
         let steps = decode(bytes, |context, entry| {
-            let Entry::Changed(AllocationChange::Ended(reason), stored) = entry else {
+            let Entry::Changed(AllocationChange::Ended(reason), (_, bytes)) = entry else {
                 return Ok(Step::Whole(context.event(context.change(entry)?)));
             };
             let Moment { seq, time, unix_ms, .. } = context.moment;
-            Ok(Step::Ending { seq, time, unix_ms, id: stored.id(context)?, reason })
+            Ok(Step::Ending {
+                seq,
+                time,
+                unix_ms,
+                id: Allocation::read_id(bytes).ok_or_else(garbled)?,
+                reason,
+            })
         })?;
         steps.map_or_else(|| Ok(v1::events(bytes)?.into_iter().map(Step::Whole).collect()), Ok).map(Self)
     }
@@ -208,8 +241,8 @@ impl DecodedPiece {
     pub fn decode(bytes: &[u8]) -> Result<Self, ReplayError> {
         let records = decode(bytes, |context, entry| {
             Ok(match entry {
-                Entry::Live(stored) => Record::Allocation(stored.into_live(context)?),
-                Entry::EndedProfiled(stored) => Record::EndedProfiled(stored.into_live(context)?),
+                Entry::Live(stored) => Record::Allocation(context.live(stored, None)?),
+                Entry::EndedProfiled(stored) => Record::EndedProfiled(context.live(stored, None)?),
                 Entry::EndedKeys(tenant, keys) => Record::EndedKeys(tenant.into(), keys.into()),
                 Entry::Other(bytes) => rmp_serde::from_slice(bytes)?,
                 _ => return Err(ReplayError::Decode("an event is in a snapshot".to_owned())),

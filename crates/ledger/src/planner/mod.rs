@@ -25,7 +25,7 @@ pub(crate) use reservations::NoPlan;
 pub use resize::{PlacementChange, Resize};
 
 use crate::schedule::Schedule;
-use crate::state::{Nodes, Pools, State, Table, Tenants, Waitlist};
+use crate::state::{Allocations, Nodes, Pools, State, Tenants, Waitlist};
 use crate::timers::Leases;
 use crate::{Allocation, AllocationId, Rejection, Settings, Time, Waiting};
 
@@ -62,7 +62,7 @@ pub(crate) struct Planner<'a> {
     now: Time,
     nodes: &'a Nodes,
     pools: &'a Pools,
-    allocations: &'a Table<Arc<Allocation>>,
+    allocations: &'a Allocations,
     tenants: &'a Tenants,
     waitlist: &'a Waitlist,
 }

@@ -14,7 +14,7 @@ impl Planner<'_> {
         let id = self.nodes.find(node).filter(|&id| self.nodes.has_port_of(id, number))?;
         let holders = self.nodes.holders(id).into_iter();
         let taken: Vec<u16> =
-            holders.filter_map(|other| self.allocations[other].details.spare_port).collect();
+            holders.filter_map(|other| self.allocations.live(other).details.spare_port).collect();
         SPARE.into_iter().find(|port| !taken.contains(port))
     }
 }

@@ -7,8 +7,8 @@ use smallvec::SmallVec;
 /// It reads as its text, which is empty for none.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestKey {
-    text: Name,
-    digest: KeyDigest,
+    pub(super) text: Name,
+    pub(super) digest: KeyDigest,
     /// Of its request. It tells a retry from another request with the same key.
     pub fingerprint: u64,
 }

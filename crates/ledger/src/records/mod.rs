@@ -9,6 +9,7 @@ mod key;
 mod node;
 mod quota;
 mod rule;
+mod stored;
 mod time;
 mod waiting;
 
@@ -24,6 +25,7 @@ pub(crate) use node::{Accounting, NodeId};
 pub use node::{AgentIdentity, Node, NodeRecord, NodeReport, NodeState};
 pub use quota::{EVERY_TENANT, Excess, OverQuota, Quota};
 pub use rule::Rule;
+pub(crate) use stored::{Origin, Packed};
 pub use time::Time;
 pub(crate) use waiting::Outlook;
 pub use waiting::{DequeueReason, Wait, Waited, Waiting, WaitingId};

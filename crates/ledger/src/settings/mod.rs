@@ -30,11 +30,11 @@ pub struct Settings {
     pub notice: Duration,
     /// How many keys of ended allocations are remembered for longer than a client retries.
     pub keep_keys: u64,
-    /// How many more may be remembered for just that long. Each takes about 30 bytes of memory.
+    /// How many more may be remembered for just that long. Each takes about 25 bytes of memory.
     pub max_recent_keys: u64,
     /// How many ended allocations that have rules are remembered, with their verdicts.
     pub keep_reports: u64,
-    /// Live ones. Each takes about half a kilobyte of memory.
+    /// Live ones. Each takes 200 to 600 bytes of memory.
     pub max_allocations: u64,
     pub policy: Policy,
     pub queue_policy: QueuePolicy,

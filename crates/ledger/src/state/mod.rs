@@ -2,6 +2,7 @@
 //!
 //! Other modules get its parts only to read. [`State::apply`] is the one way to change them, live and in replay.
 
+mod allocations;
 mod holders;
 pub(crate) mod index;
 mod keys;
@@ -18,9 +19,10 @@ mod waitlist;
 
 use std::sync::Arc;
 
+pub(crate) use allocations::Allocations;
 use allotment_resources::Name;
 pub use keys::RETRY_WINDOW;
-pub(crate) use keys::{KeyUse, Keys, RecentBatch};
+pub(crate) use keys::{KeyUse, Keys, Known, RecentBatch};
 use lineage::Lineage;
 pub(crate) use lineage::Restore;
 pub(crate) use nodes::Nodes;
@@ -49,8 +51,7 @@ pub struct State {
     granted: u64,
     lineage: Lineage,
     mass_silence: bool,
-    /// The live ones, by number.
-    allocations: Table<Arc<Allocation>>,
+    allocations: Allocations,
     ended_profiled: EndedProfiled,
     keys: Keys,
     nodes: Nodes,
@@ -81,7 +82,7 @@ impl State {
             granted: 0,
             lineage: Lineage::default(),
             mass_silence: false,
-            allocations: Table::prefetching(|allocation| prefetch(&**allocation)),
+            allocations: Allocations::default(),
             ended_profiled: EndedProfiled::new(settings.keep_reports),
             keys: Keys::new(settings.keep_keys),
             nodes: Nodes::default(),
@@ -114,14 +115,14 @@ impl State {
     }
 
     /// The allocation, while it is live.
-    pub fn allocation(&self, id: AllocationId) -> Option<&Arc<Allocation>> {
+    pub fn allocation(&self, id: AllocationId) -> Option<Arc<Allocation>> {
         self.allocations.get(id.number).filter(|allocation| allocation.id == id)
     }
 
     /// The live allocations that have a placement on a node, oldest first.
     pub fn allocations_on(&self, node: &str) -> Vec<Arc<Allocation>> {
         let holders = self.nodes.find(node).into_iter().flat_map(|id| self.nodes.holders(id));
-        holders.map(|number| &self.allocations[number]).filter(|it| it.is_placed_on(node)).cloned().collect()
+        holders.map(|number| self.allocations.live(number)).filter(|it| it.is_placed_on(node)).collect()
     }
 
     /// How many records a snapshot would hold.
@@ -138,7 +139,7 @@ impl State {
         self.mass_silence
     }
 
-    pub(crate) fn allocations(&self) -> &Table<Arc<Allocation>> {
+    pub(crate) fn allocations(&self) -> &Allocations {
         &self.allocations
     }
 
@@ -178,26 +179,34 @@ impl State {
 
     /// Until [`build_indexes`](Self::build_indexes), it may only restore and apply.
     pub(crate) fn defer_indexes(&mut self) {
-        self.nodes.defer_index();
-        self.keys.defer_tables();
+        self.nodes.defer_accounts();
+        self.keys.defer_places();
     }
 
-    pub(crate) fn build_indexes(&mut self) {
-        self.nodes.build_index();
-        self.keys.build_tables(self.allocations.values().map(Arc::as_ref), self.allocations.len());
+    /// It shows `visit` each live allocation, on another thread, since a restart waits for this.
+    pub(crate) fn build_indexes(
+        &mut self,
+        mut visit: impl FnMut(&Allocation) + Send,
+    ) -> Result<(), ReplayError> {
+        let Self { allocations, keys, nodes, .. } = self;
+        std::thread::scope(|scope| {
+            scope
+                .spawn(|| keys.build_places(allocations.after(0).inspect(|it| visit(it)), allocations.len()));
+            nodes.build_accounts(allocations.after(0))
+        })
     }
 
     pub(crate) fn replay(&mut self, steps: &[Step]) -> Result<(), ReplayError> {
         for some in steps.chunks(prefetch::TOGETHER) {
             let ending = |step: &Step| match step {
                 Step::Ending { id, .. } => Some(id.number),
-                Step::Whole(_) => None,
+                Step::Whole(event) => {
+                    // Another thread has decoded it.
+                    event.allocation().inspect(|allocation| prefetch(&***allocation));
+                    None
+                }
             };
             self.prefetch_allocations(&some.iter().filter_map(ending).collect::<Vec<_>>());
-            self.nodes.prefetch(some.iter().filter_map(|step| match step {
-                Step::Ending { .. } => None,
-                Step::Whole(event) => event.allocation().map(Arc::as_ref),
-            }));
             some.iter().try_for_each(|step| match *step {
                 Step::Whole(ref event) => self.apply(event),
                 Step::Ending { seq, time, unix_ms, id, reason } => {
@@ -223,14 +232,13 @@ impl State {
         match &event.change {
             Change::Allocation(AllocationChange::Granted, allocation) => {
                 allocation.details.waited.map(|waited| self.waitlist.remove(waited.id)).transpose()?;
-                self.admit(allocation.clone(), Accounting::Subtract)?;
+                self.admit(allocation, Accounting::Subtract)?;
             }
             Change::Allocation(AllocationChange::Ended(reason), allocation) => {
                 self.end(allocation.id, *reason)?
             }
             Change::Allocation(change, new) => {
-                let old = self.allocations.insert(new.id.number, new.clone());
-                let old = old.ok_or(ReplayError::UnknownAllocation(new.id))?;
+                let old = self.allocations.replace(new).ok_or(ReplayError::UnknownAllocation(new.id))?;
                 if *change == AllocationChange::Resized {
                     self.count(&old, Accounting::AddBack, self.now)?;
                     // What it keeps may be part of a deficit.
@@ -240,10 +248,11 @@ impl State {
                     self.waitlist.count(new, Accounting::Restore);
                 }
             }
-            Change::Judged(_, allocation) => match self.allocations.get_mut(allocation.id.number) {
-                Some(live) => *live = allocation.clone(),
-                None => self.ended_profiled.update(allocation),
-            },
+            Change::Judged(_, allocation) => {
+                if self.allocations.replace(allocation).is_none() {
+                    self.ended_profiled.update(allocation);
+                }
+            }
             Change::Node(NodeChange::Removed, record) => self.nodes.remove(record.name())?,
             Change::Node(_, record) => self.nodes.put(record),
             Change::PoolSet(name, capacity) => self.pools.set(name, *capacity),
@@ -267,12 +276,12 @@ impl State {
     }
 
     /// A new grant, or one of a snapshot, whose tenant's account is already up to date.
-    fn admit(&mut self, allocation: Arc<Allocation>, change: Accounting) -> Result<(), ReplayError> {
+    fn admit(&mut self, allocation: &Arc<Allocation>, change: Accounting) -> Result<(), ReplayError> {
         let id = allocation.id;
-        self.count(&allocation, change, if change == Accounting::Subtract { self.now } else { Time(0) })?;
+        self.count(allocation, change, if change == Accounting::Subtract { self.now } else { Time(0) })?;
         self.granted = self.granted.max(id.number);
-        self.keys.admit(&allocation);
-        self.allocations.insert(id.number, allocation).map_or(Ok(()), |_| Err(ReplayError::Duplicate(id)))
+        self.keys.admit(allocation);
+        self.allocations.insert(allocation).then_some(()).ok_or(ReplayError::Duplicate(id))
     }
 
     fn end(&mut self, id: AllocationId, reason: EndReason) -> Result<(), ReplayError> {
@@ -288,11 +297,12 @@ impl State {
 
     /// Checks every index and count against the records that it follows from.
     pub(crate) fn cross_check(&self) {
-        self.nodes.cross_check(self.allocations.values());
-        self.waitlist.cross_check(self.allocations.values());
+        let all: Vec<_> = self.allocations.after(0).collect();
+        self.nodes.cross_check(all.iter());
+        self.waitlist.cross_check(all.iter());
         for account in self.tenants.accounts() {
             let (mut held, mut borrowed) = <(Holdings, Holdings)>::default();
-            for live in self.allocations.values().filter(|live| live.tenant == account.tenant) {
+            for live in all.iter().filter(|live| live.tenant == account.tenant) {
                 held.add(&Holdings::of(live));
                 borrowed.add(&if live.details.borrowed { Holdings::of(live) } else { Holdings::default() });
             }
@@ -303,8 +313,9 @@ impl State {
                 account.tenant
             );
         }
-        for (digest, used) in self.allocations.values().filter_map(|live| KeyUse::of(live)) {
-            assert_eq!(self.keys.get(digest), Some(used), "the key of a live allocation");
+        for (live, (digest, used)) in all.iter().filter_map(|live| Some((live, KeyUse::of(live)?))) {
+            let known = self.keys.get(&live.tenant, digest, &self.allocations);
+            assert_eq!(known, Some(Known::Whole(used)), "the key of a live allocation");
         }
     }
 }

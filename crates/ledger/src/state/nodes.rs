@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use allotment_resources::{Amount, GpuDevice, GpuMillis, Name, ResourceAvailable};
 use hashbrown::HashTable;
+use itertools::Itertools;
 
 use super::holders::Holders;
 use super::index::Index;
+use super::prefetch::TOGETHER;
 use super::{Table, prefetch};
 use crate::records::{Accounting, NodeId};
 use crate::{Allocation, Error, Node, NodeRecord, ReplayError};
@@ -62,8 +64,8 @@ pub(crate) struct Nodes {
     vacant: BTreeSet<NodeId>,
     /// Which nodes report, or have granted, the GPU with each UUID.
     by_gpu: BTreeSet<(u128, NodeId)>,
-    /// While set, grants and add-backs leave the index behind.
-    index_waits: bool,
+    /// A replay leaves the accounts empty, and at its end counts only the allocations that are still live.
+    is_deferred: bool,
 }
 
 impl std::ops::Index<NodeId> for Nodes {
@@ -138,8 +140,16 @@ impl Nodes {
         uuids(node).for_each(|uuid| _ = self.by_gpu.remove(&(uuid, id)));
         node.record = record.clone();
         node.fit_to_record();
+        self.enter(id);
+    }
+
+    fn enter(&mut self, id: NodeId) {
+        let node = &self.table[id];
         self.by_gpu.extend(uuids(node).map(|uuid| (uuid, id)));
         self.index.insert(id, node);
+        if !self.is_deferred {
+            self.index.update_all_free(id, node);
+        }
     }
 
     fn add(&mut self, record: &Arc<NodeRecord>) {
@@ -150,9 +160,8 @@ impl Nodes {
         });
         let available = ResourceAvailable::new(record.capacity.clone());
         let node = Node { record: record.clone(), available, allocations: 0 };
-        self.index.insert(id, &node);
-        self.by_gpu.extend(uuids(&node).map(|uuid| (uuid, id)));
         self.table.by_id.insert(id.0.into(), node);
+        self.enter(id);
         self.table.by_name.insert(record.name().clone(), id);
         self.names[id.at()] = record.name().clone();
         let hash = |id: NodeId| self.hasher.hash_one(self.names[id.at()].as_str());
@@ -175,17 +184,33 @@ impl Nodes {
         Ok(())
     }
 
-    pub(super) fn defer_index(&mut self) {
-        self.index_waits = true;
+    pub(super) fn defer_accounts(&mut self) {
+        self.is_deferred = true;
     }
 
-    pub(super) fn build_index(&mut self) {
-        self.index_waits = false;
+    pub(super) fn build_accounts(
+        &mut self,
+        live: impl Iterator<Item = Arc<Allocation>>,
+    ) -> Result<(), ReplayError> {
+        for some in &live.chunks(TOGETHER) {
+            let some: Vec<_> = some.collect();
+            self.prefetch_nodes(some.iter().map(Arc::as_ref));
+            some.iter().try_for_each(|allocation| self.count_now(allocation, Accounting::Restore))?;
+        }
+        self.is_deferred = false;
         self.table.up_to(self.holders.len()).for_each(|(id, node)| self.index.update_all_free(id, node));
+        Ok(())
     }
 
-    /// For allocations that are about to be counted. Each step is a short loop, so that its misses overlap.
+    /// For allocations that are about to be counted.
     pub fn prefetch<'a>(&self, allocations: impl Iterator<Item = &'a Allocation>) {
+        if !self.is_deferred {
+            self.prefetch_nodes(allocations);
+        }
+    }
+
+    /// Each step is a short loop, so that its misses overlap.
+    fn prefetch_nodes<'a>(&self, allocations: impl Iterator<Item = &'a Allocation>) {
         let placements = allocations.filter_map(|it| it.placements.first());
         let mut hashed = Vec::with_capacity(placements.size_hint().1.unwrap_or(0));
         hashed.extend(placements.map(|it| (self.hasher.hash_one(it.node.as_str()), it)));
@@ -197,7 +222,7 @@ impl Nodes {
             prefetch(&self[id]);
             prefetch(&self.holders[id.at()]);
             prefetch(&self.names[id.at()]);
-            if !self.index_waits {
+            if !self.is_deferred {
                 self.index.prefetch(id, placement);
             }
         }
@@ -211,6 +236,10 @@ impl Nodes {
     }
 
     pub(super) fn count(&mut self, allocation: &Allocation, change: Accounting) -> Result<(), ReplayError> {
+        if self.is_deferred { Ok(()) } else { self.count_now(allocation, change) }
+    }
+
+    fn count_now(&mut self, allocation: &Allocation, change: Accounting) -> Result<(), ReplayError> {
         for placement in allocation.all_placements() {
             let id = self.known(&placement.node)?;
             let node = self.table.get_mut(id);
@@ -221,7 +250,7 @@ impl Nodes {
                 self.by_gpu.extend(uuids(node).map(|uuid| (uuid, id)));
             }
             node.allocations = self.holders[id.at()].count(allocation.id.number, change);
-            if !self.index_waits {
+            if !self.is_deferred {
                 self.index.update_free(id, node, placement);
             }
         }
@@ -253,7 +282,10 @@ impl Nodes {
         let by_gpu = self.iter().flat_map(|(id, node)| uuids(node).map(move |uuid| (uuid, id)));
         assert_eq!(self.by_gpu, by_gpu.collect(), "the nodes of each GPU");
         let mut index = Index::default();
-        self.iter().for_each(|(id, node)| index.insert(id, node));
+        for (id, node) in self.iter() {
+            index.insert(id, node);
+            index.update_all_free(id, node);
+        }
         assert!(self.index == index, "the placement index is out of step with the nodes");
     }
 }

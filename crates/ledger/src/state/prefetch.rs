@@ -4,7 +4,7 @@
 use allotment_resources::Name;
 
 use super::State;
-use crate::{Allocation, Event, RequestKey};
+use crate::{Event, RequestKey};
 
 const CACHE_LINE: usize = 64;
 /// What this many events touch fits in a core's own cache.
@@ -15,8 +15,13 @@ pub(super) const MANY_TENANTS: usize = 64;
 
 #[inline]
 pub fn prefetch<T: ?Sized>(value: &T) {
+    prefetch_at(std::ptr::from_ref(value).cast(), size_of_val(value));
+}
+
+#[inline]
+pub(super) fn prefetch_at(start: *const i8, bytes: usize) {
     // The lines after the first few come by themselves, when the processor sees them read in order.
-    let (start, bytes) = (std::ptr::from_ref(value).cast::<i8>(), size_of_val(value).min(7 * CACHE_LINE));
+    let bytes = bytes.min(7 * CACHE_LINE);
     for _offset in (0..bytes).step_by(CACHE_LINE).chain(bytes.checked_sub(1)) {
         #[cfg(target_arch = "x86_64")]
         #[allow(unsafe_code, reason = "a prefetch is a hint that reads nothing, and every x86-64 has it")]
@@ -30,10 +35,13 @@ pub fn prefetch<T: ?Sized>(value: &T) {
 }
 
 impl Event {
-    /// For an event that is about to be encoded.
+    /// For the first of `events`, which is about to be encoded. Each step reads what the one before has asked for.
     #[inline]
-    pub fn prefetch(&self) {
-        self.allocation().inspect(|allocation| prefetch(&***allocation));
+    pub fn prefetch(events: &[Self]) {
+        let ahead = |events_later: usize| events.get(events_later)?.allocation();
+        ahead(18).inspect(|allocation| prefetch(&***allocation));
+        ahead(12).inspect(|allocation| prefetch(&*allocation.terms));
+        ahead(6).inspect(|allocation| prefetch_at(allocation.tags.address().cast(), CACHE_LINE));
     }
 }
 
@@ -43,21 +51,17 @@ impl State {
         key.digest().inspect(|&digest| self.keys.prefetch(digest));
     }
 
-    pub(crate) fn prefetch_allocations(&self, numbers: &[u64]) {
-        let live: Vec<&Allocation> = self.allocations.get_many(numbers).map(|it| &**it).collect();
-        live.iter().for_each(|&allocation| prefetch(allocation));
+    pub(crate) fn prefetch_allocations(&mut self, numbers: &[u64]) {
+        let live = self.allocations.prefetch(numbers);
         self.nodes.prefetch(live.iter().copied());
         live.iter().for_each(|allocation| prefetch(&*allocation.terms));
         let tenants = live.iter().map(|allocation| &allocation.tenant);
         self.keys.prefetch_queues(tenants.clone());
-        self.prefetch_tenants(tenants);
+        self.tenants.prefetch(tenants);
     }
 
     /// For tenants that are about to be granted something, or to add it back.
     pub fn prefetch_tenants<'a>(&self, tenants: impl Iterator<Item = &'a Name>) {
-        if self.tenants.books.accounts.len() > MANY_TENANTS {
-            let ids: Vec<_> = tenants.filter_map(|tenant| self.tenants.id(tenant)).collect();
-            self.tenants.books.accounts.get_many(&ids).for_each(prefetch);
-        }
+        self.tenants.prefetch(tenants);
     }
 }

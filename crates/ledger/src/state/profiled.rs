@@ -48,15 +48,15 @@ impl EndedProfiled {
 
 impl State {
     /// An allocation that has rules, and whether it has ended.
-    pub fn profiled(&self, id: AllocationId) -> Result<(&Arc<Allocation>, bool), Error> {
+    pub fn profiled(&self, id: AllocationId) -> Result<(Arc<Allocation>, bool), Error> {
         let found = self.live_or_ended(id.number);
         found
             .filter(|(it, _)| it.id == id && !it.details.rules.is_empty())
             .ok_or_else(|| Error::NoReport(id.to_string().into()))
     }
 
-    pub(crate) fn live_or_ended(&self, number: u64) -> Option<(&Arc<Allocation>, bool)> {
+    pub(crate) fn live_or_ended(&self, number: u64) -> Option<(Arc<Allocation>, bool)> {
         let live = self.allocations.get(number).map(|live| (live, false));
-        live.or_else(|| Some((self.ended_profiled.by_number.get(number)?, true)))
+        live.or_else(|| Some((self.ended_profiled.by_number.get(number)?.clone(), true)))
     }
 }

@@ -6,12 +6,14 @@ use allotment_resources::{Count, Name};
 use serde::{Deserialize, Serialize};
 
 use super::tenants::Books;
-use super::{Account, KeyUse, Pace, RecentBatch, Restore, State};
-use crate::records::{Accounting, KeyDigest};
+use super::{Account, KeyUse, Pace, RecentBatch, Restore, State, prefetch};
+use crate::records::{Accounting, KeyDigest, Packed};
 use crate::{Allocation, NodeRecord, Quota, ReplayError, Time, View, Waiting};
 
 /// About a tenth of a stored piece.
 const KEYS_PER_RECORD: usize = 256;
+/// In records, which another thread has decoded.
+const PREFETCH_AHEAD: usize = 8;
 
 /// Those that are skipped here are many, and have a stored form of their own.
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,6 +36,8 @@ pub(crate) enum Record {
     Node(Arc<NodeRecord>),
     #[serde(skip)]
     Allocation(Arc<Allocation>),
+    #[serde(skip)]
+    Packed(Packed),
     RecentKeys(Arc<RecentBatch>),
     /// Of one tenant.
     #[serde(skip)]
@@ -74,10 +78,10 @@ impl View {
             .chain(accounts.into_values().map(|account| Record::Account(account.into())))
             // In the order of the table, which is the order in which placement tries them.
             .chain(nodes.by_id.into_values().map(|node| Record::Node(node.record)))
-            .chain(allocations.into_values().map(Record::Allocation))
+            .chain(allocations.into_records())
             .chain(keys.recent.into_iter().map(Record::RecentKeys))
-            .chain(keys.ended.0.into_values().flat_map(|(tenant, queue)| {
-                let mut queue = queue.into_iter().peekable();
+            .chain(keys.ended.0.into_values().flat_map(|queue| {
+                let (tenant, mut queue) = (queue.tenant, queue.entries.into_iter().peekable());
                 std::iter::from_fn(move || {
                     queue.peek()?;
                     Some(Record::EndedKeys(tenant.clone(), queue.by_ref().take(KEYS_PER_RECORD).collect()))
@@ -91,11 +95,11 @@ impl View {
 impl State {
     /// Takes the records of one snapshot, in order, into a new state.
     pub(crate) fn restore(&mut self, records: Vec<Record>) -> Result<(), ReplayError> {
-        self.nodes.prefetch(records.iter().filter_map(|record| match record {
-            Record::Allocation(allocation) => Some(&**allocation),
-            _ => None,
-        }));
-        for record in records {
+        let mut records = records.into_iter();
+        while let Some(record) = records.next() {
+            if let Some(Record::Allocation(ahead)) = records.as_slice().get(PREFETCH_AHEAD) {
+                prefetch(&**ahead);
+            }
             match record {
                 Record::Head { seq, now, granted, mass_silence } => {
                     (self.seq, self.now, self.granted, self.mass_silence) = (seq, now, granted, mass_silence);
@@ -113,7 +117,8 @@ impl State {
                     self.tenants.put(*account);
                 }
                 Record::Node(record) => self.nodes.put(&record),
-                Record::Allocation(allocation) => self.admit(allocation, Accounting::Restore)?,
+                Record::Allocation(allocation) => self.admit(&allocation, Accounting::Restore)?,
+                Record::Packed(packed) => self.admit(&packed.unpack(), Accounting::Restore)?,
                 Record::RecentKeys(batch) => self.keys.restore_recent(batch),
                 Record::EndedKeys(tenant, keys) => {
                     keys.into_iter().for_each(|entry| self.keys.push_ended(&tenant, entry, self.now));

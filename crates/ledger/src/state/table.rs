@@ -43,7 +43,7 @@ impl<T> Page<T> {
     fn remove(&mut self, digit: u32, at: usize) -> T {
         self.present &= !(1 << digit);
         // Or one long-lived item would keep the room of all that came with it.
-        if self.items.len() * 4 <= self.items.capacity() && self.items.capacity() > 8 {
+        if self.items.len() * 3 <= self.items.capacity() && self.items.capacity() > 4 {
             self.items.shrink_to_fit();
         }
         self.items.remove(at)

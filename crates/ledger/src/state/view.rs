@@ -9,7 +9,7 @@ use allotment_resources::{Amounts, Name, Quantity, ResourceAvailable, Stock};
 use super::keys::StoredKeys;
 use super::nodes::NodeTable;
 use super::tenants::Books;
-use super::{EndedProfiled, Lineage, Pace, Pools, State, Table};
+use super::{Allocations, EndedProfiled, Lineage, Pace, Pools, State};
 use crate::{Allocation, Node, NodeState, Pool, Time, Waiting};
 
 /// Two views are equal when their stored state is, whatever their times and what only time removes.
@@ -23,7 +23,7 @@ pub struct View {
     pub(super) granted: u64,
     pub(super) lineage: Lineage,
     pub(super) nodes: NodeTable,
-    pub(super) allocations: Table<Arc<Allocation>>,
+    pub(super) allocations: Allocations,
     pub(super) ended_profiled: EndedProfiled,
     pub(super) keys: StoredKeys,
     pub(super) pools: Pools,
@@ -83,17 +83,22 @@ impl View {
         names.map(|(_, &id)| &self.nodes[id])
     }
 
-    pub fn allocation(&self, number: u64) -> Option<&Arc<Allocation>> {
+    pub fn allocation(&self, number: u64) -> Option<Arc<Allocation>> {
         self.allocations.get(number)
     }
 
     /// The live ones, oldest first.
-    pub fn allocations(&self) -> impl Iterator<Item = &Arc<Allocation>> {
-        self.allocations.values()
+    pub fn allocations(&self) -> impl Iterator<Item = Arc<Allocation>> {
+        self.allocations.after(0)
     }
 
-    pub fn allocations_after(&self, number: u64) -> impl Iterator<Item = &Arc<Allocation>> {
-        self.allocations.values_after(number)
+    pub fn allocations_after(&self, number: u64) -> impl Iterator<Item = Arc<Allocation>> {
+        self.allocations.after(number)
+    }
+
+    /// Those that have a holder, rules or alerts, and some others. In a large ledger, that is far quicker than all.
+    pub fn followed_allocations(&self) -> impl Iterator<Item = &Arc<Allocation>> {
+        self.allocations.whole()
     }
 
     /// The waiting requests after the one with this number, by arrival.

@@ -123,8 +123,8 @@ impl Waitlist {
 
 impl State {
     /// The allocation that a request got from the queue, while that is live.
-    pub fn granted_to(&self, id: WaitingId) -> Option<&Arc<Allocation>> {
-        let allocation = &self.allocations[*self.waitlist.granted.get(&id.number())?];
+    pub fn granted_to(&self, id: WaitingId) -> Option<Arc<Allocation>> {
+        let allocation = self.allocations.live(*self.waitlist.granted.get(&id.number())?);
         allocation.details.waited.is_some_and(|waited| waited.id == id).then_some(allocation)
     }
 

@@ -82,7 +82,7 @@ impl Listing {
     /// Gives a start to those that have no reservation, by running a copy of the ledger on. It is slow.
     pub fn forecast(&mut self) {
         let Some(view) = self.view.take() else { return };
-        let is_timed = |allocation: &Arc<crate::Allocation>| allocation.walltime.is_some();
+        let is_timed = |allocation: Arc<crate::Allocation>| allocation.walltime.is_some();
         if self.entries.is_empty() || view.size() > FORECAST_RECORDS || !view.allocations().any(is_timed) {
             return;
         }

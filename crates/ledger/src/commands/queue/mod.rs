@@ -120,7 +120,7 @@ impl Ledger {
             self.emit(Change::Dequeued(DequeueReason::Cancelled, waiting));
             return Ok(Cancelled::Now);
         }
-        match self.granted_to(id).cloned() {
+        match self.granted_to(id) {
             Some(allocation) if !allocation.is_uncollected() => Ok(Cancelled::TooLate(allocation.id)),
             Some(allocation) => {
                 self.end(allocation, EndReason::Cancelled);

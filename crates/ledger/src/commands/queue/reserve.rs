@@ -45,6 +45,6 @@ impl Ledger {
         self.on_behalf_of(&waiting.actor, |ledger| {
             victims.iter().for_each(|victim| ledger.mark_revoked(victim.number, &reason, Some(waiting.id)))
         });
-        victims.iter().filter_map(|victim| self.leases.ends_by(&self.allocations()[victim.number])).max()
+        victims.iter().filter_map(|victim| self.leases.ends_by(&self.allocations().live(victim.number))).max()
     }
 }

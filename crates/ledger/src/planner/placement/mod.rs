@@ -48,7 +48,7 @@ pub(crate) fn place(
     if demand.more_cpu > 0 && !demand.exclusive {
         search = search.with_most(Measure::CPU, demand.amounts[Amount::Cpu], demand.most_cpu())?;
     }
-    nodes[policy.choose(&search, mix)?].available.maximum(demand)
+    nodes[policy.choose(&search, mix)?].available.maximum_of_room(demand)
 }
 
 /// Whether some node would do: now or, for `Never`, if it were empty, ready and undrained.

@@ -172,7 +172,7 @@ impl<'a> Search<'a> {
                 && !matches!(gpu.amount, GpuAmount::Cards { min_memory: Bytes(1..), .. })
         };
         self.demand.gpu.as_ref().is_none_or(any_card)
-            || self.node(candidate).available.can_fulfill(self.demand)
+            || self.node(candidate).available.has_room_for(self.demand)
     }
 
     /// The candidates that can fulfil the demand.

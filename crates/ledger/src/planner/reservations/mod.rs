@@ -9,7 +9,7 @@ mod victims;
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use allotment_resources::{Count, Name, ResourceAllocated};
+use allotment_resources::{Count, Name, NameMap, ResourceAllocated};
 pub(crate) use plan::NoPlan;
 
 use super::{Cluster, Planner};
@@ -110,7 +110,9 @@ impl<'a> Planner<'a> {
             let nodes = plan.nodes.iter().filter_map(|name| self.nodes.find(name));
             let is_gone =
                 |it: &&Allocation| it.id != old.id && self.ends_by(it).is_some_and(|end| end <= start);
-            for gone in self.holders_of(nodes, &request.pools).into_iter().filter(is_gone).chain([old]) {
+            for gone in
+                self.holders_of(nodes, &request.pools).iter().map(Arc::as_ref).filter(is_gone).chain([old])
+            {
                 then.count(gone, Accounting::AddBack);
             }
             then.count(new, Accounting::Restore);
@@ -119,7 +121,7 @@ impl<'a> Planner<'a> {
     }
 
     fn withheld_by(&self, plan: &Reservation, earlier: &[Reservation]) -> Withheld {
-        let is_over = |allocation: &&Arc<Allocation>| {
+        let is_over = |allocation: &Arc<Allocation>| {
             // Counting on any but victims would give their room away, and call for more victims.
             if plan.preempts {
                 return allocation.may_be_preempted() && allocation.details.revoked.is_some();
@@ -137,13 +139,10 @@ impl<'a> Planner<'a> {
             let mut then = now.clone();
             // What is freed there is the earlier reservation's.
             if earlier.iter().all(|other| other.nodes.binary_search(name).is_err()) {
-                let ended = self
-                    .nodes
-                    .holders(id)
-                    .into_iter()
-                    .map(|number| &self.allocations[number])
-                    .filter(is_over);
-                for placement in ended.flat_map(|it| it.all_placements()).filter(|it| it.node == *name) {
+                let mut ended = self.holders_of([id].into_iter(), &NameMap::default());
+                ended.retain(is_over);
+                for placement in ended.iter().flat_map(|it| it.all_placements()).filter(|it| it.node == *name)
+                {
                     then.add_back(placement).expect("a live placement is granted");
                 }
             }
@@ -156,9 +155,9 @@ impl<'a> Planner<'a> {
                 .waitlist
                 .pooled
                 .iter()
-                .map(|&number| &self.allocations[number])
+                .map(|&number| self.allocations.live(number))
                 .filter(|it| is_ours && is_over(it));
-            let freed: u64 = ended.filter_map(|it| it.details.pools.get(pool)).map(|count| count.0).sum();
+            let freed: u64 = ended.filter_map(|it| Some(it.details.pools.get(pool)?.0)).sum();
             (pool.clone(), Count(count.0.saturating_sub(freed)))
         });
         Withheld { pools: unfreed.collect(), ..withheld }

@@ -29,12 +29,12 @@ const FIRST_STAY: Duration = Duration::from_secs(30);
 pub(super) struct Future<'a> {
     planner: &'a Planner<'a>,
     cluster: Cluster<'a>,
-    ending: &'a [&'a Allocation],
+    ending: &'a [Arc<Allocation>],
     gone: usize,
 }
 
 impl<'a> Future<'a> {
-    pub fn new(planner: &'a Planner<'a>, cluster: &Cluster<'a>, ending: &'a [&'a Allocation]) -> Self {
+    pub fn new(planner: &'a Planner<'a>, cluster: &Cluster<'a>, ending: &'a [Arc<Allocation>]) -> Self {
         Self { planner, cluster: cluster.clone(), ending, gone: 0 }
     }
 
@@ -93,7 +93,7 @@ pub(super) struct Found {
     pub start: Option<Time>,
 }
 
-impl<'a> Planner<'a> {
+impl Planner<'_> {
     /// With the least of each CPU range, and with the companions.
     pub(super) fn fit_least(
         &self,
@@ -105,20 +105,20 @@ impl<'a> Planner<'a> {
     }
 
     /// The live allocations on these nodes or in these pools, each once.
-    pub(super) fn holders_of(
+    pub(in crate::planner) fn holders_of(
         &self,
         nodes: impl Iterator<Item = NodeId>,
         pools: &NameMap<Count>,
-    ) -> Vec<&'a Allocation> {
+    ) -> Vec<Arc<Allocation>> {
         let has_pool = |&number: &u64| {
-            pools.iter().any(|(pool, _)| self.allocations[number].details.pools.get(pool).is_some())
+            pools.iter().any(|(pool, _)| self.allocations.live(number).details.pools.get(pool).is_some())
         };
         let in_pools =
             self.waitlist.pooled.iter().copied().take_while(|_| !pools.is_empty()).filter(has_pool);
         let mut numbers: Vec<u64> = nodes.flat_map(|id| self.nodes.holders(id)).chain(in_pools).collect();
         numbers.sort_unstable();
         numbers.dedup();
-        numbers.into_iter().map(|number| &*self.allocations[number]).collect()
+        numbers.into_iter().map(|number| self.allocations.live(number)).collect()
     }
 
     /// Around the reservations in force. `earlier` is the request's last one. Unless it `may_await`
@@ -201,7 +201,7 @@ impl<'a> Planner<'a> {
             });
             let holders = self.holders_of(chosen.into_iter(), &request.pools).into_iter();
             let mut ending: Vec<_> =
-                holders.map(|allocation| (self.ends_by(allocation), allocation)).collect();
+                holders.map(|allocation| (self.ends_by(&allocation), allocation)).collect();
             // Of those with no end, the young are the likeliest to end soon.
             ending.sort_unstable_by_key(|(end, allocation)| {
                 (end.is_none(), *end, Reverse(allocation.id.number))

@@ -1,5 +1,7 @@
 //! Chooses the allocations to revoke for a waiting request.
 
+use std::sync::Arc;
+
 use allotment_resources::{ResourceAllocated, ResourceRequest};
 
 use super::plan::Future;
@@ -10,9 +12,9 @@ use crate::{Allocation, Waiting};
 /// Up to this many, each victim is tested by a whole search. Beyond, by whether its own nodes need it.
 const SEARCHED: usize = 256;
 
-type Victims<'a> = Vec<&'a Allocation>;
+type Victims = Vec<Arc<Allocation>>;
 
-impl<'a> Planner<'a> {
+impl Planner<'_> {
     /// Where the request would fit once the victims have ended. Some may be on their way out already, and
     /// none could be spared. `None` if it would not fit even then.
     pub(super) fn find_victims(
@@ -20,9 +22,9 @@ impl<'a> Planner<'a> {
         cluster: &Cluster<'_>,
         waiting: &Waiting,
         cost: &mut usize,
-    ) -> Option<(Vec<ResourceAllocated>, Victims<'a>)> {
+    ) -> Option<(Vec<ResourceAllocated>, Victims)> {
         let request = &waiting.request;
-        let yields = |it: &&Allocation| {
+        let yields = |it: &Arc<Allocation>| {
             it.details.revoked.is_some()
                 || it.priority < request.priority
                 || (it.details.borrowed && it.tenant != request.tenant)
@@ -31,7 +33,8 @@ impl<'a> Planner<'a> {
         let all = all
             .take_while(|it| !(it.stays && it.is_own) || it.priority < request.priority)
             .inspect(|_| *cost += 1);
-        let mut candidates: Victims = all.map(|it| &*self.allocations[it.number.0]).filter(yields).collect();
+        let mut candidates: Victims =
+            all.map(|it| self.allocations.live(it.number.0)).filter(yields).collect();
         if candidates.is_empty() {
             return None;
         }
@@ -50,12 +53,12 @@ impl<'a> Planner<'a> {
         let mut then = cluster.clone();
         candidates.iter().for_each(|candidate| then.count(candidate, AddBack));
         for candidate in candidates.into_iter().rev() {
-            then.count(candidate, Restore);
+            then.count(&candidate, Restore);
             let found = searches.then(|| self.fit_least(&then, request)).flatten();
             if let Some(found) = found {
                 placements = found;
-            } else if searches || !leaves_room(&then, candidate, &placements, request) {
-                then.count(candidate, AddBack);
+            } else if searches || !leaves_room(&then, &candidate, &placements, request) {
+                then.count(&candidate, AddBack);
                 victims.push(candidate);
             }
         }

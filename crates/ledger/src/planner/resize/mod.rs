@@ -50,11 +50,7 @@ pub struct PlacementChange {
 impl Planner<'_> {
     /// What it grants is the allocation as it would be after the change. The reservations must be up to date.
     pub fn resize(&self, id: AllocationId, resize: &Resize) -> Result<Decision, Error> {
-        let old = self
-            .state
-            .allocation(id)
-            .cloned()
-            .ok_or_else(|| Error::UnknownAllocation(id.to_string().into()))?;
+        let old = self.state.allocation(id).ok_or_else(|| Error::UnknownAllocation(id.to_string().into()))?;
         let last = old.details.last_resize.as_ref().map(|last| (last.revision - 1, last.fingerprint));
         if last == Some((resize.revision, resize.fingerprint)) {
             return Ok(Decision::Repeated(old, self.standing(id)));

@@ -15,6 +15,15 @@ const BLOCK: usize = Block::BITS as usize;
 
 pub(super) static NOBODY: FixedBitSet = FixedBitSet::new();
 
+/// A bitmap is copied whenever it grows, so it grows by an eighth.
+#[inline]
+pub(super) fn insert(nodes: &mut FixedBitSet, id: NodeId) {
+    if id.at() >= nodes.len() {
+        nodes.grow(id.at() + id.at() / 8 + 1);
+    }
+    nodes.insert(id.at());
+}
+
 #[derive(Debug)]
 pub(crate) struct Ladder {
     /// The step between the lowest rungs.
@@ -75,7 +84,7 @@ impl Ladder {
             self.rungs.resize(to, FixedBitSet::new());
         }
         if from < to {
-            self.rungs[from..to].iter_mut().for_each(|rung| rung.grow_and_insert(id.at()));
+            self.rungs[from..to].iter_mut().for_each(|rung| insert(rung, id));
         } else {
             self.rungs[to..from].iter_mut().for_each(|rung| rung.remove(id.at()));
         }

@@ -223,16 +223,15 @@ impl Index {
         self.resource_names.len() + new.count() <= MAX_RESOURCE_NAMES
     }
 
+    /// All but what is free on it, which [`update_all_free`](Self::update_all_free) adds.
     pub fn insert(&mut self, id: NodeId, node: &Node) {
         let capacity = &node.record.capacity;
-        self.free.set(id, &node.available);
         let empty = node.offer(RejectionKind::Never);
         self.total.set(id, &empty);
         self.performance.set(id, capacity.performance.0);
         self.card_memory.set(id, empty.gpu().iter().map(|card| card.memory().0).max().unwrap_or(0));
         self.all.set(id, true);
         self.without_gpus.set(id, capacity.gpus.is_empty());
-        self.update_flags(id, node);
         self.post(id, &node.record, Postings::insert);
         for gpu in &capacity.gpus {
             *self.model_cards.entry(Self::model_key(&gpu.model)).or_default() += 1;

@@ -8,6 +8,7 @@ use allotment_resources::Name;
 use foldhash::HashMap;
 
 use super::KeyUse;
+use super::places::{Place, Stage};
 use crate::records::KeyDigest;
 use crate::state::Table;
 use crate::state::prefetch::{MANY_TENANTS, prefetch};
@@ -17,14 +18,41 @@ const MAX_QUEUES: usize = 16_384;
 
 pub(crate) type Entry = (KeyDigest, KeyUse);
 
-/// Each tenant's, oldest first. None is empty.
+#[derive(Debug, Clone)]
+pub(crate) struct Queue {
+    pub tenant: Name,
+    /// Oldest first.
+    pub entries: imbl::Vector<Entry>,
+    /// How many have left it.
+    first: u64,
+}
+
+impl Queue {
+    fn place(&self, at: usize) -> Place {
+        Place::new(Stage::Ended, self.first + at as u64)
+    }
+
+    fn push(&mut self, entry: Entry, moved: &mut impl FnMut(KeyDigest, Place, bool)) {
+        moved(entry.0, self.place(self.entries.len()), false);
+        self.entries.push_back(entry);
+    }
+
+    fn pop(&mut self, moved: &mut impl FnMut(KeyDigest, Place, bool)) {
+        moved(self.entries.pop_front().expect("none is empty").0, self.place(0), true);
+        self.first += 1;
+    }
+}
+
+/// None is empty.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Queues(pub Table<(Name, imbl::Vector<Entry>)>);
+pub(crate) struct Queues(pub Table<Queue>);
 
 /// In whatever order the tenants came.
 impl PartialEq for Queues {
     fn eq(&self, other: &Self) -> bool {
-        let by_tenant = |queues: &Self| queues.0.values().cloned().collect::<BTreeMap<_, _>>();
+        let by_tenant = |queues: &Self| {
+            BTreeMap::from_iter(queues.0.values().map(|it| (it.tenant.clone(), it.entries.clone())))
+        };
         by_tenant(self) == by_tenant(other)
     }
 }
@@ -61,7 +89,7 @@ impl EndedKeys {
 
     /// Whether the tenant has at least half as many as the one that has most.
     pub fn is_heavy(&self, tenant: &Name) -> bool {
-        let own = self.ids.get(tenant).map_or(0, |&id| self.queues.0[id].1.len());
+        let own = self.ids.get(tenant).map_or(0, |&id| self.queues.0[id].entries.len());
         own >= self.by_length.last().map_or(0, |(most, _)| most / 2)
     }
 
@@ -69,50 +97,65 @@ impl EndedKeys {
         if self.ids.len() > MANY_TENANTS {
             let ids: Vec<_> = tenants.filter_map(|tenant| self.ids.get(tenant).copied()).collect();
             let queues: Vec<_> = self.queues.0.get_many(&ids).collect();
-            queues.iter().filter_map(|(_, queue)| queue.back()).for_each(prefetch);
+            queues.iter().filter_map(|queue| queue.entries.back()).for_each(prefetch);
         }
     }
 
-    /// Hands `evicted` each key that leaves to make room.
-    pub fn push(&mut self, tenant: &Name, entry: Entry, mut evicted: impl FnMut(Entry)) {
+    pub fn get(&self, tenant: &Name, place: Place, digest: KeyDigest) -> Option<KeyUse> {
+        let queue = &self.queues.0[*self.ids.get(tenant)?];
+        let &(its, used) = queue.entries.get(place.after(Stage::Ended, queue.first)? as usize)?;
+        (its == digest).then_some(used)
+    }
+
+    pub fn places(&self) -> impl Iterator<Item = (KeyDigest, Place)> {
+        let queues = self.queues.0.values();
+        queues
+            .flat_map(|queue| queue.entries.iter().enumerate().map(|(at, entry)| (entry.0, queue.place(at))))
+    }
+
+    /// Tells `moved` where the key goes, and then, with `true`, where each was that leaves to make room.
+    pub fn push(&mut self, tenant: &Name, entry: Entry, mut moved: impl FnMut(KeyDigest, Place, bool)) {
         let (most, id) = (self.by_length.last().map_or(0, |(most, _)| *most), self.ids.get(tenant).copied());
         // The steady state of a busy tenant, in which no length changes.
         if self.len == self.keep
-            && let Some((_, queue)) = id.and_then(|id| self.queues.0.get_mut(id))
-            && rough(queue.len()) == most
+            && let Some(queue) = id.and_then(|id| self.queues.0.get_mut(id))
+            && rough(queue.entries.len()) == most
         {
-            queue.push_back(entry);
-            return queue.pop_front().into_iter().for_each(evicted);
+            queue.push(entry, &mut moved);
+            return queue.pop(&mut moved);
         }
         let id = id.unwrap_or_else(|| {
             if self.ids.len() == MAX_QUEUES {
                 let &(_, shortest) = self.by_length.first().expect("there are queues");
-                self.change(shortest, |queue| std::mem::take(queue).into_iter().for_each(&mut evicted));
+                self.change(shortest, |queue| (0..queue.entries.len()).for_each(|_| queue.pop(&mut moved)));
             }
             self.next_id += 1;
             self.ids.insert(tenant.clone(), self.next_id);
-            self.queues.0.insert(self.next_id, (tenant.clone(), imbl::Vector::new()));
+            self.queues.0.insert(
+                self.next_id,
+                Queue { tenant: tenant.clone(), entries: imbl::Vector::new(), first: 0 },
+            );
             self.next_id
         });
-        self.change(id, |queue| queue.push_back(entry));
+        self.change(id, |queue| queue.push(entry, &mut moved));
         if self.len > self.keep {
             let &(_, longest) = self.by_length.last().expect("one was just added");
-            self.change(longest, |queue| queue.pop_front().into_iter().for_each(evicted));
+            self.change(longest, |queue| queue.pop(&mut moved));
         }
     }
 
-    fn change(&mut self, id: u64, change: impl FnOnce(&mut imbl::Vector<Entry>)) {
-        let (tenant, queue) = self.queues.0.get_mut(id).expect("an id goes with its queue");
-        let before = queue.len();
+    fn change(&mut self, id: u64, change: impl FnOnce(&mut Queue)) {
+        let queue = self.queues.0.get_mut(id).expect("an id goes with its queue");
+        let before = queue.entries.len();
         change(queue);
-        let after = queue.len();
+        let after = queue.entries.len();
         self.len = self.len + after - before;
         if rough(before) != rough(after) {
             self.by_length.remove(&(rough(before), id));
             self.by_length.extend((after > 0).then_some((rough(after), id)));
         }
         if after == 0 {
-            self.ids.remove(tenant);
+            self.ids.remove(&queue.tenant);
             self.queues.0.remove(id);
         }
     }

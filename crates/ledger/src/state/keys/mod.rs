@@ -1,8 +1,8 @@
 //! Request keys. One is known in full while its allocation lives and among the newest `ended` ones. After
 //! that it is `recent` for as long as a client may retry, and then forgotten.
 
-mod digests;
 mod ended;
+mod places;
 mod recent;
 
 use std::sync::Arc;
@@ -11,11 +11,12 @@ use allotment_resources::Name;
 
 use serde::{Deserialize, Serialize};
 
-use self::digests::Digests;
 use self::ended::{EndedKeys, Queues};
+use self::places::{Place, Places, Stage};
 pub use self::recent::RETRY_WINDOW;
 pub(crate) use self::recent::RecentBatch;
 use self::recent::RecentKeys;
+use super::Allocations;
 use crate::records::KeyDigest;
 use crate::{Allocation, Time};
 
@@ -42,40 +43,58 @@ pub(crate) struct StoredKeys {
     pub recent: imbl::Vector<Arc<RecentBatch>>,
 }
 
+/// How much is known of a key.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Known {
+    Whole(KeyUse),
+    Recent,
+}
+
 pub(crate) struct Keys {
-    known: Digests<KeyUse>,
-    /// Those that have yet to move from `known` to `recent_table`, which is quicker for many at once.
-    evicted: Vec<(KeyDigest, KeyUse)>,
+    places: Places,
+    /// From and to, in order. They have yet to be made in `places`, which is quicker for many at once.
+    moves: Vec<(KeyDigest, [Place; 2])>,
     ended: EndedKeys,
     recent: RecentKeys,
-    recent_table: Digests<()>,
-    /// A replay leaves the tables alone, and builds them once at its end.
+    /// A replay leaves the places alone, and builds them once at its end.
     is_deferred: bool,
 }
 
 impl Keys {
     pub fn new(keep: u64) -> Self {
-        Self {
-            known: Digests::with_room_for(0),
-            evicted: Vec::new(),
-            ended: EndedKeys::new(keep),
-            recent: RecentKeys::default(),
-            recent_table: Digests::with_room_for(0),
-            is_deferred: false,
+        let (places, ended, recent) = (Places::with_room_for(0), EndedKeys::new(keep), RecentKeys::default());
+        Self { places, moves: Vec::new(), ended, recent, is_deferred: false }
+    }
+
+    /// `tenant` is the one that the digest was made with.
+    #[inline]
+    pub fn get(&self, tenant: &Name, digest: KeyDigest, live: &Allocations) -> Option<Known> {
+        let found = self.places.of(digest).filter_map(|place| self.look_in(place, tenant, digest, live));
+        // History that was written under a smaller `keep` may have used the key again.
+        found.max_by_key(|known| if let Known::Whole(used) = known { used.number } else { 0 })
+    }
+
+    #[cold]
+    fn look_in(&self, place: Place, tenant: &Name, digest: KeyDigest, live: &Allocations) -> Option<Known> {
+        let moves = self.moves.iter().filter(|(moved, _)| *moved == digest);
+        let place = moves.fold(place, |place, &(_, [from, to])| if from == place { to } else { place });
+        let mut number = place.after(Stage::Live, 0);
+        // The numbers of a restored ledger lie far apart, so several may end in the same bits.
+        while let Some(next) = number.and_then(|number| live.after(number.saturating_sub(1)).next()) {
+            if let Some((_, used)) = KeyUse::of(&next).filter(|(its, _)| *its == digest) {
+                return Some(Known::Whole(used));
+            }
+            let later = next.id.number.checked_add(1)?;
+            number = later.checked_add(place.after(Stage::Live, later)?);
         }
-    }
-
-    pub fn get(&self, digest: KeyDigest) -> Option<KeyUse> {
-        self.known.get(digest)
-    }
-
-    pub fn is_recent(&self, digest: KeyDigest) -> bool {
-        self.recent_table.get(digest).is_some()
+        // Format 1 did not say whose a key was.
+        let ended =
+            [tenant, &Name::default()].into_iter().find_map(|tenant| self.ended.get(tenant, place, digest));
+        ended.map(Known::Whole).or_else(|| self.recent.has(place, digest).then_some(Known::Recent))
     }
 
     pub fn prefetch(&self, digest: KeyDigest) {
-        self.known.prefetch(digest);
-        self.recent_table.prefetch(digest);
+        self.places.prefetch(digest);
     }
 
     pub(super) fn prefetch_queues<'a>(&self, tenants: impl Iterator<Item = &'a Name>) {
@@ -103,8 +122,8 @@ impl Keys {
     }
 
     pub(super) fn admit(&mut self, allocation: &Allocation) {
-        if let Some((digest, used)) = KeyUse::of(allocation).filter(|_| !self.is_deferred) {
-            *self.known.entry(digest) = used;
+        if let Some(digest) = allocation.key.digest().filter(|_| !self.is_deferred) {
+            self.places.insert(digest, Place::new(Stage::Live, allocation.id.number));
         }
     }
 
@@ -115,9 +134,10 @@ impl Keys {
     }
 
     pub(super) fn push_ended(&mut self, tenant: &Name, entry: (KeyDigest, KeyUse), now: Time) {
-        self.ended.push(tenant, entry, |evicted| {
-            self.recent.push(evicted.0, now);
-            self.evicted.extend((!self.is_deferred).then_some(evicted));
+        let live = Place::new(Stage::Live, entry.1.number);
+        self.ended.push(tenant, entry, |digest, place, has_left| {
+            let from_to = if has_left { [place, self.recent.push(digest, now)] } else { [live, place] };
+            self.moves.extend((!self.is_deferred).then_some((digest, from_to)));
         });
         // A replay has no ticks.
         while self.is_deferred && self.recent.pop_due(now).is_some() {}
@@ -127,45 +147,27 @@ impl Keys {
         self.recent.restore(batch);
     }
 
-    /// Moves the evicted keys, and forgets one batch of recent ones if one is due.
+    /// Makes the moves, and forgets one batch of recent keys if one is due.
     pub(super) fn tidy(&mut self, now: Time) {
-        if let Some(batch) = self.recent.pop_due(now) {
-            self.recent_table.each(batch.digests().map(|it| (it, ())), |table, digest, ()| {
-                table.remove_if(digest, |()| true)
-            });
+        self.places
+            .each(self.moves.drain(..), |places, digest, [from, to]| places.shift(digest, from, Some(to)));
+        if let Some((place, batch)) = self.recent.pop_due(now) {
+            let digests = batch.digests().map(|digest| (digest, place));
+            self.places.each(digests, |places, digest, place| places.shift(digest, place, None));
         }
-        self.recent_table.each(self.evicted.iter().copied(), |table, digest, _| _ = table.entry(digest));
-        // History that was written under a smaller `keep` may have used the key again.
-        self.known.each(self.evicted.drain(..), |table, digest, used| {
-            table.remove_if(digest, |known| known == used)
-        });
     }
 
-    pub(super) fn defer_tables(&mut self) {
+    pub(super) fn defer_places(&mut self) {
         self.is_deferred = true;
     }
 
-    /// From the ended keys and the `live` allocations, of which there are so `many`.
-    pub(super) fn build_tables<'a>(&mut self, live: impl Iterator<Item = &'a Allocation>, many: usize) {
-        self.known = Digests::with_room_for(many + self.ended.len());
-        let all = self
-            .ended
-            .queues()
-            .0
-            .values()
-            .flat_map(|(_, queue)| queue)
-            .copied()
-            .chain(live.filter_map(KeyUse::of));
-        self.known.each(all, |table, digest, used| {
-            // Of two uses of a key, the later one stays.
-            let known = table.entry(digest);
-            if known.number < used.number {
-                *known = used;
-            }
-        });
-        self.recent_table = Digests::with_room_for(self.recent.len());
-        let recent = self.recent.batches().iter().flat_map(|batch| batch.digests()).map(|it| (it, ()));
-        self.recent_table.each(recent, |table, digest, ()| _ = table.entry(digest));
+    /// With the `live` allocations, of which there are so `many`.
+    pub(super) fn build_places(&mut self, live: impl Iterator<Item = Arc<Allocation>>, many: usize) {
+        self.places = Places::with_room_for(many + self.ended.len() + self.recent.len());
+        let live = live.filter_map(|it| Some((it.key.digest()?, Place::new(Stage::Live, it.id.number))));
+        self.places.each(live, Places::insert);
+        self.places.each(self.ended.places(), Places::insert);
+        self.places.each(self.recent.places(), Places::insert);
         self.is_deferred = false;
     }
 }

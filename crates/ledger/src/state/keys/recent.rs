@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::places::{Place, Stage};
 use crate::Time;
 use crate::records::KeyDigest;
 
@@ -31,6 +32,8 @@ impl RecentBatch {
 pub(super) struct RecentKeys {
     /// Oldest first.
     batches: imbl::Vector<Arc<RecentBatch>>,
+    /// How many batches have been forgotten.
+    first: u64,
     len: usize,
 }
 
@@ -43,7 +46,17 @@ impl RecentKeys {
         &self.batches
     }
 
-    pub fn push(&mut self, digest: KeyDigest, now: Time) {
+    pub fn has(&self, place: Place, digest: KeyDigest) -> bool {
+        let batch = place.after(Stage::Recent, self.first).and_then(|at| self.batches.get(at as usize));
+        batch.is_some_and(|batch| batch.digests().any(|its| its == digest))
+    }
+
+    pub fn places(&self) -> impl Iterator<Item = (KeyDigest, Place)> {
+        let places = (self.first..).map(|at| Place::new(Stage::Recent, at));
+        self.batches.iter().zip(places).flat_map(|(batch, place)| batch.digests().map(move |it| (it, place)))
+    }
+
+    pub fn push(&mut self, digest: KeyDigest, now: Time) -> Place {
         // Whole seconds, so that a trickle of keys shares batches.
         let forget_at = Time((now + RETRY_WINDOW).0.next_multiple_of(1000));
         let is_open =
@@ -51,14 +64,13 @@ impl RecentKeys {
         if !self.batches.back().is_some_and(is_open) {
             self.batches.push_back(Arc::new(RecentBatch { forget_at, digests: Vec::new() }));
         }
-
         Arc::make_mut(self.batches.back_mut().expect("one is open")).digests.extend_from_slice(&digest.0);
         self.len += 1;
+        Place::new(Stage::Recent, self.first + self.batches.len() as u64 - 1)
     }
 
     pub fn restore(&mut self, batch: Arc<RecentBatch>) {
         self.len += batch.digests().len();
-
         self.batches.push_back(batch);
     }
 
@@ -66,8 +78,10 @@ impl RecentKeys {
         self.batches.front().map(|batch| batch.forget_at)
     }
 
-    pub fn pop_due(&mut self, now: Time) -> Option<Arc<RecentBatch>> {
+    pub fn pop_due(&mut self, now: Time) -> Option<(Place, Arc<RecentBatch>)> {
         self.next_due().filter(|&due| due <= now)?;
-        self.batches.pop_front().inspect(|batch| self.len -= batch.digests().len())
+        let (place, batch) = (Place::new(Stage::Recent, self.first), self.batches.pop_front()?);
+        (self.first, self.len) = (self.first + 1, self.len - batch.digests().len());
+        Some((place, batch))
     }
 }

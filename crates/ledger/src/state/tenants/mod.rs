@@ -14,6 +14,7 @@ use allotment_resources::Name;
 use foldhash::HashMap;
 pub use retire::RETIRED_TENANTS;
 
+use super::prefetch::{MANY_TENANTS, prefetch};
 use super::{State, Table};
 use crate::records::Accounting;
 use crate::{Allocation, EVERY_TENANT, Error, Holdings, Hours, MAX_TENANTS, Quota, Time, View};
@@ -87,6 +88,13 @@ impl Tenants {
 
     pub fn id(&self, tenant: &str) -> Option<u64> {
         self.ids.get(tenant).copied()
+    }
+
+    pub(super) fn prefetch<'a>(&self, tenants: impl Iterator<Item = &'a Name>) {
+        if self.books.accounts.len() > MANY_TENANTS {
+            let ids: Vec<_> = tenants.filter_map(|tenant| self.id(tenant)).collect();
+            self.books.accounts.get_many(&ids).for_each(prefetch);
+        }
     }
 
     pub fn account(&self, tenant: &str) -> Option<&Account> {

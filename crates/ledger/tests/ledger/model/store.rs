@@ -59,7 +59,7 @@ impl Store {
         for batch in batches {
             replay.apply(&DecodedBatch::decode(batch).unwrap(), included + 1).unwrap();
         }
-        replay.finish()
+        replay.finish().unwrap()
     }
 
     /// A broker's batches span commands, and are cut by size. Each must stand alone, and a replay, which

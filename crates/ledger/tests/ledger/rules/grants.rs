@@ -213,3 +213,24 @@ fn live_grants_on_a_node_have_different_ports_however_far_apart_they_are() {
     }
     assert_eq!(ports, [20_001, 18_000, 18_001]);
 }
+
+/// The table of keys follows only when the events are taken.
+#[test]
+fn a_key_answers_at_each_stage_within_one_turn() {
+    let mut rig = Rig::with(Settings { keep_keys: 1, ..Settings::default() }, [node("a", 2)]);
+    let [id, later] = ["first", "second"].map(|key| rig.grant(keyed(key)).id);
+    rig.release(id).unwrap();
+    assert_eq!(rig.ask(keyed("first"), false), Err(Error::AlreadyEnded { key: "first".into(), id }));
+    rig.release(later).unwrap();
+    assert_eq!(rig.ask(keyed("first"), false), Err(Error::KeyUsed("first".into())));
+}
+
+#[test]
+fn a_replay_refuses_a_live_allocation_on_a_node_that_it_lacks() {
+    let mut rig = Rig::new([node("a", 1)]);
+    rig.grant(cores(1));
+    let grant = Event { seq: 1, ..rig.take_events().pop().unwrap() };
+    let mut replay = Replay::new(rig.id(), Settings::default());
+    replay.apply(&DecodedBatch::decode(&encode_some_events(&[grant], usize::MAX).1).unwrap(), 1).unwrap();
+    assert!(matches!(replay.finish(), Err(ReplayError::UnknownNode(name)) if name == "a"));
+}

@@ -122,7 +122,7 @@ impl DerefMut for Rig {
 fn restored(view: View, settings: &Settings) -> Ledger {
     let mut replay = Replay::new(view.id, settings.clone());
     view.snapshot().for_each(|piece| replay.restore(DecodedPiece::decode(&piece).unwrap()).unwrap());
-    replay.finish()
+    replay.finish().unwrap()
 }
 
 fn secs(seconds: u64) -> Duration {

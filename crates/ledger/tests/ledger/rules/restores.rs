@@ -66,3 +66,18 @@ fn a_node_that_the_backup_lacks_starts_drained_until_it_would_have_been_lost() {
     };
     assert_eq!([joins_drained(119, "b"), joins_drained(1, "c")], [true, false]);
 }
+
+/// The table of keys has only the low bits of a number.
+#[test]
+fn keys_find_their_own_allocations_among_numbers_that_end_in_the_same_bits() {
+    let mut rig = Rig::new([node("a", 8)]);
+    let mut live = Vec::new();
+    for round in 1..=6 {
+        live.push(rig.grant(keyed(&format!("key {round}"))).id);
+        start_over(&mut rig, 10 + round, round << 56);
+    }
+    for (round, id) in (1..).zip(live) {
+        let retry = rig.ask(keyed(&format!("key {round}")), false);
+        assert!(matches!(retry, Ok(Decision::Repeated(again, _)) if again.id == id), "{id}");
+    }
+}

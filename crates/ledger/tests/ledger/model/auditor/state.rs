@@ -12,7 +12,7 @@ impl Auditor {
     pub fn inspect(&self, view: &View) {
         assert_eq!((view.seq, view.mass_silence), (self.seq, self.mass_silence));
         assert!(
-            view.allocations().eq(self.live.values()),
+            view.allocations().eq(self.live.values().cloned()),
             "Gapless: the allocations are not those of the events"
         );
         assert!(view.ended_profiled().eq(&self.ended_profiled), "Bounded: not the newest that had rules");

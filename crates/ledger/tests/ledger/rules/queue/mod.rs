@@ -207,7 +207,7 @@ impl Hall {
             replay
                 .apply(&DecodedBatch::decode(&encode_some_events(&self.journal, usize::MAX).1).unwrap(), 1)
                 .unwrap();
-            replay.finish()
+            replay.finish().unwrap()
         };
         ledger.advance(self.now(), self.offset_ms + self.now().0 as i64);
         ledger.resume();
