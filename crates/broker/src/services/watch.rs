@@ -29,7 +29,7 @@ const REST: Duration = Duration::from_millis(50);
 /// Events passed over, since the last rest, that count as a flood.
 const FLOOD: u64 = 64;
 /// By weight: under a millisecond's work, after which other watchers get the thread.
-const EVENTS_WEIGHT: usize = 512 * 1024;
+const EVENTS_WEIGHT: usize = 256 * 1024;
 
 /// The largest takes 35 KiB.
 const QUOTAS_PER_PART: usize = 100;
@@ -185,6 +185,8 @@ impl Watcher {
             }
             tokio::task::coop::consume_budget().await;
         }
+        // Under batch scheduling, a thread that has woken to serve calls would not take this core by itself.
+        std::thread::yield_now();
         Ok((events, passed))
     }
 

@@ -43,16 +43,14 @@ impl Allocations {
 
     #[inline]
     pub fn get(&self, number: u64) -> Option<Arc<Allocation>> {
-        self.whole.get(number).cloned().or_else(|| Some(self.unpack(number, self.packed.get(number)?)))
+        let ready =
+            self.unpacked.iter().find(|it| it.0 == number).map(|it| &it.1).or_else(|| self.whole.get(number));
+        ready.cloned().or_else(|| self.packed.get(number).map(Packed::unpack))
     }
 
     /// For a number that an index or a timer gives.
     pub fn live(&self, number: u64) -> Arc<Allocation> {
         self.get(number).expect("an index drops an allocation when it ends")
-    }
-
-    fn unpack(&self, number: u64, packed: &Packed) -> Arc<Allocation> {
-        self.unpacked.iter().find(|it| it.0 == number).map_or_else(|| packed.unpack(), |it| it.1.clone())
     }
 
     /// Oldest first.
@@ -85,17 +83,15 @@ impl Allocations {
     /// Returns the old one. If there is none, it changes nothing.
     pub(super) fn replace(&mut self, new: &Arc<Allocation>) -> Option<Arc<Allocation>> {
         let old = self.remove(new.id.number)?;
-        self.unpacked.clear();
         self.insert(new);
         Some(old)
     }
 
     pub(super) fn remove(&mut self, number: u64) -> Option<Arc<Allocation>> {
-        if self.whole.len() < self.packed.len() && self.whole.get(number).is_none() {
-            // A removal copies the shared pages on its way, even if it finds nothing.
-            return self.packed.remove(number).map(|packed| self.unpack(number, &packed));
+        if let Some(at) = self.unpacked.iter().position(|it| it.0 == number) {
+            return self.packed.remove(number).map(|_| self.unpacked.swap_remove(at).1);
         }
-        self.whole.remove(number).or_else(|| self.packed.remove(number).map(|it| self.unpack(number, &it)))
+        self.whole.remove(number).or_else(|| self.packed.remove(number).as_ref().map(Packed::unpack))
     }
 
     /// Gives those that are live.
@@ -105,7 +101,12 @@ impl Allocations {
         self.unpacked.clear();
         if self.packed.len() > 0 {
             let packed: Vec<_> = self.packed.get_many(numbers).inspect(|it| prefetch_packed(it)).collect();
-            self.unpacked.extend(packed.into_iter().map(Packed::unpack).map(|it| (it.id.number, it)));
+            for it in packed.into_iter().map(Packed::unpack) {
+                // A second copy would outlive its removal.
+                if self.unpacked.iter().all(|(number, _)| *number != it.id.number) {
+                    self.unpacked.push((it.id.number, it));
+                }
+            }
             live.extend(self.unpacked.iter().map(|it| &*it.1));
         }
         live

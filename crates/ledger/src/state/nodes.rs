@@ -228,6 +228,9 @@ impl Nodes {
         }
         for &(id, placement) in &ids {
             self.holders[id.at()].prefetch();
+            if !self.is_deferred {
+                self.index.prefetch_rungs(id, placement);
+            }
             if !placement.gpus.is_empty() {
                 prefetch(&*placement.gpus);
                 prefetch(self[id].available.gpu());

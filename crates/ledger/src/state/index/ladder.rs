@@ -49,6 +49,18 @@ impl Ladder {
         self.ceilings.get(id.at() / BLOCK).inspect(|ceiling| crate::state::prefetch(*ceiling));
     }
 
+    /// The rungs that the node will join when it gets so much `more`. It reads what [`prefetch`](Self::prefetch) asks for.
+    pub fn prefetch_rungs(&self, id: NodeId, more: u64) {
+        let levels = self.level(self.value(id))..self.level(self.value(id).saturating_add(more));
+        let blocks = self
+            .rungs
+            .get(levels)
+            .into_iter()
+            .flatten()
+            .filter_map(|rung| rung.as_slice().get(id.at() / BLOCK));
+        blocks.for_each(crate::state::prefetch);
+    }
+
     pub fn level(&self, value: u64) -> usize {
         let units = value / self.unit;
         if units < LINEAR {

@@ -330,6 +330,18 @@ impl Index {
         }
     }
 
+    /// The next step, for an add-back.
+    pub fn prefetch_rungs(&self, id: NodeId, freed: &ResourceAllocated) {
+        /// The rungs of fewer stay in the cache.
+        const MANY_NODES: usize = 8192;
+        let ladders = self
+            .free
+            .amounts
+            .iter()
+            .filter(|(amount, _)| self.all.len() > MANY_NODES && freed.amounts[*amount] > 0);
+        ladders.for_each(|(amount, ladder)| ladder.prefetch_rungs(id, freed.amounts[amount]));
+    }
+
     pub fn with_label(&self, key: &Name) -> Cow<'_, FixedBitSet> {
         self.label_keys.any_of(std::slice::from_ref(key))
     }

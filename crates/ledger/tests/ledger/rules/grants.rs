@@ -234,3 +234,12 @@ fn a_replay_refuses_a_live_allocation_on_a_node_that_it_lacks() {
     replay.apply(&DecodedBatch::decode(&encode_some_events(&[grant], usize::MAX).1).unwrap(), 1).unwrap();
     assert!(matches!(replay.finish(), Err(ReplayError::UnknownNode(name)) if name == "a"));
 }
+
+#[test]
+fn two_releases_of_one_allocation_that_are_prefetched_together_end_it_once() {
+    let mut rig = Rig::new([node("a", 8)]);
+    // A debug build packs all but the first few.
+    let id = (0..8).map(|_| rig.grant(cores(1)).id).last().unwrap();
+    rig.prefetch_endings([id, id].into_iter());
+    assert_eq!([id, id].map(|id| rig.release(id)), [Released::Now, Released::Already].map(Ok));
+}
