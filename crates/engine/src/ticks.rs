@@ -41,7 +41,8 @@ impl Progress {
 
 #[derive(Default)]
 struct Ticked {
-    has_more: bool,
+    /// Until the next, if that is sooner than usual.
+    rest: Option<Duration>,
     was_late: bool,
     snapshot: Option<Snapshot>,
 }
@@ -67,15 +68,14 @@ impl Engine {
             tracing::error!(%error, "cannot start the clock's thread, so long decisions will count as pauses");
         }
         loop {
-            let Ticked { has_more, was_late, snapshot } = self.take_tick().await;
+            let Ticked { rest, was_late, snapshot } = self.take_tick().await;
             snapshot.into_iter().for_each(Snapshot::spawn);
             if was_late {
                 self.hear_callers().await;
             }
-            if has_more && !was_late {
-                tokio::task::yield_now().await;
-            } else {
-                tokio::time::sleep(self.tick_period()).await;
+            match rest.filter(|_| !was_late).unwrap_or_else(|| self.tick_period()) {
+                Duration::ZERO => tokio::task::yield_now().await,
+                rest => tokio::time::sleep(rest).await,
             }
         }
     }
@@ -83,8 +83,8 @@ impl Engine {
     /// One step of [`keep_time`](Self::keep_time), for the simulation. It gives the time until the next, and a
     /// snapshot if one is due.
     pub async fn tick(&self) -> (Duration, Option<Snapshot>) {
-        let Ticked { has_more, snapshot, .. } = self.take_tick().await;
-        (if has_more { Duration::ZERO } else { self.tick_period() }, snapshot)
+        let Ticked { rest, snapshot, .. } = self.take_tick().await;
+        (rest.unwrap_or_else(|| self.tick_period()), snapshot)
     }
 
     async fn take_tick(&self) -> Ticked {
@@ -98,7 +98,11 @@ impl Engine {
             ledger.tick_queue(|number| self.waiter_streams.last_seen(number, now));
             notices::log_retired(ledger.take_retired_tenants());
             let has_more = ledger.next_tick().is_some_and(|next| next <= now);
-            Ticked { has_more, was_late: heard_until.is_some(), snapshot }
+            Ticked {
+                rest: has_more.then_some(Duration::ZERO).or(ledger.queue_rest()),
+                was_late: heard_until.is_some(),
+                snapshot,
+            }
         });
         let ticked = ticking.await.map(|(ticked, _)| ticked).unwrap_or_default();
         self.log.check_for_hang();

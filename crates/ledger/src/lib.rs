@@ -26,7 +26,9 @@ mod settings;
 mod state;
 mod timers;
 
-pub use commands::{Cancelled, Ledger, Listed, Listing, RESTORED, Released, Replay, Revocation};
+pub use commands::{
+    Cancelled, Ledger, Listed, Listing, QueueSnapshot, RESTORED, Released, Replay, Revocation,
+};
 pub use error::{Error, Refusal, ReplayError};
 pub use format::{DecodedBatch, DecodedPiece, decode_events, encode_some_events};
 pub use planner::{Decision, PlacementChange, Renewal, Resize};

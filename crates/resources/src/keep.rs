@@ -5,11 +5,13 @@ use crate::{
 };
 
 impl ResourceAvailable {
-    /// `then` is this node after some grants have ended. The result is `wanted`, less what those free.
-    pub fn must_keep(&self, then: &Self, wanted: &[&ResourceAllocated]) -> ResourceAllocated {
+    /// `then` is this node after some grants have ended, and perhaps others have begun. The result is `wanted`, less
+    /// what that frees.
+    pub fn must_keep(&self, then: &Self, wanted: &[ResourceAllocated]) -> ResourceAllocated {
         fn unfreed<Q: Quantity>(now: Stock<Q>, then: Stock<Q>, wanted: impl Iterator<Item = Q>) -> Q {
-            let freed = now.granted().units() - then.granted().units();
-            Q::new(wanted.map(Q::units).sum::<u64>().saturating_sub(freed))
+            let wanted: u64 = wanted.map(Q::units).sum();
+            let more = wanted.saturating_add(then.granted().units()).saturating_sub(now.granted().units());
+            Q::new(if wanted == 0 { 0 } else { more })
         }
         let all = || wanted.iter();
         let resources = all().flat_map(|it| it.resources.iter()).map(|(name, _)| {
@@ -20,7 +22,7 @@ impl ResourceAvailable {
             let [now, then] = [self, then].map(|node| node.card(&gpu.id));
             let (now, then) = now.zip(then)?;
             let millis = unfreed::<GpuMillis>(now.millis, then.millis, std::iter::once(gpu.millis));
-            let slots = gpu.slots.saturating_sub(now.clients - then.clients);
+            let slots = (gpu.slots + then.clients).saturating_sub(now.clients);
             (millis.0 > 0 || slots > 0).then_some(GpuAllocated { millis, slots, ..gpu })
         });
         ResourceAllocated {
@@ -40,7 +42,7 @@ impl ResourceAvailable {
 
     /// The wanted cards, each once. A whole one gives way to a like one that is better to count on: first one
     /// that is freed by then, which leaves the idle ones to others, and next one that is idle already.
-    fn cards_for(&self, then: &Self, wanted: &[&ResourceAllocated]) -> Vec<GpuAllocated> {
+    fn cards_for(&self, then: &Self, wanted: &[ResourceAllocated]) -> Vec<GpuAllocated> {
         let mut cards: Vec<GpuAllocated> = Vec::new();
         for gpu in wanted.iter().flat_map(|it| &it.gpus) {
             match cards.iter_mut().find(|card| card.id == gpu.id) {
@@ -70,5 +72,26 @@ impl ResourceAvailable {
             }
         }
         cards
+    }
+}
+
+impl ResourceAllocated {
+    /// Makes it at least as much of everything as `other`.
+    pub fn cover(&mut self, other: &Self) {
+        self.amounts.iter_mut().for_each(|(amount, ours)| *ours = other.amounts[amount].max(*ours));
+        let most =
+            |name| self.resources.get(name).max(other.resources.get(name)).copied().unwrap_or_default();
+        let names = self.resources.iter().chain(other.resources.iter());
+        self.resources = names.map(|(name, _)| (name.clone(), most(name))).collect();
+        let mut gpus = self.gpus.to_vec();
+        for theirs in &other.gpus {
+            match gpus.iter_mut().find(|ours| ours.id == theirs.id) {
+                Some(ours) => {
+                    (ours.millis, ours.slots) = (ours.millis.max(theirs.millis), ours.slots.max(theirs.slots))
+                }
+                None => gpus.push(theirs.clone()),
+            }
+        }
+        self.gpus = gpus.into();
     }
 }

@@ -51,13 +51,15 @@ impl Selector {
                     }
                 }
                 let mut flat = sorted_once(flat);
-                // `a=x or a=y` is `a in (x, y)`.
-                flat.dedup_by(|later, earlier| match (later, earlier) {
-                    (Self::In(key, more), Self::In(same, values)) if !is_and && key == same => {
-                        *values = sorted_once([&**values, more].concat()).into();
-                        true
-                    }
-                    _ => false,
+                // `a=x or a=y` is `a in (x, y)`, and `a!=x and a!=y` is `a notin (x, y)`.
+                flat.dedup_by(|later, earlier| {
+                    let tests = match (later, earlier) {
+                        (Self::Not(later), Self::Not(earlier)) if is_and => (&mut **later, &mut **earlier),
+                        _ if is_and => return false,
+                        tests => tests,
+                    };
+                    let (Self::In(key, more), Self::In(same, values)) = tests else { return false };
+                    (key == same).then(|| *values = sorted_once([&**values, more].concat()).into()).is_some()
                 });
                 match flat.len() {
                     1 => flat.remove(0),
@@ -311,6 +313,13 @@ mod tests {
             ("nothing", false),
         ] {
             assert_eq!(text.parse::<Selector>().unwrap().matches(&node), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn lists_equal_their_single_tests() {
+        for (list, tests) in [("a in (x, y)", "a=y or a=x"), ("a notin (x, y)", "a!=y and a!=x")] {
+            assert_eq!(list.parse::<Selector>(), tests.parse());
         }
     }
 

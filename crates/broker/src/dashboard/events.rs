@@ -15,6 +15,7 @@ use futures_util::{StreamExt, stream};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::{Answer, Broker, Refusal, Who, call, unix_ms};
@@ -131,7 +132,11 @@ pub(super) async fn follow(services: Broker, caller: Who, Query(start): Query<St
         pb::WatchRequest { from_seq, snapshot: from_seq == 0, ledger_id, no_follow, ..Default::default() };
     let watch = services.watch(call(caller, request)).await?.into_inner();
     let follower = Follower { services: services.0, watch, latest_second: (0, 0) };
-    let lines = stream::unfold(Some(follower), |follower| async { follower?.next().await });
+    let lines = stream::unfold(Some(follower), |follower| async {
+        let follower = follower?;
+        // A snapshot's JSON takes long.
+        AbortOnDropHandle::new(follower.services.threads.readers.clone().spawn(follower.next())).await.ok()?
+    });
     // The second header keeps nginx from holding lines back.
     let headers = [(CONTENT_TYPE.as_str(), "application/x-ndjson"), ("x-accel-buffering", "no")];
     Ok((headers, Body::from_stream(lines.map(Ok::<_, Infallible>))).into_response())

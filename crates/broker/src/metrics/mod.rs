@@ -55,8 +55,8 @@ pub(crate) fn router(services: &Arc<Services>) -> Router {
 
 impl Metrics {
     async fn answer(self: Arc<Self>) -> Response {
-        let scrape = Scrape { cluster: self.cluster().await, metrics: self };
-        let encoding = tokio::task::spawn_blocking(move || {
+        let scrape = Scrape { cluster: self.cluster().await, metrics: self.clone() };
+        let encoding = self.services.threads.read(move || {
             let (mut registry, mut text) = (Registry::default(), String::new());
             registry.register_collector(Box::new(scrape));
             prometheus_text::encode(&mut text, &registry).map(|()| text)

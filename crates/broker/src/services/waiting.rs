@@ -13,12 +13,15 @@ use super::{MESSAGE_WEIGHT, Outlet, Services, pages};
 use crate::access::Caller;
 use crate::status::unavailable;
 
-/// A listing walks the whole queue in one turn, and its forecast takes a core for a moment. So each is made
+/// A listing takes many turns, and its forecast takes a core for a moment. So each is made
 /// anew no sooner than this many times the cost of the last, and never waits longer than the limit.
 const LISTING_REST: u32 = 20;
 const LONGEST_REST: Duration = Duration::from_secs(5);
 /// One that costs less is made afresh for each caller.
 const CHEAP: Duration = Duration::from_millis(50);
+/// So that a listing answers within a second: from its start, when it stops explaining, and forecasting.
+const EXPLAINING: Duration = Duration::from_millis(250);
+const FORECASTING: Duration = Duration::from_millis(600);
 /// How long the pages of one listing can be fetched, after its first.
 const PAGES_LAST: Duration = Duration::from_secs(30);
 
@@ -140,8 +143,19 @@ impl Services {
         {
             return Ok(listing.clone());
         }
-        let (mut listing, listed) =
-            self.engine.call(|ledger| Work::of(|| ledger.list_queue())).await.map_err(unavailable)?;
+        let (snapshot, listed) =
+            self.engine.call(|ledger| Work::of(|| ledger.queue_snapshot())).await.map_err(unavailable)?;
+        let began = Instant::now();
+        let mut listing = self.threads.read(|| snapshot.into_listing()).await?;
+        // Each turn waits for the disk, if others have written, so those calls go first.
+        while self.engine.call(|ledger| ledger.explain(&mut listing)).await.map_err(unavailable)?
+            && began.elapsed() < EXPLAINING
+        {}
+        let listed = Work { ended: Instant::now(), cost: listed.cost + began.elapsed() };
+        // It is dropped with this call, if the caller goes.
+        let caller = Arc::new(());
+        let is_there = Arc::downgrade(&caller);
+        let is_wanted = move || is_there.strong_count() > 0 && began.elapsed() < FORECASTING;
         let resting = last.clone().filter(|(.., forecast)| forecast.rests());
         let forecasting = self.threads.read(move || {
             let forecast = match resting {
@@ -149,7 +163,7 @@ impl Services {
                     listing.reuse_forecast(&earlier);
                     forecast
                 }
-                None => Work::of(|| listing.forecast()).1,
+                None => Work::of(|| listing.forecast(is_wanted)).1,
             };
             (Arc::new(listing), listed, forecast)
         });

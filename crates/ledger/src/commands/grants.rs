@@ -62,7 +62,10 @@ impl Ledger {
         };
         let rejection = match admitted {
             Ok(offer) => return self.grant(&request, key, offer, None, dry_run).map(Decision::Granted),
-            Err(miss) => self.planner().explain_miss(&request, miss),
+            Err(miss) => match wait.filter(|_| self.planner().surely_may_wait(&request, &miss)) {
+                Some(wait) => return self.enqueue(request.into_owned(), key.clone(), wait),
+                None => self.planner().explain_miss(&request, miss),
+            },
         };
         match wait.filter(|wait| rejection.kind == NotNow || (wait.for_nodes && rejection.quota.is_none())) {
             Some(wait) => self.enqueue(request.into_owned(), key.clone(), wait),
@@ -91,6 +94,9 @@ impl Ledger {
             && let Some(takes) = takes.take()
         {
             self.schedule.note_takes(place, *takes);
+        }
+        if let Ok(Err(Miss::Searched(resume_at))) = admitted {
+            self.schedule.note_misfit(place, resume_at);
         }
         admitted
     }

@@ -13,15 +13,15 @@ mod silence;
 use allotment_resources::Name;
 pub use endings::{Released, Revocation};
 pub use operator::RESTORED;
-pub use queue::{Cancelled, Listed, Listing};
+pub use queue::{Cancelled, Listed, Listing, QueueSnapshot};
 pub use replay::Replay;
 
-use crate::planner::Planner;
 use crate::planner::placement::Mix;
+use crate::planner::{PlanSearch, Planner};
 use crate::schedule::Schedule;
 use crate::state::State;
 use crate::timers::{Leases, Silence};
-use crate::{Change, Event, NodeChange, ReplayError, Settings, Time};
+use crate::{AllocationChange, Change, Event, NodeChange, ReplayError, Settings, Time};
 
 /// So that a million leases that run out together do not hold up requests for long.
 const TIMERS_PER_TICK: usize = 1024;
@@ -30,10 +30,12 @@ const TIMERS_PER_TICK: usize = 1024;
 pub struct Ledger {
     state: State,
     settings: Settings,
-    // These four are not stored.
+    // These five are not stored.
     leases: Leases,
     silence: Silence,
     schedule: Schedule,
+    /// Those for reservations that ran out of their slice.
+    searches: Vec<PlanSearch>,
     mix: Mix,
     unix_ms: i64,
     actor: Name,
@@ -63,9 +65,22 @@ impl Ledger {
         state.build_indexes(|allocation| leases.start(allocation, now))?;
         state.nodes().iter().for_each(|(id, node)| silence.track(id, None, &node.record, now, &settings));
         state.waitlist().waiting.values().for_each(|it| schedule.insert(it, settings.queue_policy, now));
+        schedule.budget.refill();
         let (mix, actor, outbox, retired) =
             (Mix::default(), Name::default(), Vec::new(), state.retired_tenants());
-        Ok(Self { state, settings, leases, silence, schedule, mix, unix_ms: 0, actor, outbox, retired })
+        Ok(Self {
+            state,
+            settings,
+            leases,
+            silence,
+            schedule,
+            searches: Vec::new(),
+            mix,
+            unix_ms: 0,
+            actor,
+            outbox,
+            retired,
+        })
     }
 
     fn planner(&self) -> Planner<'_> {
@@ -76,6 +91,8 @@ impl Ledger {
     pub fn advance(&mut self, now: Time, unix_ms: i64) {
         self.state.advance(now);
         self.unix_ms = unix_ms;
+        self.schedule.budget.earn(self.state.now());
+        self.schedule.plans.withdraw_if_due(self.state.now());
     }
 
     /// Gives every lease and node a fresh grace period, after a time in which nobody could be heard.
@@ -94,7 +111,7 @@ impl Ledger {
     /// bounded amount.
     pub fn next_tick(&self) -> Option<Time> {
         let timers = [self.leases.timers.next(), self.silence.timers.next(), self.schedule.timers.next()];
-        let others = [self.keys().next_due(), self.has_queue_work().then_some(self.now())];
+        let others = [self.keys().next_due(), self.queue_rest().map(|rest| self.now() + rest)];
         timers.into_iter().chain(others).flatten().min()
     }
 
@@ -107,6 +124,11 @@ impl Ledger {
                 break;
             }
         }
+    }
+
+    /// How much the planner has worked so far, in steps of about one look at a node.
+    pub fn steps(&self) -> u64 {
+        self.schedule.budget.spent()
     }
 
     /// Names who gives the commands that follow, until their events are taken.
@@ -171,6 +193,10 @@ impl Ledger {
             _ => None,
         };
         let before = node(&self.state);
+        let resized = match &event.change {
+            Change::Allocation(AllocationChange::Resized, new) => self.state.allocation(new.id),
+            _ => None,
+        };
         self.state.apply(event)?;
         let now = self.now();
         match &event.change {
@@ -185,7 +211,8 @@ impl Ledger {
             Change::MassSilence(false) => self.silence.end_mass(now),
             _ => {}
         }
-        self.schedule.follow(event, self.settings.queue_policy, now);
+        let id = before.or_else(|| node(&self.state)).map(|(id, _)| id);
+        self.follow_in_queue(&event.change, resized.as_deref(), id);
         Ok(())
     }
 

@@ -8,7 +8,8 @@ use allotment_resources::{Amount, Name, Need, ResourceAllocated, ResourceAvailab
 use super::companions::accompany;
 use super::{Cluster, Planner, placement};
 use crate::RejectionKind::{Never, NotNow};
-use crate::schedule::QueuePosition;
+use crate::records::NodeId;
+use crate::schedule::{Misfit, QueuePosition};
 use crate::{
     Ahead, Error, Excess, Holdings, OverQuota, Placements, Quota, Rejection, Resource, Rule, Waiting,
 };
@@ -29,6 +30,8 @@ impl Offer {
 /// Why it cannot start. Putting that in words costs more than finding it out.
 pub(crate) enum Miss {
     Room,
+    /// The same, after a search for a gang or a set. With the node at which that goes on, if it met its limit.
+    Searched(Option<NodeId>),
     /// With what it would take, where the request alone does not tell.
     Quota(Vec<Excess>, Option<Box<Holdings>>),
     Behind(Ahead),
@@ -54,7 +57,7 @@ impl Planner<'_> {
         if let Some(forbidden) = forbidden.filter(|forbidden| !forbidden.is_empty()) {
             return Ok(Err(Miss::Quota(forbidden, None)));
         }
-        let Some(quota) = quota.filter(|quota| !quota.limits.is_empty()) else {
+        let Some(quota) = quota.filter(|quota| quota.has_limits()) else {
             return self.fit_in_turn(request, &request.need, place, request.priority);
         };
         let fitted = self.fit_in_quota(quota, request, place)?;
@@ -170,7 +173,7 @@ impl Planner<'_> {
         let mut all = more.clone();
         for_quota.or_else(|| {
             self.promised(tenant, place, priority).find_map(|(id, takes)| {
-                all.add(&takes);
+                all.add(takes);
                 kept_by(id, quota.excesses(&own, &all))
             })
         })
@@ -184,7 +187,15 @@ impl Planner<'_> {
         priority: i32,
     ) -> Result<Result<Offer, Miss>, Error> {
         let mut cluster = self.cluster();
-        let Some(offer) = self.fit(&cluster, request, need)? else { return Ok(Err(Miss::Room)) };
+        let is_search =
+            matches!(need, Need::Parts(_)) && request.rules.is_empty() && self.pools.have(&request.pools);
+        match self.schedule.misfit(place).filter(|_| is_search) {
+            Some(Misfit { resume_at: None, .. }) => return Ok(Err(Miss::Room)),
+            misfit => cluster.resume_at = misfit.and_then(|misfit| misfit.resume_at),
+        }
+        let Some(offer) = self.fit(&cluster, request, need)? else {
+            return Ok(Err(if is_search { Miss::Searched(cluster.stopped_at.get()) } else { Miss::Room }));
+        };
         if self.waitlist.is_empty() {
             return Ok(Ok(offer));
         }
@@ -194,18 +205,41 @@ impl Planner<'_> {
         if self.lacks_plans_before(place, priority) {
             return Ok(Err(Miss::Unplanned));
         }
-        let binding = self.binding(
-            place,
-            priority,
-            request.walltime.map(|walltime| self.now + walltime + self.settings.notice),
-        );
-        let Some(&(ahead, _)) =
-            binding.iter().find(|(_, withheld)| withheld.concerns(offer.all_placements(), &request.pools))
-        else {
+        let binding = || self.binding(place, self.claim_from(self.now, request, priority));
+        let Some(plan) = binding().find(|plan| plan.concerns(offer.all_placements(), &request.pools)) else {
             return Ok(Ok(offer));
         };
-        binding.iter().for_each(|(_, withheld)| cluster.withhold(withheld));
-        Ok(self.fit(&cluster, request, need)?.ok_or(Miss::Behind(ahead)))
+        cluster.withhold(&binding().collect::<Vec<_>>());
+        Ok(self.fit(&cluster, request, need)?.ok_or(Miss::Behind(self.ahead(plan))))
+    }
+
+    /// Whether `takes` would be within the request's quota once so much is `freed` of the tenant's and the user's holdings.
+    pub(super) fn is_within_quota(
+        &self,
+        request: &ResourceRequest,
+        takes: &Holdings,
+        freed: &[Holdings; 2],
+    ) -> bool {
+        let mut own = self.tenants.own(&request.tenant);
+        own.subtract(&freed[0]);
+        self.tenants.quota(&request.tenant).is_none_or(|quota| quota.excesses(&own, takes).is_empty())
+    }
+
+    /// Whether preempting its tenant's own work might take a request within its quota.
+    pub fn may_preempt_for_quota(&self, request: &ResourceRequest, excesses: &[Excess]) -> bool {
+        excesses.iter().all(|excess| matches!(excess, Excess::Amount { .. }) && !excess.is_final())
+            && self.waitlist.has_own_below(&request.tenant, request.priority)
+            // Borrowing what is idle costs nobody anything.
+            && !(self.can_borrow(request) && self.place(&self.cluster(), &request.need, &request.pools).is_some())
+    }
+
+    /// Whether its rejection would be for now. That is far quicker to know than the rejection.
+    pub fn surely_may_wait(&self, request: &ResourceRequest, miss: &Miss) -> bool {
+        match miss {
+            Miss::Behind(_) => true,
+            Miss::Room | Miss::Searched(_) => request.rules.is_empty() && self.could_fit(request),
+            Miss::Quota(..) | Miss::Unplanned => false,
+        }
     }
 
     /// In what is free, with `need` in place of the request's own.
@@ -236,7 +270,7 @@ impl Planner<'_> {
             _ => Some(Box::new(self.explain(&request.need, &request.pools))),
         };
         match miss {
-            Miss::Room | Miss::Unplanned => of_room().unwrap_or_else(|| self.not_now()),
+            Miss::Room | Miss::Searched(_) | Miss::Unplanned => of_room().unwrap_or_else(|| self.not_now()),
             Miss::Behind(ahead) => self.behind(ahead),
             Miss::Quota(excesses, _) => {
                 let of_quota = self.over_quota(request, excesses);

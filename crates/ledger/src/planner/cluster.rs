@@ -1,10 +1,13 @@
 //! The nodes and pools as they are, or as they would be after some grants and endings.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::collections::BTreeMap;
 
+use allotment_resources::{Count, Name, ResourceAllocated};
+
 use crate::records::{Accounting, NodeId};
-use crate::schedule::Withheld;
+use crate::schedule::{Budget, Reservation};
 use crate::state::index::Measure;
 use crate::state::{Nodes, Pools};
 use crate::{Allocation, Node};
@@ -15,7 +18,11 @@ use crate::{Allocation, Node};
 pub(crate) struct Cluster<'a> {
     nodes: &'a Nodes,
     pub pools: Cow<'a, Pools>,
-    changed: BTreeMap<NodeId, Node>,
+    changed: Cow<'a, BTreeMap<NodeId, Node>>,
+    pub budget: &'a Budget,
+    /// The node at which a search among the values of a label begins, and that at which it last met its limit.
+    pub resume_at: Option<NodeId>,
+    pub stopped_at: Cell<Option<NodeId>>,
 }
 
 impl std::ops::Deref for Cluster<'_> {
@@ -36,8 +43,14 @@ impl std::ops::Index<NodeId> for Cluster<'_> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(nodes: &'a Nodes, pools: &'a Pools) -> Self {
-        Self { nodes, pools: Cow::Borrowed(pools), changed: BTreeMap::new() }
+    pub fn new(nodes: &'a Nodes, pools: &'a Pools, budget: &'a Budget) -> Self {
+        let (pools, changed) = (Cow::Borrowed(pools), Cow::Owned(BTreeMap::new()));
+        Self { nodes, pools, changed, budget, resume_at: None, stopped_at: Cell::new(None) }
+    }
+
+    /// With these nodes in place of the real ones.
+    pub fn overlaid(self, changed: &'a BTreeMap<NodeId, Node>) -> Self {
+        Self { changed: Cow::Borrowed(changed), ..self }
     }
 
     pub fn changed(&self) -> &BTreeMap<NodeId, Node> {
@@ -51,7 +64,8 @@ impl<'a> Cluster<'a> {
     }
 
     fn node_mut(&mut self, id: NodeId) -> &mut Node {
-        self.changed.entry(id).or_insert_with(|| self.nodes[id].clone())
+        self.budget.spend(4);
+        self.changed.to_mut().entry(id).or_insert_with(|| self.nodes[id].clone())
     }
 
     /// Takes a live allocation off, or puts one on.
@@ -59,20 +73,31 @@ impl<'a> Cluster<'a> {
         if !allocation.details.pools.is_empty() {
             self.pools.to_mut().count(&allocation.details.pools, change).expect("its pools have granted it");
         }
-        for placement in allocation.all_placements() {
-            let id = self.nodes.find(&placement.node).expect("a node stays while it has grants");
+        for (id, placement) in self.nodes.of(allocation) {
             self.node_mut(id).count(placement, change).expect("its nodes have granted it");
         }
     }
 
-    pub fn withhold(&mut self, withheld: &Withheld) {
-        if !withheld.pools.is_empty() {
-            // A pool that has been removed has nothing to withhold.
-            _ = self.pools.to_mut().count(&withheld.pools, Accounting::Restore);
+    /// Each reservation is a limit at a time of its own, so the greatest counts, and not their sum.
+    pub fn withhold(&mut self, reservations: &[&Reservation]) {
+        let (mut nodes, mut pools) =
+            (BTreeMap::<NodeId, Cow<'_, ResourceAllocated>>::new(), BTreeMap::<&Name, u64>::new());
+        for reservation in reservations {
+            for (id, kept) in reservation.kept.iter().filter(|(_, kept)| !kept.is_nothing()) {
+                nodes.entry(*id).and_modify(|most| most.to_mut().cover(kept)).or_insert(Cow::Borrowed(kept));
+            }
+            for (pool, count) in reservation.kept_pools() {
+                pools.entry(pool).and_modify(|most| *most = count.max(*most)).or_insert(count);
+            }
         }
-        withheld
-            .placements
-            .iter()
-            .for_each(|(id, placement)| self.node_mut(*id).available.restore(placement));
+        nodes.into_iter().for_each(|(id, kept)| self.node_mut(id).available.restore(&kept));
+        for (pool, count) in pools {
+            self.count_pool(pool, count, Accounting::Restore);
+        }
+    }
+
+    /// A pool that has been removed has nothing to count.
+    pub fn count_pool(&mut self, pool: &Name, count: u64, change: Accounting) {
+        _ = self.pools.to_mut().count(&[(pool.clone(), Count(count))].into_iter().collect(), change);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allotment_resources::{GpuDevice, Name, NameMap, NodeCapacity, is_instance};
+use allotment_resources::{GpuDevice, Name, NodeCapacity, is_instance};
 
 use super::Planner;
 use crate::records::NodeId;
@@ -36,7 +36,7 @@ impl Planner<'_> {
         if !self.nodes[id].available.gpu().iter().any(|card| card.clients > 0 && is_gone(&card.id)) {
             return Box::default();
         }
-        let holders = self.holders_of([id].into_iter(), &NameMap::default());
+        let holders = self.state.allocations_on(&report.name);
         let here = holders.iter().flat_map(|holder| &holder.placements).filter(|it| it.node == report.name);
         let granted = here.flat_map(|placement| &placement.gpus).filter(|gpu| is_gone(&gpu.id));
         let gone: BTreeMap<_, _> = granted.map(|gpu| (&gpu.id, gpu.index)).collect();

@@ -21,7 +21,7 @@ pub(crate) use admission::{Miss, Offer};
 pub(crate) use cluster::Cluster;
 
 use placement::Mix;
-pub(crate) use reservations::NoPlan;
+pub(crate) use reservations::{PlanSearch, Planned};
 pub use resize::{PlacementChange, Resize};
 
 use crate::schedule::Schedule;
@@ -82,7 +82,7 @@ impl<'a> Planner<'a> {
 
     /// As it is now.
     fn cluster(&self) -> Cluster<'a> {
-        Cluster::new(self.nodes, self.pools)
+        Cluster::new(self.nodes, self.pools, &self.schedule.budget)
     }
 
     fn ends_by(&self, allocation: &Allocation) -> Option<Time> {

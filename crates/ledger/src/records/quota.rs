@@ -112,6 +112,10 @@ impl Quota {
         self.limits.get(&cpu).map(|most| most.saturating_sub(own.get(&cpu)))
     }
 
+    pub(crate) fn has_limits(&self) -> bool {
+        !self.limits.is_empty()
+    }
+
     pub(crate) fn lends(&self) -> bool {
         self.borrow == Some(true)
     }

@@ -3,28 +3,38 @@
 //! None of it is stored. It follows from the waiting requests and the rest of the state, and keeps up with them
 //! by following the events.
 
+mod budget;
 mod order;
+mod plans;
 mod policy;
 mod progress;
+mod projection;
 mod reservations;
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use allotment_resources::Name;
+
+pub(crate) use budget::{Budget, SLICE};
+use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
-pub(crate) use order::{Bounds, Walk};
+pub(crate) use order::{Bounds, Place, Walk};
 use order::{Key, Order};
+use plans::Plans;
+pub(crate) use plans::{Blocked, Cause};
 use policy::Habits;
 pub(crate) use policy::Tier;
 pub(crate) use progress::Cursor;
 use progress::Progress;
-use reservations::Plans;
-pub(crate) use reservations::{Reservation, Withheld};
+pub(crate) use projection::Projection;
+pub(crate) use reservations::{Basis, Claim, PlanKind, Reservation, Stay, on_node};
 
-use crate::state::Waitlist;
+use crate::records::NodeId;
+use crate::state::{State, Waitlist};
 use crate::timers::Timers;
-use crate::{AllocationChange, Change, Event, Holdings, QueuePolicy, Time, Waiting};
+use crate::{Allocation, Change, Holdings, QueuePolicy, Time, Waiting};
 
 /// Where a request stands among those of its priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,6 +58,20 @@ pub(crate) struct Entry {
     pub could_fit: Option<u64>,
     /// With the `epoch` in which it was found.
     takes: Option<Box<(u64, Holdings)>>,
+    /// Its [`Blocked::able`], with the `epoch`.
+    pub able: Option<(u64, Arc<FixedBitSet>)>,
+    /// For a gang or a set that was found not to fit.
+    pub misfit: Option<Misfit>,
+    /// The last event as of which preempting its tenant's work would not have let it start.
+    pub no_victims_at: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Misfit {
+    /// The schedule's `gains` when the search began.
+    pub gains: u64,
+    /// The node at which it goes on, if it met its limit.
+    pub resume_at: Option<NodeId>,
 }
 
 #[derive(Default)]
@@ -63,6 +87,9 @@ pub(crate) struct Schedule {
     pub progress: Progress,
     /// Counts changes to nodes, pools and quotas.
     pub epoch: u64,
+    /// Counts those, and whatever else gives a node more room.
+    pub gains: u64,
+    pub budget: Budget,
 }
 
 impl Schedule {
@@ -78,6 +105,28 @@ impl Schedule {
         (*epoch == self.epoch).then_some(takes)
     }
 
+    /// What is left of the search for a gang or a set. `None` if it must start anew.
+    pub fn misfit(&self, place: QueuePosition) -> Option<Misfit> {
+        let QueuePosition::Waiting(number) = place else { return None };
+        self.entries
+            .get(&number)?
+            .misfit
+            .filter(|misfit| misfit.gains == self.gains || misfit.resume_at.is_some())
+    }
+
+    pub fn note_misfit(&mut self, place: QueuePosition, resume_at: Option<NodeId>) {
+        let gains = self.misfit(place).map_or(self.gains, |misfit| misfit.gains);
+        if let QueuePosition::Waiting(number) = place
+            && let Some(entry) = self.entries.get_mut(&number)
+        {
+            entry.misfit = Some(Misfit { gains, resume_at });
+            if resume_at.is_some() || gains != self.gains {
+                self.progress.is_sweeping = true;
+                self.progress.mark_unreviewed();
+            }
+        }
+    }
+
     pub fn note_takes(&mut self, place: QueuePosition, takes: Holdings) {
         if let QueuePosition::Waiting(number) = place
             && let Some(entry) = self.entries.get_mut(&number)
@@ -89,8 +138,11 @@ impl Schedule {
     pub fn insert(&mut self, waiting: &Arc<Waiting>, policy: QueuePolicy, now: Time) {
         let number = waiting.id.number();
         let key = key(waiting, policy, Tier::Fresh);
-
-        self.entries.insert(number, Entry { waiting: waiting.clone(), key, could_fit: None, takes: None });
+        let (could_fit, takes, able, misfit, no_victims_at) = Default::default();
+        self.entries.insert(
+            number,
+            Entry { waiting: waiting.clone(), key, could_fit, takes, able, misfit, no_victims_at },
+        );
         self.order.insert(&waiting.request.tenant, key, waiting.queued_at);
         // The first tick works out its real deadline.
         self.timers.set(number, now, now);
@@ -106,43 +158,85 @@ impl Schedule {
         self.progress.mark_dirty();
     }
 
-    /// After the state has applied the event.
-    pub fn follow(&mut self, event: &Event, policy: QueuePolicy, now: Time) {
-        use AllocationChange::{Ended, Granted, Resized, Revoked};
-        match &event.change {
-            Change::Allocation(change @ (Granted | Ended(_) | Resized | Revoked), allocation) => {
-                match (change, allocation.details.waited) {
-                    (Granted, Some(waited)) => {
-                        self.order.served += 1;
-                        self.remove(waited.id.number());
-                    }
-                    (Ended(_), _) => self.habits.note_end(allocation, now),
-                    _ => {}
-                }
-                if self.entries.is_empty() {
-                    return;
-                }
-                if *change != Granted && self.order.has_any_aside() {
-                    self.order.recall_some(&allocation.tenant);
-                }
-                self.order.touch(&allocation.tenant);
-                self.plans.note_change(allocation, *change == Resized);
-                self.progress.mark_dirty();
-            }
+    /// These four are called after the state has applied the event.
+    pub fn follow_grant(&mut self, state: &State, allocation: &Allocation, claim: Claim) {
+        self.plans.follow(|plan| {
+            plan.follow_grant(state.nodes(), allocation, claim);
+            true
+        });
+        self.follow_holdings(state, &allocation.tenant);
+    }
+
+    pub fn follow_ending(&mut self, state: &State, allocation: &Allocation) {
+        self.gains += 1;
+        self.plans.follow(|plan| {
+            plan.follow_ending(state.nodes(), allocation, state.now());
+            true
+        });
+        if self.order.has_any_aside() {
+            self.order.recall_some(&allocation.tenant);
+        }
+        self.follow_holdings(state, &allocation.tenant);
+        let has_victims = !state.waitlist().preemptible.is_empty();
+        self.progress.dirty = self.progress.dirty
+            || self.progress.has_borrowers
+            || self.plans.may_gain(state.nodes(), allocation, has_victims);
+        self.progress.mark_unreviewed();
+    }
+
+    pub fn follow_node(&mut self, state: &State, id: NodeId, name: &Name) {
+        self.plans.follow(|plan| plan.follow_node(state.nodes(), id, name));
+        self.note_epoch();
+    }
+
+    pub fn follow(&mut self, change: &Change, policy: QueuePolicy, now: Time) {
+        match change {
             Change::Queued(waiting) => self.insert(waiting, policy, now),
             Change::Dequeued(_, waiting) => self.remove(waiting.id.number()),
             Change::Quota(..) => {
                 self.order.recall_some_of_each();
                 self.cluster_changed();
             }
-            Change::Node(..) | Change::PoolSet(..) | Change::PoolRemoved(..) => self.cluster_changed(),
-            Change::Allocation(..) | Change::Judged(..) | Change::MassSilence(_) | Change::Used(..) => {}
+            Change::PoolSet(..) | Change::PoolRemoved(..) => self.cluster_changed(),
+            _ => {}
         }
     }
 
-    /// A node, a pool or a quota has changed.
+    /// A new share can wait for the next pass. A quota that has filled or emptied cannot.
+    fn follow_holdings(&mut self, state: &State, tenant: &Name) {
+        if self.order.touch(tenant) && state.tenants().quota(tenant).is_some_and(|quota| quota.has_limits()) {
+            self.progress.mark_dirty();
+        }
+    }
+
+    /// A waiting request has been granted.
+    pub fn serve(&mut self, number: u64) {
+        self.order.served += 1;
+        self.remove(number);
+    }
+
+    /// An allocation will end sooner than was thought.
+    pub fn follow_revocation(&mut self, state: &State, allocation: &Allocation) {
+        // The next pass considers them again. A withdrawal now would have each victim upset the plans being made.
+        self.plans.each(|plan| {
+            let is_victim = plan.kind == PlanKind::Preempts && plan.then.is_gone(allocation.id.number);
+            plan.basis.has_changed |=
+                !is_victim && plan.basis.is_near(&plan.waiting, state.nodes(), allocation);
+        });
+        self.progress.mark_dirty();
+    }
+
+    /// A pool, a quota or a setting has changed.
     pub fn cluster_changed(&mut self) {
-        self.epoch += 1;
+        self.plans.follow(|plan| {
+            plan.basis.has_changed = true;
+            true
+        });
+        self.note_epoch();
+    }
+
+    fn note_epoch(&mut self) {
+        (self.epoch, self.gains) = (self.epoch + 1, self.gains + 1);
         self.progress.look_at_parked();
     }
 
@@ -171,7 +265,8 @@ impl Schedule {
 
     pub fn cross_check(&self, waitlist: &Waitlist) {
         assert_eq!([self.entries.len(), self.timers.len()], [waitlist.len(); 2], "waiting requests");
-        let mut numbers: Vec<_> = self.order.numbers().into_iter().chain(self.parked.clone()).collect();
+        let mut numbers: Vec<_> =
+            self.order.places().into_iter().map(|(.., key)| key.number).chain(self.parked.clone()).collect();
         numbers.sort_unstable();
         assert!(numbers.iter().eq(waitlist.waiting.keys()), "the order of the queue");
     }

@@ -31,6 +31,8 @@ pub(crate) struct Key {
     pub number: u64,
 }
 
+pub(crate) type Place = (Reverse<i32>, Option<u64>, Key);
+
 /// Its place among all.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
@@ -164,10 +166,9 @@ impl Order {
         self.aside > 0
     }
 
-    pub fn touch(&mut self, tenant: &Name) {
-        if self.lines.contains_key(tenant) {
-            self.stale.insert(tenant.clone());
-        }
+    /// Says whether the tenant has a line.
+    pub fn touch(&mut self, tenant: &Name) -> bool {
+        self.lines.contains_key(tenant).then(|| self.stale.insert(tenant.clone())).is_some()
     }
 
     pub fn touch_all(&mut self) {
@@ -183,18 +184,15 @@ impl Order {
         keys.into_iter().take(FIRST_FEW)
     }
 
-    /// Every number, in the order as of the last walk.
-    pub fn numbers(&self) -> Vec<u64> {
-        let ranks = self.lines.values().flat_map(|line| {
+    /// Of every request, as of the last walk. They sort into the order of the queue.
+    pub fn places(&self) -> Vec<Place> {
+        let places = self.lines.values().flat_map(|line| {
             let passed_over = line.front.as_ref().filter(|front| !front.goes_by_share).map(|front| front.key);
             line.keys.iter().chain(&line.aside).map(move |&key| {
                 (key.priority, (passed_over != Some(key)).then_some(line.share.to_bits()), key)
             })
         });
-        let mut ranks: Vec<_> = ranks.collect();
-        // The stable sort makes use of the runs that are sorted already.
-        ranks.sort();
-        ranks.into_iter().map(|(.., key)| key.number).collect()
+        places.collect()
     }
 
     pub fn walk(&mut self, now: Time, bounds: &Bounds, share: impl Fn(&str) -> f64) -> Walk {

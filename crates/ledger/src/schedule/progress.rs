@@ -10,10 +10,16 @@ pub(crate) struct Progress {
     pub unreviewed: bool,
     /// The last pass left work for another.
     pub unfinished: bool,
+    /// Reservations are being sought, or their victims told.
+    pub is_planning: bool,
+    /// The sweep, or the search for a set, ran out of its slice.
+    pub is_sweeping: bool,
+    /// The last pass met requests that could borrow whatever comes free.
+    pub has_borrowers: bool,
     pub reviewed_at: Time,
     /// The first that a pass left out for having granted so many.
     pub cut_at: Option<u64>,
-    /// Those that got a reservation in the last deep pass, but for the first.
+    /// Those that got a reservation in the last deep pass, and that a short one does not reach.
     pub deep_reservations: Vec<u64>,
     pub sweep: Cursor,
     pub parked: Cursor,
@@ -42,7 +48,13 @@ impl Cursor {
 
 impl Progress {
     pub fn mark_dirty(&mut self) {
-        (self.dirty, self.unreviewed, self.sweep.again) = (true, true, true);
+        self.dirty = true;
+        self.mark_unreviewed();
+    }
+
+    /// It can wait for the next tick.
+    pub fn mark_unreviewed(&mut self) {
+        (self.unreviewed, self.sweep.again) = (true, true);
     }
 
     pub fn pass_again(&mut self) {

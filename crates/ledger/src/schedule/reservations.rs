@@ -1,192 +1,216 @@
-//! Which of the blocked requests have a reservation, and when one must be made again.
+//! A reservation: the placements that a blocked request will get, and when.
+//!
+//! Of each amount in it, the allocations that end by the start will free a part. The rest must be free already, and is
+//! withheld from whatever would outlast the start.
 
-use std::cell::OnceCell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allotment_resources::{Count, Name, NameMap, ResourceAllocated};
+use allotment_resources::{Count, Name, NameMap, ResourceAllocated, ResourceAvailable};
+use fixedbitset::FixedBitSet;
 
+use super::Projection;
 use crate::records::NodeId;
-use crate::{Allocation, Time, Waiting};
+use crate::state::Nodes;
+use crate::{Allocation, Holdings, Time, Waiting};
 
-/// At one time. Beyond the first, they are for requests that would otherwise wait behind one with no end.
-const MAX_RESERVATIONS: usize = 16;
-/// Requests for which a plan is sought in vain, after which no more are tried until the next pass.
-const MAX_FAILURES: usize = 16;
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PlanKind {
+    /// For allocations that end by themselves.
+    Awaits,
+    /// For revoked ones alone.
+    Preempts,
+    /// For ones without a walltime that have outlasted its stay, and may never end.
+    Dormant,
+    /// No plan was found. It is kept so that the search is not made again at once.
+    Hopeless,
+}
+
+/// How long a reservation without a start keeps resources idle while none of the allocations that it waits for ends.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Stay {
+    pub length: Duration,
+    pub until: Time,
+    /// The number of the last grant before it began.
+    pub began_after: u64,
+    /// Allocations without a walltime up to this number have outlasted a stay, and no plan counts on their ending.
+    pub stuck_up_to: u64,
+    pub lapses: u32,
+}
+
+/// What decides whether a reservation binds a request.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    pub priority: i32,
+    /// By when its resources would return.
+    pub end: Option<Time>,
+    /// By when work without a walltime is taken to be over.
+    pub horizon: Time,
+}
+
+/// What a plan was made from, and so when it should be made again.
+pub(crate) struct Basis {
+    /// The ready nodes that could serve the request if they were empty.
+    pub able: Arc<FixedBitSet>,
+    /// The numbers of the requests whose reservations came before.
+    pub after: Vec<u64>,
+    pub made_at: Time,
+    /// In steps.
+    pub cost: u64,
+    /// Time alone changes the answer then.
+    pub review_at: Time,
+    /// Something has happened that may change the answer. Until it is made again, it can still be kept.
+    pub has_changed: bool,
+}
 
 pub(crate) struct Reservation {
     pub waiting: Arc<Waiting>,
-    /// Companions are among them.
+    pub kind: PlanKind,
+    /// By node, with the companions. It has none if the request's pools will be free only after its nodes.
     pub placements: Vec<ResourceAllocated>,
+    /// Of the tenant's quota.
+    pub takes: Holdings,
     /// `None` if it rests on allocations that have no walltime.
     pub start: Option<Time>,
-    /// It rests on revoked allocations alone.
-    pub preempts: bool,
-    /// How many allocations were looked at.
-    pub cost: usize,
-    /// With no start, it stays on its nodes for this long, and until then.
-    pub stay: (Duration, Time),
-    /// Those of the placements, sorted.
-    pub nodes: Vec<Name>,
-    /// The queue's, when it was made.
-    pub epoch: u64,
-    /// Changes since then, of which one on its own nodes counts as many.
-    pub changes: usize,
-    /// Kept only while it is the first.
-    pub withheld: OnceCell<Withheld>,
+    pub stay: Stay,
+    pub basis: Basis,
+    /// Its nodes and pools at the start, with what earlier reservations will have taken there.
+    pub then: Projection,
+    /// What must stay free now on each of its nodes, by their names.
+    pub kept: Vec<(NodeId, ResourceAllocated)>,
+    /// What it and the earlier reservations need of its pools.
+    pub pools: NameMap<Count>,
+    /// The victims that have yet to be told.
+    pub to_revoke: Vec<u64>,
+}
+
+impl Basis {
+    /// Whether the room that the allocation holds could serve the request.
+    pub fn is_near(&self, waiting: &Waiting, real: &Nodes, allocation: &Allocation) -> bool {
+        shares_pool(waiting, allocation) || real.of(allocation).any(|(id, _)| self.able.contains(id.at()))
+    }
+}
+
+fn shares_pool(waiting: &Waiting, allocation: &Allocation) -> bool {
+    allocation.details.pools.iter().any(|(pool, _)| waiting.request.pools.get(pool).is_some())
+}
+
+/// Those on one node, of placements that are sorted by their nodes.
+pub(crate) fn on_node<'a>(placements: &'a [ResourceAllocated], node: &Name) -> &'a [ResourceAllocated] {
+    let rest = &placements[placements.partition_point(|it| it.node < *node)..];
+    &rest[..rest.partition_point(|it| it.node == *node)]
 }
 
 impl Reservation {
-    /// Whether it bears on what would hold resources until `end`. Victims mostly leave long before their
-    /// leases run out, so nothing fits in before them.
-    pub fn binds(&self, end: Option<Time>) -> bool {
-        self.preempts || end.is_none_or(|end| self.start.is_some_and(|start| end > start))
+    pub fn is_active(&self) -> bool {
+        matches!(self.kind, PlanKind::Awaits | PlanKind::Preempts)
     }
 
-    /// Whether a later request's reservation must leave room for this one.
-    pub fn precedes(&self, later: &Waiting) -> bool {
-        self.start.is_some() || later.request.walltime.is_none()
-    }
-}
-
-/// What must stay free.
-#[derive(Clone, Default)]
-pub(crate) struct Withheld {
-    pub placements: Vec<(NodeId, ResourceAllocated)>,
-    pub pools: NameMap<Count>,
-}
-
-#[derive(Default)]
-pub(crate) struct Plans {
-    /// Those that the last pass found blocked, in order.
-    pub blocked: Vec<Arc<Waiting>>,
-    /// How many of them have been considered for a reservation. It is done only when some other request fits.
-    considered: usize,
-    failed: Vec<Arc<Waiting>>,
-    /// Whether those behind a reservation with a start may seek victims, which is too slow for every change.
-    seeks_victims: bool,
-    pub in_force: Vec<Reservation>,
-    /// Those of earlier passes, which may serve again.
-    earlier: Vec<Reservation>,
-}
-
-impl Plans {
-    pub fn start_over(&mut self, is_deep: bool) {
-        self.seeks_victims = is_deep;
-        self.blocked.clear();
-        self.withdraw();
+    /// Whether it drains its nodes without knowing for how long.
+    pub fn is_staying(&self) -> bool {
+        self.kind == PlanKind::Awaits && self.start.is_none()
     }
 
-    fn withdraw(&mut self) {
-        self.considered = 0;
-        self.failed.clear();
-        self.earlier.splice(0..0, self.in_force.drain(..));
-        self.earlier.truncate(MAX_RESERVATIONS);
+    pub fn review_at(&self) -> Time {
+        if self.is_staying() { self.basis.review_at.min(self.stay.until) } else { self.basis.review_at }
     }
 
-    pub fn forget(&mut self, number: u64) {
-        if let Some(at) = self.blocked.iter().position(|waiting| waiting.id.number() == number) {
-            self.blocked.remove(at);
-            self.withdraw();
-        }
-        self.earlier.retain(|plan| plan.waiting.id.number() != number);
-    }
-
-    /// Has every plan that has seen any change made again.
-    pub fn distrust(&mut self) {
-        self.all().filter(|plan| plan.changes > 0).for_each(|plan| plan.changes = usize::MAX);
-    }
-
-    /// What a resize has given back no longer shows in the allocation, and so may be anywhere.
-    pub fn note_change(&mut self, allocation: &Allocation, is_anywhere: bool) {
-        for plan in self.all() {
-            let is_close = is_anywhere
-                || allocation
-                    .all_placements()
-                    .any(|placement| plan.nodes.binary_search(&placement.node).is_ok())
-                || allocation
-                    .details
-                    .pools
-                    .iter()
-                    .any(|(pool, _)| plan.waiting.request.pools.get(pool).is_some());
-            plan.changes = if is_close { usize::MAX } else { plan.changes.saturating_add(1) };
-            if is_close {
-                plan.withheld.take();
-            }
+    pub fn binds(&self, Claim { priority, end, horizon }: Claim) -> bool {
+        match (self.kind, self.start) {
+            (PlanKind::Awaits, Some(start)) => end.map_or(start <= horizon, |end| end > start),
+            (PlanKind::Awaits, None) => end.is_none_or(|end| end > horizon),
+            // Victims mostly leave long before their leases run out, so nothing fits in before them.
+            (PlanKind::Preempts, _) => true,
+            (PlanKind::Dormant, _) => priority < self.waiting.request.priority && end > Some(horizon),
+            (PlanKind::Hopeless, _) => false,
         }
     }
 
-    /// The next few that have yet to be considered.
-    pub fn unconsidered(&self) -> impl Iterator<Item = &Arc<Waiting>> {
-        self.blocked[self.considered..].iter().take(MAX_RESERVATIONS)
+    pub fn nodes(&self) -> impl Iterator<Item = &Name> {
+        self.kept.iter().map(|(_, kept)| &kept.node)
     }
 
-    fn is_open(&self) -> bool {
-        self.in_force.iter().all(|plan| plan.start.is_none() || plan.preempts)
+    fn position(&self, node: &Name) -> Option<usize> {
+        self.kept.binary_search_by(|(_, kept)| kept.node.cmp(node)).ok()
     }
 
-    /// `None` once no further request can have a reservation.
-    pub fn next_to_consider(&self, has_victims: bool) -> Option<&Arc<Waiting>> {
-        self.blocked.get(self.considered).filter(|_| {
-            self.in_force.len() < MAX_RESERVATIONS
-                && self.failed.len() < MAX_FAILURES
-                && (has_victims || self.is_open())
-        })
+    /// What must stay free now of each of its pools.
+    pub fn kept_pools(&self) -> impl Iterator<Item = (&Name, u64)> {
+        self.pools
+            .iter()
+            .map(|(pool, count)| (pool, count.0.saturating_sub(*self.then.freed.get(pool).unwrap_or(&0))))
     }
 
-    /// The next that is due a plan; with its last one, and whether it may wait for endings or only for victims.
-    pub fn next_due(&mut self, has_victims: bool) -> Option<(Arc<Waiting>, Option<Reservation>, bool)> {
-        loop {
-            let waiting = self.next_to_consider(has_victims)?.clone();
-            self.considered += 1;
-            let may_await = self.is_open() && !self.has_like(&waiting, true);
-            let at = self.earlier.iter().position(|plan| plan.waiting.id == waiting.id);
-            let earlier = at.map(|at| self.earlier.remove(at)).filter(|plan| may_await || plan.preempts);
-            let is_due = may_await || earlier.is_some() || (self.seeks_victims && has_victims);
-            if is_due && !self.has_like(&waiting, false) {
-                return Some((waiting, earlier, may_await));
-            }
-        }
-    }
-
-    pub fn note_failure(&mut self, waiting: Arc<Waiting>) {
-        self.failed.push(waiting);
-    }
-
-    /// The one that was last due is over its quota, and so blocks nobody.
-    pub fn unblock_last(&mut self) {
-        self.considered -= 1;
-        self.blocked.remove(self.considered);
-    }
-
-    fn all(&mut self) -> impl Iterator<Item = &mut Reservation> {
-        self.in_force.iter_mut().chain(&mut self.earlier)
-    }
-
-    /// Whether it is next for the same thing as one that has a reservation, or could not get one. A second
-    /// would only idle more nodes.
-    fn has_like(&self, waiting: &Waiting, with_reservation: bool) -> bool {
-        let is_like = |other: &Arc<Waiting>| {
-            let (ours, theirs) = (&waiting.request, &other.request);
-            (&ours.need, &ours.pools) == (&theirs.need, &theirs.pools)
-        };
-        if with_reservation {
-            return self.in_force.iter().any(|plan| !plan.preempts && is_like(&plan.waiting));
-        }
-        let terms = |it: &Waiting| (it.request.tenant.clone(), it.request.walltime.is_some());
-        self.failed.iter().any(|other| is_like(other) && terms(other) == terms(waiting))
-    }
-}
-
-impl Withheld {
-    /// Whether it has anything on these nodes, or of these pools.
-    pub(crate) fn concerns<'a>(
+    /// Whether it keeps anything on these nodes, or of these pools.
+    pub fn concerns<'a>(
         &self,
         mut placements: impl Iterator<Item = &'a ResourceAllocated>,
         pools: &NameMap<Count>,
     ) -> bool {
-        placements
-            .any(|theirs| self.placements.binary_search_by_key(&&theirs.node, |(_, ours)| &ours.node).is_ok())
-            || pools.iter().any(|(pool, _)| self.pools.get(pool).is_some_and(|count| count.0 > 0))
+        placements.any(|it| self.position(&it.node).is_some_and(|at| !self.kept[at].1.is_nothing()))
+            || (!pools.is_empty()
+                && self.kept_pools().any(|(pool, count)| count > 0 && pools.get(pool).is_some()))
+    }
+
+    /// Works `kept` out, for a new one.
+    pub fn keep_nodes(&mut self, real: &Nodes) {
+        let mut then = std::mem::take(&mut self.then.nodes);
+        for wanted in self.placements.chunk_by(|a, b| a.node == b.node) {
+            let Some(id) = real.find(&wanted[0].node) else { continue };
+            let node = then.remove(&id).unwrap_or_else(|| real[id].clone());
+            self.kept.push((id, real[id].available.must_keep(&node.available, wanted)));
+            self.then.nodes.insert(id, node);
+        }
+    }
+
+    /// Says whether it has the node.
+    fn keep_again(&mut self, real: &Nodes, node: &Name) -> bool {
+        let Some((id, kept)) = self.position(node).map(|at| &mut self.kept[at]) else { return false };
+        *kept =
+            real[*id].available.must_keep(&self.then.nodes[id].available, on_node(&self.placements, node));
+        true
+    }
+
+    fn holds_part_of(&self, allocation: &Allocation) -> bool {
+        shares_pool(&self.waiting, allocation)
+            || allocation.all_placements().any(|it| self.position(&it.node).is_some())
+    }
+
+    pub(super) fn follow_grant(&mut self, real: &Nodes, allocation: &Allocation, claim: Claim) {
+        if self.holds_part_of(allocation) {
+            let will_be_gone = claim.end.is_some_and(|end| end <= self.start.unwrap_or(claim.horizon));
+            let will_be_gone = will_be_gone && self.kind != PlanKind::Preempts;
+            self.then.follow_grant(real, allocation, will_be_gone);
+            allocation.all_placements().for_each(|it| _ = self.keep_again(real, &it.node));
+            // One that it does not bind may have taken its room.
+            self.basis.has_changed |= !will_be_gone;
+        }
+    }
+
+    pub(super) fn follow_ending(&mut self, real: &Nodes, allocation: &Allocation, now: Time) {
+        let is_gone = self.then.is_gone(allocation.id.number);
+        let is_victim = is_gone && self.kind == PlanKind::Preempts;
+        if is_gone || self.holds_part_of(allocation) {
+            self.then.follow_ending(real, allocation);
+            allocation.all_placements().for_each(|it| _ = self.keep_again(real, &it.node));
+            if !is_gone {
+                self.stay.until = now + self.stay.length;
+            }
+        }
+        self.basis.has_changed |= !is_victim && self.basis.is_near(&self.waiting, real, allocation);
+    }
+
+    /// Says whether it can still be kept.
+    pub(super) fn follow_node(&mut self, real: &Nodes, id: NodeId, name: &Name) -> bool {
+        self.basis.has_changed = true;
+        if self.position(name).is_none() {
+            return true;
+        }
+        let could_hold = real.index().usable.contains(id.at()) && {
+            let empty = ResourceAvailable::new(real[id].record.capacity.clone());
+            on_node(&self.placements, name).iter().all(|it| empty.can_fulfill_allocated(it))
+        };
+        self.then.follow_node(id, could_hold.then(|| &real[id]));
+        could_hold && self.keep_again(real, name)
     }
 }

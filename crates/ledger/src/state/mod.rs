@@ -35,7 +35,7 @@ pub(crate) use table::Table;
 pub(crate) use tenants::{Account, Tenants};
 pub use tenants::{DAY_MS, KEEP_DAYS, RETIRED_TENANTS, Standing, Totals};
 pub use view::{AmountSums, Summary, View};
-pub(crate) use waitlist::{Pace, Waitlist};
+pub(crate) use waitlist::{Candidate, Pace, Waitlist};
 
 use crate::records::{Accounting, NodeId};
 use crate::{

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use allotment_resources::{Amount, GpuDevice, GpuMillis, Name, ResourceAvailable};
+use allotment_resources::{Amount, GpuDevice, GpuMillis, Name, ResourceAllocated, ResourceAvailable};
 use hashbrown::HashTable;
 use itertools::Itertools;
 
@@ -94,6 +94,16 @@ impl Nodes {
         self.ids
             .find(hash, |&(part, id)| part == hash as u32 && self.names[id.at()] == name)
             .map(|&(_, id)| id)
+    }
+
+    /// Each placement of a live allocation, or of one that has just ended, with its node.
+    pub fn of<'a>(
+        &self,
+        allocation: &'a Allocation,
+    ) -> impl Iterator<Item = (NodeId, &'a ResourceAllocated)> {
+        allocation
+            .all_placements()
+            .map(|it| (self.find(&it.node).expect("a node stays while it has grants"), it))
     }
 
     fn known(&self, name: &Name) -> Result<NodeId, ReplayError> {

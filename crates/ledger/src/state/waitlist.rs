@@ -30,6 +30,8 @@ pub(crate) struct Waitlist {
     /// The live allocations that have pools, and those that may be preempted.
     pub pooled: BTreeSet<u64>,
     pub preemptible: BTreeSet<Candidate>,
+    /// Those of them that count against a quota, by tenant and priority.
+    preemptible_own: BTreeSet<(Name, i32, u64)>,
     by_key: HashMap<KeyDigest, u64>,
     per_tenant: HashMap<Name, u64>,
     /// The live allocations that came from the queue, by the number under which they waited.
@@ -53,6 +55,12 @@ impl Waitlist {
 
     pub fn with_key(&self, digest: KeyDigest) -> Option<&Arc<Waiting>> {
         self.by_key.get(&digest).map(|number| &self.waiting[number])
+    }
+
+    /// Whether some of what counts against the tenant's quota may be preempted for this priority.
+    pub fn has_own_below(&self, tenant: &Name, priority: i32) -> bool {
+        let lowest = self.preemptible_own.range((tenant.clone(), i32::MIN, 0)..).next();
+        lowest.is_some_and(|(its, lowest, _)| its == tenant && *lowest < priority)
     }
 
     pub fn count_of(&self, tenant: &str) -> u64 {
@@ -98,11 +106,14 @@ impl Waitlist {
         let (number, details) = (allocation.id.number, &*allocation.details);
         let waited = details.waited.map(|waited| waited.id.number());
         let (pooled, candidate) = ((!details.pools.is_empty()).then_some(number), Candidate::of(allocation));
+        let own = candidate.filter(|it| it.is_own).map(|it| (allocation.tenant.clone(), it.priority, number));
         if change == Accounting::AddBack {
+            own.map(|own| self.preemptible_own.remove(&own));
             waited.map(|waited| self.granted.remove(&waited));
             pooled.map(|number| self.pooled.remove(&number));
             candidate.map(|candidate| self.preemptible.remove(&candidate));
         } else {
+            own.map(|own| self.preemptible_own.insert(own));
             waited.map(|waited| self.granted.insert(waited, number));
             pooled.map(|number| self.pooled.insert(number));
             candidate.map(|candidate| self.preemptible.insert(candidate));
@@ -115,8 +126,8 @@ impl Waitlist {
         live.for_each(|allocation| fresh.count(allocation, Accounting::Restore));
         assert_eq!((&self.by_key, &self.per_tenant), (&fresh.by_key, &fresh.per_tenant), "waiting requests");
         assert_eq!(
-            (&self.granted, &self.pooled, &self.preemptible),
-            (&fresh.granted, &fresh.pooled, &fresh.preemptible)
+            (&self.granted, &self.pooled, &self.preemptible, &self.preemptible_own),
+            (&fresh.granted, &fresh.pooled, &fresh.preemptible, &fresh.preemptible_own)
         );
     }
 }
@@ -174,7 +185,11 @@ impl Pace {
 
     /// How long a request may be passed over, before only brief ones still go ahead.
     pub fn patience(&self, at_most: Duration) -> Duration {
-        let learnt = Duration::try_from_secs_f64(PATIENCE_IN_LENGTHS as f64 * self.squares / self.lengths);
-        learnt.map_or(at_most, |learnt| learnt.max(LEAST_PATIENCE).min(at_most))
+        self.learnt().map_or(at_most, |learnt| learnt.max(LEAST_PATIENCE).min(at_most))
+    }
+
+    /// `None` until something has ended.
+    pub fn learnt(&self) -> Option<Duration> {
+        Duration::try_from_secs_f64(PATIENCE_IN_LENGTHS as f64 * self.squares / self.lengths).ok()
     }
 }

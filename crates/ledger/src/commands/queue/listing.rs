@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
+use allotment_resources::Name;
 use foldhash::HashMap;
 
-use crate::schedule::QueuePosition;
+use crate::schedule::{Place, QueuePosition, SLICE};
 use crate::{AllocationChange, Change, Ledger, Rejection, Settings, Time, View, Waiting, WaitingId};
 
-/// So many are explained, at some microseconds each. The others are behind these.
+/// So many are explained. The others are behind these.
 const EXPLAINED: usize = 256;
+/// Beside its searches.
+const STEPS_TO_EXPLAIN: usize = 200;
 /// A forecast copies the ledger and runs it on, which past these sizes would take seconds.
 const FORECAST_RECORDS: usize = 200_000;
 const FORECAST_REQUESTS: usize = 1000;
@@ -24,7 +27,7 @@ pub struct Listed {
     pub why: Option<Box<Rejection>>,
     /// No ready, undrained node could serve it. Such requests come last.
     pub is_parked: bool,
-    pub reserved_nodes: Vec<allotment_resources::Name>,
+    pub reserved_nodes: Vec<Name>,
     /// If everything runs for its whole walltime, and nothing else arrives.
     pub start: Option<Time>,
 }
@@ -39,48 +42,80 @@ pub struct Listing {
     /// Until the forecast, as it keeps old state in memory.
     view: Option<View>,
     settings: Settings,
+    /// The positions of those that have yet to be explained, the last first.
+    unexplained: Vec<usize>,
+}
+
+/// What a listing needs of the ledger. The rest of the work holds nobody up.
+pub struct QueueSnapshot {
+    places: Vec<Place>,
+    parked: Vec<u64>,
+    reserved: HashMap<u64, (Vec<Name>, Option<Time>)>,
+    unix_ms: i64,
+    view: View,
+    settings: Settings,
 }
 
 impl Ledger {
-    pub fn list_queue(&mut self) -> Listing {
+    pub fn queue_snapshot(&mut self) -> QueueSnapshot {
         self.settle();
         self.reserve();
         self.walk();
-        let mut numbers = self.schedule.order.numbers();
-        let in_order = numbers.len();
-        numbers.extend(&self.schedule.parked);
-        let list = |(at, number): (usize, u64)| {
-            let (waiting, is_parked) = (self.schedule.entries[&number].waiting.clone(), at >= in_order);
-            let is_explained = if is_parked { at - in_order } else { at } < EXPLAINED;
-            let why = is_explained
-                .then(|| self.why_not(&waiting.request, QueuePosition::Waiting(number)))
-                .flatten();
-            let plan = self
-                .schedule
-                .plans
-                .in_force
-                .iter()
-                .take_while(|_| is_explained)
-                .find(|plan| plan.waiting.id == waiting.id);
-            let (reserved_nodes, start) =
-                plan.map_or((Vec::new(), None), |plan| (plan.nodes.clone(), plan.start));
-            Listed { waiting, why, is_parked, reserved_nodes, start }
-        };
-        let entries = numbers.into_iter().enumerate().map(list).collect();
-        Listing {
-            entries,
-            seq: self.seq(),
-            now: self.state.now(),
+        let plans = self.schedule.plans.in_force.iter().filter(|plan| plan.is_active());
+        QueueSnapshot {
+            places: self.schedule.order.places(),
+            parked: self.schedule.parked.iter().copied().collect(),
+            reserved: plans
+                .map(|it| (it.waiting.id.number(), (it.nodes().cloned().collect(), it.start)))
+                .collect(),
             unix_ms: self.unix_ms,
-            view: Some(self.view()),
+            view: self.view(),
             settings: self.settings.clone(),
         }
+    }
+
+    /// Says why the next few of a listing wait, and whether more are left.
+    pub fn explain(&mut self, listing: &mut Listing) -> bool {
+        self.settle();
+        let limit = self.schedule.budget.spent() + SLICE;
+        while self.schedule.budget.spent() < limit
+            && let Some(Listed { waiting, why, .. }) =
+                listing.unexplained.pop().map(|at| &mut listing.entries[at])
+        {
+            self.schedule.budget.spend(STEPS_TO_EXPLAIN);
+            if self.waitlist().get(waiting.id).is_some() {
+                *why = self.why_not(&waiting.request, QueuePosition::Waiting(waiting.id.number()));
+            }
+        }
+        !listing.unexplained.is_empty()
+    }
+}
+
+impl QueueSnapshot {
+    /// With no reasons, and with starts only for the reservations.
+    pub fn into_listing(self) -> Listing {
+        let Self { mut places, parked, mut reserved, unix_ms, view, settings } = self;
+        // The stable sort makes use of the runs that are sorted already.
+        places.sort();
+        let all: HashMap<_, _> = view.waiting_after(0).map(|it| (it.id.number(), it)).collect();
+        let numbers =
+            places.iter().map(|(.., key)| (key.number, false)).chain(parked.iter().map(|&it| (it, true)));
+        let list = |(number, is_parked)| {
+            let (reserved_nodes, start) = reserved.remove(&number).unwrap_or_default();
+            Listed { waiting: all[&number].clone(), why: None, is_parked, reserved_nodes, start }
+        };
+        let entries: Vec<_> = numbers.map(list).collect();
+        let first = (0..places.len()).take(EXPLAINED).chain((places.len()..entries.len()).take(EXPLAINED));
+        let mut unexplained: Vec<_> = first.collect();
+        unexplained.reverse();
+        Listing { entries, seq: view.seq, now: view.now, unix_ms, view: Some(view), settings, unexplained }
     }
 }
 
 impl Listing {
-    /// Gives a start to those that have no reservation, by running a copy of the ledger on. It is slow.
-    pub fn forecast(&mut self) {
+    /// Gives a start to those that have no reservation, by running a copy of the ledger on. It is slow, and stops early
+    /// with what it has when it is no longer `wanted`.
+    pub fn forecast(&mut self, is_wanted: impl Fn() -> bool) {
         let Some(view) = self.view.take() else { return };
         let is_timed = |allocation: Arc<crate::Allocation>| allocation.walltime.is_some();
         if self.entries.is_empty() || view.size() > FORECAST_RECORDS || !view.allocations().any(is_timed) {
@@ -101,10 +136,10 @@ impl Listing {
             }
             looks += ledger.waitlist().len();
             let timers = [ledger.leases.timers.next(), ledger.schedule.timers.next()];
-            let next = ledger.has_queue_work().then_some(ledger.now()).or(timers.into_iter().flatten().min());
-            match next
-                .filter(|&next| next < FOR_EVER && !ledger.waitlist().is_empty() && looks < FORECAST_LOOKS)
-            {
+            let next = ledger.queue_rest().map(|_| ledger.now()).or(timers.into_iter().flatten().min());
+            match next.filter(|&next| {
+                next < FOR_EVER && !ledger.waitlist().is_empty() && looks < FORECAST_LOOKS && is_wanted()
+            }) {
                 Some(next) => ledger.advance(next, ledger.tenants().unix_ms(next)),
                 None => break,
             }

@@ -1,5 +1,6 @@
 //! How a request enters the queue, and how it leaves other than by a grant.
 
+mod follow;
 mod listing;
 mod pass;
 mod reserve;
@@ -7,7 +8,7 @@ mod reserve;
 use std::sync::Arc;
 
 use allotment_resources::{Name, ResourceRequest};
-pub use listing::{Listed, Listing};
+pub use listing::{Listed, Listing, QueueSnapshot};
 
 use super::TIMERS_PER_TICK;
 use crate::planner::Miss;

@@ -1,13 +1,16 @@
 //! Goes through the queue, and grants what may start.
 //!
-//! After each change, a short pass looks at the front. Each tick looks deeper, and sweeps on through the
-//! rest. So no call pays for the length of the queue, and all that fits is granted in the end.
+//! After a change that may matter, a short pass looks at the front. Each tick looks deeper, and sweeps on through the
+//! rest, a slice of the budget at a time. So no call pays for the length of the queue or for what its requests cost,
+//! and all that fits is granted in the end.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use allotment_resources::Need;
+
 use crate::planner::Miss;
-use crate::schedule::{Bounds, Cursor, Entry, QueuePosition, Tier, Walk};
+use crate::schedule::{Blocked, Bounds, Cause, Cursor, Entry, QueuePosition, SLICE, Tier, Walk};
 use crate::{Error, Ledger, QueuePolicy, Waiting};
 
 /// Requests that do not fit, after which a short pass stops. Each costs about as much as a grant.
@@ -21,13 +24,16 @@ const MAX_SKIPPED: usize = 1024;
 /// Shares and ages change the order without any event.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 
+/// Between the slices of a sweep through costly requests, which so gets about a tenth of the time.
+const SWEEP_REST: Duration = Duration::from_millis(5);
+
 /// Shares decide for this long at least, so that they still count in a burst of brief work.
 const LEAST_PASSED: Duration = Duration::from_secs(10);
 
 enum Outcome {
     Granted,
     /// It is next for what it lacks.
-    Blocked,
+    Blocked(Cause),
     OverQuota,
     /// It could start by borrowing, once all others have had their turn.
     Borrower,
@@ -45,8 +51,12 @@ impl Ledger {
         }
     }
 
-    pub(in crate::commands) fn has_queue_work(&self) -> bool {
-        self.schedule.progress.unfinished && !self.state.waitlist().is_empty()
+    /// How soon [`tick_queue`](Self::tick_queue) should be called again, if it has work left.
+    pub fn queue_rest(&self) -> Option<Duration> {
+        let progress = Some(&self.schedule.progress).filter(|_| !self.state.waitlist().is_empty())?;
+        (progress.unfinished || progress.is_planning)
+            .then_some(Duration::ZERO)
+            .or(progress.is_sweeping.then_some(SWEEP_REST))
     }
 
     pub(super) fn review(&mut self) {
@@ -60,19 +70,27 @@ impl Ledger {
             self.schedule.order.touch_all();
         }
         let progress = &mut self.schedule.progress;
+        let was_planning = std::mem::take(&mut progress.is_planning);
+        progress.is_sweeping = false;
+        self.schedule.budget.refill();
         if progress.unreviewed || progress.parked.next.is_some() || progress.parked.again {
-            self.schedule.plans.distrust();
-            if self.pass(DEEP) {
+            if self.pass(DEEP) && !self.schedule.progress.is_sweeping {
                 self.schedule.progress.sweep = Cursor::default();
             }
-            self.schedule.progress.unreviewed = self.schedule.progress.dirty;
+            self.schedule.progress.unreviewed =
+                self.schedule.progress.dirty || self.schedule.progress.is_sweeping;
+        } else if was_planning {
+            self.schedule.plans.withdraw();
+            self.reserve();
         }
+        self.schedule.budget.refill();
         // Under `fifo`, nothing behind a blocked request can start.
         let is_shut =
             self.settings.queue_policy == QueuePolicy::Fifo && !self.schedule.plans.blocked.is_empty();
         if !is_shut || self.schedule.order.has_any_aside() {
             self.sweep();
         }
+        self.schedule.budget.refill();
     }
 
     /// Moves those that have waited long into an earlier tier.
@@ -106,22 +124,26 @@ impl Ledger {
         self.unpark(depth);
         self.schedule.plans.start_over(depth > SHORT);
         (self.schedule.progress.cut_at, self.schedule.progress.unfinished) = (None, false);
+        let mut is_cut = false;
         let (mut walk, mut borrowers) = (self.walk(), Vec::new());
         let (mut grants, mut is_whole) = (0, !self.schedule.order.has_any_aside());
         let is_strict = self.settings.queue_policy == QueuePolicy::Fifo;
         while let Some(mut rank) = walk.next(&self.schedule.order) {
-            if self.schedule.plans.blocked.len() >= depth {
+            let (blocked, is_spent) = (self.schedule.plans.blocked.len(), self.schedule.budget.left() == 0);
+            if blocked >= if is_spent { SHORT } else { depth } {
                 is_whole = false;
                 break;
             }
-            if grants >= MAX_GRANTS {
+            let waiting = self.schedule.entries[&rank.key.number].waiting.clone();
+            let is_put_off = is_spent && is_costly(&waiting);
+            if grants >= MAX_GRANTS || (is_put_off && grants > 0) {
                 self.schedule.progress.cut_at = Some(rank.key.number);
                 self.schedule.progress.pass_again();
                 break;
             }
-            let waiting = self.schedule.entries[&rank.key.number].waiting.clone();
+            is_cut |= is_put_off;
             let mut share = None;
-            match self.offer_to(&waiting, false) {
+            match if is_put_off { Outcome::Blocked(Cause::Room) } else { self.offer_to(&waiting, false) } {
                 Outcome::Granted => {
                     (grants, rank.goes_by_share) = (grants + 1, true);
                     share = Some(self.state.tenants().share(
@@ -132,15 +154,15 @@ impl Ledger {
                     self.schedule.order.recall_next(&rank);
                 }
                 // One look behind the first shows whether another tenant is held back for it.
-                Outcome::Blocked if is_strict && !self.schedule.plans.blocked.is_empty() => {
+                Outcome::Blocked(_) if is_strict && !self.schedule.plans.blocked.is_empty() => {
                     is_whole = false;
                     break;
                 }
-                Outcome::Blocked => {
+                Outcome::Blocked(cause) => {
                     rank.goes_by_share = true;
-                    self.schedule.plans.blocked.push(waiting);
-                    if is_strict {
-                        // It is parked if it can have no reservation.
+                    self.block(waiting, cause);
+                    if is_strict || cause == Cause::Quota {
+                        // It blocks nobody if it can have no reservation.
                         self.reserve();
                     }
                 }
@@ -162,29 +184,51 @@ impl Ledger {
             }
             walk.go_on(&mut self.schedule.order, rank, share);
         }
+        self.schedule.progress.has_borrowers = !borrowers.is_empty();
         if self.schedule.progress.cut_at.is_none() {
             if depth == SHORT && !is_strict {
                 self.offer_far_back();
             }
             for waiting in borrowers.iter().take(depth) {
                 if self.schedule.entries.contains_key(&waiting.id.number())
+                    && (self.schedule.budget.left() > 0 || !is_costly(waiting))
                     && matches!(self.offer_to(waiting, true), Outcome::Granted)
                 {
                     self.schedule.progress.pass_again();
                 }
             }
         }
-        let is_long = depth > SHORT && self.schedule.plans.blocked.len() > SHORT;
-        if is_long || !self.state.waitlist().preemptible.is_empty() {
+        if depth > SHORT {
+            // Those that had to do without get their turn.
+            self.schedule.budget.refill();
+            if self.schedule.progress.is_planning {
+                self.schedule.progress.is_planning = false;
+                self.schedule.plans.withdraw();
+            }
+            self.reserve();
+            self.schedule.progress.deep_reservations = self.schedule.plans.keep_front(SHORT);
+        } else if !self.state.waitlist().preemptible.is_empty() {
             self.reserve();
         }
-        if depth > SHORT {
-            let reserved = self.schedule.plans.in_force.iter().skip(1).filter(|_| is_long);
-            self.schedule.progress.deep_reservations =
-                reserved.map(|plan| plan.waiting.id.number()).collect();
-        }
         self.schedule.progress.dirty = self.schedule.progress.unfinished;
-        is_whole && !self.schedule.progress.unfinished
+        is_whole && !is_cut && !self.schedule.progress.unfinished
+    }
+
+    fn block(&mut self, waiting: Arc<Waiting>, cause: Cause) {
+        let (number, epoch) = (waiting.id.number(), self.schedule.epoch);
+        let able = match &self.schedule.entries[&number].able {
+            // Without the budget, one that is a little old must do.
+            Some((its, able)) if *its == epoch || self.schedule.budget.left() == 0 => able.clone(),
+            _ => {
+                let able = Arc::new(self.planner().able_nodes(&waiting.request));
+                self.schedule
+                    .entries
+                    .entry(number)
+                    .and_modify(|entry| entry.able = Some((epoch, able.clone())));
+                able
+            }
+        };
+        self.schedule.plans.blocked.push(Blocked { waiting, able, cause });
     }
 
     /// Keeps the reservations of those that only a deep pass reaches.
@@ -194,11 +238,13 @@ impl Ledger {
             let blocked = &self.schedule.plans.blocked;
             let is_beyond = blocked.len() >= SHORT
                 && !self.schedule.parked.contains(&number)
-                && blocked
-                    .iter()
-                    .all(|it| QueuePosition::Waiting(number).is_behind(it, waiting.request.priority));
-            if is_beyond && matches!(self.offer_to(&waiting, false), Outcome::Blocked) {
-                self.schedule.plans.blocked.push(waiting);
+                && blocked.iter().all(|it| {
+                    QueuePosition::Waiting(number).is_behind(&it.waiting, waiting.request.priority)
+                });
+            if is_beyond && self.schedule.budget.left() == 0 && is_costly(&waiting) {
+                self.block(waiting, Cause::Room);
+            } else if is_beyond && let Outcome::Blocked(cause) = self.offer_to(&waiting, false) {
+                self.block(waiting, cause);
             }
         }
     }
@@ -211,22 +257,32 @@ impl Ledger {
             .sweep
             .step(DEEP, |from| self.state.waitlist().waiting.range(from..).map(|(&number, _)| number))
         {
+            if self.schedule.budget.left() == 0 {
+                self.schedule.progress.sweep.next = Some(number);
+                break;
+            }
             if self.schedule.parked.contains(&number) {
                 continue;
             }
             let Entry { waiting, key, .. } = &self.schedule.entries[&number];
             let (waiting, key) = (waiting.clone(), *key);
-            if matches!(self.offer_to(&waiting, true), Outcome::Blocked)
+            if matches!(self.offer_to(&waiting, true), Outcome::Blocked(_))
                 && self.schedule.order.recall(&waiting.request.tenant, key)
             {
                 self.schedule.progress.mark_dirty();
             }
         }
+        let Cursor { next, again } = self.schedule.progress.sweep;
+        self.schedule.progress.is_sweeping |= self.schedule.budget.left() == 0 && (next.is_some() || again);
     }
 
     fn unpark(&mut self, most: usize) {
         let queue = &mut self.schedule;
         for number in queue.progress.parked.step(most, |from| queue.parked.range(from..).copied()) {
+            if self.schedule.budget.left() == 0 {
+                self.schedule.progress.parked.next = Some(number);
+                break;
+            }
             if self.could_fit(number) {
                 let (queue, entry) = (&mut self.schedule.order, &self.schedule.entries[&number]);
                 queue.insert(&entry.waiting.request.tenant, entry.key, entry.waiting.queued_at);
@@ -242,6 +298,12 @@ impl Ledger {
         let fits = *could_fit == Some(epoch) || self.planner().could_fit(&waiting.request);
         self.schedule.entries.get_mut(&number).expect("it waits").could_fit = fits.then_some(epoch);
         fits
+    }
+
+    /// After a search in vain for its tenant's victims, it tries again if anything has happened, and there is time to spare.
+    fn is_hopeful(&self, number: u64) -> bool {
+        let failed_at = self.schedule.entries[&number].no_victims_at;
+        failed_at.is_none_or(|seq| seq != self.seq() && self.schedule.budget.left() > SLICE / 2)
     }
 
     fn offer_to(&mut self, waiting: &Arc<Waiting>, may_borrow: bool) -> Outcome {
@@ -267,15 +329,20 @@ impl Ledger {
             Err(_) => None,
         };
         match miss {
-            Some(Miss::Room | Miss::Unplanned) => Outcome::Blocked,
+            Some(Miss::Room | Miss::Searched(_) | Miss::Unplanned) => Outcome::Blocked(Cause::Room),
             Some(Miss::Behind(ahead)) => {
-                let first = self.schedule.plans.blocked.first();
+                let first = self.schedule.plans.blocked.first().map(|it| &it.waiting);
                 if let Some(first) =
                     first.filter(|it| it.id == ahead.id && it.request.tenant != request.tenant)
                 {
                     self.schedule.order.owe(&first.request.tenant, first.id.number());
                 }
-                Outcome::Blocked
+                Outcome::Blocked(Cause::Behind)
+            }
+            Some(Miss::Quota(excesses, _))
+                if self.is_hopeful(number) && self.planner().may_preempt_for_quota(request, &excesses) =>
+            {
+                Outcome::Blocked(Cause::Quota)
             }
             Some(Miss::Quota(..)) if self.planner().can_borrow(request) => Outcome::Borrower,
             Some(Miss::Quota(..)) => Outcome::OverQuota,
@@ -285,4 +352,9 @@ impl Ledger {
             }
         }
     }
+}
+
+/// Whether trying it takes a search.
+fn is_costly(waiting: &Waiting) -> bool {
+    matches!(waiting.request.need, Need::Parts(_)) || !waiting.request.rules.is_empty()
 }

@@ -94,7 +94,10 @@ pub(super) fn select<'a>(nodes: &'a Cluster<'a>, selector: &Selector) -> Cow<'a,
     match selector {
         Selector::Has(key) if key == NAME_LABEL => Cow::Borrowed(all),
         Selector::Has(key) => nodes.index().with_label(key),
-        Selector::In(key, values) => labelled(nodes, key, values),
+        Selector::In(key, values) => {
+            nodes.budget.spend(values.len() + all.len() / 4096);
+            labelled(nodes, key, values)
+        }
         Selector::Not(term) => combine(all.clone(), std::slice::from_ref(term), FixedBitSet::difference_with),
         Selector::And(terms) => combine(all.clone(), terms, FixedBitSet::intersect_with),
         Selector::Or(terms) => combine(FixedBitSet::new(), terms, FixedBitSet::union_with),

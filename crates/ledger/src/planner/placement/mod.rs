@@ -4,13 +4,10 @@ mod companions;
 mod explain;
 mod filter;
 mod gang;
-
 mod intrusions;
 #[cfg(test)]
 mod overlay_tests;
-
 mod policy;
-
 mod room;
 mod search;
 mod set;
@@ -20,11 +17,11 @@ use allotment_resources::{Amount, Demand, Need, ResourceAllocated, ResourceReque
 pub(crate) use companions::Companions;
 pub(crate) use explain::{explain, shortfalls};
 use filter::Filter;
-
+use fixedbitset::FixedBitSet;
 pub(crate) use intrusions::{intruded, intrusions, note_intrusions};
 pub(crate) use policy::Mix;
 use search::Search;
-pub(crate) use set::{Misfit, fit as fit_set};
+pub(crate) use set::{Misfit, STEPS, fit as fit_set};
 
 use crate::planner::Cluster;
 use crate::records::NodeId;
@@ -86,6 +83,20 @@ pub(crate) fn each_possible_node(
             .iter()
             .filter_map(|rule| rule.companion())
             .all(|demand| each_able_node(nodes, &demand, &mut visit))
+}
+
+/// The ready, undrained nodes that could take a process or a companion of the request, now or if they were empty. The
+/// index may add a few.
+pub(crate) fn nodes_for(nodes: &Cluster<'_>, request: &ResourceRequest, kind: RejectionKind) -> FixedBitSet {
+    let mut all = FixedBitSet::with_capacity(nodes.index().usable.len());
+    let mut add = |demand: &Demand| {
+        nodes.budget.spend(6 + all.len() / 1024);
+        let filter = Filter::new(nodes, demand, kind);
+        Search::new(nodes, demand, &filter).among(&nodes.index().usable).add_to(&mut all);
+    };
+    request.need.demands().for_each(|(demand, _)| add(demand));
+    request.rules.iter().filter_map(|rule| rule.companion()).for_each(|demand| add(&demand));
+    all
 }
 
 fn each_able_node(nodes: &Cluster<'_>, demand: &Demand, visit: &mut dyn FnMut(NodeId) -> bool) -> bool {

@@ -11,7 +11,7 @@ use rand_chacha::ChaCha8Rng;
 use super::*;
 use crate::RejectionKind::{Never, NotNow};
 use crate::records::Accounting;
-use crate::schedule::Withheld;
+use crate::schedule::Budget;
 use crate::state::State;
 use crate::state::index::CardMeasure;
 use crate::{
@@ -164,7 +164,8 @@ fn an_overlay_finds_what_the_same_changes_would_for_real() {
             }
         }
 
-        let unchanged = Cluster::new(before.nodes(), before.pools());
+        let budget = Budget::default();
+        let unchanged = Cluster::new(before.nodes(), before.pools(), &budget);
         let mut overlay = unchanged.clone();
         let endings = dice.pick(&[70, 5]);
         for _ in 0..30 {
@@ -177,18 +178,14 @@ fn an_overlay_finds_what_the_same_changes_would_for_real() {
                 overlay.count(&ended, Accounting::AddBack);
                 apply(&mut after, Change::Allocation(AllocationChange::Ended(EndReason::Released), ended));
             } else if let Some(grant) = dice.grant(&after, at, exclusive) {
-                if dice.percent(50) {
-                    overlay.count(&grant, Accounting::Restore);
-                } else {
-                    let placements = vec![(NodeId(at as u32), grant.placements[0].clone())];
-                    overlay.withhold(&Withheld { placements, ..Withheld::default() });
-                }
+                overlay.count(&grant, Accounting::Restore);
                 apply(&mut after, Change::Allocation(AllocationChange::Granted, grant.clone()));
                 live.push(grant);
             }
             let demand = dice.demand();
             let fitted = fits(&unchanged, &demand, NotNow);
-            let fits = assert_alike(&overlay, &Cluster::new(after.nodes(), after.pools()), &demand, dice);
+            let fits =
+                assert_alike(&overlay, &Cluster::new(after.nodes(), after.pools(), &budget), &demand, dice);
             opened += usize::from(fits && !fitted);
             closed += usize::from(fitted && !fits);
         }

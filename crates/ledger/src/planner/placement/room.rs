@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use allotment_resources::{Amount, Demand, ResourceAllocated, ResourceAvailable};
+use allotment_resources::{Amount, Amounts, Demand, ResourceAllocated, ResourceAvailable};
 use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
 
@@ -11,6 +11,9 @@ use super::search::Search;
 use crate::RejectionKind;
 use crate::planner::Cluster;
 use crate::records::NodeId;
+
+/// So few nodes are quicker to visit than to ask the index about.
+const FEW: usize = 8;
 
 /// How many processes go on each node.
 pub(super) type Counts = Vec<(NodeId, u64)>;
@@ -46,7 +49,20 @@ impl<'a> Room<'a> {
 
     /// How many processes of `demand` the node can take.
     pub fn fit(&self, id: NodeId, demand: &Demand) -> u64 {
+        self.nodes.budget.spend(if self.kind == RejectionKind::Never { 3 } else { 1 });
         if self.allowed.contains(id.at()) { self.available(id).room_for(demand) } else { 0 }
+    }
+
+    /// Whether these nodes together have so much.
+    pub fn has_in_all(&self, nodes: &FixedBitSet, needed: &Amounts) -> bool {
+        let mut lacking = *needed;
+        self.nodes.budget.spend(2 + nodes.len() / 2048);
+        nodes.ones().any(|at| {
+            self.nodes.budget.spend(1);
+            let available = self.available(NodeId(at as u32));
+            lacking.iter_mut().for_each(|(amount, lack)| *lack = lack.saturating_sub(available.free(amount)));
+            lacking.is_zero()
+        })
     }
 
     /// The allowed nodes that match the demand's selector.
@@ -67,16 +83,25 @@ impl<'a> Room<'a> {
         among: &FixedBitSet,
         mut visit: impl FnMut(NodeId, u64) -> bool,
     ) {
+        let visit =
+            |id| Some(self.fit(id, demand)).filter(|&fit| fit >= least).is_none_or(|fit| visit(id, fit));
+        self.nodes.budget.spend(4 + among.len() / 2048);
+        // Under an overlay, the search would look at every changed node first.
+        if among.ones().nth(FEW.max(self.nodes.changed().len() / 4)).is_none() {
+            among.ones().map(|at| NodeId(at as u32)).all(visit);
+            return;
+        }
         let share = demand.share(least);
-        let filter = Filter::new(self.nodes, &share, self.kind);
-        let search = Search::new(self.nodes, &share, &filter).among(among);
-        let fits = search.candidates().map(|id| (id, self.fit(id, demand)));
-        fits.filter(|&(_, fit)| fit >= least).all(|(id, fit)| visit(id, fit));
+        if self.nodes.changed().is_empty() || super::fits(self.nodes, &share, RejectionKind::Never) {
+            let filter = Filter::new(self.nodes, &share, self.kind);
+            Search::new(self.nodes, &share, &filter).among(among).candidates().all(visit);
+        }
     }
 
     /// Takes `counts`, which fit, with the least CPU of a range.
     pub fn take(&mut self, demand: &Demand, counts: &Counts) -> Option<Vec<ResourceAllocated>> {
         let take = |&(id, processes): &(NodeId, u64)| {
+            self.nodes.budget.spend(6);
             let mut left = self.available(id).into_owned();
             let allocated =
                 ResourceAllocated { processes: processes as u32, ..left.minimum(&demand.share(processes))? };

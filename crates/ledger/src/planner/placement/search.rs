@@ -37,6 +37,7 @@ pub(super) struct Search<'a> {
 impl<'a> Search<'a> {
     pub fn new(nodes: &'a Cluster<'a>, demand: &'a Demand, filter: &'a Filter<'a>) -> Self {
         let changed = (filter.kind == RejectionKind::NotNow && !nodes.changed().is_empty()).then(|| {
+            nodes.budget.spend(nodes.changed().len() / 2);
             let usable = nodes.changed().iter().filter(|(id, _)| nodes.index().usable.contains(id.at()));
             usable.filter(|(_, node)| node.available.can_fulfill(demand)).map(|(&id, _)| id).collect()
         });
@@ -145,6 +146,17 @@ impl<'a> Search<'a> {
     /// The nodes that pass every test of the index, in the order of the table.
     pub fn candidates(&self) -> impl Iterator<Item = NodeId> {
         self.ones().filter(|&id| self.has_amounts(id))
+    }
+
+    /// Those that pass, but for amounts that lie between rungs. `nodes` is at least as long as one of its bitmaps.
+    pub fn add_to(&self, nodes: &mut FixedBitSet) {
+        let mut ones = self.ones();
+        while ones.advance().is_some() {
+            nodes.as_mut_slice()[ones.next - STRIDE..]
+                .iter_mut()
+                .zip(ones.stride)
+                .for_each(|(all, bits)| *all |= bits);
+        }
     }
 
     fn ones(&self) -> Ones<'_, 'a> {

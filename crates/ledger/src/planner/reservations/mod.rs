@@ -1,38 +1,31 @@
-//! What the reservations keep from those behind them.
-//!
-//! A reservation is a set of placements and a start. Of each amount in it, the allocations that end by the
-//! start will free a part. The rest must be free already, and is withheld from whatever would outlast the start.
+//! Who gets a reservation, and what the reservations keep from those behind them.
 
-mod plan;
+mod endings;
+mod processes;
+mod search;
+mod sweep;
 mod victims;
 
-use std::borrow::Cow;
-use std::sync::Arc;
+use allotment_resources::{Name, Need, ResourceAllocated, ResourceRequest};
+use fixedbitset::FixedBitSet;
+pub(crate) use search::{PlanSearch, Planned};
 
-use allotment_resources::{Count, Name, NameMap, ResourceAllocated};
-pub(crate) use plan::NoPlan;
-
-use super::{Cluster, Planner};
+use super::{Cluster, Planner, placement};
 use crate::records::Accounting;
-use crate::schedule::{QueuePosition, Reservation, Withheld};
-use crate::{Ahead, Allocation, Holdings, QueuePolicy, Time, Waiting, WaitingId};
-
-/// A plan that looked at so many allocations is made again after that many changes elsewhere, over this.
-const REPLAN_DIVISOR: usize = 32;
+use crate::schedule::{Blocked, Budget, Claim, PlanKind, QueuePosition, Reservation, SLICE};
+use crate::{Ahead, Allocation, Holdings, QueuePolicy, RejectionKind, Time, Waiting, WaitingId};
 
 impl<'a> Planner<'a> {
     /// Whether [`promised`](Self::promised) would need more reservations to be made first.
     pub(super) fn lacks_plans_of(&self, tenant: &Name) -> bool {
-        self.lacks_plans() && self.schedule.plans.unconsidered().any(|it| it.request.tenant == *tenant)
+        let plans = &self.schedule.plans;
+        plans.is_incomplete() && plans.unconsidered().any(|it| it.request.tenant == *tenant)
     }
 
     /// The same, for [`binding`](Self::binding).
     pub(super) fn lacks_plans_before(&self, place: QueuePosition, priority: i32) -> bool {
-        self.lacks_plans() && self.schedule.plans.blocked[..1].iter().any(|it| place.is_behind(it, priority))
-    }
-
-    fn lacks_plans(&self) -> bool {
-        self.schedule.plans.next_to_consider(!self.waitlist.preemptible.is_empty()).is_some()
+        let plans = &self.schedule.plans;
+        plans.is_incomplete() && place.is_behind(&plans.blocked[0].waiting, priority)
     }
 
     /// What the tenant's reservations ahead of this place will take of its quota.
@@ -41,31 +34,72 @@ impl<'a> Planner<'a> {
         tenant: &Name,
         place: QueuePosition,
         priority: i32,
-    ) -> impl Iterator<Item = (WaitingId, Holdings)> {
-        self.plans_ahead(place, priority)
-            .iter()
-            .filter(move |plan| plan.waiting.request.tenant == *tenant)
-            .map(|plan| {
-                (plan.waiting.id, Holdings::of_parts(plan.placements.iter(), &plan.waiting.request.pools))
-            })
+    ) -> impl Iterator<Item = (WaitingId, &Holdings)> {
+        let plans = self.plans_ahead(place, priority).iter();
+        plans
+            .filter(move |plan| plan.is_active() && plan.waiting.request.tenant == *tenant)
+            .map(|plan| (plan.waiting.id, &plan.takes))
     }
 
-    pub fn still_holds(&self, plan: &Reservation) -> bool {
-        plan.epoch == self.schedule.epoch
-            && plan.changes <= plan.cost / REPLAN_DIVISOR
-            && (plan.start.is_some() || self.now < plan.stay.1)
+    /// The nodes that could take a process or a companion of the request if they were empty, and a few more.
+    pub fn able_nodes(&self, request: &ResourceRequest) -> FixedBitSet {
+        placement::nodes_for(&self.cluster(), request, RejectionKind::Never)
+    }
+
+    /// Whether it should be made again. One that took long has a rest first.
+    pub fn is_due(&self, plan: &Reservation) -> bool {
+        let basis = &plan.basis;
+        let has_rested = basis.cost <= SLICE || self.now >= basis.made_at + Budget::rest_after(basis.cost);
+        let has_changed = basis.has_changed || !self.schedule.plans.active().eq(basis.after.iter().copied());
+        plan.to_revoke.is_empty() && (self.now >= plan.review_at() || (has_changed && has_rested))
+    }
+
+    /// Whether it is next for what an earlier request of its priority has a reservation for. A second would only idle
+    /// more. So requests that wait for different things each get their own.
+    pub fn is_in_line(&self, Blocked { waiting, able, .. }: &Blocked) -> bool {
+        let ours = &waiting.request;
+        let lacks =
+            |pool: &Name| ours.pools.get(pool).is_some_and(|&count| count > self.pools.get(pool).available());
+        let devices = |request: &ResourceRequest| {
+            let has_gpus = request.need.demands().any(|(demand, _)| demand.gpu.is_some());
+            (
+                has_gpus,
+                request.need.demands().flat_map(|(it, _)| it.resources.iter()).map(|it| it.0.clone()).min(),
+            )
+        };
+        let plans = self.schedule.plans.in_force.iter().rev();
+        plans.take_while(|plan| plan.waiting.request.priority == ours.priority).any(|plan| {
+            let theirs = &plan.waiting.request;
+            self.schedule.budget.spend(1 + able.len() / 4096);
+            match (plan.kind, plan.start) {
+                (PlanKind::Preempts | PlanKind::Hopeless, _) => false,
+                (PlanKind::Awaits, Some(_)) if plan.placements.is_empty() => {
+                    theirs.pools.iter().any(|it| lacks(it.0))
+                }
+                (PlanKind::Awaits, Some(_)) => {
+                    ours.need != Need::NoNode
+                        && devices(ours) == devices(theirs)
+                        && able.is_subset(&plan.basis.able)
+                }
+                // It may wait for ever, so only its like stand behind it.
+                _ => is_like(waiting, &plan.waiting),
+            }
+        })
+    }
+
+    /// Whether no plan has been found for a request like it.
+    pub fn is_hopeless(&self, waiting: &Waiting) -> bool {
+        let terms = |it: &Waiting| (it.request.tenant.clone(), it.request.walltime);
+        let mut failed = self.schedule.plans.in_force.iter().filter(|plan| plan.kind == PlanKind::Hopeless);
+        failed.any(|plan| terms(&plan.waiting) == terms(waiting) && is_like(&plan.waiting, waiting))
     }
 
     /// The request that this one may not pass at all, whatever it would take.
     pub(crate) fn strictly_ahead(&self, place: QueuePosition, priority: i32) -> Option<Ahead> {
-        let cut = self.schedule.progress.cut_at.and_then(|number| self.waitlist.waiting.get(&number));
-        let first = self
-            .schedule
-            .plans
-            .blocked
-            .first()
-            .filter(|_| self.settings.queue_policy == QueuePolicy::Fifo)
-            .or(cut)?;
+        let (plans, is_fifo) = (&self.schedule.plans, self.settings.queue_policy == QueuePolicy::Fifo);
+        let cut = || self.waitlist.waiting.get(&self.schedule.progress.cut_at?);
+        let first = plans.blocked.first().filter(|_| is_fifo).map(|it| &it.waiting);
+        let first = first.or(plans.unplanned.as_ref()).or_else(cut)?;
         place.is_behind(first, priority).then_some(Ahead { id: first.id, is_strict: true, gap: None })
     }
 
@@ -75,104 +109,81 @@ impl<'a> Planner<'a> {
         &plans[..plans.iter().take_while(|plan| place.is_behind(&plan.waiting, priority)).count()]
     }
 
-    fn ahead(&self, plan: &Reservation) -> Ahead {
-        let start = if plan.preempts { Some(self.now) } else { plan.start };
-        let gap = start.map(|start| self.now.until(start).saturating_sub(self.settings.notice));
+    pub(super) fn ahead(&self, plan: &Reservation) -> Ahead {
+        let start = if plan.kind == PlanKind::Preempts {
+            self.now
+        } else {
+            plan.start.unwrap_or(self.horizon(self.now))
+        };
+        let gap = Some(self.now.until(start).saturating_sub(self.settings.notice));
         Ahead { id: plan.waiting.id, is_strict: false, gap }
     }
 
-    /// The reservations that bind what would hold resources until `end`, each with what it withholds.
+    /// By when work without a walltime that runs at this time is taken to be over.
+    fn horizon(&self, time: Time) -> Time {
+        time + self.settings.queue_patience + self.settings.notice
+    }
+
+    /// Of a request that would start at this time.
+    pub(super) fn claim_from(&self, time: Time, request: &ResourceRequest, priority: i32) -> Claim {
+        let end = request.walltime.map(|walltime| time + walltime + self.settings.notice);
+        Claim { priority, end, horizon: self.horizon(time) }
+    }
+
+    pub fn claim_of(&self, allocation: &Allocation) -> Claim {
+        Claim { priority: allocation.rank(), end: self.ends_by(allocation), horizon: self.horizon(self.now) }
+    }
+
     pub(super) fn binding(
         &self,
         place: QueuePosition,
-        priority: i32,
-        end: Option<Time>,
-    ) -> Vec<(Ahead, Cow<'a, Withheld>)> {
-        let plans = self.plans_ahead(place, priority);
-        let withheld = |(at, plan): (usize, &'a Reservation)| {
-            let work_out = || self.withheld_by(plan, &plans[..at]);
-            let withheld = if at == 0 {
-                Cow::Borrowed(plan.withheld.get_or_init(work_out))
-            } else {
-                Cow::Owned(work_out())
-            };
-            (self.ahead(plan), withheld)
-        };
-        plans.iter().enumerate().filter(|(_, plan)| plan.binds(end)).map(withheld).collect()
+        claim: Claim,
+    ) -> impl Iterator<Item = &'a Reservation> + use<'a> {
+        self.plans_ahead(place, claim.priority).iter().filter(move |plan| plan.binds(claim))
     }
 
     /// The first reservation that an allocation would delay by lasting longer, in its `new` form.
     pub(super) fn delayed_by_extension(&self, old: &Allocation, new: &Allocation) -> Option<Ahead> {
-        let (old_end, end) = (self.ends_by(old), self.ends_by(new));
-        let plans = self.plans_ahead(QueuePosition::Last, old.rank()).iter();
-        plans.filter(|plan| plan.binds(end) && !plan.binds(old_end)).find_map(|plan| {
-            let (request, start, mut then) = (&plan.waiting.request, plan.start?, self.cluster());
-            let nodes = plan.nodes.iter().filter_map(|name| self.nodes.find(name));
-            let is_gone =
-                |it: &&Allocation| it.id != old.id && self.ends_by(it).is_some_and(|end| end <= start);
-            for gone in
-                self.holders_of(nodes, &request.pools).iter().map(Arc::as_ref).filter(is_gone).chain([old])
-            {
-                then.count(gone, Accounting::AddBack);
-            }
-            then.count(new, Accounting::Restore);
-            self.fit_least(&then, request).is_none().then(|| self.ahead(plan))
-        })
-    }
-
-    fn withheld_by(&self, plan: &Reservation, earlier: &[Reservation]) -> Withheld {
-        let is_over = |allocation: &Arc<Allocation>| {
-            // Counting on any but victims would give their room away, and call for more victims.
-            if plan.preempts {
-                return allocation.may_be_preempted() && allocation.details.revoked.is_some();
-            }
-            self.ends_by(allocation).is_some_and(|end| plan.start.is_none_or(|start| end <= start))
-        };
-        let earlier: Vec<_> = earlier.iter().filter(|other| other.precedes(&plan.waiting)).collect();
-        let mut withheld = Withheld::default();
-        let mut placements: Vec<_> = plan.placements.iter().collect();
-        placements.sort_by_key(|placement| &placement.node);
-        for on_node in placements.chunk_by(|a, b| a.node == b.node) {
-            let name = &on_node[0].node;
-            let Some(id) = self.nodes.find(name) else { continue };
-            let now = &self.nodes[id].available;
-            let mut then = now.clone();
-            // What is freed there is the earlier reservation's.
-            if earlier.iter().all(|other| other.nodes.binary_search(name).is_err()) {
-                let mut ended = self.holders_of([id].into_iter(), &NameMap::default());
-                ended.retain(is_over);
-                for placement in ended.iter().flat_map(|it| it.all_placements()).filter(|it| it.node == *name)
-                {
-                    then.add_back(placement).expect("a live placement is granted");
+        let newly = self
+            .binding(QueuePosition::Last, self.claim_of(new))
+            .filter(|plan| !plan.binds(self.claim_of(old)));
+        let is_delayed = |plan: &&Reservation| {
+            let (request, mut nodes) = (&plan.waiting.request, plan.then.nodes.clone());
+            let was_gone = plan.then.is_gone(old.id.number);
+            for (id, placement) in self.nodes.of(old) {
+                if !(was_gone && plan.then.nodes.contains_key(&id)) {
+                    let node = nodes.entry(id).or_insert_with(|| self.nodes[id].clone());
+                    node.count(placement, Accounting::AddBack).expect("it is live");
                 }
             }
-            withheld.placements.push((id, now.must_keep(&then, on_node)));
-        }
-        withheld.placements.retain(|(_, placement)| !placement.is_nothing());
-        let unfreed = plan.waiting.request.pools.iter().map(|(pool, count)| {
-            let is_ours = earlier.iter().all(|other| other.waiting.request.pools.get(pool).is_none());
-            let ended = self
-                .waitlist
-                .pooled
+            let mut then = self.cluster().overlaid(&nodes);
+            plan.then
+                .freed
                 .iter()
-                .map(|&number| self.allocations.live(number))
-                .filter(|it| is_ours && is_over(it));
-            let freed: u64 = ended.filter_map(|it| Some(it.details.pools.get(pool)?.0)).sum();
-            (pool.clone(), Count(count.0.saturating_sub(freed)))
-        });
-        Withheld { pools: unfreed.collect(), ..withheld }
+                .for_each(|(pool, &count)| then.count_pool(pool, count, Accounting::AddBack));
+            let pools = old.details.pools.iter().filter(|_| !was_gone);
+            pools.for_each(|(pool, count)| then.count_pool(pool, count.0, Accounting::AddBack));
+            then.count(new, Accounting::Restore);
+            !then.pools.have(&plan.pools)
+                || (!plan.placements.is_empty() && self.fit_least(&then, request).is_none())
+        };
+        let touches = |plan: &&Reservation| {
+            plan.start.is_some()
+                || plan.nodes().any(|node| new.is_placed_on(node))
+                || !new.details.pools.is_empty()
+        };
+        newly.filter(touches).find(is_delayed).map(|plan| self.ahead(plan))
     }
 
-    /// What is left once the reservations in force before this request have taken all that they will.
-    fn after_reservations(&self, waiting: &Waiting) -> Cluster<'a> {
-        let mut cluster = self.cluster();
-        for plan in self.schedule.plans.in_force.iter().filter(|plan| plan.precedes(waiting)) {
-            let on_node = |it: &ResourceAllocated| {
-                Some((self.nodes.find(&it.node)?, ResourceAllocated { exclusive: false, ..it.clone() }))
-            };
-            let placements = plan.placements.iter().filter_map(on_node).collect();
-            cluster.withhold(&Withheld { placements, pools: plan.waiting.request.pools.clone() });
-        }
-        cluster
+    /// With the least of each CPU range, and with the companions; by node.
+    fn fit_least(&self, cluster: &Cluster<'_>, request: &ResourceRequest) -> Option<Vec<ResourceAllocated>> {
+        let offer = self.fit(cluster, request, &request.need.with_more_cpu_at_most(0)).ok()??;
+        let mut placements: Vec<_> = offer.all_placements().cloned().collect();
+        placements.sort_by(|a, b| a.node.cmp(&b.node));
+        Some(placements)
     }
+}
+
+fn is_like(one: &Waiting, other: &Waiting) -> bool {
+    (&one.request.need, &one.request.pools) == (&other.request.need, &other.request.pools)
 }

@@ -1,81 +1,158 @@
 //! Chooses the allocations to revoke for a waiting request.
+//!
+//! It takes them off in the order in which they give way, until the request fits and is within its quota. Then it
+//! goes back, and spares each one that it can.
 
-use std::sync::Arc;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::task::Poll;
 
-use allotment_resources::{ResourceAllocated, ResourceRequest};
+use allotment_resources::ResourceAllocated;
 
-use super::plan::Future;
-use crate::planner::{Cluster, Planner};
-use crate::records::Accounting::{AddBack, Restore};
-use crate::{Allocation, Waiting};
+use super::sweep::{Found, Sweep};
+use crate::planner::{Planner, placement};
+use crate::records::NodeId;
+use crate::schedule::on_node;
+use crate::state::Candidate;
+use crate::{Allocation, Holdings, RejectionKind};
 
-/// Up to this many, each victim is tested by a whole search. Beyond, by whether its own nodes need it.
+/// So many victims are tested by a whole search. Further ones only by whether their own nodes need them.
 const SEARCHED: usize = 256;
 
-type Victims = Vec<Arc<Allocation>>;
-
-impl Planner<'_> {
-    /// Where the request would fit once the victims have ended. Some may be on their way out already, and
-    /// none could be spared. `None` if it would not fit even then.
-    pub(super) fn find_victims(
-        &self,
-        cluster: &Cluster<'_>,
-        waiting: &Waiting,
-        cost: &mut usize,
-    ) -> Option<(Vec<ResourceAllocated>, Victims)> {
-        let request = &waiting.request;
-        let yields = |it: &Arc<Allocation>| {
-            it.details.revoked.is_some()
-                || it.priority < request.priority
-                || (it.details.borrowed && it.tenant != request.tenant)
-        };
-        let all = self.waitlist.preemptible.iter();
-        let all = all
-            .take_while(|it| !(it.stays && it.is_own) || it.priority < request.priority)
-            .inspect(|_| *cost += 1);
-        let mut candidates: Victims =
-            all.map(|it| self.allocations.live(it.number.0)).filter(yields).collect();
-        if candidates.is_empty() {
-            return None;
-        }
-        // If it took another's victims before its own, that one would need more.
-        candidates.sort_by_key(|it| it.details.preempted_for != Some(waiting.id));
-        let (gone, mut placements) = Future::new(self, cluster, &candidates).first_fit(request)?;
-        let mut nodes: Vec<_> = placements.iter().map(|placement| placement.node.clone()).collect();
-        nodes.sort_unstable();
-        candidates.truncate(gone);
-        candidates.retain(|it| {
-            it.all_placements().any(|placement| nodes.binary_search(&placement.node).is_ok())
-                || request.pools.iter().any(|(pool, _)| it.details.pools.get(pool).is_some())
-        });
-
-        let (searches, mut victims) = (candidates.len() <= SEARCHED, Victims::new());
-        let mut then = cluster.clone();
-        candidates.iter().for_each(|candidate| then.count(candidate, AddBack));
-        for candidate in candidates.into_iter().rev() {
-            then.count(&candidate, Restore);
-            let found = searches.then(|| self.fit_least(&then, request)).flatten();
-            if let Some(found) = found {
-                placements = found;
-            } else if searches || !leaves_room(&then, &candidate, &placements, request) {
-                then.count(&candidate, AddBack);
-                victims.push(candidate);
-            }
-        }
-
-        Some((placements, victims)).filter(|(_, victims)| !victims.is_empty())
-    }
+pub(super) struct Victims {
+    pub sweep: Sweep,
+    /// The nodes that have some room now, and have yet to be counted.
+    roomy: fixedbitset::IntoOnes,
+    last: Option<Candidate>,
+    /// It first goes through those that were revoked for this request. If it took another's before its own, that one
+    /// would need more.
+    takes_own: bool,
+    /// What it would take of its quota, if it is over that.
+    over_quota: Option<Holdings>,
+    /// What those that are off hold of that quota: the tenant's, and the user's own.
+    pub freed: [Holdings; 2],
+    off: Vec<u64>,
+    is_probed: bool,
+    fit: Option<Vec<ResourceAllocated>>,
+    searches: usize,
+    /// Some may be on their way out already.
+    pub chosen: Vec<u64>,
+    pub are_all_told: bool,
 }
 
-fn leaves_room(
-    cluster: &Cluster<'_>,
-    allocation: &Allocation,
-    placements: &[ResourceAllocated],
-    request: &ResourceRequest,
-) -> bool {
-    let has_room = |theirs: &ResourceAllocated| {
-        let mut left = cluster[cluster.find(&theirs.node).expect("it is live")].available.clone();
-        placements.iter().filter(|ours| ours.node == theirs.node).all(|ours| left.subtract(ours).is_ok())
-    };
-    allocation.all_placements().all(has_room) && cluster.pools.have(&request.pools)
+impl Victims {
+    pub fn new(planner: &Planner<'_>, mut sweep: Sweep, over_quota: Option<Holdings>) -> Self {
+        // It cannot know when its victims will leave, so it fits in before no reservation that has a start.
+        let claim = planner.claim_from(planner.now, sweep.request(), sweep.request().priority);
+        sweep.allow_for(planner, |plan| plan.start.is_some() || plan.binds(claim));
+        let roomy =
+            placement::nodes_for(&planner.cluster(), sweep.request(), RejectionKind::NotNow).into_ones();
+        let (last, freed, off, is_probed, fit, searches, chosen) = Default::default();
+        Self {
+            sweep,
+            roomy,
+            last,
+            takes_own: true,
+            over_quota,
+            freed,
+            off,
+            is_probed,
+            fit,
+            searches,
+            chosen,
+            are_all_told: true,
+        }
+    }
+
+    /// A small piece of the work. It finds nothing if the request would not fit even without them all.
+    pub fn step(&mut self, planner: &Planner<'_>) -> Poll<Option<Found>> {
+        if let Some(at) = self.roomy.next() {
+            self.sweep.count(planner, NodeId(at as u32));
+        } else if self.fit.is_none() {
+            return self.go_on(planner);
+        } else if let Some(number) = self.off.pop() {
+            let live = planner.allocations.get(number).filter(|_| self.sweep.then.is_gone(number));
+            live.inspect(|candidate| self.try_to_spare(planner, candidate));
+        } else {
+            let placements = self.fit.take().filter(|_| !self.chosen.is_empty());
+            return Poll::Ready(placements.map(|placements| self.sweep.found(placements, None)));
+        }
+        Poll::Pending
+    }
+
+    fn go_on(&mut self, planner: &Planner<'_>) -> Poll<Option<Found>> {
+        let (waiting, after) = (self.sweep.waiting.clone(), self.last.map_or(Unbounded, Excluded));
+        let request = &waiting.request;
+        let next = planner.waitlist.preemptible.range((after, Unbounded)).next().copied();
+        let next = next
+            .filter(|it| !it.stays || (!self.takes_own && (!it.is_own || it.priority < request.priority)));
+        let is_last = next.is_none() && !self.takes_own;
+        if (!std::mem::replace(&mut self.is_probed, true) || is_last) && self.is_within_quota(planner) {
+            self.fit = self.sweep.probe(planner, is_last);
+            if self.fit.is_some() {
+                return Poll::Pending;
+            }
+        }
+        self.last = next;
+        let Some(next) = next else {
+            return if std::mem::take(&mut self.takes_own) { Poll::Pending } else { Poll::Ready(None) };
+        };
+        let it = planner.allocations.live(next.number.0);
+        let yields = if self.takes_own {
+            it.details.preempted_for == Some(waiting.id)
+        } else {
+            !next.stays || it.priority < request.priority || (!next.is_own && it.tenant != request.tenant)
+        };
+        let is_of_use = || {
+            planner.nodes.of(&it).any(|(id, _)| self.sweep.able.contains(id.at()))
+                || it.details.pools.iter().any(|(pool, _)| request.pools.get(pool).is_some())
+                || (self.over_quota.is_some() && next.is_own && it.tenant == request.tenant)
+        };
+        if yields && !self.sweep.then.is_gone(it.id.number) && is_of_use() {
+            self.sweep.take_off(planner, &it);
+            self.count_quota(&it, Holdings::add);
+            self.off.push(it.id.number);
+            self.is_probed = false;
+        }
+        Poll::Pending
+    }
+
+    fn count_quota(&mut self, allocation: &Allocation, count: fn(&mut Holdings, &Holdings)) {
+        let request = &self.sweep.waiting.request;
+        if self.over_quota.is_some() && !allocation.details.borrowed && allocation.tenant == request.tenant {
+            let owners = if allocation.user == request.user { 2 } else { 1 };
+            self.freed[..owners].iter_mut().for_each(|freed| count(freed, &Holdings::of(allocation)));
+        }
+    }
+
+    fn is_within_quota(&self, planner: &Planner<'_>) -> bool {
+        self.over_quota
+            .as_ref()
+            .is_none_or(|takes| planner.is_within_quota(self.sweep.request(), takes, &self.freed))
+    }
+
+    fn try_to_spare(&mut self, planner: &Planner<'_>, candidate: &Allocation) {
+        self.sweep.then.put_back(planner.nodes, candidate);
+        self.count_quota(candidate, Holdings::subtract);
+        let placements = self.fit.as_deref().unwrap_or_default();
+        let leaves_room = planner.nodes.of(candidate).all(|(id, theirs)| {
+            planner.schedule.budget.spend(4);
+            let mut left = self.sweep.then.nodes[&id].available.clone();
+            on_node(placements, &theirs.node).iter().all(|ours| left.subtract(ours).is_ok())
+        });
+        if self.is_within_quota(planner) && self.sweep.has_pools(planner) {
+            if leaves_room {
+                return;
+            }
+            self.searches += 1;
+            let search = || planner.fit_least(&self.sweep.cluster(planner), self.sweep.request());
+            if let Some(found) = (self.searches <= SEARCHED).then(search).flatten() {
+                self.fit = Some(found);
+                return;
+            }
+        }
+        self.sweep.then.take_off(planner.nodes, candidate);
+        self.count_quota(candidate, Holdings::add);
+        self.are_all_told &= candidate.details.revoked.is_some();
+        self.chosen.push(candidate.id.number);
+    }
 }

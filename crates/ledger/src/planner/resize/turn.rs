@@ -55,11 +55,12 @@ impl Planner<'_> {
         if let Some(ahead) = self.strictly_ahead(QueuePosition::Last, allocation.rank()) {
             return Err(self.behind(ahead));
         }
-        let binding = self.binding(QueuePosition::Last, allocation.rank(), self.ends_by(allocation));
+        let binding: Vec<_> = self.binding(QueuePosition::Last, self.claim_of(allocation)).collect();
         let mut cluster = self.cluster();
-        binding.iter().for_each(|(_, withheld)| cluster.withhold(withheld));
-        fit(&cluster)
-            .ok_or_else(|| binding.first().map_or_else(|| self.not_now(), |&(ahead, _)| self.behind(ahead)))
+        cluster.withhold(&binding);
+        fit(&cluster).ok_or_else(|| {
+            binding.first().map_or_else(|| self.not_now(), |plan| self.behind(self.ahead(plan)))
+        })
     }
 
     pub(super) fn growth_over_quota(&self, old: &Allocation, new: &Allocation) -> Option<Box<Rejection>> {

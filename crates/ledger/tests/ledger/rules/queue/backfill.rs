@@ -129,12 +129,14 @@ fn the_notice_counts_in_a_walltime_and_the_rejection_says_what_would_pass() {
 }
 
 #[test]
-fn no_walltime_counts_as_endless() {
+fn a_reservation_without_a_start_lets_pass_what_ends_within_the_patience() {
     let mut hall = Hall::new([node("a", 3)]);
     hall.grant(cores(1).leased());
     let first = hall.queue(cores(3));
     assert_eq!(hall.behind(cores(1).leased()), first);
-    hall.grant(cores(1).lasting(1000 * HOUR));
+    let ahead = hall.reject(cores(1).lasting(48 * HOUR + 1)).behind;
+    assert_eq!(ahead, Some(Ahead { id: first, is_strict: false, gap: Some(secs(48 * HOUR)) }));
+    hall.grant(cores(1).lasting(48 * HOUR));
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn a_forecast_comes_true_and_gives_no_start_behind_an_endless_request() {
             [cores(4).lasting(50), cores(2).lasting(300), cores(2).lasting(200), cores(4), cores(4)];
         requests.into_iter().for_each(|request| _ = hall.queue(request));
         let (before, mut listing) = (hall.view(), hall.list_queue());
-        listing.forecast();
+        listing.forecast(|| true);
         assert_eq!(hall.view(), before);
 
         hall.wait(HOUR);
@@ -40,7 +40,7 @@ fn a_forecast_comes_true_and_gives_no_start_behind_an_endless_request() {
 
 fn forecast(hall: &mut Hall) -> Vec<Option<u64>> {
     let mut listing = hall.list_queue();
-    listing.forecast();
+    listing.forecast(|| true);
     listing.entries.iter().map(|entry| entry.start.map(|it| it.0 / 1000)).collect()
 }
 

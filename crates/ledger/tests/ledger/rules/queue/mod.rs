@@ -3,9 +3,11 @@
 mod accounts;
 mod backfill;
 mod depth;
+mod idleness;
 mod listing;
 mod order;
 mod preemption;
+mod prompt;
 mod quotas;
 mod starvation;
 mod waiting;
@@ -171,6 +173,12 @@ impl Hall {
 
     fn start(&self, id: WaitingId) -> Option<u64> {
         self.starts.get(&id.number()).copied()
+    }
+
+    fn list_queue(&mut self) -> Listing {
+        let mut listing = self.queue_snapshot().into_listing();
+        while self.explain(&mut listing) {}
+        listing
     }
 
     fn order(&mut self) -> Vec<WaitingId> {

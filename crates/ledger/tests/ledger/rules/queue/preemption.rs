@@ -133,3 +133,37 @@ fn nobody_is_preempted_for_what_is_about_to_be_free() {
     hall.wait(10);
     assert_eq!((hall.revoked(), hall.start(urgent)), (vec![], Some(110)));
 }
+
+#[test]
+fn an_urgent_request_preempts_its_tenants_own_work_to_get_within_the_quota() {
+    for policy in QueuePolicy::ALL {
+        let mut hall = Hall::with(under(policy), [node("a", 64)]);
+        hall.limit("lab", cores_at_most(4));
+        hall.grant(spot(8).of("other"));
+        let [_, _, third, fourth] = [(); 4].map(|()| hall.grant(spot(1).of("lab")));
+        hall.queue(spot(1).of("lab"));
+        let urgent = hall.queue(cores(2).of("lab").at(1));
+        assert_eq!(hall.revoked(), [third, fourth], "{policy}");
+        hall.end(fourth);
+        hall.restart(true);
+        hall.wait(1);
+        hall.end(third);
+        assert_eq!((hall.start(urgent), hall.revoked().len()), (Some(1), 2), "{policy}");
+    }
+}
+
+#[test]
+fn it_preempts_none_and_blocks_nobody_if_it_would_still_be_over_the_quota() {
+    for policy in QueuePolicy::ALL {
+        let mut hall = Hall::with(under(policy), [node("a", 64)]);
+        hall.limit("lab", cores_at_most(4));
+        let [victim, kept] = [spot(1), cores(3)].map(|it| hall.grant(it.of("lab")));
+        hall.queue(cores(4).of("lab").at(1));
+        hall.wait(5);
+        hall.grant(cores(60).of("other"));
+        assert_eq!(hall.revoked(), [], "{policy}");
+        hall.end(kept);
+        hall.wait(1);
+        assert_eq!(hall.revoked(), [victim], "{policy}");
+    }
+}

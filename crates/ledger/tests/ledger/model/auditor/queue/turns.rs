@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use allotment_ledger::*;
-use allotment_resources::{Amount, ResourceRequest};
+use allotment_resources::{Amount, NameMap, Need, ResourceRequest};
 
 use super::QueueAuditor;
 
@@ -23,6 +23,16 @@ fn yields(victim: &Allocation, to: &ResourceRequest) -> bool {
 impl QueueAuditor {
     /// Whether it fits once the allocations that are `gone` have ended.
     fn fits_without(&mut self, request: &ResourceRequest, gone: impl Fn(&Allocation) -> bool) -> bool {
+        self.without(gone, |auditor| auditor.books.fits(request, RejectionKind::NotNow))
+    }
+
+    /// Within its quota too.
+    fn starts_without(&mut self, request: &ResourceRequest, gone: impl Fn(&Allocation) -> bool) -> bool {
+        self.fits_without(request, &gone)
+            && self.without(gone, |it| it.is_within_quota(request) != Some(false))
+    }
+
+    fn without(&mut self, gone: impl Fn(&Allocation) -> bool, ask: impl FnOnce(&mut Self) -> bool) -> bool {
         let books = &mut self.books;
         let grants: Vec<_> = books.nodes.values().map(|node| node.grants.clone()).collect();
         let live = books.live.clone();
@@ -31,10 +41,10 @@ impl QueueAuditor {
             .nodes
             .values_mut()
             .for_each(|node| node.grants.retain(|number, _| books.live.contains_key(number)));
-        let fits = books.fits(request, RejectionKind::NotNow);
+        let (answer, books) = (ask(self), &mut self.books);
         books.nodes.values_mut().zip(grants).for_each(|(node, grants)| node.grants = grants);
         books.live = live;
-        fits
+        answer
     }
 
     fn fits_at(&mut self, request: &ResourceRequest, time: u64) -> bool {
@@ -44,12 +54,24 @@ impl QueueAuditor {
         })
     }
 
-    /// The earliest that walltimes promise.
+    /// The earliest that walltimes promise, unless that is beyond the horizon.
     fn start_of(&mut self, request: &ResourceRequest) -> Option<u64> {
         let ends = self.books.live.values().filter_map(|it| self.books.walltime_end(it));
         let mut times: Vec<_> = ends.chain([0]).map(|end| end.max(self.books.now)).collect();
         times.sort_unstable();
-        times.into_iter().find(|&time| self.fits_at(request, time))
+        let Settings { queue_patience, notice, .. } = self.books.settings;
+        let horizon = (Time(self.books.now) + queue_patience + notice).0;
+        times.into_iter().find(|&time| time <= horizon && self.fits_at(request, time))
+    }
+
+    /// What is reserved for it: only its pools, if they are free later than its nodes.
+    fn reserved_for(&mut self, request: &ResourceRequest) -> ResourceRequest {
+        let of_nodes = self.start_of(&ResourceRequest { pools: NameMap::default(), ..request.clone() });
+        let waits_for_pools = of_nodes.is_some() && of_nodes != self.start_of(request);
+        ResourceRequest {
+            need: if waits_for_pools { Need::NoNode } else { request.need.clone() },
+            ..request.clone()
+        }
     }
 
     /// Those that may be first in line. `None` if the auditor cannot tell that much.
@@ -101,11 +123,12 @@ impl QueueAuditor {
             return;
         }
         let starts: Vec<_> = firsts.iter().map(|first| self.start_of(&first.request)).collect();
+        let reserved: Vec<_> = firsts.iter().map(|first| self.reserved_for(&first.request)).collect();
         let last_number = self.books.last_number;
         self.books.follow_allocation(AllocationChange::Resized, new);
-        let is_kept = firsts.iter().zip(&starts).any(|(first, start)| {
+        let is_kept = firsts.iter().zip(&reserved).zip(&starts).any(|((first, reserved), start)| {
             self.is_within_quota(&first.request) == Some(true)
-                && start.is_none_or(|start| self.fits_at(&first.request, start))
+                && start.is_none_or(|start| self.fits_at(reserved, start))
         });
         assert!(is_kept, "{new:?} delays {firsts:?}, which would have started at {starts:?}");
         self.books.last_number = last_number;
@@ -138,7 +161,12 @@ impl QueueAuditor {
         };
         for other in self.waiting.clone().into_values().filter(|other| other.id != first.id) {
             let request = &other.request;
-            if request.walltime.is_some_and(|walltime| (now + walltime + notice).0 <= start)
+            // A third may have a reservation of its own.
+            let may_be_between = |it: &Arc<Waiting>| {
+                ![first.id, other.id].contains(&it.id) && it.request.priority >= request.priority
+            };
+            if !self.waiting.values().any(may_be_between)
+                && request.walltime.is_some_and(|walltime| (now + walltime + notice).0 <= start)
                 && is_plain(request)
                 && !self.has_limits(&request.tenant)
                 && self.is_within_quota(request) == Some(true)
@@ -174,16 +202,16 @@ impl QueueAuditor {
             victim.id
         });
         let victims: Vec<_> = victims.collect();
-        assert_ne!(self.is_within_quota(request), Some(false), "{waiting:?} is over its quota");
+
         let is_enough =
-            self.fits_without(request, |it| victims.contains(&it.id) || it.details.revoked.is_some());
-        assert!(is_enough, "{waiting:?} would still not fit");
+            self.starts_without(request, |it| victims.contains(&it.id) || it.details.revoked.is_some());
+        assert!(is_enough, "{waiting:?} would still not fit, or be over its quota");
         // Otherwise it may have to leave room for another.
         let is_first =
             self.waiting.values().all(|it| it.id == waiting.id || it.request.priority < request.priority);
         if is_first && is_plain(request) {
             for spared in &victims {
-                let fits = self.fits_without(request, |it| it.id != *spared && victims.contains(&it.id));
+                let fits = self.starts_without(request, |it| it.id != *spared && victims.contains(&it.id));
                 assert!(!fits, "{spared} could be spared by {waiting:?}");
             }
             self.judged.insert("preempted");
