@@ -69,6 +69,26 @@ def test_the_whole_ledger_is_as_it_was_recorded(release, name, tmp_path):
         assert_whole(broker, read(release, name))
 
 
+@pytest.mark.parametrize("name", [*STORES, "backup"])
+def test_old_usage_has_no_user_and_live_allocations_count_for_theirs(release, name, tmp_path):
+    with opened(release, name, tmp_path) as broker:
+        broker.show(" ".join(["cancel", *(it["id"] for it in broker.show("queue"))]))
+        for allocation in broker.show("allocations"):
+            broker.show(f"revoke --force {allocation['id']}")
+        users = broker.show("usage --by user")
+        for tenant in broker.show("usage"):
+            for key in ("cpu_hours_granted", "gpu_hours_granted", "cpu_hours_used", "grants"):
+                parts = [it[key] for it in users if it["tenant"] == tenant["tenant"]]
+                assert sum(parts) == pytest.approx(tenant[key], rel=1e-12)
+        named = [it for it in users if it["user"] != "(unknown)"]
+        assert named and all(it["cpu_hours_granted"] > 0 for it in named)
+        if release.name == "0.1.0":
+            assert {it["grants"] for it in named} == {0}
+        broker.kill()
+        broker.boot()
+        assert broker.show("usage --by user") == users
+
+
 @pytest.mark.parametrize("name", STORES)
 def test_a_first_start_that_is_killed_at_any_write_loses_nothing(release, name, tmp_path):
     library, control = tmp_path / "faults.so", tmp_path / "faults.control"

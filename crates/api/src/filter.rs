@@ -98,9 +98,13 @@ impl Filter {
             && self.passes_owner(&request.tenant, &request.user, &request.tags)
     }
 
-    /// For its quota and its account.
+    /// For its quota.
     pub fn passes_tenant(&self, tenant: &Name) -> bool {
-        let as_owner = self.passes_owner(tenant, &Name::default(), &NameMap::default());
+        self.passes_account(tenant, &Name::default())
+    }
+
+    fn passes_account(&self, tenant: &Name, user: &Name) -> bool {
+        let as_owner = self.passes_owner(tenant, user, &NameMap::default());
         self.nodes.is_empty()
             && self.ids.is_none()
             && (as_owner || (tenant == EVERY_TENANT && self.is_empty()))
@@ -125,7 +129,8 @@ impl Filter {
             }
             Change::Node(_, node) => self.passes_node(node),
             Change::Queued(waiting) | Change::Dequeued(_, waiting) => self.passes_waiting(waiting),
-            Change::Quota(tenant, _) | Change::Used(tenant, _) => self.passes_tenant(tenant),
+            Change::Quota(tenant, _) => self.passes_tenant(tenant),
+            Change::Used(tenant, used) => self.passes_account(tenant, &used.user),
             Change::PoolSet(..) | Change::PoolRemoved(..) | Change::MassSilence(_) => self.is_empty(),
         }
     }

@@ -24,8 +24,8 @@ use allotment_client::pb::{
     ErrorReason, Event, EventType, Failure, GetAllocationResponse, GetCallerResponse, GetReportResponse,
     GetStatusResponse, GpuAllocated, GpuAvailable, GpuDevice, GpuSample, GpuSharingConfig,
     GpuSharingStrategy, Holder, Holdings, Intruder, Intrusion, IssueCertificateResponse, Judgement, Layout,
-    Machine, NearMiss, Node, NodeState, Outcome, Period, Pool, ProfilerRuleConfiguration, Quota, Rejection,
-    RejectionKind, ReleaseResponse, RemoveNodeResponse, RenewResponse, Renewal, RenewalStatus,
+    Limits, Machine, NearMiss, Node, NodeState, Outcome, Period, Pool, ProfilerRuleConfiguration, Quota,
+    Rejection, RejectionKind, ReleaseResponse, RemoveNodeResponse, RenewResponse, Renewal, RenewalStatus,
     RequestResourcesResponse, ResourceAllocated, ResourceAvailable, RevokeResponse, Rights, RuleStatus,
     Sample, Shortfall, Tenant, Token, UsageRecord, UsageSummary, Used, Verdict, Wait, WaitReason,
     WaitingRequest, event, outcome, request_resources_response,
@@ -241,6 +241,7 @@ async fn operate(client: &Client) -> Done {
     let query =
         UsageQuery::new().tenant("lab").from_day("2000-01-01").to_day("2999-01-01").period(Period::Total);
     assert_eq!(client.usage(&query).await?[0].grants, 1);
+    assert_eq!(client.usage(&query.by_user(true).user("nobody at all")).await?, []);
     assert!(client.backup().await?.next().await?.is_some_and(|bytes: Vec<u8>| !bytes.is_empty()));
     Ok(())
 }

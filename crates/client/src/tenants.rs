@@ -35,6 +35,7 @@ impl QuotaChange {
     }
 
     /// Adds a field to unset first, by its name in [`pb::Quota`], or as `resources.NAME` or `pools.NAME`.
+    /// A limit on each user is named as in `per_user.gpu_millis`.
     pub fn unset(mut self, field: impl Into<String>) -> Self {
         self.0.unset.push(field.into());
         self
@@ -55,6 +56,10 @@ impl UsageQuery {
     setters! {
         /// Only this tenant's.
         pub fn tenant(tenant: impl Into<String>) => tenant;
+        /// Records for each user of a tenant, in place of the tenant's, to which they sum.
+        pub fn by_user(by_user: bool) => by_user;
+        /// Only this user's, which implies [`by_user`](Self::by_user).
+        pub fn user(user: impl Into<String>) => user;
         /// The first day that counts, as `YYYY-MM-DD` in UTC.
         pub fn from_day(day: impl Into<String>) => from;
         /// The last day that counts.
@@ -85,7 +90,7 @@ impl Client {
         Ok(call!(self, set_quota, SetQuotaRequest { tenant, ..change.0.clone() }).await?.quota)
     }
 
-    /// CPU-hours and GPU-hours, by tenant and then by period. Live allocations count up to now.
+    /// CPU-hours and GPU-hours, by tenant, user and period, in that order. Live allocations count up to now.
     pub async fn usage(&self, query: &UsageQuery) -> Result<Vec<pb::UsageRecord>, Error> {
         all_pages(|page_token| async move {
             let page = call!(self, get_usage, GetUsageRequest { page_token, ..query.0.clone() }).await?;

@@ -34,7 +34,14 @@ pub(crate) fn log(event: &Event) {
     }
 }
 
-pub(crate) fn log_retired(tenants: usize) {
+pub(crate) fn log_retired([tenants, users]: [usize; 2]) {
+    if users > 0 {
+        warn!(
+            "there are too many idle users, so the accounts of the {users} that used least are merged into \
+             that of the user {} of their tenants",
+            allotment_ledger::RETIRED_TENANTS
+        );
+    }
     if tenants > 0 {
         warn!(
             "there are too many idle tenants, so the accounts of the {tenants} that used least are merged into \

@@ -6,7 +6,9 @@ use std::sync::mpsc::sync_channel;
 use std::time::Instant;
 
 use allotment_journal::{Batch, Error, Head, Journal, Reader};
-use allotment_ledger::{DecodedBatch, DecodedPiece, Ledger, Replay, ReplayError, Settings, decode_events};
+use allotment_ledger::{
+    DecodedBatch, DecodedPiece, Ledger, Replay, ReplayError, Settings, decode_events, is_format_1,
+};
 use tokio::sync::Mutex;
 
 use crate::Core;
@@ -52,7 +54,11 @@ pub(crate) fn catch_up(journal: &dyn Journal, core: &Mutex<Core>) -> Result<(), 
     let (next, last, mut applied) = (core.blocking_lock().ledger.seq() + 1, journal.head().last_seq, Ok(()));
     read_events(&*journal.reader()?, next, last, |batch| {
         applied = decode_events(&batch.payload).and_then(|events| {
-            core.blocking_lock().ledger.follow(&events[events.partition_point(|event| event.seq < next)..])
+            let follow = if is_format_1(&batch.payload) { Ledger::follow_format_1 } else { Ledger::follow };
+            follow(
+                &mut core.blocking_lock().ledger,
+                &events[events.partition_point(|event| event.seq < next)..],
+            )
         });
         applied.is_ok()
     })?;

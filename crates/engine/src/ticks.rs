@@ -96,7 +96,7 @@ impl Engine {
             ledger.hold_timers_at(heard_until);
             ledger.tick(|name| self.liveness.last_heard(name));
             ledger.tick_queue(|number| self.waiter_streams.last_seen(number, now));
-            notices::log_retired(ledger.take_retired_tenants());
+            notices::log_retired(ledger.take_retired_accounts());
             let has_more = ledger.next_tick().is_some_and(|next| next <= now);
             Ticked { has_more, was_late: heard_until.is_some(), snapshot }
         });

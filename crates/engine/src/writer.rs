@@ -192,7 +192,7 @@ impl Writer {
         engine.clock.restart(view.now);
         (core.progress, core.snapshots) = (Progress::at(view.now), Snapshots::new(&head, engine.keep_events));
         // These were retired before, and are only replayed.
-        core.ledger.take_retired_tenants();
+        core.ledger.take_retired_accounts();
         engine.log.reopen(view.now);
         (self.role, self.said) = (Role::Leading, String::new());
         if engine.log.is_shared {

@@ -28,12 +28,12 @@ mod timers;
 
 pub use commands::{Cancelled, Ledger, Listed, Listing, RESTORED, Released, Replay, Revocation};
 pub use error::{Error, Refusal, ReplayError};
-pub use format::{DecodedBatch, DecodedPiece, decode_events, encode_some_events};
+pub use format::{DecodedBatch, DecodedPiece, decode_events, encode_some_events, is_format_1};
 pub use planner::{Decision, PlacementChange, Renewal, Resize};
 pub use records::{
     AgentIdentity, Alert, AlertKind, Allocation, AllocationChange, AllocationDetails, AllocationId, Change,
-    DequeueReason, EVERY_TENANT, EndReason, Event, Excess, Holdings, Hours, LastResize, Node, NodeChange,
-    NodeRecord, NodeReport, NodeState, OverQuota, Placements, Quota, RequestKey, Resource, Rule,
+    DequeueReason, EVERY_TENANT, EndReason, Event, Excess, Holdings, Hours, LastResize, MeasuredUse, Node,
+    NodeChange, NodeRecord, NodeReport, NodeState, OverQuota, Placements, Quota, RequestKey, Resource, Rule,
     SparseDetails, Time, Wait, Waited, Waiting, WaitingId,
 };
 pub use rejection::{
@@ -41,10 +41,10 @@ pub use rejection::{
     SetShortfall, Shortfall,
 };
 pub use settings::{
-    MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, MAX_TENANTS, Policy, QueuePolicy, Settings,
-    UnknownPolicy, UnknownQueuePolicy,
+    MAX_IDLE_USERS, MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, MAX_TENANTS, Policy,
+    QueuePolicy, Settings, UnknownPolicy, UnknownQueuePolicy,
 };
 pub use state::{
     AmountSums, DAY_MS, KEEP_DAYS, Pool, RETIRED_TENANTS, RETRY_WINDOW, Standing, State, Summary, Totals,
-    View, prefetch,
+    UNKNOWN_USER, View, prefetch,
 };

@@ -60,5 +60,15 @@ macro_rules! has_amounts {
 
 has_amounts!(
     { Cpu: cpu_millis, Memory: memory_bytes, Scratch: scratch_bytes, Bandwidth: bandwidth_mbps }
-    in Amounts, ResourceAvailable, ResourceAllocated, ResourceRequest, PlacementChange, Quota
+    in Amounts, ResourceAvailable, ResourceAllocated, ResourceRequest, PlacementChange, Quota, Limits
 );
+
+/// A quota that puts these limits on the whole tenant, and has nothing else.
+impl From<pb::Limits> for pb::Quota {
+    fn from(limits: pb::Limits) -> Self {
+        let mut quota = Self::default();
+        Amount::ALL.into_iter().for_each(|amount| quota.set_amount(amount, limits.amount(amount)));
+        let pb::Limits { gpu_millis, resources, pools, allocations, .. } = limits;
+        Self { gpu_millis, resources, pools, allocations, ..quota }
+    }
+}

@@ -57,6 +57,41 @@ async fn a_quota_limits_fills_in_says_so_and_changes_at_run_time() {
 }
 
 #[tokio::test]
+async fn limits_on_each_user_are_set_inherited_and_unset_apart_from_the_tenants() {
+    let mut broker = Broker::start("").await;
+    broker.run("quota set * --per-user --allocations 9").await.exits(0);
+    broker.run("quota set lab --gpus 8").await.exits(0);
+    broker
+        .run("quota set lab --per-user --gpus 2 --cpus 4 --pool matlab=1")
+        .await
+        .exits(0)
+        .prints(&["per-user.gpus"]);
+    broker.kill_and_boot().await;
+    let all = "gpus 8, per-user.cpus 4, per-user.gpus 2, per-user.allocations 9, per-user.pool.matlab 1";
+    broker.run("quota list").await.exits(0).prints(&[all]);
+    broker.run("watch --from 1 --no-follow").await.exits(0).prints(&["per-user.gpus 2"]);
+
+    for (flags, left) in [
+        ("--per-user --unset gpus", json!([8000, null, 4000])),
+        ("--unset per-user.cpus", json!([8000, null, null])),
+    ] {
+        let quota =
+            broker.run(&format!("quota set lab {flags} --json")).await.exits(0).json()["quota"].take();
+        assert_eq!(
+            json!([quota["gpu_millis"], quota["per_user"]["gpu_millis"], quota["per_user"]["cpu_millis"]]),
+            left
+        );
+    }
+    assert!(
+        broker.run("quota set lab --unset per-user --json").await.exits(0).json()["quota"]["per_user"]
+            .is_null()
+    );
+    for flags in ["--per-user", "--per-user --waiting 1", "--unset per-user.weight"] {
+        broker.run(&format!("quota set lab {flags}")).await.exits(2);
+    }
+}
+
+#[tokio::test]
 async fn one_tenant_can_neither_see_nor_touch_anothers_request_quota_or_usage() {
     let broker = Secured::start(PATIENT).await;
     broker.as_operator().report([node("a", 2)]).await;
@@ -73,14 +108,25 @@ async fn one_tenant_can_neither_see_nor_touch_anothers_request_quota_or_usage() 
         assert_refused(other.launcher().attend(pb::AttendRequest { id: id.clone() }).await, code, reason);
     };
     assert_shut_out().await;
-    for line in ["queue", "usage", "quota list", "watch --from 1 --no-follow", "watch --snapshot --no-follow"]
-    {
+    for line in [
+        "queue",
+        "usage",
+        "usage --by user",
+        "quota list",
+        "watch --from 1 --no-follow",
+        "watch --snapshot --no-follow",
+    ] {
         let line = format!("{line} --json");
         broker.operate(&line).await.exits(0).prints(&["secret"]);
         let seen = broker.run_with(&token, &line).await.exits(0).stdout;
         assert!(!seen.contains("secret"), "{line} shows {seen}");
     }
-    for line in ["usage --tenant secret", "queue --tenant secret", "quota set other --cpus 9"] {
+    for line in [
+        "usage --tenant secret",
+        "usage --tenant secret --by user",
+        "queue --tenant secret",
+        "quota set other --cpus 9",
+    ] {
         broker.run_with(&token, line).await.exits(1);
     }
     own.release(&holder).await.unwrap();

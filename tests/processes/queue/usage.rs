@@ -111,3 +111,54 @@ async fn a_flood_of_names_refuses_no_new_tenant_and_leaves_the_sums_and_a_teams_
     broker.kill_and_boot().await;
     assert!(accounts(&broker).await == before, "the restart changed the accounts");
 }
+
+#[tokio::test]
+async fn by_user_it_splits_each_tenants_line_and_keeps_names_as_text() {
+    let mut broker = Broker::start("").await;
+    broker.report([node("a", 8)]).await;
+    for (tenant, user) in [("lab", "ada"), ("lab", "=1+1"), ("lab", ""), ("lab", "ada"), ("ops", "ada")] {
+        let id = broker
+            .grant(pb::ResourceRequest { tenant: tenant.into(), user: user.into(), ..cores(1) })
+            .await
+            .id;
+        sleep(A_WHILE / 10).await;
+        let samples =
+            vec![pb::Sample { cpu_millis: Some(if user == "ada" { 1000 } else { 0 }), ..Default::default() }];
+        let push = pb::PushSamplesRequest { id: id.clone(), node: "a".into(), samples };
+        broker.launcher().push_samples(push).await.unwrap();
+        broker.release(&id).await.unwrap();
+    }
+    let csv = broker.run("usage --by user --csv").await.exits(0).stdout;
+    let names: Vec<_> = csv.lines().map(|line| line.rsplitn(7, ',').last().unwrap()).collect();
+    assert_eq!(
+        names,
+        ["tenant,user", r#""lab","'(unknown)""#, r#""lab","'=1+1""#, r#""lab","ada""#, r#""ops","ada""#]
+    );
+
+    broker.kill_and_boot().await;
+    let (lab, users) = (total(&broker).await, broker.run("usage --tenant lab --by user --json").await.json());
+    for key in ["cpu_hours_granted", "cpu_hours_used", "grants"] {
+        let sum: f64 = users.as_array().unwrap().iter().map(|record| hours(record, key)).sum();
+        assert!(sum > 0.0 && (sum / hours(&lab, key) - 1.0).abs() < 1e-12, "{key} of {users} and {lab}");
+    }
+    assert_eq!((&users[2]["cpu_hours_used"], &users[2]["grants"]), (&lab["cpu_hours_used"], &2.into()));
+    let table = broker.run("usage --user ada").await.exits(0).prints(&["USER", "lab", "ops"]).stdout;
+    assert_eq!(table.lines().count(), 3, "{table}");
+    assert!(!broker.run("usage").await.exits(0).stdout.contains("USER"));
+    broker.run("usage --user ada --by tenant").await.exits(2).complains(&["--user"]);
+}
+
+#[tokio::test]
+async fn by_user_the_pages_leave_nobody_out_and_repeat_nobody() {
+    let broker = Broker::start("").await;
+    broker.report([node("a", 64)]).await;
+    // The first page ends with a tenant of one user, and the second within a tenant.
+    let tenant = |number| ["a", "b", "c"][usize::from(number >= 999) + usize::from(number >= 1000)];
+    let owners: Vec<_> =
+        (0..2100).map(|number| (tenant(number).to_owned(), format!("u{number:04}"))).collect();
+    let request =
+        |(tenant, user)| pb::ResourceRequest { tenant, user, cpu_millis: Some(1), ..Default::default() };
+    Pipeline::open(&broker).await.cycle(owners.iter().cloned().map(request)).await;
+    let records = connect(&broker).usage(&allotment_client::UsageQuery::new().by_user(true)).await.unwrap();
+    assert!(records.into_iter().map(|record| (record.tenant, record.user)).eq(owners));
+}

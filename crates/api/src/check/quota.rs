@@ -15,12 +15,11 @@ const MAX_WEIGHT: u64 = 1_000_000 * WEIGHT_PARTS;
 /// What `old` is to become.
 pub fn quota(old: Option<&Quota>, call: &pb::SetQuotaRequest) -> Checked<Quota> {
     let mut kept = old.filter(|_| !call.replace).cloned().unwrap_or_default();
-    at_most("unset", call.unset.len(), 4 * MAX_ENTRIES)?;
+    at_most("unset", call.unset.len(), 8 * MAX_ENTRIES)?;
     call.unset.iter().try_for_each(|field| unset(&mut kept, field))?;
     let quota = fields(&call.quota.clone().unwrap_or_default()).within("quota")?.or(&kept);
-    let count = |kind: fn(&&Resource) -> bool| quota.limits.keys().filter(kind).count();
-    at_most("quota.resources", count(|it| matches!(it, Resource::Named(_))), MAX_ENTRIES)?;
-    at_most("quota.pools", count(|it| matches!(it, Resource::Pool(_))), MAX_ENTRIES)?;
+    few_enough(&quota.limits).within("quota")?;
+    few_enough(&quota.user_limits).within("quota.per_user")?;
     if quota.default_walltime.zip(quota.max_walltime).is_some_and(|(usual, most)| usual > most) {
         return Err(Invalid::new(
             "quota.default_walltime_ms",
@@ -30,7 +29,13 @@ pub fn quota(old: Option<&Quota>, call: &pb::SetQuotaRequest) -> Checked<Quota> 
     Ok(quota)
 }
 
-fn fields(quota: &pb::Quota) -> Checked<Quota> {
+fn few_enough(limits: &BTreeMap<Resource, u64>) -> Checked<()> {
+    let count = |kind: fn(&&Resource) -> bool| limits.keys().filter(kind).count();
+    at_most("resources", count(|it| matches!(it, Resource::Named(_))), MAX_ENTRIES)?;
+    at_most("pools", count(|it| matches!(it, Resource::Pool(_))), MAX_ENTRIES)
+}
+
+fn limits(quota: &pb::Quota) -> Checked<BTreeMap<Resource, u64>> {
     let mut limits = BTreeMap::new();
     let amounts = Amount::ALL.map(|it| (it.field(), Resource::Amount(it), quota.amount(it)));
     let others = [
@@ -44,12 +49,16 @@ fn fields(quota: &pb::Quota) -> Checked<Quota> {
         (counts_or_zeros("resources", &quota.resources)?, counts_or_zeros("pools", &quota.pools)?);
     limits.extend(resources.iter().map(|(name, most)| (Resource::Named(name.clone()), most.0)));
     limits.extend(pools.iter().map(|(name, most)| (Resource::Pool(name.clone()), most.0)));
+    Ok(limits)
+}
+
+fn fields(quota: &pb::Quota) -> Checked<Quota> {
     let weight = quota.weight.map(|weight| scaled("weight", weight, WEIGHT_PARTS, MAX_WEIGHT)).transpose()?;
     if weight == Some(0) {
         return Err(Invalid::new("weight", "must be at least 0.001"));
     }
     Ok(Quota {
-        limits,
+        limits: limits(quota)?,
         max_waiting: optional("waiting", quota.waiting, 0..=i64::MAX as u64)?,
         max_priority: quota.max_priority,
         default_walltime: duration("default_walltime_ms", quota.default_walltime_ms)?,
@@ -60,30 +69,40 @@ fn fields(quota: &pb::Quota) -> Checked<Quota> {
             .map(Bytes),
         weight,
         borrow: quota.borrow,
+        user_limits: limits(&quota.per_user.clone().unwrap_or_default().into()).within("per_user")?,
+    })
+}
+
+/// What the field of that name limits, if it is a limit.
+fn limited(field: &str) -> Checked<Option<Resource>> {
+    Ok(match field.split_once('.').unwrap_or((field, "")) {
+        ("gpu_millis", "") => Some(Resource::Gpu),
+        ("allocations", "") => Some(Resource::Allocations),
+        ("resources", its) => Some(Resource::Named(name("unset", its)?)),
+        ("pools", its) => Some(Resource::Pool(name("unset", its)?)),
+        _ => Amount::ALL.into_iter().find(|it| it.field() == field).map(Resource::Amount),
     })
 }
 
 fn unset(quota: &mut Quota, field: &str) -> Checked<()> {
-    let mut limit = |resource| _ = quota.limits.remove(&resource);
-    match field.split_once('.').unwrap_or((field, "")) {
-        (field, "") if let Some(amount) = Amount::ALL.into_iter().find(|it| it.field() == field) => {
-            limit(Resource::Amount(amount))
-        }
-        ("gpu_millis", "") => limit(Resource::Gpu),
-        ("allocations", "") => limit(Resource::Allocations),
-        ("resources", its) => limit(Resource::Named(name("unset", its)?)),
-        ("pools", its) => limit(Resource::Pool(name("unset", its)?)),
-        ("waiting", "") => quota.max_waiting = None,
-        ("max_priority", "") => quota.max_priority = None,
-        ("default_walltime_ms", "") => quota.default_walltime = None,
-        ("max_walltime_ms", "") => quota.max_walltime = None,
-        ("cpu_millis_per_gpu", "") => quota.cpu_per_gpu = None,
-        ("memory_bytes_per_gpu", "") => quota.memory_per_gpu = None,
-        ("weight", "") => quota.weight = None,
-        ("borrow", "") => quota.borrow = None,
+    let (limits, limit) = match field.strip_prefix("per_user.") {
+        Some(limit) => (&mut quota.user_limits, limit),
+        None => (&mut quota.limits, field),
+    };
+    match field {
+        _ if let Some(resource) = limited(limit)? => _ = limits.remove(&resource),
+        "per_user" => quota.user_limits.clear(),
+        "waiting" => quota.max_waiting = None,
+        "max_priority" => quota.max_priority = None,
+        "default_walltime_ms" => quota.default_walltime = None,
+        "max_walltime_ms" => quota.max_walltime = None,
+        "cpu_millis_per_gpu" => quota.cpu_per_gpu = None,
+        "memory_bytes_per_gpu" => quota.memory_per_gpu = None,
+        "weight" => quota.weight = None,
+        "borrow" => quota.borrow = None,
         _ => {
             let problem = format_args!(
-                "holds {:?}; name a field of Quota, resources.NAME or pools.NAME",
+                "holds {:?}; name a field of Quota, resources.NAME, pools.NAME or per_user.LIMIT",
                 name("unset", field)?
             );
             return Err(Invalid::new("unset", problem));

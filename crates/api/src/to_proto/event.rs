@@ -92,9 +92,10 @@ impl FromInternal<&Event> for pb::Event {
                 Some(Subject::Waiting(waiting.as_ref().into_proto()))
             }
             Change::Quota(tenant, quota) => Some(Subject::Tenant(super::quota_of(tenant, quota.as_deref()))),
-            Change::Used(tenant, used) => {
-                Some(Subject::Usage((&**tenant, Totals { used: **used, ..Totals::default() }).into_proto()))
-            }
+            Change::Used(tenant, used) => Some(Subject::Usage(pb::UsageRecord {
+                user: string(&used.user),
+                ..(&**tenant, Totals { used: used.hours, ..Totals::default() }).into_proto()
+            })),
         };
         Self {
             seq: event.seq,

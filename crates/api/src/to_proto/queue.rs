@@ -76,15 +76,17 @@ impl FromInternal<&Holdings> for pb::Holdings {
     }
 }
 
+fn limits(limits: &BTreeMap<Resource, u64>) -> pb::Limits {
+    let [resources, pools] = named(limits.clone().into_iter());
+    let [gpu_millis, allocations] =
+        [Resource::Gpu, Resource::Allocations].map(|it| limits.get(&it).copied().map(int));
+    pb::Limits { gpu_millis, resources, pools, allocations, ..Default::default() }
+        .with_amounts(|amount| limits.get(&Resource::Amount(amount)).copied())
+}
+
 impl FromInternal<&Quota> for pb::Quota {
     fn from_internal(quota: &Quota) -> Self {
-        let [resources, pools] = named(quota.limits.clone().into_iter());
-        let of = |resource| quota.limits.get(&resource).copied().map(int);
         Self {
-            gpu_millis: of(Resource::Gpu),
-            resources,
-            pools,
-            allocations: of(Resource::Allocations),
             waiting: quota.max_waiting.map(int),
             max_priority: quota.max_priority,
             default_walltime_ms: quota.default_walltime.map(millis),
@@ -93,9 +95,9 @@ impl FromInternal<&Quota> for pb::Quota {
             memory_bytes_per_gpu: quota.memory_per_gpu.map(|memory| int(memory.0)),
             weight: quota.weight.map(|thousandths| thousandths as f64 / 1000.0),
             borrow: quota.borrow,
-            ..Self::default()
+            per_user: (!quota.user_limits.is_empty()).then(|| limits(&quota.user_limits)),
+            ..limits(&quota.limits).into()
         }
-        .with_amounts(|amount| quota.limits.get(&Resource::Amount(amount)).copied())
     }
 }
 
@@ -122,8 +124,9 @@ impl FromInternal<&Excess> for pb::Shortfall {
             Resource::Pool(name) => format!("pools.{name}"),
         };
         let (name, need, offered) = match excess {
-            Excess::Amount { resource, asked, held, most } => {
-                (name(resource), int(*asked), int(most.saturating_sub(*held)))
+            Excess::Amount { resource, asked, held, most, user } => {
+                let prefix = if user.is_some() { "per_user." } else { "" };
+                (format!("{prefix}{}", name(resource)), int(*asked), int(most.saturating_sub(*held)))
             }
             Excess::Kept { resource, .. } => (name(resource), 1, 0),
             Excess::Priority { asked, most } => ("max_priority".to_owned(), (*asked).into(), (*most).into()),
@@ -139,6 +142,7 @@ impl FromInternal<(&str, Totals)> for pb::UsageRecord {
         let hours = |units: u128| units as f64 / PER_HOUR;
         Self {
             tenant: tenant.to_owned(),
+            user: String::new(),
             period: String::new(),
             cpu_hours_granted: hours(granted.cpu),
             gpu_hours_granted: hours(granted.gpu),

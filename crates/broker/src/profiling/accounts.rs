@@ -1,11 +1,11 @@
-//! Sums samples into each tenant's used hours, and hands those to the ledger now and then.
+//! Sums samples into each user's used hours, and hands those to the ledger now and then.
 
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use allotment_engine::Permit;
 use allotment_ledger::{Hours, Ledger};
-use allotment_resources::{Name, Sample};
+use allotment_resources::{Name, Sample, Terms};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
@@ -18,13 +18,14 @@ const LEAST_APART: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Unrecorded {
-    by_tenant: DashMap<Name, Hours>,
+    /// By tenant and user.
+    hours: DashMap<(Name, Name), Hours>,
     recorded: Mutex<Option<Instant>>,
 }
 
 impl Unrecorded {
     /// The samples share `span` evenly.
-    pub fn add(&self, tenant: &Name, samples: &[Sample], span: Duration) {
+    pub fn add(&self, terms: &Terms, samples: &[Sample], span: Duration) {
         let mean = |of: fn(&Sample) -> u64| {
             samples.iter().map(|it| u128::from(of(it))).sum::<u128>() * span.as_millis()
                 / samples.len().max(1) as u128
@@ -34,7 +35,7 @@ impl Unrecorded {
             gpu: mean(|it| it.gpus.iter().filter_map(|gpu| gpu.busy).map(|millis| millis.0).sum()),
         };
         if used != Hours::default() {
-            *self.by_tenant.entry(tenant.clone()).or_default() += used;
+            *self.hours.entry((terms.tenant.clone(), terms.user.clone())).or_default() += used;
         }
     }
 }
@@ -42,12 +43,12 @@ impl Unrecorded {
 impl Profiling {
     /// Unless it has just been done, and is not `due`. Call it at the start of a turn, as the broker's own doing.
     pub fn record_use(&self, ledger: &mut Ledger, due: bool) {
-        let Unrecorded { by_tenant, recorded } = &self.meters.unrecorded;
+        let Unrecorded { hours, recorded } = &self.meters.unrecorded;
         let mut recorded = recorded.lock();
-        if !by_tenant.is_empty() && (due || recorded.is_none_or(|at| at.elapsed() >= LEAST_APART)) {
+        if !hours.is_empty() && (due || recorded.is_none_or(|at| at.elapsed() >= LEAST_APART)) {
             *recorded = Some(Instant::now());
-            by_tenant.retain(|tenant, used| {
-                ledger.record_use(tenant, *used);
+            hours.retain(|(tenant, user), used| {
+                ledger.record_use(tenant, user, *used);
                 false
             });
         }

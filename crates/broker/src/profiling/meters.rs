@@ -90,7 +90,7 @@ impl Meters {
             let age = Duration::from_millis(super::unix_ms().abs_diff(allocation.granted_unix_ms));
             age.min(if is_slow { self.report_period } else { self.sample_period } * samples.len() as u32)
         });
-        self.unrecorded.add(&allocation.tenant, samples, span);
+        self.unrecorded.add(&allocation.terms, samples, span);
         let reading = Reading {
             node: share.node.clone(),
             source,

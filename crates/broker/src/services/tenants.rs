@@ -1,6 +1,7 @@
 //! The calls about tenants: their quotas and their accounts.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use allotment_api::{IntoProto, Invalid, check, pb};
 
@@ -18,6 +19,8 @@ use crate::status::unavailable;
 
 /// Day 0 of the ledger's accounts.
 const EPOCH: Date = date(1970, 1, 1);
+/// In a page's token, after the tenant. No name has it.
+const BEFORE_USER: char = '\n';
 
 impl Services {
     pub(super) async fn tenants_page(
@@ -42,10 +45,11 @@ impl Services {
         caller: Caller,
         call: pb::GetUsageRequest,
     ) -> Result<pb::GetUsageResponse, Status> {
-        let (after, tenant) = (
-            check::optional_name("page_token", &call.page_token)?,
-            check::optional_name("tenant", &call.tenant)?,
-        );
+        let after = call.page_token.split_once(BEFORE_USER).unwrap_or((&call.page_token, ""));
+        let after =
+            (check::optional_name("page_token", after.0)?, check::optional_name("page_token", after.1)?);
+        let (tenant, user) =
+            (check::optional_name("tenant", &call.tenant)?, check::optional_name("user", &call.user)?);
         caller.check_tenant(&tenant)?;
         let (period, from, to) =
             (check::known("period", call.period)?, day("from", &call.from)?, day("to", &call.to)?);
@@ -63,37 +67,55 @@ impl Services {
             .await
             .map_err(unavailable)?;
         let page = move || {
-            let wanted = view
-                .usage_after(after)
-                .filter(|(name, _)| (tenant.is_empty() || **name == tenant) && caller.sees_tenant(name));
-            let (records, next_page_token) = fill(wanted.map(|(name, its_days)| {
-                let mut periods = BTreeMap::<Option<Date>, Totals>::new();
-                let dated = its_days.filter_map(|(day, totals)| {
-                    Some((EPOCH.checked_add(jiff::Span::new().try_days(day).ok()?).ok()?, totals))
-                });
-                dated
-                    .filter(|(day, _)| days.contains(day))
-                    .for_each(|(day, totals)| *periods.entry(start(period, day)).or_default() += totals);
-                let record = |(start, totals): (Option<Date>, _)| pb::UsageRecord {
-                    period: start.map(|day| day.to_string()).unwrap_or_default(),
-                    ..(&**name, totals).into_proto()
-                };
-                (name.clone(), periods.into_iter().map(record).collect())
-            }));
+            let sees = |name: &Name| (tenant.is_empty() || *name == tenant) && caller.sees_tenant(name);
+            let (records, next_page_token) = if call.by_user || !user.is_empty() {
+                let accounts = view.usage_by_user_after(after);
+                let wanted = accounts
+                    .filter(|((tenant, name), _)| sees(tenant) && (user.is_empty() || **name == user));
+                fill(wanted.map(|((tenant, user), its_days)| {
+                    (format!("{tenant}{BEFORE_USER}{user}"), records(tenant, user, its_days, &days, period))
+                }))
+            } else {
+                let wanted = view.usage_after(after.0).filter(|(tenant, _)| sees(tenant));
+                fill(wanted.map(|(tenant, its_days)| (tenant, records(tenant, "", its_days, &days, period))))
+            };
             pb::GetUsageResponse { records, next_page_token }
         };
         self.threads.read(page).await
     }
 }
 
-/// A page holds whole tenants. With the token of the next.
-fn fill<T: Message>(tenants: impl Iterator<Item = (Name, Vec<T>)>) -> (Vec<T>, String) {
-    let (mut tenants, mut items, mut weight) = (tenants.peekable(), Vec::new(), 0);
-    while let Some((name, some)) = tenants.next() {
+/// Of one account: the `wanted` of its days, summed by period.
+fn records(
+    tenant: &str,
+    user: &str,
+    days: impl Iterator<Item = (i64, Totals)>,
+    wanted: &RangeInclusive<Date>,
+    period: pb::Period,
+) -> Vec<pb::UsageRecord> {
+    let mut periods = BTreeMap::<Option<Date>, Totals>::new();
+    let dated = days.filter_map(|(day, totals)| {
+        Some((EPOCH.checked_add(jiff::Span::new().try_days(day).ok()?).ok()?, totals))
+    });
+    dated
+        .filter(|(day, _)| wanted.contains(day))
+        .for_each(|(day, totals)| *periods.entry(start(period, day)).or_default() += totals);
+    let record = |(start, totals): (Option<Date>, _)| pb::UsageRecord {
+        user: user.to_owned(),
+        period: start.map(|day| day.to_string()).unwrap_or_default(),
+        ..(tenant, totals).into_proto()
+    };
+    periods.into_iter().map(record).collect()
+}
+
+/// A page holds whole groups, such as all the records of an account. Each comes with the token for those after it.
+fn fill<T: Message>(groups: impl Iterator<Item = (impl ToString, Vec<T>)>) -> (Vec<T>, String) {
+    let (mut groups, mut items, mut weight) = (groups.peekable(), Vec::new(), 0);
+    while let Some((token, some)) = groups.next() {
         weight += some.iter().map(T::encoded_len).sum::<usize>();
         items.extend(some);
-        if (items.len() >= MAX_PAGE || weight >= MESSAGE_WEIGHT) && tenants.peek().is_some() {
-            return (items, name.to_string());
+        if (items.len() >= MAX_PAGE || weight >= MESSAGE_WEIGHT) && groups.peek().is_some() {
+            return (items, token.to_string());
         }
     }
     (items, String::new())

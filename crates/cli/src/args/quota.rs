@@ -11,6 +11,8 @@ use crate::{args::flags, print::human};
 const LIMITS: &str = "The most that its allocations may hold together";
 const TERMS: &str = "Terms of each request";
 const SHARING: &str = "Sharing";
+/// The flag, and the field in the API, that go before the name of a limit on each user.
+const PER_USER: (&str, &str) = ("per-user", "per_user");
 
 /// Each flag but those of amounts, and its field in the API.
 const FIELDS: [(&str, &str); 9] = [
@@ -64,6 +66,10 @@ pub struct QuotaArgs {
     #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true, help_heading = LIMITS)]
     waiting: Option<u64>,
 
+    /// Put this command's limits on each user of the tenant, and have --unset name such limits
+    #[arg(long, conflicts_with_all = ["waiting", "weight"], help_heading = LIMITS)]
+    per_user: bool,
+
     /// The highest priority
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = TERMS)]
     max_priority: Option<i32>,
@@ -97,6 +103,15 @@ pub struct QuotaArgs {
 }
 
 impl QuotaArgs {
+    /// What a field of `--unset` means beside these flags.
+    pub fn unset(&self, field: String) -> String {
+        if self.per_user && !field.starts_with(PER_USER.1) {
+            format!("{}.{field}", PER_USER.1)
+        } else {
+            field
+        }
+    }
+
     pub fn into_quota(self) -> anyhow::Result<pb::Quota> {
         fn signed(amount: impl TryInto<i64>) -> i64 {
             amount.try_into().unwrap_or(i64::MAX)
@@ -105,7 +120,7 @@ impl QuotaArgs {
             flags::distinct(flag, pairs.into_iter().map(|(name, count)| (name, signed(count))).collect())
         };
         let millis = |time: Duration| signed(time.as_nanos().div_ceil(1_000_000));
-        Ok(pb::Quota {
+        let limits = pb::Limits {
             cpu_millis: self.cpus.map(signed),
             memory_bytes: self.memory.map(signed),
             scratch_bytes: self.scratch.map(signed),
@@ -114,6 +129,13 @@ impl QuotaArgs {
             resources: counts("--resource", self.resource)?,
             pools: counts("--pool", self.pool)?,
             allocations: self.allocations.map(signed),
+        };
+        let limits = if self.per_user && limits != pb::Limits::default() {
+            pb::Quota { per_user: Some(limits), ..Default::default() }
+        } else {
+            limits.into()
+        };
+        Ok(pb::Quota {
             waiting: self.waiting.map(signed),
             max_priority: self.max_priority,
             default_walltime_ms: self.default_walltime.map(millis),
@@ -122,12 +144,13 @@ impl QuotaArgs {
             memory_bytes_per_gpu: self.memory_per_gpu.map(signed),
             weight: self.weight,
             borrow: self.borrow,
+            ..limits
         })
     }
 }
 
 fn fields() -> impl Iterator<Item = (&'static str, &'static str)> {
-    human::by_flag("gpu_millis", Amount::field).into_iter().chain(FIELDS)
+    human::by_flag("gpu_millis", Amount::field).into_iter().chain(FIELDS).chain([PER_USER])
 }
 
 /// The API's name for what `--unset` names, which may be that name already.
@@ -135,12 +158,15 @@ pub fn field(flag: &str) -> Result<String, String> {
     match flag.split_once('.') {
         Some((kind @ ("resource" | "pool"), name)) => return Ok(format!("{kind}s.{name}")),
         Some(("resources" | "pools", _)) => return Ok(flag.to_owned()),
+        Some((first, limit)) if first == PER_USER.0 || first == PER_USER.1 => {
+            return Ok(format!("{}.{}", PER_USER.1, field(limit)?));
+        }
         _ => {}
     }
     let known = fields().find(|(known, field)| *known == flag.replace('_', "-") || *field == flag);
     known.map(|(_, field)| field.to_owned()).ok_or_else(|| {
         let flags = human::join(", ", fields().map(|(flag, _)| flag.to_owned()));
-        format!("expected resource.NAME, pool.NAME or one of {flags}")
+        format!("expected resource.NAME, pool.NAME, per-user.LIMIT or one of {flags}")
     })
 }
 
@@ -175,7 +201,8 @@ pub fn shown(quota: &pb::Quota) -> Vec<(String, String)> {
         [("resource", &quota.resources), ("pool", &quota.pools)].into_iter().flat_map(|(kind, limits)| {
             limits.iter().map(move |(name, most)| (format!("{kind}.{name}"), most.to_string()))
         });
-    plain.chain(named).collect()
+    let per_user = quota.per_user.iter().flat_map(|limits| shown(&limits.clone().into()));
+    plain.chain(named).chain(per_user.map(|(flag, most)| (format!("{}.{flag}", PER_USER.0), most))).collect()
 }
 
 /// `cpus 64, max-walltime 2d`.

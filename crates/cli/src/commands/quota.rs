@@ -23,7 +23,8 @@ The tenant '*' gives every tenant what its own quota leaves unset. Live allocati
 Examples:
   allot quota set vision --gpus 16 --memory 2T --max-walltime 48h --weight 2 --borrow
   allot quota set '*' --default-walltime 1h --cpus-per-gpu 8 --max-priority 0
-  allot quota set vision --unset gpus,pool.matlab
+  allot quota set vision --per-user --gpus 4
+  allot quota set vision --unset gpus,pool.matlab,per-user.gpus
   allot quota list
   allot quota remove vision";
 
@@ -48,7 +49,7 @@ enum Action {
         /// The tenant, or '*'
         #[arg(value_parser = flags::text)]
         tenant: String,
-        /// Unset these first: names of the flags below, resource.NAME or pool.NAME
+        /// Unset these first: names of the flags below, resource.NAME, pool.NAME or per-user.LIMIT
         #[arg(long, value_name = "FIELD", value_parser = quota::field, value_delimiter = ',')]
         unset: Vec<String>,
         /// Unset everything first
@@ -72,6 +73,7 @@ enum Action {
 pub async fn run(Args { action, connection }: Args) -> anyhow::Result<()> {
     match action {
         Action::Set { tenant, unset, replace, fields } => {
+            let unset: Vec<_> = unset.into_iter().map(|field| fields.unset(field)).collect();
             let fields = fields.into_quota()?;
             if fields == pb::Quota::default() && unset.is_empty() {
                 return Err(bad_input("nothing is to change; give a limit such as --cpus 64, or --unset"));

@@ -1,4 +1,4 @@
-//! `allot usage`: CPU-hours and GPU-hours, granted and used, by tenant and period.
+//! `allot usage`: CPU-hours and GPU-hours, granted and used, by tenant or user, and by period.
 
 use allotment_client::{UsageQuery, pb};
 use jiff::civil::Date;
@@ -11,15 +11,17 @@ use crate::{
 
 const EXAMPLES: &str = "\
 Granted is what was held, for as long as it was; live allocations count up to now. Used is what samples showed.
-Days are in UTC, and weeks start on Monday.
+Days are in UTC, and weeks start on Monday. The user (unknown) has the requests that name no user.
 
 Examples:
   allot usage
   allot usage --tenant vision --period week
+  allot usage --by user
   allot usage --period month --from 2030-01-01 --to 2030-06-30 --csv > usage.csv";
 
-const HEADER: [&str; 7] = [
+const HEADER: [&str; 8] = [
     "TENANT",
+    "USER",
     "PERIOD",
     "CPU-HOURS GRANTED",
     "CPU-HOURS USED",
@@ -27,14 +29,23 @@ const HEADER: [&str; 7] = [
     "GPU-HOURS USED",
     "GRANTS",
 ];
-/// As the keys of the JSON.
-const CSV_HEADER: &str =
-    "tenant,period,cpu_hours_granted,cpu_hours_used,gpu_hours_granted,gpu_hours_used,grants";
+/// Those after the names, as the keys of the JSON.
+const CSV_HEADER: &str = "period,cpu_hours_granted,cpu_hours_used,gpu_hours_granted,gpu_hours_used,grants";
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum By {
+    Tenant,
+    User,
+}
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A line for each tenant and period [default: total]
+    /// A line for each tenant, or for each user of each tenant [default: tenant]
+    #[arg(long, value_name = "WHOM", ignore_case = true)]
+    by: Option<By>,
+
+    /// A line for each such period [default: total]
     #[arg(long, value_name = "PERIOD", value_parser = words::parser::<pb::Period>(), ignore_case = true)]
     period: Option<pb::Period>,
 
@@ -50,6 +61,10 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = flags::text)]
     tenant: Option<String>,
 
+    /// Only this user; implies --by user
+    #[arg(long, value_name = "NAME", value_parser = flags::text)]
+    user: Option<String>,
+
     /// Print CSV, for a spreadsheet
     #[arg(long, conflicts_with = "json")]
     csv: bool,
@@ -63,18 +78,23 @@ fn day(text: &str) -> Result<Date, &'static str> {
     Date::strptime("%F", text.trim()).map_err(|_| "expected a day such as 2030-01-31")
 }
 
-pub async fn run(Args { period, from, to, tenant, csv, connection }: Args) -> anyhow::Result<()> {
+pub async fn run(Args { by, period, from, to, tenant, user, csv, connection }: Args) -> anyhow::Result<()> {
     if from.zip(to).is_some_and(|(from, to)| from > to) {
         return Err(bad_input("--to is before --from; both days count"));
     }
-    let mut query = period.into_iter().fold(UsageQuery::new(), UsageQuery::period);
+    if by == Some(By::Tenant) && user.is_some() {
+        return Err(bad_input("--user does not go with --by tenant; leave --by out"));
+    }
+    let by_user = by == Some(By::User) || user.is_some();
+    let mut query = period.into_iter().fold(UsageQuery::new().by_user(by_user), UsageQuery::period);
+    query = user.into_iter().fold(query, UsageQuery::user);
     query = from.iter().map(Date::to_string).fold(query, UsageQuery::from_day);
     query = to.iter().map(Date::to_string).fold(query, UsageQuery::to_day);
     let records = connection.client().usage(&tenant.into_iter().fold(query, UsageQuery::tenant)).await?;
     if connection.json {
         json::print(&records)?;
     } else if csv {
-        output::print_line(as_csv(&records)?.trim_end())?;
+        output::print_line(as_csv(&records, by_user)?.trim_end())?;
     } else if records.is_empty() {
         output::note("Nothing was granted or used in that time.");
     } else {
@@ -87,6 +107,7 @@ pub async fn run(Args { period, from, to, tenant, csv, connection }: Args) -> an
 fn row(record: &pb::UsageRecord, hours: fn(f64) -> String) -> [String; HEADER.len()] {
     [
         record.tenant.clone(),
+        record.user.clone(),
         record.period.clone(),
         hours(record.cpu_hours_granted),
         hours(record.cpu_hours_used),
@@ -96,15 +117,15 @@ fn row(record: &pb::UsageRecord, hours: fn(f64) -> String) -> [String; HEADER.le
     ]
 }
 
-fn as_csv(records: &[pb::UsageRecord]) -> anyhow::Result<String> {
+fn as_csv(records: &[pb::UsageRecord], by_user: bool) -> anyhow::Result<String> {
+    let names = if by_user { &["tenant", "user"][..] } else { &["tenant"] };
+    let header = format!("{},{CSV_HEADER}\n", names.join(","));
     // Some spreadsheets split at a semicolon that is not in quotes.
     let mut builder = csv::WriterBuilder::new();
-    let mut out =
-        builder.quote_style(csv::QuoteStyle::NonNumeric).from_writer(format!("{CSV_HEADER}\n").into_bytes());
+    let mut out = builder.quote_style(csv::QuoteStyle::NonNumeric).from_writer(header.into_bytes());
     for record in records {
-        let mut cells = row(record, |hours| hours.to_string());
-        cells[0] = as_text(&cells[0]);
-        out.write_record(cells)?;
+        let [tenant, user, rest @ ..] = row(record, |hours| hours.to_string());
+        out.write_record([as_text(&tenant), as_text(&user)].into_iter().take(names.len()).chain(rest))?;
     }
     Ok(String::from_utf8(out.into_inner()?)?)
 }

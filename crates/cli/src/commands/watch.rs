@@ -209,10 +209,9 @@ fn tenant(tenant: &pb::Tenant) -> String {
 }
 
 fn usage(usage: &pb::UsageRecord) -> String {
-    format!(
-        "{}: used {:.6} CPU-hours, {:.6} GPU-hours",
-        usage.tenant, usage.cpu_hours_used, usage.gpu_hours_used
-    )
+    let used = format!("used {:.6} CPU-hours, {:.6} GPU-hours", usage.cpu_hours_used, usage.gpu_hours_used);
+    let user = human::when(!usage.user.is_empty(), &format!("for {}", usage.user));
+    format!("{}: {}", usage.tenant, human::join("; ", [used, user]))
 }
 
 fn pool(pool: &pb::Pool) -> String {

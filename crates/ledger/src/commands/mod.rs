@@ -38,8 +38,8 @@ pub struct Ledger {
     unix_ms: i64,
     actor: Name,
     outbox: Vec<Event>,
-    /// How many of the retired tenants have been reported.
-    retired: usize,
+    /// How many of the retired tenants and users have been reported.
+    retired: [usize; 2],
 }
 
 impl std::ops::Deref for Ledger {
@@ -64,7 +64,7 @@ impl Ledger {
         state.nodes().iter().for_each(|(id, node)| silence.track(id, None, &node.record, now, &settings));
         state.waitlist().waiting.values().for_each(|it| schedule.insert(it, settings.queue_policy, now));
         let (mix, actor, outbox, retired) =
-            (Mix::default(), Name::default(), Vec::new(), state.retired_tenants());
+            (Mix::default(), Name::default(), Vec::new(), state.retired_accounts());
         Ok(Self { state, settings, leases, silence, schedule, mix, unix_ms: 0, actor, outbox, retired })
     }
 
@@ -80,6 +80,7 @@ impl Ledger {
 
     /// Gives every lease and node a fresh grace period, after a time in which nobody could be heard.
     pub fn resume(&mut self) {
+        self.state.leave_format_1();
         (self.leases.grace_from, self.silence.grace_from) = (self.now(), self.now());
     }
 
@@ -143,13 +144,24 @@ impl Ledger {
         self.outbox.drain(..)
     }
 
-    /// How many tenants have been retired since the last call.
-    pub fn take_retired_tenants(&mut self) -> usize {
-        self.state.retired_tenants() - std::mem::replace(&mut self.retired, self.state.retired_tenants())
+    /// How many tenants, and how many users, have been retired since the last call.
+    pub fn take_retired_accounts(&mut self) -> [usize; 2] {
+        let reported = std::mem::replace(&mut self.retired, self.state.retired_accounts());
+        [0, 1].map(|at| self.retired[at] - reported[at])
     }
 
     /// Applies the events that another broker has decided.
     pub fn follow(&mut self, events: &[Event]) -> Result<(), ReplayError> {
+        self.state.leave_format_1();
+        self.apply_all(events)
+    }
+
+    /// The same, while that broker has yet to be upgraded.
+    pub fn follow_format_1(&mut self, events: &[Event]) -> Result<(), ReplayError> {
+        self.apply_all(events).map(|()| self.state.note_format_1())
+    }
+
+    fn apply_all(&mut self, events: &[Event]) -> Result<(), ReplayError> {
         events.iter().try_for_each(|event| self.apply(event))?;
         self.state.tidy_keys();
         Ok(())

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use allotment_resources::{Count, Name, Verdict};
 
+use crate::state::RETIRED;
 use crate::{
-    Change, Error, Hours, Ledger, MAX_POOLS, MAX_TENANTS, NodeChange, NodeRecord, Pool, Quota,
-    RETIRED_TENANTS, Rule, View,
+    Change, Error, Hours, Ledger, MAX_POOLS, MAX_TENANTS, MeasuredUse, NodeChange, NodeRecord, Pool, Quota,
+    Rule, View,
 };
 
 /// The reason of each node that a restore drains.
@@ -46,17 +47,22 @@ impl Ledger {
     /// Accounts learn the date from events. After an outage, this makes one before a day is mistaken.
     pub(super) fn note_date(&mut self) {
         if self.tenants().mistakes_date(self.now(), self.unix_ms) {
-            let tenant = self.allocations().after(0).next().map(|live| live.tenant.clone());
-            tenant.into_iter().for_each(|tenant| self.emit(Change::Used(tenant, Box::default())));
+            let Some(live) = self.allocations().after(0).next() else { return };
+            let nothing = MeasuredUse { user: live.user.clone(), hours: Hours::default() };
+            self.emit(Change::Used(live.tenant.clone(), Box::new(nothing)));
         }
     }
 
-    /// Adds what a tenant's allocations were measured to use.
-    pub fn record_use(&mut self, tenant: &Name, used: Hours) {
-        // It may have been retired since the samples were taken.
-        let account = self.tenants().account(tenant).or_else(|| self.tenants().account(RETIRED_TENANTS));
-        if let Some(account) = account.filter(|_| used != Hours::default()) {
-            self.emit(Change::Used(account.tenant.clone(), Box::new(used)));
+    /// Adds what the allocations of a tenant's user were measured to use.
+    pub fn record_use(&mut self, tenant: &Name, user: &Name, hours: Hours) {
+        // Either may have been retired since the samples were taken.
+        let user = if self.tenants().user_account(tenant, user).is_some() { user } else { &RETIRED };
+        let account = self.tenants().account(tenant).or_else(|| self.tenants().account(&RETIRED));
+        if let Some(account) = account.filter(|_| hours != Hours::default()) {
+            self.emit(Change::Used(
+                account.tenant.clone(),
+                Box::new(MeasuredUse { user: user.clone(), hours }),
+            ));
         }
     }
 

@@ -18,15 +18,25 @@ impl Replay {
     }
 
     pub fn restore(&mut self, piece: DecodedPiece) -> Result<(), ReplayError> {
-        self.state.restore(piece.0)
+        self.state.restore(piece.records)?;
+        if piece.is_format_1 {
+            self.state.note_format_1();
+        }
+        Ok(())
     }
 
     /// Passes over the events before `from`, since a snapshot may stand in the middle of a batch.
     pub fn apply(&mut self, batch: &DecodedBatch, from: u64) -> Result<(), ReplayError> {
-        self.state.replay(&batch.0[batch.0.partition_point(|step| step.seq() < from)..])
+        let steps = &batch.steps[batch.steps.partition_point(|step| step.seq() < from)..];
+        if batch.is_format_1 {
+            return self.state.replay(steps).map(|()| self.state.note_format_1());
+        }
+        self.state.leave_format_1();
+        self.state.replay(steps)
     }
 
-    pub fn finish(self) -> Result<Ledger, ReplayError> {
+    pub fn finish(mut self) -> Result<Ledger, ReplayError> {
+        self.state.leave_format_1();
         Ledger::around(self.state, self.settings)
     }
 }
@@ -35,7 +45,7 @@ impl View {
     /// A ledger that goes on from here by itself.
     pub(super) fn into_ledger(self, settings: Settings) -> Result<Ledger, ReplayError> {
         let mut replay = Replay::new(self.id, settings);
-        replay.restore(DecodedPiece(self.into_records().collect()))?;
+        replay.state.restore(self.into_records().collect())?;
         replay.finish()
     }
 }

@@ -183,6 +183,11 @@ fn garbled() -> ReplayError {
     ReplayError::Decode("an allocation is garbled".to_owned())
 }
 
+/// Of a batch or a piece.
+pub fn is_format_1(bytes: &[u8]) -> bool {
+    bytes.first() != Some(&FORMAT)
+}
+
 /// `None` for format 1.
 fn decode<T>(
     bytes: &[u8],
@@ -213,7 +218,10 @@ pub fn decode_events(bytes: &[u8]) -> Result<Vec<Event>, ReplayError> {
 }
 
 /// Events as a [`Replay`](crate::Replay) takes them. Decoding is apart from that so that it can run on another thread.
-pub struct DecodedBatch(pub(crate) Vec<Step>);
+pub struct DecodedBatch {
+    pub(crate) steps: Vec<Step>,
+    pub(crate) is_format_1: bool,
+}
 
 impl DecodedBatch {
     pub fn decode(bytes: &[u8]) -> Result<Self, ReplayError> {
@@ -230,12 +238,16 @@ impl DecodedBatch {
                 reason,
             })
         })?;
-        steps.map_or_else(|| Ok(v1::events(bytes)?.into_iter().map(Step::Whole).collect()), Ok).map(Self)
+        let old = || v1::events(bytes).map(|events| events.into_iter().map(Step::Whole).collect());
+        Ok(Self { steps: steps.map_or_else(old, Ok)?, is_format_1: is_format_1(bytes) })
     }
 }
 
 /// The same, for a piece of a snapshot.
-pub struct DecodedPiece(pub(crate) Vec<Record>);
+pub struct DecodedPiece {
+    pub(crate) records: Vec<Record>,
+    pub(crate) is_format_1: bool,
+}
 
 impl DecodedPiece {
     pub fn decode(bytes: &[u8]) -> Result<Self, ReplayError> {
@@ -248,16 +260,16 @@ impl DecodedPiece {
                 _ => return Err(ReplayError::Decode("an event is in a snapshot".to_owned())),
             })
         })?;
-        records.map_or_else(|| v1::records(bytes), Ok).map(Self)
+        Ok(Self { records: records.map_or_else(|| v1::records(bytes), Ok)?, is_format_1: is_format_1(bytes) })
     }
 
     /// How many nodes it has.
     pub fn nodes(&self) -> usize {
-        self.0.iter().filter(|record| matches!(record, Record::Node(_))).count()
+        self.records.iter().filter(|record| matches!(record, Record::Node(_))).count()
     }
 
     /// How many live allocations it has.
     pub fn allocations(&self) -> usize {
-        self.0.iter().filter(|record| matches!(record, Record::Allocation(_))).count()
+        self.records.iter().filter(|record| matches!(record, Record::Allocation(_))).count()
     }
 }

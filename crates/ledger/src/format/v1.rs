@@ -19,8 +19,8 @@ use crate::records::{KeyDigest, Outlook};
 use crate::state::{Account, KeyUse, Pace, RecentBatch, Record, Restore};
 use crate::{
     AgentIdentity, Alert, Allocation, AllocationChange, AllocationDetails, AllocationId, Change,
-    DequeueReason, Event, Hours, LastResize, NodeChange, NodeRecord, NodeState, Quota, ReplayError,
-    RequestKey, Resource, Rule, Time, Wait, Waited, Waiting, WaitingId,
+    DequeueReason, Event, Hours, LastResize, MeasuredUse, NodeChange, NodeRecord, NodeState, Quota,
+    ReplayError, RequestKey, Resource, Rule, Time, Wait, Waited, Waiting, WaitingId,
 };
 
 /// Declares a stored struct, and `now`, which gives what it has become. The expression has the fields as variables.
@@ -135,6 +135,7 @@ stored! {
     } => Arc<Quota> = Arc::new(Quota {
         limits: limits.into_iter().map(|(resource, most)| (resource.now(), most)).collect(),
         max_waiting, max_priority, default_walltime, max_walltime, cpu_per_gpu, memory_per_gpu, weight, borrow,
+        ..Quota::default()
     });
 
     OldDigest { low: u64, high: u64 }
@@ -204,7 +205,7 @@ enum OldChange {
     Queued(Box<OldWaiting>),
     Dequeued(DequeueReason, Box<OldWaiting>),
     Quota(Name, Option<Box<OldQuota>>),
-    Used(Name, Box<Hours>),
+    Used(Name, Hours),
 }
 
 impl OldChange {
@@ -219,7 +220,9 @@ impl OldChange {
             Self::Queued(waiting) => Change::Queued(waiting.now()),
             Self::Dequeued(why, waiting) => Change::Dequeued(why, waiting.now()),
             Self::Quota(tenant, quota) => Change::Quota(tenant, quota.map(|it| it.now())),
-            Self::Used(tenant, used) => Change::Used(tenant, used),
+            Self::Used(tenant, hours) => {
+                Change::Used(tenant, Box::new(MeasuredUse { user: Name::default(), hours }))
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allotment_resources::{Count, Name};
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocation, DequeueReason, Hours, NodeRecord, Quota, Time, Waiting};
+use crate::{Allocation, DequeueReason, MeasuredUse, NodeRecord, Quota, Time, Waiting};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Event {
@@ -37,8 +37,8 @@ pub enum Change {
     Dequeued(DequeueReason, Arc<Waiting>),
     /// A tenant's is set or removed.
     Quota(Name, Option<Arc<Quota>>),
-    /// What a tenant's allocations were measured to use, since the last of these.
-    Used(Name, Box<Hours>),
+    /// Of one user of a tenant, since the last of these.
+    Used(Name, Box<MeasuredUse>),
 }
 
 /// This and the next are stored by position, so a new variant goes at the end. The aliases are format 1's.
@@ -100,13 +100,12 @@ impl Event {
             + match &self.change {
                 Change::Allocation(_, allocation) | Change::Judged(_, allocation) => allocation.weight(),
                 Change::Node(_, record) => record.weight(),
-                Change::PoolSet(name, _) | Change::PoolRemoved(name, _) | Change::Used(name, _) => name.len(),
+                Change::PoolSet(name, _) | Change::PoolRemoved(name, _) => name.len(),
+                Change::Used(tenant, used) => tenant.len() + used.user.len(),
                 Change::Queued(waiting) | Change::Dequeued(_, waiting) => waiting.weight(),
                 Change::Quota(name, quota) => {
-                    name.len()
-                        + quota
-                            .as_ref()
-                            .map_or(0, |quota| quota.limits.len() * allotment_resources::limits::MAX_NAME)
+                    let limits = quota.as_ref().map_or(0, |it| it.limits.len() + it.user_limits.len());
+                    name.len() + limits * allotment_resources::limits::MAX_NAME
                 }
                 Change::MassSilence(_) => 0,
             }

@@ -18,7 +18,7 @@ pub use allocation::{Alert, AlertKind, Allocation, AllocationId, LastResize, Pla
 pub use details::{AllocationDetails, SparseDetails};
 pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};
 pub use holdings::{Holdings, Resource};
-pub use hours::Hours;
+pub use hours::{Hours, MeasuredUse};
 pub(crate) use key::KeyDigest;
 pub use key::RequestKey;
 pub(crate) use node::{Accounting, NodeId};

@@ -27,19 +27,20 @@ pub struct Quota {
     /// In thousandths, and not zero.
     pub weight: Option<u64>,
     pub borrow: Option<bool>,
+    /// The most that each one user of the tenant may hold.
+    #[serde(default)]
+    pub user_limits: BTreeMap<Resource, u64>,
 }
 
 impl Quota {
     /// With what it leaves unset taken from `other`.
     #[must_use]
     pub fn or(&self, other: &Self) -> Self {
+        let over = |own: &BTreeMap<Resource, u64>, other: &BTreeMap<Resource, u64>| {
+            other.iter().chain(own).map(|(resource, &most)| (resource.clone(), most)).collect()
+        };
         Self {
-            limits: other
-                .limits
-                .iter()
-                .chain(&self.limits)
-                .map(|(resource, &most)| (resource.clone(), most))
-                .collect(),
+            limits: over(&self.limits, &other.limits),
             max_waiting: self.max_waiting.or(other.max_waiting),
             max_priority: self.max_priority.or(other.max_priority),
             default_walltime: self.default_walltime.or(other.default_walltime),
@@ -48,6 +49,7 @@ impl Quota {
             memory_per_gpu: self.memory_per_gpu.or(other.memory_per_gpu),
             weight: self.weight.or(other.weight),
             borrow: self.borrow.or(other.borrow),
+            user_limits: over(&self.user_limits, &other.user_limits),
         }
     }
 
@@ -90,16 +92,13 @@ impl Quota {
 
     /// The limits that `more` would pass. `own` leaves out what is borrowed.
     pub(crate) fn excesses(&self, own: &Holdings, more: &Holdings) -> Vec<Excess> {
-        let excesses = self.limits.iter().filter_map(|(resource, &most)| {
-            let (asked, held) = (more.get(resource), own.get(resource));
-            (asked > most.saturating_sub(held)).then(|| Excess::Amount {
-                resource: resource.clone(),
-                asked,
-                held,
-                most,
-            })
-        });
-        excesses.collect()
+        excesses(&self.limits, None, own, more)
+    }
+
+    /// The same for the limits on each user, where `own` is the user's.
+    #[allow(dead_code)]
+    pub(crate) fn user_excesses(&self, user: &Name, own: &Holdings, more: &Holdings) -> Vec<Excess> {
+        excesses(&self.user_limits, Some(user), own, more)
     }
 
     /// For a request that has none.
@@ -117,6 +116,25 @@ impl Quota {
     }
 }
 
+fn excesses(
+    limits: &BTreeMap<Resource, u64>,
+    user: Option<&Name>,
+    own: &Holdings,
+    more: &Holdings,
+) -> Vec<Excess> {
+    let excesses = limits.iter().filter_map(|(resource, &most)| {
+        let (asked, held) = (more.get(resource), own.get(resource));
+        (asked > most.saturating_sub(held)).then(|| Excess::Amount {
+            resource: resource.clone(),
+            asked,
+            held,
+            most,
+            user: user.cloned(),
+        })
+    });
+    excesses.collect()
+}
+
 /// One limit of a quota that a request would pass.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Excess {
@@ -125,6 +143,8 @@ pub enum Excess {
         asked: u64,
         held: u64,
         most: u64,
+        /// Who holds `held`, if the limit is on each user.
+        user: Option<Name>,
     },
     /// There is room, and an earlier request of the tenant waits for it.
     Kept {
@@ -181,9 +201,14 @@ impl Resource {
 impl fmt::Display for Excess {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Amount { resource, asked, held, most } => {
+            Self::Amount { resource, asked, held, most, user } => {
                 let [asked, held, most] = [asked, held, most].map(|&amount| resource.in_words(amount));
-                write!(f, "it allows {most}, the tenant holds {held}, and this needs {asked}")
+                match user.as_deref() {
+                    None => write!(f, "it allows {most}, the tenant holds"),
+                    Some("") => write!(f, "it allows each user {most}, requests without a user hold"),
+                    Some(user) => write!(f, "it allows each user {most}, user {} holds", printable(user)),
+                }?;
+                write!(f, " {held}, and this needs {asked}")
             }
             Self::Kept { by, .. } => {
                 write!(f, "what is left of it is kept for the tenant's waiting request {by}")
@@ -214,5 +239,22 @@ impl fmt::Display for OverQuota {
             excesses.join("; ")
         )?;
         if self.could_borrow { write!(f, ". With a lease, it could borrow idle capacity") } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_limit_on_each_user_is_inherited_and_its_excess_names_the_user() {
+        let usual = Quota { user_limits: [(Resource::Allocations, 1)].into(), ..Quota::default() };
+        let (quota, one) = (Quota::default().or(&usual), Holdings::least(&ResourceRequest::default()));
+        assert_eq!(quota.excesses(&one, &one), []);
+        assert_eq!(quota.user_excesses(&"ada".into(), &Holdings::default(), &one), []);
+        assert_eq!(
+            quota.user_excesses(&"ada".into(), &one, &one)[0].to_string(),
+            "it allows each user 1 allocation(s), user ada holds 1 allocation(s), and this needs 1 allocation(s)"
+        );
     }
 }

@@ -16,6 +16,8 @@ pub const MAX_POOLS: usize = 4096;
 pub const MAX_RESOURCE_NAMES: usize = 256;
 /// Of those that hold something, of those that have a quota, and of the idle ones that keep an account.
 pub const MAX_TENANTS: usize = 100_000;
+/// Of those that hold nothing and keep an account, in all tenants together.
+pub const MAX_IDLE_USERS: usize = 100_000;
 
 /// None of these is stored, so each may differ from one start to the next.
 #[derive(Debug, Clone, PartialEq, Eq)]

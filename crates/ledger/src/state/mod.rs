@@ -32,15 +32,15 @@ pub use prefetch::prefetch;
 use profiled::EndedProfiled;
 pub(crate) use snapshot::Record;
 pub(crate) use table::Table;
-pub(crate) use tenants::{Account, Tenants};
-pub use tenants::{DAY_MS, KEEP_DAYS, RETIRED_TENANTS, Standing, Totals};
+pub(crate) use tenants::{Account, RETIRED, Tenants};
+pub use tenants::{DAY_MS, KEEP_DAYS, RETIRED_TENANTS, Standing, Totals, UNKNOWN_USER};
 pub use view::{AmountSums, Summary, View};
 pub(crate) use waitlist::{Pace, Waitlist};
 
 use crate::records::{Accounting, NodeId};
 use crate::{
-    Allocation, AllocationChange, AllocationId, Change, EndReason, Event, Holdings, Node, NodeChange,
-    ReplayError, Settings, Time,
+    Allocation, AllocationChange, AllocationId, Change, EndReason, Event, Node, NodeChange, ReplayError,
+    Settings, Time,
 };
 
 pub struct State {
@@ -261,7 +261,7 @@ impl State {
             Change::Queued(waiting) => self.waitlist.insert(waiting),
             Change::Dequeued(why, waiting) => self.waitlist.dequeue(waiting, *why)?,
             Change::Quota(tenant, quota) => self.tenants.set_quota(tenant, quota.as_ref()),
-            Change::Used(tenant, used) => self.tenants.add_used(tenant, **used, self.now),
+            Change::Used(tenant, used) => self.tenants.add_used(tenant, used, self.now),
         }
         Ok(())
     }
@@ -300,19 +300,7 @@ impl State {
         let all: Vec<_> = self.allocations.after(0).collect();
         self.nodes.cross_check(all.iter());
         self.waitlist.cross_check(all.iter());
-        for account in self.tenants.accounts() {
-            let (mut held, mut borrowed) = <(Holdings, Holdings)>::default();
-            for live in all.iter().filter(|live| live.tenant == account.tenant) {
-                held.add(&Holdings::of(live));
-                borrowed.add(&if live.details.borrowed { Holdings::of(live) } else { Holdings::default() });
-            }
-            assert_eq!(
-                (&account.held, &account.borrowed),
-                (&held, &borrowed),
-                "holdings of {}",
-                account.tenant
-            );
-        }
+        self.tenants.cross_check(&all);
         for (live, (digest, used)) in all.iter().filter_map(|live| Some((live, KeyUse::of(live)?))) {
             let known = self.keys.get(&live.tenant, digest, &self.allocations);
             assert_eq!(known, Some(Known::Whole(used)), "the key of a live allocation");

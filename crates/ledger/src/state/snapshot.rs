@@ -33,6 +33,7 @@ pub(crate) enum Record {
     },
     Quota(Name, Arc<Quota>),
     Account(Box<Account>),
+    UserAccount(Box<Account>),
     Node(Arc<NodeRecord>),
     #[serde(skip)]
     Allocation(Arc<Allocation>),
@@ -66,6 +67,7 @@ impl View {
             waiting,
             pace,
             books,
+            users,
             ..
         } = self;
         let Books { accounts, quotas, calendar, .. } = books;
@@ -76,6 +78,7 @@ impl View {
             .chain([Record::Clocks { offset_ms: calendar.offset_ms, pace }])
             .chain(quotas.into_iter().map(|(tenant, quota)| Record::Quota(tenant, quota)))
             .chain(accounts.into_values().map(|account| Record::Account(account.into())))
+            .chain(users.accounts.into_values().map(|account| Record::UserAccount(account.into())))
             // In the order of the table, which is the order in which placement tries them.
             .chain(nodes.by_id.into_values().map(|node| Record::Node(node.record)))
             .chain(allocations.into_records())
@@ -111,10 +114,10 @@ impl State {
                     (self.tenants.books.calendar.offset_ms, self.waitlist.pace) = (offset_ms, pace)
                 }
                 Record::Quota(tenant, quota) => self.tenants.set_quota(&tenant, Some(&quota)),
-                Record::Account(mut account) => {
-                    // The allocations follow. Only a record that was never encoded still has these.
-                    (account.held, account.borrowed) = Default::default();
-                    self.tenants.put(*account);
+                Record::Account(account) => _ = self.tenants.put(without_holdings(*account)),
+                Record::UserAccount(account) => {
+                    let orphan = || ReplayError::Decode("a user's account has no tenant".to_owned());
+                    self.tenants.put_user(without_holdings(*account)).ok_or_else(orphan)?;
                 }
                 Record::Node(record) => self.nodes.put(&record),
                 Record::Allocation(allocation) => self.admit(&allocation, Accounting::Restore)?,
@@ -129,4 +132,10 @@ impl State {
         }
         Ok(())
     }
+}
+
+/// The allocations follow. Only a record that was never encoded still has holdings.
+fn without_holdings(mut account: Account) -> Account {
+    (account.held, account.borrowed) = Default::default();
+    account
 }

@@ -8,7 +8,7 @@ use allotment_resources::{Amounts, Name, Quantity, ResourceAvailable, Stock};
 
 use super::keys::StoredKeys;
 use super::nodes::NodeTable;
-use super::tenants::Books;
+use super::tenants::{Books, UserBooks};
 use super::{Allocations, EndedProfiled, Lineage, Pace, Pools, State};
 use crate::{Allocation, Node, NodeState, Pool, Time, Waiting};
 
@@ -30,6 +30,7 @@ pub struct View {
     pub(super) waiting: imbl::OrdMap<u64, Arc<Waiting>>,
     pub(super) pace: Pace,
     pub(super) books: Books,
+    pub(super) users: UserBooks,
 }
 
 impl State {
@@ -50,6 +51,7 @@ impl State {
             waiting: self.waitlist.waiting.clone(),
             pace: self.waitlist.pace,
             books: self.tenants.books.clone(),
+            users: self.tenants.users.books.clone(),
         }
     }
 }
@@ -148,6 +150,7 @@ impl PartialEq for View {
             && self.keys.ended == other.keys.ended
             && self.pools().eq(other.pools())
             && (&self.waiting, self.pace, &self.books) == (&other.waiting, other.pace, &other.books)
+            && self.users == other.users
     }
 }
 

@@ -1,4 +1,4 @@
-//! One tenant's account: what it holds, what it has held on each day, and its recent usage.
+//! The account of a tenant, or of one of its users: what it holds, what it has held on each day, and its recent usage.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ pub const DAY_MS: i64 = 24 * 3600 * 1000;
 /// Five years, for each of the most tenants, would take tens of gigabytes. Days without use take nothing.
 pub const KEEP_DAYS: i64 = 1830;
 
-/// Of one tenant, in a day or a longer period.
+/// Of one account, in a day or a longer period.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
     pub granted: Hours,
@@ -57,6 +57,16 @@ pub struct Account {
     /// The sum of [`Totals::size`] over `days`.
     #[serde(skip)]
     size_of_days: u128,
+    /// Of a tenant's account, the first user. Format 1 has none.
+    #[serde(default = "unknown_user")]
+    pub user: Name,
+    /// Whether it is a tenant's, whose users have accounts of their own.
+    #[serde(skip)]
+    pub(super) has_many_users: bool,
+}
+
+fn unknown_user() -> Name {
+    super::users::UNKNOWN.clone()
 }
 
 /// How ledger time maps to the calendar, and how usage fades.
@@ -74,8 +84,20 @@ impl Calendar {
 }
 
 impl Account {
-    pub(super) fn new(tenant: Name, now: Time) -> Self {
-        Self { tenant, since: now, ..Self::default() }
+    pub(super) fn new(tenant: &Name, user: &Name, now: Time) -> Self {
+        Self { tenant: tenant.clone(), user: user.clone(), since: now, ..Self::default() }
+    }
+
+    /// Of the same tenant. It counts from the same time, so that the sums hold.
+    pub(super) fn empty_for(&self, user: &Name) -> Self {
+        Self::new(&self.tenant, user, self.since)
+    }
+
+    /// What it holds and has not borrowed.
+    pub(super) fn own(&self) -> Holdings {
+        let mut own = self.held.clone();
+        own.subtract(&self.borrowed);
+        own
     }
 
     /// Counts what it holds, up to `now`.
@@ -124,8 +146,8 @@ impl Account {
     }
 
     /// Adds the days of an account that holds nothing.
-    pub(super) fn merge(&mut self, other: Self) {
-        for (day, totals) in other.days.into_iter().chain([other.open]) {
+    pub(super) fn merge(&mut self, other: &Self) {
+        for (day, totals) in other.days.clone().into_iter().chain([other.open]) {
             if day == self.open.0 {
                 self.open.1 += totals;
             } else if totals != Totals::default() {
@@ -133,7 +155,8 @@ impl Account {
                 self.size_of_days += totals.size();
             }
         }
-        while self.days.len() as i64 > KEEP_DAYS {
+        // One more, since the tenant's open day may be among a user's `days`.
+        while self.days.len() as i64 > KEEP_DAYS + 1 {
             let (oldest, rest) = self.days.without_min();
             (self.size_of_days, self.days) = (self.size_of_days - oldest.unwrap_or_default().size(), rest);
         }

@@ -1,8 +1,8 @@
 //! Tenants: their quotas, and the accounts that follow from their grants.
 
 mod account;
-
 mod retire;
+mod users;
 
 use std::ops::Bound;
 use std::sync::Arc;
@@ -12,12 +12,16 @@ pub(crate) use account::Calendar;
 pub use account::{Account, DAY_MS, KEEP_DAYS, Totals};
 use allotment_resources::Name;
 use foldhash::HashMap;
+pub(crate) use retire::RETIRED;
 pub use retire::RETIRED_TENANTS;
+pub use users::UNKNOWN_USER;
+pub(crate) use users::UserBooks;
+use users::{Users, account_name};
 
 use super::prefetch::{MANY_TENANTS, prefetch};
 use super::{State, Table};
 use crate::records::Accounting;
-use crate::{Allocation, EVERY_TENANT, Error, Holdings, Hours, MAX_TENANTS, Quota, Time, View};
+use crate::{Allocation, EVERY_TENANT, Error, Holdings, MAX_TENANTS, MeasuredUse, Quota, Time, View};
 
 /// The two clocks drift apart by less, so more means an outage or a step of the wall clock.
 const CLOCK_SLACK_MS: u64 = 2000;
@@ -56,6 +60,7 @@ impl PartialEq for Books {
 
 pub(crate) struct Tenants {
     pub(super) books: Books,
+    pub(super) users: Users,
     /// They grow with each new account, so a snapshot keeps the accounts in the order of their age.
     ids: HashMap<Name, u64>,
     next_id: u64,
@@ -65,6 +70,8 @@ pub(crate) struct Tenants {
     retired: usize,
     /// Each tenant's own quota over that of every tenant.
     in_force: HashMap<Name, Arc<Quota>>,
+    /// The time of the last event of format 1, until [`State::leave_format_1`].
+    format_1_until: Option<Time>,
 }
 
 impl Tenants {
@@ -76,7 +83,8 @@ impl Tenants {
             names: imbl::OrdMap::new(),
             calendar,
         };
-        Self { books, ids: HashMap::default(), next_id: 0, busy: 0, retired: 0, in_force: HashMap::default() }
+        let (users, ids, in_force) = Default::default();
+        Self { books, users, ids, next_id: 0, busy: 0, retired: 0, in_force, format_1_until: None }
     }
 
     pub fn quota(&self, tenant: &str) -> Option<&Arc<Quota>> {
@@ -101,16 +109,9 @@ impl Tenants {
         self.books.accounts.get(self.id(tenant)?)
     }
 
-    pub fn accounts(&self) -> impl Iterator<Item = &Account> {
-        self.books.accounts.values()
-    }
-
     /// What a tenant holds and has not borrowed.
     pub fn own(&self, tenant: &str) -> Holdings {
-        let Some(account) = self.account(tenant) else { return Holdings::default() };
-        let mut own = account.held.clone();
-        own.subtract(&account.borrowed);
-        own
+        self.account(tenant).map(Account::own).unwrap_or_default()
     }
 
     pub fn quotas(&self) -> usize {
@@ -156,19 +157,29 @@ impl Tenants {
         id
     }
 
-    fn id_or_new(&mut self, tenant: &Name, now: Time) -> u64 {
-        self.ids.get(tenant).copied().unwrap_or_else(|| self.put(Account::new(tenant.clone(), now)))
+    fn id_or_new(&mut self, tenant: &Name, user: &Name, now: Time) -> u64 {
+        self.ids.get(tenant).copied().unwrap_or_else(|| self.put(Account::new(tenant, user, now)))
     }
 
-    /// Counted up to `now`.
-    pub fn open(&mut self, tenant: &Name, now: Time) -> &mut Account {
+    /// Counts the accounts of a tenant and of its user up to `now`, and makes the same change to both.
+    #[inline]
+    fn update(&mut self, tenant: &Name, user: &Name, now: Time, change: impl Fn(&mut Account)) {
+        let (user, calendar) = (account_name(user), self.books.calendar);
         let id = self.ids.get(tenant).copied().unwrap_or_else(|| {
             self.make_room(now);
-            self.id_or_new(tenant, now)
+            self.id_or_new(tenant, user, now)
         });
         let account = self.books.accounts.get_mut(id).expect("an id goes with its account");
-        account.accrue(now, self.books.calendar);
-        account
+        account.accrue(now, calendar);
+        if account.has_many_users || account.user != *user {
+            self.users.update((id, account), user, |account| {
+                account.accrue(now, calendar);
+                change(account);
+            });
+        }
+        let was_idle = account.held.is_empty();
+        change(account);
+        self.busy = self.busy + usize::from(was_idle) - usize::from(account.held.is_empty());
     }
 
     /// Keeps the time before an outage on the days when it passed.
@@ -178,6 +189,7 @@ impl Tenants {
             for &id in self.ids.values() {
                 self.books.accounts.get_mut(id).expect("an id goes with its account").accrue(now, calendar);
             }
+            self.users.accrue_all(now, calendar);
             self.books.calendar.offset_ms = offset_ms;
         }
     }
@@ -185,23 +197,46 @@ impl Tenants {
     /// A time in the account's past counts nothing, which is right for a snapshot's allocations.
     pub fn count(&mut self, allocation: &Allocation, change: Accounting, now: Time) {
         let (holdings, calendar) = (Holdings::of(allocation), self.books.calendar);
-        let account = self.open(&allocation.tenant, now);
-        let was_idle = account.held.is_empty();
-        let count = if change == Accounting::AddBack { Holdings::subtract } else { Holdings::add };
-        count(&mut account.held, &holdings);
-        if allocation.details.borrowed {
-            count(&mut account.borrowed, &holdings);
-        }
-        if change == Accounting::Subtract {
-            account.today(now, calendar).grants += 1;
-        }
-        let is_idle = account.held.is_empty();
-        self.busy = self.busy + usize::from(was_idle) - usize::from(is_idle);
+        self.update(&allocation.tenant, &allocation.user, now, |account| {
+            let count = if change == Accounting::AddBack { Holdings::subtract } else { Holdings::add };
+            count(&mut account.held, &holdings);
+            if allocation.details.borrowed {
+                count(&mut account.borrowed, &holdings);
+            }
+            if change == Accounting::Subtract {
+                account.today(now, calendar).grants += 1;
+            }
+        });
     }
 
-    pub fn add_used(&mut self, tenant: &Name, used: Hours, now: Time) {
+    pub fn add_used(&mut self, tenant: &Name, used: &MeasuredUse, now: Time) {
         let calendar = self.books.calendar;
-        self.open(tenant, now).today(now, calendar).used += used;
+        self.update(tenant, &used.user, now, |account| account.today(now, calendar).used += used.hours);
+    }
+
+    /// Checks what each account holds against all the live allocations.
+    pub(super) fn cross_check(&self, all: &[Arc<Allocation>]) {
+        let tenants = self.books.accounts.values().map(|account| (account, account.has_many_users));
+        let users = self.users.books.accounts.values();
+        assert_eq!(
+            self.users.idle,
+            self.users.books.accounts.values().filter(|it| users::may_retire(it)).count()
+        );
+        for (account, is_of_all) in tenants.chain(users.map(|account| (account, false))) {
+            let (mut held, mut borrowed) = <(Holdings, Holdings)>::default();
+            let of_tenant = all.iter().filter(|live| live.tenant == account.tenant);
+            for live in of_tenant.filter(|live| is_of_all || *account_name(&live.user) == account.user) {
+                held.add(&Holdings::of(live));
+                borrowed.add(&if live.details.borrowed { Holdings::of(live) } else { Holdings::default() });
+            }
+            let Account { tenant, user, .. } = account;
+            assert_eq!(
+                (&account.held, &account.borrowed),
+                (&held, &borrowed),
+                "holdings of {tenant}, {user}"
+            );
+        }
+        assert!(all.iter().all(|live| self.user_account(&live.tenant, &live.user).is_some()));
     }
 
     pub fn set_quota(&mut self, tenant: &Name, quota: Option<&Arc<Quota>>) {
@@ -232,9 +267,9 @@ impl State {
         self.tenants.books.quotas.get(tenant)
     }
 
-    /// How many tenants have been merged into [`RETIRED_TENANTS`] since it was built.
-    pub(crate) fn retired_tenants(&self) -> usize {
-        self.tenants.retired
+    /// How many tenants, and how many users, have been merged into [`RETIRED_TENANTS`] since it was built.
+    pub(crate) fn retired_accounts(&self) -> [usize; 2] {
+        [self.tenants.retired, self.tenants.users.retired]
     }
 }
 

@@ -17,7 +17,8 @@ pub enum Command {
     Collect(WaitingId),
     Cancel(WaitingId),
     SetQuota(Name, Quota),
-    Use(Name, Hours),
+    /// By tenant and user.
+    Use(Name, Name, Hours),
     TickQueue,
     Resize(AllocationId, Box<Resize>),
     Release(AllocationId),
@@ -88,8 +89,8 @@ impl Command {
             Self::Collect(id) => ledger.collect(*id).map(Answer::Decision),
             Self::Cancel(id) => ledger.cancel(*id).map(Answer::Cancelled),
             Self::SetQuota(tenant, quota) => ledger.set_quota(tenant, quota.clone()).map(done),
-            Self::Use(tenant, used) => {
-                ledger.record_use(tenant, *used);
+            Self::Use(tenant, user, used) => {
+                ledger.record_use(tenant, user, *used);
                 Ok(Answer::Done)
             }
             Self::TickQueue => {

@@ -19,7 +19,7 @@ const TENANTS: [&str; 3] = ["default", "lab", "ops"];
 /// What the auditor must have had to judge.
 const JUDGED: &str = "granted-from-queue borrowed Cancelled TimedOut Abandoned NotCollected too-late preempted \
     several-victims backfilled grew-beside-first extended-beside-first behind over-quota first-waits \
-    others-wait no-victims midnight outage";
+    others-wait no-victims midnight outage colleagues";
 
 #[test]
 fn a_queue_keeps_every_promise() {
@@ -33,7 +33,7 @@ fn a_queue_keeps_every_promise() {
 
 #[test]
 fn the_auditor_of_the_queue_notices_each_fault() {
-    let faults: [(&str, Fault); 4] = [
+    let faults: [(&str, Fault); 5] = [
         ("quotas have no limits", |command| match command {
             Command::SetQuota(tenant, quota) => {
                 Some(Command::SetQuota(tenant.clone(), Quota { limits: BTreeMap::new(), ..quota.clone() }))
@@ -45,6 +45,10 @@ fn the_auditor_of_the_queue_notices_each_fault() {
         }),
         ("waits never end", |command| matches!(command, Command::TickQueue).then_some(Command::Snapshot)),
         ("use is not counted", |command| matches!(command, Command::Use(..)).then_some(Command::Snapshot)),
+        ("use is another user's", |command| match command {
+            Command::Use(tenant, _, used) => Some(Command::Use(tenant.clone(), "ada".into(), *used)),
+            _ => None,
+        }),
     ];
     for (name, fault) in faults {
         assert!((1..=20).any(|seed| run(seed, fault).is_err()), "unnoticed: {name}");
@@ -256,7 +260,10 @@ impl Crowd {
             5 => self.report(at),
             6 => Command::SetPool(self.dice.pick(&POOLS).into(), self.dice.pick(&[2, 6])),
             7 => Command::Revoke { id, force: self.dice.percent(60) },
-            _ => Command::Use(self.dice.pick(&TENANTS).into(), Hours { cpu: self.now.0.into(), gpu: 1 }),
+            _ => {
+                let (tenant, user) = (self.dice.pick(&TENANTS), self.dice.pick(&["", "ada"]));
+                Command::Use(tenant.into(), user.into(), Hours { cpu: self.now.0.into(), gpu: 1 })
+            }
         }
     }
 

@@ -46,7 +46,7 @@ fn each_resource_has_its_limit_and_the_rejection_names_it() {
         assert!(why.to_string().contains(&words), "{why}");
         assert_eq!(
             excess(why),
-            (NotNow, Excess::Amount { resource, asked, held: 2 * asked, most: 2 * asked })
+            (NotNow, Excess::Amount { resource, asked, held: 2 * asked, most: 2 * asked, user: None })
         );
         let waiting = hall.queue(request.clone());
         hall.grant(request.of("other"));

@@ -22,10 +22,8 @@ pub struct QueueAuditor {
     /// When each one's client last called.
     heard: BTreeMap<u64, u64>,
     quotas: BTreeMap<Name, Quota>,
-    /// By tenant and day.
-    hours: BTreeMap<(Name, i64), Hours>,
-    /// By tenant: what it has used, and how many grants it has had.
-    counts: BTreeMap<Name, (Hours, u64)>,
+    /// By tenant and user.
+    accounts: BTreeMap<(Name, Name), tenants::Account>,
     unix_ms: i64,
     pub judged: BTreeSet<&'static str>,
 }
@@ -136,7 +134,10 @@ impl QueueAuditor {
                 self.check_quota(None, allocation);
                 self.check_turn(None, allocation);
                 allocation.details.waited.map(|waited| self.waiting.remove(&waited.id.number()));
-                self.counts.entry(allocation.tenant.clone()).or_default().1 += 1;
+                self.accounts
+                    .entry(tenants::owner(&allocation.tenant, &allocation.user))
+                    .or_default()
+                    .grants += 1;
                 true
             }
             Change::Allocation(AllocationChange::Resized, new) => {

@@ -9,6 +9,36 @@ use super::super::companions_of;
 use super::super::fit::count;
 use super::{Command, QueueAuditor};
 
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Account {
+    /// By day, without those that have nothing.
+    granted: BTreeMap<i64, Hours>,
+    used: Hours,
+    pub grants: u64,
+}
+
+impl Account {
+    fn of(days: impl IntoIterator<Item = (i64, Totals)>) -> Self {
+        let mut account = Self::default();
+        for (day, totals) in days {
+            account.hold(day, totals.granted);
+            account.used += totals.used;
+            account.grants += totals.grants;
+        }
+        account
+    }
+
+    fn hold(&mut self, day: i64, hours: Hours) {
+        if hours != Hours::default() {
+            *self.granted.entry(day).or_default() += hours;
+        }
+    }
+}
+
+pub(super) fn owner(tenant: &Name, user: &Name) -> (Name, Name) {
+    (tenant.clone(), if user.is_empty() { UNKNOWN_USER.into() } else { user.clone() })
+}
+
 fn holds(allocation: &Allocation, resource: &Resource) -> u64 {
     let placements = allocation.placements.iter().chain(companions_of(allocation));
     match resource {
@@ -47,8 +77,13 @@ impl QueueAuditor {
     pub(super) fn follow_tenants(&mut self, command: &Command) {
         match command {
             Command::SetQuota(tenant, quota) => _ = self.quotas.insert(tenant.clone(), quota.clone()),
-            Command::Use(tenant, used) => {
-                self.counts.get_mut(tenant).into_iter().for_each(|it| it.0 += *used)
+            Command::Use(tenant, user, used) if self.accounts.keys().any(|(known, _)| known == tenant) => {
+                // The ledger takes a user who has no account for one that it has retired.
+                let known = Some(owner(tenant, user)).filter(|it| self.accounts.contains_key(it));
+                self.accounts
+                    .entry(known.unwrap_or((tenant.clone(), RETIRED_TENANTS.into())))
+                    .or_default()
+                    .used += *used;
             }
             &Command::Advance { to, unix_ms } => {
                 let (from, today) = (unix_ms - (to.0 - self.books.now) as i64, unix_ms / DAY_MS);
@@ -61,7 +96,10 @@ impl QueueAuditor {
                     {
                         let [cpu, gpu] = [Resource::Amount(Amount::Cpu), Resource::Gpu]
                             .map(|it| u128::from(holds(live, &it)) * length as u128);
-                        *self.hours.entry((live.tenant.clone(), day)).or_default() += Hours { cpu, gpu };
+                        self.accounts
+                            .entry(owner(&live.tenant, &live.user))
+                            .or_default()
+                            .hold(day, Hours { cpu, gpu });
                     }
                 }
                 self.unix_ms = unix_ms;
@@ -71,19 +109,16 @@ impl QueueAuditor {
     }
 
     pub(super) fn inspect_accounts(&mut self, view: &View) {
-        let (mut hours, mut counts) = (BTreeMap::new(), BTreeMap::<Name, (Hours, u64)>::new());
-        for (tenant, days) in view.usage() {
-            for (day, totals) in days {
-                hours.insert((tenant.clone(), day), totals.granted);
-                let (used, grants) = counts.entry(tenant.clone()).or_default();
-                *used += totals.used;
-                *grants += totals.grants;
-            }
+        let (mut accounts, mut sums) = (BTreeMap::new(), BTreeMap::<&Name, BTreeMap<i64, Totals>>::new());
+        for ((tenant, user), days) in view.usage_by_user() {
+            let sum = sums.entry(tenant).or_default();
+            let account = Account::of(days.inspect(|&(day, totals)| *sum.entry(day).or_default() += totals));
+            assert!(accounts.insert((tenant.clone(), user.clone()), account).is_none(), "{user} comes twice");
         }
-        [&mut hours, &mut self.hours]
-            .into_iter()
-            .for_each(|it| it.retain(|_, hours| *hours != Hours::default()));
-        assert_eq!((&hours, &counts), (&self.hours, &self.counts), "the accounts are not exact");
+        assert_eq!(accounts, self.accounts, "the users' accounts are not exact");
+        let tenants: BTreeMap<_, _> = view.usage().map(|(tenant, days)| (tenant, days.collect())).collect();
+        assert_eq!(sums, tenants, "the tenants' accounts are not the sums of their users'");
+        self.note_if(accounts.len() > tenants.len(), "colleagues");
     }
 
     pub(super) fn completed(&self, request: &ResourceRequest) -> ResourceRequest {
