@@ -51,3 +51,23 @@ async def test_usage_is_summed_by_tenant_and_period(client, agent):
     for keywords in [{"from_day": "yesterday"}, {"period": "year"}]:
         with pytest.raises(allotment.Invalid, match=f"invalid {next(iter(keywords))}"):
             await client.usage(**keywords)
+
+
+async def test_usage_is_split_by_user(client, agent):
+    for tenant, user in [("lab", "bo"), ("lab", "ada"), ("lab", "bo"), ("ci", "bo")]:
+        await client.request(tenant=tenant, user=user)
+    rows = [(it.tenant, it.user, it.grants) for it in await client.usage(by_user=True)]
+    assert rows == [("ci", "bo", 1), ("lab", "ada", 1), ("lab", "bo", 2)]
+    assert [(it.tenant, it.grants) for it in await client.usage(user="bo")] == [("ci", 1), ("lab", 2)]
+
+
+async def test_limits_on_each_user_change_apart_from_the_tenants(client):
+    await client.set_quota("lab", gpus=8)
+    quota = await client.set_quota("lab", per_user=True, gpus=2, cpus=0, pools={"matlab": 1}, borrow=True)
+    each = pb.Limits(gpu_millis=2000, cpu_millis=0, pools={"matlab": 1})
+    assert quota == pb.Quota(gpu_millis=8000, borrow=True, per_user=each)
+    await client.set_quota("lab", per_user=True, unset="gpus")
+    quota = await client.set_quota("lab", unset="per-user.pool.matlab,borrow")
+    assert quota == pb.Quota(gpu_millis=8000, per_user=pb.Limits(cpu_millis=0))
+    with pytest.raises(TypeError, match="per_user"):
+        await client.set_quota("lab", per_user=True, waiting=1)

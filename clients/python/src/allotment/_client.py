@@ -321,9 +321,16 @@ class AsyncClient:
         from_day: date | str | None = None,
         to_day: date | str | None = None,
         period: "Period | pb.Period" = "total",
+        by_user: bool = False,
+        user: str = "",
     ) -> list[pb.UsageRecord]:
-        """CPU-hours and GPU-hours, by tenant and then by period. Days are those of UTC, and both count."""
-        pages = self._pages(requests.usage(tenant, from_day, to_day, period), pb.GetUsageResponse)
+        """CPU-hours and GPU-hours, by tenant and then by period. Days are those of UTC, and both count.
+
+        With `by_user`, or with one `user`, each user of a tenant has records in place of the tenant's.
+        """
+        message = requests.usage(tenant, from_day, to_day, period)
+        message.by_user, message.user = by_user, user
+        pages = self._pages(message, pb.GetUsageResponse)
         return [record async for page in pages for record in page.records]
 
     def watch(
@@ -382,13 +389,21 @@ class AsyncClient:
         await self._call(pb.RemovePoolRequest(name=name), pb.RemovePoolResponse)
 
     async def set_quota(
-        self, tenant: str, *, unset: str | Iterable[str] = (), replace: bool = False, **quota: Unpack[Quota]
+        self,
+        tenant: str,
+        *,
+        unset: str | Iterable[str] = (),
+        replace: bool = False,
+        per_user: bool = False,
+        **quota: Unpack[Quota],
     ) -> pb.Quota:
         """Changes the given parts of a tenant's quota, and returns all of it. "*" stands for every tenant.
 
         First, `unset` drops keywords or entries such as "pools.matlab", and `replace` drops everything.
+        With `per_user`, the amounts and `unset` are about the most that each one user of the tenant may hold.
         """
-        return (await self._call(requests.quota(tenant, unset, replace, quota), pb.SetQuotaResponse)).quota
+        message = requests.quota(tenant, unset, replace, per_user, quota)
+        return (await self._call(message, pb.SetQuotaResponse)).quota
 
     async def _list(self, where: pb.Filter) -> list[pb.Allocation]:
         pages = self._pages(pb.ListAllocationsRequest(filter=where), pb.ListAllocationsResponse)

@@ -386,6 +386,7 @@ _QUOTA: dict[str, tuple[str, Callable[[Any], object]]] = {
     "weight": ("weight", float),
     "borrow": ("borrow", lambda value: value),
 }
+_LIMITS = pb.Limits.DESCRIPTOR.fields_by_name
 
 
 def _any_of(field: str) -> _Setter:
@@ -450,16 +451,29 @@ def where(keywords: Filter) -> pb.Filter:
 
 def _quota_field(name: str) -> str:
     """The API's name for a keyword, or for what `allot quota set --unset` takes."""
+    first, dot, limit = name.partition(".")
+    if first in ("per-user", "per_user"):
+        return f"per_user{dot}{_quota_field(limit)}"
     if name.startswith(("pool.", "resource.")):
         return name.replace(".", "s.", 1)
     keyword = name.replace("-", "_")
     return _QUOTA[keyword][0] if keyword in _QUOTA else name
 
 
-def quota(tenant: str, unset: str | Iterable[str], replace: bool, keywords: Quota) -> pb.SetQuotaRequest:
+def quota(
+    tenant: str, unset: str | Iterable[str], replace: bool, per_user: bool, keywords: Quota
+) -> pb.SetQuotaRequest:
     values = _build(pb.Quota(), {keyword: _field(*how) for keyword, how in _QUOTA.items()}, keywords)
     with reading("unset", unset):
         fields = [_quota_field(name) for name in listed(unset)]
+    if per_user:
+        if values.HasField("waiting") or values.HasField("weight"):
+            raise TypeError("waiting and weight are the whole tenant's, so they do not go with per_user")
+        fields = [name if name.startswith("per_user") else f"per_user.{name}" for name in fields]
+        limits = {it.name: value for it, value in values.ListFields() if it.name in _LIMITS}
+        values.per_user.CopyFrom(pb.Limits(**limits))
+        for name in limits:
+            values.ClearField(name)
     return pb.SetQuotaRequest(tenant=tenant, quota=values, unset=fields, replace=replace)
 
 
