@@ -15,9 +15,12 @@ const PARTIAL: &[(&str, &[&str])] = &[
     // What a load generator reads of an answer.
     ("Outcome", &["tag", "request", "release", "failure"]),
     ("RequestResourcesResponse", &["allocation"]),
-    ("Allocation", &["id", "placements"]),
+    ("Allocation", &["id", "placements", "waiting_id"]),
     ("ResourceAllocated", &["cpu_millis", "memory_bytes", "scratch_bytes", "bandwidth_mbps", "gpus"]),
     ("GpuAllocated", &["millis"]),
+    ("WaitingRequest", &["id"]),
+    ("WatchResponse", &["events"]),
+    ("Event", &["allocation"]),
 ];
 /// The fields of those messages that stay bytes.
 const ENCODED: [(&str, &str); 1] = [("HeartbeatRequest", "nodes")];

@@ -25,8 +25,6 @@ const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 const STREAM_CONCURRENCY: u32 = 4096;
 /// Unary calls are bound by their own cost well before this many.
 const UNARY_CONCURRENCY: u32 = 256;
-/// With more at once, a queue of a hundred would run empty between two looks at its length.
-const SERVED_CONCURRENCY: u32 = 256;
 /// Leaves room to swing below a broker's default `max_waiting`.
 const MAX_WAITING: i64 = 200_000;
 /// The waiting requests have no streams that keep their places. This outlasts the longest run.
@@ -49,7 +47,7 @@ pub struct Args {
     #[arg(long, value_enum, default_value_t = Mode::Stream, ignore_case = true)]
     mode: Mode,
     /// The most calls in flight, up to 65536. A cluster of few grants has fewer [default: 4096 on the
-    /// stream, 256 unary or through a served queue]
+    /// stream, 256 unary]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CONCURRENCY))]
     concurrency: Option<u32>,
     /// How long to measure, at most 7d
@@ -85,7 +83,7 @@ pub struct Args {
 impl Args {
     /// One thread then keeps up, and more would take turns from the broker to hand each message over.
     pub fn is_one_stream(&self) -> bool {
-        matches!(self.mode, Mode::Stream) && self.waiting.is_none()
+        matches!(self.mode, Mode::Stream)
     }
 }
 
@@ -150,7 +148,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         ));
     }
     let (mode, concurrency) = match args.mode {
-        Mode::Stream if is_served => (bench::Mode::Stream, SERVED_CONCURRENCY),
         Mode::Stream => (bench::Mode::Stream, STREAM_CONCURRENCY),
         Mode::Unary => (bench::Mode::Unary, UNARY_CONCURRENCY),
     };

@@ -56,18 +56,7 @@ impl Totals {
         totals
     }
 
-    pub(super) fn allocated(allocation: &pb::Allocation) -> Self {
-        let sum = |amount: fn(&pb::ResourceAllocated) -> i64| allocation.placements.iter().map(amount).sum();
-        Self {
-            cpu_millis: sum(|it| it.cpu_millis),
-            memory_bytes: sum(|it| it.memory_bytes),
-            scratch_bytes: sum(|it| it.scratch_bytes),
-            bandwidth_mbps: sum(|it| it.bandwidth_mbps),
-            gpu_millis: sum(|it| it.gpus.iter().map(|gpu| i64::from(gpu.millis)).sum()),
-        }
-    }
-
-    fn add(&mut self, sign: i64, other: Self) {
+    pub(super) fn add(&mut self, sign: i64, other: Self) {
         self.cpu_millis += sign * other.cpu_millis;
         self.memory_bytes += sign * other.memory_bytes;
         self.scratch_bytes += sign * other.scratch_bytes;
@@ -190,16 +179,16 @@ impl Books {
                     timeline.push((due, waited));
                 }
                 self.tally.note_latency(waited);
-                let totals = Totals::granted(&allocation);
-                self.hold(allocation.id, totals);
+                self.hold(allocation);
             }
         }
     }
 
-    pub(super) fn hold(&mut self, id: String, totals: Totals) {
+    pub(super) fn hold(&mut self, allocation: Grant) {
+        let totals = Totals::granted(&allocation);
         self.tally.granted += 1;
         self.held.add(1, totals);
-        self.live.push((id.into(), totals));
+        self.live.push((allocation.id.into(), totals));
     }
 
     /// Takes back a request's estimate, and says when it was due.

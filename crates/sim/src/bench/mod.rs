@@ -10,6 +10,7 @@ pub mod fleet;
 mod own_broker;
 mod pace;
 pub mod queue;
+mod queue_messages;
 pub mod transport;
 pub mod workload;
 
@@ -161,8 +162,8 @@ async fn exercise(
         grant_p99: latency(0.99),
         grant_max: latency(1.0),
         live_allocations: books.live.len(),
-        cpu_fill_percent: 100.0 * books.held.cpu_millis as f64 / capacity.cpu_millis as f64,
-        gpu_fill_percent: 100.0 * books.held.gpu_millis as f64 / capacity.gpu_millis as f64,
+        cpu_fill_percent: 100.0 * books.held.cpu_millis as f64 / books.capacity.cpu_millis as f64,
+        gpu_fill_percent: 100.0 * books.held.gpu_millis as f64 / books.capacity.gpu_millis as f64,
         broker_resident_bytes: own.and_then(OwnBroker::resident_bytes),
         queue: None,
     };

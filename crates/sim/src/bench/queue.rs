@@ -3,27 +3,34 @@
 //! They open no stream each, so the broker needs a `wait_grace` that outlasts the run. One watch tells them
 //! of their grants, and a renewal collects each.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use allotment_api::pb::launcher_service_client::LauncherServiceClient;
-use allotment_api::pb::{self, event::Subject, operation::Call, outcome, request_resources_response};
+use allotment_api::pb::{self, operation::Call, request_resources_response};
+use allotment_api::raw_messages::Encoded;
 use allotment_client::Channel;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
 use serde::Serialize;
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Status, Streaming};
+use tonic::Streaming;
 
 use super::books::{Books, Totals};
+use super::queue_messages::{Outcome, watch_grants};
 use super::{SETUP_WINDOW, fleet};
-use crate::live::{Answer, EmptyBroker, LiveError, Pipeline};
+use crate::live::{EmptyBroker, Grant, LiveError, Pipeline, wire};
 
 /// Enough that they share syncs, and few enough for one connection.
 const CANCELS_IN_FLIGHT: usize = 200;
-/// Even past the duration. What one round's releases start is counted only in a later one.
-const LEAST_ROUNDS: usize = 8;
+/// The calls in flight are replaced this often, even past the duration, since what a release starts is
+/// counted only some calls later.
+const LEAST_WINDOWS: usize = 8;
+/// Between looks at the queue's length. A fast broker answers about half of the calls in flight meanwhile.
+const STATUS_PAUSE: Duration = Duration::from_millis(2);
+/// Filling asks for one more allocation for so many that are live, so that a short queue does not make it slow.
+const FILL_STEP: usize = 16;
 
 /// What becomes of the requests that wait.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -56,17 +63,24 @@ pub struct QueueReport {
 pub(super) struct Clients<'a> {
     broker: &'a EmptyBroker,
     wanted: Waiting,
-    /// Requests and releases in one round.
+    /// The most calls in flight, renewals included.
     window: usize,
-    calls: mpsc::UnboundedSender<pb::PipelineRequest>,
-    outcomes: Streaming<pb::PipelineResponse>,
+    calls: mpsc::UnboundedSender<Encoded>,
+    outcomes: Streaming<Encoded>,
+    /// When each request in flight was sent. Outcomes come in the same order.
+    asked: VecDeque<Instant>,
+    /// How many requests have had their answer.
+    answered: usize,
     /// Those that were queued, and of whose grant no word has been taken.
     waiting: HashSet<String>,
-    grants: mpsc::UnboundedReceiver<Result<pb::Allocation, Status>>,
-    watch: JoinSet<()>,
+    watch: BoxStream<'static, Result<Vec<Grant>, LiveError>>,
+    /// Grants to collect, each with the number of requests sent by the time that the watch told of it.
+    heard: VecDeque<(usize, Grant)>,
     /// The allocation that has the contested node.
     blocker: Option<String>,
-    /// The broker's count after each round.
+    /// The broker's count of allocations at the last look.
+    allocations: usize,
+    /// Its count of waiting requests at each look.
     lengths: Vec<usize>,
     started: u64,
 }
@@ -79,35 +93,33 @@ impl<'a> Clients<'a> {
         window: usize,
         books: &mut Books,
     ) -> Result<Self, LiveError> {
-        let ((calls, outgoing), (granted, grants)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let outcomes = launcher(broker).pipeline(UnboundedReceiverStream::new(outgoing)).await?.into_inner();
+        let (calls, outgoing) = mpsc::unbounded_channel();
+        let outgoing = UnboundedReceiverStream::new(outgoing);
+        let (watch, blocker) = match wanted.service {
+            Service::Served => (watch_grants(broker).await?.boxed(), None),
+            Service::Blocked => (stream::pending().boxed(), Some(take_contested_node(broker, books).await?)),
+        };
         let mut clients = Self {
             broker,
             wanted,
             window,
             calls,
-            outcomes,
+            outcomes: wire::streaming(broker.channel.clone(), Pipeline::PATH, outgoing).await?,
+            asked: VecDeque::new(),
+            answered: 0,
             waiting: HashSet::new(),
-            grants,
-            watch: JoinSet::new(),
-            blocker: None,
+            watch,
+            heard: VecDeque::new(),
+            blocker,
+            allocations: 0,
             lengths: vec![0],
             started: 0,
         };
-        match wanted.service {
-            Service::Served => _ = clients.watch.spawn(forward_grants(watch_grants(broker).await?, granted)),
-            Service::Blocked => clients.blocker = Some(take_contested_node(broker, books).await?),
-        }
-        while let lacking @ 1.. = wanted.count.saturating_sub(clients.length()) {
-            // While the cluster fills, none of them waits.
-            let least = if wanted.service == Service::Served && clients.length() == 0 { window } else { 1 };
-            clients.round(lacking.max(least).min(SETUP_WINDOW), 0, books).await?;
-        }
+        clients.run(SETUP_WINDOW, books, Self::fill, |clients, _| clients.length() >= wanted.count).await?;
         if wanted.service == Service::Served {
             // The holes of a cluster that has only been filled are not those of a busy one.
-            while books.tally.released < books.live.len() as u64 {
-                clients.steer(books).await?;
-            }
+            let is_busy = |_: &Self, books: &Books| books.tally.released >= books.live.len() as u64;
+            clients.run(window, books, Self::steer, is_busy).await?;
         }
         (clients.lengths, clients.started) = (vec![clients.length()], 0);
         Ok(clients)
@@ -115,10 +127,11 @@ impl<'a> Clients<'a> {
 
     /// Serves the queue for the duration, and returns the time until the last call was answered.
     pub async fn measure(&mut self, duration: Duration, books: &mut Books) -> Result<Duration, LiveError> {
+        // Half of the calls are releases, and each needs a live grant.
+        let least = (LEAST_WINDOWS * self.window.min(books.live.len()) / 2) as u64;
         let start = Instant::now();
-        while start.elapsed() < duration || self.lengths.len() <= LEAST_ROUNDS {
-            self.steer(books).await?;
-        }
+        let is_over = |_: &Self, books: &Books| start.elapsed() >= duration && books.tally.released >= least;
+        self.run(self.window, books, Self::steer, is_over).await?;
         Ok(start.elapsed())
     }
 
@@ -126,7 +139,7 @@ impl<'a> Clients<'a> {
     pub async fn leave(mut self, books: &Books) -> Result<QueueReport, LiveError> {
         let status = self.broker.status().await?;
         // The broker may have granted some of which the clients have yet to hear.
-        let ours = self.waiting.len() + books.live.len() + self.blocker.iter().len();
+        let ours = self.outstanding(books);
         let has_moved = self.wanted.service == Service::Blocked && status.waiting != self.wanted.count as i64;
         if status.waiting + status.allocations != ours as i64 || has_moved {
             return Err(LiveError::Unbalanced(format!(
@@ -138,7 +151,7 @@ impl<'a> Clients<'a> {
             )));
         }
         self.lengths.push(status.waiting as usize);
-        self.watch.abort_all();
+        drop(self.watch);
         let broker = self.broker;
         // This also adds back the grants that were not collected.
         let cancel = |id| async move { launcher(broker).cancel(pb::CancelRequest { id }).await.map(drop) };
@@ -164,85 +177,116 @@ impl<'a> Clients<'a> {
         self.lengths.last().copied().unwrap_or(0)
     }
 
-    /// A round with as many more requests than releases as the queue is short of its length.
-    async fn steer(&mut self, books: &mut Books) -> Result<(), LiveError> {
-        // Half of the grants at most, or a small cluster would be emptied.
-        let window = self.window.min(books.live.len()).max(1);
-        let requests = ((window + self.wanted.count).saturating_sub(self.length()) / 2).min(window);
-        self.round(requests, window - requests, books).await
+    /// The allocations and waiting requests that the broker has once it has decided every call sent so far.
+    fn outstanding(&self, books: &Books) -> usize {
+        self.asked.len() + self.waiting.len() + books.live.len() + self.blocker.iter().len()
     }
 
-    /// Collects what was granted, sends the requests and releases evenly mixed, and waits for every answer.
-    async fn round(&mut self, requests: usize, releases: usize, books: &mut Books) -> Result<(), LiveError> {
-        let mut operations = self.collect(books)?;
-        let selector = self.blocker.as_ref().map(|_| fleet::CONTESTED);
-        let all = requests + releases;
-        for at in 0..all {
-            if (at + 1) * requests / all > at * requests / all {
-                let request = Some(books.workload.patient_request(selector));
-                let call =
-                    pb::RequestResourcesRequest { request, dry_run: false, wait: Some(pb::Wait::default()) };
-                operations.push(pb::Operation { tag: 0, call: Some(Call::Request(call)) });
-            } else {
-                operations.extend(books.release());
-            }
-        }
-        let (sent, mut unanswered) = (Instant::now(), operations.len());
-        let mut operations = operations.into_iter();
-        while operations.len() > 0 {
-            // If the stream is gone, its outcomes say why.
-            _ = self.calls.send(pb::PipelineRequest {
-                operations: operations.by_ref().take(Pipeline::BATCH).collect(),
-            });
-        }
-        while unanswered > 0 {
-            for outcome in self.outcomes.message().await?.ok_or(LiveError::Closed)?.outcomes {
-                unanswered -= 1;
-                self.record(outcome, sent, books)?;
-            }
-        }
-        self.lengths.push(self.broker.status().await?.waiting as usize);
-        Ok(())
+    /// A request, unless the queue has enough of them on their way.
+    fn fill(&mut self, books: &mut Books, now: Instant) -> Option<pb::Operation> {
+        let enough = self.allocations + self.wanted.count.max(self.allocations / FILL_STEP);
+        (self.outstanding(books) < enough).then(|| self.request(books, now))
     }
 
-    /// The renewals that collect the grants heard of so far. With no call in flight, all their requests are known.
-    fn collect(&mut self, books: &mut Books) -> Result<Vec<pb::Operation>, LiveError> {
-        let mut renewals = Vec::new();
-        while let Ok(granted) = self.grants.try_recv() {
-            let allocation = granted?;
-            // One that was granted within its own call has had its answer.
-            if self.waiting.remove(&allocation.waiting_id) {
-                let call = pb::RenewRequest { ids: vec![allocation.id.clone()], ..Default::default() };
-                renewals.push(pb::Operation { tag: 0, call: Some(Call::Renew(call)) });
-                let totals = Totals::allocated(&allocation);
-                books.hold(allocation.id, totals);
-                self.started += 1;
-            }
+    /// A request if the queue will be short of its length, and else a release, so the two take turns. The
+    /// length at the last look would not do for this, since it leaves out the calls in flight.
+    fn steer(&mut self, books: &mut Books, now: Instant) -> Option<pb::Operation> {
+        if self.outstanding(books) <= self.allocations + self.wanted.count {
+            Some(self.request(books, now))
+        } else {
+            books.release()
         }
-        Ok(renewals)
     }
 
-    fn record(&mut self, outcome: pb::Outcome, sent: Instant, books: &mut Books) -> Result<(), LiveError> {
-        use request_resources_response::Result::{Allocation, Rejection, Waiting};
-        match outcome.result {
-            Some(outcome::Result::Request(pb::RequestResourcesResponse { result: Some(result), .. })) => {
-                books.tally.note_latency(sent.elapsed());
-                match result {
-                    Waiting(waiting) => _ = self.waiting.insert(waiting.id),
-                    Allocation(allocation) => {
-                        let totals = Totals::allocated(&allocation);
-                        books.hold(allocation.id, totals);
-                    }
-                    Rejection(rejection) => return Err(LiveError::Call(rejection.message)),
+    /// Keeps `window` calls in flight until `is_done`, and then waits for their answers. Renewals go before
+    /// what `next` gives.
+    async fn run(
+        &mut self,
+        window: usize,
+        books: &mut Books,
+        next: impl Fn(&mut Self, &mut Books, Instant) -> Option<pb::Operation>,
+        is_done: impl Fn(&Self, &Books) -> bool,
+    ) -> Result<(), LiveError> {
+        let broker = self.broker;
+        let look = async || {
+            tokio::time::sleep(STATUS_PAUSE).await;
+            broker.status().await
+        };
+        let mut status = std::pin::pin!(look());
+        while !is_done(self, books) {
+            let now = Instant::now();
+            while let room @ 1.. = (window - books.in_flight).min(Pipeline::BATCH) {
+                let batch = (0..room).map_while(|_| self.collect(books).or_else(|| next(self, books, now)));
+                let (message, 1..) = Pipeline::encode(batch) else { break };
+                // If the stream is gone, its outcomes say why.
+                _ = self.calls.send(message);
+            }
+            tokio::select! {
+                message = self.outcomes.message() => self.record(message?, books)?,
+                grants = self.watch.next() => {
+                    let sent = self.answered + self.asked.len();
+                    self.heard.extend(grants.ok_or(LiveError::Closed)??.into_iter().map(|grant| (sent, grant)));
+                }
+                seen = &mut status => {
+                    let seen = seen?;
+                    self.allocations = seen.allocations as usize;
+                    self.lengths.push(seen.waiting as usize);
+                    status.set(look());
                 }
             }
-            Some(outcome::Result::Release(response)) => books.record(0, Answer::to_release(response)?, sent),
-            // A grant that this failed to collect has ended, which its release will show.
-            Some(outcome::Result::Renew(_)) => {}
-            Some(outcome::Result::Failure(failure)) => return Err(LiveError::Call(failure.message)),
-            _ => return Err(LiveError::Call("it gave an empty answer".to_owned())),
+        }
+        while books.in_flight > 0 {
+            let message = self.outcomes.message().await?;
+            self.record(message, books)?;
         }
         Ok(())
+    }
+
+    fn request(&mut self, books: &mut Books, now: Instant) -> pb::Operation {
+        let request = Some(books.workload.patient_request(self.blocker.as_ref().map(|_| fleet::CONTESTED)));
+        self.asked.push_back(now);
+        books.in_flight += 1;
+        let call = pb::RequestResourcesRequest { request, dry_run: false, wait: Some(pb::Wait::default()) };
+        pb::Operation { tag: 0, call: Some(Call::Request(call)) }
+    }
+
+    /// The renewal that collects the next grant from the queue.
+    fn collect(&mut self, books: &mut Books) -> Option<pb::Operation> {
+        loop {
+            let (sent, grant) = self.heard.front()?;
+            let has_waited = self.waiting.remove(&grant.waiting_id);
+            // The watch can overtake the answer that names the waiting request.
+            if !has_waited && self.answered < *sent {
+                return None;
+            }
+            let (_, grant) = self.heard.pop_front()?;
+            // One that was granted within its own call has had its answer.
+            if has_waited {
+                let call = pb::RenewRequest { ids: vec![grant.id.clone()], ..Default::default() };
+                books.hold(grant);
+                books.in_flight += 1;
+                self.started += 1;
+                return Some(pb::Operation { tag: 0, call: Some(Call::Renew(call)) });
+            }
+        }
+    }
+
+    fn record(&mut self, message: Option<Encoded>, books: &mut Books) -> Result<(), LiveError> {
+        let now = Instant::now();
+        Outcome::decode_all(&message.ok_or(LiveError::Closed)?, |outcome| {
+            books.in_flight -= 1;
+            match outcome {
+                Outcome::Granted(grant) => books.hold(grant),
+                Outcome::Waiting(id) => _ = self.waiting.insert(id),
+                Outcome::Released => return books.tally.released += 1,
+                // A grant that this failed to collect has ended, which its release will show.
+                Outcome::Renewed => return,
+            }
+            self.answered += 1;
+            if let Some(sent) = self.asked.pop_front() {
+                books.tally.note_latency(now - sent);
+            }
+        })
     }
 }
 
@@ -250,39 +294,16 @@ fn launcher(broker: &EmptyBroker) -> LauncherServiceClient<Channel> {
     LauncherServiceClient::new(broker.channel.clone())
 }
 
+/// Leaves the books with the capacity of the fleet alone, so that they fill it as they would with no queue.
 async fn take_contested_node(broker: &EmptyBroker, books: &mut Books) -> Result<String, LiveError> {
     let request = books.workload.patient_request(Some(fleet::CONTESTED));
     let request = pb::ResourceRequest { exclusive: true, max_cpu_millis: None, ..request };
     let call = pb::RequestResourcesRequest { request: Some(request), ..Default::default() };
     match launcher(broker).request_resources(call).await?.into_inner().result {
-        Some(request_resources_response::Result::Allocation(allocation)) => Ok(allocation.id),
+        Some(request_resources_response::Result::Allocation(allocation)) => {
+            books.capacity.add(-1, Totals::of(broker.status().await?.granted.as_ref()));
+            Ok(allocation.id)
+        }
         _ => Err(LiveError::Call("it did not grant an empty node".to_owned())),
     }
-}
-
-async fn watch_grants(broker: &EmptyBroker) -> Result<Streaming<pb::WatchResponse>, LiveError> {
-    let from_seq = broker.status().await?.seq + 1;
-    let call =
-        pb::WatchRequest { from_seq, types: vec![pb::EventType::Granted.into()], ..Default::default() };
-    Ok(broker.operator().watch(call).await?.into_inner())
-}
-
-async fn forward_grants(
-    mut watch: Streaming<pb::WatchResponse>,
-    grants: mpsc::UnboundedSender<Result<pb::Allocation, Status>>,
-) {
-    let failure = loop {
-        match watch.message().await {
-            Ok(Some(response)) => {
-                for event in response.events {
-                    if let Some(Subject::Allocation(allocation)) = event.subject {
-                        _ = grants.send(Ok(allocation));
-                    }
-                }
-            }
-            Ok(None) => break Status::unavailable("the watch ended"),
-            Err(status) => break status,
-        }
-    };
-    _ = grants.send(Err(failure));
 }
