@@ -5,12 +5,31 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from . import plots
-from .process import Failure
+from .process import Failure, Figures
 from .results import Missing, Results
-from .targets import CYCLES, FGD, KINDS, LONGEST, P50, SLOWDOWN, TARGETS, is_mostly_assumed
+from .targets import (
+    CYCLES,
+    FGD,
+    KINDS,
+    LONGEST,
+    P50,
+    SLOWDOWN,
+    STALL_CASES,
+    TARGETS,
+    is_mostly_assumed,
+    stall_ratio,
+)
 
 BEGIN, END = "<!-- benches/run writes from here -->", "<!-- to here -->"
 PLOTS = "performance"
+# What only some cases of `stalls` measure, or only unless they stall.
+STALL_FIGURES = {
+    "first_page_ms": "first page in {first_page_ms:,.0f} ms",
+    "all_pages_ms": "all in {all_pages_ms:,.0f} ms",
+    "dropped_cpu_ms": "{dropped_cpu_ms:,.0f} ms of CPU in the second after a drop (else {usual_cpu_ms:,.0f})",
+    "releases_per_second": "{releases_per_second:,.0f} releases/s",
+    "cycles_per_second": "{cycles_per_second:,.0f} cycles/s, from {plain_cycles_per_second:,.0f}",
+}
 
 
 def write(results: Results, template: Path, page: Path) -> None:
@@ -118,14 +137,41 @@ def _packing(results: Results) -> str:
 
 
 def _queue(results: Results) -> str:
-    rows = []
+    rows: list[list[str]] = []
     for side, rounds in results["queue"].items():
+        rate = results.median("queue", side, CYCLES)
+        if side == "plain":
+            rows.insert(0, ["Empty", "0", f"{rate:,.0f}", "0%"])
+            continue
         queues = [taken["queue"] for taken in rounds]
         waiting = statistics.median(queue["mean_waiting"] for queue in queues)
         started = sum(queue["started"] for queue in queues) / sum(taken["cycles"] for taken in rounds)
-        rate = results.median("queue", side, CYCLES)
         rows.append([queues[0]["service"].capitalize(), f"{waiting:,.0f}", f"{rate:,.0f}", f"{started:.0%}"])
     return _table(["The queue is", "Mean length", "Cycles/s", "Grants that had waited"], rows)
+
+
+def _stalls(results: Results) -> str:
+    stalls = results["stalls"]
+
+    def row(run: Figures) -> list[str]:
+        notes = [words.format(**run) for key, words in STALL_FIGURES.items() if key in run]
+        if "gang_started" in run:
+            notes.append("the gang starts" if run["gang_started"] else "**the gang has not started**")
+        if run["stalled"]:
+            notes.append(f"**{run['stalled']}: over {stalls['deadline_seconds']} s**")
+        # The renewals of a broker that was killed would have waited longer.
+        least = "≥ " if run["stalled"] else ""
+        return [
+            STALL_CASES[run["case"]],
+            str(run["scale"]),
+            f"{run['quiet_p99_ms']:,.2f} ms",
+            f"{least}{run['p99_ms']:,.2f} ms ({stall_ratio(run):,.1f} times)",
+            f"{least}{run['max_ms']:,.1f} ms",
+            "; ".join(notes),
+        ]
+
+    runs = sorted(stalls["runs"], key=lambda run: list(STALL_CASES).index(run["case"]))
+    return _table(["Case", "Scale", "Quiet p99", "p99", "Longest", "Other figures"], map(row, runs))
 
 
 def _waits(results: Results) -> str:
@@ -150,6 +196,7 @@ PARTS: list[tuple[str, Callable[[Results], str], plots.Plot | None]] = [
     ("p99 of a grant at half the peak", _tails, None),
     ("Ten minutes at the peak", _soak, plots.soak),
     ("With requests waiting", _queue, None),
+    ("Renewals beside a costly queue", _stalls, None),
     ("Waits on real logs", _waits, None),
     ("GPU packing", _packing, plots.packing),
 ]

@@ -43,6 +43,7 @@ class Sizes:
     many_nodes: int = 100_000
     allocations: int = 1_000_000
     waiting: int = 100_000
+    stall_scales: tuple[int, ...] = (1, 10)
     agents: int = 10_000
     sampled: int = 100
     sampling_seconds: int = 30
@@ -59,6 +60,7 @@ TRIAL = Sizes(
     many_nodes=400,
     allocations=2_000,
     waiting=1_000,
+    stall_scales=(1,),
     agents=50,
     sampled=5,
     sampling_seconds=3,
@@ -110,14 +112,21 @@ class Bench:
 
     def queue(self) -> Figures:
         def side(queue: str, waiting: int) -> Callable[[], Figures]:
-            return partial(self._bench, {"nodes": self.sizes.nodes, "queue": queue, "waiting": waiting})
+            flags = {"nodes": self.sizes.nodes, "queue": queue, "waiting": waiting}
+            return partial(self._bench, self._load("stream", None) | flags)
 
+        # The plain run is in the middle, near each that is compared with it.
         return self._in_turns(
             served_few=side("served", FEW_WAITING),
             served_many=side("served", self.sizes.waiting),
+            plain=lambda: self._allot("stream"),
             blocked_few=side("blocked", FEW_WAITING),
             blocked_many=side("blocked", self.sizes.waiting),
         )
+
+    def stalls(self) -> Figures:
+        taken = [self._scale("stalls", scale=scale) for scale in self.sizes.stall_scales]
+        return taken[0] | {"runs": [run for figures in taken for run in figures["runs"]]}
 
     def etcd(self) -> Figures:
         sizes, program = self.sizes, self.peers.program("etcd")
@@ -251,6 +260,7 @@ SECTIONS: dict[str, Callable[[Bench], Figures]] = {
     "latency": Bench.latency,
     "tls": Bench.tls,
     "queue": Bench.queue,
+    "stalls": Bench.stalls,
     "waits": Bench.waits,
     "etcd": Bench.etcd,
     "slurm": Bench.slurm,

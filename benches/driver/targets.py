@@ -26,6 +26,13 @@ KINDS = {
     "gang": "Gang",
     "gang_within_rack": "Gang within a rack",
 }
+STALL_CASES = {
+    "sets": "Waiting sets",
+    "listing": "Listing waiting gangs",
+    "selectors": "Long selectors",
+    "preemption": "Mass preemption",
+    "one-node": "One crowded node",
+}
 
 
 class Verdict(NamedTuple):
@@ -45,6 +52,31 @@ def _ratio(above: Sequence[float], below: Sequence[float], is_met: Callable[[flo
 
 def _sides(section: str, above: str, below: str, key: str, is_met: Callable[[float], bool]) -> Judge:
     return lambda r: _ratio(column(r[section][above], key), column(r[section][below], key), is_met)
+
+
+def _beside_plain(side: str, least: float, results: Results) -> Verdict:
+    if "plain" not in results["queue"]:
+        raise Missing("not measured")
+    return _sides("queue", side, "plain", CYCLES, lambda ratio: ratio >= least)(results)
+
+
+def stall_ratio(run: Figures) -> float:
+    return float(run["p99_ms"] / run["quiet_p99_ms"])
+
+
+def _stalled_renewals(results: Results) -> Verdict:
+    runs = results["stalls"]["runs"]
+    if stalled := sum(run["stalled"] is not None for run in runs):
+        return Verdict(f"{stalled} of {len(runs)} runs stalled", False)
+    worst = max(map(stall_ratio, runs))
+    return Verdict(f"{worst:,.2f} times, the worst of {len(runs)} runs", worst <= 5)
+
+
+def _queue_listing(results: Results) -> Verdict:
+    times = [run.get("all_pages_ms") for run in results["stalls"]["runs"] if run["case"] == "listing"]
+    if None in times:
+        return Verdict("stalled", False)
+    return Verdict(f"{max(times) / 1000:.2f} s", max(times) <= 1000)
 
 
 def _rejection(results: Results) -> Verdict:
@@ -220,15 +252,27 @@ TARGETS: list[tuple[str, str, Judge]] = [
         _sides("tls", "tls", "plain", CYCLES, lambda ratio: ratio >= 0.7),
     ),
     (
-        "Cycles/s through a queue of 100,000",
-        "≥ 0.5 times that with 100",
-        _sides("queue", "served_many", "served_few", CYCLES, lambda ratio: ratio >= 0.5),
+        "Cycles/s through a queue of 100",
+        "≥ 0.4 times that with none",
+        partial(_beside_plain, "served_few", 0.4),
     ),
     (
-        "Cycles/s past 100,000 blocked requests",
-        "≥ 0.5 times that with 100",
-        _sides("queue", "blocked_many", "blocked_few", CYCLES, lambda ratio: ratio >= 0.5),
+        "The same, of 100,000",
+        "≥ 0.4 times that with none",
+        partial(_beside_plain, "served_many", 0.4),
     ),
+    (
+        "Cycles/s past 100 blocked requests",
+        "≥ 0.8 times that with none",
+        partial(_beside_plain, "blocked_few", 0.8),
+    ),
+    (
+        "The same, past 100,000",
+        "≥ 0.8 times that with none",
+        partial(_beside_plain, "blocked_many", 0.8),
+    ),
+    ("p99 of a renewal beside a costly queue", "≤ 5 times the quiet p99", _stalled_renewals),
+    ("Listing all of a queue of gangs", "≤ 1 s", _queue_listing),
     ("`easy` on KTH-SP2, mean bounded slowdown", f"within 3% of the published {KTH_EASY}", _easy),
     ("`short`, mean bounded slowdown", "≤ 0.5 times that of `easy`", partial(_beside_easy, SLOWDOWN, 0.5)),
     ("`short`, longest wait", "≤ 1.5 times that of `easy`", partial(_beside_easy, LONGEST, 1.5)),

@@ -7,7 +7,7 @@ use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient};
 use allotment_client::{Channel, Endpoint};
 use allotment_sim::bench::books::{AnswerCounts, Books, Totals};
 use allotment_sim::bench::{
-    self, Log, Mode, OwnBroker, audit, fleet, transport::Transport, workload::Workload,
+    self, Flags, Log, Mode, OwnBroker, audit, fleet, transport::Transport, workload::Workload,
 };
 use allotment_sim::live::{EmptyBroker, Heartbeats};
 use anyhow::{Result, ensure};
@@ -25,12 +25,19 @@ pub struct BrokerUnderTest {
 
 impl BrokerUnderTest {
     pub async fn start(&self, log: Option<Log<'_>>) -> Result<OwnBroker> {
-        let process = OwnBroker::start_with_log(&self.allot, &self.data_dir, log).await?;
-        if process.is_in_memory() {
-            eprintln!("warning: --data-dir is in memory, where a sync costs nothing");
-        }
-        Ok(process)
+        Ok(warn_if_in_memory(OwnBroker::start_with_log(&self.allot, &self.data_dir, log).await?))
     }
+
+    pub async fn start_with_flags(&self, flags: Flags) -> Result<OwnBroker> {
+        Ok(warn_if_in_memory(OwnBroker::start(&self.allot, &self.data_dir, flags).await?))
+    }
+}
+
+fn warn_if_in_memory(process: OwnBroker) -> OwnBroker {
+    if process.is_in_memory() {
+        eprintln!("warning: --data-dir is in memory, where a sync costs nothing");
+    }
+    process
 }
 
 pub fn endpoint(process: &OwnBroker) -> Endpoint {

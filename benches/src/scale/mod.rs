@@ -12,6 +12,7 @@ mod readers;
 mod sampling;
 mod sizes;
 mod soak;
+mod stalls;
 mod tails;
 mod usage;
 
@@ -34,6 +35,8 @@ pub enum Command {
     Overload(overload::Args),
     /// What sampling many allocations costs a real agent
     Sampling(sampling::Args),
+    /// Renewals beside queues and requests that are costly to plan
+    Stalls(stalls::Args),
 }
 
 pub async fn run(command: Command) -> Result<Value> {
@@ -45,6 +48,7 @@ pub async fn run(command: Command) -> Result<Value> {
         Command::Soak(args) => soak::run(args).await,
         Command::Overload(args) => overload::run(args).await,
         Command::Sampling(args) => sampling::run(args).await,
+        Command::Stalls(args) => stalls::run(args).await,
     })
     .await
 }
