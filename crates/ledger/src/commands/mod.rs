@@ -64,7 +64,7 @@ impl Ledger {
         let (mut silence, mut schedule, now) = (Silence::default(), Schedule::default(), state.now());
         state.build_indexes(|allocation| leases.start(allocation, now))?;
         state.nodes().iter().for_each(|(id, node)| silence.track(id, None, &node.record, now, &settings));
-        state.waitlist().waiting.values().for_each(|it| schedule.insert(it, settings.queue_policy, now));
+        state.waitlist().waiting.values().for_each(|it| schedule.insert(it, &settings, now));
         schedule.budget.refill();
         let (mix, actor, outbox, retired) =
             (Mix::default(), Name::default(), Vec::new(), state.retired_accounts());
@@ -141,8 +141,10 @@ impl Ledger {
     /// How much is kept of ended allocations cannot change.
     pub fn configure(&mut self, settings: Settings) -> &Settings {
         let Settings { keep_keys, keep_reports, .. } = self.settings;
-        if settings.queue_policy != self.settings.queue_policy {
-            self.schedule.reorder(settings.queue_policy);
+        if (settings.queue_policy, settings.queue_patience)
+            != (self.settings.queue_policy, self.settings.queue_patience)
+        {
+            self.schedule.reorder(&settings);
         }
         self.leases.wait_grace = settings.wait_grace;
         self.state.configure(&settings);

@@ -15,7 +15,7 @@ use allotment_resources::{
 };
 use serde::Deserialize;
 
-use crate::records::{KeyDigest, Outlook};
+use crate::records::KeyDigest;
 use crate::state::{Account, KeyUse, Pace, RecentBatch, Record, Restore};
 use crate::{
     AgentIdentity, Alert, Allocation, AllocationChange, AllocationDetails, AllocationId, Change,
@@ -122,10 +122,10 @@ stored! {
 
     OldWaiting {
         id: WaitingId, request: OldRequest, wait: Wait, queued_at: Time, queued_unix_ms: i64, actor: Name,
-        outlook: Outlook
+        _outlook: serde::de::IgnoredAny
     } => Arc<Waiting> = {
         let (key, request) = request.now();
-        Arc::new(Waiting { id, request, key, wait, queued_at, queued_unix_ms, actor, outlook })
+        Arc::new(Waiting { id, request, key, wait, queued_at, queued_unix_ms, actor })
     };
 
     OldQuota {

@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use allotment_resources::{Amount, Name, Need, ResourceAllocated, ResourceAvailable, ResourceRequest};
+use allotment_resources::{Amount, Need, ResourceAllocated, ResourceAvailable, ResourceRequest, Terms};
 
 use super::companions::accompany;
 use super::{Cluster, Planner, placement};
@@ -91,7 +91,7 @@ impl Planner<'_> {
             return Ok(Err(Miss::Quota(excesses, None)));
         }
         let cpu = Resource::Amount(Amount::Cpu);
-        let need = quota.cpu_left(&self.tenants.own(tenant)).map_or(Cow::Borrowed(&request.need), |left| {
+        let need = quota.cpu_left(&self.own(request)).map_or(Cow::Borrowed(&request.need), |left| {
             let promised = self.promised(tenant, place, priority).map(|(_, it)| it.get(&cpu));
             let spare = promised.chain([least.get(&cpu)]).fold(left, u64::saturating_sub);
             request.need.with_more_cpu_at_most(spare)
@@ -124,10 +124,16 @@ impl Planner<'_> {
         placement::each_possible_node(&self.cluster(), request, |id| {
             let whole = ResourceAvailable::new(self.nodes[id].record.capacity.clone()).all();
             let takes = Holdings::of_parts([&whole].into_iter(), &request.pools);
-            beyond = Some(takes).filter(|takes| !quota.excesses(&Holdings::default(), takes).is_empty());
+            beyond = Some(takes)
+                .filter(|takes| !quota.excesses(&request.user, &Default::default(), takes).is_empty());
             beyond.is_some()
         });
         beyond
+    }
+
+    /// What counts against the quota: the tenant's holdings, and the user's.
+    pub(super) fn own(&self, terms: &Terms) -> [Holdings; 2] {
+        [self.tenants.own(&terms.tenant), self.tenants.own_of_user(&terms.tenant, &terms.user)]
     }
 
     pub(crate) fn excesses(
@@ -137,11 +143,11 @@ impl Planner<'_> {
         place: QueuePosition,
         more: &Holdings,
     ) -> Vec<Excess> {
-        let own = quota.excesses(&self.tenants.own(&request.tenant), more);
+        let own = quota.excesses(&request.user, &self.own(request), more);
         if !own.is_empty() {
             return own;
         }
-        self.kept(quota, &request.tenant, place, request.priority, more).into_iter().collect()
+        self.kept(quota, request, place, request.priority, more).into_iter().collect()
     }
 
     /// What is left of a quota is kept for an earlier request that waits for it, which small ones would
@@ -149,12 +155,13 @@ impl Planner<'_> {
     pub(crate) fn kept(
         &self,
         quota: &Quota,
-        tenant: &Name,
+        terms: &Terms,
         place: QueuePosition,
         priority: i32,
         more: &Holdings,
     ) -> Option<Excess> {
-        let own = self.tenants.own(tenant);
+        let (tenant, is_of_user) =
+            (&terms.tenant, |it: &Excess| matches!(it, Excess::Amount { user: Some(_), .. }));
         let kept_by = |by, short: Vec<Excess>| {
             short.into_iter().find_map(|excess| match excess {
                 Excess::Amount { resource, .. } if more.get(&resource) > 0 => {
@@ -166,15 +173,19 @@ impl Planner<'_> {
         let mut ahead = self.schedule.line(tenant).take_while(|it| place.is_behind(it, priority));
         let for_quota = ahead.find_map(|Waiting { id, request, .. }| {
             let takes = self.schedule.takes(QueuePosition::Waiting(id.number()));
-            let mut short = quota.excesses(&own, takes.unwrap_or(&Holdings::least(request)));
+            let takes = takes.map_or_else(|| Cow::Owned(Holdings::least(request)), Cow::Borrowed);
+            let mut short = quota.excesses(&request.user, &self.own(request), &takes);
             short.extend(quota.forbids(request.priority, request.walltime));
-            kept_by(*id, Some(short).filter(|short| !short.iter().any(Excess::is_final))?)
+            // While a colleague's own limit holds its request back, nothing is kept for it.
+            let is_moot = |it: &Excess| it.is_final() || (is_of_user(it) && request.user != terms.user);
+            kept_by(*id, Some(short).filter(|short| !short.iter().any(is_moot))?)
         });
-        let mut all = more.clone();
+        let mut own = self.own(terms);
         for_quota.or_else(|| {
-            self.promised(tenant, place, priority).find_map(|(id, takes)| {
-                all.add(takes);
-                kept_by(id, quota.excesses(&own, &all))
+            self.promised(tenant, place, priority).find_map(|(waiting, takes)| {
+                let owners = if waiting.request.user == terms.user { 2 } else { 1 };
+                own[..owners].iter_mut().for_each(|own| own.add(takes));
+                kept_by(waiting.id, quota.excesses(&terms.user, &own, more))
             })
         })
     }
@@ -220,9 +231,11 @@ impl Planner<'_> {
         takes: &Holdings,
         freed: &[Holdings; 2],
     ) -> bool {
-        let mut own = self.tenants.own(&request.tenant);
-        own.subtract(&freed[0]);
-        self.tenants.quota(&request.tenant).is_none_or(|quota| quota.excesses(&own, takes).is_empty())
+        let mut own = self.own(request);
+        own.iter_mut().zip(freed).for_each(|(own, freed)| own.subtract(freed));
+        self.tenants
+            .quota(&request.tenant)
+            .is_none_or(|quota| quota.excesses(&request.user, &own, takes).is_empty())
     }
 
     /// Whether preempting its tenant's own work might take a request within its quota.

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use foldhash::HashSet;
+
 use super::Planner;
 
 /// Just below the usual ones.
@@ -13,7 +15,7 @@ impl Planner<'_> {
     pub fn spare_port(&self, node: &str, number: u64) -> Option<u16> {
         let id = self.nodes.find(node).filter(|&id| self.nodes.has_port_of(id, number))?;
         let holders = self.nodes.holders(id).into_iter();
-        let taken: Vec<u16> =
+        let taken: HashSet<u16> =
             holders.filter_map(|other| self.allocations.live(other).details.spare_port).collect();
         SPARE.into_iter().find(|port| !taken.contains(port))
     }

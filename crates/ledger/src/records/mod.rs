@@ -27,5 +27,5 @@ pub use quota::{EVERY_TENANT, Excess, OverQuota, Quota};
 pub use rule::Rule;
 pub(crate) use stored::{Origin, Packed};
 pub use time::Time;
-pub(crate) use waiting::Outlook;
+
 pub use waiting::{DequeueReason, Wait, Waited, Waiting, WaitingId};

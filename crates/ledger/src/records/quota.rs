@@ -90,15 +90,11 @@ impl Quota {
         priority.into_iter().chain(walltime.map(|(asked, most)| Excess::Walltime { asked, most })).collect()
     }
 
-    /// The limits that `more` would pass. `own` leaves out what is borrowed.
-    pub(crate) fn excesses(&self, own: &Holdings, more: &Holdings) -> Vec<Excess> {
-        excesses(&self.limits, None, own, more)
-    }
-
-    /// The same for the limits on each user, where `own` is the user's.
-    #[allow(dead_code)]
-    pub(crate) fn user_excesses(&self, user: &Name, own: &Holdings, more: &Holdings) -> Vec<Excess> {
-        excesses(&self.user_limits, Some(user), own, more)
+    /// The limits that `more` would pass. `own` is the tenant's and the user's, without what is borrowed.
+    pub(crate) fn excesses(&self, user: &Name, own: &[Holdings; 2], more: &Holdings) -> Vec<Excess> {
+        let mut all = excesses(&self.limits, None, &own[0], more);
+        all.extend(excesses(&self.user_limits, Some(user), &own[1], more));
+        all
     }
 
     /// For a request that has none.
@@ -106,13 +102,15 @@ impl Quota {
         self.default_walltime.into_iter().chain(self.max_walltime).min()
     }
 
-    pub(crate) fn cpu_left(&self, own: &Holdings) -> Option<u64> {
-        let cpu = Resource::Amount(Amount::Cpu);
-        self.limits.get(&cpu).map(|most| most.saturating_sub(own.get(&cpu)))
+    /// By the tenant's holdings, and the user's.
+    pub(crate) fn cpu_left(&self, own: &[Holdings; 2]) -> Option<u64> {
+        let (cpu, both) =
+            (Resource::Amount(Amount::Cpu), [&self.limits, &self.user_limits].into_iter().zip(own));
+        both.filter_map(|(limits, own)| Some(limits.get(&cpu)?.saturating_sub(own.get(&cpu)))).min()
     }
 
     pub(crate) fn has_limits(&self) -> bool {
-        !self.limits.is_empty()
+        !self.limits.is_empty() || !self.user_limits.is_empty()
     }
 
     pub(crate) fn lends(&self) -> bool {
@@ -243,22 +241,5 @@ impl fmt::Display for OverQuota {
             excesses.join("; ")
         )?;
         if self.could_borrow { write!(f, ". With a lease, it could borrow idle capacity") } else { Ok(()) }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_limit_on_each_user_is_inherited_and_its_excess_names_the_user() {
-        let usual = Quota { user_limits: [(Resource::Allocations, 1)].into(), ..Quota::default() };
-        let (quota, one) = (Quota::default().or(&usual), Holdings::least(&ResourceRequest::default()));
-        assert_eq!(quota.excesses(&one, &one), []);
-        assert_eq!(quota.user_excesses(&"ada".into(), &Holdings::default(), &one), []);
-        assert_eq!(
-            quota.user_excesses(&"ada".into(), &one, &one)[0].to_string(),
-            "it allows each user 1 allocation(s), user ada holds 1 allocation(s), and this needs 1 allocation(s)"
-        );
     }
 }

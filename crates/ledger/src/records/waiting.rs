@@ -54,15 +54,6 @@ pub struct Waiting {
     pub queued_unix_ms: i64,
     /// Who asked, and so causes its grant.
     pub actor: Name,
-    pub(crate) outlook: Outlook,
-}
-
-/// What the `short` policy made of it when it came. It is stored, so that a restart keeps the order.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Outlook {
-    pub is_brief: bool,
-    /// The less, the sooner.
-    pub expected_size: u64,
 }
 
 impl Waiting {

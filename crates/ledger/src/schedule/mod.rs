@@ -4,6 +4,7 @@
 //! by following the events.
 
 mod budget;
+mod line;
 mod order;
 mod plans;
 mod policy;
@@ -11,7 +12,6 @@ mod progress;
 mod projection;
 mod reservations;
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -20,12 +20,12 @@ use allotment_resources::Name;
 pub(crate) use budget::{Budget, SLICE};
 use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
-pub(crate) use order::{Bounds, Place, Walk};
-use order::{Key, Order};
+use order::Order;
+pub(crate) use order::{Place, Walk};
 use plans::Plans;
 pub(crate) use plans::{Blocked, Cause};
-use policy::Habits;
-pub(crate) use policy::Tier;
+pub(crate) use policy::Ranking;
+use policy::{Habits, Key};
 pub(crate) use progress::Cursor;
 use progress::Progress;
 pub(crate) use projection::Projection;
@@ -34,7 +34,7 @@ pub(crate) use reservations::{Basis, Claim, PlanKind, Reservation, Stay, on_node
 use crate::records::NodeId;
 use crate::state::{State, Waitlist};
 use crate::timers::Timers;
-use crate::{Allocation, Change, Holdings, QueuePolicy, Time, Waiting};
+use crate::{Allocation, Change, Holdings, Settings, Time, Waiting};
 
 /// Where a request stands among those of its priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -95,7 +95,7 @@ pub(crate) struct Schedule {
 impl Schedule {
     /// A tenant's first few, in order. Parked ones are left out.
     pub fn line(&self, tenant: &str) -> impl Iterator<Item = &Waiting> {
-        self.order.first_few(tenant).map(|key| &*self.entries[&key.number].waiting)
+        self.order.first_few(tenant).iter().filter_map(|number| Some(&*self.entries.get(number)?.waiting))
     }
 
     /// What a waiting request was last found to take of its quota, where the request alone does not tell.
@@ -135,23 +135,23 @@ impl Schedule {
         }
     }
 
-    pub fn insert(&mut self, waiting: &Arc<Waiting>, policy: QueuePolicy, now: Time) {
+    pub fn insert(&mut self, waiting: &Arc<Waiting>, settings: &Settings, now: Time) {
         let number = waiting.id.number();
-        let key = key(waiting, policy, Tier::Fresh);
+        let key = Key::of(waiting, settings);
         let (could_fit, takes, able, misfit, no_victims_at) = Default::default();
         self.entries.insert(
             number,
             Entry { waiting: waiting.clone(), key, could_fit, takes, able, misfit, no_victims_at },
         );
-        self.order.insert(&waiting.request.tenant, key, waiting.queued_at);
+        self.order.insert(waiting, key);
         // The first tick works out its real deadline.
         self.timers.set(number, now, now);
         self.progress.mark_dirty();
     }
 
-    fn remove(&mut self, number: u64) {
+    pub fn remove(&mut self, number: u64, is_served: bool) {
         let Entry { waiting, key, .. } = self.entries.remove(&number).expect("the state had it");
-        self.order.remove(&waiting.request.tenant, key);
+        self.order.remove(&waiting.request.tenant, key, is_served);
         self.parked.remove(&number);
         self.timers.remove(number);
         self.plans.forget(number);
@@ -164,7 +164,7 @@ impl Schedule {
             plan.follow_grant(state.nodes(), allocation, claim);
             true
         });
-        self.follow_holdings(state, &allocation.tenant);
+        self.follow_holdings(state, allocation);
     }
 
     pub fn follow_ending(&mut self, state: &State, allocation: &Allocation) {
@@ -175,8 +175,9 @@ impl Schedule {
         });
         if self.order.has_any_aside() {
             self.order.recall_some(&allocation.tenant);
+            self.order.recall_first_of(&allocation.tenant, &allocation.user);
         }
-        self.follow_holdings(state, &allocation.tenant);
+        self.follow_holdings(state, allocation);
         let has_victims = !state.waitlist().preemptible.is_empty();
         self.progress.dirty = self.progress.dirty
             || self.progress.has_borrowers
@@ -189,10 +190,10 @@ impl Schedule {
         self.note_epoch();
     }
 
-    pub fn follow(&mut self, change: &Change, policy: QueuePolicy, now: Time) {
+    pub fn follow(&mut self, change: &Change, settings: &Settings, now: Time) {
         match change {
-            Change::Queued(waiting) => self.insert(waiting, policy, now),
-            Change::Dequeued(_, waiting) => self.remove(waiting.id.number()),
+            Change::Queued(waiting) => self.insert(waiting, settings, now),
+            Change::Dequeued(_, waiting) => self.remove(waiting.id.number(), false),
             Change::Quota(..) => {
                 self.order.recall_some_of_each();
                 self.cluster_changed();
@@ -203,16 +204,13 @@ impl Schedule {
     }
 
     /// A new share can wait for the next pass. A quota that has filled or emptied cannot.
-    fn follow_holdings(&mut self, state: &State, tenant: &Name) {
-        if self.order.touch(tenant) && state.tenants().quota(tenant).is_some_and(|quota| quota.has_limits()) {
+    fn follow_holdings(&mut self, state: &State, allocation: &Allocation) {
+        let tenant = &allocation.tenant;
+        if self.order.touch(tenant, &allocation.user)
+            && state.tenants().quota(tenant).is_some_and(|quota| quota.has_limits())
+        {
             self.progress.mark_dirty();
         }
-    }
-
-    /// A waiting request has been granted.
-    pub fn serve(&mut self, number: u64) {
-        self.order.served += 1;
-        self.remove(number);
     }
 
     /// An allocation will end sooner than was thought.
@@ -242,44 +240,32 @@ impl Schedule {
 
     pub fn park(&mut self, number: u64) {
         let entry = &self.entries[&number];
-        self.order.remove(&entry.waiting.request.tenant, entry.key);
+        self.order.remove(&entry.waiting.request.tenant, entry.key, false);
         self.parked.insert(number);
         self.plans.forget(number);
     }
 
-    pub fn rekey(&mut self, number: u64, policy: QueuePolicy, tier: Tier) {
-        let Some(entry) = self.entries.get_mut(&number) else { return };
-        let old = std::mem::replace(&mut entry.key, key(&entry.waiting, policy, tier));
-        if old != entry.key && !self.parked.contains(&number) {
-            self.order.rekey(&entry.waiting.request.tenant, old, entry.key);
-            self.progress.mark_dirty();
+    /// Under other settings.
+    pub fn reorder(&mut self, settings: &Settings) {
+        self.order = Order::default();
+        for (number, entry) in &mut self.entries {
+            entry.key = Key::of(&entry.waiting, settings);
+            if !self.parked.contains(number) {
+                self.order.insert(&entry.waiting, entry.key);
+            }
         }
-    }
-
-    /// Under another policy.
-    pub fn reorder(&mut self, policy: QueuePolicy) {
-        let numbers: Vec<u64> = self.entries.keys().copied().collect();
-        numbers.into_iter().for_each(|number| self.rekey(number, policy, Tier::Fresh));
-        self.progress.promoted = [0; 2];
     }
 
     pub fn cross_check(&self, waitlist: &Waitlist) {
         assert_eq!([self.entries.len(), self.timers.len()], [waitlist.len(); 2], "waiting requests");
-        let mut numbers: Vec<_> =
-            self.order.places().into_iter().map(|(.., key)| key.number).chain(self.parked.clone()).collect();
+        let mut numbers: Vec<_> = self
+            .order
+            .places()
+            .into_iter()
+            .map(|place| place.key.number)
+            .chain(self.parked.clone())
+            .collect();
         numbers.sort_unstable();
         assert!(numbers.iter().eq(waitlist.waiting.keys()), "the order of the queue");
     }
-}
-
-/// `tier` is that which its age gives it.
-fn key(waiting: &Waiting, policy: QueuePolicy, tier: Tier) -> Key {
-    let tier = match policy {
-        QueuePolicy::Short if waiting.outlook.is_brief => tier.min(Tier::Brief),
-        QueuePolicy::Short => tier,
-        QueuePolicy::Easy | QueuePolicy::Fifo => Tier::Due,
-    };
-    let expected_size =
-        if matches!(tier, Tier::Brief | Tier::Fresh) { waiting.outlook.expected_size } else { 0 };
-    Key { priority: Reverse(waiting.request.priority), tier, expected_size, number: waiting.id.number() }
 }

@@ -1,103 +1,105 @@
 //! Queue policies: the order among one tenant's requests of one priority.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use allotment_resources::{Name, ResourceRequest};
 use foldhash::HashMap;
 
-use crate::records::Outlook;
-use crate::{Allocation, Holdings, Time};
+use crate::state::State;
+use crate::{Allocation, Holdings, QueuePolicy, Settings, Time, Waiting};
 
-/// Under `short`, the earlier tier goes first. The other policies have only the first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Tier {
-    /// It has waited twice the patience, and nothing that came later goes before it.
-    Due,
-    /// Its walltime is too short to hold anyone up much.
-    Brief,
-    /// It has waited the patience.
-    Overdue,
-    Fresh,
-}
-
-/// A walltime is brief if so many of it fit into the patience.
-const BRIEF_PER_PATIENCE: u32 = 25;
-/// Stands in for no walltime.
-const ENDLESS: Duration = Duration::from_secs(365 * 24 * 3600);
 /// About 10 MB. Past it, all habits are learnt anew.
 const MAX_USERS: usize = 100_000;
+/// Stands in for no share, so that newcomers too rank by their work.
+const LEAST_SHARE: f64 = 1e-30;
 
-#[derive(Default)]
-struct Habit {
-    /// A moving average of how long the user's work ran, in seconds, in which the last run counts half.
-    runs_for: Option<f64>,
-    /// The user's last waiting request.
-    last: Option<(u64, Option<Duration>, u64, Outlook)>,
+/// A request's place among its user's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Key {
+    pub priority: Reverse<i32>,
+    /// In milliseconds. Users take turns by it, times their [`Ranking::weight`].
+    pub length: u64,
+    /// Its GPUs and CPUs, which only break ties. A wide job that is passed over must drain the cluster later.
+    size: [u64; 2],
+    pub number: u64,
 }
 
-/// What is learnt of each user who waits. It only ranks new requests, so it is not stored.
+impl Key {
+    pub fn of(waiting: &Waiting, settings: &Settings) -> Self {
+        let request = &waiting.request;
+        let by_arrival = Self::by_arrival(Reverse(request.priority), waiting.id.number());
+        match settings.queue_policy {
+            QueuePolicy::Easy | QueuePolicy::Fifo => by_arrival,
+            QueuePolicy::Short => {
+                let [cpu, _, gpu] = Holdings::least(request).dominant_kinds();
+                let length = request.walltime.unwrap_or(settings.queue_patience).as_millis() as u64;
+                Self { length, size: [gpu as u64, cpu as u64], ..by_arrival }
+            }
+        }
+    }
+
+    pub fn by_arrival(priority: Reverse<i32>, number: u64) -> Self {
+        Self { priority, length: 1, size: [0; 2], number }
+    }
+}
+
+/// How long the work of each user who waits has run lately, in seconds. It only ranks requests, so it is not stored.
 #[derive(Default)]
-pub(crate) struct Habits(HashMap<(Name, Name), Habit>);
+pub(crate) struct Habits(HashMap<(Name, Name), Option<f64>>);
 
 impl Habits {
+    /// Starts to learn of the request's user.
+    pub fn meet(&mut self, request: &ResourceRequest) {
+        if self.0.len() >= MAX_USERS {
+            self.0.clear();
+        }
+        self.0.entry((request.tenant.clone(), request.user.clone())).or_default();
+    }
+
     pub fn note_end(&mut self, allocation: &Allocation, now: Time) {
         if !self.0.is_empty()
             && let Some(habit) = self.0.get_mut(&(allocation.tenant.clone(), allocation.user.clone()))
         {
-            let length = allocation.granted_at.until(now).as_secs_f64();
-            habit.runs_for = Some(habit.runs_for.map_or(length, |earlier| earlier.midpoint(length)));
+            // Run times spread over orders of magnitude, so the mean is geometric. The last counts half.
+            let length = allocation.granted_at.until(now).as_secs_f64().max(1.0);
+            *habit = Some(habit.map_or(length, |earlier| (earlier * length).sqrt()));
         }
     }
+}
 
-    /// Starts to learn of the request's user.
-    fn of(&mut self, request: &ResourceRequest) -> &mut Habit {
-        if self.0.len() >= MAX_USERS {
-            self.0.clear();
-        }
-        self.0.entry((request.tenant.clone(), request.user.clone())).or_default()
+/// What the order goes by, at one moment.
+pub(crate) struct Ranking<'a> {
+    pub state: &'a State,
+    pub settings: &'a Settings,
+    pub habits: &'a Habits,
+}
+
+impl Ranking<'_> {
+    /// Twice the typical length of recent allocations.
+    pub fn patience(&self) -> Duration {
+        self.state.waitlist().pace.patience(self.settings.queue_patience)
     }
 
-    pub fn meet(&mut self, request: &ResourceRequest) {
-        self.of(request);
+    /// How long a request may be passed over within its tenant. Any longer shortens the mean wait little, and lengthens
+    /// the longest.
+    pub fn due_after(&self) -> Duration {
+        self.patience().min(self.settings.queue_patience / 2) * 5 / 2
     }
 
-    /// For the request that is to wait as `number`. `capacity` is the cluster's.
-    pub fn judge(
-        &mut self,
-        request: &ResourceRequest,
-        number: u64,
-        patience: Duration,
-        capacity: [u128; 3],
-        still_waits: impl Fn(u64) -> bool,
-    ) -> Outlook {
-        let amounts = Holdings::least(request).dominant_kinds().into_iter().zip(capacity);
-        let size = amounts
-            .filter(|&(_, all)| all > 0)
-            .map(|(need, all)| need as f64 / all as f64)
-            .fold(0.0, f64::max);
-        let habit = self.of(request);
-        let outlook = match habit.last {
-            // Like requests of one user keep their order, whatever has been learnt in between.
-            Some((last, walltime, its_size, outlook))
-                if still_waits(last) && (walltime, its_size) == (request.walltime, size.to_bits()) =>
-            {
-                outlook
-            }
-            _ => {
-                // Walltimes are generous and habits change, so it goes by their geometric mean.
-                let asked = request.walltime.unwrap_or(ENDLESS).as_secs_f64();
-                let expected =
-                    (habit.runs_for.map_or(asked, |usual| usual.clamp(asked.min(1.0), asked)) * asked).sqrt();
-                let is_brief =
-                    request.walltime.is_some_and(|walltime| walltime <= patience / BRIEF_PER_PATIENCE);
-                // Size only breaks ties. A wide job that is passed over must drain the cluster later, which
-                // lengthens the longest waits and shortens the others no further.
-                let [expected, size] = [expected, size].map(|it| u64::from((it as f32).to_bits()));
-                // The bits of numbers that are not negative sort as the numbers do.
-                Outlook { is_brief, expected_size: expected << u32::BITS | size }
-            }
+    pub fn share(&self, tenant: &Name) -> f64 {
+        self.state.tenants().share(tenant, self.state.now(), self.state.nodes().table().capacity)
+    }
+
+    /// The less, the sooner the user is served.
+    pub fn weight(&self, tenant: &Name, user: &Name) -> f64 {
+        let (now, capacity) = (self.state.now(), self.state.nodes().table().capacity);
+        let share = self.state.tenants().user_share(tenant, user, now, capacity).max(LEAST_SHARE);
+        let habit = || self.habits.0.get(&(tenant.clone(), user.clone())).copied().flatten();
+        let runs_for = match self.settings.queue_policy {
+            QueuePolicy::Easy | QueuePolicy::Fifo => 1.0,
+            QueuePolicy::Short => habit().unwrap_or_else(|| (self.patience().as_secs_f64() / 2.0).max(1.0)),
         };
-        habit.last = Some((number, request.walltime, size.to_bits(), outlook));
-        outlook
+        share * runs_for
     }
 }

@@ -23,8 +23,6 @@ pub(crate) struct Progress {
     pub deep_reservations: Vec<u64>,
     pub sweep: Cursor,
     pub parked: Cursor,
-    /// The numbers from which on requests are not yet overdue, and not yet due.
-    pub promoted: [u64; 2],
 }
 
 /// A walk by number, in steps, that starts again if it was asked for meanwhile.

@@ -37,6 +37,7 @@ pub fn replay(log: &Log, policy: QueuePolicy, progress: impl Fn()) -> Figures {
 
 struct Replay<'a> {
     jobs: &'a [Job],
+    policy: QueuePolicy,
     ledger: Ledger,
     /// The ends of the jobs, which the ledger learns only as they come.
     running: BinaryHeap<Reverse<(Time, usize)>>,
@@ -64,7 +65,13 @@ impl<'a> Replay<'a> {
         };
         let mut ledger = Ledger::new(1, settings);
         ledger.report(check::node(&node).expect("its size is within the limit")).expect("it is the first");
-        Self { jobs: &log.jobs, ledger, running: BinaryHeap::new(), started: vec![None; log.jobs.len()] }
+        Self {
+            jobs: &log.jobs,
+            policy: queue_policy,
+            ledger,
+            running: BinaryHeap::new(),
+            started: vec![None; log.jobs.len()],
+        }
     }
 
     fn release_ended(&mut self) {
@@ -94,8 +101,8 @@ impl<'a> Replay<'a> {
         let message = pb::ResourceRequest {
             cpu_millis: Some(1000 * job.processors as i64),
             walltime_ms: Some(millis(job.walltime)),
-
-            user: format!("user{}", job.user),
+            // EASY and FIFO, as they are published, know no users, and here users would take turns.
+            user: if self.policy == QueuePolicy::Short { format!("user{}", job.user) } else { String::new() },
             ..Default::default()
         };
         let request = check::request(&message).expect("a log's amounts are within the limits");

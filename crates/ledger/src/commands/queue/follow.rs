@@ -15,7 +15,9 @@ impl Ledger {
         match (change, node) {
             (Change::Allocation(change, allocation), _) => {
                 match (change, allocation.details.waited) {
-                    (AllocationChange::Granted, Some(waited)) => self.schedule.serve(waited.id.number()),
+                    (AllocationChange::Granted, Some(waited)) => {
+                        self.schedule.remove(waited.id.number(), true)
+                    }
                     (AllocationChange::Ended(_), _) => {
                         self.schedule.habits.note_end(allocation, self.state.now())
                     }
@@ -42,7 +44,7 @@ impl Ledger {
                 }
                 self.schedule.follow_node(&self.state, id, record.name());
             }
-            _ => self.schedule.follow(change, self.settings.queue_policy, self.state.now()),
+            _ => self.schedule.follow(change, &self.settings, self.state.now()),
         }
     }
 

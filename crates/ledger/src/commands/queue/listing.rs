@@ -1,11 +1,12 @@
 //! The queue for people: each request's place, why it waits, and when it may start.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use allotment_resources::Name;
 use foldhash::HashMap;
 
-use crate::schedule::{Place, QueuePosition, SLICE};
+use crate::schedule::{Place, QueuePosition, Ranking, SLICE};
 use crate::{AllocationChange, Change, Ledger, Rejection, Settings, Time, View, Waiting, WaitingId};
 
 /// So many are explained. The others are behind these.
@@ -51,6 +52,7 @@ pub struct QueueSnapshot {
     places: Vec<Place>,
     parked: Vec<u64>,
     reserved: HashMap<u64, (Vec<Name>, Option<Time>)>,
+    due_after: Duration,
     unix_ms: i64,
     view: View,
     settings: Settings,
@@ -68,6 +70,12 @@ impl Ledger {
             reserved: plans
                 .map(|it| (it.waiting.id.number(), (it.nodes().cloned().collect(), it.start)))
                 .collect(),
+            due_after: Ranking {
+                state: &self.state,
+                settings: &self.settings,
+                habits: &self.schedule.habits,
+            }
+            .due_after(),
             unix_ms: self.unix_ms,
             view: self.view(),
             settings: self.settings.clone(),
@@ -94,12 +102,13 @@ impl Ledger {
 impl QueueSnapshot {
     /// With no reasons, and with starts only for the reservations.
     pub fn into_listing(self) -> Listing {
-        let Self { mut places, parked, mut reserved, unix_ms, view, settings } = self;
-        // The stable sort makes use of the runs that are sorted already.
-        places.sort();
+        let Self { mut places, parked, mut reserved, due_after, unix_ms, view, settings } = self;
         let all: HashMap<_, _> = view.waiting_after(0).map(|it| (it.id.number(), it)).collect();
+        let due = places.iter_mut().filter(|place| all[&place.key.number].queued_at + due_after <= view.now);
+        due.for_each(Place::make_due);
+        places.sort_unstable();
         let numbers =
-            places.iter().map(|(.., key)| (key.number, false)).chain(parked.iter().map(|&it| (it, true)));
+            places.iter().map(|place| (place.key.number, false)).chain(parked.iter().map(|&it| (it, true)));
         let list = |(number, is_parked)| {
             let (reserved_nodes, start) = reserved.remove(&number).unwrap_or_default();
             Listed { waiting: all[&number].clone(), why: None, is_parked, reserved_nodes, start }

@@ -43,18 +43,7 @@ impl Ledger {
                 self.planner().over_quota(&request, vec![Excess::Waiting { most }]),
             ));
         }
-        let (id, queue) = (WaitingId(AllocationId::new(self.id(), self.seq() + 1)), &mut self.schedule);
-        let (patience, still_waits) =
-            (self.state.waitlist().pace.patience(self.settings.queue_patience), |number| {
-                queue.entries.contains_key(&number)
-            });
-        let outlook = queue.habits.judge(
-            &request,
-            id.number(),
-            patience,
-            self.state.nodes().table().capacity,
-            still_waits,
-        );
+        let id = WaitingId(AllocationId::new(self.id(), self.seq() + 1));
         let waiting = Waiting {
             id,
             request,
@@ -63,7 +52,6 @@ impl Ledger {
             queued_at: self.state.now(),
             queued_unix_ms: self.unix_ms,
             actor: self.actor.clone(),
-            outlook,
         };
         self.emit(Change::Queued(Arc::new(waiting)));
         // It may rank before those that it could not pass as a newcomer.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use allotment_resources::Need;
 
 use crate::planner::Miss;
-use crate::schedule::{Blocked, Bounds, Cause, Cursor, Entry, QueuePosition, SLICE, Tier, Walk};
+use crate::schedule::{Blocked, Cause, Cursor, Entry, QueuePosition, Ranking, SLICE, Walk};
 use crate::{Error, Ledger, QueuePolicy, Waiting};
 
 /// Requests that do not fit, after which a short pass stops. Each costs about as much as a grant.
@@ -26,9 +26,6 @@ const REVIEW_EVERY: Duration = Duration::from_secs(1);
 
 /// Between the slices of a sweep through costly requests, which so gets about a tenth of the time.
 const SWEEP_REST: Duration = Duration::from_millis(5);
-
-/// Shares decide for this long at least, so that they still count in a burst of brief work.
-const LEAST_PASSED: Duration = Duration::from_secs(10);
 
 enum Outcome {
     Granted,
@@ -63,11 +60,10 @@ impl Ledger {
         if self.state.waitlist().is_empty() {
             return;
         }
-        self.promote();
         let progress = &mut self.schedule.progress;
         if self.state.now() >= progress.reviewed_at + REVIEW_EVERY {
             (progress.reviewed_at, progress.unreviewed) = (self.state.now(), true);
-            self.schedule.order.touch_all();
+            self.schedule.order.review();
         }
         let progress = &mut self.schedule.progress;
         let was_planning = std::mem::take(&mut progress.is_planning);
@@ -93,42 +89,29 @@ impl Ledger {
         self.schedule.budget.refill();
     }
 
-    /// Moves those that have waited long into an earlier tier.
-    fn promote(&mut self) {
-        let (patience, policy) =
-            (self.state.waitlist().pace.patience(self.settings.queue_patience), self.settings.queue_policy);
-        for (at, age, tier) in [(0, patience, Tier::Overdue), (1, 2 * patience, Tier::Due)] {
-            let later = self.state.waitlist().waiting.range(self.schedule.progress.promoted[at]..);
-            let aged =
-                later.take_while(|(_, waiting)| waiting.queued_at + age <= self.state.now()).take(DEEP);
-            for number in aged.map(|(&number, _)| number).collect::<Vec<_>>() {
-                self.schedule.rekey(number, policy, tier);
-                self.schedule.progress.promoted[at] = number + 1;
-            }
-        }
-    }
-
     pub(super) fn walk(&mut self) -> Walk {
-        let (tenants, now, capacity) =
-            (self.state.tenants(), self.state.now(), self.state.nodes().table().capacity);
-        let always = self.settings.queue_patience;
-        let bounds =
-            Bounds { passed: LEAST_PASSED.max(2 * self.state.waitlist().pace.patience(always)), always };
-        self.schedule.order.walk(now, &bounds, |tenant| tenants.share(tenant, now, capacity))
+        self.schedule.order.walk(&Ranking {
+            state: &self.state,
+            settings: &self.settings,
+            habits: &self.schedule.habits,
+        })
     }
 
     /// Says whether it saw every request that is not parked.
     fn pass(&mut self, depth: usize) -> bool {
-        // Not only at a tick, or the first pass after a restart would find them all fresh.
-        self.promote();
         self.unpark(depth);
         self.schedule.plans.start_over(depth > SHORT);
         (self.schedule.progress.cut_at, self.schedule.progress.unfinished) = (None, false);
-        let mut is_cut = false;
+        // The blocked requests that it meets a second time.
+        let (mut is_cut, mut walked_again) = (false, Vec::new());
         let (mut walk, mut borrowers) = (self.walk(), Vec::new());
         let (mut grants, mut is_whole) = (0, !self.schedule.order.has_any_aside());
         let is_strict = self.settings.queue_policy == QueuePolicy::Fifo;
         while let Some(mut rank) = walk.next(&self.schedule.order) {
+            if walked_again.contains(&rank.key.number) {
+                walk.go_on(&self.schedule.order, rank, true);
+                continue;
+            }
             let (blocked, is_spent) = (self.schedule.plans.blocked.len(), self.schedule.budget.left() == 0);
             if blocked >= if is_spent { SHORT } else { depth } {
                 is_whole = false;
@@ -142,24 +125,25 @@ impl Ledger {
                 break;
             }
             is_cut |= is_put_off;
-            let mut share = None;
-            match if is_put_off { Outcome::Blocked(Cause::Room) } else { self.offer_to(&waiting, false) } {
-                Outcome::Granted => {
-                    (grants, rank.goes_by_share) = (grants + 1, true);
-                    share = Some(self.state.tenants().share(
-                        &rank.tenant,
-                        self.state.now(),
-                        self.state.nodes().table().capacity,
-                    ));
-                    self.schedule.order.recall_next(&rank);
+            let outcome =
+                if is_put_off { Outcome::Blocked(Cause::Room) } else { self.offer_to(&waiting, false) };
+            let has_had_turn = matches!(outcome, Outcome::Granted | Outcome::Blocked(_));
+            match outcome {
+                // A grant changes the order. Far into the queue, that can wait for the next pass.
+                Outcome::Granted if blocked < SHORT => {
+                    (grants, walk) = (grants + 1, self.walk());
+                    walked_again =
+                        self.schedule.plans.blocked.iter().map(|it| it.waiting.id.number()).collect();
+                    borrowers.clear();
+                    continue;
                 }
+                Outcome::Granted => grants += 1,
                 // One look behind the first shows whether another tenant is held back for it.
                 Outcome::Blocked(_) if is_strict && !self.schedule.plans.blocked.is_empty() => {
                     is_whole = false;
                     break;
                 }
                 Outcome::Blocked(cause) => {
-                    rank.goes_by_share = true;
                     self.block(waiting, cause);
                     if is_strict || cause == Cause::Quota {
                         // It blocks nobody if it can have no reservation.
@@ -182,7 +166,7 @@ impl Ledger {
                     }
                 }
             }
-            walk.go_on(&mut self.schedule.order, rank, share);
+            walk.go_on(&self.schedule.order, rank, has_had_turn);
         }
         self.schedule.progress.has_borrowers = !borrowers.is_empty();
         if self.schedule.progress.cut_at.is_none() {
@@ -285,7 +269,7 @@ impl Ledger {
             }
             if self.could_fit(number) {
                 let (queue, entry) = (&mut self.schedule.order, &self.schedule.entries[&number]);
-                queue.insert(&entry.waiting.request.tenant, entry.key, entry.waiting.queued_at);
+                queue.insert(&entry.waiting, entry.key);
                 self.schedule.parked.remove(&number);
             }
         }

@@ -13,7 +13,7 @@ pub(crate) use search::{PlanSearch, Planned};
 use super::{Cluster, Planner, placement};
 use crate::records::Accounting;
 use crate::schedule::{Blocked, Budget, Claim, PlanKind, QueuePosition, Reservation, SLICE};
-use crate::{Ahead, Allocation, Holdings, QueuePolicy, RejectionKind, Time, Waiting, WaitingId};
+use crate::{Ahead, Allocation, Holdings, QueuePolicy, RejectionKind, Time, Waiting};
 
 impl<'a> Planner<'a> {
     /// Whether [`promised`](Self::promised) would need more reservations to be made first.
@@ -34,11 +34,11 @@ impl<'a> Planner<'a> {
         tenant: &Name,
         place: QueuePosition,
         priority: i32,
-    ) -> impl Iterator<Item = (WaitingId, &Holdings)> {
+    ) -> impl Iterator<Item = (&Waiting, &Holdings)> {
         let plans = self.plans_ahead(place, priority).iter();
         plans
             .filter(move |plan| plan.is_active() && plan.waiting.request.tenant == *tenant)
-            .map(|plan| (plan.waiting.id, &plan.takes))
+            .map(|plan| (&*plan.waiting, &plan.takes))
     }
 
     /// The nodes that could take a process or a companion of the request if they were empty, and a few more.

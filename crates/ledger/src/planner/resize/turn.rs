@@ -66,11 +66,11 @@ impl Planner<'_> {
     pub(super) fn growth_over_quota(&self, old: &Allocation, new: &Allocation) -> Option<Box<Rejection>> {
         let quota =
             self.tenants.quota(&old.tenant).filter(|quota| !(old.details.borrowed && quota.lends()))?;
-        let (mut others, had, wanted) = (self.tenants.own(&old.tenant), Holdings::of(old), Holdings::of(new));
+        let (mut others, had, wanted) = (self.own(old), Holdings::of(old), Holdings::of(new));
         if !old.details.borrowed {
-            others.subtract(&had);
+            others.iter_mut().for_each(|own| own.subtract(&had));
         }
-        let mut excesses = quota.excesses(&others, &wanted);
+        let mut excesses = quota.excesses(&old.user, &others, &wanted);
         // Under a quota that has been lowered, it may keep or shrink what it has.
         excesses.retain(
             |excess| matches!(excess, Excess::Amount { resource, asked, .. } if *asked > had.get(resource)),
@@ -79,7 +79,7 @@ impl Planner<'_> {
             let mut more = wanted;
             more.subtract(&had);
 
-            excesses.extend(self.kept(quota, &old.tenant, QueuePosition::Last, old.rank(), &more));
+            excesses.extend(self.kept(quota, old, QueuePosition::Last, old.rank(), &more));
         }
         (!excesses.is_empty()).then(|| self.refuse_by_quota(old, excesses))
     }

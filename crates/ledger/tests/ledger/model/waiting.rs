@@ -242,6 +242,11 @@ impl Crowd {
             limits.into_iter().filter(|it| dice.percent(it.2)).map(|(resource, most, _)| (resource, most));
         let quota = Quota {
             limits: limits.collect(),
+            user_limits: dice
+                .percent(30)
+                .then(|| (Resource::Amount(Cpu), dice.pick(&[1000, 4000])))
+                .into_iter()
+                .collect(),
             max_priority: dice.percent(15).then_some(0),
             max_walltime: dice.percent(15).then_some(Duration::from_secs(20)),
             weight: dice.percent(30).then_some(3000),

@@ -10,6 +10,7 @@ mod preemption;
 mod prompt;
 mod quotas;
 mod starvation;
+mod users;
 mod waiting;
 
 use std::collections::BTreeMap;

@@ -81,28 +81,28 @@ fn short_favours_short_and_small_work_and_the_others_go_by_arrival() {
 fn short_learns_how_long_a_users_work_really_runs() {
     let mut hall = Hall::with(short(), [node("a", 1)]);
     let by = |user: &str| cores(1).lasting(900).with(|it| it.terms_mut().user = user.into());
-    let Decision::Granted(quick) = hall.offer(by("quick"), Wait::default()) else { panic!("not granted") };
-    hall.wait(5);
-    hall.end(quick.id);
+    for (user, runs_for) in [("slow", 800), ("quick", 5)] {
+        // So that both have the same share in the end, the quick one runs as long in all.
+        for _ in 0..800 / runs_for {
+            let Decision::Granted(run) = hall.offer(by(user), Wait::default()) else { panic!("not granted") };
+            hall.wait(runs_for);
+            hall.end(run.id);
+        }
+    }
     hall.grant(cores(1));
-    let [unknown, quick] = ["unknown", "quick"].map(|user| hall.queue(by(user)));
-    assert_eq!(hall.order(), [quick, unknown]);
+    let [slow, quick] = ["slow", "quick"].map(|user| hall.queue(by(user)));
+    assert_eq!(hall.order(), [quick, slow]);
 }
 
 #[test]
-fn short_passes_a_request_over_for_the_patience_and_with_brief_work_for_twice_that() {
+fn short_passes_a_request_over_only_until_it_is_due() {
     let (mut hall, _) = full(short());
     let long = hall.queue(cores(8));
-    for (pause, expected) in [(999, [true, true]), (1, [false, true]), (999, [false, true]), (1, [false; 2])]
-    {
+    for (pause, expected) in [(1249, true), (1, false)] {
         hall.wait(pause);
-        let passes = [41, 40].map(|seconds| {
-            let id = hall.queue(cores(1).lasting(seconds));
-            let is_first = hall.order() == [id, long];
-            hall.cancel(id).unwrap();
-            is_first
-        });
-        assert_eq!(passes, expected, "at {:?}", hall.now());
+        let brief = hall.queue(cores(1).lasting(1));
+        assert_eq!(hall.order() == [brief, long], expected, "at {:?}", hall.now());
+        hall.cancel(brief).unwrap();
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allotment_ledger::*;
-use allotment_resources::{Amount, GpuAmount, Name, ResourceRequest};
+use allotment_resources::{Amount, GpuAmount, Name, ResourceRequest, Terms};
 
 use super::super::companions_of;
 use super::super::fit::count;
@@ -128,19 +128,32 @@ impl QueueAuditor {
         completed
     }
 
-    fn own(&self, tenant: &Name, resource: &Resource) -> u64 {
-        let own = self.books.live.values().filter(|it| it.tenant == *tenant && !it.details.borrowed);
-        own.map(|it| holds(it, resource)).sum()
+    /// Each limit on these terms, with how much of it is in use.
+    fn limits<'a>(
+        &'a self,
+        quota: &'a Quota,
+        terms: &'a Terms,
+    ) -> impl Iterator<Item = (&'a Resource, u64, u64)> {
+        let each =
+            quota.limits.iter().map(|it| (it, false)).chain(quota.user_limits.iter().map(|it| (it, true)));
+        each.map(|((resource, &most), is_of_user)| {
+            let own = self.books.live.values().filter(|it| it.tenant == terms.tenant && !it.details.borrowed);
+            (
+                resource,
+                most,
+                own.filter(|it| !is_of_user || it.user == terms.user).map(|it| holds(it, resource)).sum(),
+            )
+        })
     }
 
     /// `None` where that depends on the node.
     pub(super) fn is_within_quota(&self, request: &ResourceRequest) -> Option<bool> {
         let Some(quota) = self.quotas.get(&request.tenant) else { return Some(true) };
         let mut is_sure = true;
-        let is_within = quota.limits.iter().all(|(resource, &most)| {
+        let is_within = self.limits(quota, request).all(|(resource, most, own)| {
             let (least, is_exact) = asks(request, resource);
             is_sure &= is_exact;
-            least == 0 || self.own(&request.tenant, resource) + least <= most
+            least == 0 || own + least <= most
         });
         let is_allowed = quota.max_priority.is_none_or(|most| request.priority <= most)
             && quota.max_walltime.is_none_or(|most| request.walltime <= Some(most));
@@ -148,7 +161,7 @@ impl QueueAuditor {
     }
 
     pub(super) fn has_limits(&self, tenant: &Name) -> bool {
-        self.quotas.get(tenant).is_some_and(|quota| !quota.limits.is_empty())
+        self.quotas.get(tenant).is_some_and(|quota| quota.limits.len() + quota.user_limits.len() > 0)
     }
 
     pub(super) fn check_quota(&mut self, old: Option<&Allocation>, new: &Allocation) {
@@ -167,9 +180,9 @@ impl QueueAuditor {
                 "{new:?} passes {quota:?}"
             );
         }
-        for (resource, &most) in quota.limits.iter().filter(|_| !new.details.borrowed) {
+        for (resource, most, own) in self.limits(&quota, new).filter(|_| !new.details.borrowed) {
             let more = holds(new, resource).saturating_sub(old.map_or(0, |old| holds(old, resource)));
-            assert!(more == 0 || self.own(&new.tenant, resource) + more <= most, "{new:?} passes {quota:?}");
+            assert!(more == 0 || own + more <= most, "{new:?} passes {quota:?}");
         }
     }
 }

@@ -85,7 +85,10 @@ impl QueueAuditor {
                 break;
             }
             let goes_by_arrival = self.books.settings.queue_policy != QueuePolicy::Short;
-            if (goes_by_arrival && firsts.iter().any(|first| first.request.tenant == request.tenant))
+            if (goes_by_arrival
+                && firsts.iter().any(|first| {
+                    (&first.request.tenant, &first.request.user) == (&request.tenant, &request.user)
+                }))
                 || !self.fits_without(request, |_| true)
                 || self.is_within_quota(request) == Some(false)
             {
