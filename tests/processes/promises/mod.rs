@@ -1,4 +1,4 @@
-//! The ten promises, a module to each.
+//! The promises, a module to each. *Prompt* counts steps, and so is among the ledger's tests.
 
 mod atomic;
 mod bounded;

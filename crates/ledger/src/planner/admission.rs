@@ -30,7 +30,7 @@ impl Offer {
 /// Why it cannot start. Putting that in words costs more than finding it out.
 pub(crate) enum Miss {
     Room,
-    /// The same, after a search for a gang or a set. With the node at which that goes on, if it met its limit.
+    /// The same, for want of nodes alone. With the node at which the search goes on, if it met its limit.
     Searched(Option<NodeId>),
     /// With what it would take, where the request alone does not tell.
     Quota(Vec<Excess>, Option<Box<Holdings>>),
@@ -198,14 +198,23 @@ impl Planner<'_> {
         priority: i32,
     ) -> Result<Result<Offer, Miss>, Error> {
         let mut cluster = self.cluster();
-        let is_search =
-            matches!(need, Need::Parts(_)) && request.rules.is_empty() && self.pools.have(&request.pools);
-        match self.schedule.misfit(place).filter(|_| is_search) {
-            Some(Misfit { resume_at: None, .. }) => return Ok(Err(Miss::Room)),
-            misfit => cluster.resume_at = misfit.and_then(|misfit| misfit.resume_at),
+        let is_of_nodes = || request.rules.is_empty() && self.pools.have(&request.pools);
+        if let Some(Misfit { gains, resume_at }) = self.schedule.misfit(place) {
+            let is_of_use =
+                |id: NodeId| need.demands().any(|(demand, _)| self.nodes[id].available.can_fulfill(demand));
+            if resume_at.is_none()
+                && self.schedule.gains.since(gains).is_some_and(|mut nodes| !nodes.any(is_of_use))
+            {
+                return Ok(Err(Miss::Searched(None)));
+            }
+            cluster.resume_at = resume_at;
         }
         let Some(offer) = self.fit(&cluster, request, need)? else {
-            return Ok(Err(if is_search { Miss::Searched(cluster.stopped_at.get()) } else { Miss::Room }));
+            return Ok(Err(if is_of_nodes() {
+                Miss::Searched(cluster.stopped_at.get())
+            } else {
+                Miss::Room
+            }));
         };
         if self.waitlist.is_empty() {
             return Ok(Ok(offer));

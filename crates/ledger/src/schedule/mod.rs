@@ -4,6 +4,7 @@
 //! by following the events.
 
 mod budget;
+mod gains;
 mod line;
 mod order;
 mod plans;
@@ -20,6 +21,7 @@ use allotment_resources::Name;
 pub(crate) use budget::{Budget, SLICE};
 use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
+use gains::Gains;
 use order::Order;
 pub(crate) use order::{Place, Walk};
 use plans::Plans;
@@ -60,7 +62,7 @@ pub(crate) struct Entry {
     takes: Option<Box<(u64, Holdings)>>,
     /// Its [`Blocked::able`], with the `epoch`.
     pub able: Option<(u64, Arc<FixedBitSet>)>,
-    /// For a gang or a set that was found not to fit.
+    /// Once it has been found not to fit.
     pub misfit: Option<Misfit>,
     /// The last event as of which preempting its tenant's work would not have let it start.
     pub no_victims_at: Option<u64>,
@@ -68,7 +70,7 @@ pub(crate) struct Entry {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Misfit {
-    /// The schedule's `gains` when the search began.
+    /// The count of the schedule's gains when the search began.
     pub gains: u64,
     /// The node at which it goes on, if it met its limit.
     pub resume_at: Option<NodeId>,
@@ -87,8 +89,7 @@ pub(crate) struct Schedule {
     pub progress: Progress,
     /// Counts changes to nodes, pools and quotas.
     pub epoch: u64,
-    /// Counts those, and whatever else gives a node more room.
-    pub gains: u64,
+    pub gains: Gains,
     pub budget: Budget,
 }
 
@@ -105,22 +106,19 @@ impl Schedule {
         (*epoch == self.epoch).then_some(takes)
     }
 
-    /// What is left of the search for a gang or a set. `None` if it must start anew.
     pub fn misfit(&self, place: QueuePosition) -> Option<Misfit> {
         let QueuePosition::Waiting(number) = place else { return None };
-        self.entries
-            .get(&number)?
-            .misfit
-            .filter(|misfit| misfit.gains == self.gains || misfit.resume_at.is_some())
+        self.entries.get(&number)?.misfit
     }
 
     pub fn note_misfit(&mut self, place: QueuePosition, resume_at: Option<NodeId>) {
-        let gains = self.misfit(place).map_or(self.gains, |misfit| misfit.gains);
         if let QueuePosition::Waiting(number) = place
             && let Some(entry) = self.entries.get_mut(&number)
         {
+            let gains =
+                entry.misfit.filter(|it| it.resume_at.is_some()).map_or(self.gains.count, |it| it.gains);
             entry.misfit = Some(Misfit { gains, resume_at });
-            if resume_at.is_some() || gains != self.gains {
+            if resume_at.is_some() || gains != self.gains.count {
                 self.progress.is_sweeping = true;
                 self.progress.mark_unreviewed();
             }
@@ -168,7 +166,7 @@ impl Schedule {
     }
 
     pub fn follow_ending(&mut self, state: &State, allocation: &Allocation) {
-        self.gains += 1;
+        state.nodes().of(allocation).for_each(|(id, _)| self.gains.note(id));
         self.plans.follow(|plan| {
             plan.follow_ending(state.nodes(), allocation, state.now());
             true
@@ -234,7 +232,8 @@ impl Schedule {
     }
 
     fn note_epoch(&mut self) {
-        (self.epoch, self.gains) = (self.epoch + 1, self.gains + 1);
+        self.epoch += 1;
+        self.gains.note_all();
         self.progress.look_at_parked();
     }
 

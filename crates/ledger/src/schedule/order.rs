@@ -101,10 +101,11 @@ impl Tenant {
     /// `came_by` is the time of arrival that makes a request due.
     fn refresh(&mut self, name: &Name, ranking: &Ranking<'_>, came_by: Option<Time>) {
         self.refresh_users(name, ranking);
-        // After a due request, another user who ranks first has a turn, or an old flood would keep newcomers waiting.
+        // After a due request, the first has a turn if its user has less, or an old flood would keep newcomers waiting.
         let first = self.line.first().into_iter().chain(self.aside.first()).min();
-        let gives_way =
-            self.served_due.as_ref().zip(first).is_some_and(|(served, first)| first.user != *served);
+        let gives_way = self.served_due.as_ref().zip(first).is_some_and(|(served, first)| {
+            ranking.user_share(name, &first.user) < ranking.user_share(name, served)
+        });
         self.came_by = came_by.filter(|_| !gives_way);
         if std::mem::take(&mut self.recalls) && !self.aside.is_empty() {
             let first_few: Vec<_> = self.aside.in_order(self.came_by).take(FIRST_FEW).collect();

@@ -40,7 +40,7 @@ pub(crate) struct Plans {
     pub in_force: Vec<Reservation>,
     /// Those of earlier passes, which may serve again.
     earlier: Vec<Reservation>,
-    /// The first, while its reservation is being sought. Nothing passes it meanwhile.
+    /// The first, while its reservation is being sought. No other waiting request passes it meanwhile.
     pub unplanned: Option<Arc<Waiting>>,
 }
 

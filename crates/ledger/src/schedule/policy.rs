@@ -84,22 +84,25 @@ impl Ranking<'_> {
     /// How long a request may be passed over within its tenant. Any longer shortens the mean wait little, and lengthens
     /// the longest.
     pub fn due_after(&self) -> Duration {
-        self.patience().min(self.settings.queue_patience / 2) * 5 / 2
+        self.settings.queue_patience.min(2 * self.patience())
     }
 
     pub fn share(&self, tenant: &Name) -> f64 {
         self.state.tenants().share(tenant, self.state.now(), self.state.nodes().table().capacity)
     }
 
+    pub fn user_share(&self, tenant: &Name, user: &Name) -> f64 {
+        let (now, capacity) = (self.state.now(), self.state.nodes().table().capacity);
+        self.state.tenants().user_share(tenant, user, now, capacity).max(LEAST_SHARE)
+    }
+
     /// The less, the sooner the user is served.
     pub fn weight(&self, tenant: &Name, user: &Name) -> f64 {
-        let (now, capacity) = (self.state.now(), self.state.nodes().table().capacity);
-        let share = self.state.tenants().user_share(tenant, user, now, capacity).max(LEAST_SHARE);
         let habit = || self.habits.0.get(&(tenant.clone(), user.clone())).copied().flatten();
         let runs_for = match self.settings.queue_policy {
             QueuePolicy::Easy | QueuePolicy::Fifo => 1.0,
             QueuePolicy::Short => habit().unwrap_or_else(|| (self.patience().as_secs_f64() / 2.0).max(1.0)),
         };
-        share * runs_for
+        self.user_share(tenant, user) * runs_for
     }
 }

@@ -40,8 +40,8 @@ pub struct Settings {
     pub max_allocations: u64,
     pub policy: Policy,
     pub queue_policy: QueuePolicy,
-    /// The most that the `short` policy lets later requests go first, but for brief ones, which may for as long
-    /// again. Under any policy, the most that shares keep a tenant's first request back.
+    /// The most that later requests of a tenant go first, and that shares keep a tenant's first request back. Work
+    /// without a walltime is taken to last no longer.
     pub queue_patience: Duration,
     /// How long a waiting request outlasts its client, and a grant waits to be collected.
     pub wait_grace: Duration,

@@ -3,3 +3,6 @@
 mod keyed;
 mod model;
 mod rules;
+
+/// Of the planner, in one turn: some milliseconds.
+const MOST_STEPS: u64 = 150_000;

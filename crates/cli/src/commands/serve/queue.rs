@@ -15,7 +15,7 @@ pub struct QueueArgs {
     #[arg(long, value_name = "NAME")]
     queue_policy: Option<QueuePolicy>,
 
-    /// Under short, nothing later goes before a request that has waited twice this long [default: 48h]
+    /// The longest that later requests of its tenant go before one that waits [default: 48h]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     queue_patience: Option<Duration>,
 

@@ -45,7 +45,7 @@ impl Ledger {
         may_await: bool,
     ) -> Option<Reservation> {
         let (waiting, budget) = (&blocked.waiting, &self.schedule.budget);
-        // Nothing can pass the first until it has one, so that may overdraw.
+        // The queue stands still until its first has one, so that may overdraw.
         let is_needed = earlier.is_none() && may_await && self.schedule.plans.active().next().is_none();
         let limit = budget.limit + if is_needed { SLICE } else { 0 };
         let planned = if budget.spent() < limit {

@@ -22,7 +22,7 @@ type Ending = (Time, bool, Reverse<u64>);
 pub(super) struct Endings {
     pub sweep: Sweep,
     width: usize,
-    /// They are always among those looked at, so that a start never moves back.
+    /// They are always among those looked at, so that a start never moves back. Sorted.
     first: Vec<NodeId>,
     stuck_up_to: u64,
     horizon: Time,
@@ -57,9 +57,10 @@ impl Endings {
         planner: &Planner<'_>,
         sweep: Sweep,
         width: usize,
-        first: Vec<NodeId>,
+        mut first: Vec<NodeId>,
         stuck_up_to: u64,
     ) -> Self {
+        first.sort_unstable();
         let (horizon, review_at) = (planner.horizon(planner.now), Time(u64::MAX));
         Self { sweep, width, first, stuck_up_to, horizon, review_at, progress: Progress::default() }
     }
@@ -100,7 +101,10 @@ impl Endings {
         }
         let first = self.first.get(progress.next_first).copied().inspect(|_| progress.next_first += 1);
         let next = || {
-            let next = (progress.next_node..sweep.able.len()).find(|&at| sweep.able.contains(at));
+            let is_new = |&at: &usize| {
+                sweep.able.contains(at) && self.first.binary_search(&NodeId(at as u32)).is_err()
+            };
+            let next = (progress.next_node..sweep.able.len()).find(is_new);
             progress.is_whole = next.is_none();
             progress.next_node = next.unwrap_or(sweep.able.len());
             next.filter(|_| progress.gathered < self.width)

@@ -99,7 +99,9 @@ impl<'a> Planner<'a> {
         let (plans, is_fifo) = (&self.schedule.plans, self.settings.queue_policy == QueuePolicy::Fifo);
         let cut = || self.waitlist.waiting.get(&self.schedule.progress.cut_at?);
         let first = plans.blocked.first().filter(|_| is_fifo).map(|it| &it.waiting);
-        let first = first.or(plans.unplanned.as_ref()).or_else(cut)?;
+        // A newcomer would be refused for it, where one that waits loses only a moment.
+        let unplanned = plans.unplanned.as_ref().filter(|_| place != QueuePosition::Last);
+        let first = first.or(unplanned).or_else(cut)?;
         place.is_behind(first, priority).then_some(Ahead { id: first.id, is_strict: true, gap: None })
     }
 

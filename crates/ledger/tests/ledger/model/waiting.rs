@@ -79,11 +79,17 @@ fn run(seed: u64, fault: Fault) -> Result<Vec<&'static str>, String> {
                 Command::Restart { from_snapshot } => ledger = store.recover(from_snapshot, ledger.now()),
                 _ => {}
             }
+            let before = ledger.steps();
             let answer = fault(&command).as_ref().unwrap_or(&command).perform(&mut ledger, &BTreeMap::new());
             // A broker that starts has read the clock before it ends a call.
             if !matches!(command, Command::Restart { .. }) {
                 ledger.settle();
             }
+            assert!(
+                ledger.steps() - before <= crate::MOST_STEPS,
+                "Prompt: {} steps",
+                ledger.steps() - before
+            );
             let events = ledger.take_events();
             auditor.audit(&command, &answer, &events);
             store.append(&events);

@@ -98,7 +98,7 @@ fn short_learns_how_long_a_users_work_really_runs() {
 fn short_passes_a_request_over_only_until_it_is_due() {
     let (mut hall, _) = full(short());
     let long = hall.queue(cores(8));
-    for (pause, expected) in [(1249, true), (1, false)] {
+    for (pause, expected) in [(999, true), (1, false)] {
         hall.wait(pause);
         let brief = hall.queue(cores(1).lasting(1));
         assert_eq!(hall.order() == [brief, long], expected, "at {:?}", hall.now());

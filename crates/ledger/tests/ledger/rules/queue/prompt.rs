@@ -4,9 +4,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-
-/// Some milliseconds.
-const MOST_STEPS: u64 = 150_000;
+use crate::MOST_STEPS;
 
 fn racks(nodes: usize, each: usize, cpus: u64) -> Hall {
     let in_rack = |at: usize| NodeCapacity {
@@ -111,6 +109,9 @@ fn cycles_on_a_node_with_thousands_of_allocations_do_not_plan_anew() {
     let mut hall = Hall::new([node("a", 5001)]);
     (0..5000).for_each(|at| _ = hall.grant(cores(1).lasting(HOUR + at)));
     let first = hall.promptly(|hall| hall.queue(cores(5001)));
+    // It has no reservation yet, which is no reason to refuse what fits.
+    let early = hall.promptly(|hall| hall.grant(cores(1).lasting(60)));
+    hall.end(early);
     hall.finish_work();
     let before = hall.steps();
     for _ in 0..1000 {
