@@ -1,6 +1,7 @@
 //! Label selectors: their meaning and their syntax.
 
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,7 @@ pub enum Selector {
     /// The label is set, to anything.
     Has(Name),
     /// The label is set to one of these values, which are sorted.
-    In(Name, Box<[Name]>),
+    In(Name, Arc<[Name]>),
     Not(Box<Selector>),
     And(Box<[Selector]>),
     Or(Box<[Selector]>),
@@ -36,7 +37,7 @@ impl Selector {
         match self {
             Self::Has(_) => self,
             Self::In(_, ref values) if values.len() == 1 => self,
-            Self::In(key, values) => Self::In(key, sorted_once(values.into()).into()),
+            Self::In(key, values) => Self::In(key, sorted_once(values.to_vec()).into()),
             Self::Not(inner) => match inner.normalized() {
                 Self::Not(twice) => *twice,
                 inner => negate(inner),
@@ -160,9 +161,9 @@ impl Parser<'_> {
         }
         let key = self.word("a label")?;
         Ok(if self.sign("==") || self.sign("=") {
-            Selector::In(key, Box::new([self.word("a value")?]))
+            Selector::In(key, Arc::new([self.word("a value")?]))
         } else if self.sign("!=") {
-            negate(Selector::In(key, Box::new([self.word("a value")?])))
+            negate(Selector::In(key, Arc::new([self.word("a value")?])))
         } else if self.keyword("in") {
             Selector::In(key, self.list()?)
         } else if self.keyword("notin") {
@@ -172,7 +173,7 @@ impl Parser<'_> {
         })
     }
 
-    fn list(&mut self) -> Parsed<Box<[Name]>> {
+    fn list(&mut self) -> Parsed<Arc<[Name]>> {
         if !self.sign("(") {
             return Err(self.expected("`(`"));
         }

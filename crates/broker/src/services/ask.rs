@@ -11,7 +11,7 @@ use allotment_api::check::{self, Within};
 use allotment_api::field::{request_resources_request as call_field, resource_request};
 use allotment_api::{Failure, Fields, Invalid, next_field, pb};
 use allotment_ledger::{Decision, Error, Ledger, RequestKey, Wait, prefetch};
-use allotment_resources::{Name, ResourceRequest, Terms};
+use allotment_resources::{Name, Need, ResourceRequest, Terms};
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use prost::{DecodeError, Message};
@@ -26,6 +26,8 @@ pub(super) const GRANT_BYTES: usize = 192;
 /// With the next, some megabytes for a thread at most. Past it, all are forgotten.
 const MOST_REMEMBERED: usize = 4096;
 const LONGEST_REMEMBERED: usize = 256;
+/// A longer call may list thousands of nodes.
+const LONGEST_CHEAP: usize = 4096;
 
 /// A checked call, but for its key.
 struct Shape {
@@ -78,6 +80,11 @@ impl Ask {
 
     pub fn tenant(&self) -> &Name {
         &self.shape.request.tenant
+    }
+
+    /// Whether deciding it can take a millisecond on a large cluster.
+    pub fn is_costly(&self) -> bool {
+        matches!(self.shape.request.need, Need::Parts(_)) || self.shape.bytes.len() > LONGEST_CHEAP
     }
 
     pub fn prefetch(&self, ledger: &Ledger) {

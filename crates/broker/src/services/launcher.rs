@@ -23,7 +23,12 @@ impl LauncherService for Services {
     async fn request_resources(&self, call: Request<Encoded>) -> Reply<Encoded> {
         let (caller, Encoded(call)) = Caller::of(call);
         let ask = Ask::check(&call, &caller, &self.profiling)?;
-        let decision = self.command(&caller, |ledger| ask.decide(ledger, &caller, &self.counters)).await?;
+        let costly = if ask.is_costly() { Some(self.costly_turn.lock().await) } else { None };
+        let decide = |ledger: &mut Ledger| {
+            let _until_decided = costly;
+            ask.decide(ledger, &caller, &self.counters)
+        };
+        let decision = self.command(&caller, decide).await?;
         let mut response = Fields::with_capacity(GRANT_BYTES);
         response.decision(&decision);
         Ok(Response::new(response.into()))

@@ -54,6 +54,8 @@ pub(crate) struct Services {
     watchers: Arc<watch_slots::WatchSlots>,
     pub threads: Threads,
     listings: waiting::Listings,
+    /// Costly requests line up here first, so that a renewal is behind at most one of them.
+    costly_turn: tokio::sync::Mutex<()>,
 }
 
 /// The sending end of a response stream.
@@ -85,6 +87,7 @@ impl Services {
             watchers: Arc::default(),
             threads,
             listings: waiting::Listings::default(),
+            costly_turn: Default::default(),
             stopping,
         })
     }

@@ -169,13 +169,13 @@ async fn decide(
     decided: mpsc::UnboundedSender<(Batch<Decided>, Ticket)>,
 ) -> Result<(), Status> {
     while let Some(Batch { operations, cost, mut window }) = checked.recv().await {
-        let mut rest = operations.chunks(PREFETCHED);
-        while rest.len() > 0 {
+        let mut rest = &operations[..];
+        while !rest.is_empty() {
             let turn = |ledger: &mut Ledger| {
-                let (began, mut answers) = (Instant::now(), Vec::with_capacity(rest.len() * PREFETCHED));
+                let (began, mut answers) = (Instant::now(), Vec::with_capacity(rest.len()));
                 ledger.act_for(&caller.name);
-                while began.elapsed() < LONGEST_TURN || answers.is_empty() {
-                    let Some(some) = rest.next() else { break };
+                while !rest.is_empty() && (began.elapsed() < LONGEST_TURN || answers.is_empty()) {
+                    let mut some = &rest[..rest.len().min(PREFETCHED)];
                     let asks = some
                         .iter()
                         .filter_map(|(_, it)| if let Checked::Request(it) = it { Some(it) } else { None });
@@ -185,6 +185,11 @@ async fn decide(
                     asks.clone().for_each(|ask| ask.prefetch(ledger));
                     ledger.prefetch_endings(ids);
                     ledger.prefetch_tenants(asks.map(Ask::tenant));
+                    // The clock is read after each costly one.
+                    let is_costly =
+                        |(_, it): &(u64, Checked)| matches!(it, Checked::Request(ask) if ask.is_costly());
+                    (some, rest) =
+                        rest.split_at(some.iter().position(is_costly).map_or(some.len(), |at| at + 1));
                     answers.extend(
                         some.iter().map(|(tag, it)| (*tag, it.decide(ledger, &caller, &counters, &joiners))),
                     );
@@ -194,7 +199,7 @@ async fn decide(
             let (operations, ticket) =
                 engine.decide(engine.permit(cost).await, turn).await.map_err(unavailable)?;
             // The last answers make room for more.
-            let window = window.take_if(|_| rest.len() == 0);
+            let window = window.take_if(|_| rest.is_empty());
             if decided.send((Batch { operations, cost, window }, ticket)).is_err() {
                 return Ok(());
             }

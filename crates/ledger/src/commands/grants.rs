@@ -63,12 +63,12 @@ impl Ledger {
         let rejection = match admitted {
             Ok(offer) => return self.grant(&request, key, offer, None, dry_run).map(Decision::Granted),
             Err(miss) => match wait.filter(|_| self.planner().surely_may_wait(&request, &miss)) {
-                Some(wait) => return self.enqueue(request.into_owned(), key.clone(), wait),
+                Some(wait) => return self.enqueue(request.into_owned(), key.clone(), wait, Some(miss)),
                 None => self.planner().explain_miss(&request, miss),
             },
         };
         match wait.filter(|wait| rejection.kind == NotNow || (wait.for_nodes && rejection.quota.is_none())) {
-            Some(wait) => self.enqueue(request.into_owned(), key.clone(), wait),
+            Some(wait) => self.enqueue(request.into_owned(), key.clone(), wait, None),
             None => {
                 if !dry_run {
                     self.learn(&request.need, Err(&rejection));

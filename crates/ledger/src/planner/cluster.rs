@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use allotment_resources::{Count, Name, ResourceAllocated};
 
 use crate::records::{Accounting, NodeId};
-use crate::schedule::{Budget, Reservation};
+use crate::schedule::{Budget, Reservation, Schedule, Selections};
 use crate::state::index::Measure;
 use crate::state::{Nodes, Pools};
 use crate::{Allocation, Node};
@@ -20,6 +20,7 @@ pub(crate) struct Cluster<'a> {
     pub pools: Cow<'a, Pools>,
     changed: Cow<'a, BTreeMap<NodeId, Node>>,
     pub budget: &'a Budget,
+    pub selections: &'a Selections,
     /// The node at which a search among the values of a label begins, and that at which it last met its limit.
     pub resume_at: Option<NodeId>,
     pub stopped_at: Cell<Option<NodeId>>,
@@ -43,9 +44,10 @@ impl std::ops::Index<NodeId> for Cluster<'_> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(nodes: &'a Nodes, pools: &'a Pools, budget: &'a Budget) -> Self {
+    pub fn new(nodes: &'a Nodes, pools: &'a Pools, schedule: &'a Schedule) -> Self {
+        let Schedule { budget, selections, .. } = schedule;
         let (pools, changed) = (Cow::Borrowed(pools), Cow::Owned(BTreeMap::new()));
-        Self { nodes, pools, changed, budget, resume_at: None, stopped_at: Cell::new(None) }
+        Self { nodes, pools, changed, budget, selections, resume_at: None, stopped_at: Cell::new(None) }
     }
 
     /// With these nodes in place of the real ones.

@@ -82,7 +82,7 @@ impl<'a> Planner<'a> {
 
     /// As it is now.
     fn cluster(&self) -> Cluster<'a> {
-        Cluster::new(self.nodes, self.pools, &self.schedule.budget)
+        Cluster::new(self.nodes, self.pools, self.schedule)
     }
 
     fn ends_by(&self, allocation: &Allocation) -> Option<Time> {

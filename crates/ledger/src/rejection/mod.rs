@@ -64,8 +64,7 @@ impl fmt::Display for Ahead {
             "the request would delay the waiting request {id}, for which the free resources are reserved"
         )?;
         match gap.map(|gap| gap.as_secs()) {
-            None => write!(f, "; one with a walltime could go first"),
-            Some(0) => Ok(()),
+            None | Some(0) => Ok(()),
             Some(seconds) => write!(
                 f,
                 "; one with a walltime under {} could go first",

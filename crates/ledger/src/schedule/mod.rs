@@ -12,6 +12,7 @@ mod policy;
 mod progress;
 mod projection;
 mod reservations;
+mod selections;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -32,6 +33,7 @@ pub(crate) use progress::Cursor;
 use progress::Progress;
 pub(crate) use projection::Projection;
 pub(crate) use reservations::{Basis, Claim, PlanKind, Reservation, Stay, on_node};
+pub(crate) use selections::Selections;
 
 use crate::records::NodeId;
 use crate::state::{State, Waitlist};
@@ -91,6 +93,7 @@ pub(crate) struct Schedule {
     pub epoch: u64,
     pub gains: Gains,
     pub budget: Budget,
+    pub selections: Selections,
 }
 
 impl Schedule {
@@ -184,6 +187,7 @@ impl Schedule {
     }
 
     pub fn follow_node(&mut self, state: &State, id: NodeId, name: &Name) {
+        self.selections.follow_node(id, state.node(name));
         self.plans.follow(|plan| plan.follow_node(state.nodes(), id, name));
         self.note_epoch();
     }

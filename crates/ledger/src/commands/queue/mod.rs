@@ -28,11 +28,13 @@ pub enum Cancelled {
 }
 
 impl Ledger {
+    /// `miss` is why it could not start just now.
     pub(in crate::commands) fn enqueue(
         &mut self,
         request: ResourceRequest,
         key: RequestKey,
         wait: Wait,
+        miss: Option<Miss>,
     ) -> Result<Decision, Error> {
         if self.state.waitlist().len() as u64 >= self.settings.max_waiting {
             return Err(Error::TooManyWaiting(self.settings.max_waiting));
@@ -54,6 +56,9 @@ impl Ledger {
             actor: self.actor.clone(),
         };
         self.emit(Change::Queued(Arc::new(waiting)));
+        if let Some(Miss::Searched(resume_at)) = miss {
+            self.schedule.note_misfit(QueuePosition::Waiting(id.number()), resume_at);
+        }
         // It may rank before those that it could not pass as a newcomer.
         Ok(match self.collect(id)? {
             Decision::Repeated(allocation, _) => Decision::Granted(allocation),

@@ -95,8 +95,12 @@ pub(super) fn select<'a>(nodes: &'a Cluster<'a>, selector: &Selector) -> Cow<'a,
         Selector::Has(key) if key == NAME_LABEL => Cow::Borrowed(all),
         Selector::Has(key) => nodes.index().with_label(key),
         Selector::In(key, values) => {
-            nodes.budget.spend(values.len() + all.len() / 4096);
-            labelled(nodes, key, values)
+            nodes.budget.spend(all.len() / 4096);
+            let find = || {
+                nodes.budget.spend(values.len());
+                labelled(nodes, key, values)
+            };
+            nodes.selections.of(key, values, || find().into_owned()).map_or_else(find, Cow::Owned)
         }
         Selector::Not(term) => combine(all.clone(), std::slice::from_ref(term), FixedBitSet::difference_with),
         Selector::And(terms) => combine(all.clone(), terms, FixedBitSet::intersect_with),

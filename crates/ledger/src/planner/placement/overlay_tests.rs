@@ -11,7 +11,7 @@ use rand_chacha::ChaCha8Rng;
 use super::*;
 use crate::RejectionKind::{Never, NotNow};
 use crate::records::Accounting;
-use crate::schedule::Budget;
+use crate::schedule::Schedule;
 use crate::state::State;
 use crate::state::index::CardMeasure;
 use crate::{
@@ -164,8 +164,8 @@ fn an_overlay_finds_what_the_same_changes_would_for_real() {
             }
         }
 
-        let budget = Budget::default();
-        let unchanged = Cluster::new(before.nodes(), before.pools(), &budget);
+        let schedule = Schedule::default();
+        let unchanged = Cluster::new(before.nodes(), before.pools(), &schedule);
         let mut overlay = unchanged.clone();
         let endings = dice.pick(&[70, 5]);
         for _ in 0..30 {
@@ -185,7 +185,7 @@ fn an_overlay_finds_what_the_same_changes_would_for_real() {
             let demand = dice.demand();
             let fitted = fits(&unchanged, &demand, NotNow);
             let fits =
-                assert_alike(&overlay, &Cluster::new(after.nodes(), after.pools(), &budget), &demand, dice);
+                assert_alike(&overlay, &Cluster::new(after.nodes(), after.pools(), &schedule), &demand, dice);
             opened += usize::from(fits && !fitted);
             closed += usize::from(fitted && !fits);
         }

@@ -83,8 +83,19 @@ impl<'a> Room<'a> {
         among: &FixedBitSet,
         mut visit: impl FnMut(NodeId, u64) -> bool,
     ) {
-        let visit =
-            |id| Some(self.fit(id, demand)).filter(|&fit| fit >= least).is_none_or(|fit| visit(id, fit));
+        self.candidates(demand, least, among, |id| {
+            Some(self.fit(id, demand)).filter(|&fit| fit >= least).is_none_or(|fit| visit(id, fit))
+        });
+    }
+
+    /// Like `walk`, but it looks at no node, and so may show some that can take fewer.
+    pub fn candidates(
+        &self,
+        demand: &Demand,
+        least: u64,
+        among: &FixedBitSet,
+        visit: impl FnMut(NodeId) -> bool,
+    ) {
         self.nodes.budget.spend(4 + among.len() / 2048);
         // Under an overlay, the search would look at every changed node first.
         if among.ones().nth(FEW.max(self.nodes.changed().len() / 4)).is_none() {

@@ -2,7 +2,6 @@
 
 use allotment_resources::{Amount, Amounts, Demand, GpuAmount, Layout, Name, Part, Parts, ResourceAllocated};
 use fixedbitset::FixedBitSet;
-use foldhash::HashSet;
 
 use super::gang;
 use super::room::{Counts, Room};
@@ -138,16 +137,20 @@ impl<'p> Backtrack<'p> {
             each.fold(0, u64::saturating_add)
         });
         let (first, resume_at) = (self.pieces[0], room.nodes.resume_at);
-        let (mut among, mut tried, mut hard, mut found) =
-            (first.among(room), HashSet::default(), Vec::new(), None);
+        let (mut among, mut hard, mut found) = (first.among(room), Vec::new(), None);
+        let mut tried = FixedBitSet::with_capacity(room.allowed().len());
         let mut visit = |id: NodeId| {
-            let value = room.nodes[id].record.capacity.label(label).filter(|&value| tried.insert(value));
+            if tried.contains(id.at()) || (Some(id) != resume_at && room.fit(id, &first.part.demand) == 0) {
+                return true;
+            }
+            let value = room.nodes[id].record.capacity.label(label);
             if self.spend(1).is_none() {
                 // Unless it has come no further, which would keep a later search at the same place.
                 room.nodes.stopped_at.set(Some(NodeId(id.0 + u32::from(Some(id) == resume_at))));
                 return false;
             }
             let Some((value, nodes)) = value.map(|value| (value, group(value))) else { return true };
+            tried.union_with(&nodes);
             if room.has_in_all(&nodes, &needed) {
                 found = self.in_turn(room.only(&nodes)).map(|taken| self.finish(taken));
                 hard.push(value);
@@ -156,7 +159,7 @@ impl<'p> Backtrack<'p> {
         };
         among.remove_range(..resume_at.map_or(0, |id| id.at().min(among.len())));
         if resume_at.filter(|id| room.allowed().contains(id.at())).is_none_or(&mut visit) {
-            room.walk(&first.part.demand, 1, &among, |id, _| visit(id));
+            room.candidates(&first.part.demand, 1, &among, visit);
         }
         found.or_else(|| {
             hard.into_iter().find_map(|value| {

@@ -134,14 +134,12 @@ impl Tenants {
     }
 
     /// The lower it is, the sooner the user is served among the tenant's. Users have no weights.
-
     pub fn user_share(&self, tenant: &str, user: &Name, now: Time, capacity: [u128; 3]) -> f64 {
         let account = self.user_account(tenant, user);
         account.map_or(0.0, |account| account.dominant_share(now, self.books.calendar, capacity))
     }
 
     /// What a user holds in a tenant and has not borrowed.
-
     pub fn own_of_user(&self, tenant: &str, user: &Name) -> Holdings {
         self.user_account(tenant, user).map(Account::own).unwrap_or_default()
     }
