@@ -186,7 +186,7 @@ def _easy(results: Results) -> Verdict:
     return Verdict(f"{slowdown:.1f}", abs(slowdown / KTH_EASY - 1) <= 0.03)
 
 
-def _beside_easy(key: str, most: float, results: Results) -> Verdict:
+def _over_easy(key: str, results: Results) -> dict[str, float]:
     """Assumed walltimes give the run times away, so a log that needs them is no evidence."""
     ratios = {
         name: runs["short"][key] / runs["easy"][key]
@@ -195,6 +195,17 @@ def _beside_easy(key: str, most: float, results: Results) -> Verdict:
     }
     if not ratios:
         raise Missing("no log with requested times and waits")
+    return ratios
+
+
+def _mean_slowdown(results: Results) -> Verdict:
+    ratios = _over_easy(SLOWDOWN, results)
+    mean = statistics.geometric_mean(ratios.values())
+    return Verdict(f"{mean:.2f} times, the geometric mean of {len(ratios)}", mean <= 0.4)
+
+
+def _beside_easy(key: str, most: float, results: Results) -> Verdict:
+    ratios = _over_easy(key, results)
     worst = max(ratios, key=ratios.__getitem__)
     others = f", the worst of {len(ratios)} logs" if len(ratios) > 1 else ""
     return Verdict(f"{ratios[worst]:.2f} times on {worst}{others}", ratios[worst] <= most)
@@ -274,7 +285,8 @@ TARGETS: list[tuple[str, str, Judge]] = [
     ("p99 of a renewal beside a costly queue", "≤ 5 times the quiet p99", _stalled_renewals),
     ("Listing all of a queue of gangs", "≤ 1 s", _queue_listing),
     ("`easy` on KTH-SP2, mean bounded slowdown", f"within 3% of the published {KTH_EASY}", _easy),
-    ("`short`, mean bounded slowdown", "≤ 0.5 times that of `easy`", partial(_beside_easy, SLOWDOWN, 0.5)),
+    ("`short`, mean bounded slowdown", "≤ 0.4 times that of `easy`", _mean_slowdown),
+    ("The same", "≤ 0.6 times on every log", partial(_beside_easy, SLOWDOWN, 0.6)),
     ("`short`, longest wait", "≤ 1.5 times that of `easy`", partial(_beside_easy, LONGEST, 1.5)),
     ("Replaying KTH-SP2, slowest policy", "≤ 3 s", _replay_time),
     (

@@ -178,3 +178,60 @@ async fn a_backup_has_the_waiting_requests_and_the_quotas() {
     broker.comes_to(1, 0).await;
     assert_eq!(broker.collect(&kept).await.unwrap().granted().waiting_id, kept);
 }
+
+#[tokio::test]
+async fn gangs_and_plain_requests_on_one_pipeline_are_each_decided_once_and_in_order() {
+    let broker = Broker::start("").await;
+    broker.report([node("a", 50), node("b", 50)]).await;
+    let pair = || pb::ResourceRequest { parts: vec![cores(1), cores(1)], ..Default::default() };
+    let calls = (0..80).map(|at| request_call(if at % 3 == 0 { pair() } else { cores(1) }));
+    let outcomes = Pipeline::open(&broker).await.call(calls).await.unwrap();
+    let is_granted = |outcome: pb::Outcome| match outcome.result {
+        Some(Outcome::Request(answer)) => Answer::decision(answer).is_ok(),
+        other => panic!("{other:?}"),
+    };
+    // Every three take four of the hundred CPUs.
+    assert_eq!(
+        Vec::from_iter(outcomes.into_iter().map(is_granted)),
+        Vec::from_iter((0..80).map(|at| at < 75))
+    );
+}
+
+#[tokio::test]
+async fn a_newcomer_goes_before_a_colleagues_backlog_also_after_a_restart() {
+    let mut broker = Broker::start(PATIENT).await;
+    broker.report([node("a", 1)]).await;
+    let of = |user: &str| pb::ResourceRequest { user: user.into(), ..cores(1) };
+    let held = broker.grant(of("ada")).await.id;
+    let mut backlog = Vec::new();
+    for at in 0..12 {
+        backlog.push(broker.enqueue(&format!("ada-{at}"), of("ada")).await.id);
+    }
+    let newcomer = broker.enqueue("bob", of("bob")).await.id;
+    broker.kill();
+    broker.boot().await;
+    broker.report([node("a", 1)]).await;
+    assert_eq!(broker.queue().await[0], newcomer);
+    broker.release(&held).await.unwrap();
+    assert_eq!(broker.queue().await, backlog);
+}
+
+#[tokio::test]
+async fn a_waiting_selector_with_a_long_list_follows_the_nodes_labels() {
+    let broker = Broker::start(PATIENT).await;
+    let zoned = |name, zone: &str| pb::NodeCapacity {
+        labels: [("zone".into(), zone.into())].into(),
+        ..node(name, 1)
+    };
+    broker.report([zoned("a", "z0"), zoned("b", "other")]).await;
+    let selector = format!("zone in ({})", Vec::from_iter((0..100).map(|at| format!("z{at}"))).join(","));
+    let request = pb::ResourceRequest { selector, ..cores(1) };
+    let held = broker.grant(request.clone()).await.id;
+    let waiting = broker.enqueue("listed", request).await.id;
+    broker.report([zoned("a", "other")]).await;
+    broker.release(&held).await.unwrap();
+    assert_eq!(broker.queue().await, [waiting]);
+    broker.report([zoned("b", "z99")]).await;
+    let granted = Vec::from_iter(broker.audit().await.allocations.into_values());
+    assert_eq!(Vec::from_iter(granted.iter().map(|it| &it.placements[0].node)), ["b"]);
+}
