@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use allotment_resources::Name;
-use foldhash::HashSet;
+use foldhash::HashMap;
 
 use crate::records::{Accounting, NodeId};
 use crate::state::Nodes;
@@ -15,14 +15,16 @@ use crate::{Allocation, Node};
 pub(crate) struct Projection {
     /// The others are as they are now.
     pub nodes: BTreeMap<NodeId, Node>,
-    /// The numbers of the live allocations that will have ended, and what they hold of pools.
-    gone: HashSet<u64>,
+    /// The numbers of the live allocations that will have ended, as a bitmap in words of 64. A set of a million
+    /// would hold other calls up each time that it grew.
+    gone: HashMap<u64, u64>,
+    /// What they hold of pools.
     pub freed: BTreeMap<Name, u64>,
 }
 
 impl Projection {
     pub fn is_gone(&self, number: u64) -> bool {
-        self.gone.contains(&number)
+        self.gone.get(&(number / 64)).is_some_and(|word| word & (1 << (number % 64)) != 0)
     }
 
     pub fn node_mut(&mut self, real: &Nodes, id: NodeId) -> &mut Node {
@@ -77,7 +79,11 @@ impl Projection {
 
     fn set_gone(&mut self, allocation: &Allocation, is_gone: bool) {
         let number = allocation.id.number;
-        _ = if is_gone { self.gone.insert(number) } else { self.gone.remove(&number) };
+        let (word, bit) = (self.gone.entry(number / 64).or_default(), 1 << (number % 64));
+        *word = if is_gone { *word | bit } else { *word & !bit };
+        if *word == 0 {
+            self.gone.remove(&(number / 64));
+        }
         for (pool, count) in allocation.details.pools.iter() {
             let freed = self.freed.entry(pool.clone()).or_default();
             *freed = if is_gone { *freed + count.0 } else { *freed - count.0 };

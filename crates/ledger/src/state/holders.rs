@@ -43,10 +43,10 @@ impl Holders {
         }
     }
 
-    pub fn to_vec(&self) -> Vec<u64> {
+    pub fn some(&self, from: u64, most: usize) -> Vec<u64> {
         match self {
-            Self::Few(list) => list.clone(),
-            Self::Many(set) => set.iter().copied().collect(),
+            Self::Few(list) => list.iter().copied().skip_while(|&number| number < from).take(most).collect(),
+            Self::Many(set) => set.range(from..).copied().take(most).collect(),
         }
     }
 

@@ -125,7 +125,12 @@ impl Nodes {
 
     /// The numbers of the allocations on a node, oldest first.
     pub fn holders(&self, id: NodeId) -> Vec<u64> {
-        self.holders[id.at()].to_vec()
+        self.some_holders(id, 0, usize::MAX)
+    }
+
+    /// At `most` so many of them, `from` that number on.
+    pub fn some_holders(&self, id: NodeId, from: u64, most: usize) -> Vec<u64> {
+        self.holders[id.at()].some(from, most)
     }
 
     /// Whether an allocation on the node has the same usual port as the grant `number`.

@@ -11,8 +11,8 @@ use crate::Time;
 use crate::planner::Planner;
 use crate::records::NodeId;
 
-/// Of the allocations in pools, which may be many, so many are listed in one step.
-const POOLED_AT_ONCE: usize = 256;
+/// Of the allocations in pools or on a node, which may be many, so many are listed in one step.
+const LISTED_AT_ONCE: usize = 256;
 
 /// When, whether that is only a guess, and the number. Of those with no end, the young are the likeliest to end soon.
 type Ending = (Time, bool, Reverse<u64>);
@@ -39,6 +39,8 @@ struct Progress {
     next_pooled: u64,
     gathered: usize,
     unread: Vec<u64>,
+    /// The node whose allocations it is listing, and the number from which it goes on.
+    listing: Option<(NodeId, u64)>,
     is_gathered: bool,
     is_whole: bool,
     ahead: BinaryHeap<Reverse<Ending>>,
@@ -99,6 +101,11 @@ impl Endings {
             }
             return progress.ahead.push(Reverse((ending.0, ending.1, Reverse(number))));
         }
+        if let Some((id, from)) = progress.listing {
+            progress.unread = planner.nodes.some_holders(id, from, LISTED_AT_ONCE);
+            progress.listing = progress.unread.get(LISTED_AT_ONCE - 1).map(|last| (id, last + 1));
+            return;
+        }
         let first = self.first.get(progress.next_first).copied().inspect(|_| progress.next_first += 1);
         let next = || {
             let is_new = |&at: &usize| {
@@ -113,8 +120,9 @@ impl Endings {
         };
         if let Some(id) = first.or_else(next) {
             if planner.nodes.index().usable.contains(id.at()) {
-                progress.unread = planner.nodes.holders(id);
-                progress.gathered += if first.is_some() { 0 } else { progress.unread.len().max(1) };
+                let count = planner.nodes[id].allocations;
+                progress.listing = (count > 0).then_some((id, 0));
+                progress.gathered += if first.is_some() { 0 } else { count.max(1) };
                 sweep.count(planner, id);
             }
             return;
@@ -122,7 +130,7 @@ impl Endings {
         let pools = &sweep.request().pools;
         let pooled = planner.waitlist.pooled.range(progress.next_pooled..).take_while(|_| !pools.is_empty());
         progress.is_gathered = true;
-        for &number in pooled.take(POOLED_AT_ONCE) {
+        for &number in pooled.take(LISTED_AT_ONCE) {
             planner.schedule.budget.spend(4);
             (progress.next_pooled, progress.is_gathered) = (number + 1, false);
             let theirs = &planner.allocations.live(number).details.pools;
