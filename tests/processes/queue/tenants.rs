@@ -86,7 +86,9 @@ async fn limits_on_each_user_are_set_inherited_and_unset_apart_from_the_tenants(
         broker.run("quota set lab --unset per-user --json").await.exits(0).json()["quota"]["per_user"]
             .is_null()
     );
-    for flags in ["--per-user", "--per-user --waiting 1", "--unset per-user.weight"] {
+    for flags in
+        ["--per-user", "--per-user --waiting 1", "--per-user --max-walltime 1h", "--unset per-user.weight"]
+    {
         broker.run(&format!("quota set lab {flags}")).await.exits(2);
     }
 }

@@ -66,8 +66,9 @@ pub struct QuotaArgs {
     #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true, help_heading = LIMITS)]
     waiting: Option<u64>,
 
-    /// Put this command's limits on each user of the tenant, and have --unset name such limits
-    #[arg(long, conflicts_with_all = ["waiting", "weight"], help_heading = LIMITS)]
+    /// Put this command's limits, but for --waiting, on each user of the tenant, and have --unset name such limits
+    #[arg(long, help_heading = LIMITS, conflicts_with_all = ["waiting", "weight", "borrow", "max_priority"])]
+    #[arg(conflicts_with_all = ["default_walltime", "max_walltime", "cpus_per_gpu", "memory_per_gpu"])]
     per_user: bool,
 
     /// The highest priority

@@ -76,7 +76,11 @@ pub async fn run(Args { action, connection }: Args) -> anyhow::Result<()> {
             let unset: Vec<_> = unset.into_iter().map(|field| fields.unset(field)).collect();
             let fields = fields.into_quota()?;
             if fields == pb::Quota::default() && unset.is_empty() {
-                return Err(bad_input("nothing is to change; give a limit such as --cpus 64, or --unset"));
+                return Err(bad_input(if replace {
+                    "--replace needs a limit, such as --cpus 64; `allot quota remove` removes them all"
+                } else {
+                    "nothing is to change; give a limit such as --cpus 64, or --unset"
+                }));
             }
             let change = QuotaChange::new().set(fields).replace(replace);
             set(&tenant, &unset.into_iter().fold(change, QuotaChange::unset), &connection).await?;

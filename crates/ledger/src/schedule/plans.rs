@@ -146,8 +146,9 @@ impl Plans {
         self.blocked.remove(self.considered);
     }
 
-    /// The numbers of the requests whose reservations a further one must allow for.
-    pub fn active(&self) -> impl Iterator<Item = u64> {
-        self.in_force.iter().filter(|plan| plan.is_active()).map(|plan| plan.waiting.id.number())
+    /// The numbers of the requests whose reservations a further one must allow for, each with whether it has not lapsed.
+    pub fn made(&self) -> impl Iterator<Item = (u64, bool)> {
+        let made = self.in_force.iter().filter(|plan| plan.kind != PlanKind::Hopeless);
+        made.map(|plan| (plan.waiting.id.number(), plan.is_active()))
     }
 }

@@ -52,8 +52,8 @@ pub(crate) struct Claim {
 pub(crate) struct Basis {
     /// The ready nodes that could serve the request if they were empty.
     pub able: Arc<FixedBitSet>,
-    /// The numbers of the requests whose reservations came before.
-    pub after: Vec<u64>,
+    /// The reservations that came before, as [`Plans::made`](super::Plans::made) gives them.
+    pub after: Vec<(u64, bool)>,
     pub made_at: Time,
     /// In steps.
     pub cost: u64,

@@ -19,7 +19,7 @@ impl Ledger {
             let earlier = earlier.filter(|plan| match plan.kind {
                 PlanKind::Preempts => true,
                 PlanKind::Awaits | PlanKind::Dormant => may_await,
-                PlanKind::Hopeless => self.schedule.plans.active().eq(plan.basis.after.iter().copied()),
+                PlanKind::Hopeless => self.schedule.plans.made().eq(plan.basis.after.iter().copied()),
             });
             let seeks_victims =
                 has_victims && (self.schedule.plans.seeks_victims || blocked.cause == Cause::Quota);
@@ -46,7 +46,9 @@ impl Ledger {
     ) -> Option<Reservation> {
         let (waiting, budget) = (&blocked.waiting, &self.schedule.budget);
         // The queue stands still until its first has one, so that may overdraw.
-        let is_needed = earlier.is_none() && may_await && self.schedule.plans.active().next().is_none();
+        let is_needed = earlier.is_none()
+            && may_await
+            && !self.schedule.plans.in_force.iter().any(Reservation::is_active);
         let limit = budget.limit + if is_needed { SLICE } else { 0 };
         let planned = if budget.spent() < limit {
             let resting = self.searches.iter().position(|it| it.waiting.id == waiting.id);

@@ -50,7 +50,7 @@ impl<'a> Planner<'a> {
     pub fn is_due(&self, plan: &Reservation) -> bool {
         let basis = &plan.basis;
         let has_rested = basis.cost <= SLICE || self.now >= basis.made_at + Budget::rest_after(basis.cost);
-        let has_changed = basis.has_changed || !self.schedule.plans.active().eq(basis.after.iter().copied());
+        let has_changed = basis.has_changed || !self.schedule.plans.made().eq(basis.after.iter().copied());
         plan.to_revoke.is_empty() && (self.now >= plan.review_at() || (has_changed && has_rested))
     }
 

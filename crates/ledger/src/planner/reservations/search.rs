@@ -74,7 +74,7 @@ impl Planner<'_> {
         let first = earlier.iter().flat_map(|plan| &plan.kept).map(|&(id, _)| id).collect();
         let width = if self.schedule.budget.left() > SLICE / 2 { WIDE } else { NARROW };
         let endings = Endings::new(self, Sweep::new(waiting, able), width, first, stay.stuck_up_to);
-        let (able, after, review_at) = (able.clone(), self.schedule.plans.active().collect(), Time(u64::MAX));
+        let (able, after, review_at) = (able.clone(), self.schedule.plans.made().collect(), Time(u64::MAX));
         let basis = Basis { able, after, made_at: self.now, cost: 0, review_at, has_changed: false };
         PlanSearch { waiting: waiting.clone(), basis, stay, may_await, is_over_quota, victims, endings }
     }

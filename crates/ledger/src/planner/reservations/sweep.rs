@@ -85,8 +85,7 @@ impl Sweep {
 
     /// Takes all that the reservations in force will, of those that are `in_the_way`.
     pub fn allow_for(&mut self, planner: &Planner<'_>, in_the_way: impl Fn(&Reservation) -> bool) {
-        for plan in planner.schedule.plans.in_force.iter().filter(|plan| plan.is_active() && in_the_way(plan))
-        {
+        for plan in planner.schedule.plans.in_force.iter().filter(|plan| in_the_way(plan)) {
             if self.around.contains(&plan.waiting.id.number()) {
                 continue;
             }

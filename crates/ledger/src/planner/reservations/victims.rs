@@ -43,7 +43,7 @@ impl Victims {
     pub fn new(planner: &Planner<'_>, mut sweep: Sweep, over_quota: Option<Holdings>) -> Self {
         // It cannot know when its victims will leave, so it fits in before no reservation that has a start.
         let claim = planner.claim_from(planner.now, sweep.request(), sweep.request().priority);
-        sweep.allow_for(planner, |plan| plan.start.is_some() || plan.binds(claim));
+        sweep.allow_for(planner, |plan| (plan.is_active() && plan.start.is_some()) || plan.binds(claim));
         let roomy =
             placement::nodes_for(&planner.cluster(), sweep.request(), RejectionKind::NotNow).into_ones();
         let (last, freed, off, is_probed, fit, searches, chosen) = Default::default();

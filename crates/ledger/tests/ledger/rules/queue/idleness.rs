@@ -111,6 +111,25 @@ fn one_forgotten_cpu_does_not_keep_the_cluster_idle_for_a_request_for_all_of_it(
 }
 
 #[test]
+fn what_a_lapsed_reservation_holds_back_is_promised_no_start_and_preempts_nothing() {
+    let mut hall = Hall::new([node("a", 8)]);
+    hall.grant(cores(1));
+    let first = hall.queue(cores(8));
+    let for_years = hall.queue(cores(7).at(-100).lasting(10 * 52 * WEEK));
+    hall.wait(31);
+    let listed = &hall.list_queue().entries[1];
+    assert_eq!((listed.waiting.id, listed.start, &listed.reserved_nodes[..]), (for_years, None, &[][..]));
+
+    let victim = hall.grant(cores(1).at(-200).preemptible());
+    hall.wait(1);
+    let preempted_for = hall.allocation(victim).unwrap().details.preempted_for;
+    assert_eq!(preempted_for, None);
+    hall.cancel(first).unwrap();
+    hall.wait(1);
+    assert_eq!(hall.allocation(victim).unwrap().details.preempted_for, Some(for_years));
+}
+
+#[test]
 fn a_drain_goes_on_while_allocations_keep_ending() {
     let mut hall = Hall::new([node("a", 8)]);
     let held: Vec<_> = (0..8).map(|_| hall.grant(cores(1))).collect();
