@@ -1,7 +1,7 @@
 //! What a listing or a watch lets through.
 
 use allotment_ledger::{
-    Allocation, AllocationChange, AllocationId, Change, EVERY_TENANT, NodeRecord, Waiting,
+    Allocation, AllocationChange, AllocationId, Booking, Change, EVERY_TENANT, NodeRecord, Waiting,
 };
 use allotment_resources::limits::{MAX_ENTRIES, MAX_IDS};
 use allotment_resources::{Name, NameMap};
@@ -98,6 +98,16 @@ impl Filter {
             && self.passes_owner(&request.tenant, &request.user, &request.tags)
     }
 
+    pub fn passes_booking(&self, booking: &Booking) -> bool {
+        let Booking { request, drain, .. } = booking;
+        (self.nodes.is_empty() || booking.nodes().any(|node| self.has_node(node)))
+            && self.ids.is_none()
+            && match drain {
+                Some(_) => self.is_only_of_nodes(),
+                None => self.passes_owner(&request.tenant, &request.user, &request.tags),
+            }
+    }
+
     /// For its quota.
     pub fn passes_tenant(&self, tenant: &Name) -> bool {
         self.passes_account(tenant, &Name::default())
@@ -129,6 +139,7 @@ impl Filter {
             }
             Change::Node(_, node) => self.passes_node(node),
             Change::Queued(waiting) | Change::Dequeued(_, waiting) => self.passes_waiting(waiting),
+            Change::Booking(_, booking) => self.passes_booking(booking),
             Change::Quota(tenant, _) => self.passes_tenant(tenant),
             Change::Used(tenant, used) => self.passes_account(tenant, &used.user),
             Change::PoolSet(..) | Change::PoolRemoved(..) | Change::MassSilence(_) => self.is_empty(),

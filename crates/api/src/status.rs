@@ -52,11 +52,17 @@ impl From<Error> for Failure {
             Error::NotWaiting(_) => (Code::NotFound, ErrorReason::NotWaiting),
             Error::Cancelled(_) => (Code::Aborted, ErrorReason::Cancelled),
             Error::Abandoned(_) => (Code::Aborted, ErrorReason::Abandoned),
+            Error::UnknownBooking(_) | Error::BookingEnded { .. } => {
+                (Code::NotFound, ErrorReason::UnknownBooking)
+            }
+            Error::BookingExists(_) => (Code::AlreadyExists, ErrorReason::NameTaken),
+            Error::NotBookedFor { .. } => (Code::PermissionDenied, ErrorReason::PermissionDenied),
             Error::NoReport(_) => (Code::NotFound, ErrorReason::NoReport),
             Error::Unfit { field, problem } => return Invalid { field, problem }.into(),
             Error::StaleRevision { .. } => (Code::Aborted, ErrorReason::StaleRevision),
             Error::Revoked(_) => (Code::FailedPrecondition, ErrorReason::Revoked),
             Error::TooManyAllocations(_)
+            | Error::TooManyBookings
             | Error::TooManyPools
             | Error::TooManyWaiting(_)
             | Error::TooManyTenants

@@ -78,7 +78,7 @@ pub enum Error {
     RateLimited(Details),
     /// The broker's settings do not provide for the call.
     NotConfigured(Details),
-    /// Another token has the name.
+    /// Another token or booking has the name.
     NameTaken(Details),
     /// A value is out of range or contradicts another. Nothing changed.
     Invalid(Details),
@@ -92,6 +92,8 @@ pub enum Error {
     UnknownNode(Details),
     /// There is no such pool.
     UnknownPool(Details),
+    /// There is no such booking, or the one for which the request waited has ended.
+    UnknownBooking(Details),
     /// The node or pool has grants, or another machine has the name that was to join.
     InUse(Details),
     /// One of the broker's limits is reached.
@@ -136,6 +138,7 @@ impl Error {
             ErrorReason::UnknownAllocation => Self::UnknownAllocation(message),
             ErrorReason::UnknownNode => Self::UnknownNode(message),
             ErrorReason::UnknownPool => Self::UnknownPool(message),
+            ErrorReason::UnknownBooking => Self::UnknownBooking(message),
             ErrorReason::InUse => Self::InUse(message),
             ErrorReason::LimitReached => Self::LimitReached(message),
             ErrorReason::SeqGone => Self::SeqGone(message),

@@ -55,6 +55,7 @@
 #![warn(missing_docs)]
 
 mod access;
+mod bookings;
 mod brokers;
 mod channel;
 mod client;
@@ -80,6 +81,7 @@ mod verify;
 mod waiting;
 mod watch;
 
+pub use bookings::Book;
 pub use brokers::{Brokers, BrokersError};
 #[doc(hidden)]
 pub use channel::{Channel, Endpoint};

@@ -1,12 +1,15 @@
 //! The calls that an operator makes: list, drain, revoke, set pools and take backups.
 
+use std::time::{Duration, SystemTime};
+
 use allotment_proto::pb::{self, operator_service_client::OperatorServiceClient as Stub};
 use tonic::Streaming;
 
 use crate::{
     Client, Error, Filter, NodeFilter,
+    bookings::unix_ms,
     error::required,
-    message::{call, message, signed},
+    message::{call, message, millis, signed},
 };
 
 /// As in the API.
@@ -103,6 +106,32 @@ impl Client {
     pub async fn drain(&self, node: &str, reason: &str) -> Result<pb::Node, Error> {
         let (node, reason) = (node.to_owned(), reason.to_owned());
         required(call!(self, drain, DrainRequest { node, reason }).await?.node, "node")
+    }
+
+    /// Drains a node `from` then, or now, and for this `length`, or until it is undrained. Meanwhile it gets only work
+    /// that ends in time or is preemptible. [`unbook`](Self::unbook) cancels it.
+    pub async fn schedule_drain(
+        &self,
+        node: &str,
+        reason: &str,
+        from: Option<SystemTime>,
+        length: Option<Duration>,
+    ) -> Result<pb::Booking, Error> {
+        let (node, reason) = (node.to_owned(), reason.to_owned());
+        let (from_unix_ms, length_ms) = (from.map(unix_ms), length.map(millis));
+        let drain =
+            call!(self, schedule_drain, ScheduleDrainRequest { node, reason, from_unix_ms, length_ms });
+        required(drain.await?.drain, "drain")
+    }
+
+    /// Every booking and scheduled drain that passes the filter and has not ended, by name.
+    pub async fn bookings(&self, filter: &Filter) -> Result<Vec<pb::Booking>, Error> {
+        all_pages(|page_token| async move {
+            let filter = Some(filter.0.clone());
+            let page = call!(self, list_bookings, ListBookingsRequest { page_token, filter }).await?;
+            Ok((page.bookings, page.next_page_token))
+        })
+        .await
     }
 
     /// Lets a node get grants again.

@@ -6,14 +6,14 @@
 // The generated services are left out, since they would tie callers to one release of tonic.
 #[doc(inline)]
 pub use allotment_proto::pb::{
-    Alert, AlertKind, Allocation, Amounts, BrokerRole, CallerRole, CancelResponse, Companion, Constraint,
-    ContainerRuntime, Cost, CreateTokenResponse, Delivery, DeliveryState, DequeueReason, EndReason,
-    ErrorReason, Event, EventType, Failure, GetAllocationResponse, GetCallerResponse, GetReportResponse,
-    GetStatusResponse, GpuAllocated, GpuAvailable, GpuDevice, GpuSample, GpuSharingConfig,
-    GpuSharingStrategy, Holder, Holdings, Intruder, Intrusion, IssueCertificateResponse, Judgement, Layout,
-    Limits, Machine, NearMiss, Node, NodeState, Outcome, Period, Pool, ProfilerRuleConfiguration, Quota,
-    Rejection, RejectionKind, ReleaseResponse, RemoveNodeResponse, RenewResponse, Renewal, RenewalStatus,
-    RequestResourcesResponse, ResourceAllocated, ResourceAvailable, RevokeResponse, Rights, RuleStatus,
-    Sample, Shortfall, Tenant, Token, UsageRecord, UsageSummary, Used, Verdict, Wait, WaitReason,
-    WaitingRequest, event, outcome, request_resources_response,
+    Alert, AlertKind, Allocation, Amounts, Booking, BookingEnd, BrokerRole, CallerRole, CancelResponse,
+    Companion, Constraint, ContainerRuntime, Cost, CreateTokenResponse, Delivery, DeliveryState,
+    DequeueReason, EndReason, ErrorReason, Event, EventType, Failure, GetAllocationResponse,
+    GetCallerResponse, GetReportResponse, GetStatusResponse, GpuAllocated, GpuAvailable, GpuDevice,
+    GpuSample, GpuSharingConfig, GpuSharingStrategy, Holder, Holdings, Intruder, Intrusion,
+    IssueCertificateResponse, Judgement, Layout, Limits, Machine, NearMiss, Node, NodeState, Outcome, Period,
+    Pool, ProfilerRuleConfiguration, Quota, Rejection, RejectionKind, ReleaseResponse, RemoveNodeResponse,
+    RenewResponse, Renewal, RenewalStatus, RequestResourcesResponse, ResourceAllocated, ResourceAvailable,
+    RevokeResponse, Rights, RuleStatus, Sample, Shortfall, Tenant, Token, UsageRecord, UsageSummary, Used,
+    Verdict, Wait, WaitReason, WaitingRequest, event, outcome, request_resources_response,
 };

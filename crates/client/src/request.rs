@@ -122,6 +122,8 @@ impl Request {
         /// Promises that you stop the work when the allocation is revoked, and then call
         /// [`finish`](crate::Client::finish). A release by anyone else then revokes it, and frees nothing yet.
         pub fn supervised(supervised: bool) => supervised;
+        /// Takes from the [booking](crate::Book) of this name. Its walltime is cut to the booking's end.
+        pub fn booking(name: impl Into<String>) => booking;
     }
 
     /// Sets the count of one of the node's named resources.

@@ -35,7 +35,7 @@ impl QuotaChange {
     }
 
     /// Adds a field to unset first, by its name in [`pb::Quota`], or as `resources.NAME` or `pools.NAME`.
-    /// A limit on each user is named as in `per_user.gpu_millis`.
+    /// A limit on each user is named as in `per_user.gpu_millis`, and one on bookings as in `booked.gpu_millis`.
     pub fn unset(mut self, field: impl Into<String>) -> Self {
         self.0.unset.push(field.into());
         self

@@ -98,6 +98,8 @@ pub struct Snapshot {
     pub waiting: Vec<pb::WaitingRequest>,
     /// The tenants that have a quota, each with its name and that quota alone.
     pub quotas: Vec<pb::Tenant>,
+    /// The bookings and scheduled drains, by name.
+    pub bookings: Vec<pb::Booking>,
 }
 
 /// An open watch.
@@ -214,6 +216,7 @@ impl Cursor {
             self.partial.allocations.extend(part.allocations);
             self.partial.waiting.extend(part.waiting);
             self.partial.quotas.extend(part.quotas);
+            self.partial.bookings.extend(part.bookings);
             if part.last {
                 self.ready.push_back(Update::Snapshot(std::mem::take(&mut self.partial)));
             }

@@ -29,6 +29,15 @@ pub(crate) fn log(event: &Event) {
         Change::Quota(tenant, _) => {
             info!(tenant = tenant.as_str(), by = event.actor.as_str(), "a quota is changed")
         }
+        Change::Booking(change, booking) => match &booking.warning {
+            Some(warning) => warn!(
+                booking = booking.name.as_str(),
+                ?change,
+                warning = warning.as_str(),
+                "a booking may not be kept"
+            ),
+            None => info!(booking = booking.name.as_str(), ?change, "a booking has changed"),
+        },
         Change::Queued(_) | Change::Dequeued(..) | Change::Used(..) => {}
         Change::Allocation(..) | Change::Judged(..) | Change::PoolSet(..) | Change::PoolRemoved(..) => {}
     }

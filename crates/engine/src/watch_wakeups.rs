@@ -76,6 +76,9 @@ impl WatchWakeups {
                     nodes.chain(allocation.vacated()).for_each(|node| ring(Subject::Node(node.clone())));
                 }
                 Change::Node(_, node) => ring(Subject::Node(node.name().clone())),
+                Change::Booking(_, booking) => {
+                    booking.nodes().for_each(|node| ring(Subject::Node(node.clone())))
+                }
                 Change::PoolSet(..) | Change::PoolRemoved(..) | Change::MassSilence(_) => {}
                 Change::Queued(_) | Change::Dequeued(..) | Change::Quota(..) | Change::Used(..) => {}
             }

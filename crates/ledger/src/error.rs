@@ -2,7 +2,10 @@
 
 use allotment_resources::{ArithmeticError, Name};
 
-use crate::{AllocationId, MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, MAX_TENANTS, WaitingId};
+use crate::{
+    AllocationId, MAX_BOOKINGS, MAX_BOOKINGS_OF_ONE, MAX_NODES, MAX_PLACEMENTS, MAX_POOLS,
+    MAX_RESOURCE_NAMES, MAX_TENANTS, WaitingId,
+};
 
 /// A command that was refused. It changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -61,6 +64,20 @@ pub enum Error {
         "{MAX_TENANTS} tenants hold allocations or have a quota, the most allowed; use one that is known"
     )]
     TooManyTenants,
+    #[error("there is no booking {0:?}; `allot bookings` lists those that have not ended")]
+    UnknownBooking(Name),
+    #[error("the name {0:?} belongs to another booking; choose another, or `allot unbook` that one first")]
+    BookingExists(Name),
+    #[error(
+        "the booking {booking:?} is not for user {user:?} of tenant {tenant:?}; ask its owner to book it with --users"
+    )]
+    NotBookedFor { booking: Name, tenant: Name, user: Name },
+    #[error("the waiting request {id} has left the queue, as the booking {booking:?} has ended")]
+    BookingEnded { id: WaitingId, booking: Name },
+    #[error(
+        "there may be {MAX_BOOKINGS} bookings, and {MAX_BOOKINGS_OF_ONE} of one node or pool; `allot unbook` some first"
+    )]
+    TooManyBookings,
     /// A field that does not fit the allocation or the cluster that it is for.
     #[error("{field} {problem}")]
     Unfit { field: String, problem: String },

@@ -11,7 +11,7 @@
 //! | `state` | What is stored. Only an [`Event`] changes it. |
 //! | `format` | Its bytes |
 //! | `timers` | Deadlines, which are not stored |
-//! | `schedule` | The queue's order and reservations, which are not stored |
+//! | `schedule` | The queue's order and reservations, and the timelines of what is booked, which are not stored |
 //! | `planner` | Reads all of those, and says what a request would get |
 //! | `commands` | The [`Ledger`]: asks the planner, and emits events |
 
@@ -31,20 +31,20 @@ pub use commands::{
 };
 pub use error::{Error, Refusal, ReplayError};
 pub use format::{DecodedBatch, DecodedPiece, decode_events, encode_some_events, is_format_1};
-pub use planner::{Decision, PlacementChange, Renewal, Resize};
+pub use planner::{BookingDecision, BookingSearch, Decision, PlacementChange, Renewal, Resize};
 pub use records::{
-    AgentIdentity, Alert, AlertKind, Allocation, AllocationChange, AllocationDetails, AllocationId, Change,
-    DequeueReason, EVERY_TENANT, EndReason, Event, Excess, Holdings, Hours, LastResize, MeasuredUse, Node,
-    NodeChange, NodeRecord, NodeReport, NodeState, OverQuota, Placements, Quota, RequestKey, Resource, Rule,
-    SparseDetails, Time, Wait, Waited, Waiting, WaitingId,
+    AgentIdentity, Alert, AlertKind, Allocation, AllocationChange, AllocationDetails, AllocationId, Booking,
+    BookingChange, BookingEnd, Change, DRAIN_PREFIX, DequeueReason, EVERY_TENANT, EndReason, Event, Excess,
+    Holdings, Hours, LastResize, MeasuredUse, Node, NodeChange, NodeRecord, NodeReport, NodeState, OverQuota,
+    Placements, Quota, RequestKey, Resource, Rule, SparseDetails, Time, Wait, Waited, Waiting, WaitingId,
 };
 pub use rejection::{
-    Ahead, CompanionShortfall, Constraint, ConstraintCount, Intrusion, NearMiss, Rejection, RejectionKind,
-    SetShortfall, Shortfall,
+    Ahead, Booked, BookedCause, CompanionShortfall, Constraint, ConstraintCount, Intrusion, NearMiss,
+    Rejection, RejectionKind, SetShortfall, Shortfall,
 };
 pub use settings::{
-    MAX_IDLE_USERS, MAX_NODES, MAX_PLACEMENTS, MAX_POOLS, MAX_RESOURCE_NAMES, MAX_TENANTS, Policy,
-    QueuePolicy, Settings, UnknownPolicy, UnknownQueuePolicy,
+    MAX_BOOKINGS, MAX_BOOKINGS_OF_ONE, MAX_IDLE_USERS, MAX_NODES, MAX_PLACEMENTS, MAX_POOLS,
+    MAX_RESOURCE_NAMES, MAX_TENANTS, Policy, QueuePolicy, Settings, UnknownPolicy, UnknownQueuePolicy,
 };
 pub use state::{
     AmountSums, DAY_MS, KEEP_DAYS, Pool, RETIRED_TENANTS, RETRY_WINDOW, Standing, State, Summary, Totals,

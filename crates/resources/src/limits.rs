@@ -67,5 +67,8 @@ pub const MAX_SELECTOR_TESTS: usize = 64;
 /// Nesting in a selector, which is evaluated by recursion.
 pub const MAX_SELECTOR_DEPTH: usize = 16;
 
-/// Ten years, for a lease or a walltime.
+/// Who are named in one booking: a large class.
+pub const MAX_BOOKING_USERS: usize = 1024;
+
+/// Ten years, for a lease, a walltime, a booking's length and how far ahead it starts.
 pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);

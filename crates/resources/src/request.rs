@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::Amount::Cpu;
 use crate::fingerprint::fingerprinted;
 use crate::{
-    Amounts, Bytes, Count, GpuDevice, GpuMillis, Millicores, Name, NameMap, Parts, Performance,
+    Amounts, Bytes, Count, GpuDevice, GpuMillis, Millicores, NAME_LABEL, Name, NameMap, Parts, Performance,
     ProfilerRuleConfiguration, Quantity, Selector,
 };
 
@@ -46,13 +46,15 @@ pub struct Terms {
         pub preemptible: bool,
         /// Its launcher stops the work when it is revoked, and says when that is done.
         pub supervised: bool,
+        /// The booking whose resources it takes. Empty for none.
+        pub booking: Name,
     }
 }
 
 impl Terms {
     /// About how many bytes its texts take.
     pub fn weight(&self) -> usize {
-        self.tenant.len() + self.user.len() + self.tags.weight(Name::len)
+        self.tenant.len() + self.user.len() + self.booking.len() + self.tags.weight(Name::len)
     }
 }
 
@@ -98,6 +100,16 @@ impl Need {
             Self::Parts(set) => (None, &mut set.parts[..]),
         };
         single.into_iter().chain(parts.iter_mut().map(|part| &mut part.demand))
+    }
+
+    /// Kept to these nodes, whose names are sorted.
+    pub fn only_on(&self, nodes: Arc<[Name]>) -> Self {
+        let (mut need, only) = (self.clone(), Selector::In(NAME_LABEL.into(), nodes));
+        for demand in need.demands_mut() {
+            let both = demand.selector.take().map(|own| Selector::And([only.clone(), own].into()));
+            demand.selector = Some(both.unwrap_or_else(|| only.clone()));
+        }
+        need
     }
 
     /// With its CPU ranges cut to this much in all, beyond their least.

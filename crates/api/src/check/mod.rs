@@ -1,5 +1,6 @@
 //! Checks what callers send, and turns it into the ledger's exact types. Past here, nothing is in doubt.
 
+mod booking;
 mod decoded_size;
 mod fingerprint;
 mod job;
@@ -17,6 +18,7 @@ use std::time::Duration;
 pub use allotment_proto::check::*;
 use allotment_resources::limits::{MAX_COUNT, MAX_DURATION, MAX_ENTRIES};
 use allotment_resources::{Count, Name, NameMap, Selector};
+pub use booking::{booking, booking_name};
 pub use decoded_size::decoded_size;
 pub use fingerprint::{fingerprint, had_fingerprint};
 pub use node::node;

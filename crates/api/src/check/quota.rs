@@ -20,6 +20,7 @@ pub fn quota(old: Option<&Quota>, call: &pb::SetQuotaRequest) -> Checked<Quota> 
     let quota = fields(&call.quota.clone().unwrap_or_default()).within("quota")?.or(&kept);
     few_enough(&quota.limits).within("quota")?;
     few_enough(&quota.user_limits).within("quota.per_user")?;
+    few_enough(&quota.booked_limits).within("quota.booked")?;
     if quota.default_walltime.zip(quota.max_walltime).is_some_and(|(usual, most)| usual > most) {
         return Err(Invalid::new(
             "quota.default_walltime_ms",
@@ -70,6 +71,8 @@ fn fields(quota: &pb::Quota) -> Checked<Quota> {
         weight,
         borrow: quota.borrow,
         user_limits: limits(&quota.per_user.clone().unwrap_or_default().into()).within("per_user")?,
+        booked_limits: limits(&quota.booked.clone().unwrap_or_default().into()).within("booked")?,
+        max_booking: duration("max_booking_ms", quota.max_booking_ms)?,
     })
 }
 
@@ -85,13 +88,16 @@ fn limited(field: &str) -> Checked<Option<Resource>> {
 }
 
 fn unset(quota: &mut Quota, field: &str) -> Checked<()> {
-    let (limits, limit) = match field.strip_prefix("per_user.") {
-        Some(limit) => (&mut quota.user_limits, limit),
-        None => (&mut quota.limits, field),
+    let (limits, limit) = match field.split_once('.') {
+        Some(("per_user", limit)) => (&mut quota.user_limits, limit),
+        Some(("booked", limit)) => (&mut quota.booked_limits, limit),
+        _ => (&mut quota.limits, field),
     };
     match field {
         _ if let Some(resource) = limited(limit)? => _ = limits.remove(&resource),
         "per_user" => quota.user_limits.clear(),
+        "booked" => quota.booked_limits.clear(),
+        "max_booking_ms" => quota.max_booking = None,
         "waiting" => quota.max_waiting = None,
         "max_priority" => quota.max_priority = None,
         "default_walltime_ms" => quota.default_walltime = None,
@@ -102,7 +108,7 @@ fn unset(quota: &mut Quota, field: &str) -> Checked<()> {
         "borrow" => quota.borrow = None,
         _ => {
             let problem = format_args!(
-                "holds {:?}; name a field of Quota, resources.NAME, pools.NAME or per_user.LIMIT",
+                "holds {:?}; name a field of Quota, resources.NAME, pools.NAME, per_user.LIMIT or booked.LIMIT",
                 name("unset", field)?
             );
             return Err(Invalid::new("unset", problem));

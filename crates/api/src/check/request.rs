@@ -41,7 +41,8 @@ macro_rules! terms {
 
 // A field that is added to the request must be listed here too, if it is a term.
 terms! {
-    pools, key, ttl_ms, walltime_ms, tenant, user, tags, priority, preemptible, supervised, holder, profiler_rules
+    pools, key, ttl_ms, walltime_ms, tenant, user, tags, priority, preemptible, supervised, holder, profiler_rules,
+    booking
 }
 
 /// All but its key.
@@ -82,6 +83,7 @@ pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
         holder: request.holder.as_ref().map(holder).transpose().within("holder")?.map(Box::new),
         preemptible: request.preemptible,
         supervised: request.supervised,
+        booking: optional_name("booking", &request.booking)?,
     };
     Ok(ResourceRequest {
         claim_pid: claim_pid(request, &need)?,

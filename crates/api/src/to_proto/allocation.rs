@@ -1,6 +1,8 @@
 //! Allocations, rejections and renewals.
 
-use allotment_ledger::{Alert, Allocation, CompanionShortfall, Decision, Rejection, Renewal, SetShortfall};
+use allotment_ledger::{
+    Alert, Allocation, BookedCause, CompanionShortfall, Decision, Rejection, Renewal, SetShortfall,
+};
 use allotment_resources::{Cost, GpuAllocated, Holder, ResourceAllocated};
 
 use super::{counts, int, millis, strategy, string, texts};
@@ -48,6 +50,7 @@ impl FromInternal<&Allocation> for pb::Allocation {
             uncollected: allocation.is_uncollected(),
             supervised: allocation.supervised,
             port: allocation.port().map_or(0, u32::from),
+            booking: string(&allocation.booking),
         }
     }
 }
@@ -145,7 +148,15 @@ impl FromInternal<&Rejection> for pb::Rejection {
             gpu_id: string(&it.gpu),
             intruder: Some((&it.intruder).into_proto()),
         });
+        let (longest_walltime_ms, earliest_unix_ms) = match rejection.booked.as_ref().map(|it| &it.cause) {
+            Some(BookedCause::InTheWay { longest_walltime, .. }) => (longest_walltime.map(millis), None),
+            Some(BookedCause::NoRoom { earliest_unix_ms }) => (None, *earliest_unix_ms),
+            _ => (None, None),
+        };
         Self {
+            booking: rejection.booked.as_ref().map(|it| string(&it.name)).unwrap_or_default(),
+            longest_walltime_ms,
+            earliest_unix_ms,
             processes,
             part,
             search_limit_reached: rejection.set == Some(SetShortfall::SearchLimit)

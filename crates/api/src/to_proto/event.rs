@@ -1,6 +1,6 @@
 //! Events.
 
-use allotment_ledger::{AllocationChange, Change, Event, NodeChange, Totals};
+use allotment_ledger::{AllocationChange, BookingChange, Change, Event, NodeChange, Totals};
 
 use super::grant::is_new;
 use super::{int, string};
@@ -32,6 +32,11 @@ pub fn event_type(change: &Change) -> EventType {
         Change::Node(NodeChange::Drained, _) => EventType::NodeDrained,
         Change::Node(NodeChange::Undrained, _) => EventType::NodeUndrained,
         Change::Node(NodeChange::Removed, _) => EventType::NodeRemoved,
+        Change::Booking(BookingChange::Booked, _) => EventType::Booked,
+        Change::Booking(BookingChange::Started, _) => EventType::BookingStarted,
+        Change::Booking(BookingChange::Moved, _) => EventType::BookingMoved,
+        Change::Booking(BookingChange::Warned, _) => EventType::BookingWarned,
+        Change::Booking(BookingChange::Ended(_), _) => EventType::BookingEnded,
         Change::PoolSet(..) => EventType::PoolSet,
         Change::PoolRemoved(..) => EventType::PoolRemoved,
         Change::MassSilence(true) => EventType::MassSilenceBegan,
@@ -88,6 +93,7 @@ impl FromInternal<&Event> for pb::Event {
                 }))
             }
             Change::MassSilence(_) => None,
+            Change::Booking(_, booking) => Some(Subject::Booking(booking.as_ref().into_proto())),
             Change::Queued(waiting) | Change::Dequeued(_, waiting) => {
                 Some(Subject::Waiting(waiting.as_ref().into_proto()))
             }
@@ -107,6 +113,10 @@ impl FromInternal<&Event> for pb::Event {
                 pb::DequeueReason::from_internal(why).into()
             } else {
                 0
+            },
+            booking_end: match event.change {
+                Change::Booking(BookingChange::Ended(why), _) => pb::BookingEnd::from_internal(why).into(),
+                _ => 0,
             },
             actor: actor(event).to_owned(),
         }

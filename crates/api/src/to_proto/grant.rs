@@ -33,7 +33,7 @@ impl Fields {
     pub(super) fn grant(&mut self, grant: &Allocation) {
         use field::allocation::*;
         // By name, so that a new one cannot be forgotten here.
-        let Terms { tenant, user, ttl, walltime, tags, priority, holder, preemptible, supervised } =
+        let Terms { tenant, user, ttl, walltime, tags, priority, holder, preemptible, supervised, booking } =
             &*grant.terms;
         self.nested(ID, |fields| fields.id(grant.id));
         grant
@@ -62,6 +62,7 @@ impl Fields {
         self.number(BORROWED, grant.details.borrowed.into());
         self.number(SUPERVISED, (*supervised).into());
         self.number(PORT, grant.port().map_or(0, u64::from));
+        self.text(BOOKING, booking);
     }
 
     /// As its `Display` does.
@@ -178,6 +179,7 @@ mod tests {
             holder: rng.random::<bool>().then(|| Box::new(holder)),
             preemptible: rng.random(),
             supervised: rng.random(),
+            booking: text(rng),
         };
         let (pools, spare_port) =
             (map(rng, |rng| Count(number(rng, 50))), rng.random::<bool>().then(|| rng.random()));

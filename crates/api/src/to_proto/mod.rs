@@ -1,6 +1,7 @@
 //! The ledger's types as the messages that callers get.
 
 mod allocation;
+mod booking;
 mod event;
 mod grant;
 mod node;
@@ -10,7 +11,7 @@ mod queue;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allotment_ledger::{AlertKind, DequeueReason, EndReason, NodeState, RejectionKind};
+use allotment_ledger::{AlertKind, BookingEnd, DequeueReason, EndReason, NodeState, RejectionKind};
 use allotment_resources::{ContainerRuntime, Count, GpuSharingStrategy, Name, NameMap, RuleStatus};
 pub use event::event_type;
 pub use queue::{quota_of, waiting_request};
@@ -53,8 +54,9 @@ macro_rules! same_variants {
 
 same_variants! {
     AlertKind: NodeLost, NodeRebooted, GpuMissing, GpuUnhealthy, Idle;
+    BookingEnd: Over, Cancelled, Unused;
     ContainerRuntime: Docker, Podman;
-    DequeueReason: Cancelled, TimedOut, Abandoned;
+    DequeueReason: Cancelled, TimedOut, Abandoned, BookingEnded;
     EndReason: Released, LeaseExpired, WalltimeOver, Forced, NodeRemoved, ProcessesEnded, NotCollected,
         Cancelled, Revoked, Preempted, Killed;
     GpuSharingStrategy: TimeSharing, Mps;

@@ -32,6 +32,7 @@ impl FromInternal<&Waiting> for pb::WaitingRequest {
             asked: pb::Holdings::from_internal(&Holdings::least(request)).amounts,
             exclusive: request.need.demands().any(|(demand, _)| demand.exclusive),
             pools: counts(&request.pools),
+            booking: string(&request.booking),
             processes: int(request.need.demands().map(|(_, processes)| processes).sum::<u64>()),
             ..Self::default()
         }
@@ -41,7 +42,9 @@ impl FromInternal<&Waiting> for pb::WaitingRequest {
 /// With the reason why it waits.
 pub fn waiting_request(waiting: &Waiting, why: Option<&Rejection>, is_parked: bool) -> pb::WaitingRequest {
     let reason = match why {
-        _ if is_parked => pb::WaitReason::Nodes,
+        Some(Rejection { booked: Some(_), .. }) => pb::WaitReason::Booking,
+        None if !waiting.request.booking.is_empty() => pb::WaitReason::Booking,
+        _ if is_parked && waiting.request.booking.is_empty() => pb::WaitReason::Nodes,
         Some(Rejection { quota: Some(_), .. }) => pb::WaitReason::Quota,
         None | Some(Rejection { behind: Some(_), .. }) => pb::WaitReason::Behind,
         Some(Rejection { kind: RejectionKind::Never, .. }) => pb::WaitReason::Nodes,
@@ -96,6 +99,8 @@ impl FromInternal<&Quota> for pb::Quota {
             weight: quota.weight.map(|thousandths| thousandths as f64 / 1000.0),
             borrow: quota.borrow,
             per_user: (!quota.user_limits.is_empty()).then(|| limits(&quota.user_limits)),
+            booked: (!quota.booked_limits.is_empty()).then(|| limits(&quota.booked_limits)),
+            max_booking_ms: quota.max_booking.map(millis),
             ..limits(&quota.limits).into()
         }
     }
@@ -127,6 +132,12 @@ impl FromInternal<&Excess> for pb::Shortfall {
             Excess::Amount { resource, asked, held, most, user } => {
                 let prefix = if user.is_some() { "per_user." } else { "" };
                 (format!("{prefix}{}", name(resource)), int(*asked), int(most.saturating_sub(*held)))
+            }
+            Excess::Booked { resource, asked, held, most } => {
+                (format!("booked.{}", name(resource)), int(*asked), int(most.saturating_sub(*held)))
+            }
+            Excess::BookingLength { asked, most } => {
+                ("max_booking_ms".to_owned(), millis(*asked), millis(*most))
             }
             Excess::Kept { resource, .. } => (name(resource), 1, 0),
             Excess::Priority { asked, most } => ("max_priority".to_owned(), (*asked).into(), (*most).into()),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use allotment_access::Rights;
 use allotment_access::token::Digest;
 use allotment_api::{Failure, Filter, pb};
-use allotment_ledger::{Allocation, AllocationId, Ledger};
+use allotment_ledger::{Allocation, AllocationId, Booking, Ledger};
 use allotment_resources::Name;
 use jiff::Timestamp;
 
@@ -199,6 +199,15 @@ impl Caller {
                 Err(self.denied(format_args!("and {id} belongs to user {owner:?}")))
             }
             _ => Ok(()),
+        }
+    }
+
+    pub fn may_unbook(&self, Booking { name, request, drain, .. }: &Booking) -> Result<(), Failure> {
+        match drain {
+            Some(_) if self.rights != Some(Rights::Operator) => {
+                Err(self.denied("and only operators cancel a drain"))
+            }
+            _ => self.may_change_as(format_args!("the booking {name:?}"), &request.tenant, &request.user),
         }
     }
 

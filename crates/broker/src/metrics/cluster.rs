@@ -4,8 +4,10 @@ use std::fmt;
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use allotment_ledger::{Allocation, Node, NodeState, View};
-use allotment_resources::{Amount, Card, GpuDevice, Name, Quantity, ResourceAvailable, Stock};
+use allotment_ledger::{Allocation, Booking, Node, NodeState, View};
+use allotment_resources::{
+    Amount, Card, GpuDevice, Name, Quantity, ResourceAllocated, ResourceAvailable, Stock,
+};
 
 use super::labels::{Labels, Sums};
 use crate::counters::Page;
@@ -56,6 +58,10 @@ pub(super) struct Cluster {
     idle: f64,
     waiting: f64,
     longest_wait: Duration,
+    /// Of bookings and then of drains: those that have yet to start, and those that have.
+    bookings: [[f64; 2]; 2],
+    warned_bookings: f64,
+    booked: Amounts,
     used: Amounts,
     sampled: Amounts,
     gpu_models: Vec<(Name, Account)>,
@@ -76,7 +82,7 @@ impl Cluster {
         let (mut pools, mut tenants) = (names.pools.sums(), names.tenants.sums());
         view.pools().for_each(|pool| pools.add(&pool.name, pool.stock.into()));
         for allocation in view.allocations() {
-            let granted = Amounts::granted_to(&allocation);
+            let granted = Amounts::of(allocation.all_placements());
             tenants.add(&allocation.tenant, Holding { allocations: 1.0, waiting: 0.0, granted });
             cluster.add_allocation(&allocation, granted, profiling);
         }
@@ -85,6 +91,7 @@ impl Cluster {
             cluster.waiting += 1.0;
             cluster.longest_wait = cluster.longest_wait.max(waiting.queued_at.until(view.now));
         }
+        view.bookings_after(Name::default()).for_each(|booking| cluster.add_booking(booking));
         Self {
             gpu_models: models.finish(),
             named_resources: named.finish(),
@@ -123,6 +130,12 @@ impl Cluster {
         }
     }
 
+    fn add_booking(&mut self, booking: &Booking) {
+        self.bookings[usize::from(booking.drain.is_some())][usize::from(booking.started_at.is_some())] += 1.0;
+        self.warned_bookings += f64::from(booking.warning.is_some());
+        self.booked += Amounts::of(booking.placements.iter().filter(|_| booking.started_at.is_some()));
+    }
+
     fn add_allocation(&mut self, allocation: &Allocation, granted: Amounts, profiling: &Profiling) {
         self.allocations += 1.0;
         let Some(usage) = profiling.used(allocation.id.number) else { return };
@@ -148,11 +161,22 @@ impl Cluster {
         page.gauge("allot_waiting", "Requests in the queue.", self.waiting)?;
         let help = "How long the oldest request in the queue has waited, or 0.";
         page.gauge("allot_waiting_oldest_age_seconds", help, self.longest_wait.as_secs_f64())?;
+        let kinds = ["booking", "drain"].into_iter().zip(self.bookings);
+        let rows = kinds.flat_map(|(kind, [upcoming, started])| {
+            [([kind, "upcoming"], upcoming), ([kind, "started"], started)]
+        });
+        page.gauges("allot_bookings", ["kind", "state"], "Bookings and scheduled drains.", rows)?;
+        page.gauge(
+            "allot_bookings_warned",
+            "Bookings and scheduled drains that may not be kept.",
+            self.warned_bookings,
+        )?;
         let all = RESOURCES;
         for (name, help, amounts, kinds) in [
             ("allot_capacity", "What all nodes have", self.capacity, all),
             ("allot_granted", "What is granted", self.granted, all),
             ("allot_available", "What is free on nodes that take grants", self.available, all),
+            ("allot_booked", "What the bookings that have started keep, used or not", self.booked, all),
             ("allot_used", "What the sampled allocations use", self.used, SAMPLED),
             ("allot_sampled", "What is granted to the sampled allocations", self.sampled, SAMPLED),
         ] {
@@ -203,11 +227,9 @@ impl Amounts {
         Self(std::array::from_fn(|at| at.checked_sub(1).map_or(gpu, |at| units(Amount::ALL[at]) as f64)))
     }
 
-    fn granted_to(allocation: &Allocation) -> Self {
+    fn of<'a>(placements: impl Iterator<Item = &'a ResourceAllocated>) -> Self {
         let mut sum = Self::default();
-        allocation
-            .all_placements()
-            .for_each(|it| sum += Self::new(it.gpu_millis().0 as f64, |amount| it.amounts[amount]));
+        placements.for_each(|it| sum += Self::new(it.gpu_millis().0 as f64, |amount| it.amounts[amount]));
         sum
     }
 

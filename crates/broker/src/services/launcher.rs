@@ -92,6 +92,16 @@ impl LauncherService for Services {
         Ok(Response::new((&self.command(&caller, resize).await?).into_proto()))
     }
 
+    async fn book(&self, call: Request<pb::BookRequest>) -> Reply<pb::BookResponse> {
+        let (caller, call) = Caller::of(call);
+        self.make_booking(&caller, call).await.map(Response::new)
+    }
+
+    async fn unbook(&self, call: Request<pb::UnbookRequest>) -> Reply<pb::UnbookResponse> {
+        let (caller, call) = Caller::of(call);
+        self.cancel_booking(&caller, &call.name).await.map(Response::new)
+    }
+
     async fn find_nodes(&self, call: Request<pb::FindNodesRequest>) -> Reply<pb::FindNodesResponse> {
         let call = call.into_inner();
         let (boot_id, host) =

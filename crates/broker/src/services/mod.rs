@@ -4,6 +4,7 @@ mod access;
 mod agent;
 mod ask;
 mod backup;
+mod bookings;
 mod launcher;
 mod operator;
 mod pages;

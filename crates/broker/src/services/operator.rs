@@ -118,6 +118,11 @@ impl OperatorService for Services {
         self.queue_page(&caller, call).await.map(Response::new)
     }
 
+    async fn list_bookings(&self, call: Request<pb::ListBookingsRequest>) -> Reply<pb::ListBookingsResponse> {
+        let (caller, call) = Caller::of(call);
+        self.bookings_page(&caller, call).await.map(Response::new)
+    }
+
     async fn list_tenants(&self, call: Request<pb::ListTenantsRequest>) -> Reply<pb::ListTenantsResponse> {
         let (caller, call) = Caller::of(call);
         self.tenants_page(caller, call).await.map(Response::new)
@@ -157,6 +162,14 @@ impl OperatorService for Services {
         let (name, reason) = (check::name("node", &call.node)?, check::text("reason", &call.reason)?);
         let node = self.command(&caller, |ledger| ledger.drain(&name, &reason).cloned()).await?;
         Ok(Response::new(pb::DrainResponse { node: Some((&node).into_proto()) }))
+    }
+
+    async fn schedule_drain(
+        &self,
+        call: Request<pb::ScheduleDrainRequest>,
+    ) -> Reply<pb::ScheduleDrainResponse> {
+        let (caller, call) = Caller::of(call);
+        Ok(Response::new(pb::ScheduleDrainResponse { drain: Some(self.drain_later(&caller, call).await?) }))
     }
 
     async fn undrain(&self, call: Request<pb::UndrainRequest>) -> Reply<pb::UndrainResponse> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allotment_api::{Filter, IntoProto, Invalid, check, pb};
-use allotment_ledger::{Allocation, Node, View, Waiting};
+use allotment_ledger::{Allocation, Booking, Node, View, Waiting};
 use allotment_resources::Name;
 
 use super::MESSAGE_WEIGHT;
@@ -50,6 +50,12 @@ pub(super) fn waiting(view: &View, after: u64, filter: &Filter) -> Page<pb::Wait
     let show =
         |one: &&Arc<Waiting>| filter.passes_waiting(one).then(|| (one.as_ref().into_proto(), one.weight()));
     fill(view.waiting_after(after), MAX_PAGE, show, |one| one.id.number())
+}
+
+pub(super) fn bookings(view: &View, after: Name, filter: &Filter) -> Page<pb::Booking, Name> {
+    let show =
+        |one: &&Arc<Booking>| filter.passes_booking(one).then(|| (one.as_ref().into_proto(), one.weight()));
+    fill(view.bookings_after(after), MAX_PAGE, show, |one| one.name.clone())
 }
 
 /// `show` gives an item that passes, with its weight.

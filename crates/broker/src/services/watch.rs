@@ -241,6 +241,14 @@ impl Watcher {
                 some.iter().map(|&(tenant, quota)| allotment_api::quota_of(tenant, Some(quota))).collect();
             send(pb::SnapshotPart { quotas, ..Default::default() }).await?;
         }
+        let mut after = self.filter.ids().is_none().then(Name::default);
+        while let Some(name) = after {
+            let page = pages::bookings(view, name, &self.filter);
+            if !page.items.is_empty() {
+                send(pb::SnapshotPart { bookings: page.items, ..Default::default() }).await?;
+            }
+            after = page.next;
+        }
         let mut after = Some(0);
         while let Some(number) = after {
             let page = pages::allocations(view, number, MAX_PAGE, &self.filter);

@@ -1,9 +1,16 @@
 //! Values and flags that several commands share: counts, `K=V` pairs, selectors and filters.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
-use allotment_client::Filter;
-use allotment_resources::{NAME_LABEL, Selector, text::parse_duration};
+use allotment_client::{Error, Filter};
+use allotment_resources::{
+    NAME_LABEL, Selector,
+    text::{TimeError, parse_duration, parse_time, printable},
+};
+use jiff::{Timestamp, tz::TimeZone};
 
 use crate::exit::bad_input;
 
@@ -41,6 +48,28 @@ pub fn period(text: &str) -> Result<Duration, String> {
     match parse_duration(text) {
         Ok(Duration::ZERO) => Err("it must be longer than zero".to_owned()),
         parsed => parsed.map_err(|error| error.to_string()),
+    }
+}
+
+/// When something is to start. `None` is now.
+#[derive(Clone, Copy)]
+pub struct Start(pub Option<SystemTime>);
+
+pub fn start(text: &str) -> Result<Start, TimeError> {
+    // A time that is counted from now then has whole seconds, and is no earlier than was asked.
+    let now = Timestamp::from_second(Timestamp::now().as_second() + 1).unwrap_or_default();
+    Ok(Start(parse_time(text, now, &TimeZone::system())?.map(Into::into)))
+}
+
+/// Names `--from` or `--for`, where the broker finds fault with its field.
+pub fn blame_times(error: Error) -> anyhow::Error {
+    let message = error.to_string();
+    match (&error, message.split_once(' ')) {
+        (Error::Invalid(_), Some(("from_unix_ms", problem))) => {
+            bad_input(format_args!("--from {}", printable(problem)))
+        }
+        (Error::Invalid(_), Some(("length_ms", _))) => bad_input("--for may be at most ten years"),
+        _ => error.into(),
     }
 }
 

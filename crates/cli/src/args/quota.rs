@@ -11,11 +11,22 @@ use crate::{args::flags, print::human};
 const LIMITS: &str = "The most that its allocations may hold together";
 const TERMS: &str = "Terms of each request";
 const SHARING: &str = "Sharing";
-/// The flag, and the field in the API, that go before the name of a limit on each user.
-const PER_USER: (&str, &str) = ("per-user", "per_user");
+/// The flag, and the field in the API, that go before the name of a limit on each user, and of one on bookings.
+const SCOPES: [(&str, &str); 2] = [("per-user", "per_user"), ("booked", "booked")];
+/// The flags that those do not go with.
+const NOT_LIMITS: [&str; 8] = [
+    "waiting",
+    "weight",
+    "borrow",
+    "max_priority",
+    "default_walltime",
+    "max_walltime",
+    "cpus_per_gpu",
+    "memory_per_gpu",
+];
 
 /// Each flag but those of amounts, and its field in the API.
-const FIELDS: [(&str, &str); 9] = [
+const FIELDS: [(&str, &str); 10] = [
     ("allocations", "allocations"),
     ("waiting", "waiting"),
     ("max-priority", "max_priority"),
@@ -25,6 +36,7 @@ const FIELDS: [(&str, &str); 9] = [
     ("memory-per-gpu", "memory_bytes_per_gpu"),
     ("weight", "weight"),
     ("borrow", "borrow"),
+    ("max-booking", "max_booking_ms"),
 ];
 
 #[derive(clap::Args)]
@@ -67,9 +79,17 @@ pub struct QuotaArgs {
     waiting: Option<u64>,
 
     /// Put this command's limits, but for --waiting, on each user of the tenant, and have --unset name such limits
-    #[arg(long, help_heading = LIMITS, conflicts_with_all = ["waiting", "weight", "borrow", "max_priority"])]
-    #[arg(conflicts_with_all = ["default_walltime", "max_walltime", "cpus_per_gpu", "memory_per_gpu"])]
+    #[arg(long, help_heading = LIMITS, conflicts_with_all = NOT_LIMITS, conflicts_with = "max_booking")]
     per_user: bool,
+
+    /// The same, on the sum of the tenant's bookings; --allocations then counts bookings
+    #[arg(long, help_heading = LIMITS, conflicts_with_all = NOT_LIMITS, conflicts_with = "per_user")]
+    booked: bool,
+
+    /// The longest that one booking may last
+    #[arg(long, value_name = "DURATION", value_parser = flags::period)]
+    #[arg(allow_hyphen_values = true, help_heading = TERMS)]
+    max_booking: Option<Duration>,
 
     /// The highest priority
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = TERMS)]
@@ -106,10 +126,11 @@ pub struct QuotaArgs {
 impl QuotaArgs {
     /// What a field of `--unset` means beside these flags.
     pub fn unset(&self, field: String) -> String {
-        if self.per_user && !field.starts_with(PER_USER.1) {
-            format!("{}.{field}", PER_USER.1)
-        } else {
-            field
+        match SCOPES.iter().zip([self.per_user, self.booked]).find(|(_, is_chosen)| *is_chosen) {
+            Some(((_, scope), _)) if !field.starts_with(scope) && field != "max_booking_ms" => {
+                format!("{scope}.{field}")
+            }
+            _ => field,
         }
     }
 
@@ -131,10 +152,11 @@ impl QuotaArgs {
             pools: counts("--pool", self.pool)?,
             allocations: self.allocations.map(signed),
         };
-        let limits = if self.per_user && limits != pb::Limits::default() {
-            pb::Quota { per_user: Some(limits), ..Default::default() }
-        } else {
-            limits.into()
+        let limits = match limits {
+            limits if limits == pb::Limits::default() => pb::Quota::default(),
+            limits if self.per_user => pb::Quota { per_user: Some(limits), ..Default::default() },
+            limits if self.booked => pb::Quota { booked: Some(limits), ..Default::default() },
+            limits => limits.into(),
         };
         Ok(pb::Quota {
             waiting: self.waiting.map(signed),
@@ -145,13 +167,14 @@ impl QuotaArgs {
             memory_bytes_per_gpu: self.memory_per_gpu.map(signed),
             weight: self.weight,
             borrow: self.borrow,
+            max_booking_ms: self.max_booking.map(millis),
             ..limits
         })
     }
 }
 
 fn fields() -> impl Iterator<Item = (&'static str, &'static str)> {
-    human::by_flag("gpu_millis", Amount::field).into_iter().chain(FIELDS).chain([PER_USER])
+    human::by_flag("gpu_millis", Amount::field).into_iter().chain(FIELDS).chain(SCOPES)
 }
 
 /// The API's name for what `--unset` names, which may be that name already.
@@ -159,15 +182,17 @@ pub fn field(flag: &str) -> Result<String, String> {
     match flag.split_once('.') {
         Some((kind @ ("resource" | "pool"), name)) => return Ok(format!("{kind}s.{name}")),
         Some(("resources" | "pools", _)) => return Ok(flag.to_owned()),
-        Some((first, limit)) if first == PER_USER.0 || first == PER_USER.1 => {
-            return Ok(format!("{}.{}", PER_USER.1, field(limit)?));
+        Some((first, limit))
+            if let Some((_, scope)) = SCOPES.iter().find(|it| first == it.0 || first == it.1) =>
+        {
+            return Ok(format!("{scope}.{}", field(limit)?));
         }
         _ => {}
     }
     let known = fields().find(|(known, field)| *known == flag.replace('_', "-") || *field == flag);
     known.map(|(_, field)| field.to_owned()).ok_or_else(|| {
         let flags = human::join(", ", fields().map(|(flag, _)| flag.to_owned()));
-        format!("expected resource.NAME, pool.NAME, per-user.LIMIT or one of {flags}")
+        format!("expected resource.NAME, pool.NAME, per-user.LIMIT, booked.LIMIT or one of {flags}")
     })
 }
 
@@ -195,6 +220,7 @@ pub fn shown(quota: &pb::Quota) -> Vec<(String, String)> {
         quota.memory_bytes_per_gpu.map(human::size),
         quota.weight.map(|weight| weight.to_string()),
         quota.borrow.map(|borrow| borrow.to_string()),
+        quota.max_booking_ms.map(human::duration),
     ];
     let plain = amounts.into_iter().chain(FIELDS.map(|(flag, _)| flag).into_iter().zip(values));
     let plain = plain.filter_map(|(flag, value)| Some((flag.to_owned(), value?)));
@@ -202,8 +228,11 @@ pub fn shown(quota: &pb::Quota) -> Vec<(String, String)> {
         [("resource", &quota.resources), ("pool", &quota.pools)].into_iter().flat_map(|(kind, limits)| {
             limits.iter().map(move |(name, most)| (format!("{kind}.{name}"), most.to_string()))
         });
-    let per_user = quota.per_user.iter().flat_map(|limits| shown(&limits.clone().into()));
-    plain.chain(named).chain(per_user.map(|(flag, most)| (format!("{}.{flag}", PER_USER.0), most))).collect()
+    let scoped = SCOPES.into_iter().zip([&quota.per_user, &quota.booked]).flat_map(|((scope, _), limits)| {
+        let limits = limits.iter().flat_map(|limits| shown(&limits.clone().into()));
+        limits.map(move |(flag, most)| (format!("{scope}.{flag}"), most))
+    });
+    plain.chain(named).chain(scoped).collect()
 }
 
 /// `cpus 64, max-walltime 2d`.

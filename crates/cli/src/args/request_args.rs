@@ -18,6 +18,9 @@ use crate::{args::flags, exit::bad_input};
 use spec::Spec;
 
 const FILES: &str = "Files";
+/// The flags that are for the requests which use a booking, and not for the booking.
+pub const NOT_OF_BOOKINGS: [&str; 9] =
+    ["claim", "ttl", "walltime", "priority", "wait", "wait_for_nodes", "preemptible", "rule", "booking"];
 
 #[derive(clap::Args)]
 pub struct RequestArgs {
@@ -63,6 +66,22 @@ impl RequestArgs {
     /// For a command that renews by itself. Call it after [`load`](Self::load).
     pub fn lease_if_preemptible(&mut self, ttl: Duration) {
         self.spec.ttl = self.spec.ttl.or(self.spec.preemptible.then_some(ttl));
+    }
+
+    /// What a booking is to hold, and whether a tenant and no user were named. A file's other terms are left out, so that
+    /// one file serves a booking and its requests.
+    pub fn into_booked(mut self) -> anyhow::Result<(Request, bool)> {
+        let given = self.spec.take_terms();
+        if let Some((field, _)) = NOT_OF_BOOKINGS.iter().zip(given).find(|(_, is_given)| *is_given) {
+            let flag = self.spec.name(field);
+            return Err(bad_input(format_args!(
+                "{flag} is for the requests that use a booking; --for gives its length"
+            )));
+        }
+        self.load()?;
+        self.spec.take_terms();
+        let names_only_tenant = self.spec.tenant.is_some() && self.spec.user.is_none();
+        Ok((self.into_request()?, names_only_tenant))
     }
 
     pub fn into_request(mut self) -> anyhow::Result<Request> {

@@ -4,6 +4,8 @@ mod agent;
 mod allocations;
 mod backup;
 mod bench;
+mod book;
+mod bookings;
 mod cancel;
 mod cert;
 mod completions;
@@ -32,6 +34,7 @@ mod simulate;
 mod status;
 mod token;
 mod top;
+mod unbook;
 mod undrain;
 mod up;
 mod usage;
@@ -68,6 +71,12 @@ pub enum Command {
     Renew(renew::Args),
     /// Add a part of an allocation back, grow it, or extend its walltime
     Resize(resize::Args),
+    /// Keep resources for a span of time
+    Book(book::Args),
+    /// List bookings and scheduled drains
+    Bookings(bookings::Args),
+    /// Cancel a booking or a scheduled drain
+    Unbook(unbook::Args),
     /// Sum up the broker and its cluster
     Status(status::Args),
     /// Show the cluster live, in the terminal
@@ -84,7 +93,7 @@ pub enum Command {
     Report(report::Args),
     /// Print each change to the ledger, one to a line
     Watch(watch::Args),
-    /// Stop new grants on a node; its live ones stand
+    /// Stop new grants on a node, now or later; its live ones stand
     Drain(drain::Args),
     /// Let a drained node get grants again
     Undrain(undrain::Args),
@@ -134,6 +143,9 @@ impl Command {
             Self::Renew(args) => return renew::run(args).await,
             Self::Resize(args) => return resize::run(args).await,
             Self::Drain(args) => return drain::run(args).await,
+            Self::Book(args) => return book::run(args).await,
+            Self::Bookings(args) => bookings::run(args).await,
+            Self::Unbook(args) => unbook::run(args).await,
             Self::Up(args) => up::run(args).await,
             Self::Serve(args) => serve::run(args).await,
             Self::Agent(args) => agent::run(args).await,

@@ -24,6 +24,7 @@ Examples:
   allot quota set vision --gpus 16 --memory 2T --max-walltime 48h --weight 2 --borrow
   allot quota set '*' --default-walltime 1h --cpus-per-gpu 8 --max-priority 0
   allot quota set vision --per-user --gpus 4
+  allot quota set '*' --booked --gpus 8 --allocations 2 --max-booking 24h
   allot quota set vision --unset gpus,pool.matlab,per-user.gpus
   allot quota list
   allot quota remove vision";
@@ -49,7 +50,7 @@ enum Action {
         /// The tenant, or '*'
         #[arg(value_parser = flags::text)]
         tenant: String,
-        /// Unset these first: names of the flags below, resource.NAME, pool.NAME or per-user.LIMIT
+        /// Unset these first: names of the flags below, resource.NAME, pool.NAME, per-user.LIMIT or booked.LIMIT
         #[arg(long, value_name = "FIELD", value_parser = quota::field, value_delimiter = ',')]
         unset: Vec<String>,
         /// Unset everything first

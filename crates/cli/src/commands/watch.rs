@@ -17,7 +17,7 @@ use crate::{
         words::{self, Word},
     },
     print::{
-        human,
+        booking, human,
         json::{EventJson, Json},
         output, waiting,
     },
@@ -78,6 +78,7 @@ struct SnapshotJson<'a> {
     allocations: Json<'a, Vec<pb::Allocation>>,
     waiting: Json<'a, Vec<pb::WaitingRequest>>,
     quotas: Json<'a, Vec<pb::Tenant>>,
+    bookings: Json<'a, Vec<pb::Booking>>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -130,6 +131,7 @@ fn snapshot_json<'a>(snapshot: &'a Snapshot, ledger_id: &'a str) -> SnapshotJson
         allocations: Json(&snapshot.allocations),
         waiting: Json(&snapshot.waiting),
         quotas: Json(&snapshot.quotas),
+        bookings: Json(&snapshot.bookings),
     }
 }
 
@@ -143,6 +145,7 @@ pub(super) fn subject(event: &pb::Event) -> String {
         Some(Subject::Waiting(subject)) => request(subject, event.dequeue_reason()),
         Some(Subject::Tenant(subject)) => tenant(subject),
         Some(Subject::Usage(subject)) => usage(subject),
+        Some(Subject::Booking(subject)) => booking::summary(subject, event.booking_end()),
         None => String::new(),
     }
 }
@@ -159,6 +162,8 @@ fn print_snapshot(snapshot: &Snapshot) -> anyhow::Result<()> {
     let live = |subject| print("allocation", allocation(subject, pb::EndReason::Unspecified));
     snapshot.allocations.iter().try_for_each(live)?;
     snapshot.quotas.iter().try_for_each(|subject| print("quota", tenant(subject)))?;
+    let booked = |subject| print("booking", booking::summary(subject, pb::BookingEnd::Unspecified));
+    snapshot.bookings.iter().try_for_each(booked)?;
     snapshot
         .waiting
         .iter()

@@ -32,7 +32,16 @@ pub fn duration(ms: i64) -> String {
 
 /// Local time, to the second.
 pub fn time(unix_ms: i64) -> String {
-    let local = |at: Timestamp| at.to_zoned_datetime(TimeZone::system()).strftime("%F %T").to_string();
+    local_time(unix_ms, "%F %T")
+}
+
+/// The same with its offset, for a time that may lie beyond a change of the clocks. It can be typed again.
+pub fn zoned_time(unix_ms: i64) -> String {
+    local_time(unix_ms, "%F %T%:z")
+}
+
+fn local_time(unix_ms: i64, form: &str) -> String {
+    let local = |at: Timestamp| at.to_zoned_datetime(TimeZone::system()).strftime(form).to_string();
     Timestamp::from_millisecond(unix_ms).map(local).unwrap_or_default()
 }
 
@@ -193,12 +202,13 @@ pub fn troubles(allocation: &pb::Allocation) -> String {
     join("; ", std::iter::once(revoked).chain(alerts))
 }
 
-/// Whether an allocation may be preempted, and whether its client knows of it.
+/// Whether an allocation may be preempted, whether its client knows of it, and its booking.
 pub fn standing(allocation: &pb::Allocation) -> String {
     let marks = [
         (allocation.preemptible, "preemptible"),
         (allocation.borrowed, "borrowed"),
         (allocation.uncollected, "not yet collected"),
+        (!allocation.booking.is_empty(), &format!("in booking {}", allocation.booking)),
     ];
     join(", ", marks.map(|(applies, word)| when(applies, word)))
 }

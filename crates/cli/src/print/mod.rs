@@ -1,5 +1,6 @@
 //! What commands print: for people, as tables and as JSON.
 
+pub mod booking;
 pub mod grant;
 pub mod hint;
 pub mod human;

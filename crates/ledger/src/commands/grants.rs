@@ -43,6 +43,9 @@ impl Ledger {
         dry_run: bool,
         wait: Option<Wait>,
     ) -> Result<Decision, Error> {
+        if !request.booking.is_empty() {
+            self.start_and_end_bookings();
+        }
         self.settle();
         if let Some(answer) = self.answer_known(&request.tenant, key, dry_run)? {
             return Ok(answer);
@@ -55,7 +58,7 @@ impl Ledger {
             request = Cow::Owned(rest);
             self.admit(&request, QueuePosition::Last, false)?.and_then(|mut offer| {
                 offer.placements[0].gpus = cards;
-                self.planner().keep_to_quota(&request, offer)
+                self.planner().keep_to_limits(&request, offer)
             })
         } else {
             self.admit(&request, QueuePosition::Last, true)?
@@ -67,7 +70,10 @@ impl Ledger {
                 None => self.planner().explain_miss(&request, miss),
             },
         };
-        match wait.filter(|wait| rejection.kind == NotNow || (wait.for_nodes && rejection.quota.is_none())) {
+        match wait.filter(|wait| {
+            rejection.kind == NotNow
+                || (wait.for_nodes && rejection.quota.is_none() && rejection.booked.is_none())
+        }) {
             Some(wait) => self.enqueue(request.into_owned(), key.clone(), wait, None),
             None => {
                 if !dry_run {
@@ -154,7 +160,7 @@ impl Ledger {
         waiting: Option<&Waiting>,
         dry_run: bool,
     ) -> Result<Arc<Allocation>, Error> {
-        let (Offer { mut placements, rules, borrowed }, number) = (offer, self.next_grant());
+        let (Offer { mut placements, rules, borrowed, terms }, number) = (offer, self.next_grant());
         if !dry_run {
             self.learn(&request.need, Ok(&placements));
         }
@@ -188,7 +194,7 @@ impl Ledger {
             id: AllocationId::new(self.id(), if dry_run { 0 } else { number }),
             placements,
             key: key.clone(),
-            terms: request.terms.clone(),
+            terms: terms.unwrap_or_else(|| request.terms.clone()),
             granted_at: self.now(),
             granted_unix_ms: self.unix_ms,
             notice_ms: self.settings.notice.as_millis() as u64,

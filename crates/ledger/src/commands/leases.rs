@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::{AllocationChange, AllocationId, Change, Ledger, Renewal};
 
 impl Ledger {
-    /// Renews a lease for `ttl`, or for its period. A longer `ttl` becomes the period. It collects a grant
+    /// Renews a lease for `ttl`, or for its period. A longer `ttl` becomes the period, unless a booking could then not preempt it in time. It collects a grant
     /// from the queue, whose lease starts only then.
     pub fn renew(&mut self, id: AllocationId, ttl: Option<Duration>) -> Renewal {
         let standing = self.planner().standing(id);
@@ -21,7 +21,10 @@ impl Ledger {
             self.emit(Change::Allocation(AllocationChange::Collected, Arc::new(collected)));
         }
         let Renewal::Renewed { ttl: Some(period), walltime_left } = standing else { return standing };
-        let ttl = ttl.unwrap_or(period);
+        let meets_booking = |&ttl: &Duration| {
+            ttl > period && self.planner().lease_meets_booking(&self.state.allocations().live(id.number), ttl)
+        };
+        let ttl = ttl.filter(|ttl| !meets_booking(ttl)).unwrap_or(period);
         if ttl > period {
             let extended = self.state.allocations().live(id.number).with_terms(|terms| terms.ttl = Some(ttl));
             self.emit(Change::Allocation(AllocationChange::LeaseExtended, Arc::new(extended)));

@@ -86,11 +86,13 @@ impl Ledger {
         }
     }
 
-    /// Stops new grants on a node. Draining it again with no reason keeps the earlier one.
+    /// Stops new grants on a node. Draining it again with no reason keeps the earlier one, unless that would end by itself.
     pub fn drain(&mut self, name: &Name, reason: &Name) -> Result<&Node, Error> {
         let id = self.state.nodes().known_to_caller(name)?;
         let record = &self.state.nodes()[id].record;
-        if record.drained.as_ref().is_none_or(|earlier| earlier != reason && !reason.is_empty()) {
+        if record.drained.as_ref().is_none_or(|earlier| {
+            (earlier != reason && !reason.is_empty()) || self.is_scheduled(name, earlier)
+        }) {
             let drained = NodeRecord { drained: Some(reason.clone()), ..NodeRecord::clone(record) };
             self.emit_node(NodeChange::Drained, drained);
         }
@@ -99,6 +101,7 @@ impl Ledger {
 
     pub fn undrain(&mut self, name: &Name) -> Result<&Node, Error> {
         let id = self.state.nodes().known_to_caller(name)?;
+        self.cancel_started_drains(name);
         let record = &self.state.nodes()[id].record;
         if record.drained.is_some() {
             self.emit_node(NodeChange::Undrained, NodeRecord { drained: None, ..NodeRecord::clone(record) });

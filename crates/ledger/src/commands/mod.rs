@@ -1,6 +1,7 @@
 //! The ledger's commands. Each asks the planner, and states what it has decided as events.
 
 mod alerts;
+mod bookings;
 mod endings;
 mod grants;
 mod leases;
@@ -18,6 +19,7 @@ pub use replay::Replay;
 
 use crate::planner::placement::Mix;
 use crate::planner::{PlanSearch, Planner};
+use crate::records::Site;
 use crate::schedule::Schedule;
 use crate::state::State;
 use crate::timers::{Leases, Silence};
@@ -30,12 +32,13 @@ const TIMERS_PER_TICK: usize = 1024;
 pub struct Ledger {
     state: State,
     settings: Settings,
-    // These five are not stored.
+    // These six are not stored.
     leases: Leases,
     silence: Silence,
     schedule: Schedule,
     /// Those for reservations that ran out of their slice.
     searches: Vec<PlanSearch>,
+    reviews: bookings::Reviews,
     mix: Mix,
     unix_ms: i64,
     actor: Name,
@@ -65,6 +68,7 @@ impl Ledger {
         state.build_indexes(|allocation| leases.start(allocation, now))?;
         state.nodes().iter().for_each(|(id, node)| silence.track(id, None, &node.record, now, &settings));
         state.waitlist().waiting.values().for_each(|it| schedule.insert(it, &settings, now));
+        state.bookings().for_each(|booking| schedule.timelines.insert(&state, booking));
         schedule.budget.refill();
         let (mix, actor, outbox, retired) =
             (Mix::default(), Name::default(), Vec::new(), state.retired_accounts());
@@ -75,6 +79,7 @@ impl Ledger {
             silence,
             schedule,
             searches: Vec::new(),
+            reviews: Default::default(),
             mix,
             unix_ms: 0,
             actor,
@@ -91,6 +96,9 @@ impl Ledger {
     pub fn advance(&mut self, now: Time, unix_ms: i64) {
         self.state.advance(now);
         self.unix_ms = unix_ms;
+        if self.schedule.timelines.set_clock(self.state.now(), unix_ms) {
+            self.schedule.cluster_changed();
+        }
         self.schedule.budget.earn(self.state.now());
         self.schedule.plans.withdraw_if_due(self.state.now());
     }
@@ -112,7 +120,11 @@ impl Ledger {
     /// bounded amount.
     pub fn next_tick(&self) -> Option<Time> {
         let timers = [self.leases.timers.next(), self.silence.timers.next(), self.schedule.timers.next()];
-        let others = [self.keys().next_due(), self.queue_rest().map(|rest| self.now() + rest)];
+        let others = [
+            self.keys().next_due(),
+            self.queue_rest().map(|rest| self.now() + rest),
+            self.next_for_bookings(),
+        ];
         timers.into_iter().chain(others).flatten().min()
     }
 
@@ -207,9 +219,12 @@ impl Ledger {
             _ => None,
         };
         let before = node(&self.state);
-        let resized = match &event.change {
-            Change::Allocation(AllocationChange::Resized, new) => self.state.allocation(new.id),
-            _ => None,
+        let (resized, booked) = match &event.change {
+            Change::Allocation(AllocationChange::Resized | AllocationChange::LeaseExtended, new) => {
+                (self.state.allocation(new.id), None)
+            }
+            Change::Booking(_, new) => (None, self.state.booking(&new.name).cloned()),
+            _ => (None, None),
         };
         self.state.apply(event)?;
         let now = self.now();
@@ -226,6 +241,16 @@ impl Ledger {
             _ => {}
         }
         let id = before.or_else(|| node(&self.state)).map(|(id, _)| id);
+        match &event.change {
+            Change::Booking(change, new) => self.follow_booking(*change, booked.as_deref(), new),
+            _ if self.schedule.timelines.is_empty() => {}
+            Change::Allocation(change, new) => self.follow_in_timelines(*change, resized.as_deref(), new),
+            Change::Node(_, new) => self.schedule.timelines.follow_site(&Site::Node(new.name().clone()), id),
+            Change::PoolSet(name, _) | Change::PoolRemoved(name, _) => {
+                self.schedule.timelines.follow_site(&Site::Pool(name.clone()), None)
+            }
+            _ => {}
+        }
         self.follow_in_queue(&event.change, resized.as_deref(), id);
         Ok(())
     }
@@ -238,6 +263,7 @@ impl Ledger {
         self.state.cross_check();
         self.silence.cross_check(self.nodes(), self.is_mass_silence());
         self.schedule.cross_check(self.waitlist());
+        self.schedule.timelines.cross_check(&self.state);
         let timed = self.allocations().after(0).filter(|live| live.is_timed());
         assert_eq!(self.leases.timers.len(), timed.count(), "timers of allocations");
     }

@@ -2,6 +2,7 @@
 //! who is ahead of it.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use allotment_resources::{Amount, Need, ResourceAllocated, ResourceAvailable, ResourceRequest, Terms};
 
@@ -19,6 +20,8 @@ pub(crate) struct Offer {
     pub placements: Placements,
     pub rules: Box<[Rule]>,
     pub borrowed: bool,
+    /// In place of the request's, where a booking's end sets the walltime.
+    pub terms: Option<Arc<Terms>>,
 }
 
 impl Offer {
@@ -35,6 +38,8 @@ pub(crate) enum Miss {
     /// With what it would take, where the request alone does not tell.
     Quota(Vec<Excess>, Option<Box<Holdings>>),
     Behind(Ahead),
+    /// One that is rare, and so is put in words at once.
+    Explained(Box<Rejection>),
     /// It depends on reservations that have yet to be made. Make them, and ask again.
     Unplanned,
 }
@@ -57,6 +62,9 @@ impl Planner<'_> {
         if let Some(forbidden) = forbidden.filter(|forbidden| !forbidden.is_empty()) {
             return Ok(Err(Miss::Quota(forbidden, None)));
         }
+        if !request.booking.is_empty() {
+            return self.admit_within_booking(request);
+        }
         let Some(quota) = quota.filter(|quota| quota.has_limits()) else {
             return self.fit_in_turn(request, &request.need, place, request.priority);
         };
@@ -73,7 +81,9 @@ impl Planner<'_> {
     }
 
     pub(crate) fn can_borrow(&self, request: &ResourceRequest) -> bool {
-        request.ttl.is_some() && self.tenants.quota(&request.tenant).is_some_and(|quota| quota.lends())
+        request.ttl.is_some()
+            && request.booking.is_empty()
+            && self.tenants.quota(&request.tenant).is_some_and(|quota| quota.lends())
     }
 
     fn fit_in_quota(
@@ -197,8 +207,9 @@ impl Planner<'_> {
         place: QueuePosition,
         priority: i32,
     ) -> Result<Result<Offer, Miss>, Error> {
-        let mut cluster = self.cluster();
-        let is_of_nodes = || request.rules.is_empty() && self.pools.have(&request.pools);
+        let mut cluster = self.cluster_for(request);
+        let is_of_nodes =
+            |cluster: &Cluster<'_>| request.rules.is_empty() && cluster.pools.have(&request.pools);
         if let Some(Misfit { gains, resume_at }) = self.schedule.misfit(place) {
             let is_of_use =
                 |id: NodeId| need.demands().any(|(demand, _)| self.nodes[id].available.can_fulfill(demand));
@@ -210,7 +221,7 @@ impl Planner<'_> {
             cluster.resume_at = resume_at;
         }
         let Some(offer) = self.fit(&cluster, request, need)? else {
-            return Ok(Err(if is_of_nodes() {
+            return Ok(Err(if is_of_nodes(&cluster) {
                 Miss::Searched(cluster.stopped_at.get())
             } else {
                 Miss::Room
@@ -260,7 +271,7 @@ impl Planner<'_> {
         match miss {
             Miss::Behind(_) => true,
             Miss::Room | Miss::Searched(_) => request.rules.is_empty() && self.could_fit(request),
-            Miss::Quota(..) | Miss::Unplanned => false,
+            Miss::Quota(..) | Miss::Explained(_) | Miss::Unplanned => false,
         }
     }
 
@@ -277,7 +288,7 @@ impl Planner<'_> {
         if !rules.is_empty() {
             placements = placements.and_then(|alone| accompany(cluster, need, Ok(alone), &mut rules).ok());
         }
-        Ok(placements.map(|placements| Offer { placements, rules, borrowed: false }))
+        Ok(placements.map(|placements| Offer { placements, rules, borrowed: false, terms: None }))
     }
 
     pub(crate) fn explain_miss(&self, request: &ResourceRequest, miss: Miss) -> Box<Rejection> {
@@ -292,7 +303,10 @@ impl Planner<'_> {
             _ => Some(Box::new(self.explain(&request.need, &request.pools))),
         };
         match miss {
-            Miss::Room | Miss::Searched(_) | Miss::Unplanned => of_room().unwrap_or_else(|| self.not_now()),
+            Miss::Room | Miss::Searched(_) | Miss::Unplanned => {
+                self.explain_bookings(request).or_else(of_room).unwrap_or_else(|| self.not_now())
+            }
+            Miss::Explained(rejection) => rejection,
             Miss::Behind(ahead) => self.behind(ahead),
             Miss::Quota(excesses, _) => {
                 let of_quota = self.over_quota(request, excesses);
@@ -307,6 +321,7 @@ impl Planner<'_> {
     pub(crate) fn over_quota(&self, request: &ResourceRequest, excesses: Vec<Excess>) -> Box<Rejection> {
         let lends = self.tenants.quota(&request.tenant).is_some_and(|quota| quota.lends())
             && excesses.iter().all(|excess| matches!(excess, Excess::Amount { .. } | Excess::Kept { .. }));
+        let lends = lends && request.booking.is_empty();
         let is_final = excesses.iter().any(Excess::is_final) && !(lends && request.ttl.is_some());
         let quota = OverQuota {
             tenant: request.tenant.clone(),

@@ -45,7 +45,13 @@ impl Planner<'_> {
         }
     }
 
-    pub fn keep_to_quota(&self, request: &ResourceRequest, offer: Offer) -> Result<Offer, Miss> {
+    /// For an offer to which the claimed cards have been added.
+    pub fn keep_to_limits(&self, request: &ResourceRequest, offer: Offer) -> Result<Offer, Miss> {
+        let (cluster, claimed) = (self.cluster_for(request), &offer.placements[0]);
+        let is_left = |id| cluster[id].available.can_fulfill_allocated(claimed);
+        if self.nodes.find(&claimed.node).is_some_and(|id| cluster.is_booked(id) && !is_left(id)) {
+            return Err(Miss::Explained(self.kept_for_booking(offer.all_placements(), &request.pools, None)));
+        }
         let takes = Holdings::of_parts(offer.all_placements(), &request.pools);
         let excesses = self
             .tenants

@@ -4,13 +4,13 @@ use std::borrow::Cow;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
-use allotment_resources::{Count, Name, ResourceAllocated};
+use allotment_resources::{Count, Name, NameMap, ResourceAllocated, ResourceAvailable};
 
 use crate::records::{Accounting, NodeId};
-use crate::schedule::{Budget, Reservation, Schedule, Selections};
+use crate::schedule::{Budget, Reservation, Schedule, Selections, Window};
 use crate::state::index::Measure;
 use crate::state::{Nodes, Pools};
-use crate::{Allocation, Node};
+use crate::{Allocation, Node, RejectionKind};
 
 /// It reads as the real [`Nodes`], whose index knows nothing of the changes. Only a node that is taken by its id
 /// shows them, and a search, which looks at each changed node by itself.
@@ -19,6 +19,8 @@ pub(crate) struct Cluster<'a> {
     nodes: &'a Nodes,
     pub pools: Cow<'a, Pools>,
     changed: Cow<'a, BTreeMap<NodeId, Node>>,
+    /// Where it is set, a node that is not changed has only what the bookings leave. That is never more than the index says.
+    pub window: Option<Window<'a>>,
     pub budget: &'a Budget,
     pub selections: &'a Selections,
     /// The node at which a search among the values of a label begins, and that at which it last met its limit.
@@ -39,7 +41,7 @@ impl std::ops::Index<NodeId> for Cluster<'_> {
 
     #[inline]
     fn index(&self, id: NodeId) -> &Node {
-        self.changed.get(&id).unwrap_or_else(|| &self.nodes[id])
+        self.changed.get(&id).unwrap_or_else(|| self.unchanged(id))
     }
 }
 
@@ -47,12 +49,62 @@ impl<'a> Cluster<'a> {
     pub fn new(nodes: &'a Nodes, pools: &'a Pools, schedule: &'a Schedule) -> Self {
         let Schedule { budget, selections, .. } = schedule;
         let (pools, changed) = (Cow::Borrowed(pools), Cow::Owned(BTreeMap::new()));
-        Self { nodes, pools, changed, budget, selections, resume_at: None, stopped_at: Cell::new(None) }
+        Self {
+            nodes,
+            pools,
+            changed,
+            window: None,
+            budget,
+            selections,
+            resume_at: None,
+            stopped_at: Cell::new(None),
+        }
     }
 
     /// With these nodes in place of the real ones.
     pub fn overlaid(self, changed: &'a BTreeMap<NodeId, Node>) -> Self {
         Self { changed: Cow::Borrowed(changed), ..self }
+    }
+
+    /// With what the bookings leave of its nodes, and of these pools.
+    pub fn within(mut self, window: Window<'a>, pools: &NameMap<Count>) -> Self {
+        for (pool, _) in pools.iter() {
+            if let Some(left) = window.pool(pool, RejectionKind::NotNow) {
+                let free = self.pools.get(pool).available().0;
+                self.count_pool(pool, free.saturating_sub(left), Accounting::Restore);
+            }
+        }
+        Self { window: Some(window), ..self }
+    }
+
+    #[inline]
+    fn unchanged(&self, id: NodeId) -> &'a Node {
+        self.window
+            .as_ref()
+            .and_then(|it| it.node(id, RejectionKind::NotNow))
+            .unwrap_or_else(|| &self.nodes[id])
+    }
+
+    #[inline]
+    pub fn is_booked(&self, id: NodeId) -> bool {
+        self.window.as_ref().is_some_and(|window| window.is_booked(id))
+    }
+
+    /// Whether a booking takes it whole, which is quick to know.
+    #[inline]
+    pub fn is_closed(&self, id: NodeId) -> bool {
+        self.window.as_ref().is_some_and(|window| window.is_closed(id)) && !self.changed.contains_key(&id)
+    }
+
+    /// What a node has left now or, for `Never`, would have with no grants and no intruders.
+    pub fn offer(&self, id: NodeId, kind: RejectionKind) -> Cow<'_, ResourceAvailable> {
+        let booked =
+            self.window.as_ref().filter(|_| kind == RejectionKind::Never).and_then(|it| it.node(id, kind));
+        match (booked, kind) {
+            (Some(node), _) => Cow::Borrowed(&node.available),
+            (None, RejectionKind::Never) => self.nodes[id].offer(kind),
+            (None, RejectionKind::NotNow) => Cow::Borrowed(&self[id].available),
+        }
     }
 
     pub fn changed(&self) -> &BTreeMap<NodeId, Node> {
@@ -65,9 +117,10 @@ impl<'a> Cluster<'a> {
         self.changed.get(&id).map_or_else(indexed, |node| measure.of(&node.available))
     }
 
-    fn node_mut(&mut self, id: NodeId) -> &mut Node {
+    pub fn node_mut(&mut self, id: NodeId) -> &mut Node {
         self.budget.spend(4);
-        self.changed.to_mut().entry(id).or_insert_with(|| self.nodes[id].clone())
+        let node = self.unchanged(id);
+        self.changed.to_mut().entry(id).or_insert_with(|| node.clone())
     }
 
     /// Takes a live allocation off, or puts one on.

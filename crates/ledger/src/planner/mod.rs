@@ -4,6 +4,7 @@
 //! with some nodes laid over it.
 
 mod admission;
+mod bookings;
 mod claims;
 mod cluster;
 mod companions;
@@ -18,6 +19,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use admission::{Miss, Offer};
+pub use bookings::{BookingDecision, BookingSearch};
+pub(crate) use bookings::{Placed, Trouble};
 pub(crate) use cluster::Cluster;
 
 use placement::Mix;

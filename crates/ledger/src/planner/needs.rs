@@ -41,11 +41,21 @@ impl Planner<'_> {
         }
     }
 
-    /// Whether the ready, undrained nodes and the pools could serve it if nothing were granted.
+    /// Whether the ready, undrained nodes and the pools could serve it if nothing were granted, beside the bookings. One
+    /// that names a booking is no matter for the queue's order.
     pub fn could_fit(&self, request: &ResourceRequest) -> bool {
-        self.pools.shortfalls(&request.pools, Never).is_empty()
+        let mut cluster = self.cluster();
+        cluster.window = self.window_from(self.now, request);
+        request.booking.is_empty()
+            && self.could_have_pools(&cluster, &request.pools)
             && !self.pools.any_is_drained(&request.pools)
-            && placement::could_fit(&self.cluster(), &request.need)
+            && placement::could_fit(&cluster, &request.need)
+    }
+
+    pub(super) fn could_have_pools(&self, cluster: &Cluster<'_>, pools: &NameMap<Count>) -> bool {
+        let left = |pool| cluster.window.as_ref()?.pool(pool, Never);
+        self.pools.shortfalls(pools, Never).is_empty()
+            && pools.iter().all(|(pool, count)| left(pool).is_none_or(|left| count.0 <= left))
     }
 
     pub(crate) fn explain(&self, need: &Need, pools: &NameMap<Count>) -> Rejection {

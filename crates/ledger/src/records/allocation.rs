@@ -124,6 +124,10 @@ impl Allocation {
         self.ttl.is_some() || self.walltime.is_some() || self.is_uncollected()
     }
 
+    pub(crate) fn notice(&self) -> Duration {
+        Duration::from_millis(self.notice_ms)
+    }
+
     pub fn revision(&self) -> u64 {
         self.details.last_resize.as_ref().map_or(0, |last| last.revision)
     }
@@ -193,20 +197,21 @@ impl Allocation {
 
     /// About how many bytes it takes, for those who fill messages and buffers.
     pub fn weight(&self) -> usize {
-        let placements = self.placements.iter().map(|placement| {
-            size_of::<ResourceAllocated>()
-                + placement.node.len()
-                + placement.address.len()
-                + placement.image.as_deref().map_or(0, Name::len)
-                + placement.gpus.iter().map(|gpu| size_of_val(gpu) + gpu.id.len()).sum::<usize>()
-                + placement.resources.weight(|_| 0)
-        });
         size_of::<Self>()
-            + placements.sum::<usize>()
+            + self.placements.iter().map(placement_weight).sum::<usize>()
             + self.key.len()
             + self.terms.weight()
             + self.details.weight()
     }
+}
+
+pub(super) fn placement_weight(placement: &ResourceAllocated) -> usize {
+    size_of::<ResourceAllocated>()
+        + placement.node.len()
+        + placement.address.len()
+        + placement.image.as_deref().map_or(0, Name::len)
+        + placement.gpus.iter().map(|gpu| size_of_val(gpu) + gpu.id.len()).sum::<usize>()
+        + placement.resources.weight(|_| 0)
 }
 
 /// Trouble with the hardware under a placement, or with its use.

@@ -23,7 +23,7 @@ pub struct AllocationDetails {
     pub waited: Option<Waited>,
     /// Set where the usual port was taken.
     pub spare_port: Option<u16>,
-    /// Set where that is why it is revoked.
+    /// Set where that is why it is revoked. The default id stands for a booking.
     pub preempted_for: Option<WaitingId>,
 }
 

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use allotment_resources::{Count, Name};
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocation, DequeueReason, MeasuredUse, NodeRecord, Quota, Time, Waiting};
+use crate::{
+    Allocation, Booking, BookingChange, DequeueReason, MeasuredUse, NodeRecord, Quota, Time, Waiting,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Event {
@@ -39,6 +41,7 @@ pub enum Change {
     Quota(Name, Option<Arc<Quota>>),
     /// Of one user of a tenant, since the last of these.
     Used(Name, Box<MeasuredUse>),
+    Booking(BookingChange, Arc<Booking>),
 }
 
 /// This and the next are stored by position, so a new variant goes at the end. The aliases are format 1's.
@@ -69,7 +72,7 @@ pub enum EndReason {
     Cancelled,
     /// Its work stopped after a revocation.
     Revoked,
-    /// The same, for a waiting request.
+    /// The same, for a waiting request or a booking.
     Preempted,
     /// Its supervisor was killed, or its machine restarted.
     Killed,
@@ -103,8 +106,11 @@ impl Event {
                 Change::PoolSet(name, _) | Change::PoolRemoved(name, _) => name.len(),
                 Change::Used(tenant, used) => tenant.len() + used.user.len(),
                 Change::Queued(waiting) | Change::Dequeued(_, waiting) => waiting.weight(),
+                Change::Booking(_, booking) => booking.weight(),
                 Change::Quota(name, quota) => {
-                    let limits = quota.as_ref().map_or(0, |it| it.limits.len() + it.user_limits.len());
+                    let count =
+                        |it: &Arc<Quota>| it.limits.len() + it.user_limits.len() + it.booked_limits.len();
+                    let limits = quota.as_ref().map_or(0, count);
                     name.len() + limits * allotment_resources::limits::MAX_NAME
                 }
                 Change::MassSilence(_) => 0,

@@ -1,6 +1,7 @@
 //! The plain data that the other parts pass around. It knows nothing of them.
 
 mod allocation;
+mod booking;
 mod details;
 mod event;
 mod holdings;
@@ -15,6 +16,8 @@ mod waiting;
 
 pub(crate) use allocation::same_usual_port;
 pub use allocation::{Alert, AlertKind, Allocation, AllocationId, LastResize, Placements};
+pub(crate) use booking::Site;
+pub use booking::{Booking, BookingChange, BookingEnd, DRAIN_PREFIX};
 pub use details::{AllocationDetails, SparseDetails};
 pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};
 pub use holdings::{Holdings, Resource};

@@ -30,6 +30,11 @@ pub struct Quota {
     /// The most that each one user of the tenant may hold.
     #[serde(default)]
     pub user_limits: BTreeMap<Resource, u64>,
+    /// The most that its bookings may hold in sum, whatever their times. Each counts as one allocation.
+    #[serde(default)]
+    pub booked_limits: BTreeMap<Resource, u64>,
+    #[serde(default)]
+    pub max_booking: Option<Duration>,
 }
 
 impl Quota {
@@ -50,6 +55,8 @@ impl Quota {
             weight: self.weight.or(other.weight),
             borrow: self.borrow.or(other.borrow),
             user_limits: over(&self.user_limits, &other.user_limits),
+            booked_limits: over(&self.booked_limits, &other.booked_limits),
+            max_booking: self.max_booking.or(other.max_booking),
         }
     }
 
@@ -94,6 +101,23 @@ impl Quota {
     pub(crate) fn excesses(&self, user: &Name, own: &[Holdings; 2], more: &Holdings) -> Vec<Excess> {
         let mut all = excesses(&self.limits, None, &own[0], more);
         all.extend(excesses(&self.user_limits, Some(user), &own[1], more));
+        all
+    }
+
+    /// The limits that a booking would pass, beside those that are `booked`. It must be usable within the rest too.
+    pub(crate) fn booking_excesses(
+        &self,
+        length: Duration,
+        booked: &Holdings,
+        more: &Holdings,
+    ) -> Vec<Excess> {
+        let of_bookings = self.booked_limits.iter().filter_map(|(resource, &most)| {
+            let (resource, asked, held) = (resource.clone(), more.get(resource), booked.get(resource));
+            (asked > most.saturating_sub(held)).then_some(Excess::Booked { resource, asked, held, most })
+        });
+        let too_long = self.max_booking.filter(|&most| length > most);
+        let mut all = excesses(&self.limits, None, &Holdings::default(), more);
+        all.extend(of_bookings.chain(too_long.map(|most| Excess::BookingLength { asked: length, most })));
         all
     }
 
@@ -164,14 +188,25 @@ pub enum Excess {
     Waiting {
         most: u64,
     },
+    /// As `Amount`, of the tenant's bookings.
+    Booked {
+        resource: Resource,
+        asked: u64,
+        held: u64,
+        most: u64,
+    },
+    BookingLength {
+        asked: Duration,
+        most: Duration,
+    },
 }
 
 impl Excess {
     /// Whether it stands however little the tenant holds.
     pub(crate) fn is_final(&self) -> bool {
         match self {
-            Self::Amount { asked, most, .. } => asked > most,
-            Self::Priority { .. } | Self::Walltime { .. } => true,
+            Self::Amount { asked, most, .. } | Self::Booked { asked, most, .. } => asked > most,
+            Self::Priority { .. } | Self::Walltime { .. } | Self::BookingLength { .. } => true,
             Self::Kept { .. } | Self::Waiting { .. } => false,
         }
     }
@@ -225,6 +260,17 @@ impl fmt::Display for Excess {
                     format_duration(*most),
                     format_duration(*asked)
                 )
+            }
+            Self::Booked { resource: Resource::Allocations, held, most, .. } => {
+                write!(f, "it allows {most} booking(s), and the tenant has {held}")
+            }
+            Self::Booked { resource, asked, held, most } => {
+                let [asked, held, most] = [asked, held, most].map(|&amount| resource.in_words(amount));
+                write!(f, "it allows {most} in bookings, the tenant's have {held}, and this needs {asked}")
+            }
+            Self::BookingLength { asked, most } => {
+                let [asked, most] = [*asked, *most].map(format_duration);
+                write!(f, "it allows a booking of {most}, and this is for {asked}")
             }
             Self::Waiting { most } => write!(f, "it allows {most} waiting request(s), and there are as many"),
         }

@@ -75,6 +75,8 @@ pub enum DequeueReason {
     TimedOut,
     /// Its client is gone.
     Abandoned,
+    /// The booking that it names has ended.
+    BookingEnded,
 }
 
 /// On an allocation that came from the queue.

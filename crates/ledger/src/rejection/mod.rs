@@ -1,5 +1,6 @@
 //! A rejection, as data and in words.
 
+mod booked;
 mod counts;
 
 use std::borrow::Cow;
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use allotment_resources::text::{format_duration, format_millis, format_size, printable};
 use allotment_resources::{Amount, Intruder, Name};
+pub use booked::{Booked, BookedCause};
 pub(crate) use counts::{Counts, Named, Narrowed};
 
 use crate::{OverQuota, WaitingId};
@@ -36,9 +38,10 @@ pub struct Rejection {
     pub companions: Option<CompanionShortfall>,
     /// Some of those that keep cards from it. `Never` has none.
     pub intrusions: Vec<Intrusion>,
-    /// Where one of these two is set, it is the cause, and the nodes are not described.
+    /// Where one of these three is set, it is the cause, and the nodes are not described.
     pub quota: Option<OverQuota>,
     pub behind: Option<Ahead>,
+    pub booked: Option<Booked>,
     /// It waited this long, which was its timeout.
     pub waited: Option<Duration>,
 }
@@ -291,6 +294,7 @@ impl Rejection {
             intrusions: Vec::new(),
             quota: None,
             behind: None,
+            booked: None,
             waited: None,
         }
     }
@@ -330,6 +334,9 @@ impl fmt::Display for Rejection {
         }
         if let Some(ahead) = &self.behind {
             return ahead.fmt(f);
+        }
+        if let Some(booked) = &self.booked {
+            return booked.fmt(f);
         }
         let pool_in_words = |Shortfall { of, need, offered }: &Shortfall<Name>| match (self.kind, offered) {
             (RejectionKind::Never, 0) => {

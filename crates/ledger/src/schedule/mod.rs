@@ -1,4 +1,4 @@
-//! The queue's working memory: its order, the reservations, and what is left to do.
+//! The queue's working memory: its order, the reservations, the timelines of bookings, and what is left to do.
 //!
 //! None of it is stored. It follows from the waiting requests and the rest of the state, and keeps up with them
 //! by following the events.
@@ -6,6 +6,7 @@
 mod budget;
 mod gains;
 mod line;
+mod load;
 mod order;
 mod plans;
 mod policy;
@@ -13,8 +14,12 @@ mod progress;
 mod projection;
 mod reservations;
 mod selections;
+mod timeline;
+mod timelines;
+mod window;
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allotment_resources::Name;
@@ -23,6 +28,7 @@ pub(crate) use budget::{Budget, SLICE};
 use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
 use gains::Gains;
+pub(crate) use load::Load;
 use order::Order;
 pub(crate) use order::{Place, Walk};
 use plans::Plans;
@@ -34,6 +40,9 @@ use progress::Progress;
 pub(crate) use projection::Projection;
 pub(crate) use reservations::{Basis, Claim, PlanKind, Reservation, Stay, on_node};
 pub(crate) use selections::Selections;
+pub(crate) use timeline::Timeline;
+pub(crate) use timelines::{Timelines, allocations_at, lead, sites_of};
+pub(crate) use window::Window;
 
 use crate::records::NodeId;
 use crate::state::{State, Waitlist};
@@ -86,6 +95,11 @@ pub(crate) struct Schedule {
     pub order: Order,
     /// Those that no ready, undrained node could serve. They are out of the order, and so block nobody.
     pub parked: BTreeSet<u64>,
+    /// Those that name a booking, by its name, and then by priority and arrival. They are parked too.
+    pub booked: BTreeMap<Name, BTreeSet<(Reverse<i32>, u64)>>,
+    /// The bookings whose requests may now start.
+    pub to_serve: BTreeSet<Name>,
+    pub timelines: Timelines,
     pub habits: Habits,
     pub plans: Plans,
     pub progress: Progress,
@@ -144,7 +158,13 @@ impl Schedule {
             number,
             Entry { waiting: waiting.clone(), key, could_fit, takes, able, misfit, no_victims_at },
         );
-        self.order.insert(waiting, key);
+        if waiting.request.booking.is_empty() {
+            self.order.insert(waiting, key);
+        } else {
+            self.booked.entry(waiting.request.booking.clone()).or_default().insert((key.priority, number));
+            self.parked.insert(number);
+            self.serve(&waiting.request.booking);
+        }
         // The first tick works out its real deadline.
         self.timers.set(number, now, now);
         self.progress.mark_dirty();
@@ -154,9 +174,23 @@ impl Schedule {
         let Entry { waiting, key, .. } = self.entries.remove(&number).expect("the state had it");
         self.order.remove(&waiting.request.tenant, key, is_served);
         self.parked.remove(&number);
+        if let Some(line) = self.booked.get_mut(&waiting.request.booking)
+            && line.remove(&(key.priority, number))
+            && line.is_empty()
+        {
+            self.booked.remove(&waiting.request.booking);
+        }
         self.timers.remove(number);
         self.plans.forget(number);
         self.progress.mark_dirty();
+    }
+
+    /// Has the next pass look at the requests that wait for a booking.
+    pub fn serve(&mut self, booking: &Name) {
+        if self.booked.contains_key(booking) {
+            self.to_serve.insert(booking.clone());
+            self.progress.mark_dirty();
+        }
     }
 
     /// These four are called after the state has applied the event.
@@ -170,6 +204,7 @@ impl Schedule {
 
     pub fn follow_ending(&mut self, state: &State, allocation: &Allocation) {
         state.nodes().of(allocation).for_each(|(id, _)| self.gains.note(id));
+        self.serve(&allocation.booking);
         self.plans.follow(|plan| {
             plan.follow_ending(state.nodes(), allocation, state.now());
             true
@@ -226,7 +261,7 @@ impl Schedule {
         self.progress.mark_dirty();
     }
 
-    /// A pool, a quota or a setting has changed.
+    /// A pool, a quota, a booking or a setting has changed.
     pub fn cluster_changed(&mut self) {
         self.plans.follow(|plan| {
             plan.basis.has_changed = true;

@@ -12,6 +12,10 @@ pub const MAX_NODES: usize = 1_000_000;
 pub const MAX_PLACEMENTS: usize = 4096;
 /// They are listed in one message.
 pub const MAX_POOLS: usize = 4096;
+/// Enough to drain each of as many nodes, or for a month of hourly slots on a dozen cards.
+pub const MAX_BOOKINGS: usize = 20_000;
+/// Of one node or pool. A grant there costs a look at each.
+pub const MAX_BOOKINGS_OF_ONE: usize = 2000;
 /// Across the cluster. Each name has an index of its own, as long as the list of nodes.
 pub const MAX_RESOURCE_NAMES: usize = 256;
 /// Of those that hold something, of those that have a quota, and of the idle ones that keep an account.

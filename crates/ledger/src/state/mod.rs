@@ -39,8 +39,8 @@ pub(crate) use waitlist::{Candidate, Pace, Waitlist};
 
 use crate::records::{Accounting, NodeId};
 use crate::{
-    Allocation, AllocationChange, AllocationId, Change, EndReason, Event, Node, NodeChange, ReplayError,
-    Settings, Time,
+    Allocation, AllocationChange, AllocationId, Booking, BookingChange, Change, EndReason, Event, Node,
+    NodeChange, ReplayError, Settings, Time,
 };
 
 pub struct State {
@@ -58,6 +58,7 @@ pub struct State {
     pools: Pools,
     waitlist: Waitlist,
     tenants: Tenants,
+    bookings: imbl::OrdMap<Name, Arc<Booking>>,
 }
 
 /// An event as a replay needs it. Of an ending, that is not the allocation, which the state has.
@@ -89,6 +90,7 @@ impl State {
             pools: Pools::default(),
             waitlist: Waitlist::default(),
             tenants: Tenants::new(settings.share_half_life),
+            bookings: imbl::OrdMap::new(),
         }
     }
 
@@ -125,10 +127,19 @@ impl State {
         holders.map(|number| self.allocations.live(number)).filter(|it| it.is_placed_on(node)).collect()
     }
 
+    /// Until it has ended.
+    pub fn booking(&self, name: &str) -> Option<&Arc<Booking>> {
+        self.bookings.get(name)
+    }
+
+    pub(crate) fn bookings(&self) -> impl ExactSizeIterator<Item = &Arc<Booking>> {
+        self.bookings.values()
+    }
+
     /// How many records a snapshot would hold.
     pub fn records(&self) -> u64 {
         let ended = self.keys.records() + self.ended_profiled.len();
-        (self.nodes.len() + self.allocations.len() + self.waitlist.len() + ended) as u64
+        (self.nodes.len() + self.allocations.len() + self.waitlist.len() + self.bookings.len() + ended) as u64
     }
 
     pub(crate) fn next_grant(&self) -> u64 {
@@ -233,6 +244,11 @@ impl State {
             Change::Allocation(AllocationChange::Granted, allocation) => {
                 allocation.details.waited.map(|waited| self.waitlist.remove(waited.id)).transpose()?;
                 self.admit(allocation, Accounting::Subtract)?;
+                if !allocation.booking.is_empty()
+                    && let Some(booking) = self.bookings.get_mut(&allocation.booking).filter(|it| !it.is_used)
+                {
+                    Arc::make_mut(booking).is_used = true;
+                }
             }
             Change::Allocation(AllocationChange::Ended(reason), allocation) => {
                 self.end(allocation.id, *reason)?
@@ -262,6 +278,8 @@ impl State {
             Change::Dequeued(why, waiting) => self.waitlist.dequeue(waiting, *why)?,
             Change::Quota(tenant, quota) => self.tenants.set_quota(tenant, quota.as_ref()),
             Change::Used(tenant, used) => self.tenants.add_used(tenant, used, self.now),
+            Change::Booking(BookingChange::Ended(_), booking) => _ = self.bookings.remove(&booking.name),
+            Change::Booking(_, booking) => _ = self.bookings.insert(booking.name.clone(), booking.clone()),
         }
         Ok(())
     }

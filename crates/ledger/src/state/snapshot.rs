@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::tenants::Books;
 use super::{Account, KeyUse, Pace, RecentBatch, Restore, State, prefetch};
 use crate::records::{Accounting, KeyDigest, Packed};
-use crate::{Allocation, NodeRecord, Quota, ReplayError, Time, View, Waiting};
+use crate::{Allocation, Booking, NodeRecord, Quota, ReplayError, Time, View, Waiting};
 
 /// About a tenth of a stored piece.
 const KEYS_PER_RECORD: usize = 256;
@@ -46,6 +46,7 @@ pub(crate) enum Record {
     Waiting(Arc<Waiting>),
     #[serde(skip)]
     EndedProfiled(Arc<Allocation>),
+    Booking(Arc<Booking>),
 }
 
 impl View {
@@ -68,6 +69,7 @@ impl View {
             pace,
             books,
             users,
+            bookings,
             ..
         } = self;
         let Books { accounts, quotas, calendar, .. } = books;
@@ -92,6 +94,7 @@ impl View {
             }))
             .chain(waiting.into_iter().map(|(_, waiting)| Record::Waiting(waiting)))
             .chain(profiled)
+            .chain(bookings.into_iter().map(|(_, booking)| Record::Booking(booking)))
     }
 }
 
@@ -128,6 +131,7 @@ impl State {
                 }
                 Record::Waiting(waiting) => self.waitlist.insert(&waiting),
                 Record::EndedProfiled(ended) => self.ended_profiled.push(ended),
+                Record::Booking(booking) => _ = self.bookings.insert(booking.name.clone(), booking),
             }
         }
         Ok(())

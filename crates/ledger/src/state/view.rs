@@ -10,7 +10,7 @@ use super::keys::StoredKeys;
 use super::nodes::NodeTable;
 use super::tenants::{Books, UserBooks};
 use super::{Allocations, EndedProfiled, Lineage, Pace, Pools, State};
-use crate::{Allocation, Node, NodeState, Pool, Time, Waiting};
+use crate::{Allocation, Booking, Node, NodeState, Pool, Time, Waiting};
 
 /// Two views are equal when their stored state is, whatever their times and what only time removes.
 #[derive(Debug, Clone)]
@@ -31,6 +31,7 @@ pub struct View {
     pub(super) pace: Pace,
     pub(super) books: Books,
     pub(super) users: UserBooks,
+    pub(super) bookings: imbl::OrdMap<Name, Arc<Booking>>,
 }
 
 impl State {
@@ -52,6 +53,7 @@ impl State {
             pace: self.waitlist.pace,
             books: self.tenants.books.clone(),
             users: self.tenants.users.books.clone(),
+            bookings: self.bookings.clone(),
         }
     }
 }
@@ -62,9 +64,12 @@ impl View {
         self.allocations.len() + self.nodes.by_name.len()
     }
 
-    /// With only these requests waiting, and no ended keys.
+    /// With only these requests waiting, no ended keys, and no booking that goes unused.
     pub(crate) fn for_forecast(self, waiting: impl Iterator<Item = Arc<Waiting>>) -> Self {
+        let used =
+            |it: &Arc<Booking>| (it.name.clone(), Arc::new(Booking { is_used: true, ..Booking::clone(it) }));
         Self {
+            bookings: self.bookings.values().map(used).collect(),
             waiting: waiting.map(|it| (it.id.number(), it)).collect(),
             keys: StoredKeys::default(),
             ..self
@@ -106,6 +111,11 @@ impl View {
     /// The waiting requests after the one with this number, by arrival.
     pub fn waiting_after(&self, number: u64) -> impl Iterator<Item = &Arc<Waiting>> {
         self.waiting.range(number.saturating_add(1)..).map(|(_, waiting)| waiting)
+    }
+
+    /// By name. The empty name comes before them all.
+    pub fn bookings_after(&self, name: Name) -> impl Iterator<Item = &Arc<Booking>> {
+        self.bookings.range((Bound::Excluded(name), Bound::Unbounded)).map(|(_, booking)| booking)
     }
 
     /// The newest ended allocations that have rules, in the order of their endings.
@@ -150,7 +160,7 @@ impl PartialEq for View {
             && self.keys.ended == other.keys.ended
             && self.pools().eq(other.pools())
             && (&self.waiting, self.pace, &self.books) == (&other.waiting, other.pace, &other.books)
-            && self.users == other.users
+            && (&self.users, &self.bookings) == (&other.users, &other.bookings)
     }
 }
 

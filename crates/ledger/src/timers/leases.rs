@@ -42,7 +42,7 @@ impl Leases {
         if allocation.details.revoked.is_some() {
             return Some(self.ending(allocation, self.timers.value(allocation.id.number)?)?.0);
         }
-        let end = |walltime| allocation.granted_at + walltime + Duration::from_millis(allocation.notice_ms);
+        let end = |walltime| allocation.granted_at + walltime + allocation.notice();
         allocation.walltime.map(end)
     }
 
@@ -56,8 +56,7 @@ impl Leases {
     pub fn ending(&self, allocation: &Allocation, renewed_to: Time) -> Option<(Time, EndReason)> {
         let walltime =
             allocation.walltime.map(|time| (allocation.granted_at + time, EndReason::WalltimeOver));
-        let with_notice =
-            |(at, reason): (Time, _)| (at + Duration::from_millis(allocation.notice_ms), reason);
+        let with_notice = |(at, reason): (Time, _)| (at + allocation.notice(), reason);
         let lease = match allocation.is_uncollected() {
             true => {
                 Some((allocation.granted_at.max(self.grace_from) + self.wait_grace, EndReason::NotCollected))

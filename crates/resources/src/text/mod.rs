@@ -1,4 +1,4 @@
-//! Amounts as people write and read them: sizes, CPUs, GPUs, bandwidth and durations.
+//! Amounts as people write and read them: sizes, CPUs, GPUs, bandwidth, durations and times.
 //!
 //! Parsing is exact decimal arithmetic, and a spelling that other tools read in different ways is
 //! refused with both readings shown. Every parsed amount fits an `i64`, as the API needs.
@@ -6,6 +6,7 @@
 mod amount;
 mod decimal;
 mod duration;
+mod time;
 
 use std::borrow::Cow;
 
@@ -13,6 +14,7 @@ pub use amount::{
     format_bandwidth, format_millis, format_size, parse_bandwidth, parse_cpus, parse_gpus, parse_size,
 };
 pub use duration::{format_duration, parse_duration};
+pub use time::{TimeError, format_time, parse_time};
 
 /// Why a text is not an amount. The caller names the flag or key that held it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -74,6 +74,7 @@ fn command(ledger: &mut Ledger, call: &Call) -> Result<Answer, Failure> {
 
 fn listing(view: &View) -> pb::SnapshotPart {
     pb::SnapshotPart {
+        bookings: view.bookings_after(Default::default()).map(|it| it.as_ref().into_proto()).collect(),
         seq: view.seq,
         last: true,
         nodes: view.nodes().map(IntoProto::into_proto).collect(),

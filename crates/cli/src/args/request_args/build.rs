@@ -8,7 +8,7 @@ use crate::{args::flags, exit::bad_input, print::output};
 
 /// The start of a field's path in the API's request, and the fields of [`Spec`] that can set it. An
 /// [`Amount`] that is not here has a field of its own name.
-const SOURCES: [(&str, &[&str]); 30] = [
+const SOURCES: [(&str, &[&str]); 31] = [
     ("claim_pid", &["claim"]),
     ("cpu_millis", &["cpus"]),
     ("max_cpu_millis", &["cpus"]),
@@ -35,6 +35,7 @@ const SOURCES: [(&str, &[&str]); 30] = [
     ("ttl_ms", &["ttl"]),
     ("walltime_ms", &["walltime"]),
     ("profiler_rules", &["rule", "profiler_rules"]),
+    ("booking", &["booking"]),
     ("key", &["key"]),
     ("tags", &["tag"]),
     ("tenant", &["tenant"]),
@@ -111,6 +112,7 @@ impl Spec {
         request = with(request, &self.key, Request::key);
         request =
             with(request, flags::distinct(&self.name("tag"), self.tag.clone())?, |r, (k, v)| r.tag(k, v));
+        request = with(request, &self.booking, Request::booking);
         request = with(request, &self.tenant, Request::tenant);
         request = with(request, &self.user, Request::user);
         request = with(

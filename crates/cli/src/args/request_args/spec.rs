@@ -175,6 +175,10 @@ pub struct Spec {
     #[arg(long, help_heading = TERMS)]
     pub preemptible: bool,
 
+    /// Take from this booking, and end with it at the latest
+    #[arg(long, value_name = "NAME", value_parser = flags::text, help_heading = TERMS)]
+    pub booking: Option<String>,
+
     /// A built-in rule to judge the usage, such as OverRequested or IdleAllocation:patience=600; repeatable
     #[arg(long, value_name = "NAME[:K=V,…]", value_parser = rules::builtin, help_heading = TERMS)]
     pub rule: Vec<ProfilerRuleConfiguration>,
@@ -231,7 +235,7 @@ impl Spec {
             cpus, memory, scratch, bandwidth, gpus, gpu_shares, gpu_memory, claim, exclusive, processes,
             threads_per_process, gpus_per_process, memory_per_cpu, memory_per_gpu, spread, processes_per_node,
             within, directories, select, node, prefer, gpu_model, image, min_performance, ttl, walltime, key,
-            tenant, user, priority, wait, wait_for_nodes, preemptible, rule, profiler_rules, parts;
+            tenant, user, priority, wait, wait_for_nodes, preemptible, booking, rule, profiler_rules, parts;
             resource, pool, tag
         );
     }
@@ -258,6 +262,15 @@ impl Spec {
         }
         other.wait_for_nodes &= self.wait != Some(Wait::No);
         self.fill(other);
+    }
+
+    /// Unsets those of [`NOT_OF_BOOKINGS`](super::NOT_OF_BOOKINGS), and says which were set.
+    pub fn take_terms(&mut self) -> [bool; super::NOT_OF_BOOKINGS.len()] {
+        macro_rules! take {
+            ($($field:ident),*) => { [$(!is_unset(&std::mem::take(&mut self.$field))),*] };
+        }
+        self.profiler_rules.clear();
+        take!(claim, ttl, walltime, priority, wait, wait_for_nodes, preemptible, rule, booking)
     }
 
     /// What the user calls a field: its flag, or its place in a file.

@@ -32,6 +32,7 @@ pub struct Model {
     tokens: HashMap<String, u64>,
     /// The front of the queue, as last polled. No event has places, reasons or estimates.
     pub queue: Vec<pb::WaitingRequest>,
+    pub bookings: BTreeMap<String, pb::Booking>,
     /// Newest first.
     pub events: VecDeque<pb::Event>,
     /// The ids of the allocations on the screen.
@@ -94,6 +95,8 @@ impl Model {
         self.nodes.clear();
         self.allocations.clear();
         self.tokens.clear();
+        self.bookings =
+            snapshot.bookings.into_iter().map(|booking| (booking.name.clone(), booking)).collect();
         for node in snapshot.nodes {
             let granted = if self.tenant.is_some() { Granted::listed(&node) } else { Granted::default() };
             self.nodes.insert(node.name.clone(), Node { record: bare(node), granted });
@@ -112,8 +115,18 @@ impl Model {
                 self.take(allocation.fencing_token);
             }
             (_, Some(Subject::Allocation(allocation))) => self.put(allocation.clone()),
+            (EventType::BookingEnded, Some(Subject::Booking(booking))) => {
+                _ = self.bookings.remove(&booking.name)
+            }
+            (_, Some(Subject::Booking(booking))) => {
+                _ = self.bookings.insert(booking.name.clone(), booking.clone())
+            }
             (_, Some(Subject::Judgement(judgement))) => self.judge(judgement),
             _ => {}
+        }
+        if let (EventType::Granted, Some(Subject::Allocation(allocation))) = (event.r#type(), &event.subject)
+        {
+            self.bookings.get_mut(&allocation.booking).into_iter().for_each(|booking| booking.used = true);
         }
         self.events.truncate(EVENTS_KEPT - 1);
         self.events.push_front(event);

@@ -13,14 +13,20 @@ use super::sheet::{Column, Key, Sheet, Tab, text};
 use crate::commands::{allocations, nodes, watch};
 use crate::{
     args::words::Word,
-    print::{human, waiting},
+    print::{booking, human, waiting},
 };
 
 /// Tenths, near enough, in little room.
 const BAR: usize = 8;
 
 pub fn all() -> Vec<Box<dyn Tab>> {
-    vec![Box::new(nodes()), Box::new(allocations()), Box::new(events()), Box::new(queue())]
+    vec![
+        Box::new(nodes()),
+        Box::new(allocations()),
+        Box::new(events()),
+        Box::new(queue()),
+        Box::new(bookings()),
+    ]
 }
 
 fn plain(words: impl AsRef<str>) -> Line<'static> {
@@ -227,6 +233,34 @@ fn queue() -> Sheet<pb::WaitingRequest> {
     }
 }
 
+fn bookings() -> Sheet<pb::Booking> {
+    type Of = Column<pb::Booking>;
+    Sheet {
+        title: "Bookings",
+        empty: "There are no bookings or scheduled drains.",
+        rows: |model| {
+            let mut bookings: Vec<_> = model.bookings.values().collect();
+            bookings.sort_by_key(|it| it.from_unix_ms);
+            bookings
+        },
+        words: |it| booking::summary(it, pb::BookingEnd::Unspecified),
+        allocation_id: |_| None,
+        columns: vec![
+            Of::new("NAME", 0, |it| {
+                if it.warning.is_empty() { plain(&it.name) } else { plain(&it.name).yellow() }
+            }),
+            Of::new("STATE", 1, |it| plain(booking::state(it))),
+            Of::new("FROM", 6, |it| plain(human::time(it.from_unix_ms))),
+            Of::new("UNTIL", 4, |it| plain(it.until_unix_ms.map(human::time).unwrap_or_default())),
+            Of::new("HOLDS", 2, |it| plain(booking::holds(it))),
+            Of::new("NODES", 3, |it| plain(booking::nodes(it))),
+            Of::new("FOR", 5, |it| plain(booking::users(it)))
+                .sorted_by(|it| Key::Rising(&it.tenant, &it.user)),
+            Of::new("WARNING", 7, |it| plain(&it.warning).yellow()),
+        ],
+    }
+}
+
 fn events() -> Sheet<pb::Event> {
     type Of = Column<pb::Event>;
     Sheet {
@@ -253,9 +287,9 @@ fn kind(event: &pb::Event) -> Line<'static> {
     use EventType::*;
     plain(event.r#type().word_or_unknown()).fg(match event.r#type() {
         Granted | NodeJoined | NodeReady => Color::Green,
-        Revoked | Alerted | NodeSuspect | NodeRebooted => Color::Yellow,
+        Revoked | Alerted | NodeSuspect | NodeRebooted | BookingMoved | BookingWarned => Color::Yellow,
         NodeLost | MassSilenceBegan => Color::Red,
-        NodeDrained | Queued => Color::Blue,
+        NodeDrained | Queued | Booked => Color::Blue,
         _ => Color::Reset,
     })
 }

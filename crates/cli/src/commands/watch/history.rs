@@ -95,7 +95,7 @@ impl History {
         if self.last.is_none() {
             self.complete = matches!(event.r#type(), EventType::Granted | EventType::NodeJoined);
         }
-        if !matches!(event.subject, Some(Subject::Judgement(_))) {
+        if !matches!(event.subject, Some(Subject::Judgement(_) | Subject::Booking(_))) {
             self.last = Some(event.clone());
         }
         self.newest.push_back(event);

@@ -26,7 +26,7 @@ pub struct Listed {
     pub waiting: Arc<Waiting>,
     /// `None` for one far back, and for one that is about to be granted.
     pub why: Option<Box<Rejection>>,
-    /// No ready, undrained node could serve it. Such requests come last.
+    /// No ready, undrained node could serve it beside the bookings, or it waits for one. Such requests come last.
     pub is_parked: bool,
     pub reserved_nodes: Vec<Name>,
     /// If everything runs for its whole walltime, and nothing else arrives.
@@ -127,13 +127,17 @@ impl Listing {
     pub fn forecast(&mut self, is_wanted: impl Fn() -> bool) {
         let Some(view) = self.view.take() else { return };
         let is_timed = |allocation: Arc<crate::Allocation>| allocation.walltime.is_some();
-        if self.entries.is_empty() || view.size() > FORECAST_RECORDS || !view.allocations().any(is_timed) {
+        let has_ends =
+            || view.bookings_after(Name::default()).next().is_some() || view.allocations().any(is_timed);
+        if self.entries.is_empty() || view.size() > FORECAST_RECORDS || !has_ends() {
             return;
         }
         let first = self.entries.iter().take(FORECAST_REQUESTS);
         let view = view.for_forecast(first.map(|entry| entry.waiting.clone()));
         let Ok(mut ledger) = view.into_ledger(self.settings.clone()) else { return };
         ledger.leases.grace_from = FOR_EVER;
+        let unix_ms = |time: Time| self.unix_ms.saturating_add(self.now.until(time).as_millis() as i64);
+        ledger.advance(self.now, self.unix_ms);
         let (mut starts, mut looks) = (HashMap::default(), 0);
         for _ in 0..FORECAST_STEPS {
             while ledger.check_next_lease() {}
@@ -144,12 +148,13 @@ impl Listing {
                 }
             }
             looks += ledger.waitlist().len();
-            let timers = [ledger.leases.timers.next(), ledger.schedule.timers.next()];
+            let timers =
+                [ledger.leases.timers.next(), ledger.schedule.timers.next(), ledger.next_start_or_end()];
             let next = ledger.queue_rest().map(|_| ledger.now()).or(timers.into_iter().flatten().min());
             match next.filter(|&next| {
                 next < FOR_EVER && !ledger.waitlist().is_empty() && looks < FORECAST_LOOKS && is_wanted()
             }) {
-                Some(next) => ledger.advance(next, ledger.tenants().unix_ms(next)),
+                Some(next) => ledger.advance(next, unix_ms(next)),
                 None => break,
             }
         }

@@ -88,6 +88,9 @@ impl Ledger {
             }
             Some(DequeueReason::Cancelled) => Err(Error::Cancelled(id)),
             Some(DequeueReason::Abandoned) => Err(Error::Abandoned(id)),
+            Some(DequeueReason::BookingEnded) => {
+                Err(Error::BookingEnded { id, booking: waiting.request.booking.clone() })
+            }
             Some(DequeueReason::TimedOut) => {
                 let why = self
                     .why_not(&waiting.request, QueuePosition::Last)
@@ -125,10 +128,11 @@ impl Ledger {
         }
     }
 
-    /// Ends the waits that have timed out or lost their client, and looks deep into the queue.
+    /// Sees to the bookings, ends the waits that have timed out or lost their client, and looks deep into the queue.
     /// `last_attended` tells of the clients who show that they are there without a call.
     pub fn tick_queue(&mut self, last_attended: impl Fn(u64) -> Option<Time>) {
         self.note_date();
+        self.tick_bookings();
         for _ in 0..TIMERS_PER_TICK {
             let Some((number, heard)) = self.schedule.timers.due(self.state.now()) else { break };
             let (waiting, heard) = (
@@ -150,7 +154,11 @@ impl Ledger {
     }
 
     /// Emits what `act` does in another's name.
-    fn on_behalf_of<T>(&mut self, actor: &Name, act: impl FnOnce(&mut Self) -> T) -> T {
+    pub(in crate::commands) fn on_behalf_of<T>(
+        &mut self,
+        actor: &Name,
+        act: impl FnOnce(&mut Self) -> T,
+    ) -> T {
         let caller = std::mem::replace(&mut self.actor, actor.clone());
         let result = act(self);
         self.actor = caller;

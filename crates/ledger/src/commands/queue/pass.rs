@@ -11,7 +11,7 @@ use allotment_resources::Need;
 
 use crate::planner::Miss;
 use crate::schedule::{Blocked, Cause, Cursor, Entry, QueuePosition, Ranking, SLICE, Walk};
-use crate::{Error, Ledger, QueuePolicy, Waiting};
+use crate::{Change, DequeueReason, Error, Ledger, QueuePolicy, Waiting};
 
 /// Requests that do not fit, after which a short pass stops. Each costs about as much as a grant.
 const SHORT: usize = 16;
@@ -21,6 +21,8 @@ const DEEP: usize = 1024;
 const MAX_GRANTS: usize = 1024;
 /// The same, of one tenant's requests that it sets aside or parks.
 const MAX_SKIPPED: usize = 1024;
+/// The same, of requests that wait for a booking.
+const BOOKED_AT_ONCE: usize = 64;
 /// Shares and ages change the order without any event.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 
@@ -64,6 +66,8 @@ impl Ledger {
         if self.state.now() >= progress.reviewed_at + REVIEW_EVERY {
             (progress.reviewed_at, progress.unreviewed) = (self.state.now(), true);
             self.schedule.order.review();
+            // Any ending may leave them more of a quota, or of what is not booked.
+            self.schedule.to_serve.extend(self.schedule.booked.keys().cloned());
         }
         let progress = &mut self.schedule.progress;
         let was_planning = std::mem::take(&mut progress.is_planning);
@@ -102,6 +106,7 @@ impl Ledger {
         self.unpark(depth);
         self.schedule.plans.start_over(depth > SHORT);
         (self.schedule.progress.cut_at, self.schedule.progress.unfinished) = (None, false);
+        self.serve_bookings();
         // The blocked requests that it meets a second time.
         let (mut is_cut, mut walked_again) = (false, Vec::new());
         let (mut walk, mut borrowers) = (self.walk(), Vec::new());
@@ -196,6 +201,37 @@ impl Ledger {
         }
         self.schedule.progress.dirty = self.schedule.progress.unfinished;
         is_whole && !is_cut && !self.schedule.progress.unfinished
+    }
+
+    /// The requests that wait for a booking go before all others, and each booking's by priority and arrival.
+    fn serve_bookings(&mut self) {
+        let mut looks = 0;
+        while let Some(name) = self.schedule.to_serve.pop_first() {
+            let line = self.schedule.booked.get(&name).into_iter().flatten().map(|&(_, number)| number);
+            let line: Vec<_> = match self.booking(&name) {
+                Some(booking) if booking.started_at.is_none() => continue,
+                _ => line.take(BOOKED_AT_ONCE).collect(),
+            };
+            let (mut blocked, has_more) = (0, line.len() == BOOKED_AT_ONCE);
+            for number in line {
+                let waiting = self.schedule.entries[&number].waiting.clone();
+                looks += 1;
+                if self.booking(&name).is_none() {
+                    self.emit(Change::Dequeued(DequeueReason::BookingEnded, waiting));
+                } else if !matches!(self.offer_to(&waiting, false), Outcome::Granted) {
+                    blocked += 1;
+                }
+                if blocked == SHORT {
+                    break;
+                }
+            }
+            if has_more && blocked < SHORT {
+                self.schedule.serve(&name);
+            }
+            if looks >= BOOKED_AT_ONCE && !self.schedule.to_serve.is_empty() {
+                return self.schedule.progress.pass_again();
+            }
+        }
     }
 
     fn block(&mut self, waiting: Arc<Waiting>, cause: Cause) {
@@ -313,7 +349,9 @@ impl Ledger {
             Err(_) => None,
         };
         match miss {
-            Some(Miss::Room | Miss::Searched(_) | Miss::Unplanned) => Outcome::Blocked(Cause::Room),
+            Some(Miss::Room | Miss::Searched(_) | Miss::Explained(_) | Miss::Unplanned) => {
+                Outcome::Blocked(Cause::Room)
+            }
             Some(Miss::Behind(ahead)) => {
                 let first = self.schedule.plans.blocked.first().map(|it| &it.waiting);
                 if let Some(first) =

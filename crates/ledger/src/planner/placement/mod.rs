@@ -54,7 +54,7 @@ pub(crate) fn fits(nodes: &Cluster<'_>, demand: &Demand, kind: RejectionKind) ->
     let search = Search::new(nodes, demand, &filter);
     match kind {
         RejectionKind::NotNow => search.fitting().next().is_some(),
-        RejectionKind::Never => search.candidates().any(|id| nodes[id].offer(kind).can_fulfill(demand)),
+        RejectionKind::Never => search.candidates().any(|id| nodes.offer(id, kind).can_fulfill(demand)),
     }
 }
 
@@ -102,8 +102,10 @@ pub(crate) fn nodes_for(nodes: &Cluster<'_>, request: &ResourceRequest, kind: Re
 fn each_able_node(nodes: &Cluster<'_>, demand: &Demand, visit: &mut dyn FnMut(NodeId) -> bool) -> bool {
     let (filter, index) = (Filter::new(nodes, demand, RejectionKind::Never), &nodes.index());
     let search = Search::new(nodes, demand, &filter).among(&index.usable);
-    // The index is exact but for unlike cards.
-    let is_able =
-        |&id: &NodeId| demand.gpu.is_none() || nodes[id].offer(RejectionKind::Never).can_fulfill(demand);
+    // The index is exact but for unlike cards and bookings.
+    let is_able = |&id: &NodeId| {
+        (demand.gpu.is_none() && !nodes.is_booked(id))
+            || (!nodes.is_closed(id) && nodes.offer(id, RejectionKind::Never).can_fulfill(demand))
+    };
     search.candidates().filter(is_able).all(visit)
 }

@@ -44,13 +44,14 @@ impl<'a> Room<'a> {
     }
 
     pub fn available(&self, id: NodeId) -> Cow<'_, ResourceAvailable> {
-        self.used.get(&id).map_or_else(|| self.nodes[id].offer(self.kind), Cow::Borrowed)
+        self.used.get(&id).map_or_else(|| self.nodes.offer(id, self.kind), Cow::Borrowed)
     }
 
     /// How many processes of `demand` the node can take.
     pub fn fit(&self, id: NodeId, demand: &Demand) -> u64 {
         self.nodes.budget.spend(if self.kind == RejectionKind::Never { 3 } else { 1 });
-        if self.allowed.contains(id.at()) { self.available(id).room_for(demand) } else { 0 }
+        let is_open = self.allowed.contains(id.at()) && !self.nodes.is_closed(id);
+        if is_open { self.available(id).room_for(demand) } else { 0 }
     }
 
     /// Whether these nodes together have so much.
@@ -135,7 +136,7 @@ impl<'a> Room<'a> {
 
     fn left_on(&mut self, placement: &ResourceAllocated) -> &mut ResourceAvailable {
         let id = self.nodes.find(&placement.node).expect("it was just placed there");
-        self.used.entry(id).or_insert_with(|| self.nodes[id].offer(self.kind).into_owned())
+        self.used.entry(id).or_insert_with(|| self.nodes.offer(id, self.kind).into_owned())
     }
 
     /// Gives a placement as much more of its CPU range as is left.

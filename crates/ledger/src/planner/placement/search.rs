@@ -175,7 +175,7 @@ impl<'a> Search<'a> {
         &self.nodes[id]
     }
 
-    /// Only a request for certain cards can pass the index on a node that does not fit it. Others need
+    /// Only a request for certain cards, or one on a booked node, can pass the index and not fit. Others need
     /// no visit to the node, which is a cache miss.
     fn fits(&self, candidate: NodeId) -> bool {
         let any_card = |gpu: &GpuRequest| {
@@ -183,8 +183,8 @@ impl<'a> Search<'a> {
                 && !gpu.no_instances
                 && !matches!(gpu.amount, GpuAmount::Cards { min_memory: Bytes(1..), .. })
         };
-        self.demand.gpu.as_ref().is_none_or(any_card)
-            || self.node(candidate).available.has_room_for(self.demand)
+        (self.demand.gpu.as_ref().is_none_or(any_card) && !self.nodes.is_booked(candidate))
+            || (!self.nodes.is_closed(candidate) && self.node(candidate).available.has_room_for(self.demand))
     }
 
     /// The candidates that can fulfil the demand.

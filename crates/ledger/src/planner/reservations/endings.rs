@@ -82,7 +82,7 @@ impl Endings {
         } else {
             let (time, is_guess) = self.progress.reached.unwrap_or((planner.now, false));
             let placements = self.progress.fit.take().unwrap_or_default();
-            return Poll::Ready(Some(self.sweep.found(placements, (!is_guess).then_some(time))));
+            return Poll::Ready(Some(self.sweep.found(planner, placements, (!is_guess).then_some(time))));
         }
         Poll::Pending
     }
@@ -148,6 +148,7 @@ impl Endings {
         if is_guess || next.is_none_or(|(end, is_guess, _)| is_guess || end > time) {
             let claim = planner.claim_from(time, sweep.request(), sweep.request().priority);
             sweep.allow_for(planner, |plan| plan.binds(claim));
+            sweep.starts_at = if is_guess { planner.now } else { time };
             progress.nodes_at = progress.nodes_at.or(sweep.has_nodes().then_some(time));
             let gets_pools = !progress.had_pools && sweep.has_pools(planner);
             progress.had_pools |= gets_pools;

@@ -8,6 +8,7 @@ mod victims;
 
 use allotment_resources::{Name, Need, ResourceAllocated, ResourceRequest};
 use fixedbitset::FixedBitSet;
+pub(super) use processes::Processes;
 pub(crate) use search::{PlanSearch, Planned};
 
 use super::{Cluster, Planner, placement};

@@ -14,7 +14,7 @@ use crate::records::NodeId;
 type Counts = SmallVec<[u64; 2]>;
 
 #[derive(Default)]
-pub(super) struct Processes {
+pub(in crate::planner) struct Processes {
     /// With the node's value of the `within` label.
     by_node: HashMap<NodeId, (Option<Name>, Counts)>,
     by_value: HashMap<Option<Name>, Counts>,

@@ -149,7 +149,12 @@ impl Planner<'_> {
             return Planned::Reserved(Box::new(Reservation { kind, stay, basis, ..earlier }));
         }
         let is_certain = may_await && basis.after.is_empty() && !basis.has_changed && stay.stuck_up_to == 0;
-        if kind == PlanKind::Hopeless && is_certain && !endings.sweep.is_unsure {
+        // Beside a booking, an early ending may let it in where the planned ones would not.
+        if kind == PlanKind::Hopeless
+            && is_certain
+            && !endings.sweep.is_unsure
+            && self.schedule.timelines.is_empty()
+        {
             return Planned::NeverFits;
         }
         let (request, Found { placements, start, then, pools }) = (&waiting.request, found);

@@ -11,8 +11,8 @@ use fixedbitset::FixedBitSet;
 use super::processes::Processes;
 use crate::planner::placement::STEPS;
 use crate::planner::{Cluster, Planner};
-use crate::records::{Accounting, NodeId};
-use crate::schedule::{Projection, Reservation};
+use crate::records::{Accounting, NodeId, Site};
+use crate::schedule::{Load, Projection, Reservation};
 use crate::{Allocation, Time, Waiting};
 
 /// After so many placements have failed where the counts were enough, it asks ever more rarely. The start is then one that
@@ -29,6 +29,8 @@ pub(super) struct Sweep {
     /// The numbers of the requests whose reservations are in `then`, and what those take of pools.
     around: Vec<u64>,
     pools_around: BTreeMap<Name, u64>,
+    /// The start for which it looks at the bookings, if that is not now.
+    pub starts_at: Time,
     failed_probes: u32,
     /// Whether a placement has met its limit, and so may have missed a fit.
     pub is_unsure: bool,
@@ -56,6 +58,7 @@ impl Sweep {
             processes,
             around,
             pools_around,
+            starts_at: Time(0),
             failed_probes: 0,
             is_unsure: false,
             pause: 0,
@@ -105,17 +108,44 @@ impl Sweep {
         }
     }
 
-    pub fn cluster<'a>(&'a self, planner: &Planner<'a>) -> Cluster<'a> {
+    /// The most that bookings hold there while the request would run. It counts on no ending after its own start.
+    fn booked(&self, planner: &Planner<'_>, site: impl FnOnce() -> Site) -> Load {
+        let start = self.starts_at.max(planner.now);
+        let from = planner.schedule.timelines.clock.unix_ms(start);
+        planner.window_from(start, self.request()).map(|it| it.booked_from(&site(), from)).unwrap_or_default()
+    }
+
+    /// What earlier reservations and the bookings take of a pool.
+    fn pool_taken(&self, planner: &Planner<'_>, pool: &Name) -> u64 {
+        self.pools_around.get(pool).copied().unwrap_or(0)
+            + self.booked(planner, || Site::Pool(pool.clone())).count()
+    }
+
+    fn with_pools<'a>(&'a self, planner: &Planner<'a>) -> Cluster<'a> {
         let mut cluster = planner.cluster().overlaid(&self.then.nodes);
         for (pool, _) in self.request().pools.iter() {
             cluster.count_pool(pool, self.then.freed.get(pool).copied().unwrap_or(0), Accounting::AddBack);
-            cluster.count_pool(pool, self.pools_around.get(pool).copied().unwrap_or(0), Accounting::Restore);
+            cluster.count_pool(pool, self.pool_taken(planner, pool), Accounting::Restore);
+        }
+        cluster
+    }
+
+    pub fn cluster<'a>(&'a self, planner: &Planner<'a>) -> Cluster<'a> {
+        let mut cluster = self.with_pools(planner);
+        cluster.window = planner.window_from(self.starts_at.max(planner.now), self.request());
+        if let Some(window) = cluster.window {
+            for (&id, node) in self.then.nodes.iter().filter(|(id, _)| window.is_booked(**id)) {
+                let booked = self.booked(planner, || Site::Node(node.record.name().clone()));
+                if !booked.is_empty() {
+                    cluster.node_mut(id).available.restore(&booked.as_placement());
+                }
+            }
         }
         cluster
     }
 
     pub fn has_pools(&self, planner: &Planner<'_>) -> bool {
-        self.request().pools.is_empty() || self.cluster(planner).pools.have(&self.request().pools)
+        self.request().pools.is_empty() || self.with_pools(planner).pools.have(&self.request().pools)
     }
 
     pub fn has_nodes(&self) -> bool {
@@ -147,10 +177,22 @@ impl Sweep {
         found
     }
 
-    pub fn found(&mut self, placements: Vec<ResourceAllocated>, start: Option<Time>) -> Found {
-        let with_earlier = |(pool, count): (&Name, &Count)| {
-            (pool.clone(), Count(count.0 + self.pools_around.get(pool).copied().unwrap_or(0)))
-        };
+    pub fn found(
+        &mut self,
+        planner: &Planner<'_>,
+        placements: Vec<ResourceAllocated>,
+        start: Option<Time>,
+    ) -> Found {
+        // Work that passes the request must leave room for it and for the bookings together.
+        for name in placements.chunk_by(|a, b| a.node == b.node).map(|same| &same[0].node) {
+            let booked = self.booked(planner, || Site::Node(name.clone()));
+            if let Some(id) = planner.nodes.find(name).filter(|_| !booked.is_empty()) {
+                let shared = ResourceAllocated { exclusive: false, ..booked.as_placement() };
+                self.then.node_mut(planner.nodes, id).available.restore(&shared);
+            }
+        }
+        let with_earlier =
+            |(pool, count): (&Name, &Count)| (pool.clone(), Count(count.0 + self.pool_taken(planner, pool)));
         let pools = self.request().pools.iter().map(with_earlier).collect();
         Found { placements, start, then: std::mem::take(&mut self.then), pools }
     }

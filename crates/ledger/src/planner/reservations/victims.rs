@@ -74,7 +74,7 @@ impl Victims {
             live.inspect(|candidate| self.try_to_spare(planner, candidate));
         } else {
             let placements = self.fit.take().filter(|_| !self.chosen.is_empty());
-            return Poll::Ready(placements.map(|placements| self.sweep.found(placements, None)));
+            return Poll::Ready(placements.map(|placements| self.sweep.found(planner, placements, None)));
         }
         Poll::Pending
     }

@@ -52,18 +52,20 @@ pub(super) fn grow(
         }
         (node.record.name(), available)
     };
-    let mut left: HashMap<&Name, ResourceAvailable> = targets.iter().map(start).collect();
+    let growing = || targets.iter().filter(|target| target.grows(&old.placements[target.at]));
+    let mut left: HashMap<&Name, ResourceAvailable> = growing().map(start).collect();
     let mut placements: Vec<_> = old.placements.iter().cloned().map(Some).collect();
     removed.iter().for_each(|&at| placements[at] = None);
     targets.iter().for_each(|target| placements[target.at] = Some(target.kept(&old.placements[target.at])));
     for (was, kept) in old.placements.iter().zip(&placements) {
         let Some(left) = left.get_mut(&was.node) else { continue };
-        if kind == NotNow {
-            left.add_back(was).expect("a live placement is granted");
+        // That fails only where a booking has the whole node.
+        if kind == NotNow && left.add_back(was).is_err() {
+            return Err(Box::new(Rejection::new(kind, cluster.len())));
         }
         kept.iter().for_each(|kept| left.restore(kept));
     }
-    for target in targets.iter().filter(|target| target.grows(&old.placements[target.at])) {
+    for target in growing() {
         let was = &old.placements[target.at];
         let left = left.get_mut(&was.node).expect("each target has an entry");
         placements[target.at] = Some(grow_on(cluster, left, was, target, kind)?);

@@ -4,6 +4,7 @@ mod growth;
 mod target;
 mod turn;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -72,20 +73,29 @@ impl Planner<'_> {
             return Ok(Decision::Rejected(rejection));
         }
         let pools = overlay(&old.details.pools, &resize.pools);
+        let window = self.window_of(&old).filter(|_| grows);
+        let own = window.and_then(|window| window.within);
+        let add =
+            own.map_or(Cow::Borrowed(&resize.add), |own| Cow::Owned(self.need_within(own, &resize.add)));
         let fit = |cluster: &Cluster<'_>| {
-            grow(cluster, &old, &targets, &removed, NotNow).ok().zip(self.place(
-                cluster,
-                &resize.add,
-                &more_pools,
-            ))
+            grow(cluster, &old, &targets, &removed, NotNow).ok().zip(self.place(cluster, &add, &more_pools))
         };
-        let Some(mut fitted) = fit(&self.cluster()) else {
+        let cluster =
+            window.map_or_else(|| self.cluster(), |window| self.cluster().within(window, &more_pools));
+        let Some(mut fitted) = fit(&cluster) else {
+            if let Some((grown, added)) = window.and_then(|_| fit(&self.cluster())) {
+                let placements = grown.iter().chain(&added);
+                return Ok(Decision::Rejected(match own {
+                    Some(own) => self.full(own),
+                    None => self.kept_for_booking(placements, &more_pools, None),
+                }));
+            }
             let short_node = |kind| grow(&self.cluster(), &old, &targets, &removed, kind).err();
             return Ok(Decision::Rejected(Box::new(self.explain_growth(&old, resize, short_node))));
         };
         let extended = old.with_terms(|terms| terms.walltime = walltime);
-        if grows && !self.waitlist.is_empty() {
-            match self.grow_in_turn(&extended, fit) {
+        if grows && !self.waitlist.is_empty() && own.is_none_or(|own| own.placements.is_empty()) {
+            match self.grow_in_turn(&extended, cluster, fit) {
                 Ok(in_turn) => fitted = in_turn,
                 Err(rejection) => return Ok(Decision::Rejected(rejection)),
             }
@@ -119,7 +129,11 @@ impl Planner<'_> {
         if let Some(rejection) = self.growth_over_quota(&old, &new) {
             return Ok(Decision::Rejected(rejection));
         }
+        if let Some(rejection) = self.resize_beside_bookings(&old, &new) {
+            return Ok(Decision::Rejected(rejection));
+        }
         if walltime != old.walltime
+            && old.booking.is_empty()
             && let Some(ahead) = self.delayed_by_extension(&old, &new)
         {
             return Ok(Decision::Rejected(self.behind(ahead)));

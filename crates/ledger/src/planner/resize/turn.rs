@@ -50,13 +50,13 @@ impl Planner<'_> {
     pub(super) fn grow_in_turn<T>(
         &self,
         allocation: &Allocation,
+        mut cluster: Cluster<'_>,
         fit: impl FnOnce(&Cluster<'_>) -> Option<T>,
     ) -> Result<T, Box<Rejection>> {
         if let Some(ahead) = self.strictly_ahead(QueuePosition::Last, allocation.rank()) {
             return Err(self.behind(ahead));
         }
         let binding: Vec<_> = self.binding(QueuePosition::Last, self.claim_of(allocation)).collect();
-        let mut cluster = self.cluster();
         cluster.withhold(&binding);
         fit(&cluster).ok_or_else(|| {
             binding.first().map_or_else(|| self.not_now(), |plan| self.behind(self.ahead(plan)))

@@ -101,6 +101,9 @@ impl Inner {
             if rest.tenant.is_empty() {
                 rest.tenant.clone_from(&outer.tenant);
             }
+            if rest.booking.is_empty() && rest.tenant == outer.tenant {
+                rest.booking.clone_from(&outer.booking);
+            }
             // It ends with the outer run, so it gives way to what that gives way to.
             if outer.preemptible && !rest.preemptible {
                 (rest.preemptible, rest.priority) = (true, outer.priority);

@@ -2,7 +2,9 @@
 
 mod accounts;
 mod backfill;
+mod bookings;
 mod depth;
+mod drains;
 mod idleness;
 mod listing;
 mod order;

@@ -106,6 +106,7 @@ impl QueueAuditor {
             }
             Change::Dequeued(why, waiting) => {
                 let (is_due, name) = match why {
+                    DequeueReason::BookingEnded => (false, "BookingEnded"),
                     DequeueReason::Cancelled => {
                         (matches!(command, Command::Cancel(id) if *id == waiting.id), "Cancelled")
                     }
