@@ -86,7 +86,7 @@ pub struct QuotaArgs {
     #[arg(long, help_heading = LIMITS, conflicts_with_all = NOT_LIMITS, conflicts_with = "per_user")]
     booked: bool,
 
-    /// The longest that one booking may last
+    /// The longest that one booking may last [default: the longest walltime]
     #[arg(long, value_name = "DURATION", value_parser = flags::period)]
     #[arg(allow_hyphen_values = true, help_heading = TERMS)]
     max_booking: Option<Duration>,

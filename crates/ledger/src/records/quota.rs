@@ -10,7 +10,7 @@ use allotment_resources::{Amount, Bytes, GpuMillis, Millicores, Name, ResourceRe
 use serde::{Deserialize, Serialize};
 
 use super::{Holdings, Resource};
-use crate::WaitingId;
+use crate::{Booking, WaitingId};
 
 /// The tenant whose quota gives every tenant what its own leaves unset.
 pub const EVERY_TENANT: &str = "*";
@@ -104,20 +104,26 @@ impl Quota {
         all
     }
 
-    /// The limits that a booking would pass, beside those that are `booked`. It must be usable within the rest too.
+    /// The limits that a booking of `more` would pass, beside those that are `booked`. Where the quota says nothing of
+    /// bookings, its other limits hold for them, or a booking would be a way round those.
     pub(crate) fn booking_excesses(
         &self,
-        length: Duration,
+        booking: &Booking,
         booked: &Holdings,
         more: &Holdings,
     ) -> Vec<Excess> {
-        let of_bookings = self.booked_limits.iter().filter_map(|(resource, &most)| {
+        let is_for_one = booking.users.is_empty() && !booking.whole_tenant;
+        let mut all = self.excesses(&booking.request.user, &Default::default(), more);
+        all.retain(|it| is_for_one || matches!(it, Excess::Amount { user: None, .. }));
+        let usual =
+            self.limits.iter().filter(|(it, _)| all.is_empty() && !self.booked_limits.contains_key(it));
+        let in_sum = self.booked_limits.iter().chain(usual).filter_map(|(resource, &most)| {
             let (resource, asked, held) = (resource.clone(), more.get(resource), booked.get(resource));
             (asked > most.saturating_sub(held)).then_some(Excess::Booked { resource, asked, held, most })
         });
-        let too_long = self.max_booking.filter(|&most| length > most);
-        let mut all = excesses(&self.limits, None, &Holdings::default(), more);
-        all.extend(of_bookings.chain(too_long.map(|most| Excess::BookingLength { asked: length, most })));
+        let (asked, in_sum) = (booking.length(), in_sum.collect::<Vec<_>>());
+        let too_long = self.max_booking.or(self.max_walltime).filter(|&most| asked > most);
+        all.extend(in_sum.into_iter().chain(too_long.map(|most| Excess::BookingLength { asked, most })));
         all
     }
 

@@ -100,9 +100,8 @@ impl Ledger {
         let (tenant, mut booked) = (&booking.request.tenant, Holdings::default());
         let quota = self.tenants().quota(tenant)?;
         let own = self.bookings().filter(|it| it.request.tenant == *tenant);
-        own.take_while(|_| !quota.booked_limits.is_empty()).for_each(|it| booked.add(&it.holdings()));
-        let excesses =
-            Some(quota.booking_excesses(booking.length(), &booked, more)).filter(|it| !it.is_empty())?;
+        own.for_each(|it| booked.add(&it.holdings()));
+        let excesses = Some(quota.booking_excesses(booking, &booked, more)).filter(|it| !it.is_empty())?;
         let mut rejection = self.planner().over_quota(&booking.request, excesses);
         rejection.quota.iter_mut().for_each(|quota| quota.could_borrow = false);
         Some(rejection)

@@ -424,6 +424,17 @@ fn a_quota_limits_the_sum_the_count_and_the_length_of_bookings() {
 }
 
 #[test]
+fn a_booking_is_no_way_round_a_quota_that_says_nothing_of_bookings() {
+    let mut hall = Hall::new([node("a", 16)]);
+    let user_limits = [(Resource::Amount(Cpu), 3000)].into();
+    hall.limit("t", Quota { user_limits, max_walltime: Some(secs(HOUR)), ..cores_at_most(5) });
+    assert_eq!(hall.not_booked(cores(4).of("t"), HOUR, HOUR).kind, Never);
+    assert_eq!(hall.not_booked(cores(3).of("t"), HOUR, HOUR + 1).kind, Never);
+    hall.booked("one", cores(3).of("t"), HOUR, HOUR);
+    assert!(hall.not_booked(cores(3).of("t"), HOUR, HOUR).quota.is_some());
+}
+
+#[test]
 fn a_start_in_the_past_or_a_name_in_use_changes_nothing_and_a_retry_gets_its_booking() {
     let mut hall = Hall::new([node("a", 8)]);
     let keyed = Booking {
