@@ -58,7 +58,8 @@ pub struct Start(pub Option<SystemTime>);
 pub fn start(text: &str) -> Result<Start, TimeError> {
     // A time that is counted from now then has whole seconds, and is no earlier than was asked.
     let now = Timestamp::from_second(Timestamp::now().as_second() + 1).unwrap_or_default();
-    Ok(Start(parse_time(text, now, &TimeZone::system())?.map(Into::into)))
+    let since_1970 = |time: Timestamp| Duration::from_millis(time.as_millisecond().max(0) as u64);
+    Ok(Start(parse_time(text, now, &TimeZone::system())?.map(|it| SystemTime::UNIX_EPOCH + since_1970(it))))
 }
 
 /// Names `--from` or `--for`, where the broker finds fault with its field.
