@@ -161,7 +161,11 @@ impl Watcher {
             if self.next > last {
                 break;
             }
-            let run = match self.engine.feed.read(self.next).await {
+            let run = match self.wakeup.as_ref().and_then(Wakeup::held) {
+                Some(held) => Ok(held),
+                None => self.engine.feed.read(self.next).await,
+            };
+            let run = match run {
                 Ok(run) => run,
                 // What has been read goes out first, and the next call meets the error again.
                 Err(_) if passed > 0 => break,
