@@ -210,3 +210,18 @@ tests:
             exp_annotations:
               summary: No broker serves the ledger
               description: Grants stand, and no new ones are made. The brokers' logs have the cause.
+
+  - interval: 1m
+    input_series:
+      - series: allot_bookings_warned{instance="a"}
+        values: 0 1x8 0x5
+    alert_rule_test:
+      - {alertname: AllotBookingAtRisk, eval_time: 4m, exp_alerts: []}
+      - alertname: AllotBookingAtRisk
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: A booking or a scheduled drain may not be kept
+              description: "`allot bookings` names the cause. Mend the node, or end the work that is in the way."
+      - {alertname: AllotBookingAtRisk, eval_time: 12m, exp_alerts: []}

@@ -87,6 +87,14 @@ groups:
           summary: The broker's certificate expires within 30 days
           description: Run `allot init --renew`, and send the broker SIGHUP.
 
+      - alert: AllotBookingAtRisk
+        expr: allot_bookings_warned > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A booking or a scheduled drain may not be kept
+          description: "`allot bookings` names the cause. Mend the node, or end the work that is in the way."
+
       - alert: AllotCallsRefused
         expr: rate(allot_calls_refused_total[5m]) > 1
         for: 15m

@@ -1,6 +1,7 @@
 //! The promises, a module to each. *Prompt* counts steps, and so is among the ledger's tests.
 
 mod atomic;
+mod booked;
 mod bounded;
 mod calm;
 mod cards;

@@ -19,7 +19,7 @@ const EVENTS: [f64; 10] = [0.0, 1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16_
 const WAITS: [f64; 12] =
     [1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, 10_800.0, 28_800.0, 86_400.0, 259_200.0, 604_800.0];
 /// More than the highest number of an event type, an end reason or a dequeue reason in the API.
-const KINDS: usize = 64;
+const KINDS: usize = 128;
 
 pub(crate) struct Commits {
     seconds: Histogram,
@@ -123,5 +123,15 @@ mod tests {
                 || pb::DequeueReason::try_from(number).is_ok()
         };
         assert_eq!((KINDS as i32..10_000).find(|&number| is_known(number)), None);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kind_of_event_has_a_counter() {
+        assert!((KINDS as i32..10_000).all(|number| pb::EventType::try_from(number).is_err()));
     }
 }

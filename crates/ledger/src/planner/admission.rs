@@ -304,7 +304,9 @@ impl Planner<'_> {
         };
         match miss {
             Miss::Room | Miss::Searched(_) | Miss::Unplanned => {
-                self.explain_bookings(request).or_else(of_room).unwrap_or_else(|| self.not_now())
+                let of_bookings =
+                    self.explain_bookings(request).or_else(|| self.kept_out_by_booking(request));
+                of_bookings.or_else(of_room).unwrap_or_else(|| self.not_now())
             }
             Miss::Explained(rejection) => rejection,
             Miss::Behind(ahead) => self.behind(ahead),

@@ -6,6 +6,7 @@ use allotment_resources::{
 
 use super::placement::{self, Misfit};
 use super::{Cluster, Planner};
+use crate::records::NodeId;
 use crate::{Placements, Rejection, RejectionKind, SetShortfall};
 
 use RejectionKind::{Never, NotNow};
@@ -50,6 +51,28 @@ impl Planner<'_> {
             && self.could_have_pools(&cluster, &request.pools)
             && !self.pools.any_is_drained(&request.pools)
             && placement::could_fit(&cluster, &request.need)
+    }
+
+    /// For a request that does not fit: the booking that would keep it out whatever ended, if there is one.
+    pub(super) fn kept_out_by_booking(&self, request: &ResourceRequest) -> Option<Box<Rejection>> {
+        let (window, cluster) = (self.window_from(self.now, request)?, self.cluster());
+        let fits_without = || {
+            self.could_have_pools(&cluster, &request.pools) && placement::could_fit(&cluster, &request.need)
+        };
+        (!self.could_fit(request) && !self.pools.any_is_drained(&request.pools) && fits_without()).then(
+            || {
+                let booked = self
+                    .able_nodes(request)
+                    .into_ones()
+                    .map(|at| NodeId(at as u32))
+                    .find(|&id| window.is_booked(id));
+                let node = booked.map(|id| ResourceAllocated {
+                    node: self.nodes[id].record.name().clone(),
+                    ..Default::default()
+                });
+                self.kept_for_booking(node.iter(), &request.pools, None)
+            },
+        )
     }
 
     pub(super) fn could_have_pools(&self, cluster: &Cluster<'_>, pools: &NameMap<Count>) -> bool {

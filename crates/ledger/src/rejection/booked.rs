@@ -52,7 +52,7 @@ impl fmt::Display for Booked {
         let name = printable(&self.name);
         match &self.cause {
             BookedCause::InTheWay { starts_in, ends_in, longest_walltime } => {
-                write!(f, "the free resources are kept for the booking {name}, which ")?;
+                write!(f, "what the request needs is kept for the booking {name}, which ")?;
                 match (*starts_in, ends_in) {
                     (Duration::ZERO, Some(ends_in)) => write!(f, "ends in {}", about(*ends_in)),
                     _ => write!(f, "starts in {}", about(*starts_in)),
