@@ -128,6 +128,7 @@ fn variants() -> Vec<ResourceRequest> {
         },
         |it| it.terms_mut().preemptible = true,
         |it| it.terms_mut().supervised = true,
+        |it| it.terms_mut().booking = "x".into(),
     ];
     let sets: &[Edit<Parts>] = &[
         |_| {},
@@ -186,6 +187,7 @@ fn stored_fingerprints_stay_valid() {
         holder: Some(Box::new(Holder { container_runtime: Some(ContainerRuntime::Podman), ..holder() })),
         preemptible: true,
         supervised: true,
+        ..Terms::default()
     };
     let demand = Demand {
         amounts: Amounts::leading(&[500, 1 << 30, 2 << 30, 100]),
