@@ -125,13 +125,3 @@ mod tests {
         assert_eq!((KINDS as i32..10_000).find(|&number| is_known(number)), None);
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_kind_of_event_has_a_counter() {
-        assert!((KINDS as i32..10_000).all(|number| pb::EventType::try_from(number).is_err()));
-    }
-}
