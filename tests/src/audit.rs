@@ -11,9 +11,10 @@ pub struct Picture {
     pub nodes: BTreeMap<String, pb::Node>,
     pub pools: BTreeMap<String, pb::Pool>,
     pub allocations: BTreeMap<String, pb::Allocation>,
-    /// These two come from snapshots and events alone.
+    /// These three come from snapshots and events alone.
     pub waiting: BTreeMap<String, pb::WaitingRequest>,
     pub quotas: BTreeMap<String, pb::Tenant>,
+    pub bookings: BTreeMap<String, pb::Booking>,
 }
 
 impl Rpc {
@@ -74,6 +75,7 @@ impl Picture {
             picture.add(part.nodes, part.pools, part.allocations);
             picture.waiting.extend(part.waiting.into_iter().map(|request| (request.id.clone(), request)));
             picture.quotas.extend(part.quotas.into_iter().map(|tenant| (tenant.name.clone(), tenant)));
+            picture.bookings.extend(part.bookings.into_iter().map(|booking| (booking.name.clone(), booking)));
         }
         picture
     }
@@ -96,6 +98,10 @@ impl Picture {
             (EventType::Ended, Some(Subject::Allocation(held))) => {
                 assert!(self.allocations.remove(&held.id).is_some())
             }
+            (EventType::BookingEnded, Some(Subject::Booking(booking))) => {
+                assert!(self.bookings.remove(&booking.name).is_some())
+            }
+            (_, Some(Subject::Booking(booking))) => _ = self.bookings.insert(booking.name.clone(), booking),
             (_, Some(Subject::Node(node))) => self.add(vec![node], vec![], vec![]),
             (_, Some(Subject::Pool(pool))) => self.add(vec![], vec![pool], vec![]),
             (_, Some(Subject::Allocation(held))) => {
@@ -122,6 +128,7 @@ impl Picture {
         for pool in self.pools.values_mut() {
             (pool.available, pool.deficit) = (0, 0);
         }
+        self.bookings.values_mut().for_each(|booking| booking.used = false);
         self
     }
 

@@ -15,7 +15,8 @@ use tonic::{Code, Status};
 /// Few enough events that a long run takes snapshots and trims, and enough that no watcher falls behind them.
 pub const FLAGS: &str = "--suspect-after 3s --lost-after 6s --wait-grace 2s --notice 200ms --keep-events 10000 \
                          --max-allocations 24 --max-waiting 6";
-const RULES: Rules = Rules { suspect_after: 3000, wait_grace: 2000, max_allocations: 24, max_waiting: 6 };
+const RULES: Rules =
+    Rules { suspect_after: 3000, wait_grace: 2000, review_within: 1000, max_allocations: 24, max_waiting: 6 };
 const LAUNCHERS: usize = 6;
 const WATCHERS: usize = 2;
 
@@ -124,8 +125,10 @@ impl Load {
         };
         let (events, grants, answers, unanswered) =
             (history.last_seq(), sum("granted"), sum("answered"), sum("unanswered"));
+        let bookings = sum("Booked");
+        assert!(bookings > 0, "nothing was booked: {judged:?}");
         println!(
-            "Audited {faults}: {events} events, {grants} grants, {answers} answers, {unanswered} calls unanswered"
+            "Audited {faults}: {events} events, {grants} grants, {bookings} bookings, {answers} answers, {unanswered} calls unanswered"
         );
     }
 }
@@ -139,10 +142,10 @@ async fn follow(record: Arc<Record>, client: Client, mut cursor: u64, follows: b
 
 /// It makes each attempt itself, so that all are recorded.
 async fn launch(record: Arc<Record>, brokers: Vec<String>, mut turn: usize) {
-    let mut launcher = Launcher::new(rand::random(), format!("l{turn}"));
+    let mut launcher = Launcher::new(rand::random(), format!("l{turn}"), turn.is_multiple_of(2));
     // One sits out any pause, and so hears whatever a deposed leader has to say.
     let patience = Duration::from_secs(if turn == 0 { 15 } else { 1 });
-    let (mut call, mut rpc) = (launcher.next_call(), Rpc::connect(&brokers[turn % brokers.len()]));
+    let (mut call, mut rpc) = (launcher.next_call(now()), Rpc::connect(&brokers[turn % brokers.len()]));
     while !record.is_over.load(Relaxed) {
         let sent = now();
         let exchange = record.history.lock().unwrap().send(sent, call.clone());
@@ -160,7 +163,7 @@ async fn launch(record: Arc<Record>, brokers: Vec<String>, mut turn: usize) {
         }
         launcher.learn(&call, &answer);
         record.history.lock().unwrap().answer(exchange, now(), answer);
-        call = launcher.next_call();
+        call = launcher.next_call(now());
         // As a new client would, which may meet a leader that has been deposed.
         if rand::random_ratio(1, 100) {
             turn += 1;
@@ -199,6 +202,15 @@ async fn perform(rpc: &Rpc, call: Call) -> Result<Answer, Status> {
         Call::Drain { node, drained: false } => operator.undrain(pb::UndrainRequest { node }).await.map(done),
         Call::SetPool(pool) => operator.set_pool(pool).await.map(done),
         Call::SetQuota(quota) => operator.set_quota(*quota).await.map(done),
+        Call::Book(book) => launcher.book(*book).await.map(|it| Answer::Booked(Box::new(it.into_inner()))),
+        Call::Unbook(name) => launcher.unbook(pb::UnbookRequest { name }).await.map(done),
+        Call::ScheduleDrain(drain) => {
+            operator.schedule_drain(drain).await.map(|it| Answer::of_drain(it.into_inner().drain.unwrap()))
+        }
+        Call::Usage { by_user } => {
+            let usage = operator.get_usage(pb::GetUsageRequest { by_user, ..Default::default() }).await;
+            usage.map(|it| Answer::Usage(it.into_inner().records))
+        }
         Call::List => list(rpc).await.map(|whole| Answer::Listed(Box::new(whole))),
         Call::Beat(_) => unreachable!("the agents are real"),
     };

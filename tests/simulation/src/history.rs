@@ -21,6 +21,10 @@ pub enum Call {
     Drain { node: String, drained: bool },
     SetPool(pb::SetPoolRequest),
     SetQuota(Box<pb::SetQuotaRequest>),
+    Book(Box<pb::BookRequest>),
+    Unbook(String),
+    ScheduleDrain(pb::ScheduleDrainRequest),
+    Usage { by_user: bool },
     Beat(Box<pb::NodeCapacity>),
     List,
 }
@@ -32,8 +36,19 @@ pub enum Answer {
     Resized(Box<pb::ResizeResponse>),
     /// The whole ledger, as one part.
     Listed(Box<pb::SnapshotPart>),
+    /// Also for a scheduled drain.
+    Booked(Box<pb::BookResponse>),
+    /// Over all days. Beside the records that were asked for, it may have the other kind as of the same moment.
+    Usage(Vec<pb::UsageRecord>),
     Done,
     Refused(pb::ErrorReason),
+}
+
+impl Answer {
+    pub fn of_drain(drain: pb::Booking) -> Self {
+        let result = Some(pb::book_response::Result::Booking(drain));
+        Self::Booked(Box::new(pb::BookResponse { result, repeated: false }))
+    }
 }
 
 /// One attempt at a call. Without an answer, it may have taken effect at any later time.
@@ -49,6 +64,8 @@ pub(crate) struct Exchange {
 pub struct Rules {
     pub suspect_after: Ms,
     pub wait_grace: Ms,
+    /// How long a broker that serves may take to start, end, move or warn of a booking.
+    pub review_within: Ms,
     pub max_allocations: usize,
     pub max_waiting: usize,
 }
@@ -65,6 +82,8 @@ pub struct History {
     pub(crate) exchanges: Vec<Exchange>,
     /// Each with the moment at which it was first seen.
     pub(crate) events: BTreeMap<u64, (Ms, pb::Event)>,
+    /// The broker's own stamps of events, where `events` has the true time in their place.
+    pub(crate) wall_clock: BTreeMap<u64, Ms>,
     pub(crate) outages: Vec<Outage>,
     pub(crate) violations: Vec<Violation>,
 }

@@ -4,17 +4,33 @@ use allotment_api::pb::{self, request_resources_response::Result as Decision};
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-use crate::{Answer, Call, Dice};
+use crate::booker::Booker;
+use crate::{Answer, Call, Dice, Ms};
 
 /// Enough for a mass silence.
 pub const NODES: usize = 5;
-const POOL: &str = "licence";
+pub(crate) const POOL: &str = "licence";
 const TENANTS: [&str; 2] = ["lab", "ci"];
+pub(crate) const USERS: [&str; 3] = ["ada", "bob", "eve"];
 /// With a few launchers, the cluster is then often full.
 const MOST_HELD: usize = 4;
 
 pub fn node_name(number: usize) -> String {
     format!("n{number}")
+}
+
+/// A tenant and a user.
+pub(crate) fn owner(dice: &mut Dice) -> (String, String) {
+    (TENANTS[dice.random_range(0..TENANTS.len())].into(), USERS[dice.random_range(0..USERS.len())].into())
+}
+
+pub(crate) fn job(processes: i64, threads: i64, has_gpus: bool) -> pb::Resources {
+    pb::Resources {
+        processes: Some(pb::Processes { count: Some(pb::processes::Count::PerSubmission(processes)) }),
+        threads_per_process: Some(threads),
+        gpus_per_process: has_gpus.then_some(1),
+        ..Default::default()
+    }
 }
 
 pub struct Launcher {
@@ -25,10 +41,11 @@ pub struct Launcher {
     waiting: Vec<String>,
     /// A few of its earlier calls, to make again.
     past: Vec<Call>,
+    booker: Option<Booker>,
 }
 
 impl Launcher {
-    pub fn new(seed: u64, name: String) -> Self {
+    pub fn new(seed: u64, name: String, books: bool) -> Self {
         Self {
             dice: Dice::seed_from_u64(seed),
             name,
@@ -36,10 +53,16 @@ impl Launcher {
             held: Vec::new(),
             waiting: Vec::new(),
             past: Vec::new(),
+            booker: books.then(Booker::default),
         }
     }
 
-    pub fn next_call(&mut self) -> Call {
+    /// `unix_ms` is what it takes the broker's wall clock to show.
+    pub fn next_call(&mut self, unix_ms: Ms) -> Call {
+        if self.booker.is_some() && self.dice.random_ratio(1, 6) {
+            let ask = self.ask();
+            return self.booker.get_or_insert_default().next_call(&mut self.dice, unix_ms, ask);
+        }
         let (held, waiting) =
             (self.held.choose(&mut self.dice).cloned(), self.waiting.choose(&mut self.dice).cloned());
         match (self.dice.random_range(0..100), held, waiting) {
@@ -61,7 +84,7 @@ impl Launcher {
             (69..75, ..) if !self.past.is_empty() => {
                 self.past[self.dice.random_range(0..self.past.len())].clone()
             }
-            (75..79, ..) => self.operate(),
+            (75..80, ..) => self.operate(),
             (_, Some(held), _) if self.held.len() + self.waiting.len() >= MOST_HELD => {
                 if self.dice.random() {
                     Call::Release(held.id)
@@ -70,12 +93,13 @@ impl Launcher {
                 }
             }
             (_, _, Some(id)) if self.waiting.len() >= MOST_HELD => Call::Collect(id),
-            _ => self.ask(),
+            _ => Call::Ask(Box::new(self.ask())),
         }
     }
 
     pub fn learn(&mut self, call: &Call, answer: &Answer) {
-        if matches!(call, Call::Ask(_) | Call::Release(_) | Call::Resize(_)) {
+        self.booker.iter_mut().for_each(|booker| booker.learn(&mut self.dice, call, answer));
+        if matches!(call, Call::Ask(_) | Call::Release(_) | Call::Resize(_) | Call::Book(_)) {
             self.past.insert(0, call.clone());
             self.past.truncate(2 * MOST_HELD);
         }
@@ -107,19 +131,14 @@ impl Launcher {
         }
     }
 
-    fn ask(&mut self) -> Call {
+    fn ask(&mut self) -> pb::RequestResourcesRequest {
         let (dice, mut request) = (&mut self.dice, pb::ResourceRequest::default());
         self.keys += 1;
-        (request.key, request.tenant) =
-            (format!("{}-{}", self.name, self.keys), TENANTS[dice.random_range(0..2)].into());
+        request.key = format!("{}-{}", self.name, self.keys);
+        (request.tenant, request.user) = owner(dice);
         if dice.random_ratio(1, 4) {
-            let count = pb::processes::Count::PerSubmission(dice.random_range(2..=8));
-            request.job = Some(pb::Resources {
-                processes: Some(pb::Processes { count: Some(count) }),
-                threads_per_process: Some(dice.random_range(1..=3)),
-                gpus_per_process: dice.random_ratio(1, 4).then_some(1),
-                ..Default::default()
-            });
+            request.job =
+                Some(job(dice.random_range(2..=8), dice.random_range(1..=3), dice.random_ratio(1, 4)));
         } else {
             let cpu = *[250, 1000, 1000, 2000, 3000, 5000, 9000].choose(dice).expect("there are some");
             (request.cpu_millis, request.max_cpu_millis) =
@@ -143,7 +162,7 @@ impl Launcher {
         request.priority = dice.random_range(0..3);
         let timeout_ms = dice.random::<bool>().then(|| dice.random_range(300..3000));
         let wait = dice.random_ratio(1, 3).then_some(pb::Wait { timeout_ms, for_nodes: false });
-        Call::Ask(Box::new(pb::RequestResourcesRequest { request: Some(request), dry_run: false, wait }))
+        pb::RequestResourcesRequest { request: Some(request), dry_run: false, wait }
     }
 
     fn resize(&mut self, held: &pb::Allocation) -> Call {
@@ -164,20 +183,32 @@ impl Launcher {
 
     fn operate(&mut self) -> Call {
         let dice = &mut self.dice;
-        match dice.random_range(0..5) {
+        match dice.random_range(0..6) {
             0 | 1 => {
                 Call::Drain { node: node_name(dice.random_range(0..NODES)), drained: dice.random_ratio(1, 4) }
             }
             2 => Call::SetPool(pb::SetPoolRequest { name: POOL.into(), capacity: dice.random_range(1..6) }),
             3 => {
                 let cpu_millis = Some(1000 * dice.random_range(4..20));
-                let quota = Some(pb::Quota { cpu_millis, borrow: Some(dice.random()), ..Default::default() });
+                let per_user = Some(pb::Limits {
+                    cpu_millis: Some(1000 * dice.random_range(2..12)),
+                    gpu_millis: Some(500 * dice.random_range(1..5)),
+                    allocations: Some(dice.random_range(1..6)),
+                    ..Default::default()
+                });
+                let quota = Some(pb::Quota {
+                    cpu_millis,
+                    per_user,
+                    borrow: Some(dice.random()),
+                    ..Default::default()
+                });
                 Call::SetQuota(Box::new(pb::SetQuotaRequest {
                     tenant: TENANTS[0].into(),
                     quota,
                     ..Default::default()
                 }))
             }
+            4 => Call::Usage { by_user: dice.random() },
             _ => Call::List,
         }
     }

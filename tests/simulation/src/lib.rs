@@ -4,6 +4,7 @@
 //! with the real engine in a simulated world, and `tests/processes/faults` with real processes.
 
 mod audit;
+mod booker;
 mod history;
 mod launcher;
 mod world;

@@ -12,7 +12,12 @@ const MET: &str = "a crash, a pause, a failover, a snapshot, a clock jumping, a 
     granted borrowed, preempted, Resized, NodeSuspect, NodeLost, ended Released, ended LeaseExpired, \
     ended WalltimeOver, ended Forced, ended NotCollected, dequeued Cancelled, dequeued TimedOut, dequeued Abandoned, \
     answered again, answered never, answered not now, answered already ended, answered limit reached, \
-    answered with a listing";
+    answered with a listing, answered with usage, answered with a user's limit, \
+    Booked, BookingStarted, BookingMoved, BookingWarned, a booking started undisturbed, booking ended Over, \
+    booking ended Cancelled, booking ended Unused, drain BookingStarted, drain BookingWarned, drain ended Over, \
+    drain ended Cancelled, granted out of a booking, preempted for a booking, revoked as overdue, \
+    dequeued BookingEnded, answered booked again, answered name taken, answered booked for another, \
+    answered with a booking in the way";
 
 #[test]
 fn no_seed_breaks_a_promise() {

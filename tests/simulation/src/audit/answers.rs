@@ -7,15 +7,19 @@ use allotment_api::pb::{
     self, ErrorReason, RejectionKind, RenewalStatus, request_resources_response::Result as Decision,
 };
 
+use super::accounts::Accounts;
+use super::booked::admits;
 use super::books::Books;
 use super::timeline::Timeline;
-use super::{Coverage, Verdict, Violation};
+use super::{Coverage, Verdict, Violation, count};
+use crate::booker::KEY_TAG;
 use crate::history::Exchange;
-use crate::{Answer, Call, History, Rules};
+use crate::{Answer, Call, History, Ms, Rules};
 
 struct Claim<'a> {
     exchange: &'a Exchange,
     answer: &'a Answer,
+    answered: Ms,
     window: RangeInclusive<u64>,
 }
 
@@ -30,17 +34,18 @@ impl<'a> Claims<'a> {
         let mut later = Vec::new();
         for exchange in &history.exchanges {
             let kind = exchange.answer.as_ref().map_or("unanswered", |(answered, answer)| {
-                later.push(Claim { exchange, answer, window: timeline.window(exchange.sent, *answered) });
+                let window = timeline.window(exchange.sent, *answered);
+                later.push(Claim { exchange, answer, answered: *answered, window });
                 kind(answer)
             });
-            *coverage.entry(kind.to_owned()).or_default() += 1;
+            count(coverage, kind);
         }
         later.sort_by_key(|claim| Reverse(*claim.window.start()));
         Self { later, open: Vec::new() }
     }
 
     /// Call it for every state, in order.
-    pub fn judge(&mut self, books: &Books, rules: &Rules) -> Verdict {
+    pub fn judge(&mut self, books: &Books, accounts: &Accounts, rules: &Rules) -> Verdict {
         while let Some(claim) = self.later.pop_if(|claim| *claim.window.start() <= books.seq) {
             self.open.push(claim);
         }
@@ -50,7 +55,13 @@ impl<'a> Claims<'a> {
             {
                 books.compare(listed)?;
             }
-            match check(&claim.exchange.call, claim.answer, books, rules) {
+            let verdict = match (&claim.exchange.call, claim.answer) {
+                (Call::Usage { by_user }, Answer::Usage(records)) => {
+                    ("Usage", accounts.bear_out(records, *by_user, claim.answered))
+                }
+                (call, answer) => check(call, answer, books, rules),
+            };
+            match verdict {
                 (_, true) => {}
                 _ if books.seq < *claim.window.end() => self.open.push(claim),
                 (promise, false) => {
@@ -67,6 +78,10 @@ impl<'a> Claims<'a> {
 fn kind(answer: &Answer) -> &'static str {
     match answer {
         Answer::Decided(response) => match &response.result {
+            Some(Decision::Rejection(why)) if !why.booking.is_empty() => "answered with a booking in the way",
+            Some(Decision::Rejection(why)) if why.quota.iter().any(|it| it.name.starts_with("per_user.")) => {
+                "answered with a user's limit"
+            }
             Some(Decision::Rejection(why)) if why.kind() == RejectionKind::Never => "answered never",
             Some(Decision::Rejection(_)) => "answered not now",
             _ if response.repeated => "answered again",
@@ -74,6 +89,10 @@ fn kind(answer: &Answer) -> &'static str {
         },
         Answer::Refused(ErrorReason::AlreadyEnded) => "answered already ended",
         Answer::Refused(ErrorReason::LimitReached) => "answered limit reached",
+        Answer::Refused(ErrorReason::NameTaken) => "answered name taken",
+        Answer::Refused(ErrorReason::PermissionDenied) => "answered booked for another",
+        Answer::Booked(response) if response.repeated => "answered booked again",
+        Answer::Usage(_) => "answered with usage",
         Answer::Listed(_) => "answered with a listing",
         _ => "answered otherwise",
     }
@@ -85,6 +104,11 @@ fn check(call: &Call, answer: &Answer, books: &Books, rules: &Rules) -> (&'stati
     let request = if let Call::Ask(ask) = call { ask.request.as_ref() } else { None };
     let is_ours = |key: &String| request.is_none_or(|request| request.key == *key);
     match (call, answer) {
+        (Call::Book(book), answer) => ("Booked", booking(book, answer, books)),
+        (Call::Unbook(name), Answer::Done | Answer::Refused(ErrorReason::UnknownBooking)) => {
+            ("Booked", !books.bookings.contains_key(name))
+        }
+        (Call::ScheduleDrain(drain), answer) => ("Booked", scheduled_drain(drain, answer, books)),
         (_, Answer::Decided(response)) => match (&response.result, request) {
             (Some(Decision::Allocation(held)), _) => ("Durable", is_live(held) && is_ours(&held.key)),
             (Some(Decision::Waiting(it)), _) => {
@@ -122,8 +146,13 @@ fn check(call: &Call, answer: &Answer, books: &Books, rules: &Rules) -> (&'stati
             ("Durable", books.nodes.get(&node.name).is_some_and(|it| it.state() == pb::NodeState::Ready))
         }
         (Call::Ask(_), Answer::Refused(reason)) => {
-            let earlier = request.and_then(|request| books.keys.get(&request.key));
+            let request = request.expect("launchers set it");
+            let (earlier, booking) = (books.keys.get(&request.key), books.bookings.get(&request.booking));
             match reason {
+                ErrorReason::UnknownBooking => ("Booked", !request.booking.is_empty() && booking.is_none()),
+                ErrorReason::PermissionDenied => {
+                    ("Booked", booking.is_some_and(|it| !admits(it, &request.tenant, &request.user)))
+                }
                 ErrorReason::AlreadyEnded => ("Once", earlier.is_some_and(|id| books.ended.contains(id))),
                 _ => {
                     let is_full =
@@ -152,6 +181,35 @@ fn check(call: &Call, answer: &Answer, books: &Books, rules: &Rules) -> (&'stati
     }
 }
 
+/// While a booking lasts, a call with its key gets it again, and any other call for its name is refused.
+fn booking(call: &pb::BookRequest, answer: &Answer, books: &Books) -> bool {
+    let (known, key) = (books.bookings.get(&call.name), call.request.as_ref().map(|it| &it.key));
+    let is_ours = known.is_some_and(|it| it.tags.get(KEY_TAG) == key);
+    match answer {
+        Answer::Booked(response) => match &response.result {
+            Some(pb::book_response::Result::Booking(shown)) => is_ours && known == Some(shown),
+            Some(pb::book_response::Result::Rejection(why)) => known.is_none() && !why.message.is_empty(),
+            None => false,
+        },
+        Answer::Refused(ErrorReason::NameTaken) => known.is_some() && !is_ours,
+        // Its start has passed.
+        Answer::Refused(ErrorReason::InvalidField) => known.is_none() && call.from_unix_ms.is_some(),
+        _ => false,
+    }
+}
+
+fn scheduled_drain(call: &pb::ScheduleDrainRequest, answer: &Answer, books: &Books) -> bool {
+    match answer {
+        Answer::Booked(response) => {
+            matches!(&response.result, Some(pb::book_response::Result::Booking(shown))
+            if books.bookings.get(&shown.name) == Some(shown) && shown.placements[0].node == call.node)
+        }
+        Answer::Refused(ErrorReason::UnknownNode) => !books.nodes.contains_key(&call.node),
+        // Its start has passed.
+        answer => *answer == Answer::Refused(ErrorReason::InvalidField) && call.from_unix_ms.is_some(),
+    }
+}
+
 fn rejection(request: &pb::ResourceRequest, why: &pb::Rejection, books: &Books) -> (&'static str, bool) {
     if books.keys.contains_key(&request.key) {
         ("Once", false)
@@ -159,6 +217,8 @@ fn rejection(request: &pb::ResourceRequest, why: &pb::Rejection, books: &Books) 
         ("Complete", books.quotas.contains_key(&request.tenant))
     } else if !why.behind.is_empty() {
         ("Complete", books.waiting.contains_key(&why.behind))
+    } else if !why.booking.is_empty() {
+        ("Complete", books.bookings.contains_key(&why.booking))
     } else if books.fits(request, false) {
         ("Complete", false)
     } else {

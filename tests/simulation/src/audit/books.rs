@@ -10,7 +10,7 @@ const WHOLE_CARD: i64 = 1000;
 
 /// A thing that can be counted.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Stock {
+pub(super) enum Stock {
     Cpu(String),
     Memory(String),
     /// Of a node's card.
@@ -19,10 +19,21 @@ enum Stock {
     Pool(String),
 }
 
-fn takings(allocation: &pb::Allocation) -> BTreeMap<Stock, i64> {
-    let mut sums: BTreeMap<_, _> =
-        allocation.pools.iter().map(|(pool, &count)| (Stock::Pool(pool.clone()), count)).collect();
-    for placement @ pb::ResourceAllocated { node, .. } in &allocation.placements {
+impl Stock {
+    pub fn node(&self) -> Option<&String> {
+        match self {
+            Self::Cpu(node) | Self::Memory(node) | Self::Gpu(node, _) | Self::Slots(node, _) => Some(node),
+            Self::Pool(_) => None,
+        }
+    }
+}
+
+/// It has no zeros.
+pub(super) type Takings = BTreeMap<Stock, i64>;
+
+pub(super) fn takings(placements: &[pb::ResourceAllocated], pools: &BTreeMap<String, i64>) -> Takings {
+    let mut sums: Takings = pools.iter().map(|(pool, &count)| (Stock::Pool(pool.clone()), count)).collect();
+    for placement @ pb::ResourceAllocated { node, .. } in placements {
         *sums.entry(Stock::Cpu(node.clone())).or_default() += placement.cpu_millis;
         *sums.entry(Stock::Memory(node.clone())).or_default() += placement.memory_bytes;
         for card in &placement.gpus {
@@ -30,6 +41,7 @@ fn takings(allocation: &pb::Allocation) -> BTreeMap<Stock, i64> {
             *sums.entry(Stock::Slots(node.clone(), card.id.clone())).or_default() += i64::from(card.slots);
         }
     }
+    sums.retain(|_, sum| *sum > 0);
     sums
 }
 
@@ -59,6 +71,18 @@ impl Shape {
             fraction: gpu.millis.into(),
         }
     }
+
+    pub fn is_met_by(&self, placements: &[pb::ResourceAllocated]) -> bool {
+        let has_its_share = |placement: &pb::ResourceAllocated| {
+            let (count, cards) =
+                (i64::from(placement.processes), placement.gpus.iter().map(|it| i64::from(it.millis)));
+            (count * self.cpu..=count * self.most_cpu).contains(&placement.cpu_millis)
+                && placement.memory_bytes == count * self.memory
+                && cards.sum::<i64>() == count * (WHOLE_CARD * self.cards + self.fraction)
+        };
+        placements.iter().map(|it| i64::from(it.processes)).sum::<i64>() == self.processes
+            && placements.iter().all(has_its_share)
+    }
 }
 
 #[derive(Default)]
@@ -69,6 +93,9 @@ pub(super) struct Books {
     pub live: BTreeMap<String, pb::Allocation>,
     pub waiting: BTreeMap<String, pb::WaitingRequest>,
     pub quotas: BTreeMap<String, pb::Tenant>,
+    pub bookings: BTreeMap<String, pb::Booking>,
+    /// What each of those keeps.
+    pub booked: HashMap<String, Takings>,
     /// The allocation of each key, live or not.
     pub keys: HashMap<String, String>,
     pub ended: HashSet<String>,
@@ -107,12 +134,36 @@ impl Books {
                 require!("Once", is_new, "{event:?} is of a key in use");
                 self.waiting.insert(request.id.clone(), request);
             }
+            (_, Some(Subject::Booking(new))) => self.book(event, new)?,
             (_, Some(Subject::Node(node))) => _ = self.nodes.insert(node.name.clone(), node),
             (_, Some(Subject::Pool(pool))) => _ = self.pools.insert(pool.name, pool.capacity),
             (_, Some(Subject::Tenant(tenant))) => _ = self.quotas.insert(tenant.name.clone(), tenant),
             _ => {}
         }
         Ok(())
+    }
+
+    fn book(&mut self, event: &pb::Event, new: pb::Booking) -> Verdict {
+        let (kind, old) = (event.r#type(), self.bookings.remove(&new.name));
+        let expected = old.clone().map(|old| pb::Booking {
+            started: old.started || kind == EventType::BookingStarted,
+            placements: if kind == EventType::BookingMoved { new.placements.clone() } else { old.placements },
+            warning: new.warning.clone(),
+            ..old
+        });
+        let follows = if kind == EventType::Booked { old.is_none() } else { expected.as_ref() == Some(&new) };
+        require!("Booked", follows, "{event:?} does not follow from {old:?}");
+        self.booked.remove(&new.name);
+        if kind != EventType::BookingEnded {
+            self.booked.insert(new.name.clone(), takings(&new.placements, &new.pools));
+            self.bookings.insert(new.name.clone(), new);
+        }
+        Ok(())
+    }
+
+    /// Whether a scheduled drain of the node has started.
+    pub fn is_in_drain(&self, node: &str) -> bool {
+        self.bookings.values().any(|it| it.drain && it.started && it.placements[0].node == node)
     }
 
     fn grant(&mut self, new: pb::Allocation) -> Verdict {
@@ -133,6 +184,13 @@ impl Books {
             new.placements.iter().all(is_open),
             "{new:?} is on a node that takes no grants"
         );
+        let booking = self.bookings.get_mut(&new.booking).filter(|it| it.started);
+        require!(
+            "Booked",
+            booking.is_some() != new.booking.is_empty(),
+            "{new:?} is of no booking that has started"
+        );
+        booking.into_iter().for_each(|booking| booking.used = true);
         self.last_token = new.fencing_token;
         self.exchange(&pb::Allocation::default(), &new)?;
         self.live.insert(new.id.clone(), new);
@@ -140,9 +198,9 @@ impl Books {
     }
 
     fn exchange(&mut self, old: &pb::Allocation, new: &pb::Allocation) -> Verdict {
-        let before = takings(old);
+        let before = takings(&old.placements, &old.pools);
         before.iter().for_each(|(stock, amount)| *self.held.entry(stock.clone()).or_default() -= amount);
-        for (stock, amount) in takings(new) {
+        for (stock, amount) in takings(&new.placements, &new.pools) {
             *self.held.entry(stock.clone()).or_default() += amount;
             let grows = amount > before.get(&stock).copied().unwrap_or(0);
             require!(
@@ -156,7 +214,7 @@ impl Books {
     }
 
     /// Below zero for a deficit.
-    fn left(&self, stock: &Stock, if_empty: bool) -> i64 {
+    pub fn left(&self, stock: &Stock, if_empty: bool) -> i64 {
         let amounts = |node: &String| self.nodes.get(node).and_then(|node| node.capacity.as_ref());
         let card = |node: &String, id: &String| self.nodes.get(node)?.gpus.iter().find(|card| card.id == *id);
         let capacity = match stock {
@@ -211,6 +269,12 @@ impl Books {
             && same(&self.nodes, &listed.nodes.iter().map(bare).collect::<Vec<_>>())
             && self.pools.len() == listed.pools.len();
         require!("Gapless", is_same, "the events up to {} do not lead to {listed:?}", self.seq);
+        require!(
+            "Booked",
+            same(&self.bookings, &listed.bookings),
+            "{:?} are not as in {listed:?}",
+            self.bookings
+        );
         let mut shown: Vec<_> =
             listed.pools.iter().map(|it| (Stock::Pool(it.name.clone()), it.available - it.deficit)).collect();
         for node @ pb::Node { name, .. } in &listed.nodes {

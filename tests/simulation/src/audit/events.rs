@@ -2,13 +2,14 @@
 
 use allotment_api::pb::{self, DequeueReason, EndReason, EventType, event::Subject};
 
+use super::booked::preempted_for;
 use super::books::Shape;
 use super::timeline::{Timeline, Topic};
 use super::{Verdict, require};
 use crate::{Ms, Rules};
 
 /// For the rounding of two clocks.
-const ROUNDING: Ms = 10;
+pub(super) const ROUNDING: Ms = 10;
 /// A heartbeat is stamped with the time of the broker's last turn, which is at most a pause ago.
 const BEAT_SLACK: Ms = 500;
 
@@ -16,12 +17,21 @@ pub(super) fn kind(event: &pb::Event) -> String {
     match (event.r#type(), &event.subject) {
         (EventType::Ended, _) => format!("ended {:?}", event.end_reason()),
         (EventType::Dequeued, _) => format!("dequeued {:?}", event.dequeue_reason()),
+        (EventType::BookingEnded, Some(Subject::Booking(it))) => {
+            format!("{} ended {:?}", if it.drain { "drain" } else { "booking" }, event.booking_end())
+        }
+        (kind, Some(Subject::Booking(it))) if it.drain => format!("drain {kind:?}"),
+        (EventType::Revoked, Some(Subject::Allocation(it))) if preempted_for(it).is_some() => {
+            if it.preemptible || it.borrowed { "preempted for a booking" } else { "revoked as overdue" }
+                .into()
+        }
         (EventType::Revoked, Some(Subject::Allocation(it))) if it.revoke_reason.contains("preempted") => {
             "preempted".into()
         }
         (EventType::Granted, Some(Subject::Allocation(it))) => {
             let is_fraction = it.placements[0].gpus.iter().any(|card| card.millis < 1000);
             let traits = [
+                ("out of a booking", !it.booking.is_empty()),
                 ("borrowed", it.borrowed),
                 ("waited", it.uncollected),
                 ("gang", it.placements.len() > 1),
@@ -41,11 +51,14 @@ impl Timeline<'_> {
             (EventType::Resized, Some(Subject::Allocation(held))) => {
                 self.was_called(event, ("resize", &held.id), 0)
             }
-            (EventType::Revoked, Some(Subject::Allocation(held))) if !held.preemptible && !held.borrowed => {
+            (EventType::Revoked, Some(Subject::Allocation(held)))
+                if !held.preemptible && !held.borrowed && preempted_for(held).is_none() =>
+            {
                 self.was_called(event, ("revoke", &held.id), 0)
             }
             (EventType::Dequeued, Some(Subject::Waiting(request))) => match event.dequeue_reason() {
                 DequeueReason::Cancelled => self.was_called(event, ("cancel", &request.id), 0),
+                DequeueReason::BookingEnded => Ok(()),
                 DequeueReason::TimedOut => {
                     let timeout = request.wait.and_then(|wait| wait.timeout_ms).unwrap_or(Ms::MAX);
                     self.was_called(event, ("ask", &request.key), timeout)
@@ -68,18 +81,14 @@ impl Timeline<'_> {
     fn is_as_asked(&self, held: &pb::Allocation) -> Verdict {
         let request = self.requests.get(&*held.key).and_then(|ask| ask.request.as_ref());
         let is_whole = request.is_some_and(|request| {
-            let shape = Shape::of(request);
-            let has_its_share = |placement: &pb::ResourceAllocated| {
-                let (count, cards) =
-                    (i64::from(placement.processes), placement.gpus.iter().map(|it| i64::from(it.millis)));
-                (count * shape.cpu..=count * shape.most_cpu).contains(&placement.cpu_millis)
-                    && placement.memory_bytes == count * shape.memory
-                    && cards.sum::<i64>() == count * (1000 * shape.cards + shape.fraction)
-            };
-            held.placements.iter().map(|it| i64::from(it.processes)).sum::<i64>() == shape.processes
-                && held.placements.iter().all(has_its_share)
-                && (&held.pools, held.ttl_ms, held.walltime_ms)
-                    == (&request.pools, request.ttl_ms, request.walltime_ms)
+            // A booking's end may cut it.
+            let is_cut =
+                !held.booking.is_empty() && held.walltime_ms <= request.walltime_ms.or(Some(Ms::MAX));
+            Shape::of(request).is_met_by(&held.placements)
+                && (&held.pools, held.ttl_ms, &held.booking)
+                    == (&request.pools, request.ttl_ms, &request.booking)
+                && (&held.tenant, &held.user) == (&request.tenant, &request.user)
+                && (held.walltime_ms == request.walltime_ms || is_cut)
         });
         require!("Atomic", is_whole, "{held:?} is not what {request:?} asks for");
         Ok(())
@@ -91,7 +100,7 @@ impl Timeline<'_> {
         match event.end_reason() {
             EndReason::Released => self.was_called(event, ("release", &held.id), 0),
             EndReason::Forced => self.was_called(event, ("force", &held.id), 0),
-            EndReason::Revoked | EndReason::Preempted => {
+            EndReason::Revoked | EndReason::Preempted if held.revoked || !held.uncollected => {
                 require!("Leased", held.revoked, "{event:?} is of a grant that was not revoked");
                 self.was_called(event, ("release", &held.id), 0)
             }
@@ -112,6 +121,7 @@ impl Timeline<'_> {
                 );
                 match reason {
                     EndReason::NotCollected => self.had_grace(event, rules.wait_grace),
+                    EndReason::Preempted => Ok(()),
                     _ => self.was_called(event, ("cancel", &held.waiting_id), 0),
                 }
             }

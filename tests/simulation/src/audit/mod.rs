@@ -2,14 +2,20 @@
 //!
 //! Calls overlap, so an answer need only be true of some moment between its call and itself.
 
+mod accounts;
 mod answers;
+mod booked;
 mod books;
+mod clock;
 mod events;
+mod room;
 mod timeline;
 
 use std::collections::BTreeMap;
 use std::fmt;
 
+use accounts::Accounts;
+use booked::Booked;
 use books::Books;
 use timeline::Timeline;
 
@@ -30,6 +36,10 @@ impl fmt::Display for Violation {
 /// How often each kind of thing was judged, which shows that a run was not idle.
 pub type Coverage = BTreeMap<String, u64>;
 
+fn count(coverage: &mut Coverage, kind: &str) {
+    *coverage.entry(kind.to_owned()).or_default() += 1;
+}
+
 type Verdict = Result<(), Violation>;
 
 macro_rules! require {
@@ -48,14 +58,19 @@ pub fn audit(history: &History, rules: &Rules) -> Result<Coverage, Violation> {
     }
     let (timeline, mut books, mut coverage) = (Timeline::of(history)?, Books::default(), Coverage::new());
     let mut claims = answers::Claims::of(history, &timeline, &mut coverage);
-    claims.judge(&books, rules)?;
-    for event in history.events() {
+    let (mut accounts, mut booked) = (Accounts::default(), Booked::default());
+    claims.judge(&books, &accounts, rules)?;
+    for (event, moment) in history.events().zip(clock::moments(history)) {
         timeline.justify(event, rules)?;
+        accounts.apply(event, moment, &books)?;
         books.apply(event)?;
+        booked.judge((event, moment), &books, &timeline, &mut coverage)?;
+        booked.look_for_delays(moment, &books, rules)?;
         require!("Bounded", books.live.len() <= rules.max_allocations, "too many allocations at {event:?}");
         require!("Bounded", books.waiting.len() <= rules.max_waiting, "too many wait at {event:?}");
-        claims.judge(&books, rules)?;
-        *coverage.entry(events::kind(event)).or_default() += 1;
+        claims.judge(&books, &accounts, rules)?;
+        count(&mut coverage, &events::kind(event));
     }
+    accounts::compare_answers(history)?;
     Ok(coverage)
 }

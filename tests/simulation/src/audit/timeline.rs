@@ -17,6 +17,7 @@ pub(super) struct Timeline<'a> {
     seen: Vec<Ms>,
     decided: Vec<Ms>,
     pub requests: HashMap<&'a str, &'a pb::RequestResourcesRequest>,
+    pub bookings: HashMap<&'a str, &'a pb::BookRequest>,
     pub first_sent: HashMap<Topic<'a>, Ms>,
     /// When each acknowledged call was sent, and answered.
     pub acknowledged: HashMap<Topic<'a>, Vec<(Ms, Ms)>>,
@@ -40,6 +41,7 @@ impl<'a> Timeline<'a> {
             seen: earliest(|(seen, _)| *seen),
             decided: earliest(|(_, event)| event.unix_ms),
             requests: HashMap::new(),
+            bookings: HashMap::new(),
             first_sent: HashMap::new(),
             acknowledged: HashMap::new(),
             outages: &history.outages,
@@ -61,6 +63,12 @@ impl<'a> Timeline<'a> {
                 self.requests.insert(key, ask);
                 ("ask", key)
             }
+            Call::Book(book) => {
+                self.bookings.insert(&book.request.as_ref().expect("launchers set it").key, book);
+                ("book", &book.name)
+            }
+            Call::Unbook(name) => ("unbook", name),
+            Call::ScheduleDrain(drain) => ("schedule", &drain.node),
             Call::Release(id) => ("release", id),
             Call::Cancel(id) => ("cancel", id),
             Call::Resize(resize) => ("resize", &resize.id),

@@ -25,7 +25,7 @@ const LEASE: Duration = Duration::from_secs(2);
 const FOLLOW_EVERY: Ms = 100;
 
 pub(super) type Reply = Box<dyn FnOnce(&Rc<World>, Option<Answer>)>;
-type Pending = (LocalBoxFuture<'static, Result<Answer, Unavailable>>, Reply);
+pub(super) type Answering = LocalBoxFuture<'static, Result<Answer, Unavailable>>;
 
 #[derive(Default)]
 pub(super) struct Machine {
@@ -41,7 +41,7 @@ pub(super) struct Process {
     pub engine: Arc<Engine>,
     /// Each agent's stream, by how often it has moved on.
     pub sessions: RefCell<BTreeMap<(String, usize), Session>>,
-    pub pending: RefCell<Vec<Pending>>,
+    pub pending: RefCell<Vec<(Answering, Reply)>>,
     /// `None` while a step of its own is in progress.
     writer: RefCell<Option<Writer>>,
     snapshot: RefCell<Option<Snapshot>>,
@@ -202,6 +202,7 @@ impl Process {
         while *cursor <= last {
             let (from, run) = (*cursor, World::in_an_instant(|| feed.blocking_read(*cursor))?);
             for event in run.iter().filter(|event| (from..=last).contains(&event.seq)) {
+                world.history.borrow_mut().wall_clock.insert(event.seq, event.unix_ms);
                 let event = pb::Event { unix_ms: event.unix_ms % HOUR, ..event.into_proto() };
                 world.history.borrow_mut().see(cursor, world.now(), event);
             }

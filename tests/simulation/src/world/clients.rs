@@ -4,11 +4,11 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use allotment_api::pb;
-use allotment_engine::ReadError;
+use allotment_engine::{Clocks, ReadError};
 use allotment_journal::Error;
-use futures_util::FutureExt;
 
 use super::broker::Reply;
+use super::clock::SOME_DAY;
 use super::{CALM, World};
 use crate::{Answer, Call, Launcher, Ms, NODES, node_name};
 
@@ -17,9 +17,12 @@ const WATCHERS: usize = 2;
 
 pub(super) fn start(world: &Rc<World>) {
     (0..NODES).for_each(|number| beat(world, node(world, number), 0));
+    // A ledger without bookings takes other paths.
+    let bookers = if world.one_in(4) { 0 } else { world.between(1..LAUNCHERS as Ms + 1) as usize };
     for number in 0..LAUNCHERS {
-        let mut launcher = Launcher::new(world.between(0..Ms::MAX) as u64, format!("l{number}"));
-        let call = launcher.next_call();
+        let mut launcher =
+            Launcher::new(world.between(0..Ms::MAX) as u64, format!("l{number}"), number < bookers);
+        let call = launcher.next_call(unix_ms(world, number));
         launch(world, launcher, call, number);
     }
     (0..WATCHERS).for_each(|number| watch(world, 1, number));
@@ -72,9 +75,8 @@ fn deliver(world: &Rc<World>, turn: usize, call: Call, reply: Reply) {
         _ if !world.machines[machine].is_visible() => {}
         None => reply(world, None),
         Some(process) => process.after(world, 0, move |process, world| match process.serve(&call, turn) {
-            Ok((answer, ticket)) => {
-                let answering = ticket.durable().map(|durable| durable.map(|()| answer));
-                process.pending.borrow_mut().push((answering.boxed_local(), reply));
+            Ok(answering) => {
+                process.pending.borrow_mut().push((answering, reply));
                 process.wake_writer(world);
             }
             Err(_) => reply(world, None),
@@ -82,11 +84,21 @@ fn deliver(world: &Rc<World>, turn: usize, call: Call, reply: Reply) {
     }
 }
 
+/// Mostly a launcher's clock agrees with its broker's. With the true time, it books what a later step may bring near.
+fn unix_ms(world: &World, turn: usize) -> Ms {
+    let process = world.machines[turn % world.machines.len()].running().filter(|_| !world.one_in(10));
+    process.map_or(SOME_DAY + world.now(), |process| process.life.unix_ms())
+}
+
 /// Without an answer it moves to the next broker, and mostly repeats the call.
 fn launch(world: &Rc<World>, mut launcher: Launcher, call: Call, turn: usize) {
     send(world, &call.clone(), turn, move |world, answer| {
         answer.iter().for_each(|answer| launcher.learn(&call, answer));
-        let call = if answer.is_some() || world.one_in(10) { launcher.next_call() } else { call };
+        let call = if answer.is_some() || world.one_in(10) {
+            launcher.next_call(unix_ms(world, turn))
+        } else {
+            call
+        };
         // Now and then it starts elsewhere, as a new client would, and so meets a leader that has been deposed.
         let turn = turn + usize::from(answer.is_none() || world.one_in(15));
         world.after(world.between(1..120), move |world| launch(world, launcher, call, turn));

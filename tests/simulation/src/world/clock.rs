@@ -11,7 +11,7 @@ use crate::Ms;
 pub(super) const HOUR: Ms = 3_600_000;
 /// How long a frozen broker takes to get to everything.
 pub(super) const WAKING: Ms = 8;
-const SOME_DAY: Ms = 20_000 * 24 * HOUR;
+pub(super) const SOME_DAY: Ms = 20_000 * 24 * HOUR;
 
 pub(super) struct Time {
     zero: Instant,

@@ -84,6 +84,7 @@ pub fn simulate(seed: u64) -> (History, Result<Coverage, Violation>) {
     let rules = Rules {
         suspect_after: suspect_after.as_millis() as Ms,
         wait_grace: wait_grace.as_millis() as Ms,
+        review_within: 300,
         max_allocations: max_allocations as usize,
         max_waiting: max_waiting as usize,
     };

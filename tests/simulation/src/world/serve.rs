@@ -2,16 +2,25 @@
 
 use allotment_api::{Failure, IntoProto, check, pb, quota_of};
 use allotment_engine::{Permit, Ticket, Unavailable};
-use allotment_ledger::{Decision, Ledger, RequestKey, View};
+use allotment_ledger::{Decision, Ledger, RequestKey, Totals, View};
 use allotment_resources::Count;
 use futures_util::FutureExt;
 use prost::Message;
 
-use super::broker::Process;
+use super::broker::{Answering, Process};
 use crate::{Answer, Call};
 
 impl Process {
-    pub fn serve(&self, call: &Call, turn: usize) -> Result<(Answer, Ticket), Unavailable> {
+    pub fn serve(&self, call: &Call, turn: usize) -> Result<Answering, Unavailable> {
+        if let Call::Usage { .. } = call {
+            let engine = self.engine.clone();
+            return Ok(async move { engine.call_and_store_time(|it| usage(&it.view())).await }.boxed_local());
+        }
+        let (answer, ticket) = self.decide(call, turn)?;
+        Ok(ticket.durable().map(|durable| durable.map(|()| answer)).boxed_local())
+    }
+
+    fn decide(&self, call: &Call, turn: usize) -> Result<(Answer, Ticket), Unavailable> {
         let decide = |job: &dyn Fn(&mut Ledger) -> Answer| {
             self.engine.decide(Permit::default(), job).now_or_never().expect("nobody holds the lock")
         };
@@ -54,6 +63,22 @@ fn command(ledger: &mut Ledger, call: &Call) -> Result<Answer, Failure> {
             let decision = ledger.resize(resize.id.parse()?, &check::resize(resize)?)?;
             return Ok(Answer::Resized(Box::new((&decision).into_proto())));
         }
+        Call::Book(call) => {
+            let (booking, length) = check::booking(call)?;
+            let mut search = ledger.begin_booking(booking, call.from_unix_ms, length)?;
+            loop {
+                if let Some(decision) = ledger.book(&mut search, false)? {
+                    return Ok(Answer::Booked(Box::new((&decision).into_proto())));
+                }
+            }
+        }
+        Call::ScheduleDrain(call) => {
+            let (node, reason) = (call.node.as_str().into(), call.reason.as_str().into());
+            let length = check::duration("length_ms", call.length_ms)?;
+            let drain = ledger.schedule_drain(&node, &reason, call.from_unix_ms, length)?;
+            return Ok(Answer::of_drain(drain.as_ref().into_proto()));
+        }
+        Call::Unbook(name) => _ = ledger.unbook(&name.into())?,
         Call::List => return Ok(Answer::Listed(Box::new(listing(&ledger.view())))),
         Call::Cancel(id) => _ = ledger.cancel(id.parse()?)?,
         Call::Release(id) => _ = ledger.release(id.parse()?)?,
@@ -67,9 +92,20 @@ fn command(ledger: &mut Ledger, call: &Call) -> Result<Answer, Failure> {
             let quota = check::quota(ledger.quota(&set.tenant).map(|old| &**old), set)?;
             ledger.set_quota(&set.tenant.as_str().into(), quota)?;
         }
-        Call::Beat(_) => unreachable!("heartbeats go another way"),
+        Call::Beat(_) | Call::Usage { .. } => unreachable!("these go another way"),
     }
     Ok(Answer::Done)
+}
+
+/// By tenant and by user, from one view.
+fn usage(view: &View) -> Answer {
+    fn record(tenant: &str, user: &str, days: impl Iterator<Item = (i64, Totals)>) -> pb::UsageRecord {
+        let mut sum = Totals::default();
+        days.for_each(|(_, totals)| sum += totals);
+        pb::UsageRecord { user: user.into(), ..(tenant, sum).into_proto() }
+    }
+    let users = view.usage_by_user().map(|((tenant, user), days)| record(tenant, user, days));
+    Answer::Usage(view.usage().map(|(tenant, days)| record(tenant, "", days)).chain(users).collect())
 }
 
 fn listing(view: &View) -> pb::SnapshotPart {
