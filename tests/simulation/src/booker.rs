@@ -20,8 +20,8 @@ impl Booker {
     /// `request` is an ordinary one, with a new key.
     pub fn next_call(&mut self, dice: &mut Dice, unix_ms: Ms, request: pb::RequestResourcesRequest) -> Call {
         self.own.take_if(|own| own.until_unix_ms.unwrap_or(own.from_unix_ms) < unix_ms - 200);
-        match (dice.random_range(0..24), &self.own) {
-            (0..2, None) => drain(dice, unix_ms),
+        match (dice.random_range(0..30), &self.own) {
+            (0, None) => drain(dice, unix_ms),
             (_, None) => book(dice, unix_ms, request.request.unwrap_or_default().key),
             (0, Some(own)) => Call::Unbook(own.name.clone()),
             (turn, Some(own)) if !own.drain && (turn < 6 || own.from_unix_ms < unix_ms) => {
@@ -108,6 +108,7 @@ fn ask_within(dice: &mut Dice, booking: &pb::Booking, mut ask: pb::RequestResour
         request.max_cpu_millis = request.max_cpu_millis.map(|_| cpu + 1500);
         request.memory_bytes = request.memory_bytes.min(1 << 30);
         request.gpu.take_if(|_| booking.placements[0].gpus.is_empty());
+        request.pools.retain(|pool, _| booking.pools.contains_key(pool));
         request.walltime_ms = request.walltime_ms.map(|it| it / 2);
     }
     Call::Ask(Box::new(ask))

@@ -59,7 +59,7 @@ impl Launcher {
 
     /// `unix_ms` is what it takes the broker's wall clock to show.
     pub fn next_call(&mut self, unix_ms: Ms) -> Call {
-        if self.booker.is_some() && self.dice.random_ratio(1, 6) {
+        if self.booker.is_some() && self.dice.random_ratio(1, 4) {
             let ask = self.ask();
             return self.booker.get_or_insert_default().next_call(&mut self.dice, unix_ms, ask);
         }
@@ -191,9 +191,9 @@ impl Launcher {
             3 => {
                 let cpu_millis = Some(1000 * dice.random_range(4..20));
                 let per_user = Some(pb::Limits {
-                    cpu_millis: Some(1000 * dice.random_range(2..12)),
+                    cpu_millis: Some(1000 * dice.random_range(3..16)),
                     gpu_millis: Some(500 * dice.random_range(1..5)),
-                    allocations: Some(dice.random_range(1..6)),
+                    allocations: Some(dice.random_range(2..8)),
                     ..Default::default()
                 });
                 let quota = Some(pb::Quota {

@@ -15,7 +15,7 @@ const MET: &str = "a crash, a pause, a failover, a snapshot, a clock jumping, a 
     answered with a listing, answered with usage, answered with a user's limit, \
     Booked, BookingStarted, BookingMoved, BookingWarned, a booking started undisturbed, booking ended Over, \
     booking ended Cancelled, booking ended Unused, drain BookingStarted, drain BookingWarned, drain ended Over, \
-    drain ended Cancelled, granted out of a booking, preempted for a booking, revoked as overdue, \
+    drain ended Cancelled, granted out of a booking, preempted for a booking, answered not booked, \
     dequeued BookingEnded, answered booked again, answered name taken, answered booked for another, \
     answered with a booking in the way";
 

@@ -92,6 +92,11 @@ fn kind(answer: &Answer) -> &'static str {
         Answer::Refused(ErrorReason::NameTaken) => "answered name taken",
         Answer::Refused(ErrorReason::PermissionDenied) => "answered booked for another",
         Answer::Booked(response) if response.repeated => "answered booked again",
+        Answer::Booked(response)
+            if matches!(response.result, Some(pb::book_response::Result::Rejection(_))) =>
+        {
+            "answered not booked"
+        }
         Answer::Usage(_) => "answered with usage",
         Answer::Listed(_) => "answered with a listing",
         _ => "answered otherwise",

@@ -213,7 +213,8 @@ fn may_take(event: &pb::Event, held: &pb::Allocation, stock: &Stock, room: &Room
         stock.node().is_none_or(|node| booking.placements.iter().any(|it| it.node == *node));
     if event.r#type() == EventType::Granted {
         let ends = held.walltime_ms.map_or(Ms::MAX, |it| room.moment.unix_ms + it);
-        let is_within = is_on_its_nodes && ends <= until(booking) + DRIFT;
+        let is_within =
+            is_on_its_nodes && room.moment.unix_ms < until(booking) && ends <= until(booking) + DRIFT;
         require!(
             "Booked",
             is_within && admits(booking, &held.tenant, &held.user),

@@ -18,7 +18,7 @@ const WATCHERS: usize = 2;
 pub(super) fn start(world: &Rc<World>) {
     (0..NODES).for_each(|number| beat(world, node(world, number), 0));
     // A ledger without bookings takes other paths.
-    let bookers = if world.one_in(4) { 0 } else { world.between(1..LAUNCHERS as Ms + 1) as usize };
+    let bookers = if world.one_in(4) { 0 } else { world.between(2..LAUNCHERS as Ms + 1) as usize };
     for number in 0..LAUNCHERS {
         let mut launcher =
             Launcher::new(world.between(0..Ms::MAX) as u64, format!("l{number}"), number < bookers);

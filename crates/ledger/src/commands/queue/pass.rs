@@ -209,7 +209,8 @@ impl Ledger {
         while let Some(name) = self.schedule.to_serve.pop_first() {
             let line = self.schedule.booked.get(&name).into_iter().flatten().map(|&(_, number)| number);
             let line: Vec<_> = match self.booking(&name) {
-                Some(booking) if booking.started_at.is_none() => continue,
+                // After a pause or a step of the clock, it may be over before a tick has ended it.
+                Some(it) if it.started_at.is_none() || it.until_unix_ms <= self.unix_ms => continue,
                 _ => line.take(BOOKED_AT_ONCE).collect(),
             };
             let (mut blocked, has_more) = (0, line.len() == BOOKED_AT_ONCE);
