@@ -125,7 +125,7 @@ mod tests {
             ("2027-02-30 09:00", "expected a local time"),
             ("2027-03-28 09:00 EST", "expected a local time"),
             ("thursday", "expected a local time"),
-            ("+5", "unit"),
+            ("+5", "write 5m"),
         ] {
             let message = parse(text).unwrap_err();
             assert!(message.contains(cause), "{text} gave {message}");
