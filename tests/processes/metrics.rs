@@ -149,7 +149,9 @@ async fn the_queue_shows_who_waits_and_how_each_wait_ended() {
     enqueue(&broker, "lab", Some(1000)).await;
     let timed_out = r#"allot_dequeues_total{reason="timed_out"}"#;
     let timeout = async || Some(Scrape::of(&broker).await).filter(|it| it.series[timed_out] == 1.0);
-    let waiting = eventually("the timeout", timeout).await;
+    eventually("the timeout", timeout).await;
+    // One scrape reads the gauges before the counters, so the timeout may have come between them.
+    let waiting = Scrape::of(&broker).await;
     waiting.has(&[
         ("allot_waiting", 2.0),
         (r#"allot_tenant_waiting{tenant="lab"}"#, 1.0),
