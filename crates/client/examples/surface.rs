@@ -53,6 +53,7 @@ async fn main() -> Done {
         pipeline(&client).await?;
         operate(&client).await?;
         watch(&client).await?;
+        book(&client).await?;
         credentials(&client).await
     })
     .await??;
@@ -264,6 +265,31 @@ async fn watch(client: &Client) -> Done {
         };
         assert!(matches!(event.subject, Some(event::Subject::Allocation(it)) if it.key == "k"));
     }
+    Ok(())
+}
+
+async fn book(client: &Client) -> Done {
+    use std::time::SystemTime;
+
+    use allotment_client::Book;
+    use allotment_client::pb::{Booking, BookingEnd};
+
+    fn value<T: Clone + Debug + PartialEq + Send + Sync + 'static>() {}
+    value::<(Book, Booking, BookingEnd)>();
+
+    let later = SystemTime::now() + HOUR;
+    let book = Book::new("demo", Request::new(), HOUR).user("ada").whole_tenant(false).unused_after(HOUR);
+    assert!(!client.book(&book.clone().starting(later).dry_run(true)).await?.into_result()?.started);
+    let booking: Booking = client.book(&book).await?.into_result()?;
+    let drain: Booking = client.schedule_drain("a", "why", Some(later + HOUR), Some(HOUR)).await?;
+    assert_eq!(client.bookings(&Filter::new()).await?, [booking, drain.clone()]);
+    let snapshot = client.watch(Watch::new().snapshot(true)).await?.next().await?;
+    assert!(matches!(snapshot, Some(Update::Snapshot(Snapshot { bookings, .. })) if bookings.len() == 2));
+
+    let request = Request::new().booking("demo");
+    assert_eq!(client.dry_run(&request).await?.into_result()?.allocation.booking, "demo");
+    assert!(client.unbook(&drain.name).await?.drain && !client.unbook("demo").await?.drain);
+    assert!(matches!(client.request(&request).await, Err(Error::UnknownBooking(_))));
     Ok(())
 }
 

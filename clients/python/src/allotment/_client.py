@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self, Unpack
 
-from allotment import _pipeline, _settings, pb
+from allotment import _bookings, _pipeline, _settings, pb
 from allotment import _requests as requests
 from allotment import _units as units
+from allotment._bookings import Start
 from allotment._connection import Connection
-from allotment._errors import AllotmentError, Invalid, UnknownAllocation, Unreachable, granted
+from allotment._errors import AllotmentError, Invalid, UnknownAllocation, Unreachable, booked, granted
 from allotment._heartbeats import AsyncHeartbeats
 from allotment._keeper import Keeper, chunks
 from allotment._lease import AsyncLease, check_renewed
@@ -30,6 +31,7 @@ _Page = TypeVar(
     pb.ListNodesResponse,
     pb.ListAllocationsResponse,
     pb.ListQueueResponse,
+    pb.ListBookingsResponse,
     pb.ListTenantsResponse,
     pb.GetUsageResponse,
 )
@@ -107,7 +109,7 @@ class AsyncClient:
         With `wait=True` or a duration, what cannot start now joins the queue, and a timeout raises
         `TimedOut`. `wait_for_nodes` waits even if no registered node could serve it. `on_wait` is called
         with the waiting request when it joins, and when its reason changes. An interrupt takes it out of
-        the queue.
+        the queue. If its `booking` ends meanwhile, it raises `UnknownBooking`.
         """
         request.setdefault("ttl", requests.DEFAULT_TTL)
         if seconds := patience(wait, wait_for_nodes):
@@ -221,6 +223,39 @@ class AsyncClient:
         """A live allocation, and what is left of its walltime."""
         return await self._call(pb.GetAllocationRequest(id=id), pb.GetAllocationResponse)
 
+    async def book(
+        self,
+        name: str,
+        *,
+        start: Start = None,
+        length: Duration,
+        users: str | Iterable[str] = (),
+        whole_tenant: bool = False,
+        unused_after: Duration | None = None,
+        dry_run: bool = False,
+        **request: Unpack[Request],
+    ) -> pb.Booking:
+        """Keeps resources for the requests that give `booking=name`. Raises `NotNow`, `Never` or `NameTaken`.
+
+        `start` is a datetime, a timedelta from now, or None for now. A naive datetime is local time. Beside
+        what to keep, the request may have only `pools`, `tenant`, `user`, `tags` and `key`. However often it
+        is sent, it books once.
+
+        It is for the request's user, and for the tenant's `users` or the `whole_tenant`. It is given up if
+        nothing has used it `unused_after` its start, which is 30 minutes by default.
+        """
+        message = _bookings.book(name, start, length, users, unused_after, dry_run, request)
+        message.whole_tenant = whole_tenant
+        try:
+            return booked(await self._call(message, pb.BookResponse))
+        except Unreachable as error:
+            error.key = message.request.key or None
+            raise
+
+    async def unbook(self, name: str) -> pb.Booking:
+        """Cancels a booking or a scheduled drain, and gives it as it last was. Its grants stand."""
+        return (await self._call(pb.UnbookRequest(name=name), pb.UnbookResponse)).booking
+
     async def push_samples(self, id: str, samples: Iterable[pb.Sample], *, node: str = "") -> None:
         """Tells what an allocation uses, for work that the node's agent cannot see.
 
@@ -309,6 +344,11 @@ class AsyncClient:
         pages = self._pages(pb.ListQueueRequest(filter=requests.where(filter)), pb.ListQueueResponse)
         return [waiting async for page in pages for waiting in page.requests]
 
+    async def bookings(self, **filter: Unpack[Filter]) -> list[pb.Booking]:
+        """The bookings and scheduled drains that pass the filter and have not ended, by name."""
+        pages = self._pages(pb.ListBookingsRequest(filter=requests.where(filter)), pb.ListBookingsResponse)
+        return [booking async for page in pages for booking in page.bookings]
+
     async def tenants(self) -> list[pb.Tenant]:
         """Those that have a quota or have had a grant, by name, with what they hold and their share."""
         pages = self._pages(pb.ListTenantsRequest(), pb.ListTenantsResponse)
@@ -366,6 +406,16 @@ class AsyncClient:
         """Stops new grants on a node. Its live ones stand."""
         return (await self._call(pb.DrainRequest(node=node, reason=reason), pb.DrainResponse)).node
 
+    async def schedule_drain(
+        self, node: str, *, start: Start = None, length: Duration | None = None, reason: str = ""
+    ) -> pb.Booking:
+        """Drains a node from `start`, which is as in `book`, for `length` or until it is undrained.
+
+        Meanwhile the node gets only work that ends in time or is preemptible. `unbook` cancels it.
+        """
+        message = _bookings.drain(node, start, length, reason)
+        return (await self._call(message, pb.ScheduleDrainResponse)).drain
+
     async def undrain(self, node: str) -> pb.Node:
         """Lets a node get grants again."""
         return (await self._call(pb.UndrainRequest(node=node), pb.UndrainResponse)).node
@@ -395,14 +445,16 @@ class AsyncClient:
         unset: str | Iterable[str] = (),
         replace: bool = False,
         per_user: bool = False,
+        booked: bool = False,
         **quota: Unpack[Quota],
     ) -> pb.Quota:
         """Changes the given parts of a tenant's quota, and returns all of it. "*" stands for every tenant.
 
         First, `unset` drops keywords or entries such as "pools.matlab", and `replace` drops everything.
         With `per_user`, the amounts and `unset` are about the most that each one user of the tenant may hold.
+        With `booked`, they are about the sum of its bookings, and `allocations` counts those.
         """
-        message = requests.quota(tenant, unset, replace, per_user, quota)
+        message = requests.quota(tenant, unset, replace, per_user, booked, quota)
         return (await self._call(message, pb.SetQuotaResponse)).quota
 
     async def _list(self, where: pb.Filter) -> list[pb.Allocation]:

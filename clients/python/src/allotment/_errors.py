@@ -1,5 +1,7 @@
 """Why a call failed. Each exception can be pickled, so that it can leave a worker process."""
 
+from datetime import datetime, timedelta, timezone
+
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
@@ -15,7 +17,7 @@ class AllotmentError(Exception):
 
 
 class Rejected(AllotmentError):
-    """Nothing was taken. `rejection` names the constraints, the quota or the request in the way."""
+    """Nothing was taken. `rejection` names the constraints, quota, request or booking in the way."""
 
     rejection: pb.Rejection
 
@@ -26,9 +28,28 @@ class Rejected(AllotmentError):
     def __str__(self) -> str:
         return self.rejection.message
 
+    @property
+    def booking(self) -> str | None:
+        """The booking that has what it needs, that it names, or that could not be made."""
+        return self.rejection.booking or None
+
+    @property
+    def longest_walltime(self) -> timedelta | None:
+        """Where another's booking is in the way: it would fit now with this `walltime`, if there is one."""
+        if not self.rejection.HasField("longest_walltime_ms"):
+            return None
+        return timedelta(milliseconds=self.rejection.longest_walltime_ms)
+
+    @property
+    def earliest(self) -> datetime | None:
+        """For a booking that does not fit: the earliest `start` that would do, if one is sure."""
+        if not self.rejection.HasField("earliest_unix_ms"):
+            return None
+        return datetime.fromtimestamp(self.rejection.earliest_unix_ms / 1000, timezone.utc)
+
 
 class NotNow(Rejected):
-    """It would fit if other grants ended, or if a silent or drained node returned."""
+    """It would fit if other grants or bookings ended, or if a silent or drained node returned."""
 
 
 class TimedOut(NotNow):
@@ -45,7 +66,7 @@ class Unreachable(AllotmentError):
     outcome_unknown: bool = True
     """A broker may have acted on the call. Repeat it to find out."""
     key: str | None = None
-    """For a request, the key with which to repeat it."""
+    """For a request or a booking, the key with which to repeat it."""
 
 
 class Untrusted(AllotmentError):
@@ -69,7 +90,7 @@ class NotConfigured(AllotmentError):
 
 
 class NameTaken(AllotmentError):
-    """Another token has the name."""
+    """Another token or booking has the name."""
 
 
 class MustStop(AllotmentError):
@@ -112,6 +133,10 @@ class UnknownNode(AllotmentError):
 
 class UnknownPool(AllotmentError):
     """There is no such pool."""
+
+
+class UnknownBooking(AllotmentError):
+    """There is no such booking, or the one for which the request waited has ended."""
 
 
 class InUse(AllotmentError):
@@ -164,6 +189,7 @@ _BY_REASON: dict[str, type[AllotmentError]] = {
     "UNKNOWN_ALLOCATION": UnknownAllocation,
     "UNKNOWN_NODE": UnknownNode,
     "UNKNOWN_POOL": UnknownPool,
+    "UNKNOWN_BOOKING": UnknownBooking,
     "IN_USE": InUse,
     "LIMIT_REACHED": LimitReached,
     "SEQ_GONE": SeqGone,
@@ -211,9 +237,22 @@ def granted(response: pb.RequestResourcesResponse | pb.ResizeResponse) -> pb.All
         why = pb.Rejection(kind=pb.REJECTION_KIND_NOT_NOW, behind=response.waiting.id)
         why.message = f"the request with this key is waiting, as {why.behind}; repeat it with wait=True"
         raise NotNow(why)
+    raise _rejection(response, "allocation")
+
+
+def booked(response: pb.BookResponse) -> pb.Booking:
+    """The booking of an answer. Raises its rejection."""
+    if response.HasField("booking"):
+        return response.booking
+    raise _rejection(response, "booking")
+
+
+def _rejection(
+    response: pb.RequestResourcesResponse | pb.ResizeResponse | pb.BookResponse, wanted: str
+) -> AllotmentError:
     if not response.HasField("rejection"):
-        raise AllotmentError("unexpected answer from the broker: it has no allocation or rejection")
+        return AllotmentError(f"unexpected answer from the broker: it has no {wanted} or rejection")
     if response.rejection.timed_out:
-        raise TimedOut(response.rejection)
+        return TimedOut(response.rejection)
     kinds = {pb.REJECTION_KIND_NOT_NOW: NotNow, pb.REJECTION_KIND_NEVER: Never}
-    raise kinds.get(response.rejection.kind, Rejected)(response.rejection)
+    return kinds.get(response.rejection.kind, Rejected)(response.rejection)

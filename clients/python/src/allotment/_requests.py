@@ -80,7 +80,7 @@ class Rule(TypedDict, total=False):
 
 
 class Request(Part, total=False):
-    """The keywords of `acquire`, `request` and `dry_run`."""
+    """The keywords of `acquire`, `request`, `dry_run` and `book`."""
 
     parts: Sequence[Part] | None
     """Unlike requests, such as a driver and its workers, that become one allocation."""
@@ -99,6 +99,8 @@ class Request(Part, total=False):
     """It may be revoked for a waiting request of a higher priority. It comes with a lease."""
     claim: int | None
     """Takes the GPUs that this process of yours is using without a grant."""
+    booking: str | None
+    """Takes from the booking of this name, once that has started. The walltime is cut to its end."""
     profiler_rules: str | Sequence[str | Rule] | None
     """Each is a built-in rule as `NAME[:K=V,…]`, or a `Rule`."""
 
@@ -145,6 +147,8 @@ class Quota(TypedDict, total=False):
     max_priority: int | None
     default_walltime: Duration | None
     max_walltime: Duration | None
+    max_booking: Duration | None
+    """The longest that one booking may last."""
     cpus_per_gpu: Amount | None
     """For a request for GPUs that states no CPUs."""
     memory_per_gpu: Amount | None
@@ -349,6 +353,7 @@ _REQUEST: dict[str, _Setter] = {
     "priority": _field("priority"),
     "preemptible": _field("preemptible"),
     "claim": _field("claim_pid", _positive),
+    "booking": _field("booking"),
     "profiler_rules": _field("profiler_rules", _rules),
 }
 _CHANGE: dict[str, _Setter] = {
@@ -381,6 +386,7 @@ _QUOTA: dict[str, tuple[str, Callable[[Any], object]]] = {
     "max_priority": ("max_priority", operator.index),
     "default_walltime": ("default_walltime_ms", units.millis),
     "max_walltime": ("max_walltime_ms", units.millis),
+    "max_booking": ("max_booking_ms", units.millis),
     "cpus_per_gpu": ("cpu_millis_per_gpu", units.thousandths),
     "memory_per_gpu": ("memory_bytes_per_gpu", units.size),
     "weight": ("weight", float),
@@ -452,8 +458,8 @@ def where(keywords: Filter) -> pb.Filter:
 def _quota_field(name: str) -> str:
     """The API's name for a keyword, or for what `allot quota set --unset` takes."""
     first, dot, limit = name.partition(".")
-    if first in ("per-user", "per_user"):
-        return f"per_user{dot}{_quota_field(limit)}"
+    if (scope := first.replace("-", "_")) in ("per_user", "booked"):
+        return f"{scope}{dot}{_quota_field(limit)}"
     if name.startswith(("pool.", "resource.")):
         return name.replace(".", "s.", 1)
     keyword = name.replace("-", "_")
@@ -461,17 +467,22 @@ def _quota_field(name: str) -> str:
 
 
 def quota(
-    tenant: str, unset: str | Iterable[str], replace: bool, per_user: bool, keywords: Quota
+    tenant: str, unset: str | Iterable[str], replace: bool, per_user: bool, booked: bool, keywords: Quota
 ) -> pb.SetQuotaRequest:
     values = _build(pb.Quota(), {keyword: _field(*how) for keyword, how in _QUOTA.items()}, keywords)
     with reading("unset", unset):
         fields = [_quota_field(name) for name in listed(unset)]
-    if per_user:
+    if per_user and booked:
+        raise TypeError("per_user does not go with booked; set each in a call of its own")
+    if per_user or booked:
+        scope = "per_user" if per_user else "booked"
         if values.HasField("waiting") or values.HasField("weight"):
-            raise TypeError("waiting and weight are the whole tenant's, so they do not go with per_user")
-        fields = [name if name.startswith("per_user") else f"per_user.{name}" for name in fields]
+            raise TypeError(f"waiting and weight are the whole tenant's, so they do not go with {scope}")
+        fields = [
+            name if name.startswith((scope, "max_booking_ms")) else f"{scope}.{name}" for name in fields
+        ]
         limits = {it.name: value for it, value in values.ListFields() if it.name in _LIMITS}
-        values.per_user.CopyFrom(pb.Limits(**limits))
+        getattr(values, scope).CopyFrom(pb.Limits(**limits))
         for name in limits:
             values.ClearField(name)
     return pb.SetQuotaRequest(tenant=tenant, quota=values, unset=fields, replace=replace)
