@@ -52,9 +52,9 @@ macro_rules! routes {
 routes! {
     files: [
         "base.css", "panels.css", "icon.svg", "report.html",
-        "allocations.js", "api.js", "charts.js", "detail.js", "dom.js", "feed.js", "fit.js", "format.js",
-        "layout.js", "list.js", "main.js", "map.js", "queue.js", "store.js", "stream.js", "summary.js",
-        "tenants.js", "tiles.js",
+        "allocations.js", "api.js", "bookings.js", "charts.js", "detail.js", "dom.js", "feed.js", "fit.js",
+        "format.js", "layout.js", "list.js", "main.js", "map.js", "queue.js", "store.js", "stream.js",
+        "summary.js", "tenants.js", "tiles.js",
     ],
     calls: [
         "/", Nothing, get(async || assets::file("index.html", include_str!("page/index.html")));

@@ -143,6 +143,7 @@ function requestFacts(request, isListed) {
     facts({
       Holder: format.holder(request),
       "Asks for": format.asked(request),
+      Booking: request.booking,
       Processes: processes > 1 && format.count(processes),
       Walltime: walltime_ms && duration(walltime_ms),
       Priority: `${priority}${request.preemptible ? ", preemptible" : ""}`,

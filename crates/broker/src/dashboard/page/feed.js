@@ -1,5 +1,6 @@
 // The newest events.
 
+import { bookingNotes } from "./bookings.js";
 import { $, h, matcher } from "./dom.js";
 import {
   amounts,
@@ -11,7 +12,7 @@ import {
   millis,
   nodesOf,
   pairs,
-  quotaField,
+  quotaNotes,
   troubles,
   verdictWords,
   words,
@@ -33,17 +34,10 @@ const TONES = {
   node_drained: "warn",
   node_lost: "bad",
   mass_silence_began: "bad",
+  booked: "info",
+  booking_started: "info",
+  booking_moved: "warn",
 };
-
-/** The fields that it sets. */
-function quotaNotes({ resources, pools, ...fields }) {
-  const note = ([field, value]) => {
-    const [name, unit] = quotaField(field);
-    return `${words(name)} ${field === "borrow" || field === "weight" ? value : unit(value)}`;
-  };
-  const set = Object.entries(fields).filter(([, value]) => value != null);
-  return [...set.map(note), ...pairs(resources), ...pairs(pools)];
-}
 
 function describe(event) {
   const { type, end_reason, dequeue_reason, node, allocation, pool, judgement, waiting, tenant, usage } = event;
@@ -76,8 +70,15 @@ function describe(event) {
   }
   if (waiting) {
     const left = dequeue_reason && { title: words(dequeue_reason), tone: dequeue_reason === "cancelled" ? "quiet" : "warn" };
-    const notes = [holder(waiting), asked(waiting), ...pairs(waiting.tags)];
+    const notes = [holder(waiting), asked(waiting), ...marks(waiting), ...pairs(waiting.tags)];
     return { ...plain, ...left, subject: waiting.id, kind: "request", notes };
+  }
+  if (event.booking) {
+    const { booking, booking_end } = event;
+    const warned = booking.warning ? { tone: "warn" } : { title: "warning cleared", tone: "good" };
+    const ending = booking_end && { title: `booking ${booking_end}`, tone: booking_end === "unused" ? "warn" : "quiet" };
+    const notes = [booking.warning, ...bookingNotes(booking), ...pairs(booking.tags)];
+    return { ...plain, ...(type === "booking_warned" && warned), ...ending, subject: booking.name, notes };
   }
   if (tenant) return { ...plain, subject: tenant.name, notes: tenant.quota ? quotaNotes(tenant.quota) : [] };
   if (usage) {

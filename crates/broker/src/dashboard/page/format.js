@@ -4,10 +4,12 @@ const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const COARSE = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
 const FINE = new Intl.NumberFormat("en", { maximumFractionDigits: 3 });
 const CLOCK = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
+const CALENDAR = new Intl.DateTimeFormat("en", { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
 
 export const count = (number) => COARSE.format(number);
 export const millis = (number) => FINE.format(number / 1000);
 export const clock = (unixMs) => CLOCK.format(unixMs);
+export const dayAndTime = (unixMs) => CALENDAR.format(unixMs);
 export const percent = (fraction) => `${Math.round(100 * fraction)}%`;
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const words = (name) => (name ?? "unknown").replaceAll("_", " ");
@@ -90,16 +92,21 @@ const WAIT_REASONS = {
   behind: ["quiet", "behind others"],
   quota: ["warn", "for its quota"],
   nodes: ["bad", "for nodes"],
+  booking: ["info", "for a booking"],
 };
 
 export const waitWords = ({ reason }) => WAIT_REASONS[reason] ?? ["quiet", words(reason)];
 
-/** The terms on which an allocation may be taken back. */
-export const marks = ({ borrowed, preemptible }) =>
-  [borrowed && "borrowed", preemptible && "preemptible"].filter(Boolean);
+/** The terms on which an allocation is held, or a request asks. */
+export const marks = ({ borrowed, preemptible, booking }) =>
+  [borrowed && "borrowed", preemptible && "preemptible", booking && `booking ${booking}`].filter(Boolean);
 
 /** The name and the unit of a quota's field. That of an entry is as in `pools.matlab`. */
 export function quotaField(field) {
+  if (field.startsWith("per_user.")) {
+    const [name, unit] = quotaField(field.slice("per_user.".length));
+    return [`${name} per user`, unit];
+  }
   const known = {
     cpu_millis: ["CPUs", millis],
     gpu_millis: ["GPUs", millis],
@@ -107,12 +114,27 @@ export function quotaField(field) {
     scratch_bytes: ["scratch", size],
     bandwidth_mbps: ["Mbit/s", count],
     max_walltime_ms: ["walltime", duration],
+    max_booking_ms: ["longest booking", duration],
     max_priority: ["priority", count],
     default_walltime_ms: ["default walltime", duration],
     cpu_millis_per_gpu: ["CPUs per GPU", millis],
     memory_bytes_per_gpu: ["memory per GPU", size],
   };
   return known[field] ?? [field.replace(/^\w+\./, ""), count];
+}
+
+/** The fields that a quota sets. */
+export function quotaNotes({ resources = {}, pools = {}, per_user, booked, ...fields }) {
+  const note = ([field, value]) => {
+    const [name, unit] = quotaField(field);
+    return `${words(name)} ${field === "borrow" || field === "weight" ? value : unit(value)}`;
+  };
+  const set = Object.entries(fields).filter(([, value]) => value != null);
+  const scoped = [
+    per_user && `each user: ${quotaNotes(per_user).join(", ")}`,
+    booked && `booked: ${quotaNotes({ ...booked, allocations: null, bookings: booked.allocations }).join(", ")}`,
+  ];
+  return [...set.map(note), ...pairs(resources), ...pairs(pools), ...scoped.filter(Boolean)];
 }
 
 /** A quota's limits, each beside what is held of it. */

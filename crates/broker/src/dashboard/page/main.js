@@ -2,6 +2,7 @@
 
 import { Allocations } from "./allocations.js";
 import { get, poll, token } from "./api.js";
+import { Bookings } from "./bookings.js";
 import { Charts } from "./charts.js";
 import { Detail } from "./detail.js";
 import { $, readPalette, say } from "./dom.js";
@@ -36,7 +37,7 @@ const main = document.querySelector("main");
 const detail = new Detail();
 const [charts, allocations, feed] = [new Charts(), new Allocations(detail), new Feed(detail)];
 const [queue, tenants, follower] = [new Queue(detail, feed), new Tenants(), new Follower(feed)];
-const panels = [charts, new NodeMap(detail), queue, tenants, allocations, feed, detail];
+const panels = [charts, new NodeMap(detail), queue, new Bookings(), tenants, allocations, feed, detail];
 
 function banner(id, text) {
   say($(id), text || "");

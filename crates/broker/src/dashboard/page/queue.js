@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { $, chip, h, matcher, say } from "./dom.js";
-import { asked, count, duration, holder, pairs, plural, waitWords } from "./format.js";
+import { asked, count, duration, holder, marks, pairs, plural, waitWords } from "./format.js";
 import { List } from "./list.js";
 import { store } from "./store.js";
 
@@ -16,7 +16,7 @@ export function start({ estimated_start_unix_ms: at }) {
 
 function searchText(request) {
   const { id, tags, reserved_nodes } = request;
-  const parts = [id, holder(request), ...pairs(tags), waitWords(request)[1], ...reserved_nodes];
+  const parts = [id, holder(request), ...pairs(tags), ...marks(request), waitWords(request)[1], ...reserved_nodes];
   return parts.join(" ").toLowerCase();
 }
 
@@ -26,7 +26,7 @@ function cells(request) {
     walltime_ms ? `for ${duration(walltime_ms)}` : "no walltime",
     processes > 1 && `${count(processes)} processes`,
     priority && `priority ${priority}`,
-    request.preemptible && "preemptible",
+    ...marks(request),
   ];
   const timeout = request.wait?.timeout_ms;
   return [

@@ -28,13 +28,16 @@ export class Cluster {
   /** Those that are revoked, have an alert or have a finding. */
   flagged = new Set();
   pools = new Map();
+  /** By name, with the scheduled drains. */
+  bookings = new Map();
   isPartial = false;
   /** Counts of changes, so that a panel sorts and filters only when it must. */
   nodeChanges = 0;
   allocationChanges = 0;
+  bookingChanges = 0;
 
   /** Takes a part of a snapshot, whose totals already count every allocation. */
-  load({ nodes, pools, allocations }) {
+  load({ nodes, pools, allocations, bookings }) {
     for (const node of nodes) {
       node.granted = nothing();
       for (const name in RESOURCES) {
@@ -49,6 +52,7 @@ export class Cluster {
     for (const { name, capacity, available, deficit } of pools) {
       this.pools.set(name, { capacity, granted: granted(capacity, available, deficit) });
     }
+    for (const booking of bookings) this.bookings.set(booking.name, booking);
     allocations.forEach((allocation) => this.#keep(allocation));
     // A snapshot does not say how much is granted of a card that has gone.
     for (const { node, gpus } of allocations.flatMap(placementsOf).filter(({ gpus }) => gpus.length)) {
@@ -60,7 +64,7 @@ export class Cluster {
     }
   }
 
-  apply({ type, node, allocation, pool, judgement }) {
+  apply({ type, node, allocation, pool, judgement, booking }) {
     if (allocation) {
       const old = this.allocations.get(allocation.id);
       if (type === "ended") {
@@ -86,6 +90,10 @@ export class Cluster {
       if (type === "node_removed") this.nodes.delete(node.name);
       else this.nodes.set(node.name, { ...node, granted, cards });
       this.nodeChanges++;
+    } else if (booking) {
+      if (type === "booking_ended") this.bookings.delete(booking.name);
+      else this.bookings.set(booking.name, booking);
+      this.bookingChanges++;
     } else if (type === "pool_removed") {
       this.pools.delete(pool.name);
     } else if (pool) {

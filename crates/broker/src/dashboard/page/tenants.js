@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { $, chip, fill, h, meter, say } from "./dom.js";
-import { amounts, count, limits, percent } from "./format.js";
+import { amounts, count, limits, percent, quotaNotes } from "./format.js";
 import { memo, store } from "./store.js";
 
 /** Of GPUs if it had any, since those are what is scarce. */
@@ -16,6 +16,7 @@ function hours(usage, days) {
 function row({ tenant: { name, in_force, held, borrowed, share }, usage }, days) {
   const limit = ({ text, fraction }) => h("div", text, meter(fraction >= 1 ? "warn" : "info", fraction));
   const [bounds, weight] = [limits(in_force, held), in_force.weight ?? 1];
+  const { per_user, booked, max_booking_ms } = in_force;
   return h(
     "li",
     h(
@@ -25,6 +26,7 @@ function row({ tenant: { name, in_force, held, borrowed, share }, usage }, days)
       h("span.soft", `share ${percent(share)}${weight === 1 ? "" : `, weight ${weight}`}`),
     ),
     bounds.length ? bounds.map(limit) : h("div", amounts(held.amounts) || "Holds no CPUs or GPUs"),
+    quotaNotes({ per_user, booked, max_booking_ms }).map((note) => h("div.soft", note)),
     h("small.soft", hours(usage, days)),
   );
 }
