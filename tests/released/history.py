@@ -105,6 +105,7 @@ class History:
             self.nodes_come_and_go()
             self.allocations_end()
             self.requests_leave_the_queue()
+            self.bookings_come_and_go()
             self.rules_judge()
         with (
             serve(directory, *CALM) as self.broker,
@@ -209,6 +210,25 @@ class History:
         self.call("Launcher.Cancel", id=urgent)
         self.call("Operator.RemovePool", name="seat")
 
+    def book(self, name, request, **call):
+        self.call("Launcher.Book", name=name, request=request, **{"length_ms": DAY_MS, **call})
+
+    def bookings_come_and_go(self):
+        self.book("brief", {}, length_ms=200)
+        self.book("forgotten", {}, unused_after_ms=200)
+        self.happens("booking_ended", "over")
+        self.happens("booking_ended", "unused")
+
+        tomorrow = int(time.time() * 1000) + DAY_MS
+        self.book("moving", {"preferred_nodes": ["small-5"]}, from_unix_ms=tomorrow)
+        self.book("stuck", on("small-5"), from_unix_ms=tomorrow)
+        drain = self.call("Operator.ScheduleDrain", node="small-5", from_unix_ms=tomorrow)["drain"]
+        self.happens("booking_moved", "moving")
+        self.happens("booking_warned", "stuck")
+        self.call("Launcher.RequestResources", request={"booking": "stuck", "key": "booked"}, wait={})
+        for name in ("moving", "stuck", drain["name"]):
+            self.call("Launcher.Unbook", name=name)
+
     def rules_judge(self):
         rules = [rule("IdleAllocation"), rule("OverRequested", local_path="/runs"), rule("ProfilerReport")]
         idle = self.ask(on("big-1", cpu_millis=4000, memory_bytes=8 * GIB, profiler_rules=rules))
@@ -246,6 +266,7 @@ class History:
                 "max_walltime_ms": 9 * DAY_MS,
             },
             **{"cpu_millis_per_gpu": 2000, "memory_bytes_per_gpu": GIB, "weight": 2.5, "borrow": True},
+            **{"booked": {"cpu_millis": 8000, "allocations": 4}, "max_booking_ms": 9 * DAY_MS},
         }
         self.call("Operator.SetQuota", tenant="lab", quota=quota)
         self.call("Operator.SetQuota", tenant="*", quota={"waiting": 100})

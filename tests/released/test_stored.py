@@ -261,6 +261,7 @@ def test_the_next_recording_has_every_kind_of_event(tmp_path):
         ("EventType", events, "type"),
         ("EndReason", events, "end_reason"),
         ("DequeueReason", events, "dequeue_reason"),
+        ("BookingEnd", events, "booking_end"),
         ("AlertKind", alerts, "kind"),
     ]:
         unspecified, *values = API.FindEnumTypeByName(f"allot.v1.{enum}").values
