@@ -152,6 +152,10 @@ impl Ledger {
             self.schedule.timelines.forget(&site);
         }
         if warning.is_none() {
+            if !victims.is_empty() {
+                // After an outage or a failure they may not be gone in time, which the next look finds.
+                self.schedule.timelines.review_by(&booking.name, self.unix_ms);
+            }
             self.revoke_for(&booking, victims);
         } else {
             check.trouble.victims.extend(victims);
