@@ -43,9 +43,9 @@ impl Card {
         self.millis.capacity.0 == 0
     }
 
-    /// Whether it can be granted whole.
+    /// Whether it can be granted whole. What lies outside a booking is kept from its users without taking a slot.
     pub fn is_idle(&self) -> bool {
-        self.usable && self.clients == 0
+        self.usable && self.clients == 0 && self.millis.granted().0 == 0
     }
 
     /// Whether intruders keep some of it from being granted.

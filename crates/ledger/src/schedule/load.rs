@@ -138,7 +138,7 @@ impl Load {
                 Item::Millis(id) => gpus.push(GpuAllocated {
                     id: id.clone(),
                     millis: GpuMillis(self.get(item)),
-                    slots: self.get(&Item::Slots(id.clone())).clamp(1, i16::MAX as u64) as u16,
+                    slots: self.get(&Item::Slots(id.clone())).min(i16::MAX as u64) as u16,
                     ..GpuAllocated::default()
                 }),
                 Item::Named(name) => named.push((name.clone(), Count(self.get(item)))),

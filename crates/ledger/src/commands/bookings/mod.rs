@@ -15,7 +15,7 @@ use crate::records::Site;
 use crate::schedule::SLICE;
 use crate::{
     Allocation, AllocationChange, Booking, BookingChange, BookingDecision, BookingEnd, BookingSearch, Change,
-    DRAIN_PREFIX, Error, Holdings, Ledger, MAX_BOOKINGS, MAX_BOOKINGS_OF_ONE, NodeChange, NodeRecord,
+    DRAIN_PREFIX, Error, Excess, Holdings, Ledger, MAX_BOOKINGS, MAX_BOOKINGS_OF_ONE, NodeChange, NodeRecord,
     Rejection,
 };
 
@@ -67,6 +67,8 @@ impl Ledger {
         dry_run: bool,
     ) -> Result<Option<BookingDecision>, Error> {
         self.start_and_end_bookings();
+        // Those who waited for an earlier one of this name must leave first.
+        self.settle();
         let draft = &search.booking;
         if let Some(known) = self.booking(&draft.name) {
             let owner = |it: &Booking| (it.request.tenant.clone(), it.request.user.clone(), it.key.clone());
@@ -99,12 +101,23 @@ impl Ledger {
     fn booking_over_quota(&self, booking: &Booking, more: &Holdings) -> Option<Box<Rejection>> {
         let (tenant, mut booked) = (&booking.request.tenant, Holdings::default());
         let quota = self.tenants().quota(tenant)?;
-        let own = self.bookings().filter(|it| it.request.tenant == *tenant);
+        let own = self.bookings().filter(|it| it.request.tenant == *tenant && it.name != booking.name);
         own.for_each(|it| booked.add(&it.holdings()));
         let excesses = Some(quota.booking_excesses(booking, &booked, more)).filter(|it| !it.is_empty())?;
         let mut rejection = self.planner().over_quota(&booking.request, excesses);
         rejection.quota.iter_mut().for_each(|quota| quota.could_borrow = false);
         Some(rejection)
+    }
+
+    /// A whole node, a range of CPUs or a share of a card may be more in another place.
+    fn outgrows_quota(&self, old: &Booking, moved: &Booking) -> bool {
+        let (had, over) = (old.holdings(), self.booking_over_quota(moved, &moved.holdings()));
+        over.and_then(|it| it.quota).into_iter().flat_map(|it| it.excesses).any(|excess| match excess {
+            Excess::Amount { resource, asked, .. } | Excess::Booked { resource, asked, .. } => {
+                asked > had.get(&resource)
+            }
+            _ => false,
+        })
     }
 
     /// Gives it as it is afterwards, which is started if its time has come.

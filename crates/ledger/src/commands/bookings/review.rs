@@ -212,7 +212,9 @@ impl Ledger {
         let booking = self.booking(name).expect("a change would have dropped its search").clone();
         let trouble = self.reviews.troubles.remove(name).unwrap_or_default();
         match placed {
-            Placed::At(placed) if placed.placements != booking.placements => {
+            Placed::At(placed)
+                if placed.placements != booking.placements && !self.outgrows_quota(&booking, &placed) =>
+            {
                 let moved =
                     Booking { placements: placed.placements, warning: None, ..Booking::clone(&booking) };
                 self.emit(Change::Booking(BookingChange::Moved, Arc::new(moved)));

@@ -66,8 +66,12 @@ impl Planner<'_> {
         };
         let is_overbooked = !fits(&timeline);
         allocations.retain(|(_, end, own)| *end > from || own.is_some());
-        // The most valued come first.
-        allocations.sort_by_key(|(it, ..)| std::cmp::Reverse(Candidate::of(it)));
+        let is_too_late = |(it, end, _): &(Arc<Allocation>, i64, _)| {
+            let if_revoked = self.now + it.ttl.unwrap_or_default() + it.notice();
+            self.schedule.timelines.clock.gone_by(if_revoked).min(*end) > from
+        };
+        // Those that could no longer be gone in time are spared first, and then the most valued.
+        allocations.sort_by_key(|it| std::cmp::Reverse((is_too_late(it), Candidate::of(&it.0))));
         let (yielding, firm): (Vec<_>, Vec<_>) =
             allocations.iter().partition(|(it, ..)| it.may_be_preempted() && it.details.revoked.is_none());
         let count = |timeline: &mut Timeline,
@@ -78,6 +82,9 @@ impl Planner<'_> {
         };
         firm.iter().for_each(|it| count(&mut timeline, it, 1));
         let number = |it: &(Arc<Allocation>, _, _)| it.0.id.number;
+        let (Site::Node(name) | Site::Pool(name)) = site;
+        let place = if let Site::Node(_) = site { "node" } else { "pool" };
+        let overrun = || format!("work on {place} {name} may run into its time");
         if fits(&timeline) {
             let is_needed = |it: &&_| {
                 count(&mut timeline, it, 1);
@@ -86,13 +93,13 @@ impl Planner<'_> {
                     true
                 }
             };
-            let victims = yielding.into_iter().filter(is_needed).map(number).collect();
-            return (Trouble { warning: None, victims }, longest_lead);
+            let victims: Vec<_> = yielding.into_iter().filter(is_needed).collect();
+            let warning = victims.iter().any(|it| is_too_late(it)).then(overrun);
+            let victims = victims.into_iter().map(number).collect();
+            return (Trouble { warning, victims }, longest_lead);
         }
-        let (Site::Node(name) | Site::Pool(name)) = site;
-        let site = if let Site::Node(_) = site { "node" } else { "pool" };
         if is_overbooked {
-            let warning = format!("{site} {name} is to be drained, or has too little for its bookings");
+            let warning = format!("{place} {name} is to be drained, or has too little for its bookings");
             return (Trouble { warning: Some(warning), victims: Vec::new() }, longest_lead);
         }
         // By the wall clock these were to be over. An outage has lengthened their walltimes, or the clock has stepped.
@@ -104,21 +111,25 @@ impl Planner<'_> {
         };
         let late = firm.into_iter().filter(|it| is_late(&it.0));
         let victims = yielding.into_iter().chain(late).filter(|it| it.1 > from).map(number).collect();
-        (
-            Trouble { warning: Some(format!("work on {site} {name} may run into its time")), victims },
-            longest_lead,
-        )
+        (Trouble { warning: Some(overrun()), victims }, longest_lead)
     }
 
-    /// Whether a booking would still fit if a live allocation were as `new`, and lasted past its start.
-    pub(super) fn has_room_beside(&self, booking: &Booking, new: &Allocation, site: &Site) -> bool {
+    /// Whether a booking would still fit if a live allocation were as `new`, and lasted past its start and past `from`.
+    pub(super) fn has_room_beside(
+        &self,
+        booking: &Booking,
+        new: &Allocation,
+        site: &Site,
+        from: i64,
+    ) -> bool {
         let Others { mut timeline, allocations } = self.others(booking, site, self.now);
         for (it, end, own) in allocations.iter().filter(|it| it.0.id != new.id) {
             timeline.count(site, it, own.as_deref(), *end, 1);
         }
         let own = allocations.iter().find(|it| it.0.id == new.id).and_then(|it| it.2.as_deref());
         timeline.count(site, new, own, i64::MAX, 1);
-        self.has_room(booking, site, &timeline.peak(booking.start(), booking.start() + 1))
+        let at = booking.start().max(from);
+        self.has_room(booking, site, &timeline.peak(at, at + 1))
     }
 
     /// Beside this load.

@@ -51,7 +51,7 @@ impl<'a> Planner<'a> {
             .then(|| self.window(timelines.clock.end_of_allocation(allocation, self.now), own))
     }
 
-    fn booking_of(&self, allocation: &Allocation) -> Option<&'a Booking> {
+    pub(in crate::planner) fn booking_of(&self, allocation: &Allocation) -> Option<&'a Booking> {
         self.state.booking(&allocation.booking).map(|it| &**it).filter(|it| it.has_member(allocation))
     }
 
@@ -232,9 +232,10 @@ impl<'a> Planner<'a> {
             let from = own
                 .filter(|own| !Load::of_booking(own, &site).is_empty())
                 .map_or(from, |own| from.max(own.until_unix_ms));
-            let mut others =
-                timelines.bookings_at(&site).iter().filter(|it| (from..new_end).contains(&it.start()));
-            let met = others.find(|other| !self.has_room_beside(other, new, &site))?;
+            // After an outage, it may already run into one.
+            let overlaps = |it: &&Arc<Booking>| it.start().max(from) < it.until_unix_ms.min(new_end);
+            let mut others = timelines.bookings_at(&site).iter().filter(overlaps);
+            let met = others.find(|other| !self.has_room_beside(other, new, &site, from))?;
             Some(self.in_the_way(met, longest(self.longest_before(met.start()))))
         })
     }

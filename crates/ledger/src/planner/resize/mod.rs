@@ -133,7 +133,7 @@ impl Planner<'_> {
             return Ok(Decision::Rejected(rejection));
         }
         if walltime != old.walltime
-            && old.booking.is_empty()
+            && self.booking_of(&old).is_none()
             && let Some(ahead) = self.delayed_by_extension(&old, &new)
         {
             return Ok(Decision::Rejected(self.behind(ahead)));

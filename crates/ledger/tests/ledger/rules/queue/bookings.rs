@@ -84,13 +84,13 @@ impl Hall {
         self.journal.iter().filter_map(change).collect()
     }
 
-    fn step_clock(&mut self, seconds: i64) {
+    pub(super) fn step_clock(&mut self, seconds: i64) {
         self.offset_ms += seconds * 1000;
         self.wait(0);
     }
 }
 
-fn from(booking: &str, request: ResourceRequest) -> ResourceRequest {
+pub(super) fn from(booking: &str, request: ResourceRequest) -> ResourceRequest {
     request.with(|it| it.terms_mut().booking = booking.into())
 }
 

@@ -2,6 +2,7 @@
 
 mod accounts;
 mod backfill;
+mod booking_edges;
 mod bookings;
 mod depth;
 mod drains;
