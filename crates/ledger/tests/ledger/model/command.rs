@@ -20,6 +20,19 @@ pub enum Command {
     /// By tenant and user.
     Use(Name, Name, Hours),
     TickQueue,
+    Book {
+        booking: Box<Booking>,
+        from: Option<i64>,
+        length: Duration,
+        dry_run: bool,
+    },
+    Unbook(Name),
+    ScheduleDrain {
+        node: Name,
+        reason: Name,
+        from: Option<i64>,
+        length: Option<Duration>,
+    },
     Resize(AllocationId, Box<Resize>),
     Release(AllocationId),
     /// The agent of `node` saw the holder's processes end.
@@ -67,6 +80,7 @@ pub enum Command {
 pub enum Answer {
     Done,
     Decision(Decision),
+    Booking(BookingDecision),
     Cancelled(Cancelled),
     Released(Released),
     Renewal(Renewal),
@@ -103,6 +117,16 @@ impl Command {
                 });
                 assert!(rests);
                 Ok(Answer::Done)
+            }
+            Self::Book { booking, from, length, dry_run } => {
+                ledger.begin_booking(Booking::clone(booking), *from, *length).and_then(|mut search| {
+                    let decision = (0..100).find_map(|_| ledger.book(&mut search, *dry_run).transpose());
+                    decision.expect("a search ends").map(Answer::Booking)
+                })
+            }
+            Self::Unbook(name) => ledger.unbook(name).map(done),
+            Self::ScheduleDrain { node, reason, from, length } => {
+                ledger.schedule_drain(node, reason, *from, *length).map(done)
             }
             Self::Resize(id, resize) => ledger.resize(*id, resize).map(Answer::Decision),
             Self::Release(id) => ledger.release(*id).map(Answer::Released),

@@ -62,6 +62,7 @@ impl Coverage {
             Answer::Done
             | Answer::Removed { .. }
             | Answer::Cancelled(_)
+            | Answer::Booking(_)
             | Answer::Decision(Decision::Waiting(..)) => {}
         }
         for event in events {

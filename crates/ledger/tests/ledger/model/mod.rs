@@ -4,8 +4,10 @@
 //! `ALLOT_MODEL_SEEDS=1-5000` searches further than the usual run.
 
 mod auditor;
+mod bookings;
 mod command;
 mod coverage;
+mod crowd;
 mod faults;
 mod generate;
 mod store;

@@ -103,7 +103,6 @@ impl Auditor {
     /// *Leased* and *Calm*: whether the command, at this time, is a cause for the change.
     fn is_called_for(&self, command: &Command, change: &Change) -> bool {
         match change {
-            Change::Booking(..) => false,
             Change::Allocation(change, allocation) => {
                 self.may_change_allocation(command, *change, allocation)
             }
@@ -115,7 +114,12 @@ impl Auditor {
             }
             Change::PoolRemoved(name, _) => matches!(command, Command::RemovePool(n) if n == name),
             Change::MassSilence(began) => *began != self.mass_silence && *began == self.most_are_silent(),
-            Change::Queued(_) | Change::Dequeued(..) | Change::Quota(..) | Change::Used(..) => false,
+            // These are for the auditor of the queue.
+            Change::Queued(_)
+            | Change::Dequeued(..)
+            | Change::Quota(..)
+            | Change::Used(..)
+            | Change::Booking(..) => false,
         }
     }
 
@@ -210,7 +214,6 @@ impl Auditor {
 
     fn follow(&mut self, change: &Change) {
         match change {
-            Change::Booking(..) => {}
             Change::Allocation(change, allocation) => self.follow_allocation(*change, allocation),
             Change::Judged(_, judged) => {
                 let mut known = self.live.values_mut().chain(&mut self.ended_profiled);
@@ -237,7 +240,11 @@ impl Auditor {
             Change::PoolRemoved(name, _) => assert!(self.pools.remove(name).is_some()),
             Change::MassSilence(true) => self.mass_silence = true,
             Change::MassSilence(false) => (self.mass_silence, self.mass_silence_ended) = (false, self.now),
-            Change::Queued(_) | Change::Dequeued(..) | Change::Quota(..) | Change::Used(..) => {}
+            Change::Queued(_)
+            | Change::Dequeued(..)
+            | Change::Quota(..)
+            | Change::Used(..)
+            | Change::Booking(..) => {}
         }
     }
 

@@ -1,6 +1,8 @@
 //! Audits a ledger in which requests wait. Any command may then end in grants and revocations, so it judges
 //! each event by the books as the events before it have left them.
 
+mod bookings;
+mod shares;
 mod tenants;
 mod turns;
 
@@ -8,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allotment_ledger::*;
-use allotment_resources::{Amount, Name, ResourceRequest};
+use allotment_resources::{Amount, Name, Need, ResourceAllocated, ResourceRequest};
 
 use super::clocks::ms;
 use super::{Answer, Auditor, Command};
@@ -24,6 +26,10 @@ pub struct QueueAuditor {
     quotas: BTreeMap<Name, Quota>,
     /// By tenant and user.
     accounts: BTreeMap<(Name, Name), tenants::Account>,
+    shares: shares::Shares,
+    pub bookings: BTreeMap<Name, bookings::Booked>,
+    /// What nodes showed for the scheduled drains that are over.
+    past_drains: BTreeSet<Name>,
     unix_ms: i64,
     pub judged: BTreeSet<&'static str>,
 }
@@ -34,6 +40,8 @@ impl QueueAuditor {
     }
 
     pub fn audit(&mut self, command: &Command, answer: &Answer, events: &[Event]) {
+        self.follow_clocks_for_bookings(command);
+        self.follow_time_in_shares(command);
         self.follow_tenants(command);
         self.books.note_promises(command, answer);
         if let Command::Cancel(id) = command {
@@ -44,7 +52,7 @@ impl QueueAuditor {
             _ => None,
         };
         for run in events.chunk_by(|a, b| reason(a).is_some() && reason(a) == reason(b)) {
-            let preempts = reason(&run[0]).filter(|reason| reason.starts_with("preempted"));
+            let preempts = reason(&run[0]).filter(|reason| reason.starts_with("preempted for the waiting"));
             preempts.iter().for_each(|reason| self.check_victims(reason, run));
             for event in run {
                 self.books.seq += 1;
@@ -53,9 +61,12 @@ impl QueueAuditor {
                     preempts.is_some() || self.accepts(command, &event.change),
                     "nothing calls for {event:?}"
                 );
+                self.follow_in_bookings(&event.change);
+                self.follow_in_shares(&event.change);
                 self.books.follow(&event.change);
             }
         }
+        self.check_answer_about_booking(command, answer);
         match answer {
             Answer::Decision(Decision::Waiting(waiting, _)) => {
                 assert_eq!(self.waiting.get(&waiting.id.number()), Some(waiting));
@@ -77,6 +88,7 @@ impl QueueAuditor {
                 assert_eq!(due, [false; 2], "{waiting:?} should have left");
             }
             self.check_nothing_could_start();
+            self.check_bookings_are_kept();
         }
     }
 
@@ -85,6 +97,12 @@ impl QueueAuditor {
         assert!(
             view.waiting_after(0).eq(self.waiting.values()),
             "Gapless: the queue is not that of the events"
+        );
+        assert!(
+            view.bookings_after(Name::default())
+                .map(|it| &**it)
+                .eq(self.bookings.values().map(|it| &it.booking)),
+            "Gapless: the bookings are not those of the events"
         );
         self.inspect_accounts(view);
     }
@@ -106,7 +124,7 @@ impl QueueAuditor {
             }
             Change::Dequeued(why, waiting) => {
                 let (is_due, name) = match why {
-                    DequeueReason::BookingEnded => (false, "BookingEnded"),
+                    DequeueReason::BookingEnded => (self.has_lost_booking(waiting), "BookingEnded"),
                     DequeueReason::Cancelled => {
                         (matches!(command, Command::Cancel(id) if *id == waiting.id), "Cancelled")
                     }
@@ -116,10 +134,14 @@ impl QueueAuditor {
                 self.judged.insert(name);
                 is_due && self.waiting.remove(&waiting.id.number()).is_some()
             }
+            Change::Booking(change, new) => self.accepts_booking(command, *change, new),
+            Change::Node(how, new) => {
+                self.books.is_called_for(command, change) || self.is_for_scheduled_drain(*how, new)
+            }
             Change::Quota(..) => matches!(command, Command::SetQuota(..)),
             Change::Used(..) => matches!(command, Command::Use(..) | Command::TickQueue),
             Change::Allocation(AllocationChange::Granted, allocation) => {
-                let (request, key) = match (allocation.details.waited, command) {
+                let (mut request, key) = match (allocation.details.waited, command) {
                     (Some(waited), _) => {
                         self.judged.insert("granted-from-queue");
                         let waiting = self.waiting.get(&waited.id.number()).expect("Once: it does not wait");
@@ -131,7 +153,13 @@ impl QueueAuditor {
                     }
                     _ => return false,
                 };
+                if !request.booking.is_empty() {
+                    self.check_new_member(&request, allocation);
+                    request.terms_mut().walltime = allocation.walltime;
+                }
                 self.check_grant(&request, &key, allocation);
+                self.check_beside_bookings(None, allocation);
+                self.check_order_of_users(allocation);
                 self.check_quota(None, allocation);
                 self.check_turn(None, allocation);
                 allocation.details.waited.map(|waited| self.waiting.remove(&waited.id.number()));
@@ -143,6 +171,7 @@ impl QueueAuditor {
             }
             Change::Allocation(AllocationChange::Resized, new) => {
                 let old = books.live[&new.id.number].clone();
+                self.check_beside_bookings(Some(&old), new);
                 self.check_quota(Some(&old), new);
                 self.check_turn(Some(&old), new);
                 matches!(command, Command::Resize(id, resize) if *id == new.id && new.walltime == resize.walltime.or(old.walltime))
@@ -159,6 +188,14 @@ impl QueueAuditor {
             Change::Allocation(AllocationChange::Ended(EndReason::Cancelled), it) => {
                 it.is_uncollected()
                     && matches!(command, Command::Cancel(id) if it.details.waited.unwrap().id == *id)
+            }
+            Change::Allocation(AllocationChange::Revoked, it) if it.details.preempted_for.is_some() => {
+                self.yields_to_booking(it)
+            }
+            Change::Allocation(AllocationChange::Ended(EndReason::Preempted), it)
+                if matches!(command, Command::TickQueue) =>
+            {
+                it.is_uncollected() && self.yields_to_booking(it)
             }
             _ => books.is_called_for(command, change),
         }
@@ -201,25 +238,26 @@ impl QueueAuditor {
         assert!(self.books.fits(request, RejectionKind::NotNow), "Conserved: {it:?} does not fit");
         self.books.check_companions(request, it);
         assert_eq!((&it.key, &it.terms, &it.details.pools), (key, &request.terms, &request.pools));
-        for (part, (demand, processes)) in request.need.demands().enumerate() {
-            let placements = it.placements.iter().filter(|placed| placed.part as usize == part);
-            let (count, cpu) = placements
-                .fold((0, 0), |sum, it| (sum.0 + u64::from(it.processes), sum.1 + it.amounts[Amount::Cpu]));
-            let least = demand.amounts[Amount::Cpu];
-            let most = if demand.exclusive { u64::MAX } else { (least + demand.more_cpu) * processes };
-            assert!(count == processes && (least * processes..=most).contains(&cpu), "Atomic: {it:?}");
-        }
+        check_amounts(&request.need, &it.placements);
     }
 
-    /// *Complete* and *Explained*: what fits is rejected only for a quota or a request that it names.
+    /// *Complete* and *Explained*: what fits is rejected only for a quota, a booking or a request that it names.
     fn check_rejection(&mut self, command: &Command, rejection: &Rejection) {
         let (Command::Request { request, .. } | Command::Wait(request, _)) = command else { return };
         self.note_if(rejection.behind.is_some(), "behind");
         self.note_if(rejection.quota.is_some(), "over-quota");
+        let mut excesses = rejection.quota.iter().flat_map(|quota| &quota.excesses);
+        self.note_if(
+            excesses.any(|it| matches!(it, Excess::Amount { user: Some(_), .. })),
+            "over-user-limit",
+        );
         if let Some(ahead) = rejection.behind {
             assert!(self.waiting[&ahead.id.number()].request.priority >= request.priority, "{rejection}");
         } else if rejection.quota.is_some() {
             assert!(self.quotas.contains_key(&request.tenant), "{rejection}");
+        } else if let Some(booked) = &rejection.booked {
+            assert!(self.bookings.contains_key(&booked.name), "{rejection}");
+            self.note_if(matches!(booked.cause, BookedCause::InTheWay { .. }), "kept-out");
         } else if turns::is_plain(request) {
             assert!(!self.books.fits(request, rejection.kind), "Complete: {rejection}");
         }
@@ -227,5 +265,16 @@ impl QueueAuditor {
             matches!(command, Command::Request { .. }) || rejection.kind == RejectionKind::Never,
             "it should wait"
         );
+    }
+}
+
+fn check_amounts(need: &Need, placements: &[ResourceAllocated]) {
+    for (part, (demand, processes)) in need.demands().enumerate() {
+        let own = placements.iter().filter(|placed| placed.part as usize == part);
+        let (count, cpu) =
+            own.fold((0, 0), |sum, it| (sum.0 + u64::from(it.processes), sum.1 + it.amounts[Amount::Cpu]));
+        let least = demand.amounts[Amount::Cpu];
+        let most = if demand.exclusive { u64::MAX } else { (least + demand.more_cpu) * processes };
+        assert!(count == processes && (least * processes..=most).contains(&cpu), "Atomic: {placements:?}");
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use allotment_ledger::*;
-use allotment_resources::{Amount, GpuAmount, Name, ResourceRequest, Terms};
+use allotment_resources::{
+    Amount, Count, GpuAmount, Name, NameMap, ResourceAllocated, ResourceRequest, Terms,
+};
 
 use super::super::companions_of;
 use super::super::fit::count;
@@ -39,19 +41,26 @@ pub(super) fn owner(tenant: &Name, user: &Name) -> (Name, Name) {
     (tenant.clone(), if user.is_empty() { UNKNOWN_USER.into() } else { user.clone() })
 }
 
-fn holds(allocation: &Allocation, resource: &Resource) -> u64 {
-    let placements = allocation.placements.iter().chain(companions_of(allocation));
+pub(super) fn holds(allocation: &Allocation, resource: &Resource) -> u64 {
+    sum(allocation.placements.iter().chain(companions_of(allocation)), &allocation.details.pools, resource)
+}
+
+pub(super) fn sum<'a>(
+    placements: impl Iterator<Item = &'a ResourceAllocated>,
+    pools: &NameMap<Count>,
+    resource: &Resource,
+) -> u64 {
     match resource {
         &Resource::Amount(amount) => placements.map(|it| it.amounts[amount]).sum(),
         Resource::Gpu => placements.flat_map(|it| &it.gpus).map(|gpu| gpu.millis.0).sum(),
         Resource::Allocations => 1,
-        Resource::Pool(name) => count(&allocation.details.pools, name),
+        Resource::Pool(name) => count(pools, name),
         _ => unreachable!("the model sets no limit on {resource:?}"),
     }
 }
 
 /// At the least, and whether that is exact.
-fn asks(request: &ResourceRequest, resource: &Resource) -> (u64, bool) {
+pub(super) fn asks(request: &ResourceRequest, resource: &Resource) -> (u64, bool) {
     let mut is_exact = request.rules.is_empty() && request.need.demands().all(|(it, _)| !it.exclusive);
     let each =
         request.need.demands().map(|(it, processes)| match (resource, it.gpu.as_ref().map(|it| it.amount)) {

@@ -1,7 +1,7 @@
 //! Nobody delays the first in line, nobody waits in vain, and no victim could be spared.
 //!
-//! The auditor works out no shares and learns no habits, so it knows only who may be first. A promise must
-//! then hold for one of those.
+//! These checks go by no shares and no habits, so they know only who may be first. A promise must then hold for
+//! one of those. Bookings override reservations, so little is checked here while there are any.
 
 use std::sync::Arc;
 
@@ -76,7 +76,11 @@ impl QueueAuditor {
 
     /// Those that may be first in line. `None` if the auditor cannot tell that much.
     fn firsts(&mut self) -> Option<Vec<Arc<Waiting>>> {
-        let mut all: Vec<_> = self.waiting.values().cloned().collect();
+        if !self.bookings.is_empty() {
+            return None;
+        }
+        let mut all: Vec<_> =
+            self.waiting.values().filter(|it| it.request.booking.is_empty()).cloned().collect();
         all.sort_by_key(|it| -it.request.priority);
         let mut firsts = Vec::<Arc<Waiting>>::new();
         for waiting in &all {
@@ -212,7 +216,7 @@ impl QueueAuditor {
         // Otherwise it may have to leave room for another.
         let is_first =
             self.waiting.values().all(|it| it.id == waiting.id || it.request.priority < request.priority);
-        if is_first && is_plain(request) {
+        if is_first && is_plain(request) && self.bookings.is_empty() {
             for spared in &victims {
                 let fits = self.starts_without(request, |it| it.id != *spared && victims.contains(&it.id));
                 assert!(!fits, "{spared} could be spared by {waiting:?}");
