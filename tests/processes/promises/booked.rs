@@ -41,7 +41,11 @@ async fn its_owner_gets_it_at_its_start_past_a_queue_and_over_preemptible_work()
     .map(|it| it.as_i64().unwrap());
     assert!(from <= at && (at + walltime - until).abs() < 1000, "{granted} of {booked}");
     assert_eq!((&booked["used"], &allocation["booking"]), (&json!(true), &json!("demo")));
-    broker.run("queue").await.exits(0).prints(&["booking: what the request needs is kept for the booking demo"]);
+    broker
+        .run("queue")
+        .await
+        .exits(0)
+        .prints(&["booking: what the request needs is kept for the booking demo"]);
 }
 
 #[tokio::test]

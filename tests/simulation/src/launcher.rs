@@ -33,6 +33,11 @@ pub(crate) fn job(processes: i64, threads: i64, has_gpus: bool) -> pb::Resources
     }
 }
 
+/// It is never released, so it is still there when a booking starts unless the broker preempts it.
+fn is_service(held: &pb::Allocation) -> bool {
+    held.preemptible && held.walltime_ms.is_none() && held.ttl_ms > Some(1500)
+}
+
 pub struct Launcher {
     dice: Dice,
     name: String,
@@ -67,7 +72,8 @@ impl Launcher {
             (self.held.choose(&mut self.dice).cloned(), self.waiting.choose(&mut self.dice).cloned());
         match (self.dice.random_range(0..100), held, waiting) {
             (0..30, Some(held), _) => Call::Renew(held.id),
-            (30..42, Some(held), _) => Call::Release(held.id),
+            (30..42, Some(held), _) if !is_service(&held) => Call::Release(held.id),
+            (30..42, Some(held), _) => Call::Renew(held.id),
             (42..48, Some(held), _) => self.resize(&held),
             (48, Some(held), _) => Call::Revoke { id: held.id, force: self.dice.random() },
             (49..51, Some(held), _) => {
@@ -86,7 +92,7 @@ impl Launcher {
             }
             (75..80, ..) => self.operate(),
             (_, Some(held), _) if self.held.len() + self.waiting.len() >= MOST_HELD => {
-                if self.dice.random() {
+                if self.dice.random() && !is_service(&held) {
                     Call::Release(held.id)
                 } else {
                     Call::Renew(held.id)

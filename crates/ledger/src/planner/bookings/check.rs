@@ -66,12 +66,12 @@ impl Planner<'_> {
         };
         let is_overbooked = !fits(&timeline);
         allocations.retain(|(_, end, own)| *end > from || own.is_some());
-        let is_too_late = |(it, end, _): &(Arc<Allocation>, i64, _)| {
+        let end_if_revoked = |(it, end, _): &(Arc<Allocation>, i64, _)| {
             let if_revoked = self.now + it.ttl.unwrap_or_default() + it.notice();
-            self.schedule.timelines.clock.gone_by(if_revoked).min(*end) > from
+            self.schedule.timelines.clock.gone_by(if_revoked).min(*end)
         };
         // Those that could no longer be gone in time are spared first, and then the most valued.
-        allocations.sort_by_key(|it| std::cmp::Reverse((is_too_late(it), Candidate::of(&it.0))));
+        allocations.sort_by_key(|it| std::cmp::Reverse((end_if_revoked(it) > from, Candidate::of(&it.0))));
         let (yielding, firm): (Vec<_>, Vec<_>) =
             allocations.iter().partition(|(it, ..)| it.may_be_preempted() && it.details.revoked.is_none());
         let count = |timeline: &mut Timeline,
@@ -94,7 +94,10 @@ impl Planner<'_> {
                 }
             };
             let victims: Vec<_> = yielding.into_iter().filter(is_needed).collect();
-            let warning = victims.iter().any(|it| is_too_late(it)).then(overrun);
+            // One may be in the way only once a later booking has started too, and be gone by then.
+            let late = victims.iter().filter(|it| end_if_revoked(it) > from);
+            late.for_each(|it| count(&mut timeline, &(it.0.clone(), end_if_revoked(it), it.2.clone()), 1));
+            let warning = (!fits(&timeline)).then(overrun);
             let victims = victims.into_iter().map(number).collect();
             return (Trouble { warning, victims }, longest_lead);
         }
