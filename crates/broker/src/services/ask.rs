@@ -10,6 +10,7 @@ use std::sync::Arc;
 use allotment_api::check::{self, Within};
 use allotment_api::field::{request_resources_request as call_field, resource_request};
 use allotment_api::{Failure, Fields, Invalid, next_field, pb};
+use allotment_engine::{Engine, Permit};
 use allotment_ledger::{Decision, Error, Ledger, RequestKey, Wait, prefetch};
 use allotment_resources::{Name, Need, ResourceRequest, Terms};
 use foldhash::fast::RandomState;
@@ -82,9 +83,14 @@ impl Ask {
         &self.shape.request.tenant
     }
 
+    /// `None` for a short call.
+    pub fn long_need(&self) -> Option<&Need> {
+        (self.shape.bytes.len() > LONGEST_CHEAP).then_some(&self.shape.request.need)
+    }
+
     /// Whether deciding it can take a millisecond on a large cluster.
     pub fn is_costly(&self) -> bool {
-        matches!(self.shape.request.need, Need::Parts(_)) || self.shape.bytes.len() > LONGEST_CHEAP
+        matches!(self.shape.request.need, Need::Parts(_)) || self.long_need().is_some()
     }
 
     pub fn prefetch(&self, ledger: &Ledger) {
@@ -120,6 +126,15 @@ impl Ask {
     fn as_signed(&self, caller: &Caller) -> Option<pb::ResourceRequest> {
         let call = signed(&self.shape.bytes[self.shape.start..], caller).ok()?;
         Some(pb::ResourceRequest { key: self.key.to_string(), ..call.request? })
+    }
+}
+
+/// A long list of nodes takes milliseconds to look up, so each part's selector gets a turn before the decision.
+pub(super) async fn look_up(engine: &Engine, need: &Need) {
+    for selector in need.demands().filter_map(|(demand, _)| demand.selector.as_ref()) {
+        // The decision reports a ledger that is unavailable.
+        _ = engine.decide(Permit::default(), |ledger| ledger.look_up(selector)).await;
+        tokio::task::yield_now().await;
     }
 }
 

@@ -4,6 +4,7 @@ use allotment_api::{Failure, IntoProto, check, pb};
 use allotment_ledger::{Error, Ledger, View};
 use tonic::Status;
 
+use super::ask::look_up;
 use super::{Services, pages};
 use crate::access::Caller;
 
@@ -16,6 +17,7 @@ impl Services {
     ) -> Result<pb::BookResponse, Status> {
         call.request.iter_mut().try_for_each(|request| caller.sign(request, call.dry_run))?;
         let (booking, length) = check::booking(&call)?;
+        look_up(&self.engine, &booking.request.need).await;
         let mut search =
             self.command(caller, |ledger| ledger.begin_booking(booking, call.from_unix_ms, length)).await?;
         loop {

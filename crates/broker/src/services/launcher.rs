@@ -7,7 +7,7 @@ use allotment_ledger::{Error, Ledger, Node};
 
 use tonic::{Request, Response, Streaming};
 
-use super::ask::{Ask, GRANT_BYTES};
+use super::ask::{Ask, GRANT_BYTES, look_up};
 use super::renew::Renew;
 use super::{Replies, Reply, Services, allocation_id, pipeline, samples, waiting};
 use crate::access::Caller;
@@ -24,6 +24,9 @@ impl LauncherService for Services {
         let (caller, Encoded(call)) = Caller::of(call);
         let ask = Ask::check(&call, &caller, &self.profiling)?;
         let costly = if ask.is_costly() { Some(self.costly_turn.lock().await) } else { None };
+        if let Some(need) = ask.long_need() {
+            look_up(&self.engine, need).await;
+        }
         let decide = |ledger: &mut Ledger| {
             let _until_decided = costly;
             ask.decide(ledger, &caller, &self.counters)

@@ -17,7 +17,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 
-use super::ask::{Ask, GRANT_BYTES};
+use super::ask::{Ask, GRANT_BYTES, look_up};
 use super::renew::Renew;
 use super::{MESSAGE_WEIGHT, Outlet, Services, allocation_id};
 use crate::access::{Caller, Lane};
@@ -72,8 +72,8 @@ pub(super) fn run(
     let (checked, to_decide) = mpsc::channel(CHECKED_AHEAD);
     // The window bounds it.
     let (decided, mut to_answer) = mpsc::unbounded_channel();
-    let reading =
-        AbortOnDropHandle::new(tokio::spawn(read(caller.clone(), profiling.clone(), incoming, checked)));
+    let reading = read(caller.clone(), engine.clone(), profiling.clone(), incoming, checked);
+    let reading = AbortOnDropHandle::new(tokio::spawn(reading));
     let deciding =
         decide(caller, engine.clone(), counters.clone(), profiling.joiners.clone(), to_decide, decided);
     let deciding = AbortOnDropHandle::new(threads.decider.spawn(deciding));
@@ -90,6 +90,7 @@ pub(super) fn run(
 
 async fn read(
     caller: Caller,
+    engine: Arc<Engine>,
     profiling: Arc<Profiling>,
     mut incoming: Streaming<Encoded>,
     checked: mpsc::Sender<Batch<Checked>>,
@@ -115,6 +116,13 @@ async fn read(
         }
         let mut batch = unread.next_batch(&caller, &profiling);
         caller.pace(Lane::Calls, batch.operations.len()).await;
+        for (_, operation) in &batch.operations {
+            if let Checked::Request(ask) = operation
+                && let Some(need) = ask.long_need()
+            {
+                look_up(&engine, need).await;
+            }
+        }
         batch.window = window.clone().acquire_many_owned(batch.cost.min(WINDOW) as u32).await.ok();
         if checked.send(batch).await.is_err() {
             return Ok(());

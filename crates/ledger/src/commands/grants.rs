@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use allotment_resources::{Demand, Name, Need, ResourceAllocated, ResourceRequest};
+use allotment_resources::{Demand, Name, Need, ResourceAllocated, ResourceRequest, Selector};
 
 use crate::RejectionKind::NotNow;
-use crate::planner::{Miss, Offer};
+use crate::planner::{Cluster, Miss, Offer, placement};
 use crate::schedule::QueuePosition;
 use crate::state::Known;
 use crate::{
@@ -34,6 +34,11 @@ impl Ledger {
     ) -> Result<Decision, Error> {
         self.schedule.habits.meet(request);
         self.ask(request, key, false, Some(wait))
+    }
+
+    /// Finds the nodes of the selector's long lists, so that a request with several can be decided in a short turn.
+    pub fn look_up(&self, selector: &Selector) {
+        placement::select(&Cluster::new(self.nodes(), self.pools(), &self.schedule), selector);
     }
 
     fn ask(

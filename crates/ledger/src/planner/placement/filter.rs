@@ -85,7 +85,7 @@ impl<'a> Filter<'a> {
 }
 
 /// The nodes that match a selector.
-pub(super) fn select<'a>(nodes: &'a Cluster<'a>, selector: &Selector) -> Cow<'a, FixedBitSet> {
+pub(crate) fn select<'a>(nodes: &'a Cluster<'a>, selector: &Selector) -> Cow<'a, FixedBitSet> {
     let all: &FixedBitSet = &nodes.index().all;
     let combine = |mut set: FixedBitSet, terms: &[Selector], by: fn(&mut FixedBitSet, &FixedBitSet)| {
         terms.iter().for_each(|term| by(&mut set, &select(nodes, term)));

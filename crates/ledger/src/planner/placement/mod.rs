@@ -17,6 +17,7 @@ use allotment_resources::{Amount, Demand, Need, ResourceAllocated, ResourceReque
 pub(crate) use companions::Companions;
 pub(crate) use explain::{explain, shortfalls};
 use filter::Filter;
+pub(crate) use filter::select;
 use fixedbitset::FixedBitSet;
 pub(crate) use intrusions::{intruded, intrusions, note_intrusions};
 pub(crate) use policy::Mix;
