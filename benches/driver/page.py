@@ -27,6 +27,7 @@ STALL_FIGURES = {
     "first_page_ms": "first page in {first_page_ms:,.0f} ms",
     "all_pages_ms": "all in {all_pages_ms:,.0f} ms",
     "dropped_cpu_ms": "{dropped_cpu_ms:,.0f} ms of CPU in the second after a drop (else {usual_cpu_ms:,.0f})",
+    "refusal_ms": "the earliest start for a rack in {refusal_ms:,.0f} ms",
     "releases_per_second": "{releases_per_second:,.0f} releases/s",
     "cycles_per_second": "{cycles_per_second:,.0f} cycles/s, from {plain_cycles_per_second:,.0f}",
 }

@@ -32,6 +32,7 @@ STALL_CASES = {
     "selectors": "Long selectors",
     "preemption": "Mass preemption",
     "one-node": "One crowded node",
+    "bookings": "Many bookings",
 }
 
 

@@ -1,4 +1,4 @@
-//! The five cases: the cluster of each, and its steps.
+//! The cases: the cluster of each, and its steps.
 
 use std::iter::{once, repeat_n};
 use std::time::{Duration, Instant};
@@ -35,6 +35,8 @@ pub enum Case {
     Preemption,
     /// One request waits for a node that has 100,000 allocations
     OneNode,
+    /// Every node is booked, a gang cannot be, and 300 gangs wait
+    Bookings,
 }
 
 impl Case {
@@ -46,7 +48,7 @@ impl Case {
             (shapes::nodes(nodes, per_node + 1, 32), Filling { per_node, cpus: 1, preemptible })
         };
         match self {
-            Self::Sets | Self::Listing => (shapes::nodes(1000 * scale, 8, 32), five_cpus),
+            Self::Sets | Self::Listing | Self::Bookings => (shapes::nodes(1000 * scale, 8, 32), five_cpus),
             Self::Selectors => (shapes::nodes(10_000 * scale, 8, 4), five_cpus),
             Self::Preemption => crowded((1000 * scale).min(MAX_GANG_NODES), true),
             Self::OneNode => crowded(1, false),
@@ -75,6 +77,7 @@ impl Run<'_> {
             }
             Case::Preemption => self.preemption().await,
             Case::OneNode => self.one_node().await,
+            Case::Bookings => self.bookings(300 * scale).await,
         }
     }
 
@@ -155,6 +158,17 @@ impl Run<'_> {
         let with = self.steps.timed("cycles", client.cycle(PHASE, None)).await?;
         self.note("cycles_per_second", with);
         self.still_waiting(1).await
+    }
+
+    async fn bookings(&mut self, waiting: usize) -> Result<()> {
+        let client = self.client;
+        self.steps.timed("booking", client.book_all(shapes::bookings(self.nodes.len()))).await?;
+        let start = Instant::now();
+        let refusal = beside_trickle(client, client.book(shapes::booking_of_a_gang()));
+        let refusal = self.steps.timed("a refused booking", refusal).await?;
+        ensure!(refusal.is_some_and(|it| it.earliest_unix_ms.is_some()), "the gang gets no later start");
+        self.note("refusal_ms", millis(start.elapsed()));
+        self.standing(shapes::gang_of_128(), waiting).await
     }
 
     /// A queue that had shrunk, or nodes that had gone silent, would have made the case easy.

@@ -86,6 +86,20 @@ impl Client {
             .await
     }
 
+    /// Returns the rejection, if it is refused.
+    pub async fn book(&self, call: pb::BookRequest) -> Result<Option<pb::Rejection>> {
+        Ok(match self.launcher().book(call).await?.into_inner().result {
+            Some(pb::book_response::Result::Rejection(it)) => Some(it),
+            _ => None,
+        })
+    }
+
+    /// Fails unless each of them is made.
+    pub async fn book_all(&self, calls: impl Iterator<Item = pb::BookRequest>) -> Result<()> {
+        let book = async |call| self.book(call).await?.map_or(Ok(()), |it| bail!("refused: {}", it.message));
+        stream::iter(calls).map(book).buffer_unordered(ENQUEUES_IN_FLIGHT).try_collect().await
+    }
+
     /// Real changes on ever other nodes, after which a planner cannot just repeat its last answer.
     pub async fn trickle(&self, duration: Duration) -> Result<f64> {
         self.cycle(duration, Some(TRICKLE_PAUSE)).await

@@ -1,6 +1,8 @@
 //! The nodes and the requests of the cases.
 
-use allotment_api::pb;
+use std::time::SystemTime;
+
+use allotment_api::{millis, pb};
 
 use super::client::{node_name, scattered};
 
@@ -75,6 +77,26 @@ pub fn whole_cluster(nodes: &[pb::NodeCapacity], priority: i32) -> pb::ResourceR
     let each = nodes[0].cpu_cores as usize;
     let request = if nodes.len() == 1 { cpus(each) } else { gang(nodes.len(), each) };
     pb::ResourceRequest { priority, walltime_ms: Some(HOUR_MS), ..request }
+}
+
+/// Of the 3 CPUs that each node has free, for an hour. They start between one and eleven hours from now.
+pub fn bookings(nodes: usize) -> impl Iterator<Item = pb::BookRequest> {
+    let now = millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+    (0..nodes).map(move |number| pb::BookRequest {
+        name: format!("booking-{number}"),
+        request: Some(pb::ResourceRequest { preferred_nodes: vec![node_name(number)], ..cpus(3) }),
+        from_unix_ms: Some(
+            now + HOUR_MS + 10 * HOUR_MS * scattered(nodes - number, nodes) as i64 / nodes as i64,
+        ),
+        length_ms: HOUR_MS,
+        ..Default::default()
+    })
+}
+
+/// Of a whole rack, from now. The search for the earliest start goes through nearly every ending and booking.
+pub fn booking_of_a_gang() -> pb::BookRequest {
+    let request = Some(pb::ResourceRequest { walltime_ms: None, ..within_rack(gang(32, 8)) });
+    pb::BookRequest { name: "rack".to_owned(), request, length_ms: HOUR_MS, ..Default::default() }
 }
 
 fn cpus(count: usize) -> pb::ResourceRequest {
