@@ -4,7 +4,7 @@ use allotment_resources::{Amount, Name};
 
 use super::timelines::Booked;
 use super::{Load, Schedule, Timeline};
-use crate::RejectionKind::{self, Never};
+use crate::RejectionKind::{self, Never, NotNow};
 use crate::records::{NodeId, Site};
 use crate::state::State;
 use crate::{Booking, Node};
@@ -101,5 +101,17 @@ impl<'a> Window<'a> {
         let timeline = Timeline::new(site, self.schedule.timelines.bookings_at(site).iter());
         self.schedule.budget.spend(timeline.steps());
         timeline.peak(from, self.end)
+    }
+}
+
+impl Schedule {
+    /// Works out now how a node looks to work that meets this booking. One search would otherwise do so for thousands.
+    pub fn prepare_views(&self, state: &State, site: &Site, booking: &Booking) {
+        let window = Window { state, schedule: self, end: booking.start().saturating_add(1), within: None };
+        if let Site::Node(name) = site
+            && let Some(id) = state.nodes().find(name)
+        {
+            _ = [NotNow, Never].map(|kind| window.node(id, kind));
+        }
     }
 }

@@ -100,7 +100,10 @@ impl Timeline<'_> {
         match event.end_reason() {
             EndReason::Released => self.was_called(event, ("release", &held.id), 0),
             EndReason::Forced => self.was_called(event, ("force", &held.id), 0),
-            EndReason::Revoked | EndReason::Preempted if held.revoked || !held.uncollected => {
+            // A booking ends at once a grant that no client has, also if it was revoked before.
+            reason @ (EndReason::Revoked | EndReason::Preempted)
+                if reason == EndReason::Revoked || !held.uncollected =>
+            {
                 require!("Leased", held.revoked, "{event:?} is of a grant that was not revoked");
                 self.was_called(event, ("release", &held.id), 0)
             }

@@ -45,7 +45,8 @@ fn strike(world: &Rc<World>, patience: Ms) {
                     && process.engine.leads()
                     && process.engine.feed.head().epoch == world.epoch.get()
                 {
-                    world.history.borrow_mut().note_outage(world.now() - 1, world.now());
+                    // Not the present, since a short pause may have followed, after a moment in which it served.
+                    world.history.borrow_mut().note_outage(now + length - 1, now + length);
                 }
             });
             "a pause"

@@ -147,7 +147,9 @@ impl Ledger {
             self.planner().check_booking(&booking, &site, self.unix_ms);
         self.schedule.timelines.set_longest_lead(&site, lead);
         check.longest_lead = check.longest_lead.max(lead);
-        if !lead.is_zero() {
+        if lead.is_zero() {
+            self.schedule.prepare_views(&self.state, &site, &booking);
+        } else {
             // It has counted on preempting what is now spared.
             self.schedule.timelines.forget(&site);
         }

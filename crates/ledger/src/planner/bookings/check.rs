@@ -70,8 +70,10 @@ impl Planner<'_> {
             let if_revoked = self.now + it.ttl.unwrap_or_default() + it.notice();
             self.schedule.timelines.clock.gone_by(if_revoked).min(*end)
         };
-        // Those that could no longer be gone in time are spared first, and then the most valued.
-        allocations.sort_by_key(|it| std::cmp::Reverse((end_if_revoked(it) > from, Candidate::of(&it.0))));
+        // Those that could no longer be gone in time, for the most starts, are spared first. Then come the most valued.
+        let outlasts =
+            |it: &_| Some(end_if_revoked(it)).filter(|&end| end > from).map(|end| timeline.rounded(end));
+        allocations.sort_by_key(|it| std::cmp::Reverse((outlasts(it), Candidate::of(&it.0))));
         let (yielding, firm): (Vec<_>, Vec<_>) =
             allocations.iter().partition(|(it, ..)| it.may_be_preempted() && it.details.revoked.is_none());
         let count = |timeline: &mut Timeline,
