@@ -46,24 +46,30 @@ impl Key {
 
 /// How long the work of each user who waits has run lately, in seconds. It only ranks requests, so it is not stored.
 #[derive(Default)]
-pub(crate) struct Habits(HashMap<(Name, Name), Option<f64>>);
+pub(crate) struct Habits {
+    users: HashMap<(Name, Name), Option<f64>>,
+    /// The latest of each tenant's. It stands in for a user of whom nothing is known, who could otherwise never show
+    /// that its work is as brief as a colleague's.
+    tenants: HashMap<Name, f64>,
+}
 
 impl Habits {
     /// Starts to learn of the request's user.
     pub fn meet(&mut self, request: &ResourceRequest) {
-        if self.0.len() >= MAX_USERS {
-            self.0.clear();
+        if self.users.len() >= MAX_USERS {
+            *self = Self::default();
         }
-        self.0.entry((request.tenant.clone(), request.user.clone())).or_default();
+        self.users.entry((request.tenant.clone(), request.user.clone())).or_default();
     }
 
     pub fn note_end(&mut self, allocation: &Allocation, now: Time) {
-        if !self.0.is_empty()
-            && let Some(habit) = self.0.get_mut(&(allocation.tenant.clone(), allocation.user.clone()))
+        if !self.users.is_empty()
+            && let Some(habit) = self.users.get_mut(&(allocation.tenant.clone(), allocation.user.clone()))
         {
             // Run times spread over orders of magnitude, so the mean is geometric. The last counts half.
             let length = allocation.granted_at.until(now).as_secs_f64().max(1.0);
-            *habit = Some(habit.map_or(length, |earlier| (earlier * length).sqrt()));
+            let mean = *habit.insert(habit.map_or(length, |earlier| (earlier * length).sqrt()));
+            self.tenants.insert(allocation.tenant.clone(), mean);
         }
     }
 }
@@ -98,7 +104,10 @@ impl Ranking<'_> {
 
     /// The less, the sooner the user is served.
     pub fn weight(&self, tenant: &Name, user: &Name) -> f64 {
-        let habit = || self.habits.0.get(&(tenant.clone(), user.clone())).copied().flatten();
+        let habit = || {
+            let own = self.habits.users.get(&(tenant.clone(), user.clone())).copied().flatten();
+            own.or_else(|| self.habits.tenants.get(tenant).copied())
+        };
         let runs_for = match self.settings.queue_policy {
             QueuePolicy::Easy | QueuePolicy::Fifo => 1.0,
             QueuePolicy::Short => habit().unwrap_or_else(|| (self.patience().as_secs_f64() / 2.0).max(1.0)),

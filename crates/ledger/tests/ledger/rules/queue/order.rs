@@ -95,6 +95,24 @@ fn short_learns_how_long_a_users_work_really_runs() {
 }
 
 #[test]
+fn short_takes_a_user_of_whom_it_knows_nothing_to_be_like_a_colleague() {
+    let mut hall = Hall::with(short(), [node("a", 1)]);
+    let by = |user: &str| cores(1).lasting(900).with(|it| it.terms_mut().user = user.into());
+    // Neither has waited yet, so nothing is learnt of these.
+    for (user, runs_for) in [("heavy", 800), ("light", 600)] {
+        let run = hall.grant(by(user));
+        hall.wait(runs_for);
+        hall.end(run);
+    }
+    let Decision::Granted(brief) = hall.offer(by("heavy"), Wait::default()) else { panic!("not granted") };
+    hall.wait(2);
+    hall.end(brief.id);
+    hall.grant(cores(1));
+    let [heavy, light] = ["heavy", "light"].map(|user| hall.queue(by(user)));
+    assert_eq!(hall.order(), [light, heavy]);
+}
+
+#[test]
 fn short_passes_a_request_over_only_until_it_is_due() {
     let (mut hall, _) = full(short());
     let long = hall.queue(cores(8));
