@@ -21,6 +21,10 @@ pub enum TimeError {
         "that time does not exist in {0}, whose clocks go forward then; choose another, or give an offset"
     )]
     Skipped(String),
+    #[error(
+        "this machine's time zone is not known; mend TZ, or give an offset, as in 2027-03-04T09:00+01:00"
+    )]
+    UnknownZone,
     #[error("it has no time of day; write it as in '{0} 09:00'")]
     NoTimeOfDay(Date),
 }
@@ -61,6 +65,9 @@ pub fn parse_time(text: &str, now: Timestamp, zone: &TimeZone) -> Result<Option<
         return Ok(Some(time));
     }
     let local: DateTime = text.parse().ok().filter(|_| !text.contains('[')).ok_or(TimeError::Malformed)?;
+    if zone.is_unknown() {
+        return Err(TimeError::UnknownZone);
+    }
     let ambiguous = zone.to_ambiguous_timestamp(local);
     match ambiguous.offset() {
         AmbiguousOffset::Unambiguous { .. } => {
@@ -89,6 +96,13 @@ mod tests {
         let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
         let parsed = parse_time(text, "2027-03-27T12:00:00Z".parse().unwrap(), &zone);
         parsed.map(|time| time.map(|it| it.to_string())).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_local_time_needs_a_zone_that_is_known() {
+        let parse = |text| parse_time(text, Timestamp::UNIX_EPOCH, &TimeZone::unknown());
+        assert_eq!(parse("2027-03-04 09:00"), Err(TimeError::UnknownZone));
+        assert!(parse("2027-03-04 09:00Z").is_ok());
     }
 
     #[test]
