@@ -67,6 +67,8 @@ impl Sandbox {
     fn command_of(&self, program: &Path, args: &str) -> Command {
         let mut command = Command::new(program);
         command.args(args.split_whitespace()).current_dir(self.dir.path()).env_clear();
+        // Cgroups are made only in the test VM.
+        command.env("ALLOT_CONFINE", "off");
         command.env("HOME", self.path("home")).env("TMPDIR", self.dir.path());
         if let Some(token) = self.join_token.filter(|_| args.split_whitespace().next() == Some("agent")) {
             command.env("ALLOT_JOIN_TOKEN", token);

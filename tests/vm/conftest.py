@@ -5,14 +5,18 @@ from cluster import Cluster
 from guest import Guest, boot
 
 
-@pytest.fixture(scope="module")
+def _lifetime(fixture_name: str, config: pytest.Config) -> str:
+    """Long tests take their machine apart, so each file of them gets a new one. The others share one."""
+    return "session" if config.option.markexpr == "not long" else "module"
+
+
+@pytest.fixture(scope=_lifetime)
 def guest() -> Iterator[Guest]:
-    """A new machine for each file of tests."""
     with boot() as guest:
         yield guest
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope=_lifetime)
 def installed(guest: Guest) -> Cluster:
     return Cluster(guest)
 

@@ -95,7 +95,8 @@ class Guest:
         self._await_boot()
 
     def console(self) -> str:
-        return (self.folder / "console").read_text(errors="replace")
+        console = self.folder / "console"
+        return console.read_text(errors="replace") if console.exists() else ""
 
     def logs(self) -> str:
         """What helps to understand a failure."""

@@ -46,8 +46,11 @@ def test_the_agent_stops_a_users_abandoned_work(cluster: Cluster) -> None:
 def test_a_container_gets_its_limits_and_is_stopped_when_it_is_abandoned(cluster: Cluster, name: str) -> None:
     user = with_image(getattr(cluster, name))
     run = "podman run --rm --network none busybox"
-    limit = user.run(f"allot run --memory 64MiB -- {run} cat /sys/fs/cgroup/memory.max")
-    assert (int(limit), cluster.allocations()) == (64 << 20, [])
+    hog = user.attempt(
+        f"allot run --memory 128MiB -- {run} sh -c 'head -c 300000000 /dev/zero | tail' || exit $?"
+    )
+    assert b"out of memory" in hog.stderr and (hog.returncode, cluster.allocations()) == (137, [])
+    assert not user.run("podman ps --all --quiet")
 
     cluster.abandon(user, f"{run} sleep 1002", "sleep 1002")
     cluster.await_return("sleep 1002")

@@ -28,6 +28,9 @@ pub enum Error {
     #[error("cannot detect this machine's {what}: {cause}; set {flags}")]
     Detection { what: &'static str, cause: String, flags: &'static str },
 
+    #[error("--confine is on, and this node cannot confine: {0}")]
+    CannotConfine(String),
+
     #[error("cannot start the thread that watches this machine: {0}")]
     Thread(io::Error),
 

@@ -89,13 +89,14 @@ struct HolderMonitor {
 impl HolderMonitor {
     fn adopt(&mut self, held: Vec<pb::Held>) {
         let mut before = std::mem::take(&mut self.cases);
-        for pb::Held { allocation_id: id, holder, notice_ms } in held {
-            let case = before.remove(&id).or_else(|| Some(self.open(&id, &holder?, notice_ms)));
+        for pb::Held { allocation_id: id, holder, notice_ms, grace_ms } in held {
+            let grace = Duration::from_millis(grace_ms.unwrap_or(notice_ms / 2).try_into().unwrap_or(0));
+            let case = before.remove(&id).or_else(|| Some(self.open(&id, &holder?, grace)));
             self.cases.extend(case.map(|case| (id, case)));
         }
     }
 
-    fn open(&self, id: &str, holder: &pb::Holder, notice_ms: i64) -> Case {
+    fn open(&self, id: &str, holder: &pb::Holder, grace: Duration) -> Case {
         let Machine { boot_id, pid_namespace, .. } = &self.machine;
         let state = if !boot_id.is_empty() && holder.boot_id != *boot_id {
             tracing::info!("{} was held before this boot, and is added back", printable(id));
@@ -110,7 +111,7 @@ impl HolderMonitor {
         };
         let program = runtime_program(holder.container_runtime());
         let containers = program.map(|program| Containers::new(program, ALLOCATION_LABEL, id));
-        let (mark, grace) = (Mark(holder.mark), Duration::from_millis(notice_ms.try_into().unwrap_or(0)) / 2);
+        let mark = Mark(holder.mark);
         let sweep = Sweep::new(mark, containers, grace);
         Case { mark, sweep, state, told_of_stop: false, told_of_refusal: false }
     }

@@ -80,6 +80,11 @@ impl Identity {
         self.evaluators_dir(name).with_extension("credentials")
     }
 
+    /// Short, the same at each start, and no other node's.
+    pub fn tag(&self) -> String {
+        format!("{:.8}", blake3::hash(self.id.as_bytes()).to_hex().as_str())
+    }
+
     /// Each call makes a new instance.
     pub fn to_report(&self, machine: &Machine) -> pb::AgentIdentity {
         pb::AgentIdentity {

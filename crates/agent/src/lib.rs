@@ -2,6 +2,7 @@
 //!
 //! Internal to Allotment: any release may change it. Use the `allotment` binary or `allotment-client`.
 
+mod confine;
 mod detect;
 mod error;
 mod evaluators;
@@ -14,6 +15,7 @@ mod options;
 mod report;
 mod usage;
 
+use std::sync::Arc;
 use std::thread::{self, Thread};
 
 use allotment_api::pb;
@@ -23,12 +25,14 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use confine::{Confine, ConfineOptions};
 pub use error::Error;
 pub use evaluators::{EvaluatorError, EvaluatorOptions, Mapping};
 pub use gpu::GpuOptions;
 pub use options::Options;
 pub use usage::SamplingOptions;
 
+use confine::Confinement;
 use evaluators::Evaluators;
 use holders::Holders;
 use identity::{Identity, Names};
@@ -43,12 +47,15 @@ pub struct Agent {
     identity: Identity,
     machine: Machine,
     notice: Notice,
+    confinement: Option<Arc<Confinement>>,
 }
 
 impl Agent {
     /// Looks at the machine, checks the report, and only then touches the state directory. It blocks.
     pub fn new(options: Options) -> Result<Self, Error> {
         options.evaluators.check()?;
+        // The agent keeps its capabilities, and its evaluators get none. It fails only on a kernel that has no such set.
+        _ = rustix::thread::clear_ambient_capability_set();
         let machine = Machine::for_agent();
         let names = Names::choose(&options.state_dir, options.name.clone(), &machine);
         let mut reporter = Reporter::new(Options { name: Some(names.own().to_owned()), ..options })?;
@@ -63,7 +70,13 @@ impl Agent {
         identity.note(&names)?;
         reporter.report.other_names = names.others().to_vec();
         reporter.report.agent = Some(identity.to_report(&machine));
-        Ok(Self { reporter, identity, machine, notice })
+        let confinement = Confinement::start(
+            &reporter.options,
+            &identity.tag(),
+            reporter.gpus.wiring(),
+            &mut reporter.report,
+        )?;
+        Ok(Self { reporter, identity, machine, notice, confinement })
     }
 
     /// Tells this machine's other agents where its users find the broker.
@@ -100,13 +113,26 @@ impl Agent {
         if self.machine.pid_namespace == 0 {
             tracing::warn!("/proc hides other users' processes, so `allot run` takes leases on this node");
         }
-        let (connection, connections) = watch::channel(None);
-        let evaluators = Evaluators::new(evaluators, scratch);
-        let profiling = Profiling::start(sampling, &self.machine, driver, report, evaluators, connections)?;
+        let confinement = self.confinement;
+        let connection = confinement.as_ref().map(|it| it.connections.clone()).unwrap_or_default();
+        let _confining =
+            confinement.clone().map(|it| AbortOnDropHandle::new(tokio::spawn(it.run(report.clone()))));
+        let (evaluators, connections) =
+            (Evaluators::new(evaluators, scratch, confinement.clone()), connection.subscribe());
+        let profiling = Profiling::start(
+            sampling,
+            &self.machine,
+            driver,
+            report,
+            evaluators,
+            connections,
+            confinement.clone(),
+        )?;
         let holders = Holders::watch(self.machine)?;
         let state_dir = self.identity.state_dir();
         let outcome = heartbeat::run(brokers, reports, holders, connection, state_dir, &shutdown).await;
         profiling.stop().await;
+        confinement.inspect(|it| it.stop());
         outcome
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crate::{EvaluatorOptions, GpuOptions, SamplingOptions};
+use crate::{ConfineOptions, EvaluatorOptions, GpuOptions, SamplingOptions};
 
 /// An amount that is `None` is detected.
 #[derive(Debug, Clone, Default)]
@@ -18,7 +18,7 @@ pub struct Options {
     pub cpu_millis: Option<u64>,
     pub memory_bytes: Option<u64>,
     pub scratch_bytes: Option<u64>,
-    /// Where scratch is measured. Defaults to the temporary directory.
+    /// Where scratch is measured and made. Defaults to the temporary directory.
     pub scratch_dir: Option<PathBuf>,
     pub bandwidth_mbps: Option<u64>,
     /// Defaults to 1.0, the reference node.
@@ -28,5 +28,6 @@ pub struct Options {
     pub resources: BTreeMap<String, u64>,
     pub gpus: GpuOptions,
     pub sampling: SamplingOptions,
+    pub confine: ConfineOptions,
     pub evaluators: EvaluatorOptions,
 }

@@ -191,7 +191,7 @@ fn write_gpus(report: &mut pb::NodeCapacity, offer: &Offer, labels: &BTreeMap<St
 }
 
 /// Replaces the labels that begin with `prefix`. The operator's go over those that were `found`.
-fn relabel(
+pub fn relabel(
     report: &mut pb::NodeCapacity,
     prefix: &str,
     found: impl IntoIterator<Item = (String, String)>,

@@ -72,6 +72,15 @@ impl AgentService for Script {
     ) -> Result<Response<Self::ProfileStream>, Status> {
         Err(Status::unimplemented(""))
     }
+
+    type ConfineStream = UnboundedReceiverStream<Result<pb::ConfineResponse, Status>>;
+
+    async fn confine(
+        &self,
+        _: Request<Streaming<pb::ConfineRequest>>,
+    ) -> Result<Response<Self::ConfineStream>, Status> {
+        panic!("an agent that does not confine has called Confine")
+    }
 }
 
 /// A port of our own, which refuses connections until it is served.

@@ -1,4 +1,4 @@
-//! Commands that have joined an allocation, each known by a stream that it keeps open. While there are any, an
+//! Commands that have joined an allocation, each known by a stream that it or its node's agent keeps open. While there are any, an
 //! ending tells them to stop, and takes effect when the last has gone.
 //!
 //! None of this is stored: after a restart they open their streams again.
@@ -13,6 +13,7 @@ use allotment_ledger::{AllocationId, EndReason, Ledger};
 use allotment_resources::Name;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 /// A command that has just exited may be followed by a release before its stream is seen to close.
 const CLOSING: Duration = Duration::from_millis(250);
@@ -23,6 +24,8 @@ struct Joined {
     streams: usize,
     /// The ending that waits for them, and who asked for it.
     ending: Option<(EndReason, Name)>,
+    /// Cancelled once there is one.
+    released: CancellationToken,
 }
 
 #[derive(Default)]
@@ -37,15 +40,18 @@ pub(crate) struct Joiner {
     joiners: Arc<Joiners>,
     engine: Arc<Engine>,
     id: AllocationId,
+    pub released: CancellationToken,
 }
 
 impl Joiners {
     /// Call it in a turn that finds the allocation live.
     pub fn join(self: &Arc<Self>, engine: &Arc<Engine>, id: AllocationId) -> Joiner {
         let mut all = self.by_allocation.lock();
-        all.entry(id).or_default().streams += 1;
+        let joined = all.entry(id).or_default();
+        joined.streams += 1;
+        let released = joined.released.clone();
         self.len.store(all.len(), Ordering::Relaxed);
-        Joiner { joiners: self.clone(), engine: engine.clone(), id }
+        Joiner { joiners: self.clone(), engine: engine.clone(), id, released }
     }
 
     pub fn any_in(&self, id: AllocationId) -> bool {
@@ -72,6 +78,7 @@ impl Joiners {
         let mut all = self.by_allocation.lock();
         let Some(joined) = all.get_mut(&id) else { return false };
         joined.ending.get_or_insert_with(|| (reason, actor.clone()));
+        joined.released.cancel();
         ledger.stop_work(id);
         true
     }

@@ -153,6 +153,16 @@ impl Client {
         let (boot_id, host) = (boot_id.to_owned(), host.to_owned());
         Ok(call!(self, find_nodes, FindNodesRequest { boot_id, host }).await?.nodes)
     }
+
+    /// What lets this Unix user enter the allocation's cgroup on that node.
+    #[doc(hidden)]
+    pub async fn pass(&self, id: &str, node: &str, uid: u32) -> Result<pb::Pass, Error> {
+        let (id, node) = (id.to_owned(), node.to_owned());
+        call!(self, get_pass, GetPassRequest { id, node, uid })
+            .await?
+            .pass
+            .ok_or_else(|| Error::lacks("pass"))
+    }
 }
 
 /// The answer, or else the request's place. Only a key of the caller's own makes a grant an earlier one.

@@ -124,6 +124,8 @@ impl Request {
         pub fn supervised(supervised: bool) => supervised;
         /// Takes from the [booking](crate::Book) of this name. Its walltime is cut to the booking's end.
         pub fn booking(name: impl Into<String>) => booking;
+        /// Asks for this long from SIGTERM to SIGKILL, within the broker's `max_grace`. The notice grows by it.
+        pub fn grace(grace: Duration) => grace_ms through millis;
     }
 
     /// Sets the count of one of the node's named resources.

@@ -27,6 +27,7 @@ pub struct Node {
     pub processes: u64,
     pub cpu: u64,
     pub memory: u64,
+    pub scratch: u64,
     pub cards: Range<usize>,
 }
 
@@ -95,6 +96,7 @@ impl Grant {
                 processes: total(placements.iter().map(|placement| placement.processes.max(1).into())),
                 cpu: total(placements.iter().map(|placement| placement.amounts[Amount::Cpu])),
                 memory: total(placements.iter().map(|placement| placement.amounts[Amount::Memory])),
+                scratch: total(placements.iter().map(|placement| placement.amounts[Amount::Scratch])),
                 cards: first..cards.len(),
             });
         }

@@ -37,6 +37,7 @@ pub struct NodeUse {
     pub node: usize,
     pub cpu: Option<u64>,
     pub memory: Option<u64>,
+    pub scratch: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -71,6 +72,7 @@ pub fn bounded(mut sample: Sample) -> Sample {
     let cut = |bytes: Option<Bytes>, most| bytes.map(|bytes| bytes.min(Bytes(most)));
     sample.cpu = sample.cpu.map(|cpu| cpu.min(Millicores(MAX_CPU_MILLIS)));
     sample.memory = cut(sample.memory, MAX_BYTES);
+    sample.scratch = cut(sample.scratch, MAX_BYTES);
     sample.read = cut(sample.read, MAX_BYTES);
     sample.written = cut(sample.written, MAX_BYTES);
     sample.io_wait = sample.io_wait.map(|wait| wait.min(1000));
@@ -90,6 +92,7 @@ impl Reading {
                 node,
                 cpu: sample.cpu.map(|cpu| cpu.0),
                 memory: sample.memory.map(|m| m.0),
+                scratch: sample.scratch.map(|bytes| bytes.0),
             });
             let first = cards.len();
             for gpu in &sample.gpus {
@@ -116,6 +119,7 @@ impl Reading {
         };
         let read = sum(|sample| Some((sample.read?.0, 0)));
         let written = sum(|sample| Some((sample.written?.0, 0)));
+        let scratch = sum(|sample| Some((sample.scratch?.0, 0)));
         let processes = sum(|sample| Some((sample.processes?.into(), 0)));
         let io_wait =
             sum(|sample| Some((sample.io_wait?.into(), 1))).map(|wait| (wait.used / wait.granted) as u16);
@@ -127,6 +131,7 @@ impl Reading {
             memory: whole(memory).map(Bytes),
             read: whole(read).map(Bytes),
             written: whole(written).map(Bytes),
+            scratch: whole(scratch).map(Bytes),
             io_wait,
             processes: whole(processes).map(|count| count.min(i32::MAX as u64) as u32),
             gpus: round.into_iter().flat_map(|(_, sample)| sample.gpus).collect(),

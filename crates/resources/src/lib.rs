@@ -37,7 +37,7 @@ pub use quantity::{Bytes, Count, GpuMillis, Mbps, Millicores, Performance, Quant
 pub use request::{
     ContainerRuntime, Demand, GpuAmount, GpuRequest, Holder, Need, ResourceRequest, Terms, is_instance,
 };
-pub use rules::{BUILTIN, ProfilerRuleConfiguration, RuleStatus, Verdict};
+pub use rules::{BUILTIN, COMPANION_CPU, ProfilerRuleConfiguration, RuleStatus, Verdict};
 pub use sample::{GpuSample, Sample};
 pub use selector::{Selector, SelectorError};
 pub use stock::Stock;

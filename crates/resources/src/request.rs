@@ -48,10 +48,17 @@ pub struct Terms {
         pub supervised: bool,
         /// The booking whose resources it takes. Empty for none.
         pub booking: Name,
+        /// From SIGTERM to SIGKILL.
+        pub grace: Option<Duration>,
     }
 }
 
 impl Terms {
+    /// How long after its lease or walltime the resources return. Half of the `usual` notice is for killed processes to go.
+    pub fn notice_beside(&self, usual: Duration) -> Duration {
+        self.grace.map_or(usual, |grace| grace + usual / 2)
+    }
+
     /// About how many bytes its texts take.
     pub fn weight(&self) -> usize {
         self.tenant.len() + self.user.len() + self.booking.len() + self.tags.weight(Name::len)

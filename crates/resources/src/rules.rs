@@ -10,7 +10,7 @@ pub const BUILTIN: &str = "builtin";
 /// The label that a rule's `instance_type` is held against.
 const INSTANCE_TYPE_LABEL: Name = Name::new_inline("instance_type");
 /// An evaluator reads a few lines a second.
-const COMPANION_CPU: u64 = 100;
+pub const COMPANION_CPU: u64 = 100;
 const GIB: u64 = 1 << 30;
 
 /// A checked rule. An empty field was left out.

@@ -14,6 +14,7 @@ pub struct Sample {
     pub io_wait: Option<u16>,
     pub processes: Option<u32>,
     pub gpus: Vec<GpuSample>,
+    pub scratch: Option<Bytes>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -118,6 +118,7 @@ impl Keeper {
             work_of: work.mark,
             // With no agent behind them, this is all that is left if all supervisors are killed.
             on_parent_death: (!add_back.as_ref().is_some_and(AddBack::is_held)).then_some(Signal::SIGTERM),
+            confinement: work.confinement.clone(),
         };
         sys::prepare(&mut command, birth);
 

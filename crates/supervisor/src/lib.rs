@@ -14,6 +14,7 @@
 //! finds what is left by its [`Mark`], and so does a node's agent.
 
 mod clock;
+pub mod confinement;
 mod connection;
 mod containers;
 mod grant;
@@ -37,7 +38,7 @@ pub use clock::Moment;
 pub use connection::Connection;
 pub use containers::{ALLOCATION_LABEL, ContainerError, Containers, call_runtime, runtime_program};
 pub use grant::Grant;
-pub use link::Work;
+pub use link::{Warning, Work};
 pub use locks::lock_free_bytes;
 pub use machine::Machine;
 pub use mark::{Census, Mark};
@@ -45,6 +46,7 @@ pub use part::Part;
 pub use processes::{CpuClock, Process, runs};
 pub use signals::Exit;
 pub use sweep::{Remains, Sweep};
+pub use sys::urgent_readiness;
 pub use wrapper::{ALLOCATION_VARIABLE, Wrapper};
 
 /// Why a command was not started.
@@ -58,6 +60,11 @@ pub enum Error {
 
     #[error("cannot start {program:?}: {cause}")]
     NotStarted { program: String, cause: io::Error },
+
+    #[error(
+        "the node's agent did not put the command in its cgroup, so it has not run; the agent's log says why"
+    )]
+    NotConfined,
 
     #[error("the command's keeper died, and how the command ended is not known")]
     KeeperDied,

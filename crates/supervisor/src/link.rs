@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     Connection, ContainerError, Containers, Mark,
+    confinement::Confinement,
     grant::{AddBack, Cause, Deadline},
     signals::Changes,
 };
@@ -37,6 +38,15 @@ pub struct Work {
     pub temporary: Vec<PathBuf>,
     /// A descriptor that the keeper inherits and holds, so that its locks last while the work does.
     pub locks: Option<std::os::fd::RawFd>,
+    pub confinement: Option<Confinement>,
+    pub warning: Option<Warning>,
+}
+
+/// A signal for the command, this long before it is stopped at its walltime or by preemption.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Warning {
+    pub signal: i32,
+    pub ahead: Duration,
 }
 
 /// The keeper's first message.

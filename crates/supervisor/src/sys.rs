@@ -23,7 +23,7 @@ use nix::{
 use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 use tokio::io::{Interest, unix::AsyncFd};
 
-use crate::Mark;
+use crate::{Mark, confinement::Confinement};
 
 static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
@@ -56,11 +56,14 @@ pub struct Birth {
     pub ignored: Vec<Signal>,
     pub work_of: Option<Mark>,
     pub on_parent_death: Option<Signal>,
+    pub confinement: Option<Confinement>,
 }
 
 /// Even an empty `birth` matters: it keeps the child from `posix_spawn`, which leaves two signals ignored.
 pub fn prepare(command: &mut Command, birth: Birth) {
+    let enter = birth.confinement.as_ref().map(Confinement::entry);
     let set_up = move || {
+        enter.iter().try_for_each(|enter| enter())?;
         for &which in &birth.ignored {
             set_ignored(which, true)?;
         }
@@ -77,6 +80,12 @@ pub fn readiness(source: impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
     let copy = source.as_fd().try_clone_to_owned()?;
     // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
     Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
+}
+
+/// Says when a file of the kernel's has changed.
+pub fn urgent_readiness(file: File) -> io::Result<AsyncFd<File>> {
+    // SAFETY: a `File` keeps its one descriptor open for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) }?)
 }
 
 /// Takes a descriptor that came through exec. Those that this program opens are all close-on-exec, so

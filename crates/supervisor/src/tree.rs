@@ -7,6 +7,7 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, wait, waitid};
 
 use crate::{
     ContainerError, Containers, Mark, Moment, Work,
+    confinement::Confinement,
     containers::Found,
     grant::Deadline,
     processes::{self, Process, descendants},
@@ -19,6 +20,8 @@ const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
     .without_max_times();
 /// Outlasts a restart of a container engine.
 const ENGINE_OUTAGE: Duration = Duration::from_secs(30);
+/// For Podman's monitors, which are in the cgroup, to record that their containers were killed. It would list those for ever.
+const MONITORS: Duration = Duration::from_secs(2);
 
 pub struct Tree {
     /// Until it is reaped, so the id is never another process's.
@@ -26,6 +29,7 @@ pub struct Tree {
     pub status: Option<ExitStatus>,
     containers: Option<Containers>,
     mark: Option<Mark>,
+    confinement: Option<Confinement>,
     /// Children from before the exec, such as the `tee` of a shell's `> >(tee log)`.
     pub strangers: Vec<Process>,
     /// When to stop asking an engine that does not answer.
@@ -38,8 +42,8 @@ impl Tree {
         nix::sys::prctl::set_child_subreaper(true)?;
         let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let strangers = if waitid(WaitId::All, peek).is_ok() { descendants(&[]) } else { Vec::new() };
-        let (containers, mark) = (work.containers.clone(), work.mark);
-        Ok(Self { command: None, status: None, containers, mark, strangers, give_up: None })
+        let (containers, mark, confinement) = (work.containers.clone(), work.mark, work.confinement.clone());
+        Ok(Self { command: None, status: None, containers, mark, confinement, strangers, give_up: None })
     }
 
     /// Tells `changed` of each change of the command, and says whether any process is left.
@@ -99,10 +103,18 @@ impl Tree {
         let found = self.find_containers(|containers| containers.signal("TERM", Some(kill_at)));
         note(found.ok().and_then(Found::refusal));
         let mut pauses = PAUSES.build();
+        let (mut kill_at, mut spares_monitors) =
+            (kill_at, self.containers.is_some() && self.confinement.is_some());
         loop {
+            if kill_at.has_passed() && std::mem::take(&mut spares_monitors) {
+                _ = self.find_containers(|containers| containers.signal("KILL", None));
+                kill_at = Moment::now() + MONITORS;
+            }
             let (processes, late) = (self.reap(&mut changed), kill_at.has_passed());
             let found = if late {
-                note(processes::kill(&descendants(&self.strangers), kill_at));
+                // The agent reaches what runs as another user, or forks faster than it is found.
+                let is_killed = processes && self.confinement.as_ref().is_some_and(|it| it.kill().is_ok());
+                note(processes::kill(&descendants(&self.strangers), kill_at).filter(|_| !is_killed));
                 self.find_containers(|containers| containers.signal("KILL", None))
             } else if processes {
                 Ok(Found::Running)

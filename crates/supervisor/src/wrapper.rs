@@ -16,13 +16,13 @@ use std::{
 
 use nix::sys::signal::Signal::{self, SIGCHLD, SIGCONT, SIGTSTP};
 use rustix::{
-    io::{FdFlags, fcntl_setfd},
+    io::{Errno, FdFlags, fcntl_setfd},
     process::{self, Pid, kill_process},
 };
 use tokio::{io::unix::AsyncFd, sync::mpsc, task::spawn_blocking};
 
 use crate::{
-    Connection, ContainerError, Error, Exit, Grant, Machine, Moment, Process, Work,
+    Connection, ContainerError, Error, Exit, Grant, Machine, Moment, Process, Warning, Work,
     grant::{Cause, News},
     keeper,
     link::{Link, Order, Plan, Report, THIS_PROGRAM},
@@ -94,7 +94,7 @@ impl Wrapper {
 
     /// Runs `work` until its whole tree has ended, and then adds back, also after an error.
     pub async fn run(&self, work: Work, grant: Grant) -> Result<Exit, Error> {
-        let program = work.program.to_string_lossy().into_owned();
+        let (program, confinement) = (work.program.to_string_lossy().into_owned(), work.confinement.clone());
         let (mut run, tree) = match Run::start(self, work, grant.clone()) {
             Ok(started) => started,
             Err(error) => {
@@ -108,6 +108,13 @@ impl Wrapper {
             over = run.see_through(tree, news) => over,
             never = grant.clone().follow(sender) => match never {},
         };
+        // If the agent is not there, it finds the cgroup empty when it is back.
+        if let Some(confinement) = confinement
+            && let Ok(Some(words)) = self.unless_signalled(confinement.close(grant.is_owned())).await
+        {
+            (self.warn)(&format!("{} was killed, {words}", grant.allocation().id));
+            run.cut_off = Some(Cause::OutOfMemory);
+        }
         match (over, grant.add_back()) {
             (Ok(()), _) => self.finish(&grant, run.cut_off).await,
             (Err(error), Some(add_back)) => (self.warn)(&add_back.failure_message(&error.to_string())),
@@ -118,6 +125,9 @@ impl Wrapper {
         let _ = run.keeper.wait();
         match (run.status, run.not_started) {
             (Some(status), _) => Ok(Exit::of(status, run.cut_off.is_some())),
+            (None, Some(cause)) if Errno::from_io_error(&cause) == Some(Errno::NOLINK) => {
+                Err(Error::NotConfined)
+            }
             (None, Some(cause)) => Err(Error::NotStarted { program, cause }),
             (None, None) => Err(Error::KeeperDied),
         }
@@ -143,6 +153,11 @@ struct Run<'a> {
     cut_off: Option<Cause>,
     /// When to say why this process is still here.
     explain_at: Option<Moment>,
+    warning: Option<Warning>,
+    /// The end of the walltime of which the command has been warned.
+    warned_of: Option<Moment>,
+    /// For a command that has been warned of its preemption: when to stop it.
+    preempted_at: Option<Moment>,
 }
 
 impl<'a> Run<'a> {
@@ -159,7 +174,7 @@ impl<'a> Run<'a> {
         drop(theirs);
         sys::let_go_of_descriptors()?;
         let witness = Some(Witness::start(&keeper, &work, grant.grace())?);
-        let stop_leftovers = work.stop_leftovers;
+        let (stop_leftovers, warning) = (work.stop_leftovers, work.warning);
         let link = Link::new(ours);
         let reported = sys::readiness(&link)?;
         let (signals, add_back) = (wrapper.signals.changes.clone(), grant.add_back());
@@ -181,6 +196,9 @@ impl<'a> Run<'a> {
             stopping: None,
             cut_off: None,
             explain_at: None,
+            warning,
+            warned_of: None,
+            preempted_at: None,
         };
         Ok((run, tree))
     }
@@ -191,6 +209,11 @@ impl<'a> Run<'a> {
         mut news: mpsc::UnboundedReceiver<News>,
     ) -> Result<(), ContainerError> {
         loop {
+            let unwarned = self
+                .grant
+                .walltime_over()
+                .filter(|&end| Some(end) != self.warned_of && self.stopping.is_none());
+            let warn_at = self.warning.zip(unwarned).map(|(warning, end)| end - warning.ahead);
             tokio::select! {
                 biased;
                 (signal, sender) = self.wrapper.signals.next() => self.pass_on(signal, sender),
@@ -201,13 +224,21 @@ impl<'a> Run<'a> {
                     Ok(Report::Overdue(cause)) => self.stop(cause, cause.words()),
                     Ok(Report::Refused(refusal)) => (self.wrapper.warn)(&with_remedy(&refusal)),
                     Ok(Report::Over(over, cut_off)) => {
-                        (self.witness, self.cut_off) = (None, cut_off);
+                        (self.witness, self.cut_off) = (None, self.cut_off.or(cut_off));
                         return over;
                     }
                     Err(_) => return self.take_over(tree).await,
                 },
                 Some(news) = news.recv() => self.heed(news),
-                () = self.explain_at.unwrap_or_else(Moment::now).arrival(), if self.explain_at.is_some() => {
+                () = arrival(warn_at) => {
+                    self.warned_of = unwarned;
+                    self.send_warning();
+                }
+                () = arrival(self.preempted_at) => {
+                    self.preempted_at = None;
+                    self.stop(Cause::Revoked, Cause::Revoked.words());
+                }
+                () = arrival(self.explain_at) => {
                     self.explain_at = None;
                     self.explain();
                 }
@@ -283,9 +314,33 @@ impl<'a> Run<'a> {
                 self.grant.walltime_ends = walltime_ends;
                 self.link.send(&Order::Deadline(self.grant.deadline()));
             }
+            // Both the watch and a renewal tell of it.
+            News::Stop(Cause::Revoked, _) if self.preempted_at.is_some() => {}
+            News::Stop(Cause::Revoked, words) if self.warns_of_preemption() => {
+                let ahead = self.warning.map(|it| it.ahead).unwrap_or_default();
+                self.send_warning();
+                // The keeper stops it sooner if its lease runs out, which can no longer be renewed.
+                self.preempted_at = Some(Moment::now() + ahead);
+                (self.stopping, self.cut_off) = (Some(Cause::Revoked), Some(Cause::Revoked));
+                let (id, seconds) = (&self.grant.allocation().id, ahead.as_secs_f64());
+                (self.wrapper.warn)(&format!(
+                    "warning the command in {id}, and stopping it within {seconds} s: {words}"
+                ));
+            }
             News::Stop(cause, words) => self.stop(cause, &words),
             News::Alert(alert) => (self.wrapper.warn)(&format!("{}: {alert}", self.grant.allocation().id)),
         }
+    }
+
+    fn warns_of_preemption(&self) -> bool {
+        let allocation = self.grant.allocation();
+        self.warning.is_some() && self.stopping.is_none() && (allocation.preemptible || allocation.borrowed)
+    }
+
+    fn send_warning(&self) {
+        self.warning.iter().for_each(|it| {
+            self.link.send(&Order::Signal { number: it.signal, to_group: false, cancels: false })
+        });
     }
 
     /// The order goes first, because printing can block.
@@ -311,6 +366,13 @@ impl<'a> Run<'a> {
         self.cut_off = self.stopping.filter(|_| was_running || self.status.is_none());
         (self.status, self.witness) = (self.status.or(status), None);
         over
+    }
+}
+
+async fn arrival(moment: Option<Moment>) {
+    match moment {
+        Some(moment) => moment.arrival().await,
+        None => std::future::pending().await,
     }
 }
 

@@ -6,6 +6,7 @@ mod joining;
 mod limits;
 mod loopback;
 mod network;
+mod passes;
 mod reload;
 mod socket;
 mod table;

@@ -12,6 +12,7 @@ use tonic::{Code, Request, client::Grpc};
 const RPCS: &[(&str, &str)] = &[
     ("allot.v1.AgentService/Heartbeat", "oa"),
     ("allot.v1.AgentService/Profile", "oa"),
+    ("allot.v1.AgentService/Confine", "oa"),
     ("allot.v1.LauncherService/RequestResources", "ovl"),
     ("allot.v1.LauncherService/Release", "ol"),
     ("allot.v1.LauncherService/Renew", "ol"),
@@ -23,6 +24,7 @@ const RPCS: &[(&str, &str)] = &[
     ("allot.v1.LauncherService/Unbook", "ol"),
     ("allot.v1.LauncherService/FindNodes", "ovl"),
     ("allot.v1.LauncherService/GetAllocation", "ovl"),
+    ("allot.v1.LauncherService/GetPass", "ol"),
     ("allot.v1.LauncherService/PushSamples", "ol"),
     ("allot.v1.LauncherService/GetReport", "ovl"),
     ("allot.v1.LauncherService/Pipeline", "ol"),

@@ -57,7 +57,7 @@ impl Service {
 async fn systemd_accepts_the_units_and_finds_them_confined() {
     let sandbox = Sandbox::default();
     // In tenths, of ten for a service that may do anything.
-    for (name, exposure) in [(BROKER, 16), (AGENT, 25)] {
+    for (name, exposure) in [(BROKER, 16), (AGENT, 33)] {
         sandbox.write(name, adapted(name, &[(BINARY, &binary(&sandbox))]));
         let verified = passes(Command::new("systemd-analyze").arg("verify").arg(sandbox.path(name))).await;
         // An unknown key is only a warning.

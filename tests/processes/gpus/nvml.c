@@ -5,7 +5,7 @@
 //
 //   driver  init, count: the error that the call returns; hang: both block; version;
 //           serial: UUIDs have their real length, and begin with this number; bare: they lack `GPU-`
-//   card    name; gib; bus: on PCI, by default N + 1; lost: no handle either; error: what queries return; hang: queries block;
+//   card    name; gib; minor; bus: on PCI, by default N + 1; lost: no handle either; error: what queries return; hang: queries block;
 //           plain: every optional query is unsupported; ecc, retiring, remapping, unmappable, recovery;
 //           xid: raised once in each probe; mig: MIG is on; slots: a mask of those with an instance;
 //           fabric: cards with the same one are NVLink peers; unplugged: its links are down;
@@ -220,6 +220,21 @@ int nvmlDeviceGetMaxMigDeviceCount(handle h, unsigned *count) {
 int nvmlDeviceGetMigDeviceHandleByIndex(handle h, unsigned index, handle *instance) {
     *instance = h + index + 1;
     return setting(card(h), "slots") >> index & 1 ? query(h) : NOT_FOUND;
+}
+
+int nvmlDeviceGetGpuInstanceId(handle h, unsigned *id) {
+    *id = slot(h) + 1;
+    return query(h);
+}
+
+int nvmlDeviceGetComputeInstanceId(handle h, unsigned *id) {
+    *id = 0;
+    return query(h);
+}
+
+int nvmlDeviceGetMinorNumber(handle h, unsigned *minor) {
+    *minor = setting(card(h), "minor");
+    return optional(h);
 }
 
 int nvmlDeviceGetTotalEccErrors(handle h, int uncorrected, int aggregate, uint64_t *count) {

@@ -190,7 +190,7 @@ async fn a_request_reaches_an_evaluator_only_as_its_input() {
     });
     let sample = json!({
         "unix_ms": 7, "cpu_millis": 1500, "memory_bytes": null, "read_bytes_per_second": null,
-        "write_bytes_per_second": null, "io_wait_permille": null, "processes": null,
+        "write_bytes_per_second": null, "io_wait_permille": null, "processes": null, "scratch_bytes": null,
         "gpus": [{"id": "GPU-0", "millis": 50, "memory_bytes": null}],
     });
     assert_eq!(input, [opening, sample]);

@@ -89,6 +89,8 @@ async fn a_client_that_was_away_when_its_turn_came_asks_again() {
     let (broker, holder) = full("--wait-grace 2s").await;
     let (mut request, _) = start_waiting(&broker, "--wait").await;
     request.signal(Signal::STOP);
+    // A call that it has already sent would collect the grant.
+    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
     broker.release(&holder).await.unwrap();
     broker.comes_to(0, 0).await;
     let holder = broker.grant(cores(2)).await.id;

@@ -6,6 +6,7 @@
 mod containers;
 mod credentials;
 mod endings;
+mod grace;
 mod holding;
 mod nested;
 mod transparent;

@@ -101,6 +101,8 @@ class Request(Part, total=False):
     """Takes the GPUs that this process of yours is using without a grant."""
     booking: str | None
     """Takes from the booking of this name, once that has started. The walltime is cut to its end."""
+    grace: Duration | None
+    """How long the work has from SIGTERM to SIGKILL, within the broker's `max_grace`."""
     profiler_rules: str | Sequence[str | Rule] | None
     """Each is a built-in rule as `NAME[:K=V,…]`, or a `Rule`."""
 
@@ -354,6 +356,7 @@ _REQUEST: dict[str, _Setter] = {
     "preemptible": _field("preemptible"),
     "claim": _field("claim_pid", _positive),
     "booking": _field("booking"),
+    "grace": _field("grace_ms", units.millis),
     "profiler_rules": _field("profiler_rules", _rules),
 }
 _CHANGE: dict[str, _Setter] = {

@@ -13,7 +13,7 @@ use procfs::{Current, Meminfo};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use self::cgroup::Cgroups;
-pub use self::cpus::{Topology, topology};
+pub use self::cpus::{Topology, parse_list, topology, usable as usable_cpus};
 pub use self::network::{Link, default_link};
 use crate::Error;
 

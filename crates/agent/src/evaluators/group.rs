@@ -6,18 +6,23 @@
 
 use std::path::Path;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
 
 use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
 use super::Mapping;
+use crate::confine::{Confinement, EvaluatorCgroup};
 
 /// From SIGTERM to SIGKILL. A container runtime's client needs the first, to pass it on to its container.
 const GRACE: Duration = Duration::from_secs(1);
 const GUARD: &str = "trap '' HUP INT TERM; read -r line; kill -s TERM 0; sleep 1; kill -s KILL 0";
+/// Holds an evaluator back until it is in its cgroup.
+const GATE: &str = r#"read -r line && exec "$0" "$@""#;
 
 /// All that an evaluator gets of the agent's environment: what finds programs, and a container engine.
 const INHERITED: &[&str] = &[
@@ -49,13 +54,21 @@ pub struct Group {
     pub leader: Child,
     guard: Child,
     id: Pid,
+    _cgroup: Option<EvaluatorCgroup>,
 }
 
 impl Group {
-    pub fn start(mapping: &Mapping, scratch: &Path) -> io::Result<Self> {
-        let mut leader = command(&mapping.program);
+    pub async fn start(
+        mapping: &Mapping,
+        scratch: &Path,
+        confinement: Option<&Arc<Confinement>>,
+    ) -> io::Result<Self> {
+        let mut leader = command(confinement.map_or(&mapping.program, |_| Path::new("/bin/sh")));
+        if confinement.is_some() {
+            leader.args(["-c", GATE]).arg(&mapping.program);
+        }
         leader.args(&mapping.arguments).current_dir(scratch).env("TMPDIR", scratch).process_group(0);
-        let leader = leader.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let mut leader = leader.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let id =
             leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).ok_or(io::ErrorKind::NotFound)?;
 
@@ -65,7 +78,12 @@ impl Group {
             let _ = kill_process_group(id, Signal::KILL);
             io::Error::other(format!("its guard, /bin/sh: {error}"))
         })?;
-        Ok(Self { leader, guard, id })
+        let mut cgroup = None;
+        if let Some((confinement, stdin)) = confinement.zip(leader.stdin.as_mut()) {
+            cgroup = Some(confinement.confine_evaluator(id.as_raw_pid()).await.map_err(io::Error::other)?);
+            stdin.write_all(b"\n").await?;
+        }
+        Ok(Self { leader, guard, id, _cgroup: cgroup })
     }
 
     /// Also what a leader that has exited left behind.

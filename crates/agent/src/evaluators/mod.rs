@@ -20,6 +20,8 @@ use parking_lot::Mutex;
 use session::{Input, Session};
 use tokio::sync::{Notify, Semaphore, mpsc};
 
+use crate::confine::Confinement;
+
 /// As many as a broker lists for a node. Their companions take over a hundred CPUs.
 const MAX_RUNNING: usize = 1024;
 
@@ -28,6 +30,7 @@ pub(crate) struct Evaluators {
     mappings: Vec<Mapping>,
     timeout: Duration,
     scratch: PathBuf,
+    confinement: Option<Arc<Confinement>>,
     /// By allocation and rule. One that has exited stays while it is listed, so that it does not run again.
     listed: BTreeMap<(String, String), Listed>,
     slots: Arc<Semaphore>,
@@ -60,12 +63,13 @@ impl Outbox {
 
 impl Evaluators {
     /// Clears `scratch` of what the evaluators of a killed agent left.
-    pub fn new(options: EvaluatorOptions, scratch: PathBuf) -> Self {
+    pub fn new(options: EvaluatorOptions, scratch: PathBuf, confinement: Option<Arc<Confinement>>) -> Self {
         session::remove_scratch(&scratch);
         Self {
             timeout: options.timeout_or_default(),
             mappings: options.mappings,
             scratch,
+            confinement,
             listed: BTreeMap::new(),
             slots: Semaphore::new(MAX_RUNNING).into(),
             changed: Arc::default(),
@@ -131,6 +135,7 @@ impl Evaluators {
         Ok(Session {
             mapping: mapping.clone(),
             scratch: self.scratch.clone(),
+            confinement: self.confinement.clone(),
             timeout: self.timeout,
             opening: protocol::opening(evaluation, rule),
             outbox,
@@ -145,7 +150,7 @@ mod tests {
 
     fn evaluators(command: &str, scratch: &tempfile::TempDir) -> Evaluators {
         let mappings = vec![format!("image={command}").parse().unwrap()];
-        Evaluators::new(EvaluatorOptions { mappings, timeout: None }, scratch.path().join("scratch"))
+        Evaluators::new(EvaluatorOptions { mappings, timeout: None }, scratch.path().join("scratch"), None)
     }
 
     fn evaluation(number: usize) -> pb::Evaluation {

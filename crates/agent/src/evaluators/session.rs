@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::group::Group;
 use super::{Mapping, Outbox, protocol};
+use crate::confine::Confinement;
 
 const MIB: usize = 1 << 20;
 /// For each of the two streams, over an evaluator's life: some thousand verdicts, or tracebacks.
@@ -39,6 +40,7 @@ pub struct Session {
     pub mapping: Mapping,
     /// Where its directory is made.
     pub scratch: PathBuf,
+    pub confinement: Option<Arc<Confinement>>,
     pub timeout: Duration,
     pub opening: String,
     pub outbox: Arc<Outbox>,
@@ -87,7 +89,7 @@ impl Session {
         let warn = |message: &str| {
             tracing::warn!(allocation = outbox.allocation_id, image = mapping.image, "{message}");
         };
-        let mut group = match Group::start(mapping, directory) {
+        let mut group = match Group::start(mapping, directory, self.confinement.as_ref()).await {
             Ok(group) => group,
             Err(error) => {
                 let message = format!("cannot start the evaluator {:?}: {error}", mapping.program);

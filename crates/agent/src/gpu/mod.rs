@@ -6,6 +6,7 @@ mod model;
 mod nvml;
 mod pick;
 mod survey;
+mod wiring;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -20,6 +21,8 @@ use self::nvml::Outage;
 pub use self::nvml::{Client, Load};
 use self::pick::{Miss, Pick};
 use self::survey::{Card, Survey};
+use self::wiring::CardWiring;
+pub use self::wiring::{Device, SharedWiring, Wiring};
 use crate::{Error, detect};
 
 /// A probe is some dozens of calls into the driver, and a failed card should soon get no new grants.
@@ -46,6 +49,8 @@ pub struct GpuOptions {
     pub sharing: Option<pb::GpuSharingConfig>,
     /// By index or UUID, over `sharing`. An empty config turns sharing off.
     pub card_sharing: Vec<(String, pb::GpuSharingConfig)>,
+    /// By index or UUID: the device files of a card, in place of those that would be found.
+    pub files: Vec<(String, PathBuf)>,
     /// Defaults to the loader's usual search.
     pub nvml_library: Option<PathBuf>,
     pub no_nvml: bool,
@@ -65,12 +70,15 @@ pub struct Gpus {
     options: GpuOptions,
     /// Unset when NVML is not asked.
     survey: Option<Survey>,
-    /// Whether NVML is missed if it is absent.
     has_hardware: bool,
+    /// With hardware, NVML is then missed if it is absent.
+    wants_nvml: bool,
     declared: Vec<Card>,
     /// Unset when every card is offered.
     wanted: Option<Vec<Pick>>,
     shared: Vec<(Pick, pb::GpuSharingConfig)>,
+    files: Vec<(Pick, Device)>,
+    wiring: SharedWiring,
     /// The warnings that hold at present. Each is logged when it begins.
     warnings: BTreeSet<String>,
     offer: Offer,
@@ -79,14 +87,20 @@ pub struct Gpus {
 impl Gpus {
     /// Takes the first look, for which it waits no longer than the probe timeout at each step.
     pub fn start(options: GpuOptions) -> Result<Self, Error> {
-        let mut gpus =
-            Self { wanted: wanted(&options)?, shared: shared(&options)?, options, ..Self::default() };
+        let mut gpus = Self {
+            wanted: wanted(&options)?,
+            shared: shared(&options)?,
+            files: files(&options)?,
+            options,
+            ..Self::default()
+        };
         let mut found = Err(Outage::Absent);
         if !gpus.options.no_nvml && !gpus.wanted.as_ref().is_some_and(Vec::is_empty) {
             let timeout = gpus.options.probe_timeout.unwrap_or(PROBE_TIMEOUT);
+            gpus.wants_nvml = true;
             found = gpus.survey.insert(Survey::new(gpus.options.nvml_library.clone(), timeout)).round();
-            gpus.has_hardware = detect::has_nvidia_gpu();
         }
+        gpus.has_hardware = detect::has_nvidia_gpu();
         gpus.declare(&found)?;
         let mut warnings = BTreeSet::new();
         for (miss, message) in gpus.resolve(&found) {
@@ -112,6 +126,10 @@ impl Gpus {
     pub fn driver(&self) -> Driver {
         let library = self.survey.as_ref().map(|survey| survey.library.clone()).unwrap_or_default();
         Driver { library, probe_period: self.options.probe_period.unwrap_or(PROBE_PERIOD) }
+    }
+
+    pub fn wiring(&self) -> SharedWiring {
+        self.wiring.clone()
     }
 
     pub fn refresh(&mut self) {
@@ -162,6 +180,7 @@ impl Gpus {
         let source = if self.options.visible.is_some() { "CUDA_VISIBLE_DEVICES" } else { "--gpus" };
         let wanted = self.wanted.iter_mut().flatten().map(|pick| (source, pick));
         let picks = wanted.chain(self.shared.iter_mut().map(|(pick, _)| ("--share-gpu", pick)));
+        let picks = picks.chain(self.files.iter_mut().map(|(pick, _)| ("--gpu-device", pick)));
         let misses = picks.filter_map(|(source, pick)| {
             let miss = pick.resolve(&cards).err()?;
             let problem = match miss {
@@ -177,7 +196,7 @@ impl Gpus {
     fn conclude(&mut self, found: &Result<u32, Outage>, mut warnings: BTreeSet<String>) {
         let mut offer = self.compose(&mut warnings);
         let outage = match found {
-            Err(Outage::Absent) if self.has_hardware => Some(
+            Err(Outage::Absent) if self.has_hardware && self.wants_nvml => Some(
                 "cannot be loaded, though this machine has an NVIDIA GPU (install the driver's libnvidia-ml.so.1, \
                  or give --nvml-library)"
                     .to_owned(),
@@ -209,6 +228,17 @@ impl Gpus {
             }
         }
         (self.offer, self.warnings) = (offer, warnings);
+        self.trace_wiring();
+    }
+
+    fn trace_wiring(&self) {
+        let of = |card: &Card, device: pb::GpuDevice| {
+            let named = self.files.iter().filter(|(pick, _)| pick.is(&device.id)).map(|it| it.1).collect();
+            (device.id.clone(), CardWiring::of(card, &device.id, named))
+        };
+        let cards = self.cards().flat_map(|card| self.devices(card).into_iter().map(move |it| of(card, it)));
+        let wiring = Wiring::new(cards.collect(), self.has_hardware);
+        *self.wiring.lock() = wiring;
     }
 
     fn compose(&self, warnings: &mut BTreeSet<String>) -> Offer {
@@ -303,6 +333,15 @@ fn shared(options: &GpuOptions) -> Result<Vec<(Pick, pb::GpuSharingConfig)>, Err
         Ok((Pick::parse(name).ok_or_else(refuse)?, *config))
     };
     options.card_sharing.iter().map(parse).collect()
+}
+
+fn files(options: &GpuOptions) -> Result<Vec<(Pick, Device)>, Error> {
+    let parse = |(name, path): &(String, PathBuf)| {
+        let refuse = |problem| Error::Invalid(format!("--gpu-device names {problem}"));
+        let pick = Pick::parse(name).ok_or_else(|| refuse(format!("{name:?}; give an index or a UUID")))?;
+        Ok((pick, Device::at(path).ok_or_else(|| refuse(format!("{path:?}, which is no character device")))?))
+    };
+    options.files.iter().map(parse).collect()
 }
 
 #[cfg(test)]

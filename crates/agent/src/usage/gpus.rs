@@ -8,6 +8,7 @@ use allotment_resources::text::printable;
 use tokio::sync::watch;
 
 use super::cards::{Card, Share, Who};
+use super::confined::Confined;
 use super::intruders::Cases;
 use super::orders::{Grants, Orders};
 use super::proc;
@@ -98,7 +99,13 @@ impl Gpus {
     }
 
     /// Reports intruders, and gives what each allocation in the list uses of each card.
-    pub fn judge(&mut self, table: &Table, orders: &Orders, now: Instant) -> Vec<Vec<(&str, Share)>> {
+    pub fn judge(
+        &mut self,
+        table: &Table,
+        confined: &Confined,
+        orders: &Orders,
+        now: Instant,
+    ) -> Vec<Vec<(&str, Share)>> {
         let (grants, unknown) = (&orders.grants, Load::default());
         let mut shares = vec![Vec::new(); grants.list.len()];
         let mut intruders = Vec::new();
@@ -108,7 +115,7 @@ impl Gpus {
                     .clients
                     .iter()
                     .flatten()
-                    .map(|&client| (client, who(table, client.pid, id, grants, &self.daemons)));
+                    .map(|&client| (client, who(table, confined, client.pid, id, grants, &self.daemons)));
                 Card {
                     load: load.clone(),
                     clients: clients.collect(),
@@ -136,17 +143,24 @@ impl Gpus {
         shares
     }
 
+    /// Whether some process uses a card, so that the table must say whose it is.
+    pub fn has_clients(&self) -> bool {
+        let mut loads = self.cards.values().flat_map(|card| &card.gauge.latest);
+        loads.any(|(_, load)| load.clients.iter().flatten().next().is_some())
+    }
+
     pub fn await_list(&self) -> bool {
         self.cards.values().any(|card| card.cases.await_list())
     }
 }
 
-fn who(table: &Table, pid: u32, card: &str, grants: &Grants, daemons: &[String]) -> Who {
+fn who(table: &Table, confined: &Confined, pid: u32, card: &str, grants: &Grants, daemons: &[String]) -> Who {
     let Some(entry) = table.get(pid) else { return Who::Unseen };
     let grant_of = |entry: &Entry| entry.kind.claim.as_ref().and_then(|claim| grants.find(claim));
     // A run inside a run may use the cards of the outer one.
     let line = std::iter::successors(Some(entry), |child| table.get(child.stat.ppid.unsigned_abs()));
-    let mut enclosing = line.take(ANCESTORS).filter_map(grant_of);
+    let by_cgroup = confined.claims_of(pid).into_iter().filter_map(|claim| grants.find(&claim));
+    let mut enclosing = by_cgroup.chain(line.take(ANCESTORS).filter_map(grant_of));
     if let Some(grant) =
         enclosing.find(|grant| grants.holders(card).iter().any(|(holder, _)| holder == grant))
     {

@@ -75,6 +75,7 @@ impl Meter {
             write_bytes_per_second: sees_storage.then(|| rate(used.written as f64)),
             io_wait_permille: (!unseen).then(|| rate(1000.0 * waited.as_secs_f64()) as i32),
             processes: latest.processes.try_into().ok(),
+            scratch_bytes: None,
             gpus: cards.into_iter().map(gpu).collect(),
         }
     }
@@ -113,6 +114,7 @@ mod tests {
             write_bytes_per_second: Some(10),
             io_wait_permille: Some(500),
             processes: Some(1),
+            scratch_bytes: None,
             gpus: vec![pb::GpuSample { id: "a".into(), millis: Some(800), memory_bytes: Some(2) }],
         };
         assert_eq!(meter.take(9), expected);

@@ -4,6 +4,7 @@
 //! wait for neither.
 
 mod cards;
+mod confined;
 mod gpus;
 mod intruders;
 mod link;
@@ -14,6 +15,8 @@ mod sampler;
 mod table;
 mod totals;
 
+use std::sync::Arc;
+
 use allotment_api::pb;
 use allotment_client::Channel;
 use allotment_supervisor::Machine;
@@ -22,6 +25,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::link::Link;
 use self::sampler::Sampler;
+use crate::confine::Confinement;
 use crate::evaluators::Evaluators;
 use crate::gpu::Driver;
 use crate::{Error, spawn};
@@ -49,6 +53,7 @@ impl Profiling {
         report: watch::Sender<pb::NodeCapacity>,
         evaluators: Evaluators,
         connections: watch::Receiver<Option<Channel>>,
+        confinement: Option<Arc<Confinement>>,
     ) -> Result<Self, Error> {
         let pb::NodeCapacity { name: node, agent, evaluator_images, .. } = report.borrow().clone();
         let (orders, heeded) = watch::channel(None);
@@ -59,7 +64,7 @@ impl Profiling {
             tracing::warn!("/proc does not show this agent's pid namespace, so no usage is sampled");
             None
         } else {
-            let sampler = Sampler::new(&node, machine, driver, options.gpu_daemons, report);
+            let sampler = Sampler::new(&node, machine, driver, options.gpu_daemons, report, confinement);
             Some(spawn("sampler", move || sampler.run(&heeded, &taken))?)
         };
         if sampler.is_none() && evaluator_images.is_empty() {

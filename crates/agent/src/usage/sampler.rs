@@ -1,5 +1,6 @@
 //! The thread that samples: it passes over the cards and the processes, and hands on what is due.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -9,11 +10,13 @@ use foldhash::{HashMap, HashSet};
 use procfs::CurrentSI;
 use tokio::sync::{mpsc, watch};
 
+use super::confined::Confined;
 use super::gpus::Gpus;
 use super::meter::Meter;
 use super::orders::Orders;
-use super::table::Table;
+use super::table::{Pass, Table};
 use super::totals::{Claim, ProcessTotals};
+use crate::confine::Confinement;
 use crate::gpu::Driver;
 
 /// One pass finds a command and the next measures it, so its usage shows within a second.
@@ -23,6 +26,7 @@ const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 pub struct Sampler {
     table: Table,
+    confined: Confined,
     gpus: Gpus,
     /// Whether /proc shows every process of the machine.
     sees_all: bool,
@@ -43,10 +47,12 @@ impl Sampler {
         driver: Driver,
         daemons: Vec<String>,
         report: watch::Sender<pb::NodeCapacity>,
+        confinement: Option<Arc<Confinement>>,
     ) -> Self {
         let on_host = Machine::this().pid_namespace == HOST_PID_NAMESPACE;
         Self {
             table: Table::new(node),
+            confined: Confined::new(confinement),
             gpus: Gpus::new(driver, daemons, on_host, report),
             sees_all: machine.pid_namespace == HOST_PID_NAMESPACE,
             cores: procfs::KernelStats::current().map_or(u32::MAX, |stats| stats.cpu_time.len() as u32),
@@ -90,13 +96,14 @@ impl Sampler {
         // The cards first, so that the table has the processes that they name.
         self.gpus.look(grants);
         let now = Instant::now();
-        let pass = self.table.pass(now)?;
+        let mut unlisted = HashSet::from_iter(self.confined.look(grants, now));
+        let needs_table = !self.confined.covers(grants) || self.gpus.has_clients();
+        let pass = if needs_table { self.table.pass(now)? } else { Pass::default() };
         self.passed = Some(now);
-        let shares = self.gpus.judge(&self.table, orders, now);
+        let shares = self.gpus.judge(&self.table, &self.confined, orders, now);
         let Some(span) = last.map(|last| now - last) else { return Ok(None) };
 
-        let (mut tallies, mut unlisted) =
-            (vec![ProcessTotals::default(); grants.list.len()], HashSet::default());
+        let mut tallies = vec![ProcessTotals::default(); grants.list.len()];
         for (claim, tally) in pass.tallies {
             match grants.find(&claim) {
                 Some(grant) => tallies[grant].add(&tally),
@@ -114,15 +121,20 @@ impl Sampler {
             // More than the machine could give was inherited from children that were counted elsewhere.
             tally.gained.cpu_ns =
                 tally.gained.cpu_ns.min((span.as_nanos() as u64).saturating_mul(self.cores.into()));
-            let has_begun = !grant.has_rules && tally.processes > 0 && !meter.has_processes();
+            // A cgroup's first pass is only a baseline.
+            let passes = self.confined.passes(&id);
+            let has_begun = !grant.has_rules
+                && passes.map_or(tally.processes > 0 && !meter.has_processes(), |it| it == 2);
             if has_begun {
                 meter = Meter::default();
             }
             meter.add(span, tally, is_blind && may_have_more(grant, &tally), &shares);
             let is_due =
                 if grant.has_rules { meter.span + interval / 2 >= orders.sample_period } else { is_report };
-            if is_due || has_begun {
-                batch.push(pb::Samples { allocation_id: id.clone(), samples: vec![meter.take(unix_ms)] });
+            if (is_due || has_begun) && passes != Some(1) {
+                let mut sample = meter.take(unix_ms);
+                self.confined.fill(&id, &mut sample, now);
+                batch.push(pb::Samples { allocation_id: id.clone(), samples: vec![sample] });
             }
             self.meters.insert(id, meter);
         }

@@ -142,6 +142,7 @@ fn sample(sample: &pb::Sample) -> Checked<Sample> {
         io_wait: optional("io_wait_permille", sample.io_wait_permille, 0..=WHOLE_PERIOD)?.map(|it| it as u16),
         processes: optional("processes", sample.processes, 0..=i32::MAX as u64)?.map(|it| it as u32),
         gpus: each("gpus", &sample.gpus, gpu_sample)?,
+        scratch: bytes("scratch_bytes", sample.scratch_bytes)?,
     })
 }
 

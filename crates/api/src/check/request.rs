@@ -42,7 +42,7 @@ macro_rules! terms {
 // A field that is added to the request must be listed here too, if it is a term.
 terms! {
     pools, key, ttl_ms, walltime_ms, tenant, user, tags, priority, preemptible, supervised, holder, profiler_rules,
-    booking
+    booking, grace_ms
 }
 
 /// All but its key.
@@ -84,6 +84,7 @@ pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
         preemptible: request.preemptible,
         supervised: request.supervised,
         booking: optional_name("booking", &request.booking)?,
+        grace: duration("grace_ms", request.grace_ms)?,
     };
     Ok(ResourceRequest {
         claim_pid: claim_pid(request, &need)?,
@@ -119,10 +120,11 @@ pub fn end_reason(release: &pb::ReleaseRequest) -> Checked<Option<EndReason>> {
         pb::EndReason::LeaseExpired => EndReason::LeaseExpired,
         pb::EndReason::Revoked => EndReason::Revoked,
         pb::EndReason::Killed => EndReason::Killed,
+        pb::EndReason::OutOfMemory => EndReason::OutOfMemory,
         pb::EndReason::Forced => EndReason::Forced,
         _ => {
             let problem = "is not one that a release can give; use RELEASED, WALLTIME_OVER, LEASE_EXPIRED, \
-                           REVOKED, KILLED or FORCED";
+                           REVOKED, KILLED, OUT_OF_MEMORY or FORCED";
             return Err(Invalid::new("end_reason", problem));
         }
     }))

@@ -27,6 +27,7 @@ pub fn resize(resize: &pb::ResizeRequest) -> Checked<Resize> {
         ));
     }
     Ok(Resize {
+        memory_in_use: Vec::new(),
         revision: resize.revision,
         placements: each("placements", &resize.placements, |one, _| change(one))?,
         pools: counts_or_zeros("pools", &resize.pools)?,

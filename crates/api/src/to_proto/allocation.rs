@@ -51,6 +51,7 @@ impl FromInternal<&Allocation> for pb::Allocation {
             supervised: allocation.supervised,
             port: allocation.port().map_or(0, u32::from),
             booking: string(&allocation.booking),
+            grace_ms: allocation.grace.map(millis),
         }
     }
 }
@@ -78,7 +79,8 @@ impl FromInternal<&Holder> for pb::Holder {
 impl FromInternal<&Allocation> for pb::Held {
     fn from_internal(allocation: &Allocation) -> Self {
         let holder = allocation.holder.as_deref().map(IntoProto::into_proto);
-        Self { allocation_id: allocation.id.to_string(), holder, notice_ms: int(allocation.notice_ms) }
+        let (notice_ms, grace_ms) = (int(allocation.notice_ms), allocation.grace.map(millis));
+        Self { allocation_id: allocation.id.to_string(), holder, notice_ms, grace_ms }
     }
 }
 

@@ -33,8 +33,19 @@ impl Fields {
     pub(super) fn grant(&mut self, grant: &Allocation) {
         use field::allocation::*;
         // By name, so that a new one cannot be forgotten here.
-        let Terms { tenant, user, ttl, walltime, tags, priority, holder, preemptible, supervised, booking } =
-            &*grant.terms;
+        let Terms {
+            tenant,
+            user,
+            ttl,
+            walltime,
+            tags,
+            priority,
+            holder,
+            preemptible,
+            supervised,
+            booking,
+            grace,
+        } = &*grant.terms;
         self.nested(ID, |fields| fields.id(grant.id));
         grant
             .placements
@@ -63,6 +74,7 @@ impl Fields {
         self.number(SUPERVISED, (*supervised).into());
         self.number(PORT, grant.port().map_or(0, u64::from));
         self.text(BOOKING, booking);
+        self.optional(GRACE_MS, grace.map(|grace| millis(grace) as u64));
     }
 
     /// As its `Display` does.
@@ -178,6 +190,7 @@ mod tests {
             priority: number(rng, 32) as i32,
             holder: rng.random::<bool>().then(|| Box::new(holder)),
             preemptible: rng.random(),
+            grace: rng.random::<bool>().then(|| std::time::Duration::from_millis(number(rng, 38))),
             supervised: rng.random(),
             booking: text(rng),
         };

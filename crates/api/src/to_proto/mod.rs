@@ -58,7 +58,7 @@ same_variants! {
     ContainerRuntime: Docker, Podman;
     DequeueReason: Cancelled, TimedOut, Abandoned, BookingEnded;
     EndReason: Released, LeaseExpired, WalltimeOver, Forced, NodeRemoved, ProcessesEnded, NotCollected,
-        Cancelled, Revoked, Preempted, Killed;
+        Cancelled, Revoked, Preempted, Killed, OutOfMemory;
     GpuSharingStrategy: TimeSharing, Mps;
     NodeState: Ready, Suspect, Lost;
     RejectionKind: NotNow, Never;

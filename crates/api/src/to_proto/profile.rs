@@ -41,6 +41,7 @@ impl FromInternal<&Sample> for pb::Sample {
             write_bytes_per_second: sample.written.map(|bytes| int(bytes.0)),
             io_wait_permille: sample.io_wait.map(Into::into),
             processes: sample.processes.map(|count| count.try_into().unwrap_or(i32::MAX)),
+            scratch_bytes: sample.scratch.map(|bytes| int(bytes.0)),
             gpus: sample.gpus.iter().map(IntoProto::into_proto).collect(),
         }
     }

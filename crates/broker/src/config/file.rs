@@ -22,6 +22,7 @@ const KEYS: &[(&str, Setter)] = &[
     ("suspect_after", |config, value| value.duration().map(|it| config.suspect_after = it)),
     ("lost_after", |config, value| value.duration().map(|it| config.lost_after = Some(it))),
     ("remove_ephemeral_after", |config, value| value.duration().map(|it| config.remove_ephemeral_after = it)),
+    ("max_grace", |config, value| value.duration().map(|it| config.max_grace = it)),
     ("notice", |config, value| value.duration().map(|it| config.notice = it)),
     ("keep_events", |config, value| value.count().map(|it| config.keep_events = it)),
     ("keep_keys", |config, value| value.count().map(|it| config.keep_keys = it)),

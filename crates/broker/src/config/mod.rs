@@ -46,6 +46,7 @@ pub struct Config {
     pub lost_after: Option<Duration>,
     pub remove_ephemeral_after: Duration,
     pub notice: Duration,
+    pub max_grace: Duration,
     /// The newest events that stay on disk, whatever the snapshots. A watcher that falls further behind
     /// must start again from a snapshot.
     pub keep_events: u64,
@@ -87,6 +88,7 @@ impl Default for Config {
             lost_after: None,
             remove_ephemeral_after: settings.remove_ephemeral_after,
             notice: settings.notice,
+            max_grace: settings.max_grace,
             keep_events: 1_000_000,
             keep_keys: settings.keep_keys,
             max_allocations: settings.max_allocations,
@@ -148,6 +150,7 @@ impl Config {
             ("lost_after", lost_after, self.suspect_after, " (suspect_after)"),
             ("remove_ephemeral_after", self.remove_ephemeral_after, Duration::ZERO, ""),
             ("notice", self.notice, Duration::ZERO, ""),
+            ("max_grace", self.max_grace, Duration::ZERO, ""),
             ("queue_patience", self.queue_patience, Duration::ZERO, ""),
             ("wait_grace", self.wait_grace, MIN_SUSPECT_AFTER, ""),
             ("share_half_life", self.share_half_life, MIN_HALF_LIFE, ""),
@@ -176,6 +179,7 @@ impl Config {
             lost_after,
             remove_ephemeral_after: self.remove_ephemeral_after,
             notice: self.notice,
+            max_grace: self.max_grace,
             keep_keys: self.keep_keys,
             max_allocations: self.max_allocations,
             policy: self.policy,

@@ -12,7 +12,7 @@ use allotment_resources::{Amount, Name};
 use prost::Message;
 use tonic::{Request, Status, Streaming};
 
-use super::{Replies, Reply, Services, profile};
+use super::{Replies, Reply, Services, confine, profile};
 use crate::VERSION;
 use crate::access::{Caller, Lane};
 use crate::joiners::Joiners;
@@ -51,6 +51,13 @@ impl AgentService for Services {
         self.stream(caller.clone(), |outlet| {
             profile::run(self.engine.clone(), self.profiling.clone(), caller, incoming, outlet)
         })
+    }
+
+    type ConfineStream = Replies<pb::ConfineResponse>;
+
+    async fn confine(&self, call: Request<Streaming<pb::ConfineRequest>>) -> Reply<Self::ConfineStream> {
+        let (caller, incoming) = Caller::of(call);
+        self.stream(caller.clone(), |outlet| confine::run(self, caller, incoming, outlet))
     }
 }
 

@@ -87,12 +87,30 @@ impl LauncherService for Services {
 
     async fn resize(&self, call: Request<pb::ResizeRequest>) -> Reply<pb::ResizeResponse> {
         let (caller, call) = Caller::of(call);
-        let (resize, id) = (check::resize(&call)?, allocation_id("id", &call.id)?);
+        let (mut resize, id) = (check::resize(&call)?, allocation_id("id", &call.id)?);
+        if !resize.placements.is_empty() {
+            resize.memory_in_use = self.confiners.ask(id).await?;
+        }
         let resize = |ledger: &mut Ledger| -> Result<_, Failure> {
             caller.may_change_live(ledger, id)?;
             Ok(ledger.resize(id, &resize)?)
         };
-        Ok(Response::new((&self.command(&caller, resize).await?).into_proto()))
+        let decision = self.command(&caller, resize).await?;
+        // So that the work can use more memory at once. An agent that is silent learns of it when it is back.
+        _ = self.confiners.ask(id).await;
+        Ok(Response::new((&decision).into_proto()))
+    }
+
+    async fn get_pass(&self, call: Request<pb::GetPassRequest>) -> Reply<pb::GetPassResponse> {
+        let (caller, call) = Caller::of(call);
+        let (id, node) = (allocation_id("id", &call.id)?, check::name("node", &call.node)?);
+        let check_owner = |ledger: &mut Ledger| {
+            let live = ledger.allocation(id).ok_or_else(|| Error::UnknownAllocation(call.id.into()))?;
+            caller.may_change(&live)
+        };
+        self.command(&caller, check_owner).await?;
+        let proof = self.confiners.proof(id, &node, call.uid).as_bytes().to_vec();
+        Ok(Response::new(pb::GetPassResponse { pass: Some(pb::Pass { uid: call.uid, proof }) }))
     }
 
     async fn book(&self, call: Request<pb::BookRequest>) -> Reply<pb::BookResponse> {

@@ -5,6 +5,7 @@ mod agent;
 mod ask;
 mod backup;
 mod bookings;
+mod confine;
 mod launcher;
 mod operator;
 mod pages;
@@ -55,6 +56,7 @@ pub(crate) struct Services {
     watchers: Arc<watch_slots::WatchSlots>,
     pub threads: Threads,
     listings: waiting::Listings,
+    confiners: Arc<confine::Confiners>,
     /// Costly requests line up here first, so that a renewal is behind at most one of them.
     costly_turn: tokio::sync::Mutex<()>,
 }
@@ -88,6 +90,7 @@ impl Services {
             watchers: Arc::default(),
             threads,
             listings: waiting::Listings::default(),
+            confiners: Arc::default(),
             costly_turn: Default::default(),
             stopping,
         })

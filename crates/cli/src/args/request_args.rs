@@ -19,8 +19,18 @@ use spec::Spec;
 
 const FILES: &str = "Files";
 /// The flags that are for the requests which use a booking, and not for the booking.
-pub const NOT_OF_BOOKINGS: [&str; 9] =
-    ["claim", "ttl", "walltime", "priority", "wait", "wait_for_nodes", "preemptible", "rule", "booking"];
+pub const NOT_OF_BOOKINGS: [&str; 10] = [
+    "claim",
+    "ttl",
+    "walltime",
+    "priority",
+    "wait",
+    "wait_for_nodes",
+    "preemptible",
+    "rule",
+    "booking",
+    "grace",
+];
 
 #[derive(clap::Args)]
 pub struct RequestArgs {

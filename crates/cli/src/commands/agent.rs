@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allotment_agent::{Agent, EvaluatorOptions, GpuOptions, Mapping, Options, SamplingOptions};
+use allotment_agent::{
+    Agent, Confine, ConfineOptions, EvaluatorOptions, GpuOptions, Mapping, Options, SamplingOptions,
+};
 use allotment_api::pb;
 use allotment_broker::LogFormat;
 use allotment_resources::limits::{MAX_CLIENTS_PER_GPU, MAX_GPUS};
@@ -33,6 +35,8 @@ Examples:
 pub struct Args {
     #[command(flatten, next_help_heading = "This machine")]
     node: NodeArgs,
+    #[command(flatten)]
+    confine: ConfineArgs,
     /// Get the node a certificate with this join token, unless it has one that the broker accepts. Prefer
     /// the variable, which `ps` does not show
     #[arg(long, env = "ALLOT_JOIN_TOKEN", hide_env_values = true, value_name = "TOKEN", conflicts_with_all = ["token_file", "tls_cert"])]
@@ -69,9 +73,9 @@ pub struct NodeArgs {
     /// Scratch space to offer, such as 500G [default: about 95% of the free space under --scratch-dir]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     scratch: Option<u64>,
-    /// A directory on the file system that holds the scratch space. The size of a tmpfs comes off the memory
+    /// Where scratch is measured and, on a node that confines, made. The size of a tmpfs comes off the memory
     /// [default: the temporary directory, unless that is a tmpfs]
-    #[arg(long, value_name = "DIR", conflicts_with = "scratch")]
+    #[arg(long, value_name = "DIR")]
     scratch_dir: Option<PathBuf>,
     /// Bandwidth to offer, such as 10Gbps [default: the speed of the hardware under the default route, or
     /// else 0]
@@ -110,6 +114,10 @@ pub struct NodeArgs {
     /// Repeat it for more
     #[arg(long, value_name = "GPU=HOW:N", value_parser = card_sharing)]
     share_gpu: Vec<(String, pb::GpuSharingConfig)>,
+    /// A device file of one GPU, for where NVML does not tell: 0=/dev/dri/renderD128. Repeat it for more [default:
+    /// NVIDIA's]
+    #[arg(long, value_name = "GPU=PATH", value_parser = pair)]
+    gpu_device: Vec<(String, String)>,
     /// NVIDIA's management library [default: libnvidia-ml.so.1, wherever the loader finds it]
     #[arg(long, value_name = "PATH", value_parser = library)]
     nvml_library: Option<PathBuf>,
@@ -137,6 +145,28 @@ pub struct NodeArgs {
     evaluator_timeout: Option<Duration>,
 }
 
+/// Apart from [`NodeArgs`], with which `up --demo` does not go, since a variable may set these.
+#[derive(clap::Args)]
+pub struct ConfineArgs {
+    /// Hold work to its grant, in a cgroup for each allocation
+    #[arg(long, env = "ALLOT_CONFINE", value_name = "WHEN", ignore_case = true, default_value = "auto")]
+    confine: When,
+    /// The delegated cgroup to do that in, such as /sys/fs/cgroup/allot-work.service [default: that of the agent's unit, if it
+    /// has Delegate=yes; `up` otherwise asks systemd for one]
+    #[arg(long, env = "ALLOT_CGROUP", value_name = "DIR")]
+    cgroup: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum When {
+    /// If the agent has a delegated cgroup
+    Auto,
+    /// Refuse to start without one
+    On,
+    /// Never
+    Off,
+}
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Sharing {
     /// Holders take turns. Nothing isolates their memory or their faults
@@ -158,7 +188,7 @@ impl Sharing {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     crate::process::logging::init(if args.client.json { LogFormat::Json } else { LogFormat::Text });
-    let mut agent = prepare(args.node, false)?;
+    let mut agent = prepare(args.node, args.confine, false)?;
     let (shutdown, mut hangups) = (signals::shutdown()?, Hangups::catch()?);
     let credential = NodeCredential::new(args.client.settings(), &agent);
     let (latest, brokers) = watch::channel(credential.brokers()?);
@@ -185,7 +215,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 /// Detects the machine and claims the node's identity.
-pub fn prepare(args: NodeArgs, has_own_broker: bool) -> anyhow::Result<Agent> {
+pub fn prepare(args: NodeArgs, confine: ConfineArgs, has_own_broker: bool) -> anyhow::Result<Agent> {
     let sharing = args.gpu_sharing.zip(args.max_clients_per_gpu).map(|(how, clients)| how.among(clients));
     distinct("--share-gpu", args.share_gpu.clone())?;
     let options = Options {
@@ -210,10 +240,20 @@ pub fn prepare(args: NodeArgs, has_own_broker: bool) -> anyhow::Result<Agent> {
             memory_bytes: args.gpu_memory,
             sharing,
             card_sharing: args.share_gpu,
+            files: args.gpu_device.into_iter().map(|(gpu, path)| (gpu, path.into())).collect(),
             nvml_library: args.nvml_library,
             no_nvml: args.no_nvml,
             probe_period: args.gpu_probe_period,
             probe_timeout: args.gpu_probe_timeout,
+        },
+        confine: ConfineOptions {
+            mode: match confine.confine {
+                When::Auto => Confine::Auto,
+                When::On => Confine::On,
+                When::Off => Confine::Off,
+            },
+            cgroup: confine.cgroup,
+            asks_systemd: has_own_broker,
         },
         sampling: SamplingOptions { off: args.no_sampling, gpu_daemons: args.gpu_ignore_process },
         evaluators: EvaluatorOptions { mappings: args.evaluator, timeout: args.evaluator_timeout },

@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, fs, io::Write, path::PathBuf, time::Duration};
 
-use allotment_supervisor::{ALLOCATION_VARIABLE, Machine};
+use allotment_client::Client;
+use allotment_supervisor::{ALLOCATION_VARIABLE, Machine, confinement::Opened};
 use anyhow::Context;
 use etcetera::base_strategy::{BaseStrategy, Xdg};
 
@@ -38,29 +39,43 @@ pub struct Args {
     part: Option<u16>,
 
     #[command(flatten)]
-    connection: ClientArgs,
+    pub connection: ClientArgs,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let client = args.connection.client();
-    let found = client.allocation(&args.id).await?;
-    let allocation = found.allocation.context("the broker's answer has no allocation")?;
-    let machine = Machine::this();
-    let share = Share::find(&allocation, &client, &machine, args.node.as_deref(), args.part).await?;
-    let hostfile = share.hostfile()?.map(|text| keep(&allocation.id, &text)).transpose();
-    let hostfile = hostfile.context("cannot write the hostfile (XDG_CACHE_HOME names its place)")?;
-    let indexes = variables::cuda_indexes(&share, &client, &machine).await;
-    let variables = variables::of(&share, indexes, &client, hostfile.as_deref())?;
-    if args.connection.json {
-        let set = variables.into_iter().filter_map(|(name, value)| Some((name, value?)));
-        return output::print_json(&set.collect::<BTreeMap<_, _>>());
+    let (client, machine) = (args.connection.client(), Machine::this());
+    args.print(&args.find(&client, &machine).await?, &Opened::default(), &client, &machine).await
+}
+
+impl Args {
+    pub async fn find(&self, client: &Client, machine: &Machine) -> anyhow::Result<Share> {
+        let allocation =
+            client.allocation(&self.id).await?.allocation.context("the broker's answer has no allocation")?;
+        Share::find(&allocation, client, machine, self.node.as_deref(), self.part).await
     }
-    let line = |(name, value): (String, Option<String>)| match value {
-        Some(value) => Ok(format!("export {name}={}", shlex::try_quote(&value)?)),
-        None => Ok(format!("unset {name}")),
-    };
-    let lines = variables::changes(variables, &args.connection).into_iter().map(line);
-    output::print_line(human::join("\n", lines.collect::<anyhow::Result<Vec<_>>>()?))
+
+    pub async fn print(
+        &self,
+        share: &Share,
+        cgroup: &Opened,
+        client: &Client,
+        machine: &Machine,
+    ) -> anyhow::Result<()> {
+        let hostfile = share.hostfile()?.map(|text| keep(&share.allocation.id, &text)).transpose();
+        let hostfile = hostfile.context("cannot write the hostfile (XDG_CACHE_HOME names its place)")?;
+        let indexes = variables::cuda_indexes(share, cgroup, client, machine).await;
+        let variables = variables::of(share, cgroup, indexes, client, hostfile.as_deref())?;
+        if self.connection.json {
+            let set = variables.into_iter().filter_map(|(name, value)| Some((name, value?)));
+            return output::print_json(&set.collect::<BTreeMap<_, _>>());
+        }
+        let line = |(name, value): (String, Option<String>)| match value {
+            Some(value) => Ok(format!("export {name}={}", shlex::try_quote(&value)?)),
+            None => Ok(format!("unset {name}")),
+        };
+        let lines = variables::changes(variables, &self.connection).into_iter().map(line);
+        output::print_line(human::join("\n", lines.collect::<anyhow::Result<Vec<_>>>()?))
+    }
 }
 
 /// Writes `~/.cache/allotment/hostfiles/ID`, and clears out old ones.

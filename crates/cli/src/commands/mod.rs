@@ -12,6 +12,7 @@ mod completions;
 mod demo;
 mod drain;
 mod each;
+mod enter;
 mod env;
 mod init;
 mod join;
@@ -60,6 +61,8 @@ pub enum Command {
     Run(run::Args),
     /// Print the variables that describe this node's share of an allocation
     Env(env::Args),
+    /// Move a process that you have started into an allocation's cgroup
+    Enter(enter::Args),
     /// Ask for resources
     Request(request::Args),
     /// Add allocations back
@@ -150,6 +153,7 @@ impl Command {
             Self::Serve(args) => serve::run(args).await,
             Self::Agent(args) => agent::run(args).await,
             Self::Env(args) => env::run(args).await,
+            Self::Enter(args) => enter::run(args).await,
             Self::Queue(args) => queue::run(args).await,
             Self::Quota(args) => quota::run(args).await,
             Self::Usage(args) => usage::run(args).await,

@@ -3,6 +3,7 @@
 mod detail;
 
 use allotment_client::{NodeFilter, pb};
+use allotment_supervisor::confinement::Enforced;
 
 use super::watch::history;
 use crate::{
@@ -96,6 +97,7 @@ fn row(node: &pb::Node, labels: bool) -> Vec<(String, String)> {
     cells.extend(amounts.map(|(flag, text)| (format!("free {flag}"), text)));
     cells.extend([
         ("free resources".into(), human::join(", ", resources)),
+        ("enforces".into(), Enforced::describe(&node.labels)),
         ("labels".into(), human::when(labels, &human::pairs(&node.labels))),
         ("notes".into(), notes(node, &free)),
     ]);

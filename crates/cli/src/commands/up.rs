@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use tokio::sync::watch;
 
 use super::{
-    agent::{self, NodeArgs},
+    agent::{self, ConfineArgs, NodeArgs},
     serve::{self, BrokerArgs},
 };
 use crate::{
@@ -51,6 +51,9 @@ pub struct Args {
 
     #[command(flatten, next_help_heading = "This machine")]
     node: NodeArgs,
+
+    #[command(flatten)]
+    confine: ConfineArgs,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -61,7 +64,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     let hangups = Hangups::catch()?;
     // First, so that a second `up` is led to the first one's broker, and not to another port.
-    let mut agent = agent::prepare(args.node, true).map_err(lead_to_broker)?;
+    let mut agent = agent::prepare(args.node, args.confine, true).map_err(lead_to_broker)?;
     let mut broker = serve::start(&config).await?;
     agent.announce(&reachable(broker.local_addr()).into());
     let secured = config.access.authenticates() || config.access.tls_cert.is_some();

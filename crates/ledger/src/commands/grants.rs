@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use allotment_resources::text::format_duration;
 use allotment_resources::{Demand, Name, Need, ResourceAllocated, ResourceRequest, Selector};
 
 use crate::RejectionKind::NotNow;
@@ -54,6 +55,11 @@ impl Ledger {
         self.settle();
         if let Some(answer) = self.answer_known(&request.tenant, key, dry_run)? {
             return Ok(answer);
+        }
+        if request.grace > Some(self.settings.max_grace) {
+            let most = format_duration(self.settings.max_grace);
+            let problem = format!("is longer than the broker's max_grace; ask for at most {most}");
+            return Err(Error::Unfit { field: "request.grace_ms".into(), problem });
         }
         let quota = self.tenants().quota(&request.tenant);
         let mut request = quota.map_or(Cow::Borrowed(request), |quota| quota.complete(request));
@@ -202,7 +208,7 @@ impl Ledger {
             terms: terms.unwrap_or_else(|| request.terms.clone()),
             granted_at: self.now(),
             granted_unix_ms: self.unix_ms,
-            notice_ms: self.settings.notice.as_millis() as u64,
+            notice_ms: request.notice_beside(self.settings.notice).as_millis() as u64,
             details,
         });
         allocation.check_size()?;

@@ -241,7 +241,7 @@ impl Planner<'_> {
             return Ok(Ok(offer));
         };
         cluster.withhold(&binding().collect::<Vec<_>>());
-        Ok(self.fit(&cluster, request, need)?.ok_or(Miss::Behind(self.ahead(plan))))
+        Ok(self.fit(&cluster, request, need)?.ok_or(Miss::Behind(self.ahead(plan, request))))
     }
 
     /// Whether `takes` would be within the request's quota once so much is `freed` of the tenant's and the user's holdings.

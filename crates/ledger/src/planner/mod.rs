@@ -18,6 +18,8 @@ mod resize;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allotment_resources::Terms;
+
 pub(crate) use admission::{Miss, Offer};
 pub use bookings::{BookingDecision, BookingSearch};
 pub(crate) use bookings::{Placed, Trouble};
@@ -86,6 +88,10 @@ impl<'a> Planner<'a> {
     /// As it is now.
     fn cluster(&self) -> Cluster<'a> {
         Cluster::new(self.nodes, self.pools, self.schedule)
+    }
+
+    fn notice(&self, terms: &Terms) -> Duration {
+        terms.notice_beside(self.settings.notice)
     }
 
     fn ends_by(&self, allocation: &Allocation) -> Option<Time> {

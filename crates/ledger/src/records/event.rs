@@ -76,6 +76,7 @@ pub enum EndReason {
     Preempted,
     /// Its supervisor was killed, or its machine restarted.
     Killed,
+    OutOfMemory,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

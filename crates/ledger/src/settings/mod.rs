@@ -34,6 +34,8 @@ pub struct Settings {
     pub remove_ephemeral_after: Duration,
     /// The time that a holder has to stop, after its lease or walltime runs out.
     pub notice: Duration,
+    /// The longest grace that a request may ask for. Whoever preempts it waits that long.
+    pub max_grace: Duration,
     /// How many keys of ended allocations are remembered for longer than a client retries.
     pub keep_keys: u64,
     /// How many more may be remembered for just that long. Each takes about 25 bytes of memory.
@@ -62,6 +64,7 @@ impl Default for Settings {
             lost_after: Duration::from_secs(120),
             remove_ephemeral_after: Duration::from_secs(600),
             notice: Duration::from_secs(10),
+            max_grace: Duration::from_secs(300),
             keep_keys: 1_000_000,
             max_recent_keys: 40_000_000,
             keep_reports: 10_000,

@@ -31,13 +31,15 @@ pub const SPEC: Spec = Spec {
 enum Limit {
     Cpu,
     Memory,
+    Scratch,
     SharedTime,
     SharedMemory,
     Cards,
 }
 
 impl Limit {
-    const ALL: [Self; 5] = [Self::Cpu, Self::Memory, Self::SharedTime, Self::SharedMemory, Self::Cards];
+    const ALL: [Self; 6] =
+        [Self::Cpu, Self::Memory, Self::Scratch, Self::SharedTime, Self::SharedMemory, Self::Cards];
 
     /// What must be measured before the rule can say that the grant was kept.
     fn needs(self, grant: &Grant) -> Option<&'static str> {
@@ -47,7 +49,8 @@ impl Limit {
             Self::Memory => (grant.memory > 0).then_some("memory"),
             Self::SharedTime => parts.next().map(|_| "the use of the shared GPU"),
             Self::SharedMemory => parts.find(|card| card.memory > 0).map(|_| "the memory of the shared GPU"),
-            Self::Cards => None,
+            // Scratch is measured only on nodes that confine.
+            Self::Scratch | Self::Cards => None,
         }
     }
 
@@ -55,6 +58,7 @@ impl Limit {
         match self {
             Self::Cpu => "Ask for more with `--cpus`, or run fewer threads.",
             Self::Memory => "Ask for more with `--memory`, or the node may run out.",
+            Self::Scratch => "Ask for more with `--scratch`, or the node's disk may fill.",
             Self::SharedTime | Self::SharedMemory => {
                 "Ask for more of the card with `--gpus`: others share it."
             }
@@ -111,11 +115,15 @@ impl OverUse {
                     format!("{used}{} with {granted} granted", grant.on_node(m.at))
                 })
             }
-            Limit::Memory => {
-                let measures = nodes.filter_map(|(used, node)| measure(used.node, used.memory, node.memory));
+            Limit::Memory | Limit::Scratch => {
+                let what = if let Limit::Memory = limit { "memory" } else { "scratch" };
+                let measures = nodes.filter_map(|(used, node)| match limit {
+                    Limit::Memory => measure(used.node, used.memory, node.memory),
+                    _ => measure(used.node, used.scratch, node.scratch),
+                });
                 self.worst(measures.filter(sized), 0)?.map(|m| {
                     let (used, granted) = (format_size(m.used), format_size(m.granted));
-                    format!("{used} of memory{} with {granted} granted", grant.on_node(m.at))
+                    format!("{used} of {what}{} with {granted} granted", grant.on_node(m.at))
                 })
             }
             Limit::SharedTime => {

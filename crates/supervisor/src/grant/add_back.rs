@@ -50,6 +50,7 @@ impl AddBack {
             Some(Cause::Lease) => EndReason::LeaseExpired,
             Some(Cause::Revoked) => EndReason::Revoked,
             Some(Cause::SupervisorDied) => EndReason::Killed,
+            Some(Cause::OutOfMemory) => EndReason::OutOfMemory,
             Some(Cause::Ended) | None => EndReason::Released,
         };
         match timeout(patience, client.finish(&self.id, reason)).await {

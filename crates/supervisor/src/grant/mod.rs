@@ -31,6 +31,7 @@ pub enum Cause {
     Revoked,
     Ended,
     SupervisorDied,
+    OutOfMemory,
 }
 
 impl Cause {
@@ -42,6 +43,7 @@ impl Cause {
             Self::Ended => "it has ended",
             // The wrapper cannot tell of its own death.
             Self::SupervisorDied => "its keeper died",
+            Self::OutOfMemory => "it is out of memory",
         }
     }
 }
@@ -166,14 +168,18 @@ impl Grant {
     }
 
     pub(crate) fn deadline(&self) -> Option<Deadline> {
-        let walltimes = [self.walltime_ends, self.own_walltime_ends].into_iter().flatten();
         let lease = self.lease.map(|lease| Deadline { at: lease.sent + lease.period, cause: Cause::Lease });
-        walltimes.map(|at| Deadline { at, cause: Cause::Walltime }).chain(lease).min_by_key(|it| it.at)
+        let walltime = self.walltime_over().map(|at| Deadline { at, cause: Cause::Walltime });
+        walltime.into_iter().chain(lease).min_by_key(|it| it.at)
     }
 
-    /// From SIGTERM to SIGKILL. The other half of the notice is for the processes to go.
+    pub(crate) fn walltime_over(&self) -> Option<Moment> {
+        [self.walltime_ends, self.own_walltime_ends].into_iter().flatten().min()
+    }
+
+    /// From SIGTERM to SIGKILL. The rest of the notice is for the processes to go.
     pub(crate) fn grace(&self) -> Duration {
-        duration(self.allocation.notice_ms) / 2
+        self.allocation.grace_ms.map_or(duration(self.allocation.notice_ms) / 2, duration)
     }
 
     async fn renew_once(&self) -> Result<Renewal, allotment_client::Error> {

@@ -30,6 +30,8 @@ pub struct Shape {
     pub memory_bytes: u64,
     /// Its domain, bus and device. A card that is part of the processor has none.
     pub pci_address: Option<[u32; 3]>,
+    /// The N of its `/dev/nvidiaN`, which need not be its index.
+    pub minor: Option<u32>,
     /// Set when MIG is on, even with no instances, because CUDA cannot use the card itself then.
     pub instances: Option<Vec<Instance>>,
 }
@@ -39,6 +41,8 @@ pub struct Instance {
     pub id: String,
     pub name: String,
     pub memory_bytes: u64,
+    /// Those of its GPU instance and its compute instance.
+    pub numbers: Option<[u32; 2]>,
 }
 
 /// What one look at a card shows.
@@ -169,7 +173,20 @@ fn shape(device: &Device) -> Result<Shape, NvmlError> {
     let split = optional(device.mig_mode())?.is_some_and(|mode| mode.current != 0);
     let instances = split.then(|| instances(device)).transpose()?;
     let pci_address = device.pci_info().ok().map(|pci| [pci.domain, pci.bus, pci.device]);
-    Ok(Shape { product: name(device)?, memory_bytes: memory_bytes(device)?, pci_address, instances })
+    let minor = device.minor_number().ok();
+    Ok(Shape { product: name(device)?, memory_bytes: memory_bytes(device)?, pci_address, minor, instances })
+}
+
+/// The wrapper has no method for these two calls.
+#[allow(unsafe_code)]
+fn instance_numbers(instance: &Device) -> Option<[u32; 2]> {
+    let (library, mut numbers) = (instance.nvml().lib(), [0; 2]);
+    let calls = [&library.nvmlDeviceGetGpuInstanceId, &library.nvmlDeviceGetComputeInstanceId];
+    for (call, number) in calls.into_iter().zip(&mut numbers) {
+        // SAFETY: the handle is a live one of this library, and the call writes one number.
+        (unsafe { call.as_ref().ok()?(instance.handle(), number) } == 0).then_some(())?;
+    }
+    Some(numbers)
 }
 
 fn instances(card: &Device) -> Result<Vec<Instance>, NvmlError> {
@@ -178,7 +195,12 @@ fn instances(card: &Device) -> Result<Vec<Instance>, NvmlError> {
     for slot in 0..card.mig_device_count()? {
         if let Some(device) = optional(card.mig_device_by_index(slot))? {
             let (id, name) = (device.uuid()?, name(&device)?);
-            instances.push(Instance { id, name, memory_bytes: memory_bytes(&device)? });
+            instances.push(Instance {
+                id,
+                name,
+                memory_bytes: memory_bytes(&device)?,
+                numbers: instance_numbers(&device),
+            });
         }
     }
     Ok(instances)

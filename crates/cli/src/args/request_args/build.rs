@@ -3,12 +3,14 @@
 use allotment_client::{Gang, Job, Request, pb::Layout};
 use allotment_resources::{Amount, Resources, Scaled};
 
+use allotment_supervisor::confinement::Enforced;
+
 use super::spec::{Cpus, Gpus, Spec, Wait};
 use crate::{args::flags, exit::bad_input, print::output};
 
 /// The start of a field's path in the API's request, and the fields of [`Spec`] that can set it. An
 /// [`Amount`] that is not here has a field of its own name.
-const SOURCES: [(&str, &[&str]); 31] = [
+const SOURCES: [(&str, &[&str]); 32] = [
     ("claim_pid", &["claim"]),
     ("cpu_millis", &["cpus"]),
     ("max_cpu_millis", &["cpus"]),
@@ -36,6 +38,7 @@ const SOURCES: [(&str, &[&str]); 31] = [
     ("walltime_ms", &["walltime"]),
     ("profiler_rules", &["rule", "profiler_rules"]),
     ("booking", &["booking"]),
+    ("grace_ms", &["grace"]),
     ("key", &["key"]),
     ("tags", &["tag"]),
     ("tenant", &["tenant"]),
@@ -83,7 +86,9 @@ impl Spec {
         self.check_contradictions()?;
         self.warn_of_idle_memory();
         let mut request = self.amounts()?;
-        request = request.selector(flags::combined_selector(self.select.clone(), &self.node));
+        let insists = (self.confined && self.parts.is_empty()).then(Enforced::selector_of_confined);
+        let selectors = self.select.iter().cloned().chain(insists).collect();
+        request = request.selector(flags::combined_selector(selectors, &self.node));
         request = with(request, &self.prefer, Request::preferred_node);
         request = with(request, self.gpu_model.iter().map(|model| model.trim()), Request::gpu_model);
         request = with(request, &self.image, Request::image);
@@ -99,6 +104,7 @@ impl Spec {
             request = request.gang(gang);
         }
         for part in &mut self.parts {
+            part.confined |= self.confined;
             part.directories = part.directories.or(self.directories);
             request = request.part(part.request()?);
         }
@@ -109,6 +115,7 @@ impl Spec {
             request = request.walltime(total.map_err(|cause| self.invalid("walltime", cause))?);
         }
         request = with(request, self.ttl, Request::ttl);
+        request = with(request, self.grace, Request::grace);
         request = with(request, &self.key, Request::key);
         request =
             with(request, flags::distinct(&self.name("tag"), self.tag.clone())?, |r, (k, v)| r.tag(k, v));

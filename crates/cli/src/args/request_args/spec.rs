@@ -116,6 +116,10 @@ pub struct Spec {
     #[arg(long, value_name = "NAME", value_parser = flags::text, help_heading = PLACE)]
     pub node: Vec<String>,
 
+    /// Only nodes that hold work to its memory, its share of the CPUs and a number of processes
+    #[arg(long, help_heading = PLACE)]
+    pub confined: bool,
+
     /// Try this node first, and then any other; repeatable, in order
     #[arg(long, value_name = "NODE", value_parser = flags::text, help_heading = PLACE)]
     pub prefer: Vec<String>,
@@ -179,6 +183,11 @@ pub struct Spec {
     #[arg(long, value_name = "NAME", value_parser = flags::text, help_heading = TERMS)]
     pub booking: Option<String>,
 
+    /// Give the work this long from SIGTERM to SIGKILL when it is stopped, within the broker's limit [default: 5s]
+    #[arg(long, value_name = "DURATION", value_parser = flags::period)]
+    #[arg(allow_hyphen_values = true, help_heading = TERMS)]
+    pub grace: Option<Duration>,
+
     /// A built-in rule to judge the usage, such as OverRequested or IdleAllocation:patience=600; repeatable
     #[arg(long, value_name = "NAME[:K=V,…]", value_parser = rules::builtin, help_heading = TERMS)]
     pub rule: Vec<ProfilerRuleConfiguration>,
@@ -235,7 +244,7 @@ impl Spec {
             cpus, memory, scratch, bandwidth, gpus, gpu_shares, gpu_memory, claim, exclusive, processes,
             threads_per_process, gpus_per_process, memory_per_cpu, memory_per_gpu, spread, processes_per_node,
             within, directories, select, node, prefer, gpu_model, image, min_performance, ttl, walltime, key,
-            tenant, user, priority, wait, wait_for_nodes, preemptible, booking, rule, profiler_rules, parts;
+            tenant, user, priority, wait, wait_for_nodes, preemptible, booking, grace, confined, rule, profiler_rules, parts;
             resource, pool, tag
         );
     }
@@ -270,7 +279,7 @@ impl Spec {
             ($($field:ident),*) => { [$(!is_unset(&std::mem::take(&mut self.$field))),*] };
         }
         self.profiler_rules.clear();
-        take!(claim, ttl, walltime, priority, wait, wait_for_nodes, preemptible, rule, booking)
+        take!(claim, ttl, walltime, priority, wait, wait_for_nodes, preemptible, rule, booking, grace)
     }
 
     /// What the user calls a field: its flag, or its place in a file.

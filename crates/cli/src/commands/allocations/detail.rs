@@ -49,9 +49,10 @@ pub async fn show(id: &str, history: &history::Args, connection: &ClientArgs) ->
             pb::EndReason::Revoked | pb::EndReason::Preempted => {
                 human::with_aside("", &allocation.revoke_reason)
             }
-            pb::EndReason::WalltimeOver | pb::EndReason::LeaseExpired | pb::EndReason::Killed => {
-                String::new()
-            }
+            pb::EndReason::WalltimeOver
+            | pb::EndReason::LeaseExpired
+            | pb::EndReason::Killed
+            | pb::EndReason::OutOfMemory => String::new(),
             _ => format!(", by {}", event.actor),
         };
         format!("has ended: {}{by}", reason.word_or_unknown())

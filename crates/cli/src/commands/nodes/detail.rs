@@ -5,6 +5,7 @@ use allotment_client::{
     pb::{self, EventType, event::Subject},
 };
 use allotment_resources::text::printable;
+use allotment_supervisor::confinement::Enforced;
 use anyhow::bail;
 use serde_json::json;
 
@@ -72,6 +73,7 @@ fn fields(node: &pb::Node) -> String {
     // A node that was removed has only a capacity.
     let of =
         |free, total: String| human::when(node.available.is_some(), &format!("{free} free of ")) + &total;
+    let enforces = Enforced::describe(&node.labels);
     let mut fields = vec![
         ("address", node.address.clone()),
         ("host", node.machine.as_ref().map(|machine| machine.host.clone()).unwrap_or_default()),
@@ -84,6 +86,7 @@ fn fields(node: &pb::Node) -> String {
         fields.push((name, of(free.resources.get(name).unwrap_or(&0).to_string(), total.to_string())));
     }
     fields.extend([
+        ("enforces", human::when(enforces.is_empty(), "nothing") + &enforces),
         ("labels", human::pairs(&node.labels)),
         ("images", node.images.join(", ")),
         ("evaluators", node.evaluator_images.join(", ")),

@@ -9,7 +9,8 @@ use rustix::process::{getegid, geteuid};
 use super::{
     share::{Share, processes},
     variables::{
-        self, DEFAULTS_VARIABLE, DEVICES_VARIABLE, HOSTFILE_VARIABLES, MPS_DIRECTORY_VARIABLE, Variables,
+        self, DEFAULTS_VARIABLE, DEVICES_VARIABLE, HOSTFILE_VARIABLES, MPS_DIRECTORY_VARIABLE,
+        SCRATCH_VARIABLE, Variables,
     },
 };
 use crate::print::human;
@@ -100,13 +101,24 @@ impl Runtime {
     }
 
     /// No word has a space, so that a script can use them all unquoted. For that, variables go by name alone.
-    pub fn arguments(&self, share: &Share, variables: &Variables, mark: Option<Mark>) -> Vec<String> {
+    pub fn arguments(
+        &self,
+        share: &Share,
+        variables: &Variables,
+        mark: Option<Mark>,
+        is_confined: bool,
+    ) -> Vec<String> {
         let id = &share.allocation.id;
         let mut arguments =
             vec![format!("--label={ALLOCATION_LABEL}={id}"), format!("--label={RUN_LABEL}={}", self.run)];
         // An agent finds its processes by this, whoever's runtime has started them.
         arguments.extend(mark.map(|mark| format!("--ulimit=locks={}", mark.on_work())));
-        arguments.extend(self.limits(share));
+        if is_confined && self.kind == Kind::Podman {
+            // It then stays in the allocation's cgroup.
+            arguments.push("--cgroups=disabled".to_owned());
+        } else {
+            arguments.extend(self.limits(share, is_confined));
+        }
         arguments.extend(self.cards(share));
 
         // A container on a bridge does not have the node's address.
@@ -116,11 +128,15 @@ impl Runtime {
         }
         let names_master = ["MASTER_ADDR", "PET_MASTER_ADDR"];
         let is_own_master = is_alone && names_master.iter().all(|name| variables::users(name).is_none());
-        for (name, _) in variables.iter().filter(|(_, value)| value.is_some()) {
+        for (name, value) in variables.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))) {
             match name.as_str() {
                 // It sees only its own cards, under other indexes.
                 DEVICES_VARIABLE if !share.gpus.is_empty() => {}
                 DEFAULTS_VARIABLE => {}
+                SCRATCH_VARIABLE if is_plain_path(value) => {
+                    arguments.extend([format!("--volume={value}:{value}"), format!("--env={name}")]);
+                }
+                SCRATCH_VARIABLE => {}
                 name if HOSTFILE_VARIABLES.contains(&name) => {}
                 name if is_own_master && names_master.contains(&name) => {
                     arguments.push(format!("--env={name}=127.0.0.1"));
@@ -131,7 +147,8 @@ impl Runtime {
         arguments
     }
 
-    fn limits(&self, share: &Share) -> impl Iterator<Item = String> {
+    /// Docker makes its cgroups only where its daemon is told to, so a container has limits of its own.
+    fn limits(&self, share: &Share, is_confined: bool) -> impl Iterator<Item = String> {
         let pb::Amounts { cpu_millis, memory_bytes, .. } =
             human::sum(&Vec::from_iter(share.placements().cloned()));
         // A request that names no CPUs gets one for each process, and an exclusive one gets them all.
@@ -139,8 +156,11 @@ impl Runtime {
             cpu_millis == 1000 * processes(share.placements()) || share.placements().any(|it| it.exclusive);
         let is_capped = cpu_millis > 0 && (self.has_asked_for_cpus || !is_implied);
         let cpus = is_capped.then(|| format!("--cpus={}", human::millis(cpu_millis.max(LEAST_CPU_MILLIS))));
-        cpus.into_iter()
-            .chain((memory_bytes > 0).then(|| format!("--memory={}", memory_bytes.max(LEAST_MEMORY))))
+        let sized = ["memory"]
+            .into_iter()
+            .chain(is_confined.then_some("memory-swap"))
+            .filter(move |_| memory_bytes > 0);
+        cpus.into_iter().chain(sized.map(move |flag| format!("--{flag}={}", memory_bytes.max(LEAST_MEMORY))))
     }
 
     fn cards(&self, share: &Share) -> Vec<String> {
@@ -169,9 +189,7 @@ impl Runtime {
         let (uid, gid) = if root_is_caller { (0, 0) } else { (geteuid().as_raw(), getegid().as_raw()) };
         let mut arguments = vec!["--ipc=host".to_owned(), format!("--user={uid}:{gid}")];
         let directory = env::var(MPS_DIRECTORY_VARIABLE).unwrap_or_else(|_| USUAL_MPS_DIRECTORY.to_owned());
-        let is_plain =
-            directory.starts_with('/') && !directory.contains(|c: char| c == ':' || c.is_whitespace());
-        if is_plain && Path::new(&directory).is_dir() {
+        if is_plain_path(&directory) && Path::new(&directory).is_dir() {
             arguments.push(format!("--volume={directory}:{USUAL_MPS_DIRECTORY}"));
         }
         arguments
@@ -189,4 +207,9 @@ impl Runtime {
     fn says(&self, arguments: &[&str]) -> String {
         call_runtime(&self.program, arguments, None).unwrap_or_default()
     }
+}
+
+/// Whether it can go in a `--volume`.
+fn is_plain_path(path: &str) -> bool {
+    path.starts_with('/') && !path.contains(|c: char| c == ':' || c.is_whitespace())
 }

@@ -4,13 +4,17 @@ use std::{cell::OnceCell, ffi::OsString, io::Write, process::ExitCode, time::Dur
 
 use allotment_api::pb;
 use allotment_client::{Answer, Client, Request};
-use allotment_supervisor::{Exit, Grant, Machine, Mark, Moment, Work, Wrapper};
+use allotment_supervisor::{
+    Exit, Grant, Machine, Mark, Moment, Warning, Work, Wrapper,
+    confinement::{Opened, Run, Wishes},
+};
 use anyhow::Context;
 use prost::Message;
 use tempfile::TempPath;
 
 use super::{
     ask::Granted,
+    confine,
     container::{self, Runtime},
     nested::{Claim, Inner, SCOPE_VARIABLE, Scope},
     place::{self, Here},
@@ -20,6 +24,7 @@ use super::{
 };
 use crate::{
     args::{connect::ClientArgs, flags},
+    exit::bad_input,
     print::output,
 };
 
@@ -59,6 +64,10 @@ pub struct Launch {
     pub command: Vec<OsString>,
     pub summary: Summary,
     pub stop_leftovers: bool,
+    pub pin: bool,
+    /// It is not to run unconfined.
+    pub insists: bool,
+    pub warning: Option<Warning>,
     pub mark: OnceCell<Option<Mark>>,
 }
 
@@ -74,7 +83,9 @@ impl Launch {
         let share = Share::find(&allocation, &self.client, &self.machine, node, part);
         let share = self.interruptible(share).await??;
         let scope = Scope::new(share.clone(), Some(&share), None, &self.client);
-        self.run(&scope, Grant::joined(self.client.clone(), allocation, None), Moment::now(), None).await
+        let here = self.interruptible(Here::find(&self.client, &self.machine)).await??;
+        let grant = Grant::joined(self.client.clone(), allocation, None);
+        self.run(&scope, &here, Some(&share), grant, Moment::now(), None).await
     }
 
     pub async fn own(&self, mut request: Request, wish: &Wish) -> Result<Exit, Halt> {
@@ -90,6 +101,9 @@ impl Launch {
         let has_conditions = given.selector != flags::combined_selector(Vec::new(), &wish.nodes)
             || !given.image.is_empty()
             || given.min_performance > 0.0;
+        if self.pin {
+            confine::ask_for_cores(request.as_pb_mut(), pinned.and_then(|name| here.node(name)));
+        }
         if let Some(node) = pinned {
             place::pin(request.as_pb_mut(), node);
             if pinned != outer_node && self.interruptible(here.is_elsewhere(&self.client, node)).await? {
@@ -98,7 +112,7 @@ impl Launch {
                 ));
             }
         }
-        let agent = here.answerer(pinned);
+        let agent = here.answerer(pinned.or(wish.nodes.first().map(String::as_str)));
         let rejected = async |rejection| Err(self.rejected(&rejection, &request, wish).await);
         let Some(enclosing) = enclosing else {
             let granted = match self.ask(&request, wish, agent).await? {
@@ -107,7 +121,7 @@ impl Launch {
             };
             let (share, grant) = self.accept(&granted, &here, pinned);
             let scope = Scope::new(share.clone(), Some(&share), None, &self.client);
-            return self.run(&scope, grant, granted.1, None).await;
+            return self.run(&scope, &here, Some(&share), grant, granted.1, None).await;
         };
 
         // The outer run's node may have room, and not be of the kind that this run is for.
@@ -136,7 +150,7 @@ impl Launch {
         };
         let share = inner.share(&claim, added.as_ref());
         let scope = Scope::new(share, added.as_ref(), Some(&inner.outer), &self.client);
-        self.run(&scope, grant, sent, Some(&claim)).await
+        self.run(&scope, &here, added.as_ref(), grant, sent, Some(&claim)).await
     }
 
     /// A run that lacks what others inside the same run use does not stand in the queue. It would keep its place
@@ -199,21 +213,46 @@ impl Launch {
         (Share::of_node(allocation, node), Grant::owned(self.client.clone(), allocation.clone(), *sent))
     }
 
-    /// `grant` was asked for at `sent`.
+    /// `grant` was asked for at `sent`, and `share` is this machine's part of it. An inner run may have none.
     async fn run(
         &self,
         scope: &Scope,
+        here: &Here,
+        share: Option<&Share>,
         mut grant: Grant,
         sent: Moment,
         claim: Option<&Claim>,
     ) -> Result<Exit, Halt> {
         let prepared = async {
-            let indexes = variables::cuda_indexes(&scope.share, &self.client, &self.machine);
+            let (node, is_inner) = (share.and_then(Share::node), claim.is_some());
+            let (confinement, cgroup) = if is_inner && node.is_none() {
+                let cgroup = self.interruptible(confine::look(here, scope.share.node())).await?;
+                if self.pin && !cgroup.as_ref().is_some_and(|it| it.is_pinned) {
+                    return Err(
+                        bad_input("a run inside a run has the outer one's CPUs; give --pin to that").into()
+                    );
+                }
+                (None, cgroup)
+            } else {
+                let run = Run { allocation: grant.allocation().id.clone(), name: self.name.clone() };
+                let has_containers =
+                    self.runtime.as_ref().is_some_and(|it| it.kind == container::Kind::Podman);
+                let wishes = Wishes { pin: self.pin, is_inner, has_containers };
+                let opening = confine::open(&self.client, here, node, run, wishes, self.insists);
+                self.interruptible(opening).await??.unzip()
+            };
+            let unconfined = Opened::default();
+            let indexes = variables::cuda_indexes(
+                &scope.share,
+                cgroup.as_ref().unwrap_or(&unconfined),
+                &self.client,
+                &self.machine,
+            );
             let indexes = self.interruptible(indexes).await?;
             let is_owner = grant.is_owned() && grant.allocation().id == scope.share.allocation.id;
-            let (work, files) = self.work(scope, indexes, is_owner)?;
+            let (work, files) = self.work(scope, cgroup, indexes, is_owner)?;
             self.interruptible(grant.confirm(sent)).await???;
-            Ok((Work { locks: claim.map(Claim::for_keeper).transpose()?, ..work }, files))
+            Ok((Work { locks: claim.map(Claim::for_keeper).transpose()?, confinement, ..work }, files))
         };
         let (work, _files) = match prepared.await {
             Ok(prepared) => prepared,
@@ -232,19 +271,21 @@ impl Launch {
     fn work(
         &self,
         scope: &Scope,
+        cgroup: Option<Opened>,
         indexes: Option<Vec<i32>>,
         is_owner: bool,
     ) -> anyhow::Result<(Work, Vec<TempPath>)> {
-        let share = &scope.share;
+        let (share, is_confined) = (&scope.share, cgroup.is_some());
         let hostfile = share.hostfile()?.map(|text| temporary("hostfile", text.as_bytes())).transpose()?;
         let scope_file = temporary("run", &scope.encode_to_vec())?;
-        let mut variables = variables::of(share, indexes, &self.client, hostfile.as_deref())?;
+        let mut variables =
+            variables::of(share, &cgroup.unwrap_or_default(), indexes, &self.client, hostfile.as_deref())?;
         // A run with no grant of its own stays part of the work that it is in, for that one's agent to find.
         let inherited = Mark::of_work(std::process::id().cast_signed());
         let mark = if inherited.is_some() { None } else { self.mark() };
         let mut command = self.command.clone();
         let inserted = self.runtime.as_ref().map(|runtime| {
-            let arguments = runtime.arguments(share, &variables, mark.or(inherited));
+            let arguments = runtime.arguments(share, &variables, mark.or(inherited), is_confined);
             if let Some(at) = runtime.insert_at {
                 command.splice(at..at, arguments.iter().map(OsString::from));
             }
@@ -269,6 +310,8 @@ impl Launch {
             stop_leftovers: self.stop_leftovers,
             temporary: files.iter().map(|file| file.to_path_buf()).collect(),
             locks: None,
+            confinement: None,
+            warning: self.warning,
         };
         Ok((work, files))
     }

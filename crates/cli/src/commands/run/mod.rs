@@ -1,10 +1,11 @@
 //! `allot run`: take resources, run a command in them, and add them back when its whole tree has ended.
 
 mod ask;
+pub mod confine;
 mod container;
 mod launch;
 mod nested;
-mod place;
+pub mod place;
 pub mod share;
 mod summary;
 pub mod variables;
@@ -13,8 +14,9 @@ use std::{cell::OnceCell, ffi::OsString, io, process::ExitCode};
 
 use allotment_api::pb;
 use allotment_client::{Request, Rule};
-use allotment_supervisor::{Connection, Error, Exit, Machine, Wrapper};
+use allotment_supervisor::{Connection, Error, Exit, Machine, Warning, Wrapper};
 use anyhow::Context;
+use nix::sys::signal::Signal;
 
 use self::{
     ask::LEASE,
@@ -37,6 +39,8 @@ Examples:
   allot run --cpus 4 --memory 16G -- make -j4
   allot run --gpus 1 --walltime 72h -- python train.py
   allot run --gpus 1 --wait -- python train.py
+  allot run --cpus 8 --memory 32G --pin -- ./solve
+  allot run --gpus 1 --walltime 24h --signal USR1@5m --grace 1m -- python train.py
   allot run --cpus 8 --profile -- ./analyse
   allot run --pool matlab=1 -- matlab -batch fit
   allot run --processes 64 --any-node -- mpirun ./simulate
@@ -75,6 +79,14 @@ pub struct Args {
     /// When the command exits, stop what it has left running, such as a daemon, and do not wait for it
     #[arg(long)]
     stop_leftovers: bool,
+
+    /// Give it whole cores of its own, near its GPUs. Its CPUs are rounded up to whole cores
+    #[arg(long)]
+    pin: bool,
+
+    /// Warn the command with a signal, this long before its walltime ends or it is preempted, as in USR1@2m
+    #[arg(long, value_name = "SIG@DURATION", value_parser = warning)]
+    signal: Option<Warning>,
 
     /// Sum up what was used when the command ends. Without other rules, it adds ProfilerReport
     #[arg(long)]
@@ -115,7 +127,10 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
     let Args { any_node, profile, dry_run, command, mut request, connection, .. } = args;
     request.load()?;
     let nodes = request.nodes().to_vec();
-    request.lease_if_preemptible(LEASE);
+    // A preempted lease is not renewed, and has at least two thirds of its period left.
+    request.lease_if_preemptible(
+        LEASE.max(args.signal.map(|it| it.ahead.saturating_mul(2)).unwrap_or_default()),
+    );
     let mut request = request.into_request()?;
     if args.allocation.is_some() {
         check_only_a_node(&request, &nodes)?;
@@ -156,12 +171,24 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
         command,
         summary,
         stop_leftovers: args.stop_leftovers,
+        pin: args.pin,
+        insists: confine::insists(request.as_pb()),
+        warning: args.signal,
         mark: OnceCell::new(),
     };
     match args.allocation {
         Some(id) => launch.join(&id, nodes.first().map(String::as_str), args.part).await,
         None => launch.own(request, &Wish { nodes, any_node, dry_run, json }).await,
     }
+}
+
+fn warning(text: &str) -> Result<Warning, String> {
+    let (name, ahead) = text.split_once('@').ok_or("expected a signal and a time, such as USR1@2m")?;
+    let name = name.trim().to_uppercase();
+    let named = || format!("SIG{}", name.trim_start_matches("SIG")).parse();
+    let signal = name.parse::<i32>().map_or_else(|_| named(), Signal::try_from);
+    let signal = signal.map_err(|_| format!("{name:?} is no signal; `kill -l` lists them"))?;
+    Ok(Warning { signal: signal as i32, ahead: flags::period(ahead)? })
 }
 
 fn names_cpus(request: &pb::ResourceRequest) -> bool {

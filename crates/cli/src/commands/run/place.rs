@@ -56,6 +56,10 @@ impl Here {
         self.nodes.iter().map(|node| node.name.as_str()).find(|name| eligible(name))
     }
 
+    pub fn node(&self, name: &str) -> Option<&pb::Node> {
+        self.nodes.iter().find(|node| node.name == name)
+    }
+
     /// The nodes whose agent sees this process, and so the same cards.
     pub fn beside(&self) -> impl Iterator<Item = &pb::Node> {
         self.nodes.iter().filter(|node| self.is_seen_by(node))

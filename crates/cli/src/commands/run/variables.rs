@@ -3,7 +3,8 @@
 use std::{env, fs, path::Path};
 
 use allotment_client::{Client, pb};
-use allotment_supervisor::{ALLOCATION_VARIABLE, Machine};
+use allotment_resources::GpuDevice;
+use allotment_supervisor::{ALLOCATION_VARIABLE, Machine, confinement::Opened};
 use anyhow::Context;
 use rustix::fs::{Access, access};
 
@@ -18,6 +19,7 @@ use crate::{
 
 pub const DEVICES_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 pub const MPS_DIRECTORY_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+pub const SCRATCH_VARIABLE: &str = "TMPDIR";
 const ORDER_VARIABLE: &str = "CUDA_DEVICE_ORDER";
 const PCI_ORDER: &str = "PCI_BUS_ID";
 /// Ours, Open MPI 4's and Open MPI 5's.
@@ -75,7 +77,22 @@ impl Builder {
 }
 
 /// The numbers by which CUDA knows the share's cards, where they are sure.
-pub async fn cuda_indexes(share: &Share, client: &Client, machine: &Machine) -> Option<Vec<i32>> {
+pub async fn cuda_indexes(
+    share: &Share,
+    cgroup: &Opened,
+    client: &Client,
+    machine: &Machine,
+) -> Option<Vec<i32>> {
+    // CUDA counts only the cards that it can open.
+    let number = |index: i32| {
+        cgroup.cards.as_ref().map_or(Some(index), |it| Some(it.binary_search(&index).ok()? as i32))
+    };
+    if cgroup.cards.is_some()
+        && !share.gpus.is_empty()
+        && share.gpus.iter().all(|gpu| GpuDevice::is_index(&gpu.id))
+    {
+        return share.gpus.iter().map(|gpu| number(gpu.index)).collect();
+    }
     let has_other_order = users(ORDER_VARIABLE).is_some_and(|order| order != PCI_ORDER);
     if share.gpus.is_empty() || has_other_order || env::var_os(MPS_DIRECTORY_VARIABLE).is_some() {
         return None;
@@ -92,10 +109,13 @@ pub async fn cuda_indexes(share: &Share, client: &Client, machine: &Machine) -> 
                 .sharing
                 .is_some_and(|sharing| sharing.gpu_sharing_strategy() == pb::GpuSharingStrategy::Mps)
     };
-    if node.labels.get("gpu.order")? != "pci" || node.gpus.iter().any(is_renumbered) || is_denied_a_card() {
+    if node.labels.get("gpu.order")? != "pci"
+        || node.gpus.iter().any(is_renumbered)
+        || (cgroup.cards.is_none() && is_denied_a_card())
+    {
         return None;
     }
-    ids.iter().map(|&id| Some(node.gpus.iter().find(|gpu| gpu.id == id)?.index)).collect()
+    ids.iter().map(|&id| number(node.gpus.iter().find(|gpu| gpu.id == id)?.index)).collect()
 }
 
 /// CUDA does not count a card that a cgroup or a file's mode keeps from this process.
@@ -109,6 +129,7 @@ fn is_denied_a_card() -> bool {
 
 pub fn of(
     share: &Share,
+    cgroup: &Opened,
     indexes: Option<Vec<i32>>,
     client: &Client,
     hostfile: Option<&Path>,
@@ -128,6 +149,11 @@ pub fn of(
     let counted: Vec<_> = if first.is_some() { share.placements().collect() } else { all.iter().collect() };
     let threads = counted.iter().map(|&own| (own.cpu_millis / processes([own]) / 1000).max(1)).min();
     builder.suggest("OMP_NUM_THREADS", threads);
+    // Several processes would each bind from the first core up, unless `mpirun` has given each its own.
+    builder.suggest("OMP_PROC_BIND", (cgroup.is_pinned && own_processes == Some(1)).then_some("close"));
+    if let Some(scratch) = &cgroup.scratch {
+        builder.set(SCRATCH_VARIABLE, Some(text_of(scratch)?));
+    }
 
     let ids = human::join(",", gpus.iter().map(|gpu| gpu.id.clone()));
     let numbers = indexes.map(|indexes| human::join(",", indexes.iter().map(i32::to_string)));
@@ -144,7 +170,8 @@ pub fn of(
 
     let hostfile = hostfile.map(text_of).transpose()?;
     HOSTFILE_VARIABLES.into_iter().for_each(|name| builder.set(name, hostfile));
-    let is_unbound = hostfile.is_some() && !all.iter().all(|placement| placement.exclusive);
+    let has_own_cores = cgroup.is_pinned && share.node_names().len() == 1;
+    let is_unbound = hostfile.is_some() && !has_own_cores && !all.iter().all(|placement| placement.exclusive);
     BINDING_VARIABLES.into_iter().for_each(|name| builder.suggest(name, is_unbound.then_some("none")));
 
     builder.suggest_to_torchrun(

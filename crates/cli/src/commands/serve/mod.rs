@@ -74,6 +74,10 @@ pub struct BrokerArgs {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     notice: Option<Duration>,
 
+    /// The longest --grace that a request may have [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    max_grace: Option<Duration>,
+
     /// How many events are kept for watchers [default: 1000000]
     #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true)]
     keep_events: Option<u64>,
@@ -203,6 +207,7 @@ impl BrokerArgs {
         config.lost_after = self.lost_after.or(config.lost_after);
         config.remove_ephemeral_after = self.remove_ephemeral_after.unwrap_or(config.remove_ephemeral_after);
         config.notice = self.notice.unwrap_or(config.notice);
+        config.max_grace = self.max_grace.unwrap_or(config.max_grace);
         config.keep_events = self.keep_events.unwrap_or(config.keep_events);
         config.keep_keys = self.keep_keys.unwrap_or(config.keep_keys);
         config.max_allocations = self.max_allocations.unwrap_or(config.max_allocations);

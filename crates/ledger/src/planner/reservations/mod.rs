@@ -6,7 +6,7 @@ mod search;
 mod sweep;
 mod victims;
 
-use allotment_resources::{Name, Need, ResourceAllocated, ResourceRequest};
+use allotment_resources::{Name, Need, ResourceAllocated, ResourceRequest, Terms};
 use fixedbitset::FixedBitSet;
 pub(super) use processes::Processes;
 pub(crate) use search::{PlanSearch, Planned};
@@ -112,13 +112,13 @@ impl<'a> Planner<'a> {
         &plans[..plans.iter().take_while(|plan| place.is_behind(&plan.waiting, priority)).count()]
     }
 
-    pub(super) fn ahead(&self, plan: &Reservation) -> Ahead {
+    pub(super) fn ahead(&self, plan: &Reservation, terms: &Terms) -> Ahead {
         let start = if plan.kind == PlanKind::Preempts {
             self.now
         } else {
             plan.start.unwrap_or(self.horizon(self.now))
         };
-        let gap = Some(self.now.until(start).saturating_sub(self.settings.notice));
+        let gap = Some(self.now.until(start).saturating_sub(self.notice(terms)));
         Ahead { id: plan.waiting.id, is_strict: false, gap }
     }
 
@@ -129,7 +129,7 @@ impl<'a> Planner<'a> {
 
     /// Of a request that would start at this time.
     pub(super) fn claim_from(&self, time: Time, request: &ResourceRequest, priority: i32) -> Claim {
-        let end = request.walltime.map(|walltime| time + walltime + self.settings.notice);
+        let end = request.walltime.map(|walltime| time + walltime + self.notice(request));
         Claim { priority, end, horizon: self.horizon(time) }
     }
 
@@ -175,7 +175,7 @@ impl<'a> Planner<'a> {
                 || plan.nodes().any(|node| new.is_placed_on(node))
                 || !new.details.pools.is_empty()
         };
-        newly.filter(touches).find(is_delayed).map(|plan| self.ahead(plan))
+        newly.filter(touches).find(is_delayed).map(|plan| self.ahead(plan, old))
     }
 
     /// With the least of each CPU range, and with the companions; by node.

@@ -8,7 +8,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allotment_resources::{Amounts, Count, GpuMillis, Name, NameMap, Need, ResourceAllocated};
+use allotment_resources::text::format_size;
+use allotment_resources::{Amount, Amounts, Count, GpuMillis, Name, NameMap, Need, ResourceAllocated};
 
 use super::{Cluster, Planner};
 use crate::RejectionKind::NotNow;
@@ -30,6 +31,8 @@ pub struct Resize {
     pub add: Need,
     /// In all, counted from the grant.
     pub walltime: Option<Duration>,
+    /// What its work uses on the nodes that confine it, and would be killed for if it had less.
+    pub memory_in_use: Vec<(Name, u64)>,
 }
 
 /// The amounts to hold afterwards on one node. What is left out stays, or scales with `processes`.
@@ -106,6 +109,7 @@ impl Planner<'_> {
         if pools.is_empty() && placements.iter().all(ResourceAllocated::is_nothing) {
             return Err(unfit("placements", "would leave nothing; release the allocation instead"));
         }
+        resize.memory_in_use.iter().try_for_each(|it| check_memory(&old.placements, &placements, it))?;
         if *placements == *old.placements && pools == old.details.pools && walltime == old.walltime {
             return Ok(Decision::Granted(old));
         }
@@ -200,4 +204,29 @@ fn excess(new: &NameMap<Count>, old: &NameMap<Count>) -> NameMap<Count> {
 
 fn unfit(field: &str, problem: &str) -> Error {
     Error::Unfit { field: field.to_owned(), problem: problem.to_owned() }
+}
+
+fn check_memory(
+    old: &[ResourceAllocated],
+    new: &[ResourceAllocated],
+    (node, used): &(Name, u64),
+) -> Result<(), Error> {
+    let memory = |placements: &[ResourceAllocated]| {
+        placements
+            .iter()
+            .filter(|it| it.node == *node)
+            .map(|it| it.amounts[Amount::Memory])
+            .reduce(u64::saturating_add)
+    };
+    let left = memory(new).unwrap_or(0);
+    if memory(new) == memory(old) || left >= *used {
+        return Ok(());
+    }
+    let (left, used) = (format_size(left), format_size(*used));
+    Err(unfit(
+        "placements",
+        &format!(
+            "would leave {left} of memory on {node}, where the work uses {used}; have it use less first"
+        ),
+    ))
 }

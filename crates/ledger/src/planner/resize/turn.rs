@@ -59,7 +59,7 @@ impl Planner<'_> {
         let binding: Vec<_> = self.binding(QueuePosition::Last, self.claim_of(allocation)).collect();
         cluster.withhold(&binding);
         fit(&cluster).ok_or_else(|| {
-            binding.first().map_or_else(|| self.not_now(), |plan| self.behind(self.ahead(plan)))
+            binding.first().map_or_else(|| self.not_now(), |plan| self.behind(self.ahead(plan, allocation)))
         })
     }
 

@@ -252,6 +252,7 @@ impl Dice {
         // The ledger chooses cards for one placement after another, so only one gain of GPU is exact.
         placements.iter_mut().skip(1).for_each(|later| (later.gpu, later.processes) = (None, None));
         Resize {
+            memory_in_use: Vec::new(),
             revision: old
                 .revision()
                 .saturating_add_signed(self.maybe(8, |dice| dice.pick(&[-1, 1])).unwrap_or(0)),

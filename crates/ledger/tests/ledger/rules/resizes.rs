@@ -68,3 +68,20 @@ fn growth_is_never_if_waiting_for_others_cannot_help() {
     rig.report(report(node("a", 8))).unwrap();
     assert_eq!(rejected(&mut rig, id, &to(0, 1, 600)), RejectionKind::Never);
 }
+
+#[test]
+fn memory_does_not_shrink_below_what_confined_work_uses() {
+    let mut rig = Rig::new([having_each(1, node("a", 8))]);
+    let id = rig.grant(asking(Demand::of(Amounts::default().with(Cpu, 1000).with(Amount::Memory, 900)))).id;
+    let to_bytes = |bytes| {
+        let change = PlacementChange {
+            amounts: Amounts::default().with(Amount::Memory, Some(bytes)),
+            ..Default::default()
+        };
+        Resize { placements: vec![change], memory_in_use: vec![("a".into(), 500)], ..Resize::default() }
+    };
+    assert!(
+        matches!(rig.resize(id, &to_bytes(499)), Err(Error::Unfit { problem, .. }) if problem.contains("uses 500 B"))
+    );
+    assert!(matches!(rig.resize(id, &to_bytes(500)), Ok(Decision::Granted(_))));
+}

@@ -224,3 +224,19 @@ fn an_early_ending_moves_the_start_forward() {
     hall.end(long);
     assert_eq!(hall.behind(cores(1).lasting(101)), first);
 }
+
+#[test]
+fn a_grace_counts_towards_the_time_that_a_request_needs() {
+    let mut hall = Hall::new([node("a", 4)]);
+    hall.grant(cores(2).lasting(100));
+    let first = hall.queue(cores(4).lasting(10));
+    let graced = |walltime| {
+        let mut request = cores(2).lasting(walltime);
+        request.terms_mut().grace = Some(secs(60));
+        request
+    };
+    assert_eq!(hall.behind(graced(41)), first);
+    hall.grant(graced(40));
+    hall.wait(100);
+    assert_eq!(hall.start(first), Some(100));
+}
