@@ -63,8 +63,10 @@ impl Accounts {
         let new = if event.r#type() == EventType::Ended { [0; 3] } else { size(held) };
         let quota = books.quotas.get(&held.tenant).and_then(|it| it.quota.clone()).unwrap_or_default();
         let user = quota.per_user.unwrap_or_default();
+        let is_booked = event.r#type() == EventType::Granted && !held.booking.is_empty();
         let limits = [
-            [quota.cpu_millis, quota.gpu_millis, quota.allocations],
+            // A tenant's limits do not keep it from what it has booked.
+            [quota.cpu_millis, quota.gpu_millis, quota.allocations].map(|it| it.filter(|_| !is_booked)),
             [user.cpu_millis, user.gpu_millis, user.allocations],
         ];
         for (owner, limits) in owners(held).into_iter().zip(limits) {

@@ -10,10 +10,12 @@ use crate::planner::placement::{self, Misfit};
 use crate::planner::{Cluster, Miss, Offer, Planner};
 use crate::records::Site;
 use crate::schedule::{Load, QueuePosition, Window, lead, sites_of};
-use crate::{Allocation, Booked, BookedCause, Booking, Error, Holdings, Rejection, Time};
+use crate::{Allocation, Booked, BookedCause, Booking, Error, Excess, Holdings, Rejection, Time};
 
 impl<'a> Planner<'a> {
     fn window(&self, end: i64, within: Option<&'a Booking>) -> Window<'a> {
+        // A timeline counts what a booking's allocations take beyond it until the booking ends.
+        let end = within.map_or(end, |booking| end.max(booking.until_unix_ms));
         Window { state: self.state, schedule: self.schedule, end, within }
     }
 
@@ -21,7 +23,7 @@ impl<'a> Planner<'a> {
     fn end_from(&self, time: Time, terms: &Terms) -> i64 {
         self.schedule.timelines.clock.end_of(
             terms,
-            self.settings.notice,
+            self.notice(terms),
             time,
             terms.preemptible.then_some(time),
         )
@@ -60,10 +62,9 @@ impl<'a> Planner<'a> {
     }
 
     /// The longest walltime from now that is over before then, in whole seconds.
-    fn longest_before(&self, unix_ms: i64) -> Option<Duration> {
+    fn longest_before(&self, unix_ms: i64, terms: &Terms) -> Option<Duration> {
         let left = self.now.until(self.schedule.timelines.clock.last_end_before(unix_ms));
-        Some(Duration::from_secs(left.checked_sub(self.settings.notice)?.as_secs()))
-            .filter(|it| !it.is_zero())
+        Some(Duration::from_secs(left.checked_sub(self.notice(terms))?.as_secs())).filter(|it| !it.is_zero())
     }
 
     pub(super) fn about_booking(
@@ -105,23 +106,23 @@ impl<'a> Planner<'a> {
                 None => stops_at = start,
             }
         }
-        Some(self.kept_for_booking(offer.all_placements(), &request.pools, Some(stops_at)))
+        Some(self.kept_for_booking(offer.all_placements(), &request.pools, Some((stops_at, request))))
     }
 
-    /// Names a booking of these nodes and pools: one with this `start`, or else the first.
+    /// Names a booking of these nodes and pools: one with this `start`, which work on those terms would meet, or else the first.
     pub(in crate::planner) fn kept_for_booking<'p>(
         &self,
         placements: impl Iterator<Item = &'p ResourceAllocated>,
         pools: &NameMap<Count>,
-        start: Option<i64>,
+        start: Option<(i64, &Terms)>,
     ) -> Box<Rejection> {
         let pools = pools.iter().map(|(pool, _)| Site::Pool(pool.clone()));
         let sites = placements.map(|it| Site::Node(it.node.clone())).chain(pools);
         let bookings = sites.flat_map(|site| self.schedule.timelines.bookings_at(&site));
-        let booking = bookings.min_by_key(|it| (Some(it.start()) != start, it.start()));
+        let booking = bookings.min_by_key(|it| (Some(it.start()) != start.map(|it| it.0), it.start()));
         booking.map_or_else(
             || self.not_now(),
-            |it| self.in_the_way(it, start.and_then(|it| self.longest_before(it))),
+            |it| self.in_the_way(it, start.and_then(|(at, terms)| self.longest_before(at, terms))),
         )
     }
 
@@ -149,7 +150,8 @@ impl<'a> Planner<'a> {
         let need = self.need_within(booking, &request.need);
         let left = self.time_until(booking.until_unix_ms).max(Duration::from_millis(1));
         // Where another booking follows at once, its notice too must be over by then.
-        let walltimes = [Some(left), self.longest_before(booking.until_unix_ms)].into_iter().flatten();
+        let walltimes =
+            [Some(left), self.longest_before(booking.until_unix_ms, request)].into_iter().flatten();
         for walltime in walltimes.filter(|_| booking.started_at.is_some()) {
             let walltime = Some(request.walltime.map_or(walltime, |asked| asked.min(walltime)));
             let cut = ResourceRequest {
@@ -169,12 +171,16 @@ impl<'a> Planner<'a> {
             if let Some(offer) = self.fit(&cluster, &cut, &need)? {
                 let takes = Holdings::of_parts(offer.all_placements(), &request.pools);
                 let quota = self.tenants.quota(&request.tenant);
-                return Ok(
-                    match quota.map(|quota| quota.excesses(&request.user, &self.own(request), &takes)) {
-                        Some(excesses) if !excesses.is_empty() => Err(Miss::Quota(excesses, None)),
-                        _ => Ok(Offer { terms: Some(cut.terms), ..offer }),
-                    },
-                );
+                let mut excesses = quota
+                    .map(|it| it.excesses(&request.user, &self.own(request), &takes))
+                    .unwrap_or_default();
+                // What is booked has passed the quota on bookings, and a colleague's work must not take it away.
+                let booked = Holdings::of_parts(booking.placements.iter(), &booking.request.pools);
+                excesses.retain(|it| !matches!(it, Excess::Amount { resource, user: None, .. } if booked.get(resource) > 0));
+                return Ok(match excesses.is_empty() {
+                    true => Ok(Offer { terms: Some(cut.terms), ..offer }),
+                    false => Err(Miss::Quota(excesses, None)),
+                });
             }
         }
         // One that has a warning may yet move.
@@ -236,7 +242,7 @@ impl<'a> Planner<'a> {
             let overlaps = |it: &&Arc<Booking>| it.start().max(from) < it.until_unix_ms.min(new_end);
             let mut others = timelines.bookings_at(&site).iter().filter(overlaps);
             let met = others.find(|other| !self.has_room_beside(other, new, &site, from))?;
-            Some(self.in_the_way(met, longest(self.longest_before(met.start()))))
+            Some(self.in_the_way(met, longest(self.longest_before(met.start(), old))))
         })
     }
 

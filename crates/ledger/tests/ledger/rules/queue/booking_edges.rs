@@ -107,3 +107,17 @@ fn it_does_not_move_to_more_than_its_quota_allows() {
         assert_eq!((&*hall.nodes_of("demo"), hall.warning("demo").is_empty()), (expected, expected == "b"));
     }
 }
+
+#[test]
+fn a_colleague_who_fills_the_quota_does_not_keep_it_from_its_owner() {
+    let mut hall = Hall::new([node("a", 16)]);
+    hall.limit("t", cores_at_most(4));
+    hall.booked("demo", cores(4).of("t"), 60, 60);
+    hall.grant(cores(4).of("t").lasting(HOUR));
+    hall.wait(60);
+    hall.grant(from("demo", cores(4).of("t")));
+    assert!(
+        hall.request(&cores(1).of("t"), &RequestKey::default(), true)
+            .is_ok_and(|it| matches!(it, Decision::Rejected(_)))
+    );
+}

@@ -9,6 +9,7 @@ use allotment_resources::{
 
 use super::super::companions_of;
 use super::super::fit::count;
+use super::bookings::Booked;
 use super::{Command, QueueAuditor};
 
 #[derive(Debug, Default, PartialEq)]
@@ -175,7 +176,7 @@ impl QueueAuditor {
 
     pub(super) fn check_quota(&mut self, old: Option<&Allocation>, new: &Allocation) {
         self.note_if(new.details.borrowed, "borrowed");
-        let quota = self.quotas.get(&new.tenant).cloned().unwrap_or_default();
+        let mut quota = self.quotas.get(&new.tenant).cloned().unwrap_or_default();
         if old.is_none() {
             assert!(quota.max_priority.is_none_or(|most| new.priority <= most), "{new:?} passes {quota:?}");
             assert!(
@@ -188,6 +189,12 @@ impl QueueAuditor {
                 quota.max_walltime.is_none_or(|most| new.walltime <= Some(most)),
                 "{new:?} passes {quota:?}"
             );
+        }
+        // The tenant's limits do not keep a new allocation from what is booked.
+        if let Some(Booked { booking, .. }) = self.bookings.get(&new.booking).filter(|_| old.is_none()) {
+            quota
+                .limits
+                .retain(|resource, _| sum(booking.placements.iter(), &booking.request.pools, resource) == 0);
         }
         for (resource, most, own) in self.limits(&quota, new).filter(|_| !new.details.borrowed) {
             let more = holds(new, resource).saturating_sub(old.map_or(0, |old| holds(old, resource)));
