@@ -91,4 +91,5 @@ class Schedule:
                 self._patience = min(2 * self._patience, LONGEST_SILENCE)
             if self._only_refused and spent + pause >= self._refused:
                 return None
-        return pause if spent + pause < self._total else None
+        # An attempt with no time for its answer would hide the cause, and leave the outcome unknown.
+        return pause if spent + pause < self._total - min(0.1, self._total / 10) else None
