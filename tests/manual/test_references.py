@@ -55,7 +55,9 @@ def test_the_reference_lists_every_command():
 
 def test_the_tests_that_the_guarantees_name_exist():
     sources = [path for folder in ("tests", "crates") for path in (ROOT / folder).rglob("*.rs")]
-    sources += (ROOT / "clients/python/tests").glob("*.py")
+    sources += [
+        path for folder in ("clients/python/tests", "tests/vm") for path in (ROOT / folder).glob("*.py")
+    ]
     defined = {name for path in sources for name in re.findall(r"(?:fn|def) (\w+)", path.read_text("utf-8"))}
     spans = code_spans("docs/guarantees.md") + code_spans("docs/guarantees/testing.md")
     # A test's name is a sentence; a setting's has four words at most.

@@ -179,6 +179,7 @@ class History:
         self.call("Launcher.Release", id=supervised)
         self.call("Launcher.Release", id=supervised, end_reason="END_REASON_REVOKED")
         self.call("Launcher.Release", id=self.ask({}), end_reason="END_REASON_KILLED")
+        self.call("Launcher.Release", id=self.ask({}), end_reason="END_REASON_OUT_OF_MEMORY")
         self.ask({"ttl_ms": 200})
         self.ask({"walltime_ms": 200})
         holder = {"node": "small-5", "boot_id": "first", "pid_namespace": 7, "mark": 2}
