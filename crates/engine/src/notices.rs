@@ -1,6 +1,6 @@
 //! The events that an operator would want in the log. Grants and add-backs are too many for it.
 
-use allotment_ledger::{AllocationChange, Change, EndReason, Event, NodeChange};
+use allotment_ledger::{AllocationChange, BookingChange, Change, EndReason, Event, NodeChange};
 use tracing::{info, warn};
 
 pub(crate) fn log(event: &Event) {
@@ -30,13 +30,13 @@ pub(crate) fn log(event: &Event) {
             info!(tenant = tenant.as_str(), by = event.actor.as_str(), "a quota is changed")
         }
         Change::Booking(change, booking) => match &booking.warning {
-            Some(warning) => warn!(
+            Some(warning) if !matches!(change, BookingChange::Ended(_)) => warn!(
                 booking = booking.name.as_str(),
                 ?change,
                 warning = warning.as_str(),
                 "a booking may not be kept"
             ),
-            None => info!(booking = booking.name.as_str(), ?change, "a booking has changed"),
+            _ => info!(booking = booking.name.as_str(), ?change, "a booking has changed"),
         },
         Change::Queued(_) | Change::Dequeued(..) | Change::Used(..) => {}
         Change::Allocation(..) | Change::Judged(..) | Change::PoolSet(..) | Change::PoolRemoved(..) => {}
