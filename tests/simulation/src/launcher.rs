@@ -165,6 +165,7 @@ impl Launcher {
         let must_end = request.ttl_ms.is_none();
         request.walltime_ms = (must_end || dice.random()).then(|| dice.random_range(500..5000));
         request.preemptible = !must_end && dice.random_ratio(1, 3);
+        request.grace_ms = dice.random_ratio(1, 6).then(|| dice.random_range(1..600));
         request.priority = dice.random_range(0..3);
         let timeout_ms = dice.random::<bool>().then(|| dice.random_range(300..3000));
         let wait = dice.random_ratio(1, 3).then_some(pb::Wait { timeout_ms, for_nodes: false });

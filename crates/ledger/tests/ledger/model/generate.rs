@@ -169,6 +169,7 @@ impl Dice {
         let terms = Arc::new(Terms {
             ttl: self.maybe(40, Self::duration),
             walltime: self.maybe(25, Self::duration),
+            grace: self.maybe(15, Self::duration),
             tenant: self.pick(&["default", "lab"]).into(),
             user: self.pick(&["", "ada"]).into(),
             tags: self.some(20, &["job"]).into_iter().map(|key| (key, "x".into())).collect(),

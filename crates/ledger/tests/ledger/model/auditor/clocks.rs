@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use allotment_ledger::*;
+use allotment_resources::Terms;
 
 use super::{Answer, Auditor, Command, Seen};
 
@@ -43,13 +44,19 @@ impl Auditor {
         *promised = (*promised).max(self.now + ttl.map_or(0, ms));
     }
 
+    /// A grace takes the place of the first half of the broker's notice.
+    pub(super) fn notice(&self, terms: &Terms) -> u64 {
+        let usual = ms(self.settings.notice);
+        terms.grace.map_or(usual, |grace| ms(grace) + usual / 2)
+    }
+
     pub(super) fn lease_end(&self, allocation: &Allocation) -> Option<u64> {
         let fresh = self.resumed + ms(allocation.ttl?);
-        Some(self.promised[&allocation.id.number].max(fresh) + ms(self.settings.notice))
+        Some(self.promised[&allocation.id.number].max(fresh) + self.notice(allocation))
     }
 
     pub(super) fn walltime_end(&self, allocation: &Allocation) -> Option<u64> {
-        Some(allocation.granted_at.0 + ms(allocation.walltime?) + ms(self.settings.notice))
+        Some(allocation.granted_at.0 + ms(allocation.walltime?) + self.notice(allocation))
     }
 
     pub(super) fn most_are_silent(&self) -> bool {

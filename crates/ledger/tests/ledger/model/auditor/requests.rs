@@ -119,8 +119,8 @@ impl Auditor {
     fn check_grant(&self, request: &Keyed, allocation: &Allocation) {
         let ResourceRequest { need, pools, terms, rules: _, omits_cpu: _, claim_pid: _ } =
             request.request.clone();
-        let (granted_at, notice, alerts) =
-            (Time(self.now), self.settings.notice, self.alerts(allocation).into());
+        let (granted_at, notice_ms, alerts) =
+            (Time(self.now), self.notice(&terms), self.alerts(allocation).into());
         // These have checks of their own.
         let AllocationDetails { rules, borrowed, waited, .. } = AllocationDetails::clone(&allocation.details);
         let details =
@@ -130,7 +130,7 @@ impl Auditor {
             key: request.request_key(),
             terms,
             granted_at,
-            notice_ms: notice.as_millis() as u64,
+            notice_ms,
             details,
             ..allocation.clone()
         };

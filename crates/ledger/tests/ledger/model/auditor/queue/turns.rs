@@ -48,9 +48,8 @@ impl QueueAuditor {
     }
 
     fn fits_at(&mut self, request: &ResourceRequest, time: u64) -> bool {
-        let notice = self.books.settings.notice;
         self.fits_without(request, |it| {
-            it.walltime.is_some_and(|walltime| (it.granted_at + walltime + notice).0 <= time)
+            it.walltime.is_some_and(|walltime| (it.granted_at + walltime).0 + it.notice_ms <= time)
         })
     }
 
@@ -173,7 +172,9 @@ impl QueueAuditor {
                 ![first.id, other.id].contains(&it.id) && it.request.priority >= request.priority
             };
             if !self.waiting.values().any(may_be_between)
-                && request.walltime.is_some_and(|walltime| (now + walltime + notice).0 <= start)
+                && request
+                    .walltime
+                    .is_some_and(|walltime| (now + walltime).0 + self.books.notice(request) <= start)
                 && is_plain(request)
                 && !self.has_limits(&request.tenant)
                 && self.is_within_quota(request) == Some(true)

@@ -101,7 +101,7 @@ impl QueueAuditor {
         let Some(booked) = self.bookings.get(&request.booking) else { return false };
         let (booking, held) = (&booked.booking, self.held_by_members(booked, None));
         let request = &self.completed(request);
-        let has_time = self.on_wall(self.books.now + ms(self.books.settings.notice) + MARGIN_MS)
+        let has_time = self.on_wall(self.books.now + self.books.notice(request) + MARGIN_MS)
             < booking.until_unix_ms
             && request
                 .walltime
@@ -146,7 +146,7 @@ impl QueueAuditor {
 
     /// Whether some booking had a right to preempt it now.
     pub(in super::super) fn yields_to_booking(&mut self, victim: &Allocation) -> bool {
-        let notice = ms(self.books.settings.notice);
+        let notice = victim.notice_ms;
         let gone_by = self.on_wall(self.books.now + victim.ttl.map_or(0, ms) + notice + MARGIN_MS);
         let was_to_end =
             victim.walltime.map_or(i64::MAX, |it| victim.granted_unix_ms + (ms(it) + notice) as i64);

@@ -99,9 +99,8 @@ impl QueueAuditor {
 
     /// Whether nothing can have freed its resources by then, unless its holder does.
     pub(super) fn lasts_past(&self, it: &Allocation, unix_ms: i64) -> bool {
-        let notice = ms(self.books.settings.notice);
         let by_preemption =
-            it.ttl.filter(|_| is_preemptible(it)).map(|ttl| self.books.now + ms(ttl) + notice);
+            it.ttl.filter(|_| is_preemptible(it)).map(|ttl| self.books.now + ms(ttl) + it.notice_ms);
         let mut ends = self.books.walltime_end(it).into_iter().chain(by_preemption);
         unix_ms <= self.unix_ms || ends.all(|end| self.on_wall(end) > unix_ms)
     }
