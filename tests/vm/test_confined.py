@@ -224,7 +224,8 @@ def opens(user: User, flags: str, files: list[str]) -> list[str]:
 
 class TestUnderTheShippedUnits(Promises):
     @pytest.fixture(scope="class")
-    def node(self, installed: Cluster) -> Iterator[Node]:
+    @classmethod
+    def node(cls, installed: Cluster) -> Iterator[Node]:
         installed.root.run("fallocate -l 256M /swap && chmod 600 /swap && mkswap /swap && swapon /swap")
         node = Node(
             installed.guest,
@@ -333,7 +334,8 @@ class TestUnderTheShippedUnits(Promises):
 @pytest.mark.long
 class TestForAUserWithoutRoot(Promises):
     @pytest.fixture(scope="class")
-    def node(self, installed: Cluster) -> Node:
+    @classmethod
+    def node(cls, installed: Cluster) -> Node:
         installed.root.run("systemctl stop allot-agent allot-work allot-broker")
         installed.alice.run("rm .config/allotment/client.toml")
         assert "no delegated cgroup" in installed.alice.run("allot agent --confine on --name other", status=1)
