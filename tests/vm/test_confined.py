@@ -244,6 +244,7 @@ class TestUnderTheShippedUnits(Promises):
         node.bob.run(f"allot login --broker head:7411 {token}")
         assert "belongs to user" in node.bob.run(f"allot run --allocation {held} -- true", status=125)
         assert "belongs to user" in node.bob.run(f"allot enter {held} --pid $$", status=1)
+        node.bob.run("rm .config/allotment/client.toml")
         assert node.cgroups() == []
         leave = f"echo $$ >{CGROUP}/../../cgroup.procs || echo max >{CGROUP}/../pids.max"
         assert node.attempt(f"allot run --allocation {held} -- sh -c '{leave}'")[1].count("denied") == 2
@@ -260,6 +261,27 @@ class TestUnderTheShippedUnits(Promises):
         second = node.background("--cpus 1 --pin --wait", "sleep 1012", "sleep 1012")
         assert {cpus("sleep 1011"), cpus("sleep 1012")} == {"0", "1"}
         node.alice.run(f"kill {first} {second}")
+
+    @pytest.mark.long
+    def test_a_run_starts_although_its_agent_dies_just_before(self, node: Node) -> None:
+        # The run's cgroup is made some time before its command enters.
+        node.root.run("""
+            agent=$(systemctl show --value --property MainPID allot-agent)
+            su alice -c 'allot run --cpus 0.1 -- true' &
+            until test -e /sys/fs/cgroup/allot-work.service/work/shared/*/run-*; do :; done
+            kill -KILL $agent; systemctl restart allot-agent; wait $!
+        """)
+
+    @pytest.mark.long
+    def test_a_hog_is_told_while_its_agent_is_down(self, node: Node) -> None:
+        hog = f'sh -c "sleep 1014; {HOG.format("99M")}"'
+        node.alice.start(f"sh -c 'allot run --cpus 0.1 --memory 30M -- {hog} 2>told'")
+        until("the work", lambda: node.is_running("sleep 1014"))
+        node.root.run("systemctl stop allot-agent; pkill --exact --full 'sleep 1014'")
+        until("the grant to return", lambda: not node.alice.run("allot allocations --quiet"), patience=60)
+        node.restart()
+        told = node.alice.run("grep 'out of memory' told")
+        assert node.alice.json(f"allot allocations {told.split()[1]} --json")["end_reason"] == "out_of_memory"
 
     @pytest.mark.long
     def test_a_process_of_another_user_ends_with_the_run(self, node: Node) -> None:
@@ -298,6 +320,7 @@ class TestUnderTheShippedUnits(Promises):
         held = node.alice.run("allot request --cpus 0.1 --gpus 1 --quiet")
         # It is the first that CUDA can open, though it is the second card.
         assert opens(node.alice, "--gpus 1", files) == ["[0]", "own", "nvidia-modeset", "null"]
+        assert "CUDA_VISIBLE_DEVICES=0" in node.alice.run("allot run --cpus 0.1 --gpus 1 -- allot env")
         node.alice.run(f"allot release {held}")
 
     @pytest.mark.long
@@ -352,6 +375,6 @@ class TestForAUserWithoutRoot(Promises):
         log = node.alice.run("cat background.log")
         assert "does not enforce pin" in log and "does not enforce devices" in log
         assert "confine.pin" in node.alice.run("allot run --pin -- true", status=4)
-        others = "rm -f .config/allotment/client.toml; allot run --cpus 0.1"
+        others = "allot run --cpus 0.1"
         assert "not held to its grant" in node.bob.run(f"{others} -- true 2>&1")
         assert "cannot be confined" in node.bob.run(f"{others} --confined -- true", status=125)

@@ -7,7 +7,7 @@ use std::{
     io::{self, Read, Write},
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,10 @@ pub const SOCKET_LABEL: &str = "confine.socket";
 pub const USER_LABEL: &str = "confine.user";
 /// The run to which processes belong that have no supervisor.
 pub const ENTERED: &str = "entered";
+/// Outlasts a restart of the agent, for which its unit waits 10 s.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+/// Between calls to an agent that is not there.
+pub const PAUSE: Duration = Duration::from_millis(250);
 
 /// What a node can enforce. It has a label for each that it does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -115,6 +119,8 @@ const DONE: &[u8; 6] = b"\"Done\"";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Opened {
+    /// The run's own cgroup.
+    pub leaf: PathBuf,
     pub scratch: Option<PathBuf>,
     pub is_pinned: bool,
     /// The indexes of the only cards that can be opened, in order. `None` where devices are not confined.
@@ -139,36 +145,57 @@ impl Call {
 pub struct Confinement {
     pub socket: PathBuf,
     pub run: Run,
+    pub leaf: PathBuf,
 }
 
 impl Confinement {
-    /// What a child calls to enter.
+    /// What a child calls to enter. Any failure is `ENOLINK`, which no exec gives.
     pub(crate) fn entry(&self) -> impl Fn() -> io::Result<()> + Send + Sync + use<> {
-        self.blocking(&Call::Enter { run: self.run.clone(), pid: None }, Duration::from_secs(30))
+        let ask = self.blocking(&Call::Enter { run: self.run.clone(), pid: None }, PATIENCE);
+        move || {
+            let began = Instant::now();
+            loop {
+                match ask() {
+                    Ok(true) => return Ok(()),
+                    Err(_) if began.elapsed() < PATIENCE => std::thread::sleep(PAUSE),
+                    _ => return Err(rustix::io::Errno::NOLINK.into()),
+                }
+            }
+        }
     }
 
-    /// It may fail, as while the agent restarts.
-    pub(crate) fn kill(&self) -> io::Result<()> {
-        self.blocking(&Call::Kill { run: self.run.clone() }, Duration::from_secs(1))()
+    /// Whether the agent has done it, which it has not while it restarts.
+    pub(crate) fn kill(&self) -> bool {
+        self.blocking(&Call::Kill { run: self.run.clone() }, Duration::from_secs(1))().unwrap_or(false)
     }
 
-    /// The result makes only system calls, so it may run between fork and exec. Any failure is `ENOLINK`, which no exec gives.
-    fn blocking(&self, call: &Call, patience: Duration) -> impl Fn() -> io::Result<()> + Send + Sync + use<> {
+    /// The result says whether the call was done. It makes only system calls, so it may run between fork and exec.
+    fn blocking(
+        &self,
+        call: &Call,
+        patience: Duration,
+    ) -> impl Fn() -> io::Result<bool> + Send + Sync + use<> {
         let (path, line) = (self.socket.clone(), call.line());
         move || {
-            let ask = || {
-                let (mut socket, mut reply) = (UnixStream::connect(&path)?, [0; DONE.len()]);
-                socket.set_read_timeout(Some(patience))?;
-                socket.write_all(&line)?;
-                socket.read_exact(&mut reply).map(|()| reply == *DONE)
-            };
-            if ask().unwrap_or(false) { Ok(()) } else { Err(rustix::io::Errno::NOLINK.into()) }
+            let (mut socket, mut reply) = (UnixStream::connect(&path)?, [0; DONE.len()]);
+            socket.set_read_timeout(Some(patience))?;
+            socket.write_all(&line)?;
+            socket.read_exact(&mut reply).map(|()| reply == *DONE)
         }
     }
 
     /// Gives the words for the user, if the run was killed for want of memory.
     pub(crate) async fn close(&self, is_owner: bool) -> Option<String> {
-        let reply = Call::Close { run: self.run.clone(), is_owner }.send(&self.socket).await;
-        if let Ok(Reply::OutOfMemory(words)) = reply { Some(words) } else { None }
+        match (Call::Close { run: self.run.clone(), is_owner }).send(&self.socket).await {
+            Ok(Reply::OutOfMemory(words)) => Some(words),
+            Ok(_) => None,
+            Err(_) => has_run_out(&self.leaf).then(|| "out of memory. Ask for more with --memory".to_owned()),
+        }
     }
+}
+
+/// Whether the kernel has killed some of this cgroup for want of memory.
+pub fn has_run_out(cgroup: &Path) -> bool {
+    let events = std::fs::read_to_string(cgroup.join("memory.events")).unwrap_or_default();
+    events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|kills| kills != "0"))
 }

@@ -113,7 +113,7 @@ impl Tree {
             let (processes, late) = (self.reap(&mut changed), kill_at.has_passed());
             let found = if late {
                 // The agent reaches what runs as another user, or forks faster than it is found.
-                let is_killed = processes && self.confinement.as_ref().is_some_and(|it| it.kill().is_ok());
+                let is_killed = processes && self.confinement.as_ref().is_some_and(Confinement::kill);
                 note(processes::kill(&descendants(&self.strangers), kill_at).filter(|_| !is_killed));
                 self.find_containers(|containers| containers.signal("KILL", None))
             } else if processes {

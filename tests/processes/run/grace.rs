@@ -29,6 +29,12 @@ async fn a_signal_comes_before_the_walltime_and_not_at_the_start() {
     wrapper.finish().await.exits(0);
     assert!(site.has("warned"));
     site.launch("--signal USR3@1s", "true").finish().await.exits(2).complains(&["is no signal"]);
+    site.launch("--signal KILL@1s", "true").finish().await.exits(2).complains(&["cannot catch"]);
+    site.launch("--walltime 1m --signal USR1@5m", "true")
+        .finish()
+        .await
+        .exits(2)
+        .complains(&["shorter than"]);
 }
 
 #[tokio::test]

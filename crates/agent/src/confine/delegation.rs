@@ -111,7 +111,7 @@ fn start_unit(tag: &str) -> anyhow::Result<Cgroup> {
     let mut start = systemd("systemd-run", is_a_users);
     start.args(["--quiet", "--collect", "--unit", &name, "--description", "Work that Allotment confines"]);
     let properties = "Type=exec Delegate=yes OOMPolicy=continue TasksMax=infinity MemoryLow=infinity";
-    let of_system = ["Slice=-.slice", "CPUWeight=1000"].into_iter().filter(|_| !is_a_users);
+    let of_system = ["Slice=-.slice", "CPUWeight=300"].into_iter().filter(|_| !is_a_users);
     start.args(properties.split(' ').chain(of_system).map(|it| format!("--property={it}")));
     // It fails if the unit is still there, with the work of an earlier agent.
     let started = output(start.args(["sleep", "infinity"]));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use allotment_api::pb;
-use allotment_supervisor::confinement::{Call, Reply, Run, Wishes};
+use allotment_supervisor::confinement::{Call, Opened, Reply, Run, Wishes};
 use anyhow::{Context, ensure};
 use rustix::process::geteuid;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -163,7 +163,7 @@ impl Caller {
             leaf.create()?;
             // Only the directory, which gives no right to leave it. Podman moves out of one that its user does not own.
             chown(&leaf.0, Some(uid), None)?;
-            Ok(Reply::Opened(tree.describe(&tree.members[id], uid)))
+            Ok(Reply::Opened(Opened { leaf: leaf.0, ..tree.describe(&tree.members[id], uid) }))
         };
         confinement.with_tree(open).await
     }

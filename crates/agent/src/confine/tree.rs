@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use allotment_resources::text::{format_millis, format_size};
-use allotment_supervisor::confinement::Opened;
+use allotment_supervisor::confinement::{Opened, has_run_out};
 use anyhow::{Context, ensure};
 use tokio_util::sync::CancellationToken;
 
@@ -219,6 +219,7 @@ impl Tree {
         cards.sort_unstable();
         cards.dedup();
         Opened {
+            leaf: PathBuf::new(),
             scratch: self.around(&member.cgroup).find_map(|it| it.record.scratch.get(&uid)).cloned(),
             is_pinned: self.around(&member.cgroup).any(|it| !it.record.cpus.is_empty()),
             cards: member.rules.is_some().then_some(cards),
@@ -253,7 +254,7 @@ impl Member {
 
     /// What to tell the owner, if the kernel has killed some of this leaf for want of memory.
     pub fn out_of_memory(&self, leaf: &Cgroup) -> Option<String> {
-        leaf.field("memory.events", "oom_kill").filter(|&kills| kills > 0)?;
+        has_run_out(&leaf.0).then_some(())?;
         // Linux tells the peak from 5.19 on.
         let (granted, peak) = (self.record.grant.memory, self.cgroup.number("memory.peak"));
         let reached = peak.map(|peak| format!(", and reached {}", format_size(peak))).unwrap_or_default();
@@ -262,7 +263,7 @@ impl Member {
         let met_limit = self.cgroup.field("memory.events.local", "oom").is_some_and(|times| times > 0);
         Some(match (granted, format_size(granted)) {
             (0, _) => format!(
-                "out of memory: it had no grant of memory{reached}. Ask for some, such as --memory {more}"
+                "out of memory: it had no grant of memory, and so only what other work left{reached}. Ask for some, such as --memory {more}"
             ),
             (_, granted) if met_limit => {
                 format!(

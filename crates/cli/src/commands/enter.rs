@@ -13,9 +13,9 @@ use super::{
 use crate::args::flags;
 
 const EXAMPLES: &str = "\
-It prints the variables of `allot env`, so use it as `eval \"$(allot enter ID --pid $$)\"` before the work starts. What the
-process has started before stays outside. It renews no lease. A release stops the process and all that it starts from
-now on, and waits for them. On a node that does not confine, it only prints.
+It prints the variables of `allot env`, so use it as `vars=$(allot enter ID --pid $$) && eval \"$vars\"` before the work
+starts. What the process has started before stays outside. It renews no lease. A release stops the process and all that
+it starts from now on, and waits for them. On a node that does not confine, it only prints.
 
 Examples:
   allot enter ID --pid 4711

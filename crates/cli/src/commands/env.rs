@@ -7,7 +7,7 @@ use allotment_supervisor::{ALLOCATION_VARIABLE, Machine, confinement::Opened};
 use anyhow::Context;
 use etcetera::base_strategy::{BaseStrategy, Xdg};
 
-use super::run::{share::Share, variables};
+use super::run::{confine, place::Here, share::Share, variables};
 use crate::{
     args::{connect::ClientArgs, flags},
     print::{human, output},
@@ -44,7 +44,15 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (client, machine) = (args.connection.client(), Machine::this());
-    args.print(&args.find(&client, &machine).await?, &Opened::default(), &client, &machine).await
+    let share = args.find(&client, &machine).await?;
+    // Inside the allocation's cgroup, CUDA counts only the cards that it can open.
+    let cgroup = match std::env::var(ALLOCATION_VARIABLE) {
+        Ok(own) if own == share.allocation.id => {
+            confine::look(&Here::find(&client, &machine).await?, share.node()).await
+        }
+        _ => None,
+    };
+    args.print(&share, &cgroup.unwrap_or_default(), &client, &machine).await
 }
 
 impl Args {

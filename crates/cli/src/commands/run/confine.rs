@@ -1,23 +1,21 @@
 //! Has a node's agent prepare an allocation's cgroup for a command.
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{io, path::PathBuf};
 
 use allotment_api::pb;
 use allotment_client::Client;
 use allotment_resources::text::printable;
 use allotment_supervisor::{
     Moment,
-    confinement::{Call, Confinement, Enforced, LABEL_PREFIX, Opened, Reply, Run, SOCKET_LABEL, Wishes},
+    confinement::{
+        Call, Confinement, Enforced, LABEL_PREFIX, Opened, PATIENCE, PAUSE, Reply, Run, SOCKET_LABEL, Wishes,
+    },
 };
 use anyhow::{anyhow, bail};
 use rustix::process::geteuid;
 
 use super::place::Here;
 use crate::{args::flags, print::output};
-
-/// Outlasts a restart of the agent, for which its unit waits 10 s.
-const PATIENCE: Duration = Duration::from_secs(20);
-const PAUSE: Duration = Duration::from_millis(250);
 
 /// Whether it asks for a node that confines, and so is not to run unconfined.
 pub fn insists(request: &pb::ResourceRequest) -> bool {
@@ -73,7 +71,9 @@ pub async fn open(
         let proof = client.pass(&id, node, geteuid().as_raw()).await?.proof;
         let call = Call::Open { run: run.clone(), proof, wishes };
         let why = match tokio::time::timeout(PATIENCE, call.send(&socket)).await {
-            Ok(Ok(Reply::Opened(opened))) => return Ok(Some((Confinement { socket, run }, opened))),
+            Ok(Ok(Reply::Opened(opened))) => {
+                return Ok(Some((Confinement { socket, run, leaf: opened.leaf.clone() }, opened)));
+            }
             Ok(Ok(Reply::Unconfined(why))) => return unconfined(format!("on {name}, {why}"), true),
             Ok(Err(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
                 return unconfined(format!("the agent of {name} confines only its own user's work"), true);

@@ -132,6 +132,14 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
         LEASE.max(args.signal.map(|it| it.ahead.saturating_mul(2)).unwrap_or_default()),
     );
     let mut request = request.into_request()?;
+    if let Some((warning, walltime)) = args.signal.zip(request.as_pb().walltime_ms)
+        && warning.ahead.as_millis() >= walltime.unsigned_abs().into()
+    {
+        return Err(bad_input(
+            "--signal would come as the command starts; give it a time shorter than the walltime",
+        )
+        .into());
+    }
     if args.allocation.is_some() {
         check_only_a_node(&request, &nodes)?;
     } else if profile && request.as_pb().profiler_rules.is_empty() {
@@ -188,6 +196,9 @@ fn warning(text: &str) -> Result<Warning, String> {
     let named = || format!("SIG{}", name.trim_start_matches("SIG")).parse();
     let signal = name.parse::<i32>().map_or_else(|_| named(), Signal::try_from);
     let signal = signal.map_err(|_| format!("{name:?} is no signal; `kill -l` lists them"))?;
+    if matches!(signal, Signal::SIGKILL | Signal::SIGSTOP) {
+        return Err(format!("a command cannot catch {signal}; choose one such as USR1"));
+    }
     Ok(Warning { signal: signal as i32, ahead: flags::period(ahead)? })
 }
 
