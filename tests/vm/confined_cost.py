@@ -23,10 +23,13 @@ WORK = "for _ in $(seq 10); do head -c 4M /dev/zero | tail | sha1sum >/tmp/sum; 
 # The work alone, without its start.
 WORKS = f"{RUN} bash -c '{TIMED.format(WORK)}'"
 FILL = f"""
-    for _ in $(seq {SAMPLED}); do
-        sleep infinity </dev/null >/dev/null 2>&1 &
-        allot enter $(allot request --cpus 0.001 --quiet 2>/dev/null) --pid $! >/dev/null
-    done
+    half() {{
+        for _ in $(seq {SAMPLED // 2}); do
+            sleep infinity </dev/null >/dev/null 2>&1 &
+            allot enter $(allot request --cpus 0.001 --quiet 2>/dev/null) --pid $! >/dev/null
+        done
+    }}
+    half & other=$!; half; wait $other
 """
 AGENT_CPU = "systemctl show --value --property CPUUsageNSec allot-agent"
 
