@@ -39,7 +39,8 @@ const FIRST_KEYS: [(&str, &str); 4] = [
 fn main() -> Result<(), Box<dyn Error>> {
     // `proto` is a link to the repository's folder, which `cargo package` copies in.
     println!("cargo:rerun-if-changed=proto");
-    let files = ["agent", "launcher", "operator", "access"].map(|name| format!("allot/v1/{name}.proto"));
+    let files = ["agent", "launcher", "operator", "access", "jobs", "runner"]
+        .map(|name| format!("allot/v1/{name}.proto"));
     let mut set = protox::compile(&files, ["proto"])?;
     let pool = DescriptorPool::from_file_descriptor_set(set.clone())?;
     let out = PathBuf::from(env::var("OUT_DIR")?);

@@ -7,7 +7,8 @@ use prost::Message;
 fn main() -> Result<(), Box<dyn Error>> {
     // `proto` is a link to the repository's folder, which `cargo package` copies in.
     println!("cargo:rerun-if-changed=proto");
-    let files = ["agent", "launcher", "operator", "access"].map(|name| format!("allot/v1/{name}.proto"));
+    let files = ["agent", "launcher", "operator", "access", "jobs", "runner"]
+        .map(|name| format!("allot/v1/{name}.proto"));
     let descriptors = protox::compile(&files, ["proto"])?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;

@@ -80,6 +80,10 @@ impl Identity {
         self.evaluators_dir(name).with_extension("credentials")
     }
 
+    pub fn jobs_dir(&self, name: &str) -> PathBuf {
+        self.evaluators_dir(name).with_extension("jobs")
+    }
+
     /// Short, the same at each start, and no other node's.
     pub fn tag(&self) -> String {
         format!("{:.8}", blake3::hash(self.id.as_bytes()).to_hex().as_str())

@@ -10,10 +10,12 @@ mod gpu;
 mod heartbeat;
 mod holders;
 mod identity;
+mod jobs;
 mod neighbours;
 mod options;
 mod report;
 mod usage;
+mod user_slots;
 
 use std::sync::Arc;
 use std::thread::{self, Thread};
@@ -29,6 +31,7 @@ pub use confine::{Confine, ConfineOptions};
 pub use error::Error;
 pub use evaluators::{EvaluatorError, EvaluatorOptions, Mapping};
 pub use gpu::GpuOptions;
+pub use jobs::{JobOptions, RunJobs};
 pub use options::Options;
 pub use usage::SamplingOptions;
 
@@ -39,6 +42,7 @@ use identity::{Identity, Names};
 use neighbours::Notice;
 use report::Reporter;
 use usage::Profiling;
+use user_slots::UserSlots;
 
 /// An agent that knows its node and holds its identity, and has not spoken to a broker yet.
 #[derive(Debug)]
@@ -48,6 +52,7 @@ pub struct Agent {
     machine: Machine,
     notice: Notice,
     confinement: Option<Arc<Confinement>>,
+    jobs: Option<jobs::Policy>,
 }
 
 impl Agent {
@@ -76,7 +81,9 @@ impl Agent {
             reporter.gpus.wiring(),
             &mut reporter.report,
         )?;
-        Ok(Self { reporter, identity, machine, notice, confinement })
+        let jobs = jobs::Policy::of(&reporter.options.jobs);
+        reporter.report.labels.extend(jobs.iter().flat_map(jobs::Policy::labels));
+        Ok(Self { reporter, identity, machine, notice, confinement, jobs })
     }
 
     /// Tells this machine's other agents where its users find the broker.
@@ -106,8 +113,10 @@ impl Agent {
         brokers: watch::Receiver<Brokers>,
         shutdown: CancellationToken,
     ) -> Result<(), Error> {
-        let Options { sampling, evaluators, .. } = self.reporter.options.clone();
+        let Options { sampling, evaluators, jobs: JobOptions { log_bytes, .. }, .. } =
+            self.reporter.options.clone();
         let (driver, scratch) = (self.reporter.gpus.driver(), self.identity.evaluators_dir(self.name()));
+        let (jobs_dir, tag) = (self.identity.jobs_dir(self.name()), self.identity.tag());
         let (report, reports) = self.reporter.keep_current()?;
         let _notice = AbortOnDropHandle::new(tokio::spawn(self.notice.follow(reports.clone())));
         if self.machine.pid_namespace == 0 {
@@ -117,6 +126,12 @@ impl Agent {
         let connection = confinement.as_ref().map(|it| it.connections.clone()).unwrap_or_default();
         let _confining =
             confinement.clone().map(|it| AbortOnDropHandle::new(tokio::spawn(it.run(report.clone()))));
+        let start = |policy| {
+            jobs::Runner::start(policy, jobs_dir, &tag, reports.clone(), brokers.clone(), confinement.clone())
+        };
+        let runner = self.jobs.map(start).transpose()?;
+        let _running =
+            runner.map(|it| AbortOnDropHandle::new(tokio::spawn(it.run(connection.subscribe(), log_bytes))));
         let (evaluators, connections) =
             (Evaluators::new(evaluators, scratch, confinement.clone()), connection.subscribe());
         let profiling = Profiling::start(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crate::{ConfineOptions, EvaluatorOptions, GpuOptions, SamplingOptions};
+use crate::{ConfineOptions, EvaluatorOptions, GpuOptions, JobOptions, SamplingOptions};
 
 /// An amount that is `None` is detected.
 #[derive(Debug, Clone, Default)]
@@ -29,5 +29,6 @@ pub struct Options {
     pub gpus: GpuOptions,
     pub sampling: SamplingOptions,
     pub confine: ConfineOptions,
+    pub jobs: JobOptions,
     pub evaluators: EvaluatorOptions,
 }

@@ -4,7 +4,7 @@ use allotment_ledger::{
     Allocation, AllocationChange, AllocationId, Booking, Change, EVERY_TENANT, NodeRecord, Waiting,
 };
 use allotment_resources::limits::{MAX_ENTRIES, MAX_IDS};
-use allotment_resources::{Name, NameMap};
+use allotment_resources::{Name, NameMap, Terms};
 
 use crate::check::{self, Invalid, Within};
 use crate::pb;
@@ -93,9 +93,14 @@ impl Filter {
     }
 
     pub fn passes_waiting(&self, Waiting { request, .. }: &Waiting) -> bool {
+        self.passes_terms(request)
+    }
+
+    /// For what has no node yet: a waiting request, or a job.
+    pub fn passes_terms(&self, terms: &Terms) -> bool {
         self.nodes.is_empty()
             && self.ids.is_none()
-            && self.passes_owner(&request.tenant, &request.user, &request.tags)
+            && self.passes_owner(&terms.tenant, &terms.user, &terms.tags)
     }
 
     pub fn passes_booking(&self, booking: &Booking) -> bool {
@@ -140,6 +145,7 @@ impl Filter {
             Change::Node(_, node) => self.passes_node(node),
             Change::Queued(waiting) | Change::Dequeued(_, waiting) => self.passes_waiting(waiting),
             Change::Booking(_, booking) => self.passes_booking(booking),
+            Change::Job(event) => self.passes_terms(&event.terms),
             Change::Quota(tenant, _) => self.passes_tenant(tenant),
             Change::Used(tenant, used) => self.passes_account(tenant, &used.user),
             Change::PoolSet(..) | Change::PoolRemoved(..) | Change::MassSilence(_) => self.is_empty(),

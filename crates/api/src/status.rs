@@ -36,7 +36,7 @@ impl From<Invalid> for Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let (code, reason) = match error {
-            Error::KeyConflict { .. } | Error::KeyWaits { .. } => {
+            Error::KeyConflict { .. } | Error::KeyWaits { .. } | Error::KeyOfJob { .. } => {
                 (Code::AlreadyExists, ErrorReason::KeyConflict)
             }
             Error::TooManyKeys => (Code::ResourceExhausted, ErrorReason::RateLimited),
@@ -45,6 +45,7 @@ impl From<Error> for Failure {
             }
             Error::UnknownAllocation(_) => (Code::NotFound, ErrorReason::UnknownAllocation),
             Error::UnknownNode(_) => (Code::NotFound, ErrorReason::UnknownNode),
+            Error::UnknownJob(_) | Error::UnknownTask(..) => (Code::NotFound, ErrorReason::UnknownJob),
             Error::UnknownPool(_) => (Code::NotFound, ErrorReason::UnknownPool),
             Error::NodeInUse { .. } | Error::PoolInUse { .. } => {
                 (Code::FailedPrecondition, ErrorReason::InUse)
@@ -63,6 +64,7 @@ impl From<Error> for Failure {
             Error::Revoked(_) => (Code::FailedPrecondition, ErrorReason::Revoked),
             Error::TooManyAllocations(_)
             | Error::TooManyBookings
+            | Error::TooManyJobs(_)
             | Error::TooManyPools
             | Error::TooManyWaiting(_)
             | Error::TooManyTenants

@@ -9,12 +9,14 @@ use allotment_ledger::{Event, View};
 use crate::access::Gate;
 use crate::counters::Commits;
 use crate::profiling::Profiling;
+use crate::services::JobWaiters;
 
 #[derive(Clone)]
 pub(crate) struct Follower {
     pub gate: Arc<Gate>,
     pub profiling: Arc<Profiling>,
     pub commits: Arc<Commits>,
+    pub job_waiters: Arc<JobWaiters>,
 }
 
 impl allotment_engine::Follower for Follower {
@@ -28,5 +30,6 @@ impl allotment_engine::Follower for Follower {
     fn follow(&self, events: &[Event], bytes: usize, took: Duration) {
         self.commits.note(events, bytes, took);
         self.profiling.follow(events);
+        self.job_waiters.follow(events);
     }
 }

@@ -86,7 +86,7 @@ impl Broker {
                 Engine::new(journal, settings, owned.keep_events, Arc::new(SystemClocks))?;
             let reports = Reports::open(&dir, owned.report_root.as_deref(), &owned.s3, owned.keep_reports)?;
             let profiling = Profiling::new(rules, engine.clone(), reports);
-            let follower = Follower { gate, profiling, commits: Arc::default() };
+            let follower = Follower { gate, profiling, commits: Arc::default(), job_waiters: Arc::default() };
             writer.start(&follower)?;
             Ok((engine, writer, follower, lock))
         });

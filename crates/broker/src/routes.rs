@@ -7,8 +7,10 @@ use std::sync::Arc;
 use allotment_api::Failure;
 use allotment_api::pb::access_service_server::AccessServiceServer;
 use allotment_api::raw_messages::agent_service_server::AgentServiceServer;
+use allotment_api::raw_messages::job_service_server::JobServiceServer;
 use allotment_api::raw_messages::launcher_service_server::{self, LauncherServiceServer};
 use allotment_api::raw_messages::operator_service_server::OperatorServiceServer;
+use allotment_api::raw_messages::runner_service_server::RunnerServiceServer;
 use axum::Router;
 use axum::response::IntoResponse;
 use futures_util::TryFutureExt;
@@ -27,6 +29,8 @@ use crate::{dashboard, health, metrics, standby};
 
 /// For the services that strangers can call. Room for a message is set aside before it arrives.
 const SMALL_MESSAGE: usize = 32 << 10;
+/// Enough that too many lines are refused in their own words.
+const LARGEST_SUBMISSION: usize = 2 * allotment_api::check::MAX_LINES_BYTES;
 
 #[derive(Clone)]
 pub(crate) struct Routes {
@@ -50,6 +54,10 @@ impl Routes {
         let health = HealthService::from_health_reporter(reporter.clone());
         let others = tonic::service::Routes::new(AgentServiceServer::from_arc(services.clone()))
             .add_service(OperatorServiceServer::from_arc(services.clone()))
+            .add_service(
+                JobServiceServer::from_arc(services.clone()).max_decoding_message_size(LARGEST_SUBMISSION),
+            )
+            .add_service(RunnerServiceServer::from_arc(services.clone()))
             .add_service(
                 AccessServiceServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE),
             )

@@ -13,6 +13,11 @@ pub const BAD_INPUT: u8 = 2;
 pub const NOT_NOW: u8 = 3;
 /// Rejected, and it would not fit an empty cluster.
 pub const NEVER: u8 = 4;
+/// As `env`, `timeout` and `docker run` say that the failure is their own.
+pub const NOT_STARTED: u8 = 125;
+/// As a shell says it.
+pub const NOT_RUNNABLE: u8 = 126;
+pub const NOT_FOUND: u8 = 127;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

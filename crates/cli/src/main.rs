@@ -21,6 +21,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const EXAMPLES: &str = "\
 Examples:
   allot up                            Start a broker, with this machine as its node
+  allot submit --follow -- hostname   Have a node run a command
   allot request --cpus 2 --memory 1G  Ask for resources
   allot watch                         Follow every change
   allot release ID                    Add the resources back

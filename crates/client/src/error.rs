@@ -94,6 +94,10 @@ pub enum Error {
     UnknownPool(Details),
     /// There is no such booking, or the one for which the request waited has ended.
     UnknownBooking(Details),
+    /// There is no such job or task, or the job has been forgotten.
+    UnknownJob(Details),
+    /// The work cannot be reached: it has not started, its node has deleted its log, or it is ending.
+    NoWork(Details),
     /// The node or pool has grants, or another machine has the name that was to join.
     InUse(Details),
     /// One of the broker's limits is reached.
@@ -139,6 +143,8 @@ impl Error {
             ErrorReason::UnknownNode => Self::UnknownNode(message),
             ErrorReason::UnknownPool => Self::UnknownPool(message),
             ErrorReason::UnknownBooking => Self::UnknownBooking(message),
+            ErrorReason::UnknownJob => Self::UnknownJob(message),
+            ErrorReason::NoWork => Self::NoWork(message),
             ErrorReason::InUse => Self::InUse(message),
             ErrorReason::LimitReached => Self::LimitReached(message),
             ErrorReason::SeqGone => Self::SeqGone(message),

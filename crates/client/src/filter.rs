@@ -12,6 +12,11 @@ use crate::message::{owner_setters, setters};
 pub struct Filter(pub(crate) pb::Filter);
 
 impl Filter {
+    #[doc(hidden)]
+    pub fn as_pb(&self) -> &pb::Filter {
+        &self.0
+    }
+
     /// Passes everything.
     pub fn new() -> Self {
         Self::default()

@@ -20,6 +20,8 @@
 //! The [`Lease`] renews itself. [`Client::request`] gives a grant with no guard. Either stands in the queue
 //! for a request that [waits](Request::wait).
 //!
+//! [`Client::submit_job`] has the cluster run a command, and needs no process here while it does.
+//!
 //! [`Client::from_env`] finds the broker and the credentials as the command line does: see [`Settings`].
 //! [`Client::new`] takes [`Brokers`] and their [`Credentials`] from the program alone.
 //!
@@ -63,6 +65,7 @@ mod credentials;
 mod error;
 mod filter;
 mod job;
+mod jobs;
 mod join_stream;
 mod launcher;
 mod lease;
@@ -90,6 +93,7 @@ pub use credentials::{Credentials, SettingsError};
 pub use error::{Details, Error, Rejected};
 pub use filter::{Filter, NodeFilter};
 pub use job::{Gang, Job};
+pub use jobs::{JobAction, JobFilter, Log, Submission};
 #[doc(hidden)]
 pub use join_stream::JoinStream;
 pub use launcher::{Answer, Grant};

@@ -6,14 +6,16 @@
 // The generated services are left out, since they would tie callers to one release of tonic.
 #[doc(inline)]
 pub use allotment_proto::pb::{
-    Alert, AlertKind, Allocation, Amounts, Booking, BookingEnd, BrokerRole, CallerRole, CancelResponse,
-    Companion, Constraint, ContainerRuntime, Cost, CreateTokenResponse, Delivery, DeliveryState,
-    DequeueReason, EndReason, ErrorReason, Event, EventType, Failure, GetAllocationResponse,
-    GetCallerResponse, GetReportResponse, GetStatusResponse, GpuAllocated, GpuAvailable, GpuDevice,
-    GpuSample, GpuSharingConfig, GpuSharingStrategy, Holder, Holdings, Intruder, Intrusion,
-    IssueCertificateResponse, Judgement, Layout, Limits, Machine, NearMiss, Node, NodeState, Outcome, Period,
-    Pool, ProfilerRuleConfiguration, Quota, Rejection, RejectionKind, ReleaseResponse, RemoveNodeResponse,
-    RenewResponse, Renewal, RenewalStatus, RequestResourcesResponse, ResourceAllocated, ResourceAvailable,
-    RevokeResponse, Rights, RuleStatus, Sample, Shortfall, Tenant, Token, UsageRecord, UsageSummary, Used,
-    Verdict, Wait, WaitReason, WaitingRequest, event, outcome, request_resources_response,
+    Alert, AlertKind, Allocation, Amounts, Attempt, Booking, BookingEnd, BrokerRole, CallerRole,
+    CancelResponse, ChangeJobResponse, Companion, Constraint, ContainerRuntime, Cost, CreateTokenResponse,
+    Delivery, DeliveryState, Dependency, DependencyKind, DequeueReason, EndReason, Ending, ErrorReason,
+    Event, EventType, Failure, GetAllocationResponse, GetCallerResponse, GetJobResponse, GetReportResponse,
+    GetStatusResponse, GpuAllocated, GpuAvailable, GpuDevice, GpuSample, GpuSharingConfig,
+    GpuSharingStrategy, Holder, Holdings, IndexRange, Intruder, Intrusion, IssueCertificateResponse, Job,
+    JobEvent, JobState, JobWait, Judgement, Layout, Limits, LogPiece, Machine, NearMiss, Node, NodeState,
+    Outcome, Period, Pool, ProfilerRuleConfiguration, Quota, Rejection, RejectionKind, ReleaseResponse,
+    RemoveNodeResponse, RenewResponse, Renewal, RenewalStatus, RequestResourcesResponse, ResourceAllocated,
+    ResourceAvailable, RevokeResponse, Rights, RuleStatus, Sample, Shortfall, Task, TaskCounts, Tenant,
+    Token, UsageRecord, UsageSummary, Used, Verdict, Wait, WaitReason, WaitingRequest, Work, event, outcome,
+    request_resources_response,
 };

@@ -21,6 +21,7 @@ mod writer;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
+use allotment_jobs::Dispatcher;
 use allotment_journal::Journal;
 use allotment_ledger::{Ledger, Settings, View};
 use arc_swap::ArcSwap;
@@ -34,7 +35,7 @@ pub use log::{Health, PendingCommit, Ticket, Unavailable};
 pub use snapshots::Snapshot;
 use snapshots::Snapshots;
 use ticks::Progress;
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore, watch};
 pub use waiter_streams::WaiterStream;
 use waiter_streams::WaiterStreams;
 pub use watch_wakeups::{Subject, Wakeup};
@@ -47,6 +48,7 @@ const IN_FLIGHT: usize = 32_768;
 /// What only one caller at a time may touch.
 struct Core {
     ledger: Ledger,
+    jobs: Dispatcher,
     progress: Progress,
     snapshots: Snapshots,
 }
@@ -65,6 +67,8 @@ pub struct Engine {
     log: Arc<Log>,
     permits: Arc<Semaphore>,
     resumed: RwLock<Instant>,
+    /// A turn has left work for the next tick.
+    tick_soon: Notify,
 }
 
 /// A caller's share of [`IN_FLIGHT`], or none for a call that must get through under any load.
@@ -89,12 +93,14 @@ impl Engine {
             log: Arc::new(Log::new(journal.is_shared(), clocks.clone())),
             core: Mutex::new(Core {
                 ledger: Ledger::new(head.ledger_id, settings.clone()),
+                jobs: Dispatcher::default(),
                 progress: Progress::default(),
                 snapshots: Snapshots::new(&head, keep_events),
             }),
             permits: Arc::new(Semaphore::new(IN_FLIGHT)),
             resumed: RwLock::new(clocks.now()),
             clock: LedgerClock::new(clocks.clone()),
+            tick_soon: Notify::new(),
             clocks,
             keep_events,
             settings: ArcSwap::from_pointee(settings),
@@ -138,6 +144,15 @@ impl Engine {
         self.turn(permit, |core| job(&mut core.ledger)).await
     }
 
+    /// Like `decide`, for a call about jobs.
+    pub async fn dispatch<T>(
+        &self,
+        permit: Permit,
+        job: impl FnOnce(&mut Ledger, &mut Dispatcher) -> T,
+    ) -> Result<(T, Ticket), Unavailable> {
+        self.turn(permit, |core| job(&mut core.ledger, &mut core.jobs)).await
+    }
+
     async fn turn<T>(
         &self,
         permit: Permit,
@@ -155,10 +170,14 @@ impl Engine {
         core.ledger.advance(began.time, self.clocks.unix_ms());
         if paused {
             core.ledger.resume();
+            core.jobs.resume(began.time);
             self.note_resumed();
         }
         let result = job(core);
-        core.ledger.settle();
+        core.jobs.settle(&mut core.ledger);
+        if core.jobs.is_behind() {
+            self.tick_soon.notify_one();
+        }
         self.clock.end_turn(&began);
         let (now, events) = (core.ledger.now(), core.ledger.drain_events());
         self.liveness.follow(events.as_slice());

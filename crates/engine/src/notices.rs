@@ -38,7 +38,7 @@ pub(crate) fn log(event: &Event) {
             ),
             _ => info!(booking = booking.name.as_str(), ?change, "a booking has changed"),
         },
-        Change::Queued(_) | Change::Dequeued(..) | Change::Used(..) => {}
+        Change::Queued(_) | Change::Dequeued(..) | Change::Used(..) | Change::Job(_) => {}
         Change::Allocation(..) | Change::Judged(..) | Change::PoolSet(..) | Change::PoolRemoved(..) => {}
     }
 }

@@ -75,7 +75,7 @@ impl Engine {
             }
             match rest.filter(|_| !was_late).unwrap_or_else(|| self.tick_period()) {
                 Duration::ZERO => tokio::task::yield_now().await,
-                rest => tokio::time::sleep(rest).await,
+                rest => _ = tokio::time::timeout(rest, self.tick_soon.notified()).await,
             }
         }
     }
@@ -88,7 +88,7 @@ impl Engine {
     }
 
     async fn take_tick(&self) -> Ticked {
-        let ticking = self.turn(Permit::default(), |Core { ledger, snapshots, progress }| {
+        let ticking = self.turn(Permit::default(), |Core { ledger, jobs, snapshots, progress }| {
             // Before the tick, whose events have yet to reach the log.
             let snapshot = snapshots.start_if_due(ledger, &self.log);
             let now = ledger.now();
@@ -96,8 +96,9 @@ impl Engine {
             ledger.hold_timers_at(heard_until);
             ledger.tick(|name| self.liveness.last_heard(name));
             ledger.tick_queue(|number| self.waiter_streams.last_seen(number, now));
+            jobs.tick(ledger);
             notices::log_retired(ledger.take_retired_accounts());
-            let has_more = ledger.next_tick().is_some_and(|next| next <= now);
+            let has_more = jobs.is_behind() || ledger.next_tick().is_some_and(|next| next <= now);
             Ticked {
                 rest: has_more.then_some(Duration::ZERO).or(ledger.queue_rest()),
                 was_late: heard_until.is_some(),

@@ -105,7 +105,7 @@ impl WatchWakeups {
                 Change::Booking(_, booking) => {
                     booking.nodes().for_each(|node| ring(Subject::Node(node.clone())))
                 }
-                Change::PoolSet(..) | Change::PoolRemoved(..) | Change::MassSilence(_) => {}
+                Change::PoolSet(..) | Change::PoolRemoved(..) | Change::MassSilence(_) | Change::Job(_) => {}
                 Change::Queued(_) | Change::Dequeued(..) | Change::Quota(..) | Change::Used(..) => {}
             }
         }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use allotment_jobs::Dispatcher;
 use allotment_journal::{Batch, Commit, Error, Journal};
 use allotment_ledger::{Event, Ledger, Settings, Time, View, encode_some_events};
 
@@ -140,7 +141,8 @@ impl Writer {
     /// The ledger in memory may be ahead of the journal. Its memory is freed before a new one needs as much.
     fn step_down(&mut self) {
         let empty = Ledger::new(self.engine.ledger_id, Settings::clone(&self.engine.settings()));
-        (self.engine.core.blocking_lock().ledger, self.role) = (empty, Role::Empty);
+        let core = &mut *self.engine.core.blocking_lock();
+        (core.ledger, core.jobs, self.role) = (empty, Dispatcher::default(), Role::Empty);
     }
 
     /// One look at the journal, and one try for the lead. It fails only if no later one could do better.
@@ -182,6 +184,7 @@ impl Writer {
         core.ledger.configure(Settings::clone(&engine.settings()));
         core.ledger.advance(Time(head.time_ms), 0);
         core.ledger.resume();
+        core.jobs = Dispatcher::new(&core.ledger);
         let view = core.ledger.view();
         follower.lead(&view)?;
         engine.liveness.clear();

@@ -3,7 +3,7 @@
 use allotment_resources::{ArithmeticError, Name};
 
 use crate::{
-    AllocationId, MAX_BOOKINGS, MAX_BOOKINGS_OF_ONE, MAX_NODES, MAX_PLACEMENTS, MAX_POOLS,
+    AllocationId, JobId, MAX_BOOKINGS, MAX_BOOKINGS_OF_ONE, MAX_NODES, MAX_PLACEMENTS, MAX_POOLS,
     MAX_RESOURCE_NAMES, MAX_TENANTS, WaitingId,
 };
 
@@ -78,6 +78,16 @@ pub enum Error {
         "there may be {MAX_BOOKINGS} bookings, and {MAX_BOOKINGS_OF_ONE} of one node or pool; `allot unbook` some first"
     )]
     TooManyBookings,
+    #[error(
+        "there is no job {0}, or it ended too long ago; `allot jobs --all` lists those that are remembered"
+    )]
+    UnknownJob(JobId),
+    #[error("the job {0} has no task {1}; `allot jobs {0}` lists its tasks")]
+    UnknownTask(JobId, u32),
+    #[error("key {key:?} belongs to a different job, {id}; use a new key for a new job")]
+    KeyOfJob { key: Name, id: JobId },
+    #[error("{0} jobs have yet to end, the most allowed; use arrays, wait for some, or raise `max_jobs`")]
+    TooManyJobs(u64),
     /// A field that does not fit the allocation or the cluster that it is for.
     #[error("{field} {problem}")]
     Unfit { field: String, problem: String },
@@ -122,6 +132,8 @@ pub enum ReplayError {
     UnknownAllocation(AllocationId),
     #[error("a record names {0}, which is not waiting")]
     NotWaiting(WaitingId),
+    #[error("a record names the job {0}, which is not known or has no such task")]
+    UnknownJob(JobId),
     #[error("{0} is granted twice")]
     Duplicate(AllocationId),
     #[error("a grant does not add up: {0}")]

@@ -38,6 +38,10 @@ pub use records::{
     Holdings, Hours, LastResize, MeasuredUse, Node, NodeChange, NodeRecord, NodeReport, NodeState, OverQuota,
     Placements, Quota, RequestKey, Resource, Rule, SparseDetails, Time, Wait, Waited, Waiting, WaitingId,
 };
+pub use records::{
+    Attempt, Closure, Dependency, DependencyKind, Ending, Host, IndexRange, Indexes, Job, JobChange,
+    JobEvent, JobId, JobSpec, JobState, JobStatus, Lines, LiveAttempt, Task,
+};
 pub use rejection::{
     Ahead, Booked, BookedCause, CompanionShortfall, Constraint, ConstraintCount, Intrusion, NearMiss,
     Rejection, RejectionKind, SetShortfall, Shortfall,
@@ -47,6 +51,6 @@ pub use settings::{
     MAX_RESOURCE_NAMES, MAX_TENANTS, Policy, QueuePolicy, Settings, UnknownPolicy, UnknownQueuePolicy,
 };
 pub use state::{
-    AmountSums, DAY_MS, KEEP_DAYS, Pool, RETIRED_TENANTS, RETRY_WINDOW, Standing, State, Summary, Totals,
-    UNKNOWN_USER, View, prefetch,
+    AmountSums, DAY_MS, Jobs, KEEP_DAYS, Pool, RETIRED_TENANTS, RETRY_WINDOW, Standing, State, Summary,
+    Totals, UNKNOWN_USER, View, prefetch,
 };

@@ -6,6 +6,7 @@
 
 mod amounts;
 pub mod check;
+pub mod jobs;
 mod status;
 
 pub use amounts::HasAmounts;

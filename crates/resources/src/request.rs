@@ -50,6 +50,8 @@ pub struct Terms {
         pub booking: Name,
         /// From SIGTERM to SIGKILL.
         pub grace: Option<Duration>,
+        /// The job whose task it is for. 0 for none, and no caller can set it.
+        pub job: u32,
     }
 }
 
@@ -111,7 +113,11 @@ impl Need {
 
     /// Kept to these nodes, whose names are sorted.
     pub fn only_on(&self, nodes: Arc<[Name]>) -> Self {
-        let (mut need, only) = (self.clone(), Selector::In(NAME_LABEL.into(), nodes));
+        self.only_where(&Selector::In(NAME_LABEL.into(), nodes))
+    }
+
+    pub fn only_where(&self, only: &Selector) -> Self {
+        let mut need = self.clone();
         for demand in need.demands_mut() {
             let both = demand.selector.take().map(|own| Selector::And([only.clone(), own].into()));
             demand.selector = Some(both.unwrap_or_else(|| only.clone()));

@@ -19,6 +19,15 @@ impl Moment {
         Self(clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has this clock").into())
     }
 
+    /// As the broker gives an agent its deadlines.
+    pub fn from_ms(ms: i64) -> Self {
+        Self(Duration::from_millis(ms.try_into().unwrap_or(0)))
+    }
+
+    pub fn ms(self) -> i64 {
+        self.0.as_millis() as i64
+    }
+
     pub fn has_passed(self) -> bool {
         Self::now() >= self
     }
@@ -28,7 +37,7 @@ impl Moment {
         self.0.saturating_sub(Self::now().0).min(LONGEST_WAIT)
     }
 
-    pub(crate) async fn arrival(self) {
+    pub async fn arrival(self) {
         while !self.has_passed() {
             tokio::time::sleep(self.next_wait()).await;
         }

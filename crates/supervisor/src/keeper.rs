@@ -113,6 +113,7 @@ impl Keeper {
         }
         signals::named(&changes.blocked).for_each(|signal| mask.remove(signal));
         let birth = sys::Birth {
+            takes_terminal: false,
             mask: Some(mask),
             ignored: signals::named(&changes.were_ignored).collect(),
             work_of: work.mark,

@@ -12,12 +12,16 @@
 //! it. Both are subreapers, so no descendant can leave, and each ends the tree if the other dies. The
 //! command stays in the wrapper's process group, as it would be without one. If both are killed, the witness
 //! finds what is left by its [`Mark`], and so does a node's agent.
+//!
+//! The commands of [`jobs`] have a keeper too, whose parent is the agent. They get the same [`variables`], and their
+//! trees end in the same way.
 
 mod clock;
 pub mod confinement;
 mod connection;
 mod containers;
 mod grant;
+pub mod jobs;
 mod keeper;
 mod link;
 mod locks;
@@ -25,10 +29,12 @@ mod machine;
 mod mark;
 mod part;
 mod processes;
+pub mod share;
 mod signals;
 mod sweep;
 mod sys;
 mod tree;
+pub mod variables;
 mod witness;
 mod wrapper;
 
@@ -44,6 +50,7 @@ pub use machine::Machine;
 pub use mark::{Census, Mark};
 pub use part::Part;
 pub use processes::{CpuClock, Process, runs};
+pub use share::Share;
 pub use signals::Exit;
 pub use sweep::{Remains, Sweep};
 pub use sys::urgent_readiness;
@@ -79,6 +86,7 @@ pub fn run_helper_process() -> Option<ExitCode> {
     let played = match env::args_os().next()?.to_str()? {
         keeper::NAME => keeper::main(),
         witness::NAME => witness::main(),
+        jobs::KEEPER_NAME => jobs::keeper::main(),
         _ => return None,
     };
     Some(if played.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })

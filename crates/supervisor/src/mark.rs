@@ -41,6 +41,11 @@ impl Mark {
         carry(mark.0).map(|()| mark)
     }
 
+    /// For a job's keeper, which its agent starts and so need not find.
+    pub fn random() -> Self {
+        Self(rand::random_range(MARKS) & !1)
+    }
+
     fn namespace(self) -> Option<Namespace> {
         ANNOUNCED.into_iter().find(|(_, range)| range.contains(&self.0)).map(|(namespace, _)| namespace)
     }

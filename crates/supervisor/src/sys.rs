@@ -1,4 +1,4 @@
-//! All of the crate's unsafe code: signal dispositions, the time between fork and exec, and descriptors.
+//! All of the crate's unsafe code: signal dispositions, the time between fork and exec, reaping, and descriptors.
 
 #![allow(unsafe_code)]
 
@@ -7,13 +7,15 @@ use std::{
     io,
     os::{
         fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
-        unix::process::CommandExt,
+        unix::process::{CommandExt, ExitStatusExt},
     },
-    process::Command,
+    process::{Command, ExitStatus},
     sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
 };
 
 use nix::{
+    libc,
     sys::{
         prctl::set_pdeathsig,
         signal::{SigHandler, SigSet, Signal, signal},
@@ -57,6 +59,8 @@ pub struct Birth {
     pub work_of: Option<Mark>,
     pub on_parent_death: Option<Signal>,
     pub confinement: Option<Confinement>,
+    /// It leads a session, whose terminal is its standard input.
+    pub takes_terminal: bool,
 }
 
 /// Even an empty `birth` matters: it keeps the child from `posix_spawn`, which leaves two signals ignored.
@@ -67,12 +71,41 @@ pub fn prepare(command: &mut Command, birth: Birth) {
         for &which in &birth.ignored {
             set_ignored(which, true)?;
         }
+        if birth.takes_terminal {
+            rustix::process::setsid()?;
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
         birth.work_of.map_or(Ok(()), Mark::become_work)?;
         set_pdeathsig(birth.on_parent_death)?;
         Ok(birth.mask.map_or(Ok(()), |mask| mask.thread_set_mask())?)
     };
     // SAFETY: `set_up` makes only system calls; it neither allocates nor locks.
     unsafe { command.pre_exec(set_up) };
+}
+
+/// What children that have been reaped have used, with their own.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Usage {
+    pub cpu: Duration,
+    /// Of the largest.
+    pub peak_memory_bytes: i64,
+}
+
+/// The next child that has ended, stopped or continued, if one has. It fails if there are no children.
+pub fn wait_for_any(usage: &mut Usage) -> io::Result<Option<(i32, ExitStatus)>> {
+    // SAFETY: it is plain numbers.
+    let (mut status, mut used) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    // SAFETY: both pointers are to locals of the right types. No safe wrapper gives one child's usage.
+    let pid = unsafe {
+        libc::wait4(-1, &mut status, libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED, &mut used)
+    };
+    let status = ExitStatus::from_raw(status);
+    if nix::errno::Errno::result(pid)? > 0 && crate::tree::has_ended(status) {
+        let time = |it: libc::timeval| Duration::new(it.tv_sec as u64, it.tv_usec as u32 * 1000);
+        usage.cpu += time(used.ru_utime) + time(used.ru_stime);
+        usage.peak_memory_bytes = usage.peak_memory_bytes.max((used.ru_maxrss as i64) << 10);
+    }
+    Ok((pid > 0).then_some((pid, status)))
 }
 
 /// Says when `source` can be read.

@@ -3,7 +3,7 @@
 use std::{io, os::unix::process::ExitStatusExt, process::ExitStatus, thread, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, wait, waitid};
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
 use crate::{
     ContainerError, Containers, Mark, Moment, Work,
@@ -11,6 +11,7 @@ use crate::{
     containers::Found,
     grant::Deadline,
     processes::{self, Process, descendants},
+    sys::{Usage, wait_for_any},
 };
 
 /// Most trees end within a few of the first. They grow for one that does not, since each look may read all of /proc.
@@ -23,10 +24,12 @@ const ENGINE_OUTAGE: Duration = Duration::from_secs(30);
 /// For Podman's monitors, which are in the cgroup, to record that their containers were killed. It would list those for ever.
 const MONITORS: Duration = Duration::from_secs(2);
 
+#[derive(Default)]
 pub struct Tree {
     /// Until it is reaped, so the id is never another process's.
     pub command: Option<Pid>,
     pub status: Option<ExitStatus>,
+    pub usage: Usage,
     containers: Option<Containers>,
     mark: Option<Mark>,
     confinement: Option<Confinement>,
@@ -43,15 +46,19 @@ impl Tree {
         let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let strangers = if waitid(WaitId::All, peek).is_ok() { descendants(&[]) } else { Vec::new() };
         let (containers, mark, confinement) = (work.containers.clone(), work.mark, work.confinement.clone());
-        Ok(Self { command: None, status: None, containers, mark, confinement, strangers, give_up: None })
+        Ok(Self { containers, mark, confinement, strangers, ..Self::default() })
+    }
+
+    /// For a subreaper that has no other children.
+    pub fn of_command(command: Option<Pid>, confinement: Option<Confinement>) -> Self {
+        Self { command, confinement, ..Self::default() }
     }
 
     /// Tells `changed` of each change of the command, and says whether any process is left.
     pub fn reap(&mut self, mut changed: impl FnMut(ExitStatus)) -> bool {
         loop {
-            match wait(WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED) {
-                Ok(Some((pid, status))) if Some(pid) == self.command => {
-                    let status = ExitStatus::from_raw(status.as_raw());
+            match wait_for_any(&mut self.usage) {
+                Ok(Some((pid, status))) if Pid::from_raw(pid) == self.command => {
                     if has_ended(status) {
                         (self.command, self.status) = (None, Some(status));
                     }

@@ -274,7 +274,7 @@ impl Confinement {
     }
 
     /// Kills what is left of an allocation that has ended, and removes its cgroup and its scratch.
-    async fn clear(self: &Arc<Self>, id: &str) {
+    pub async fn clear(self: &Arc<Self>, id: &str) {
         let clearing = self.clearing.read().await;
         let scratch = loop {
             let (id, same) = (id.to_owned(), id.to_owned());

@@ -1,6 +1,5 @@
 //! The socket on which this machine's users ask to enter their allocations. The kernel says who is calling.
 
-use std::collections::HashMap;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,12 +7,11 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use allotment_api::pb;
-use allotment_supervisor::confinement::{Call, Opened, Reply, Run, Wishes};
+use allotment_supervisor::confinement::{self, Call, Opened, Reply, Run, Wishes};
 use anyhow::{Context, ensure};
 use rustix::process::geteuid;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 
@@ -49,21 +47,38 @@ pub fn bind(tag: &str) -> anyhow::Result<(std::os::unix::net::UnixListener, Path
 }
 
 pub async fn serve(confinement: Arc<Confinement>, listener: UnixListener) {
-    let mut slots = HashMap::<u32, Arc<Semaphore>>::new();
+    let mut slots = crate::UserSlots::default();
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
         let Ok((uid, Some(pid))) = socket.peer_cred().map(|peer| (peer.uid(), peer.pid())) else { continue };
-        slots.retain(|_, it| Arc::strong_count(it) > 1);
-        let slot = slots
-            .entry(uid)
-            .or_insert_with(|| Semaphore::new(CALLS_PER_USER).into())
-            .clone()
-            .try_acquire_owned();
+        let slot = slots.take(uid, CALLS_PER_USER);
         let caller = Caller { confinement: confinement.clone(), uid, pid };
         _ = slot.map(|slot| tokio::spawn(async move { (caller.converse(socket).await, slot) }));
+    }
+}
+
+impl Confinement {
+    /// Opens a run for a job's keeper. While the broker is away, it waits.
+    pub async fn open_for_job(
+        self: &Arc<Self>,
+        run: Run,
+        uid: u32,
+        pin: bool,
+    ) -> anyhow::Result<(confinement::Confinement, Opened)> {
+        let (caller, wishes) =
+            (Caller { confinement: self.clone(), uid, pid: 0 }, Wishes { pin, ..Wishes::default() });
+        loop {
+            if let Reply::Opened(opened) = caller.clone().open(run.clone(), None, wishes).await? {
+                return Ok((
+                    confinement::Confinement { socket: self.socket.clone(), run, leaf: opened.leaf.clone() },
+                    opened,
+                ));
+            }
+            sleep(confinement::PAUSE).await;
+        }
     }
 }
 
@@ -92,7 +107,7 @@ impl Caller {
             ));
         }
         match call {
-            Call::Open { run, proof, wishes } => self.open(run, proof, wishes).await,
+            Call::Open { run, proof, wishes } => self.open(run, Some(proof), wishes).await,
             Call::Look => {
                 let look = move |tree: &mut Tree| tree.member_of(pid).map(|it| tree.describe(it, uid));
                 Ok(confinement.with_tree(look).await.map_or(Reply::Done, Reply::Opened))
@@ -122,15 +137,19 @@ impl Caller {
             .context("it has no such run of yours")
     }
 
-    async fn open(self, run: Run, proof: Vec<u8>, wishes: Wishes) -> anyhow::Result<Reply> {
+    /// Only the agent itself does without the `proof` of a pass.
+    async fn open(self, run: Run, proof: Option<Vec<u8>>, wishes: Wishes) -> anyhow::Result<Reply> {
         let (Self { confinement, uid, pid }, run) = (self, checked(run)?);
-        let stream = match Stream::open(&confinement, &run.allocation, Some(pb::Pass { uid, proof })).await {
-            Err(status) if status.code() == Code::NotFound => {
-                anyhow::bail!("it has ended, or has nothing on this node")
-            }
-            Err(status) => return Ok(Reply::Later(status.message().to_owned())),
-            Ok(stream) => stream,
-        };
+        let stream =
+            match Stream::open(&confinement, &run.allocation, proof.map(|proof| pb::Pass { uid, proof }))
+                .await
+            {
+                Err(status) if status.code() == Code::NotFound => {
+                    anyhow::bail!("it has ended, or has nothing on this node")
+                }
+                Err(status) => return Ok(Reply::Later(status.message().to_owned())),
+                Ok(stream) => stream,
+            };
         ensure!(
             stream.latest.allocation_id == run.allocation,
             "its id is spelled {}",

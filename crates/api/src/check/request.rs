@@ -85,6 +85,7 @@ pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
         supervised: request.supervised,
         booking: optional_name("booking", &request.booking)?,
         grace: duration("grace_ms", request.grace_ms)?,
+        job: 0,
     };
     Ok(ResourceRequest {
         claim_pid: claim_pid(request, &need)?,

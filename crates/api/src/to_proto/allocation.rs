@@ -52,6 +52,7 @@ impl FromInternal<&Allocation> for pb::Allocation {
             port: allocation.port().map_or(0, u32::from),
             booking: string(&allocation.booking),
             grace_ms: allocation.grace.map(millis),
+            job_id: allocation.job,
         }
     }
 }

@@ -37,6 +37,7 @@ pub fn event_type(change: &Change) -> EventType {
         Change::Booking(BookingChange::Moved, _) => EventType::BookingMoved,
         Change::Booking(BookingChange::Warned, _) => EventType::BookingWarned,
         Change::Booking(BookingChange::Ended(_), _) => EventType::BookingEnded,
+        Change::Job(event) => super::job::event_type(&event.change),
         Change::PoolSet(..) => EventType::PoolSet,
         Change::PoolRemoved(..) => EventType::PoolRemoved,
         Change::MassSilence(true) => EventType::MassSilenceBegan,
@@ -93,6 +94,7 @@ impl FromInternal<&Event> for pb::Event {
                 }))
             }
             Change::MassSilence(_) => None,
+            Change::Job(event) => Some(Subject::Job(event.as_ref().into_proto())),
             Change::Booking(_, booking) => Some(Subject::Booking(booking.as_ref().into_proto())),
             Change::Queued(waiting) | Change::Dequeued(_, waiting) => {
                 Some(Subject::Waiting(waiting.as_ref().into_proto()))

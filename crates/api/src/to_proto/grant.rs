@@ -45,6 +45,7 @@ impl Fields {
             supervised,
             booking,
             grace,
+            job,
         } = &*grant.terms;
         self.nested(ID, |fields| fields.id(grant.id));
         grant
@@ -75,6 +76,7 @@ impl Fields {
         self.number(PORT, grant.port().map_or(0, u64::from));
         self.text(BOOKING, booking);
         self.optional(GRACE_MS, grace.map(|grace| millis(grace) as u64));
+        self.number(JOB_ID, (*job).into());
     }
 
     /// As its `Display` does.
@@ -193,6 +195,7 @@ mod tests {
             grace: rng.random::<bool>().then(|| std::time::Duration::from_millis(number(rng, 38))),
             supervised: rng.random(),
             booking: text(rng),
+            job: number(rng, 32) as u32,
         };
         let (pools, spare_port) =
             (map(rng, |rng| Count(number(rng, 50))), rng.random::<bool>().then(|| rng.random()));

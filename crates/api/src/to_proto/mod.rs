@@ -4,6 +4,7 @@ mod allocation;
 mod booking;
 mod event;
 mod grant;
+mod job;
 mod node;
 mod profile;
 mod queue;
@@ -14,6 +15,7 @@ use std::time::Duration;
 use allotment_ledger::{AlertKind, BookingEnd, DequeueReason, EndReason, NodeState, RejectionKind};
 use allotment_resources::{ContainerRuntime, Count, GpuSharingStrategy, Name, NameMap, RuleStatus};
 pub use event::event_type;
+pub use job::{job, task};
 pub use queue::{quota_of, waiting_request};
 
 use crate::pb;
@@ -51,6 +53,8 @@ macro_rules! same_variants {
         }
     )*};
 }
+
+use same_variants;
 
 same_variants! {
     AlertKind: NodeLost, NodeRebooted, GpuMissing, GpuUnhealthy, Idle;

@@ -33,6 +33,7 @@ impl FromInternal<&Waiting> for pb::WaitingRequest {
             exclusive: request.need.demands().any(|(demand, _)| demand.exclusive),
             pools: counts(&request.pools),
             booking: string(&request.booking),
+            job_id: request.job,
             processes: int(request.need.demands().map(|(_, processes)| processes).sum::<u64>()),
             ..Self::default()
         }

@@ -8,7 +8,7 @@ use allotment_access::Rights;
 use allotment_access::token::Digest;
 use allotment_api::{Failure, Filter, pb};
 use allotment_ledger::{Allocation, AllocationId, Booking, Ledger};
-use allotment_resources::Name;
+use allotment_resources::{Name, Terms};
 use jiff::Timestamp;
 
 use super::{Gate, Lane, Peer, denied};
@@ -128,6 +128,28 @@ impl Caller {
         }
     }
 
+    /// The Unix user that its credential proves: by the kernel's word, or by that of the operator who made it.
+    pub fn unix_user(&self) -> Result<Name, Failure> {
+        let proven = self.own_user().cloned().or_else(|| self.name.strip_prefix("unix:").map(Name::from));
+        proven.ok_or_else(|| {
+            denied(format!(
+                "{} proves no Unix user, and a job runs only as one that is proven; use a token from `allot token \
+                 create NAME --role launcher --user USER`, or the broker's Unix socket. A broker that is started \
+                 with --insecure knows users only on that socket",
+                self.name
+            ))
+        })
+    }
+
+    /// A job's command, environment and output are for its user and for operators, who alone may also set it going.
+    pub fn may_see_work(&self, job: &Terms) -> Result<(), Failure> {
+        let is_own = self.sees_tenant(&job.tenant) && self.unix_user().is_ok_and(|user| user == job.user);
+        if is_own || self.rights == Some(Rights::Operator) {
+            return Ok(());
+        }
+        Err(self.denied(format_args!("and job {} belongs to user {:?}", job.job, job.user)))
+    }
+
     /// Puts the request in the caller's name. A user that is only claimed, such as a login name, gives way.
     ///
     /// The user is then part of the request's fingerprint, so a key never repeats another user's grant.
@@ -179,7 +201,7 @@ impl Caller {
         self.may_read_of(&allocation.id, &allocation.tenant)
     }
 
-    fn may_read_of(&self, id: &dyn Display, tenant: &str) -> Result<(), Failure> {
+    pub fn may_read_of(&self, id: &dyn Display, tenant: &str) -> Result<(), Failure> {
         if self.sees_tenant(tenant) {
             Ok(())
         } else {

@@ -58,6 +58,9 @@ pub struct Config {
     pub wait_grace: Duration,
     pub max_waiting: u64,
     pub share_half_life: Duration,
+    pub max_jobs: u64,
+    pub keep_jobs: u64,
+    pub keep_jobs_for: Duration,
     pub log_format: LogFormat,
     /// Between the samples of an allocation that has rules.
     pub sample_period: Duration,
@@ -98,6 +101,9 @@ impl Default for Config {
             wait_grace: settings.wait_grace,
             max_waiting: settings.max_waiting,
             share_half_life: settings.share_half_life,
+            max_jobs: settings.max_jobs,
+            keep_jobs: settings.keep_jobs,
+            keep_jobs_for: settings.keep_jobs_for,
             log_format: LogFormat::Text,
             sample_period: Duration::from_millis(500),
             default_rules: Vec::new(),
@@ -154,6 +160,7 @@ impl Config {
             ("queue_patience", self.queue_patience, Duration::ZERO, ""),
             ("wait_grace", self.wait_grace, MIN_SUSPECT_AFTER, ""),
             ("share_half_life", self.share_half_life, MIN_HALF_LIFE, ""),
+            ("keep_jobs_for", self.keep_jobs_for, Duration::from_secs(1), ""),
             ("handshake_timeout", self.access.handshake_timeout, MIN_HANDSHAKE, ""),
         ] {
             in_range(key, value, (least, named), (MAX_DURATION, ""))?;
@@ -189,6 +196,9 @@ impl Config {
             max_waiting: self.max_waiting,
             share_half_life: self.share_half_life,
             keep_reports: self.keep_reports,
+            max_jobs: self.max_jobs,
+            keep_jobs: self.keep_jobs,
+            keep_jobs_for: self.keep_jobs_for,
             ..Settings::default()
         })
     }

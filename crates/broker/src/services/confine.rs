@@ -173,7 +173,7 @@ impl Stream {
             allocation_id: self.id.to_string(),
             placements,
             released: self.joiner.as_ref().is_some_and(|it| it.released.is_cancelled()),
-            grace_ms: millis(live.grace.unwrap_or(Duration::from_millis(live.notice_ms / 2))),
+            grace_ms: millis(live.grace()),
         })
     }
 }

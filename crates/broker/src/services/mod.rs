@@ -6,6 +6,7 @@ mod ask;
 mod backup;
 mod bookings;
 mod confine;
+mod jobs;
 mod launcher;
 mod operator;
 mod pages;
@@ -29,6 +30,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status};
 
+pub(crate) use self::jobs::JobWaiters;
 use crate::access::{Caller, Gate};
 use crate::connection_slots::ConnectionSlots;
 use crate::counters::{Commits, Counters};
@@ -57,6 +59,8 @@ pub(crate) struct Services {
     pub threads: Threads,
     listings: waiting::Listings,
     confiners: Arc<confine::Confiners>,
+    job_waiters: Arc<JobWaiters>,
+    relays: Arc<jobs::Relays>,
     /// Costly requests line up here first, so that a renewal is behind at most one of them.
     costly_turn: tokio::sync::Mutex<()>,
 }
@@ -75,7 +79,7 @@ impl Services {
     pub fn new(
         demo: bool,
         engine: &Arc<Engine>,
-        Follower { gate, profiling, commits }: Follower,
+        Follower { gate, profiling, commits, job_waiters }: Follower,
         threads: Threads,
         stopping: CancellationToken,
     ) -> Arc<Self> {
@@ -91,6 +95,8 @@ impl Services {
             threads,
             listings: waiting::Listings::default(),
             confiners: Arc::default(),
+            job_waiters,
+            relays: Arc::default(),
             costly_turn: Default::default(),
             stopping,
         })

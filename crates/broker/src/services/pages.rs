@@ -59,7 +59,7 @@ pub(super) fn bookings(view: &View, after: Name, filter: &Filter) -> Page<pb::Bo
 }
 
 /// `show` gives an item that passes, with its weight.
-fn fill<I, T, K>(
+pub(super) fn fill<I, T, K>(
     source: impl Iterator<Item = I>,
     size: usize,
     show: impl Fn(&I) -> Option<(T, usize)>,

@@ -4,14 +4,12 @@ use std::{env, fmt::Display, path::PathBuf};
 
 use allotment_access::files;
 use allotment_client::{Brokers, Client, Settings};
+pub use allotment_supervisor::variables::BROKER_VARIABLE;
 use clap::error::ErrorKind;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use serde::Serialize;
 
 use crate::{exit::bad_input, print::output};
-
-/// The variable that stands in for `--broker`.
-pub const BROKER_VARIABLE: &str = "ALLOT_BROKER";
 
 // The client library reads the other variables, so that a flag wins over each way of giving a credential.
 #[derive(Args)]

@@ -5,12 +5,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use allotment_api::pb;
 use allotment_client::{Error, Filter};
 use allotment_resources::{
     NAME_LABEL, Selector,
     text::{TimeError, parse_duration, parse_time, printable},
 };
+use allotment_supervisor::Warning;
 use jiff::{Timestamp, tz::TimeZone};
+use nix::sys::signal::Signal;
 
 use crate::exit::bad_input;
 
@@ -60,6 +63,44 @@ pub fn start(text: &str) -> Result<Start, TimeError> {
     let now = Timestamp::from_second(Timestamp::now().as_second() + 1).unwrap_or_default();
     let since_1970 = |time: Timestamp| Duration::from_millis(time.as_millisecond().max(0) as u64);
     Ok(Start(parse_time(text, now, &TimeZone::system())?.map(|it| SystemTime::UNIX_EPOCH + since_1970(it))))
+}
+
+/// A time, or a duration before now.
+pub fn past(text: &str) -> Result<SystemTime, TimeError> {
+    let ago = parse_duration(text.trim().trim_start_matches('-').trim_end_matches("ago")).ok();
+    match start(text) {
+        Ok(Start(time)) => Ok(time.unwrap_or_else(SystemTime::now)),
+        Err(error) => ago.and_then(|ago| SystemTime::now().checked_sub(ago)).ok_or(error),
+    }
+}
+
+/// By its name, with or without `SIG`, or its number.
+pub fn signal(name: &str) -> Result<Signal, String> {
+    let name = name.trim().to_uppercase();
+    let named = || format!("SIG{}", name.trim_start_matches("SIG")).parse();
+    let signal = name.parse::<i32>().map_or_else(|_| named(), Signal::try_from);
+    signal.map_err(|_| format!("{name:?} is no signal; `kill -l` lists them"))
+}
+
+/// `SIG@DURATION`.
+pub fn warning(text: &str) -> Result<Warning, String> {
+    let (name, ahead) = text.split_once('@').ok_or("expected a signal and a time, such as USR1@2m")?;
+    match signal(name)? {
+        fatal @ (Signal::SIGKILL | Signal::SIGSTOP) => {
+            Err(format!("a command cannot catch {fatal}; choose one such as USR1"))
+        }
+        signal => Ok(Warning { signal: signal as i32, ahead: period(ahead)? }),
+    }
+}
+
+pub fn check_warning(warning: Warning, request: &pb::ResourceRequest) -> anyhow::Result<()> {
+    if request.walltime_ms.is_some_and(|walltime| warning.ahead.as_millis() >= walltime.unsigned_abs().into())
+    {
+        return Err(bad_input(
+            "--signal would come as the command starts; give it a time shorter than the walltime",
+        ));
+    }
+    Ok(())
 }
 
 /// Names `--from` or `--for`, where the broker finds fault with its field.

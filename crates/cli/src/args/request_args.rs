@@ -94,6 +94,16 @@ impl RequestArgs {
         Ok((self.into_request()?, names_only_tenant))
     }
 
+    /// For a job, whose node keeps the lease that a preemptible one needs.
+    pub fn into_job_request(mut self) -> anyhow::Result<Request> {
+        self.load()?;
+        let has_ttl = self.spec.ttl.is_some();
+        self.lease_if_preemptible(Duration::from_secs(1));
+        let mut request = self.into_request()?;
+        request.as_pb_mut().ttl_ms.take_if(|_| !has_ttl);
+        Ok(request)
+    }
+
     pub fn into_request(mut self) -> anyhow::Result<Request> {
         self.load()?;
         self.spec.user.get_or_insert_with(|| allotment_client::LOGIN.clone());

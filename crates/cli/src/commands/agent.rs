@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use allotment_agent::{
-    Agent, Confine, ConfineOptions, EvaluatorOptions, GpuOptions, Mapping, Options, SamplingOptions,
+    Agent, Confine, ConfineOptions, EvaluatorOptions, GpuOptions, JobOptions, Mapping, Options, RunJobs,
+    SamplingOptions,
 };
 use allotment_api::pb;
 use allotment_broker::LogFormat;
@@ -26,6 +27,7 @@ use crate::process::systemd;
 
 Examples:
   allot agent --broker head:7411 --join TOKEN
+  allot agent --run-jobs                              # as root, for every user
   allot agent --cpus 30 --memory 120G --label rack=r7 --resource fpga=2
   allot agent --gpus 4 --gpu-model A100 --gpu-memory 80G
   allot agent --gpu-sharing time-sharing --max-clients-per-gpu 8 --share-gpu 0=off
@@ -58,6 +60,15 @@ pub struct NodeArgs {
     /// Have the node removed when its agent stops, or when it has been lost for a while
     #[arg(long)]
     ephemeral: bool,
+    /// Run jobs: every user's if the agent is root, and otherwise its own user's [default: none; `up` runs its own user's]
+    #[arg(long)]
+    run_jobs: bool,
+    /// Also run root's jobs
+    #[arg(long)]
+    allow_root_jobs: bool,
+    /// How much the logs of jobs may take together, under --state-dir [default: 4G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
+    keep_logs: Option<u64>,
     /// Where launchers reach the node [default: the address of the default route's interface, or else
     /// the host name]
     #[arg(long, value_name = "HOST", value_parser = text)]
@@ -254,6 +265,15 @@ pub fn prepare(args: NodeArgs, confine: ConfineArgs, has_own_broker: bool) -> an
             },
             cgroup: confine.cgroup,
             asks_systemd: has_own_broker,
+        },
+        jobs: JobOptions {
+            run: match (args.run_jobs, has_own_broker || args.allow_root_jobs) {
+                (true, _) => RunJobs::All,
+                (_, true) => RunJobs::OwnUsers,
+                _ => RunJobs::None,
+            },
+            allows_root: args.allow_root_jobs,
+            log_bytes: args.keep_logs,
         },
         sampling: SamplingOptions { off: args.no_sampling, gpu_daemons: args.gpu_ignore_process },
         evaluators: EvaluatorOptions { mappings: args.evaluator, timeout: args.evaluator_timeout },

@@ -1,6 +1,7 @@
-//! `allot allocations`: the live allocations.
+//! `allot allocations`: the live allocations, or the ended ones.
 
 mod detail;
+mod ended;
 
 use allotment_client::{Filter, pb};
 use allotment_resources::text::printable;
@@ -24,6 +25,7 @@ Examples:
   allot allocations
   allot allocations --node gpu-01 --user ada
   allot allocations --tag job=build-17 --json
+  allot allocations --ended --user ada
   allot allocations 3fa9c1-42";
 
 /// A shorter pause is not worth a note.
@@ -39,6 +41,10 @@ pub struct Args {
 
     #[command(flatten)]
     history: history::Args,
+
+    /// List those that have ended, as far back as the broker's history goes: the newest 50, or this many
+    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "50", conflicts_with = history::SUBJECT)]
+    ended: Option<u16>,
 
     /// Print only the ids
     #[arg(long, short, conflicts_with = "json")]
@@ -56,6 +62,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         return detail::show(id, &args.history, &args.connection).await;
     }
     let filter = args.filter.into_filter()?;
+    if let Some(most) = args.ended {
+        return ended::list(filter, most.into(), args.quiet, &args.connection).await;
+    }
     let allocations = args.connection.client().allocations(&filter).await?;
     if args.connection.json {
         json::print(&allocations)?;

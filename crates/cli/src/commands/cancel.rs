@@ -1,30 +1,48 @@
-//! `allot cancel`: take requests out of the queue.
+//! `allot cancel`: cancel or signal jobs, and take requests out of the queue.
 
 use std::process::ExitCode;
 
-use allotment_client::{Client, Error, pb};
+use allotment_client::{Client, Error, JobAction, JobFilter, pb};
 use allotment_ledger::{AllocationId, WaitingId};
 
-use super::each::{self, Report};
+use nix::sys::signal::Signal;
+
+use super::{
+    change_job,
+    each::{self, Report},
+};
 use crate::{
-    args::{connect::ClientArgs, flags},
-    print::hint,
+    args::{connect::ClientArgs, flags, job::Target},
+    print::{hint, output},
 };
 
 const EXAMPLES: &str = "\
-A grant that the request's client has not collected is added back. One that it has collected stands, since its
+A job's pending tasks never start. Its running ones get SIGTERM, and SIGKILL after their grace.
+
+A grant that a waiting request's client has not collected is added back. One that it has collected stands, since its
 work may be running. It tries every id, and exits with 1 if any failed or came too late.
 
 Examples:
+  allot cancel 17 18_3
+  allot cancel --all
+  allot cancel 17 --signal USR1
   allot cancel 3fa9c1-q42
   allot queue --user ada --quiet | xargs -r allot cancel";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// The waiting requests, as `allot queue` shows them
-    #[arg(value_name = "ID", required = true, value_parser = flags::text)]
+    /// Jobs, tasks such as 17_3, or waiting requests as `allot queue` shows them
+    #[arg(value_name = "ID", required_unless_present = "all", value_parser = flags::text)]
     ids: Vec<String>,
+
+    /// All of your own jobs that have not ended
+    #[arg(long, conflicts_with = "ids")]
+    all: bool,
+
+    /// Only send this signal to the running tasks, as in USR1
+    #[arg(long, value_name = "SIG", value_parser = flags::signal)]
+    signal: Option<Signal>,
 
     #[command(flatten)]
     connection: ClientArgs,
@@ -36,9 +54,36 @@ pub(super) struct Cancelled {
     allocation_id: Option<String>,
 }
 
-pub async fn run(Args { ids, connection }: Args) -> anyhow::Result<ExitCode> {
-    let client = connection.client();
-    each::run(&ids, connection.json, async |id| one(&client, id).await).await
+#[derive(Default, serde::Serialize)]
+struct Either {
+    #[serde(flatten)]
+    request: Cancelled,
+    #[serde(flatten)]
+    job: Option<change_job::Changed>,
+}
+
+pub async fn run(Args { mut ids, all, signal, connection }: Args) -> anyhow::Result<ExitCode> {
+    let (client, action) =
+        (connection.client(), signal.map_or(JobAction::Cancel, |it| JobAction::Signal(it as i32)));
+    if all {
+        let own = client.jobs(&JobFilter::new().own(true)).await?;
+        let concerned = own.iter().filter(|job| signal.is_none() || job.state() == pb::JobState::Running);
+        // The newest first, or a job that waits for an older one's ending would start.
+        ids = concerned.rev().map(|job| job.id.to_string()).collect();
+        if ids.is_empty() {
+            output::note("You have no job that this would concern.");
+        }
+    }
+    let cancel = async |id: &str| {
+        if id.parse::<Target>().is_ok() || signal.is_some() {
+            Ok(change_job::one(&client, id, action)
+                .await?
+                .map(|job| Either { job: Some(job), ..Either::default() }))
+        } else {
+            Ok(one(&client, id).await?.map(|request| Either { request, job: None }))
+        }
+    };
+    each::run(&ids, connection.json, cancel).await
 }
 
 pub(super) fn is_waiting_id(id: &str) -> bool {

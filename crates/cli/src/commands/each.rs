@@ -1,4 +1,4 @@
-//! What `release`, `renew` and `cancel` share: one call for each id, where a failure does not stop the rest.
+//! What `release`, `renew`, `cancel` and the like share: one call for each id, where a failure does not stop the rest.
 
 use std::process::ExitCode;
 
@@ -32,6 +32,11 @@ impl<T> Report<T> {
     pub fn new(id: &str, status: &str, outcome: Result<String, String>, more: T) -> Self {
         let (done, error) = (outcome.clone().unwrap_or_default(), outcome.err());
         Self { id: id.to_owned(), status: status.to_owned(), error, more, done }
+    }
+
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Report<U> {
+        let Self { id, status, error, more, done } = self;
+        Report { id, status, error, more: change(more), done }
     }
 }
 
@@ -75,7 +80,7 @@ pub async fn run<T: Serialize + Default>(
 
 fn failed<T: Default>(id: &str, error: &Error) -> Report<T> {
     let (status, message) = match error {
-        Error::UnknownAllocation(_) | Error::NotWaiting(_) | Error::Abandoned(_) => {
+        Error::UnknownAllocation(_) | Error::NotWaiting(_) | Error::Abandoned(_) | Error::UnknownJob(_) => {
             ("unknown", error.to_string())
         }
         _ => ("failed", format!("{id}: {error}")),

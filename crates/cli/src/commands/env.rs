@@ -3,11 +3,15 @@
 use std::{collections::BTreeMap, fs, io::Write, path::PathBuf, time::Duration};
 
 use allotment_client::Client;
-use allotment_supervisor::{ALLOCATION_VARIABLE, Machine, confinement::Opened};
+use allotment_supervisor::{ALLOCATION_VARIABLE, Machine, Share, confinement::Opened};
 use anyhow::Context;
 use etcetera::base_strategy::{BaseStrategy, Xdg};
 
-use super::run::{confine, place::Here, share::Share, variables};
+use super::run::{
+    confine,
+    place::{self, Here},
+    variables,
+};
 use crate::{
     args::{connect::ClientArgs, flags},
     print::{human, output},
@@ -59,7 +63,7 @@ impl Args {
     pub async fn find(&self, client: &Client, machine: &Machine) -> anyhow::Result<Share> {
         let allocation =
             client.allocation(&self.id).await?.allocation.context("the broker's answer has no allocation")?;
-        Share::find(&allocation, client, machine, self.node.as_deref(), self.part).await
+        place::find_share(&allocation, client, machine, self.node.as_deref(), self.part).await
     }
 
     pub async fn print(

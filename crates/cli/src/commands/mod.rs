@@ -8,15 +8,19 @@ mod book;
 mod bookings;
 mod cancel;
 mod cert;
+mod change_job;
 mod completions;
 mod demo;
 mod drain;
 mod each;
 mod enter;
 mod env;
+mod exec;
 mod init;
+mod jobs;
 mod join;
 mod login;
+mod logs;
 mod nodes;
 mod pool;
 mod queue;
@@ -29,20 +33,24 @@ mod request;
 mod resize;
 mod restore;
 mod revoke;
-mod run;
+pub mod run;
 mod serve;
 mod simulate;
 mod status;
+mod submit;
 mod token;
 mod top;
 mod unbook;
 mod undrain;
 mod up;
 mod usage;
+mod wait;
 mod watch;
 mod whoami;
 
 use std::process::ExitCode;
+
+use allotment_client::JobAction;
 
 #[derive(clap::Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is one, for the life of the program")]
@@ -57,7 +65,31 @@ pub enum Command {
     Init(init::Args),
     /// Keep a broker's address and a token for later commands
     Login(login::Args),
-    /// Run a command in resources that are added back when it has ended
+    /// Have the cluster run a command or a script, and leave
+    Submit(submit::Args),
+    /// List jobs, or show one with its tasks
+    Jobs(jobs::Args),
+    /// Print what a job has printed
+    Logs(logs::Args),
+    /// Wait until jobs have ended
+    Wait(wait::Args),
+    /// Start no more tasks of a job
+    #[command(after_help = change_job::HOLD)]
+    Hold(change_job::Args),
+    /// Let a held job go on
+    #[command(after_help = change_job::RESUME)]
+    Resume(change_job::Args),
+    /// Run a job's tasks again that have ended without success
+    #[command(after_help = change_job::RETRY)]
+    Retry(change_job::Args),
+    /// Run a command on whichever nodes are granted, with its input and output here
+    Exec(exec::Args),
+    /// Open a shell on whichever node is granted
+    Shell(exec::ShellArgs),
+    /// Run a command on a node of the job that this is in, as mpirun does through it
+    #[command(hide = true)]
+    Rsh(exec::RemoteShellArgs),
+    /// Run a command on this machine, in resources that are added back when it has ended
     Run(run::Args),
     /// Print the variables that describe this node's share of an allocation
     Env(env::Args),
@@ -68,7 +100,7 @@ pub enum Command {
     /// Add allocations back
     #[command(visible_alias = "add-back")]
     Release(release::Args),
-    /// Take requests out of the queue
+    /// Cancel or signal jobs, or take requests out of the queue
     Cancel(cancel::Args),
     /// Renew leases
     Renew(renew::Args),
@@ -140,6 +172,14 @@ impl Command {
         let done = match self {
             // These have exit statuses of their own.
             Self::Run(args) => return run::run(args).await,
+            Self::Submit(args) => return submit::run(args).await,
+            Self::Wait(args) => return wait::run(args).await,
+            Self::Hold(args) => return change_job::run(args, JobAction::Hold).await,
+            Self::Resume(args) => return change_job::run(args, JobAction::Resume).await,
+            Self::Retry(args) => return change_job::run(args, JobAction::Retry).await,
+            Self::Exec(args) => return exec::run(args).await,
+            Self::Shell(args) => return exec::shell(args).await,
+            Self::Rsh(args) => return exec::remote_shell(args).await,
             Self::Request(args) => return request::run(args).await,
             Self::Release(args) => return release::run(args).await,
             Self::Cancel(args) => return cancel::run(args).await,
@@ -147,6 +187,8 @@ impl Command {
             Self::Resize(args) => return resize::run(args).await,
             Self::Drain(args) => return drain::run(args).await,
             Self::Book(args) => return book::run(args).await,
+            Self::Jobs(args) => jobs::run(args).await,
+            Self::Logs(args) => logs::run(args).await,
             Self::Bookings(args) => bookings::run(args).await,
             Self::Unbook(args) => unbook::run(args).await,
             Self::Up(args) => up::run(args).await,

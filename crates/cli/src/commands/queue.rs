@@ -1,6 +1,8 @@
 //! `allot queue`: the waiting requests.
 
-use allotment_client::{Filter, pb};
+use std::collections::HashSet;
+
+use allotment_client::{Client, Error, Filter, JobFilter, pb};
 use allotment_resources::text::printable;
 
 use crate::{
@@ -11,14 +13,18 @@ use crate::{
 const EXAMPLES: &str = "\
 They come in the order in which they are served. STARTS holds if every allocation runs for its whole walltime
 and nothing else arrives. RESERVED is where room is being kept. A column with nothing in it is left out.
+A job has a few requests at a time in the queue. Below them come the jobs that have none yet, with why.
 
 Examples:
   allot queue
   allot queue --tenant vision --reason quota
   allot queue --tag job=build-17 --json";
 
-const HEADER: [&str; 11] =
-    ["PLACE", "ID", "TENANT", "USER", "PRIORITY", "ASKS", "WAITED", "STARTS", "RESERVED", "TAGS", "WHY"];
+const HEADER: [&str; 12] = [
+    "PLACE", "ID", "JOB", "TENANT", "USER", "PRIORITY", "ASKS", "WAITED", "STARTS", "RESERVED", "TAGS", "WHY",
+];
+/// Of those that are not in the queue.
+const MAX_JOBS: usize = 50;
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -40,15 +46,29 @@ pub struct Args {
 }
 
 pub async fn run(Args { quiet, owner, reason, connection }: Args) -> anyhow::Result<()> {
-    let filter = owner.into_filter()?;
-    let mut queue = connection.client().queue(&filter).await?;
+    let (client, filter) = (connection.client(), owner.into_filter()?);
+    let mut queue = client.queue(&filter).await?;
+    let outside = if connection.json || quiet || !reason.is_empty() {
+        Vec::new()
+    } else {
+        outside(&client, &filter, &queue).await?
+    };
     queue.retain(|request| reason.is_empty() || reason.contains(&request.reason()));
     if connection.json {
         json::print(&queue)?;
     } else if quiet {
         queue.iter().try_for_each(|request| output::print_line(printable(&request.id)))?;
-    } else if !queue.is_empty() {
-        output::print_line(table::columns(HEADER, queue.iter().map(row)))?;
+    } else if !queue.is_empty() || !outside.is_empty() {
+        let more = human::when(
+            outside.len() > MAX_JOBS,
+            &format!("and {} more; see `allot jobs`", outside.len().saturating_sub(MAX_JOBS)),
+        );
+        let jobs = human::join("\n", [super::jobs::listing(&outside[..outside.len().min(MAX_JOBS)]), more]);
+        let parts = [
+            table::columns(HEADER, queue.iter().map(row)),
+            human::section("Jobs that are not in the queue yet", &jobs),
+        ];
+        output::print_line(human::join("\n\n", parts))?;
     } else if filter == Filter::new() && reason.is_empty() {
         output::note("No request is waiting. One joins the queue with --wait.");
     } else {
@@ -57,10 +77,34 @@ pub async fn run(Args { quiet, owner, reason, connection }: Args) -> anyhow::Res
     Ok(())
 }
 
+/// The jobs that have pending tasks and no request in the queue.
+async fn outside(
+    client: &Client,
+    filter: &Filter,
+    queue: &[pb::WaitingRequest],
+) -> Result<Vec<pb::Job>, Error> {
+    let (filter, queued) =
+        (filter.as_pb(), HashSet::<_>::from_iter(queue.iter().map(|request| request.job_id)));
+    let mut jobs = match client.jobs(&JobFilter::new().tenant(&filter.tenant).user(&filter.user)).await {
+        // A broker from before jobs.
+        Err(Error::Unexpected(_)) => Vec::new(),
+        listed => listed?,
+    };
+    let has_tags = |job: &pb::Job| filter.tags.iter().all(|(key, value)| job.tags.get(key) == Some(value));
+    jobs.retain(|job| {
+        job.waits_for() != pb::JobWait::Unspecified && !queued.contains(&job.id) && has_tags(job)
+    });
+    for job in jobs.iter_mut().filter(|job| job.waits_for() == pb::JobWait::Resources) {
+        "waits behind its user's earlier jobs that ask for the same".clone_into(&mut job.reason);
+    }
+    Ok(jobs)
+}
+
 fn row(request: &pb::WaitingRequest) -> [String; HEADER.len()] {
     [
         request.place.to_string(),
         request.id.clone(),
+        human::nonzero(request.job_id.into(), |id| id.to_string()),
         request.tenant.clone(),
         request.user.clone(),
         human::nonzero(request.priority.into(), |priority| priority.to_string()),

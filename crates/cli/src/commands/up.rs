@@ -154,6 +154,9 @@ async fn greet(own: Brokers, WayIn { brokers, dashboard }: WayIn, name: String) 
         step("  Follow each change", "watch --from 1"),
         step("  Add a grant back", "release ID"),
     ];
+    if node.labels.contains_key(allotment_api::jobs::USER_LABEL) {
+        steps.push(("  Run a job", hint::command("submit --follow", &brokers) + " -- hostname"));
+    }
     if node.drained {
         steps.insert(0, step("  Undrain it first", &format!("undrain {}", hint::quoted(&name))));
     }

@@ -146,6 +146,7 @@ pub(super) fn subject(event: &pb::Event) -> String {
         Some(Subject::Tenant(subject)) => tenant(subject),
         Some(Subject::Usage(subject)) => usage(subject),
         Some(Subject::Booking(subject)) => booking::summary(subject, event.booking_end()),
+        Some(Subject::Job(subject)) => crate::print::job::event(subject),
         None => String::new(),
     }
 }

@@ -202,13 +202,14 @@ pub fn troubles(allocation: &pb::Allocation) -> String {
     join("; ", std::iter::once(revoked).chain(alerts))
 }
 
-/// Whether an allocation may be preempted, whether its client knows of it, and its booking.
+/// Whether an allocation may be preempted, whether its client knows of it, its booking and its job.
 pub fn standing(allocation: &pb::Allocation) -> String {
     let marks = [
         (allocation.preemptible, "preemptible"),
         (allocation.borrowed, "borrowed"),
         (allocation.uncollected, "not yet collected"),
         (!allocation.booking.is_empty(), &format!("in booking {}", allocation.booking)),
+        (allocation.job_id != 0, &format!("of job {}", allocation.job_id)),
     ];
     join(", ", marks.map(|(applies, word)| when(applies, word)))
 }

@@ -4,6 +4,7 @@ pub mod booking;
 pub mod grant;
 pub mod hint;
 pub mod human;
+pub mod job;
 pub mod json;
 pub mod output;
 pub mod table;

@@ -38,17 +38,24 @@ pub fn was_closed() -> bool {
 
 /// Prints a result and a line break, and flushes.
 pub fn print_line(text: impl Display) -> anyhow::Result<()> {
-    print_with(|out| write!(out, "{text}"))
+    print_with(|out| writeln!(out, "{text}"))
+}
+
+/// Prints a part of a command's own output, and flushes.
+pub fn print_bytes(bytes: &[u8]) -> anyhow::Result<()> {
+    print_with(|out| out.write_all(bytes))
 }
 
 /// Prints a result as one line of JSON, and flushes.
 pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
-    print_with(|out| Ok(serde_json::to_writer(out, value)?))
+    print_with(|out| {
+        serde_json::to_writer(&mut *out, value).map_err(io::Error::from).and_then(|()| out.write_all(b"\n"))
+    })
 }
 
 fn print_with(write: impl FnOnce(&mut BufWriter<StdoutLock>) -> io::Result<()>) -> anyhow::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
-    match write(&mut out).and_then(|()| out.write_all(b"\n")).and_then(|()| out.flush()) {
+    match write(&mut out).and_then(|()| out.flush()) {
         Ok(()) => Ok(()),
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ClosedPipe.into()),
         Err(error) => Err(anyhow::Error::new(error).context("cannot write to standard output")),

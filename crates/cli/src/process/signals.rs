@@ -46,7 +46,7 @@ fn status(kind: SignalKind) -> ExitCode {
     ExitCode::from(SIGNALLED + kind.as_raw_value() as u8)
 }
 
-fn is_ignored(kind: SignalKind) -> bool {
+pub fn is_ignored(kind: SignalKind) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask =
         status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());

@@ -45,7 +45,7 @@ impl Ledger {
     pub fn finish(&mut self, id: AllocationId, reason: EndReason) -> Result<Released, Error> {
         let Some(live) = self.allocation(id) else { return self.not_live(id) };
         // Only the ledger knows a preemption from another revocation.
-        let revocation = revocation(&live).filter(|_| reason == EndReason::Revoked);
+        let revocation = live.revocation().filter(|_| reason == EndReason::Revoked);
         self.end(live, revocation.unwrap_or(reason));
         Ok(Released::Now)
     }
@@ -53,7 +53,7 @@ impl Ledger {
     /// What has told its work to stop, if anything has.
     fn cut_off_by(&self, allocation: &Allocation) -> Option<EndReason> {
         let is_over = allocation.walltime_left(self.state.now()) == Some(Duration::ZERO);
-        revocation(allocation).or(is_over.then_some(EndReason::WalltimeOver))
+        allocation.revocation().or(is_over.then_some(EndReason::WalltimeOver))
     }
 
     /// Why an allocation ends whose processes an agent saw end, or `killed`. `None` unless it `speaks_for` their
@@ -89,7 +89,7 @@ impl Ledger {
     }
 
     fn not_live(&self, id: AllocationId) -> Result<Released, Error> {
-        if self.id_of(id.number) == Some(id) {
+        if self.has_granted(id) {
             Ok(Released::Already)
         } else {
             Err(Error::UnknownAllocation(id.to_string().into()))
@@ -102,12 +102,4 @@ impl Ledger {
         self.emit(Change::Allocation(AllocationChange::Ended(reason), allocation));
         alerted.iter().for_each(|node| self.remove_if_departed(node));
     }
-}
-
-fn revocation(allocation: &Allocation) -> Option<EndReason> {
-    let details = &allocation.details;
-    details
-        .revoked
-        .as_ref()
-        .map(|_| details.preempted_for.map_or(EndReason::Revoked, |_| EndReason::Preempted))
 }

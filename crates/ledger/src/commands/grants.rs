@@ -1,6 +1,7 @@
 //! Granting requests, and resizing what is granted.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allotment_resources::text::format_duration;
@@ -197,7 +198,12 @@ impl Ledger {
                 rules,
                 spare_port,
                 borrowed,
-                waited: waiting.map(|it| Waited { id: it.id, queued_at: it.queued_at, collected: false }),
+                // A job's grant starts its attempt in the same turn.
+                waited: waiting.map(|it| Waited {
+                    id: it.id,
+                    queued_at: it.queued_at,
+                    collected: request.job != 0,
+                }),
                 ..AllocationDetails::default()
             })
         };
@@ -243,6 +249,12 @@ impl Ledger {
         if let Decision::Granted(new) = &decision
             && new.revision() != old.revision()
         {
+            let nodes = |it: &Allocation| BTreeSet::from_iter(it.placements.iter().map(|it| it.node.clone()));
+            if old.job != 0 && nodes(&old) != nodes(new) {
+                let problem =
+                    format!("would change the nodes of a task of job {}; resize within them", old.job);
+                return Err(Error::Unfit { field: "placements".into(), problem });
+            }
             self.emit(Change::Allocation(AllocationChange::Resized, new.clone()));
             old.details.alerts.iter().for_each(|alert| self.remove_if_departed(&alert.node));
         }

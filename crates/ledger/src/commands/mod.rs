@@ -4,6 +4,7 @@ mod alerts;
 mod bookings;
 mod endings;
 mod grants;
+mod jobs;
 mod leases;
 mod membership;
 mod operator;

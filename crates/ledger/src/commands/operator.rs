@@ -6,8 +6,8 @@ use allotment_resources::{Count, Name, Verdict};
 
 use crate::state::RETIRED;
 use crate::{
-    Change, Error, Hours, Ledger, MAX_POOLS, MAX_TENANTS, MeasuredUse, NodeChange, NodeRecord, Pool, Quota,
-    Rule, View,
+    Change, Error, Hours, JobChange, Ledger, MAX_POOLS, MAX_TENANTS, MeasuredUse, NodeChange, NodeRecord,
+    Pool, Quota, Rule, View,
 };
 
 /// The reason of each node that a restore drains.
@@ -82,7 +82,8 @@ impl Ledger {
         }
     }
 
-    /// Becomes the ledger `id`, whose grants and events count on from `floor`, and drains its nodes and pools.
+    /// Becomes the ledger `id`, whose grants and events count on from `floor`, drains its nodes and pools, and
+    /// holds its jobs, whose tasks may have run since the backup.
     /// It gives the state that the events of those drains follow.
     ///
     /// # Panics
@@ -95,6 +96,9 @@ impl Ledger {
         for node in start.nodes().filter(|node| node.record.drained.is_none()) {
             let drained = NodeRecord { drained: Some(RESTORED.into()), ..NodeRecord::clone(&node.record) };
             self.emit_node(NodeChange::Drained, drained);
+        }
+        for job in start.jobs.after(0).filter(|job| !job.state().has_ended()) {
+            self.record_job(job.spec.request.terms.clone(), JobChange::Held(true));
         }
         start
     }

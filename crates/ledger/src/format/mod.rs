@@ -16,7 +16,7 @@ use serde_bytes::Bytes;
 
 use crate::records::{KeyDigest, Origin};
 use crate::state::{KeyUse, Record, Step};
-use crate::{Allocation, AllocationChange, Change, Event, ReplayError, Time, View};
+use crate::{Allocation, AllocationChange, Change, Event, JobEvent, ReplayError, Time, View};
 
 /// Format 1 begins with MessagePack's marker of an array instead.
 const FORMAT: u8 = 2;
@@ -43,6 +43,8 @@ enum Entry<'a> {
     Live(Stored<'a>),
     EndedProfiled(Stored<'a>),
     EndedKeys(&'a str, Cow<'a, [(KeyDigest, KeyUse)]>),
+    /// The position of a job's terms, and its change.
+    Job(u32, &'a Bytes),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -111,6 +113,9 @@ pub fn encode_some_events(events: &[Event], enough: usize) -> (usize, Vec<u8>) {
                 Entry::Changed(*change, out.store(allocation, origin, scratch))
             }
             Change::Judged(rule, allocation) => Entry::Judged(*rule, out.store(allocation, origin, scratch)),
+            Change::Job(job) => {
+                Entry::Job(out.terms(&job.terms, scratch), message_pack(&job.change, scratch))
+            }
             other => Entry::Other(message_pack(other, scratch)),
         };
         out.write(&entry);
@@ -173,6 +178,10 @@ impl Context<'_> {
         Ok(match entry {
             Entry::Changed(change, stored) => Change::Allocation(change, self.live(stored, origin)?),
             Entry::Judged(rule, stored) => Change::Judged(rule, self.live(stored, origin)?),
+            Entry::Job(terms, bytes) => Change::Job(Box::new(JobEvent {
+                terms: self.terms.get(terms as usize).ok_or_else(garbled)?.clone(),
+                change: rmp_serde::from_slice(bytes)?,
+            })),
             Entry::Other(bytes) => rmp_serde::from_slice(bytes)?,
             _ => return Err(ReplayError::Decode("a part of a snapshot is among the events".to_owned())),
         })

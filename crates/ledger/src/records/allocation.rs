@@ -9,7 +9,7 @@ use allotment_resources::{Cost, Name, ResourceAllocated, Terms};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{AllocationDetails, Error, MAX_PLACEMENTS, RequestKey, Rule, SparseDetails, Time};
+use crate::{AllocationDetails, EndReason, Error, MAX_PLACEMENTS, RequestKey, Rule, SparseDetails, Time};
 
 /// Encoded. A message is filled to a quarter of gRPC's 4 MiB before its last item, which may be this large.
 const MAX_PLACEMENT_BYTES: usize = 2816 * 1024;
@@ -140,6 +140,17 @@ impl Allocation {
     /// Whether work may run in it that its launcher would stop.
     pub fn is_supervised(&self) -> bool {
         self.supervised && !self.is_uncollected()
+    }
+
+    /// Whether it is revoked, as the reason with which it is then to end.
+    pub fn revocation(&self) -> Option<EndReason> {
+        let reason = self.details.preempted_for.map_or(EndReason::Revoked, |_| EndReason::Preempted);
+        self.details.revoked.as_ref().map(|_| reason)
+    }
+
+    /// From SIGTERM to SIGKILL.
+    pub fn grace(&self) -> Duration {
+        self.grace.unwrap_or(self.notice() / 2)
     }
 
     pub(crate) fn may_be_preempted(&self) -> bool {

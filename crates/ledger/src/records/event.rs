@@ -6,7 +6,8 @@ use allotment_resources::{Count, Name};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Allocation, Booking, BookingChange, DequeueReason, MeasuredUse, NodeRecord, Quota, Time, Waiting,
+    Allocation, Booking, BookingChange, DequeueReason, JobEvent, MeasuredUse, NodeRecord, Quota, Time,
+    Waiting,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -42,6 +43,9 @@ pub enum Change {
     /// Of one user of a tenant, since the last of these.
     Used(Name, Box<MeasuredUse>),
     Booking(BookingChange, Arc<Booking>),
+    /// Its terms are stored as an allocation's are.
+    #[serde(skip)]
+    Job(Box<JobEvent>),
 }
 
 /// This and the next are stored by position, so a new variant goes at the end. The aliases are format 1's.
@@ -114,6 +118,7 @@ impl Event {
                     let limits = quota.as_ref().map_or(0, count);
                     name.len() + limits * allotment_resources::limits::MAX_NAME
                 }
+                Change::Job(event) => event.weight(),
                 Change::MassSilence(_) => 0,
             }
     }

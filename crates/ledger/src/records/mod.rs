@@ -6,6 +6,7 @@ mod details;
 mod event;
 mod holdings;
 mod hours;
+mod jobs;
 mod key;
 mod node;
 mod quota;
@@ -22,6 +23,11 @@ pub use details::{AllocationDetails, SparseDetails};
 pub use event::{AllocationChange, Change, EndReason, Event, NodeChange};
 pub use holdings::{Holdings, Resource};
 pub use hours::{Hours, MeasuredUse};
+pub(crate) use jobs::Page;
+pub use jobs::{
+    Attempt, Closure, Dependency, DependencyKind, Ending, Host, IndexRange, Indexes, Job, JobChange,
+    JobEvent, JobId, JobSpec, JobState, JobStatus, Lines, LiveAttempt, Task,
+};
 pub(crate) use key::KeyDigest;
 pub use key::RequestKey;
 pub(crate) use node::{Accounting, NodeId};

@@ -55,6 +55,11 @@ pub struct Settings {
     pub max_waiting: u64,
     /// After this long, past usage counts half in a tenant's fair share. It is not zero.
     pub share_half_life: Duration,
+    /// Of those that have not ended. An array is one. Each takes about two kilobytes of memory, and its script.
+    pub max_jobs: u64,
+    /// How many ended jobs are remembered, and for how long.
+    pub keep_jobs: u64,
+    pub keep_jobs_for: Duration,
 }
 
 impl Default for Settings {
@@ -75,6 +80,9 @@ impl Default for Settings {
             wait_grace: Duration::from_secs(15),
             max_waiting: 250_000,
             share_half_life: Duration::from_secs(24 * 3600),
+            max_jobs: 1_000_000,
+            keep_jobs: 200_000,
+            keep_jobs_for: Duration::from_secs(30 * 24 * 3600),
         }
     }
 }
@@ -83,5 +91,10 @@ impl Settings {
     /// A node can miss two beats and stay ready.
     pub fn heartbeat_period(&self) -> Duration {
         self.suspect_after / 3
+    }
+
+    /// How long interactive work outlasts its client. More is lost with it than with a place in the queue.
+    pub fn session_grace(&self) -> Duration {
+        self.wait_grace * 2
     }
 }

@@ -41,9 +41,7 @@ impl State {
 
     /// The id that the grant of this number got. `None` for one that is skipped, or still to come.
     pub(crate) fn id_of(&self, number: u64) -> Option<AllocationId> {
-        let next = self.lineage.iter().find(|restore| number <= restore.floor);
-        let (ledger, last) = next.map_or((self.id, self.granted), |restore| (restore.from, restore.granted));
-        (1..=last).contains(&number).then(|| AllocationId::new(ledger, number))
+        id_of(&self.lineage, (self.id, self.granted), number)
     }
 
     /// Whether it is an id of this ledger or of one before it, whatever its number.
@@ -60,7 +58,19 @@ impl State {
     }
 }
 
+/// `latest` is the present ledger's id, and its last grant.
+fn id_of(lineage: &Lineage, latest: (u64, u64), number: u64) -> Option<AllocationId> {
+    let next = lineage.iter().find(|restore| number <= restore.floor);
+    let (ledger, last) = next.map_or(latest, |restore| (restore.from, restore.granted));
+    (1..=last).contains(&number).then(|| AllocationId::new(ledger, number))
+}
+
 impl View {
+    /// The id that the grant of this number got.
+    pub fn id_of(&self, number: u64) -> Option<AllocationId> {
+        id_of(&self.lineage, (self.id, self.granted), number)
+    }
+
     /// The number of the ledger's first event, kept or not. It is 1 unless the ledger was restored.
     pub fn first_seq(&self) -> u64 {
         self.lineage.last().map_or(0, |restore| restore.floor) + 1

@@ -5,6 +5,7 @@
 mod allocations;
 mod holders;
 pub(crate) mod index;
+mod jobs;
 mod keys;
 mod lineage;
 mod nodes;
@@ -21,6 +22,8 @@ use std::sync::Arc;
 
 pub(crate) use allocations::Allocations;
 use allotment_resources::Name;
+use jobs::Environments;
+pub use jobs::Jobs;
 pub use keys::RETRY_WINDOW;
 pub(crate) use keys::{KeyUse, Keys, Known, RecentBatch};
 use lineage::Lineage;
@@ -59,6 +62,8 @@ pub struct State {
     waitlist: Waitlist,
     tenants: Tenants,
     bookings: imbl::OrdMap<Name, Arc<Booking>>,
+    jobs: Jobs,
+    environments: Box<Environments>,
 }
 
 /// An event as a replay needs it. Of an ending, that is not the allocation, which the state has.
@@ -91,6 +96,8 @@ impl State {
             waitlist: Waitlist::default(),
             tenants: Tenants::new(settings.share_half_life),
             bookings: imbl::OrdMap::new(),
+            jobs: Jobs::default(),
+            environments: Box::default(),
         }
     }
 
@@ -136,10 +143,15 @@ impl State {
         self.bookings.values()
     }
 
+    pub fn jobs(&self) -> &Jobs {
+        &self.jobs
+    }
+
     /// How many records a snapshot would hold.
     pub fn records(&self) -> u64 {
         let ended = self.keys.records() + self.ended_profiled.len();
         (self.nodes.len() + self.allocations.len() + self.waitlist.len() + self.bookings.len() + ended) as u64
+            + self.jobs.records()
     }
 
     pub(crate) fn next_grant(&self) -> u64 {
@@ -280,6 +292,7 @@ impl State {
             Change::Used(tenant, used) => self.tenants.add_used(tenant, used, self.now),
             Change::Booking(BookingChange::Ended(_), booking) => _ = self.bookings.remove(&booking.name),
             Change::Booking(_, booking) => _ = self.bookings.insert(booking.name.clone(), booking.clone()),
+            Change::Job(job) => self.jobs.apply(job, event.unix_ms, &mut self.environments)?,
         }
         Ok(())
     }

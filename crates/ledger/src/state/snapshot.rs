@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::tenants::Books;
 use super::{Account, KeyUse, Pace, RecentBatch, Restore, State, prefetch};
-use crate::records::{Accounting, KeyDigest, Packed};
-use crate::{Allocation, Booking, NodeRecord, Quota, ReplayError, Time, View, Waiting};
+use crate::records::{Accounting, KeyDigest, Packed, Page};
+use crate::{
+    Allocation, Booking, JobId, JobSpec, JobStatus, LiveAttempt, NodeRecord, Quota, ReplayError, Time, View,
+    Waiting,
+};
 
 /// About a tenth of a stored piece.
 const KEYS_PER_RECORD: usize = 256;
@@ -47,6 +50,11 @@ pub(crate) enum Record {
     #[serde(skip)]
     EndedProfiled(Arc<Allocation>),
     Booking(Arc<Booking>),
+    Job(Arc<JobSpec>, Box<JobStatus>),
+    Tasks(JobId, u32, Page),
+    LiveAttempt(Arc<LiveAttempt>),
+    /// The last id that was given, whose job may be forgotten.
+    LastJob(JobId),
 }
 
 impl View {
@@ -70,6 +78,7 @@ impl View {
             books,
             users,
             bookings,
+            jobs,
             ..
         } = self;
         let Books { accounts, quotas, calendar, .. } = books;
@@ -95,6 +104,7 @@ impl View {
             .chain(waiting.into_iter().map(|(_, waiting)| Record::Waiting(waiting)))
             .chain(profiled)
             .chain(bookings.into_iter().map(|(_, booking)| Record::Booking(booking)))
+            .chain(jobs.into_records())
     }
 }
 
@@ -132,6 +142,10 @@ impl State {
                 Record::Waiting(waiting) => self.waitlist.insert(&waiting),
                 Record::EndedProfiled(ended) => self.ended_profiled.push(ended),
                 Record::Booking(booking) => _ = self.bookings.insert(booking.name.clone(), booking),
+                Record::Job(spec, status) => self.jobs.insert(&spec, Some(*status), &mut self.environments),
+                Record::Tasks(job, number, page) => self.jobs.restore_page(job, number, page)?,
+                Record::LiveAttempt(live) => self.jobs.insert_attempt(live),
+                Record::LastJob(id) => self.jobs.note_id(id),
             }
         }
         Ok(())

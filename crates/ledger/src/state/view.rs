@@ -9,7 +9,7 @@ use allotment_resources::{Amounts, Name, Quantity, ResourceAvailable, Stock};
 use super::keys::StoredKeys;
 use super::nodes::NodeTable;
 use super::tenants::{Books, UserBooks};
-use super::{Allocations, EndedProfiled, Lineage, Pace, Pools, State};
+use super::{Allocations, EndedProfiled, Jobs, Lineage, Pace, Pools, State};
 use crate::{Allocation, Booking, Node, NodeState, Pool, Time, Waiting};
 
 /// Two views are equal when their stored state is, whatever their times and what only time removes.
@@ -20,6 +20,7 @@ pub struct View {
     pub seq: u64,
     pub now: Time,
     pub mass_silence: bool,
+    pub jobs: Jobs,
     pub(super) granted: u64,
     pub(super) lineage: Lineage,
     pub(super) nodes: NodeTable,
@@ -54,6 +55,7 @@ impl State {
             books: self.tenants.books.clone(),
             users: self.tenants.users.books.clone(),
             bookings: self.bookings.clone(),
+            jobs: self.jobs.clone(),
         }
     }
 }
@@ -64,7 +66,7 @@ impl View {
         self.allocations.len() + self.nodes.by_name.len()
     }
 
-    /// With only these requests waiting, no ended keys, and no booking that goes unused.
+    /// With only these requests waiting, no ended keys or jobs, and no booking that goes unused.
     pub(crate) fn for_forecast(self, waiting: impl Iterator<Item = Arc<Waiting>>) -> Self {
         let used =
             |it: &Arc<Booking>| (it.name.clone(), Arc::new(Booking { is_used: true, ..Booking::clone(it) }));
@@ -72,6 +74,7 @@ impl View {
             bookings: self.bookings.values().map(used).collect(),
             waiting: waiting.map(|it| (it.id.number(), it)).collect(),
             keys: StoredKeys::default(),
+            jobs: Jobs::default(),
             ..self
         }
     }
@@ -160,7 +163,7 @@ impl PartialEq for View {
             && self.keys.ended == other.keys.ended
             && self.pools().eq(other.pools())
             && (&self.waiting, self.pace, &self.books) == (&other.waiting, other.pace, &other.books)
-            && (&self.users, &self.bookings) == (&other.users, &other.bookings)
+            && (&self.users, &self.bookings, &self.jobs) == (&other.users, &other.bookings, &other.jobs)
     }
 }
 

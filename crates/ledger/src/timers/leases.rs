@@ -27,7 +27,7 @@ impl Leases {
 
     pub fn follow(&mut self, change: AllocationChange, allocation: &Allocation, now: Time) {
         match change {
-            AllocationChange::Granted => self.start(allocation, now),
+            AllocationChange::Granted | AllocationChange::LeaseExtended => self.start(allocation, now),
             AllocationChange::Ended(_) if allocation.is_timed() => self.timers.remove(allocation.id.number),
             AllocationChange::Collected => {
                 self.timers.remove(allocation.id.number);

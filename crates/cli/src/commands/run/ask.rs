@@ -65,8 +65,7 @@ impl Launch {
             }
             if !wish.any_node && (request.as_pb().job.is_some() || !request.as_pb().parts.is_empty()) {
                 output::note(
-                    "The job must fit this machine's node. If the command starts its own remote work, as mpirun \
-                     does, give --any-node.",
+                    "The gang must fit this machine's node. To run on several, use `allot exec` or `allot submit`.",
                 );
             }
         }

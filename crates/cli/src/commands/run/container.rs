@@ -6,14 +6,14 @@ use allotment_client::pb;
 use allotment_supervisor::{ALLOCATION_LABEL, Containers, Mark, call_runtime, runtime_program};
 use rustix::process::{getegid, geteuid};
 
-use super::{
+use crate::print::human;
+use allotment_supervisor::{
     share::{Share, processes},
     variables::{
-        self, DEFAULTS_VARIABLE, DEVICES_VARIABLE, HOSTFILE_VARIABLES, MPS_DIRECTORY_VARIABLE,
+        DEFAULTS_VARIABLE, DEVICES_VARIABLE, Environment, HOSTFILE_VARIABLES, MPS_DIRECTORY_VARIABLE,
         SCRATCH_VARIABLE, Variables,
     },
 };
-use crate::print::human;
 
 pub const ARGUMENTS_VARIABLE: &str = "ALLOT_CONTAINER_ARGS";
 
@@ -127,7 +127,8 @@ impl Runtime {
             arguments.push("--network=host".to_owned());
         }
         let names_master = ["MASTER_ADDR", "PET_MASTER_ADDR"];
-        let is_own_master = is_alone && names_master.iter().all(|name| variables::users(name).is_none());
+        let is_own_master =
+            is_alone && names_master.iter().all(|name| Environment::own().users(name).is_none());
         for (name, value) in variables.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))) {
             match name.as_str() {
                 // It sees only its own cards, under other indexes.

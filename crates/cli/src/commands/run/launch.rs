@@ -5,8 +5,9 @@ use std::{cell::OnceCell, ffi::OsString, io::Write, process::ExitCode, time::Dur
 use allotment_api::pb;
 use allotment_client::{Answer, Client, Request};
 use allotment_supervisor::{
-    Exit, Grant, Machine, Mark, Moment, Warning, Work, Wrapper,
+    Exit, Grant, Machine, Mark, Moment, Share, Warning, Work, Wrapper,
     confinement::{Opened, Run, Wishes},
+    variables::{SCOPE_VARIABLE, text_of},
 };
 use anyhow::Context;
 use prost::Message;
@@ -16,9 +17,8 @@ use super::{
     ask::Granted,
     confine,
     container::{self, Runtime},
-    nested::{Claim, Inner, SCOPE_VARIABLE, Scope},
+    nested::{Claim, Inner, Scope},
     place::{self, Here},
-    share::Share,
     summary::Summary,
     variables,
 };
@@ -80,7 +80,7 @@ impl Launch {
     pub async fn join(&self, id: &str, node: Option<&str>, part: Option<u16>) -> Result<Exit, Halt> {
         let found = self.interruptible(self.client.allocation(id)).await??;
         let allocation = found.allocation.context("the broker's answer has no allocation")?;
-        let share = Share::find(&allocation, &self.client, &self.machine, node, part);
+        let share = place::find_share(&allocation, &self.client, &self.machine, node, part);
         let share = self.interruptible(share).await??;
         let scope = Scope::new(share.clone(), Some(&share), None, &self.client);
         let here = self.interruptible(Here::find(&self.client, &self.machine)).await??;
@@ -292,7 +292,7 @@ impl Launch {
             arguments.join(" ")
         });
         variables.push((container::ARGUMENTS_VARIABLE.to_owned(), inserted));
-        variables.push((SCOPE_VARIABLE.to_owned(), Some(variables::text_of(&scope_file)?.to_owned())));
+        variables.push((SCOPE_VARIABLE.to_owned(), Some(text_of(&scope_file)?.to_owned())));
         let containers = self.runtime.as_ref().map(|runtime| {
             if is_owner {
                 runtime.containers_of_allocation(&share.allocation.id)

@@ -6,7 +6,6 @@ mod container;
 mod launch;
 mod nested;
 pub mod place;
-pub mod share;
 mod summary;
 pub mod variables;
 
@@ -16,7 +15,6 @@ use allotment_api::pb;
 use allotment_client::{Request, Rule};
 use allotment_supervisor::{Connection, Error, Exit, Machine, Warning, Wrapper};
 use anyhow::Context;
-use nix::sys::signal::Signal;
 
 use self::{
     ask::LEASE,
@@ -26,7 +24,7 @@ use self::{
 };
 use crate::{
     args::{connect::ClientArgs, flags, request_args::RequestArgs},
-    exit::{self, bad_input},
+    exit::{self, NOT_FOUND, NOT_RUNNABLE, NOT_STARTED, bad_input},
     print::output,
 };
 
@@ -43,24 +41,19 @@ Examples:
   allot run --gpus 1 --walltime 24h --signal USR1@5m --grace 1m -- python train.py
   allot run --cpus 8 --profile -- ./analyse
   allot run --pool matlab=1 -- matlab -batch fit
-  allot run --processes 64 --any-node -- mpirun ./simulate
   allot run --allocation ID -- torchrun train.py
   allot run --gpus 2 -- docker run --rm IMAGE
 
 Exit status: the command's; or 2 bad input, 3 rejected for now or timed out, 4 rejected for good,
 124 it was cut off and exited with 0, 125 run itself failed, 126 the program cannot run, 127 not found.";
 
-/// As `env`, `timeout` and `docker run` say that the failure is their own.
-const NOT_STARTED: u8 = 125;
-/// As a shell says it.
-const NOT_RUNNABLE: u8 = 126;
-const NOT_FOUND: u8 = 127;
 const EVERY_RULE: &str = "ProfilerReport";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Take the resources on any nodes, for a command that starts its own remote work
+    /// Take the resources on any nodes, for a command that starts its own remote work. It still runs here:
+    /// `allot exec` runs on the nodes that are granted
     #[arg(long)]
     any_node: bool,
 
@@ -85,7 +78,7 @@ pub struct Args {
     pin: bool,
 
     /// Warn the command with a signal, this long before its walltime ends or it is preempted, as in USR1@2m
-    #[arg(long, value_name = "SIG@DURATION", value_parser = warning)]
+    #[arg(long, value_name = "SIG@DURATION", value_parser = flags::warning)]
     signal: Option<Warning>,
 
     /// Sum up what was used when the command ends. Without other rules, it adds ProfilerReport
@@ -132,14 +125,7 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
         LEASE.max(args.signal.map(|it| it.ahead.saturating_mul(2)).unwrap_or_default()),
     );
     let mut request = request.into_request()?;
-    if let Some((warning, walltime)) = args.signal.zip(request.as_pb().walltime_ms)
-        && warning.ahead.as_millis() >= walltime.unsigned_abs().into()
-    {
-        return Err(bad_input(
-            "--signal would come as the command starts; give it a time shorter than the walltime",
-        )
-        .into());
-    }
+    args.signal.map(|warning| flags::check_warning(warning, request.as_pb())).transpose()?;
     if args.allocation.is_some() {
         check_only_a_node(&request, &nodes)?;
     } else if profile && request.as_pb().profiler_rules.is_empty() {
@@ -188,18 +174,6 @@ async fn launch(args: Args) -> Result<Exit, Halt> {
         Some(id) => launch.join(&id, nodes.first().map(String::as_str), args.part).await,
         None => launch.own(request, &Wish { nodes, any_node, dry_run, json }).await,
     }
-}
-
-fn warning(text: &str) -> Result<Warning, String> {
-    let (name, ahead) = text.split_once('@').ok_or("expected a signal and a time, such as USR1@2m")?;
-    let name = name.trim().to_uppercase();
-    let named = || format!("SIG{}", name.trim_start_matches("SIG")).parse();
-    let signal = name.parse::<i32>().map_or_else(|_| named(), Signal::try_from);
-    let signal = signal.map_err(|_| format!("{name:?} is no signal; `kill -l` lists them"))?;
-    if matches!(signal, Signal::SIGKILL | Signal::SIGSTOP) {
-        return Err(format!("a command cannot catch {signal}; choose one such as USR1"));
-    }
-    Ok(Warning { signal: signal as i32, ahead: flags::period(ahead)? })
 }
 
 fn names_cpus(request: &pb::ResourceRequest) -> bool {

@@ -3,9 +3,9 @@
 use allotment_api::{check::split_terms, pb};
 use allotment_client::Client;
 use allotment_resources::text::printable;
-use allotment_supervisor::Machine;
+use allotment_supervisor::{Machine, Share};
 
-use crate::{args::flags, exit::bad_input};
+use crate::{args::flags, exit::bad_input, print::human};
 
 /// The nodes that may stand for this machine, the likeliest first.
 pub struct Here {
@@ -89,11 +89,13 @@ impl Here {
         match self.choose(|name| named.is_empty() || named.iter().any(|named| named == name))? {
             Some(name) => Ok(name.to_owned()),
             None if named.is_empty() => anyhow::bail!(
-                "the broker knows no node for this machine ({}); start `allot agent` here, name its node with \
-                 --node, or give --any-node if the command starts its own remote work",
+                "the broker knows no node for this machine ({}); run on a node with `allot exec` or `allot \
+                 submit`, or start `allot agent` here, or name this machine's node with --node",
                 printable(&self.machine.host)
             ),
-            None => Err(bad_input("none of those in --node is this machine; give one, or add --any-node")),
+            None => Err(bad_input(
+                "none of those in --node is this machine; give one, or run there with `allot exec`",
+            )),
         }
     }
 }
@@ -112,6 +114,39 @@ pub fn is_for_pools_alone(request: &pb::ResourceRequest) -> bool {
     let cpu_millis = request.cpu_millis.filter(|&millis| millis == 0);
     !request.pools.is_empty()
         && split_terms(request).1 == pb::ResourceRequest { cpu_millis, ..Default::default() }
+}
+
+/// The one placement that is meant by `--node` and `--part`, or that is on this machine.
+pub async fn find_share(
+    allocation: &pb::Allocation,
+    client: &Client,
+    machine: &Machine,
+    node: Option<&str>,
+    part: Option<u16>,
+) -> anyhow::Result<Share> {
+    let (id, placements) = (printable(&allocation.id), &allocation.placements);
+    if placements.is_empty() && node.is_none() && part.is_none() {
+        return Ok(Share::of_node(allocation, None));
+    }
+    let in_part =
+        |placement: &pb::ResourceAllocated| part.is_none_or(|part| placement.part == i32::from(part));
+    let placed = |name: &str| placements.iter().any(|placement| placement.node == name && in_part(placement));
+    let here = if node.is_none() { Some(Here::find(client, machine).await?) } else { None };
+    let chosen = here.as_ref().map_or(Ok(node), |here| here.choose(placed))?;
+    let share = Share::new(allocation, |it| Some(it.node.as_str()) == chosen && in_part(it));
+    match share.own[..] {
+        [_] => Ok(share),
+        [] => Err(bad_input(format_args!(
+            "{id} has nothing{} on {}; its nodes are [{}]: run there, or name one with --node",
+            part.map(|part| format!(" of part {part}")).unwrap_or_default(),
+            printable(node.unwrap_or("this machine")),
+            printable(&share.node_names().join(", ")),
+        ))),
+        _ => Err(bad_input(format_args!(
+            "{id} has several parts on this node ({}); choose one with --part",
+            human::join(", ", share.placements().map(|placement| placement.part.to_string()))
+        ))),
+    }
 }
 
 #[cfg(test)]

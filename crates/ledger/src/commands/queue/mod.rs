@@ -135,10 +135,10 @@ impl Ledger {
         self.tick_bookings();
         for _ in 0..TIMERS_PER_TICK {
             let Some((number, heard)) = self.schedule.timers.due(self.state.now()) else { break };
-            let (waiting, heard) = (
-                self.schedule.entries[&number].waiting.clone(),
-                heard.max(last_attended(number).unwrap_or_default()),
-            );
+            let waiting = self.schedule.entries[&number].waiting.clone();
+            // A job needs no client.
+            let attended = if waiting.request.job == 0 { last_attended(number) } else { Some(self.now()) };
+            let heard = heard.max(attended.unwrap_or_default());
             let gone =
                 (heard.max(self.leases.grace_from) + self.settings.wait_grace, DequeueReason::Abandoned);
             let over =
@@ -154,11 +154,7 @@ impl Ledger {
     }
 
     /// Emits what `act` does in another's name.
-    pub(in crate::commands) fn on_behalf_of<T>(
-        &mut self,
-        actor: &Name,
-        act: impl FnOnce(&mut Self) -> T,
-    ) -> T {
+    pub fn on_behalf_of<T>(&mut self, actor: &Name, act: impl FnOnce(&mut Self) -> T) -> T {
         let caller = std::mem::replace(&mut self.actor, actor.clone());
         let result = act(self);
         self.actor = caller;

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use allotment_api::{HasAmounts, pb};
 use allotment_resources::{Amount, Demand};
 
-use crate::{commands::run::share::Share, print::human};
+use allotment_supervisor::Share;
+
+use crate::print::human;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Resource {

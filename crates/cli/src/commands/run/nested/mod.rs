@@ -13,12 +13,9 @@ use allotment_resources::{Amount, Demand, GpuAmount, is_instance};
 use anyhow::Context;
 
 use self::amounts::{Amounts, CPU};
-pub use self::{
-    claim::Claim,
-    scope::{SCOPE_VARIABLE, Scope},
-};
-use super::share::{Share, summed};
+pub use self::{claim::Claim, scope::Scope};
 use crate::print::human;
+use allotment_supervisor::share::{Share, summed};
 
 /// The queue counts no walltime as this.
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);

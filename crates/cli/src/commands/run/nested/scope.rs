@@ -9,10 +9,9 @@ use allotment_supervisor::ALLOCATION_VARIABLE;
 use prost::Message;
 
 use super::amounts::Amounts;
-use crate::commands::run::{place, share::Share};
+use allotment_supervisor::{Share, variables::SCOPE_VARIABLE};
 
-/// Names the file.
-pub const SCOPE_VARIABLE: &str = "ALLOT_RUN_FILE";
+use crate::commands::run::place;
 
 #[derive(Clone, Message)]
 pub struct Scope {

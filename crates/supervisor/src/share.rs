@@ -2,12 +2,8 @@
 
 use std::net::IpAddr;
 
-use allotment_client::{Client, pb};
+use allotment_proto::pb;
 use allotment_resources::text::printable;
-use allotment_supervisor::Machine;
-
-use super::place::Here;
-use crate::{exit::bad_input, print::human};
 
 /// A message, so that a run can hand it to the runs inside it.
 #[derive(Clone, prost::Message)]
@@ -23,7 +19,7 @@ pub struct Share {
 }
 
 impl Share {
-    fn new(allocation: &pb::Allocation, is_own: impl Fn(&pb::ResourceAllocated) -> bool) -> Self {
+    pub fn new(allocation: &pb::Allocation, is_own: impl Fn(&pb::ResourceAllocated) -> bool) -> Self {
         let own = (0..).zip(&allocation.placements).filter(|(_, placement)| is_own(placement));
         Self {
             allocation: allocation.clone(),
@@ -32,43 +28,14 @@ impl Share {
         }
     }
 
+    /// One placement.
+    pub fn of_placement(allocation: &pb::Allocation, index: usize) -> Self {
+        Self::new(allocation, |it| allocation.placements.get(index).is_some_and(|own| std::ptr::eq(own, it)))
+    }
+
     /// All that the allocation has on `node`.
     pub fn of_node(allocation: &pb::Allocation, node: Option<&str>) -> Self {
         Self::new(allocation, |placement| Some(placement.node.as_str()) == node)
-    }
-
-    /// The one placement that is meant by `--node` and `--part`, or that is on this machine.
-    pub async fn find(
-        allocation: &pb::Allocation,
-        client: &Client,
-        machine: &Machine,
-        node: Option<&str>,
-        part: Option<u16>,
-    ) -> anyhow::Result<Self> {
-        let (id, placements) = (printable(&allocation.id), &allocation.placements);
-        if placements.is_empty() && node.is_none() && part.is_none() {
-            return Ok(Self::of_node(allocation, None));
-        }
-        let in_part =
-            |placement: &pb::ResourceAllocated| part.is_none_or(|part| placement.part == i32::from(part));
-        let placed =
-            |name: &str| placements.iter().any(|placement| placement.node == name && in_part(placement));
-        let here = if node.is_none() { Some(Here::find(client, machine).await?) } else { None };
-        let chosen = here.as_ref().map_or(Ok(node), |here| here.choose(placed))?;
-        let share = Self::new(allocation, |it| Some(it.node.as_str()) == chosen && in_part(it));
-        match share.own[..] {
-            [_] => Ok(share),
-            [] => Err(bad_input(format_args!(
-                "{id} has nothing{} on {}; its nodes are [{}]: run there, or name one with --node",
-                part.map(|part| format!(" of part {part}")).unwrap_or_default(),
-                printable(node.unwrap_or("this machine")),
-                printable(&share.node_names().join(", ")),
-            ))),
-            _ => Err(bad_input(format_args!(
-                "{id} has several parts on this node ({}); choose one with --part",
-                human::join(", ", share.placements().map(|placement| placement.part.to_string()))
-            ))),
-        }
     }
 
     pub fn placements(&self) -> impl Iterator<Item = &pb::ResourceAllocated> + Clone {

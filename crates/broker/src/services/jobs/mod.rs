@@ -1,0 +1,263 @@
+//! `JobService`: submitting jobs, looking at them, and changing them.
+
+mod relay;
+mod runner;
+mod waiters;
+
+use std::time::Duration;
+
+use allotment_api::raw_messages::job_service_server::JobService;
+use allotment_api::{Failure, FromInternal, IntoProto, Invalid, check, pb};
+use allotment_jobs::{Action, Dispatcher, Submitted};
+use allotment_ledger::{Error, Job, JobId, JobSpec, Jobs, Ledger, View, Waiting};
+use allotment_resources::{Demand, Need, ResourceRequest};
+use prost::Message;
+pub(super) use relay::Relays;
+use tonic::{Request, Response, Status, Streaming};
+pub(crate) use waiters::JobWaiters;
+
+use super::ask::look_up;
+use super::{Replies, Reply, Services, pages};
+use crate::access::Caller;
+use crate::status::unavailable;
+
+/// Half of the silence after which a client tries another broker.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+
+fn visible<'a>(jobs: &'a Jobs, caller: &Caller, id: JobId) -> Result<&'a Job, Failure> {
+    let job = jobs.get(id).ok_or(Error::UnknownJob(id))?;
+    caller.may_read_of(&format_args!("job {id}"), &job.spec.request.tenant)?;
+    Ok(job)
+}
+
+fn summary(ledger: &Ledger, job: &Job) -> pb::Job {
+    allotment_api::job(ledger.jobs(), job, ledger.unix_ms(), false)
+}
+
+fn states(numbers: &[i32]) -> Result<Vec<pb::JobState>, Invalid> {
+    check::at_most("states", numbers.len(), 16)?;
+    numbers.iter().map(|&state| check::known("states", state)).collect()
+}
+
+fn page_start(token: &str) -> Result<u32, Invalid> {
+    let garbled = |_| Invalid::new("page_token", "is not one that a page has given; start without one");
+    if token.is_empty() { Ok(0) } else { token.parse().map_err(garbled) }
+}
+
+/// Where no node at all runs the user's jobs, that is what to say.
+fn explain(
+    ledger: &Ledger,
+    spec_user: &allotment_resources::Name,
+    mut rejection: pb::Rejection,
+) -> pb::Rejection {
+    let need = Need::Node(Demand::default()).only_where(&check::runs_jobs_of(spec_user));
+    let flag = if spec_user == "root" { "--allow-root-jobs" } else { "--run-jobs, as root or as that user" };
+    rejection.message = match ledger.could_serve(&ResourceRequest { need, ..Default::default() }) {
+        true => format!("of the nodes that run your jobs: {}", rejection.message),
+        false => format!(
+            "no node that is ready runs jobs of user {spec_user:?}; start its agent, or `allot up`, with {flag}"
+        ),
+    };
+    rejection
+}
+
+impl Services {
+    /// Like `command`, for jobs.
+    async fn dispatch<T>(
+        &self,
+        caller: &Caller,
+        job: impl FnOnce(&mut Ledger, &mut Dispatcher) -> Result<T, Failure>,
+    ) -> Result<T, Status> {
+        let acting = |ledger: &mut Ledger, jobs: &mut Dispatcher| {
+            ledger.act_for(&caller.name);
+            job(ledger, jobs)
+        };
+        let (result, ticket) =
+            self.engine.dispatch(self.engine.permit(1).await, acting).await.map_err(unavailable)?;
+        ticket.durable().await.map_err(unavailable)?;
+        Ok(result?)
+    }
+
+    /// Looks until it is told that the answer is news, or for a second.
+    async fn poll<T>(
+        &self,
+        caller: &Caller,
+        id: JobId,
+        look: impl Fn(&mut Ledger, &mut Dispatcher) -> Result<(T, bool), Failure>,
+    ) -> Reply<T> {
+        let (mut changes, give_up) =
+            (self.job_waiters.subscribe(id), tokio::time::Instant::now() + LONGEST_WAIT);
+        loop {
+            let (answer, is_news) = self.dispatch(caller, &look).await?;
+            if is_news || tokio::time::timeout_at(give_up, changes.next()).await.is_err() {
+                return Ok(Response::new(answer));
+            }
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl JobService for Services {
+    async fn submit(&self, call: Request<pb::SubmitRequest>) -> Reply<pb::SubmitResponse> {
+        use pb::submit_response::Result::{Job, Rejection};
+        let (caller, mut call) = Caller::of(call);
+        let (user, is_held, dry_run) = (caller.unix_user()?, call.hold, call.dry_run);
+        let request = call.request.get_or_insert_default();
+        caller.sign(request, dry_run)?;
+        request.user = user.to_string();
+        let is_long = call.encoded_len() > 64 << 10;
+        let checking = move || check::submission(call);
+        let mut spec = if is_long { self.threads.read(checking).await? } else { checking() }?;
+        if let Some(with_rules) = check::Within::within(self.profiling.admit(&spec.request), "request")? {
+            spec.request = *with_rules;
+        }
+        if is_long {
+            look_up(&self.engine, &spec.request.need).await;
+        }
+        let spec = JobSpec { actor: caller.name.clone(), ..spec };
+        let submit = |ledger: &mut Ledger, jobs: &mut Dispatcher| {
+            spec.dependencies.iter().try_for_each(|it| visible(ledger.jobs(), &caller, it.job).map(drop))?;
+            Ok(match jobs.submit(ledger, spec, is_held, dry_run)? {
+                Submitted::Job(job) => Job(summary(ledger, &job)),
+                Submitted::Rejected(rejection) => {
+                    Rejection(explain(ledger, &user, (&*rejection).into_proto()))
+                }
+            })
+        };
+        Ok(Response::new(pb::SubmitResponse { result: Some(self.dispatch(&caller, submit).await?) }))
+    }
+
+    async fn get_job(&self, call: Request<pb::GetJobRequest>) -> Reply<pb::GetJobResponse> {
+        let (caller, call) = Caller::of(call);
+        let (size, from, states) =
+            (pages::size(call.page_size)?, page_start(&call.page_token)?, states(&call.states)?);
+        let get = move |view: &View| -> Result<_, Failure> {
+            let job = visible(&view.jobs, &caller, call.id)?;
+            let (spec, is_trusted) = (&job.spec, caller.may_see_work(&job.spec.request).is_ok());
+            let positions = match call.index {
+                Some(index) => spec
+                    .indexes
+                    .position(index)
+                    .map(|at| at..at + 1)
+                    .ok_or(Error::UnknownTask(call.id, index))?,
+                None => from..spec.indexes.count(),
+            };
+            let show = |&position: &u32| {
+                let index = spec.indexes.at(position);
+                let passes =
+                    states.is_empty() || states.contains(&job.state_of(job.task(index)).into_proto());
+                let task = passes.then(|| allotment_api::task(view, job, index, is_trusted))?;
+                let weight = task.encoded_len();
+                Some((task, weight))
+            };
+            let page = pages::fill(positions, size, show, |position| position + 1);
+            let waiting = Waiting {
+                id: Default::default(),
+                request: spec.request.clone(),
+                key: Default::default(),
+                wait: spec.wait,
+                queued_at: Default::default(),
+                queued_unix_ms: spec.submitted_unix_ms,
+                actor: Default::default(),
+            };
+            Ok(pb::GetJobResponse {
+                job: Some(allotment_api::job(&view.jobs, job, crate::unix_ms(), true)),
+                tasks: page.items,
+                next_page_token: page.next.map(|next| next.to_string()).unwrap_or_default(),
+                work: (is_trusted && from == 0).then(|| pb::Work::decode(&spec.work[..]).ok()).flatten(),
+                request: Some(pb::WaitingRequest { id: String::new(), ..(&waiting).into_proto() }),
+            })
+        };
+        Ok(Response::new(self.read(get).await??))
+    }
+
+    async fn list_jobs(&self, call: Request<pb::ListJobsRequest>) -> Reply<pb::ListJobsResponse> {
+        let (caller, call) = Caller::of(call);
+        let (size, after, states) =
+            (pages::size(call.page_size)?, page_start(&call.page_token)?, states(&call.states)?);
+        let user = if call.own { caller.unix_user()?.to_string() } else { call.user };
+        let filter = caller.filter(Some(&pb::Filter { tenant: call.tenant, user, ..Default::default() }))?;
+        let list = move |view: &View| {
+            let (now, since) = (
+                crate::unix_ms(),
+                call.since_unix_ms.or((call.all || !states.is_empty()).then_some(i64::MIN)),
+            );
+            let show = |job: &&std::sync::Arc<Job>| {
+                let passes = job.ended_unix_ms.is_none_or(|ended| since.is_some_and(|since| since <= ended))
+                    && (states.is_empty() || states.contains(&pb::JobState::from_internal(job.state())))
+                    && filter.passes_terms(&job.spec.request);
+                let shown = passes.then(|| allotment_api::job(&view.jobs, job, now, false))?;
+                let weight = shown.encoded_len();
+                Some((shown, weight))
+            };
+            let page = pages::fill(view.jobs.after(after), size, show, |job| job.id());
+            pb::ListJobsResponse {
+                jobs: page.items,
+                next_page_token: page.next.map(|id| id.to_string()).unwrap_or_default(),
+            }
+        };
+        self.read(list).await.map(Response::new)
+    }
+
+    async fn wait_job(&self, call: Request<pb::WaitJobRequest>) -> Reply<pb::Job> {
+        let (caller, pb::WaitJobRequest { id }) = Caller::of(call);
+        let look = |ledger: &mut Ledger, _: &mut Dispatcher| {
+            let job = visible(ledger.jobs(), &caller, id)?;
+            Ok((summary(ledger, job), job.ended_unix_ms.is_some()))
+        };
+        self.poll(&caller, id, look).await
+    }
+
+    async fn change_job(&self, call: Request<pb::ChangeJobRequest>) -> Reply<pb::ChangeJobResponse> {
+        let (caller, call) = Caller::of(call);
+        let action = match check::known("action", call.action)? {
+            pb::JobAction::Unspecified => return Err(Invalid::new("action", "must be set").into()),
+            pb::JobAction::Cancel => Action::Cancel,
+            pb::JobAction::Hold => Action::Hold,
+            pb::JobAction::Resume => Action::Resume,
+            pb::JobAction::Retry => Action::Retry,
+            pb::JobAction::Signal => Action::Signal(check::signal(call.signal)?),
+        };
+        let change = |ledger: &mut Ledger, jobs: &mut Dispatcher| {
+            let request = &visible(ledger.jobs(), &caller, call.id)?.spec.request;
+            caller.may_change_as(format_args!("job {}", call.id), &request.tenant, &request.user)?;
+            if !matches!(action, Action::Cancel | Action::Hold) {
+                caller.may_see_work(request)?;
+            }
+            let tasks = jobs.change(ledger, (call.id, call.index), action, call.key, &caller.name)?;
+            Ok(pb::ChangeJobResponse {
+                job: Some(summary(ledger, visible(ledger.jobs(), &caller, call.id)?)),
+                tasks,
+            })
+        };
+        self.dispatch(&caller, change).await.map(Response::new)
+    }
+
+    async fn attend_job(&self, call: Request<pb::AttendJobRequest>) -> Reply<pb::AttendJobResponse> {
+        let (caller, call) = Caller::of(call);
+        let look = |ledger: &mut Ledger, jobs: &mut Dispatcher| {
+            caller.may_see_work(&visible(ledger.jobs(), &caller, call.id)?.spec.request)?;
+            let allocation = jobs.attend(ledger, call.id, call.ending.as_ref().map(check::ending));
+            let job = summary(ledger, visible(ledger.jobs(), &caller, call.id)?);
+            let (is_news, allocation) =
+                (job.state != call.known, allocation.map(|it| it.as_ref().into_proto()));
+            Ok((pb::AttendJobResponse { job: Some(job), allocation }, is_news))
+        };
+        self.poll(&caller, call.id, look).await
+    }
+
+    type ReadLogStream = Replies<pb::LogPiece>;
+
+    async fn read_log(&self, call: Request<pb::ReadLogRequest>) -> Reply<Self::ReadLogStream> {
+        let (caller, call) = Caller::of(call);
+        self.relay_log(caller, call).await
+    }
+
+    type AttachStream = Replies<pb::Frame>;
+
+    async fn attach(&self, call: Request<Streaming<pb::AttachRequest>>) -> Reply<Self::AttachStream> {
+        let (caller, mut incoming) = Caller::of(call);
+        let step = incoming.message().await?.and_then(|first| first.step);
+        self.relay_step(caller, None, step, incoming, |message| message.frame).await
+    }
+}

@@ -1,0 +1,166 @@
+//! `allot logs`: what a job has printed, from its nodes.
+
+use std::{
+    io::{IsTerminal, stdout},
+    time::Duration,
+};
+
+use allotment_client::{
+    Client, Error, LOGIN,
+    pb::{self, JobState},
+};
+use anyhow::Context;
+use serde_json::json;
+
+use crate::{
+    args::{connect::ClientArgs, flags, job::Target},
+    print::{human, job, output},
+};
+
+const EXAMPLES: &str = "\
+Standard output and standard error come together. Of an array it prints each task's log in turn. The node keeps
+the first 8 MiB and the last 56 MiB of each, and `submit --output` keeps all in a file of yours.
+
+Examples:
+  allot logs 17
+  allot logs 17_3 --follow
+  allot logs 17_3 --attempt 1";
+
+/// Between looks at a task that has yet to start. It doubles up to the second.
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The job, or one of its tasks
+    #[arg(value_name = "ID[_INDEX]")]
+    target: Target,
+
+    /// Wait for it to start, and go on until it has ended, through any retries
+    #[arg(long, short)]
+    follow: bool,
+
+    /// That of this attempt, from 1 [default: the last]
+    #[arg(long, value_name = "N", value_parser = flags::small_positive, conflicts_with = "follow")]
+    attempt: Option<u32>,
+
+    #[command(flatten)]
+    connection: ClientArgs,
+}
+
+pub async fn run(Args { target, follow, attempt, connection }: Args) -> anyhow::Result<()> {
+    let client = connection.client();
+    tokio::select! {
+        printed = print(&client, target, attempt, follow, connection.json) => printed,
+        () = output::closed() => Ok(()),
+    }
+}
+
+pub async fn print(
+    client: &Client,
+    target: Target,
+    attempt: Option<u32>,
+    follow: bool,
+    json: bool,
+) -> anyhow::Result<()> {
+    let it = client.job(target.id, &[], 0).await?.job.context("the broker's answer has no job")?;
+    let is_many = target.index.is_none() && job::is_array(&it);
+    let all =
+        it.array.iter().flat_map(|range| (range.first..=range.last).step_by(range.step.max(1) as usize));
+    let indexes = all.filter(|_| is_many).chain((!is_many).then_some(target.index.unwrap_or(0)));
+    let counts = it.counts.unwrap_or_default();
+    // The rest of a large array has nothing to show.
+    let mut left = if is_many && !follow { counts.total - counts.pending } else { u32::MAX };
+    let (printer, mut failure) = (Printer { client, job: &it, json, follow, is_many }, None);
+    if left == 0 {
+        output::tell(&format!("job {} is {}", it.id, job::standing(&it)));
+    }
+    for index in indexes {
+        if left == 0 {
+            break;
+        }
+        match printer.task(index, attempt).await {
+            Ok(state) => left -= u32::from(state != JobState::Pending),
+            // One node that is away keeps no other's logs back.
+            Err(error) if is_many && matches!(error.downcast_ref(), Some(Error::NoWork(_))) => {
+                output::tell(&format!("{}: {error}", job::task_id(&it, index)));
+                failure = Some(anyhow::anyhow!("some logs cannot be read"));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    failure.map_or(Ok(()), Err)
+}
+
+struct Printer<'a> {
+    client: &'a Client,
+    job: &'a pb::Job,
+    json: bool,
+    follow: bool,
+    is_many: bool,
+}
+
+impl Printer<'_> {
+    async fn task(&self, index: u32, attempt: Option<u32>) -> anyhow::Result<JobState> {
+        let (id, mut printed, mut pause) = (job::task_id(self.job, index), None, FIRST_PAUSE);
+        loop {
+            let task = match self.client.task(self.job.id, index).await {
+                Err(Error::Unreachable { .. }) if self.follow => continue,
+                found => found?.tasks.pop().context("the broker's answer has no task")?,
+            };
+            let next = attempt.unwrap_or(printed.map_or(task.attempts.max(1), |last| last + 1));
+            let has_ended = !matches!(task.state(), JobState::Pending | JobState::Running);
+            if (next <= task.attempts || attempt.is_some()) && (self.follow || printed.is_none()) {
+                if printed.replace(next).is_some() {
+                    output::tell(&format!("{id} runs again, as attempt {next}"));
+                }
+                self.attempt(index, next, &id).await?;
+                if self.follow && !has_ended {
+                    continue;
+                }
+            } else if self.follow && !has_ended {
+                tokio::time::sleep(pause).await;
+                pause = LONGEST_PAUSE.min(pause * 2);
+                continue;
+            }
+            let is_quiet = matches!(task.state(), JobState::Succeeded | JobState::Running)
+                || (self.is_many && !has_ended);
+            if !is_quiet && attempt.is_none() {
+                output::tell(&format!("{id} {}{}", human::when(!has_ended, "is "), job::task(&task)));
+            }
+            return Ok(task.state());
+        }
+    }
+
+    async fn attempt(&self, index: u32, attempt: u32, id: &str) -> anyhow::Result<()> {
+        let (mut log, mut end) = (self.client.log(self.job.id, index, Some(attempt), self.follow), 0);
+        // An operator's terminal is not for another user's output to steer.
+        let is_foreign = stdout().is_terminal() && self.job.user != *LOGIN;
+        while let Some(pb::LogPiece { offset, mut data }) = log.next().await? {
+            if self.is_many && end == 0 && !self.json {
+                output::note(format_args!("==> {id} <=="));
+            }
+            if offset > end {
+                output::tell(&format!(
+                    "{} of the log are left out here",
+                    human::size((offset - end).cast_signed())
+                ));
+            }
+            end = offset + data.len() as u64;
+            if self.json {
+                let text = String::from_utf8_lossy(&data);
+                output::print_json(
+                    &json!({ "index": index, "attempt": attempt, "offset": offset, "text": text }),
+                )?;
+                continue;
+            }
+            if is_foreign {
+                let steers = |it: char| it.is_control() && !matches!(it, '\n' | '\r' | '\t');
+                data = String::from_utf8_lossy(&data).replace(steers, "\u{fffd}").into();
+            }
+            output::print_bytes(&data)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,183 @@
+//! What users ask of jobs. Who may ask it is for the caller to check.
+
+use std::sync::Arc;
+
+use allotment_ledger::{
+    Allocation, Decision, Ending, Error, Job, JobChange, JobId, JobSpec, JobState, Ledger, Rejection,
+    RejectionKind, RequestKey,
+};
+use allotment_resources::Name;
+
+use crate::queueing::cancelled_by;
+use crate::{Dispatcher, key_of};
+
+pub enum Submitted {
+    /// In a dry run, its id is 0.
+    Job(Arc<Job>),
+    /// It could never run.
+    Rejected(Box<Rejection>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Cancel,
+    Hold,
+    Resume,
+    Retry,
+    Signal(i32),
+}
+
+fn known(ledger: &Ledger, id: JobId) -> Result<&Arc<Job>, Error> {
+    ledger.jobs().get(id).ok_or(Error::UnknownJob(id))
+}
+
+impl Dispatcher {
+    /// It gives `spec` its id and its time.
+    pub fn submit(
+        &mut self,
+        ledger: &mut Ledger,
+        mut spec: JobSpec,
+        is_held: bool,
+        dry_run: bool,
+    ) -> Result<Submitted, Error> {
+        if let Some(&id) = key_of(&spec).and_then(|key| self.keys.get(&key)) {
+            let job = known(ledger, id)?.clone();
+            let is_same = job.spec.fingerprint == spec.fingerprint;
+            return if is_same {
+                Ok(Submitted::Job(job))
+            } else {
+                Err(Error::KeyOfJob { key: spec.key, id })
+            };
+        }
+        spec.dependencies.iter().try_for_each(|dependency| known(ledger, dependency.job).map(drop))?;
+        let most = ledger.settings().max_jobs;
+        let id = ledger.jobs().last_id().checked_add(1).filter(|_| (self.active.len() as u64) < most);
+        let id = id.ok_or(Error::TooManyJobs(most))?;
+        if let Decision::Rejected(rejection) = ledger.request(&spec.request, &RequestKey::default(), true)?
+            && rejection.kind == RejectionKind::Never
+            && !(spec.wait.for_nodes && rejection.quota.is_none() && rejection.booked.is_none())
+        {
+            return Ok(Submitted::Rejected(rejection));
+        }
+        spec.submitted_unix_ms = ledger.unix_ms();
+        if dry_run {
+            return Ok(Submitted::Job(Arc::new(Job::new(Arc::new(spec), None))));
+        }
+        spec.request.terms_mut().job = id;
+        let spec = Arc::new(spec);
+        self.record(ledger, &spec, JobChange::Submitted(spec.clone()));
+        if is_held {
+            self.record(ledger, &spec, JobChange::Held(true));
+        }
+        self.settle(ledger);
+        known(ledger, id).cloned().map(Submitted::Job)
+    }
+
+    /// Of a job, or of its task at `index`. It says how many tasks that concerned. A retry or a signal with the `key` of
+    /// the last does nothing.
+    pub fn change(
+        &mut self,
+        ledger: &mut Ledger,
+        (id, index): (JobId, Option<u32>),
+        action: Action,
+        key: u64,
+        actor: &Name,
+    ) -> Result<u32, Error> {
+        let job = known(ledger, id)?;
+        let task =
+            index.map(|it| job.task_state(it).map(|state| (it, state)).ok_or(Error::UnknownTask(id, it)));
+        let (task, spec) = (task.transpose()?, job.spec.clone());
+        let unfit = |problem: &str| Err(Error::Unfit { field: "action".into(), problem: problem.into() });
+        if matches!(action, Action::Retry | Action::Signal(_))
+            && key != 0
+            && self.last_keys.insert(id, key) == Some(key)
+        {
+            return Ok(0);
+        }
+        let live = self.active.get(&id).into_iter().flat_map(|active| &active.live);
+        let mut live = live
+            .filter_map(|&it| ledger.jobs().attempt(it))
+            .filter(|it| index.is_none_or(|at| at == it.index));
+        let (pending, running) = (job.count(JobState::Pending), job.count(JobState::Running));
+        let (change, tasks) = match (action, task) {
+            (Action::Signal(signal), _) => {
+                let targets: Vec<_> =
+                    live.map(|it| (it.allocation.number, it.hosts[0].node.clone())).collect();
+                let reached =
+                    targets.iter().filter(|(number, node)| self.nodes.signal(*number, node, signal));
+                return Ok(reached.count() as u32);
+            }
+            (Action::Hold | Action::Resume, Some(_)) => {
+                return unfit("is for a whole job; leave the task's index out");
+            }
+            (Action::Hold | Action::Resume, None) => {
+                let is_held = action == Action::Hold;
+                let is_new = job.is_held != is_held && (!is_held || pending + running > 0);
+                (is_new.then_some(JobChange::Held(is_held)), pending)
+            }
+            (Action::Cancel, None) => {
+                // A repeat changes nothing, and must not use up the job's rounds.
+                let closure = |index| job.closure_of(job.task(index)?).map(|it| it.state);
+                let is_new = pending > 0 || live.any(|it| closure(it.index) != Some(JobState::Cancelled));
+                (
+                    is_new.then(|| JobChange::Closed(JobState::Cancelled, cancelled_by(actor))),
+                    pending + running,
+                )
+            }
+            (Action::Cancel, Some((index, JobState::Pending))) => {
+                (Some(JobChange::TaskSet(index, JobState::Cancelled)), 1)
+            }
+            (Action::Cancel, Some(_)) => {
+                let Some(number) = live.next().map(|it| it.allocation.number) else { return Ok(0) };
+                self.stop(ledger, number, Ending::because(JobState::Cancelled, cancelled_by(actor)));
+                (None, 1)
+            }
+            (Action::Retry, _) if spec.is_interactive => {
+                return unfit("cannot retry an interactive job; start another");
+            }
+            (Action::Retry, _) if !job.has_rounds_left() => {
+                return unfit("cannot retry the job any more; submit it anew");
+            }
+            (Action::Retry, None) => {
+                let failed: u32 = JobState::FAILURES.into_iter().map(|state| job.count(state)).sum();
+                ((failed > 0).then_some(JobChange::Retried), failed)
+            }
+            (Action::Retry, Some((index, state))) => (
+                state.is_failure().then_some(JobChange::TaskSet(index, JobState::Pending)),
+                state.is_failure().into(),
+            ),
+        };
+        change.into_iter().for_each(|change| self.record(ledger, &spec, change));
+        self.settle(ledger);
+        Ok(tasks)
+    }
+
+    /// The client of an interactive job is there, and may say how its command has ended. This gives the job's grant.
+    pub fn attend(
+        &mut self,
+        ledger: &mut Ledger,
+        id: JobId,
+        ending: Option<Ending>,
+    ) -> Option<Arc<Allocation>> {
+        *self.attended.get_mut(&id)? = ledger.now();
+        let number = *self.active.get(&id)?.live.first()?;
+        if ending.is_some() {
+            self.amend(ledger, number, |live| live.ending = live.ending.take().or(ending));
+        }
+        ledger.allocation(ledger.jobs().attempt(number)?.allocation)
+    }
+
+    pub(crate) fn cancel_unattended(&mut self, ledger: &mut Ledger) {
+        let (grace, now) = (ledger.settings().session_grace(), ledger.now());
+        let gone: Vec<_> =
+            self.attended.extract_if(.., |_, heard| *heard + grace < now).map(|(id, _)| id).collect();
+        for id in gone {
+            let Some(spec) =
+                ledger.jobs().get(id).filter(|job| job.closure.is_none()).map(|job| job.spec.clone())
+            else {
+                continue;
+            };
+            self.record(ledger, &spec, JobChange::Closed(JobState::Cancelled, "its client is gone".into()));
+        }
+    }
+}

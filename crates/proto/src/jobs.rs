@@ -1,0 +1,14 @@
+//! What the broker, agents and clients agree on about jobs, beside their messages.
+
+/// A node that runs jobs has it. Its value is the one user whose jobs it runs, or [`ANY_USER`].
+pub const USER_LABEL: &str = "jobs.user";
+pub const ANY_USER: &str = "*";
+/// Set on a node that runs root's jobs.
+pub const ROOT_LABEL: &str = "jobs.root";
+
+/// Whether a `NAME=VALUE` would let a job act as its submitter.
+pub fn is_credential(variable: &[u8]) -> bool {
+    ["TOKEN=", "TOKEN_FILE=", "JOIN_TOKEN=", "TLS_CERT=", "TLS_KEY=", "ETCD_PASSWORD="]
+        .iter()
+        .any(|name| variable.strip_prefix(b"ALLOT_").is_some_and(|rest| rest.starts_with(name.as_bytes())))
+}
