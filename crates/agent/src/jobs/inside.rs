@@ -1,7 +1,7 @@
 //! The socket on which a job's processes start steps. The kernel says who is calling, so a job needs no credential.
 //!
-//! A caller sends `AttachRequest`s. If the first has a step with no id, the answer is its allocation. Otherwise the answers
-//! are `RelayRequest`s, with frames or a refusal.
+//! A caller sends `AttachRequest`s. The answers are `RelayRequest`s, with frames or a refusal. To a step with no id, the
+//! answer is one frame whose data is the allocation.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
@@ -53,12 +53,12 @@ impl Runner {
     }
 
     async fn serve_step(&self, socket: UnixStream, uid: u32) -> Option<()> {
-        let (mut answers, mut calls) = messages::<Vec<u8>, pb::AttachRequest>(socket);
+        let (mut answers, mut calls) = messages::<pb::RelayRequest, pb::AttachRequest>(socket);
         let step = timeout(PATIENCE, calls.next()).await.ok()??.step?;
         let known =
             |place: &super::places::Place| Some((place.allocation.clone()?, place.assignment.clone()?.user));
         let known = self.places.lock().by_id.get(&step.allocation_id).and_then(known);
-        let mut answer = async |message: pb::RelayRequest| answers.send(message.encode_to_vec()).await.ok();
+        let mut answer = async |message: pb::RelayRequest| answers.send(message).await.ok();
         let refusal = |refusal, retry| pb::RelayRequest { refusal, retry, ..Default::default() };
         let allocation = match known {
             // The broker may have yet to tell a new agent.

@@ -42,6 +42,8 @@ struct Keeper {
     is_terminated: Arc<AtomicBool>,
     news: (mpsc::Sender<News>, mpsc::Receiver<News>),
     next: Option<Box<Start>>,
+    /// The most memory that this process is known to have had.
+    own_peak_bytes: i64,
     run: Run,
 }
 
@@ -87,8 +89,16 @@ pub(crate) fn main() -> io::Result<()> {
         signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
     }
     let (wakeups, news) = ((wakeups, Arc::new(waker)), mpsc::channel());
-    let mut keeper =
-        Keeper { listener, agent: None, wakeups, is_terminated, news, next: None, run: Run::default() };
+    let mut keeper = Keeper {
+        listener,
+        agent: None,
+        wakeups,
+        is_terminated,
+        news,
+        next: None,
+        own_peak_bytes: 0,
+        run: Run::default(),
+    };
     keeper.wait(FIRST_CALL);
     while let Some(start) = keeper.next_start() {
         let ending = keeper.keep(&user, &start);
@@ -214,9 +224,20 @@ impl Keeper {
             signal: status.and_then(|it| it.signal()),
             took_ms: began.elapsed().as_millis().max(1) as i64,
             cpu_ms: usage.cpu.as_millis() as i64,
-            peak_memory_bytes: peak.unwrap_or(usage.peak_memory_bytes),
+            peak_memory_bytes: peak.or_else(|| self.beyond_own_memory(usage.peak_memory_bytes)).unwrap_or(0),
             ..ending
         }
+    }
+
+    /// The kernel counts a child's peak from its parent's, so a smaller one is not known.
+    fn beyond_own_memory(&mut self, peak_bytes: i64) -> Option<i64> {
+        /// The two are counted in different ways.
+        const MARGIN: i64 = 1 << 20;
+        if peak_bytes > self.own_peak_bytes + MARGIN {
+            self.own_peak_bytes =
+                (procfs::process::Process::myself().ok()?.status().ok()?.vmhwm? << 10).cast_signed();
+        }
+        Some(peak_bytes).filter(|&peak| peak > self.own_peak_bytes + MARGIN)
     }
 
     /// Gives the state and the reason if it had to stop the command.

@@ -68,7 +68,7 @@ pub async fn show(
         .map(|line| printable(&line.replace('\t', "    ")).into_owned());
     let sections = [
         human::section(
-            &printable(&format!("Job {} is {}", it.id, job::standing(&it))),
+            &printable(&format!("Job {}, {}", it.id, job::standing(&it))),
             &fields(&it, work, found.request.as_ref()),
         ),
         human::section("Script", &Vec::from_iter(lines).join("\n")),
