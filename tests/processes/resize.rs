@@ -4,7 +4,7 @@ use allotment_tests::*;
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::jobs::{by_node, granted, unequal_cluster};
+use crate::gangs::{by_node, granted, unequal_cluster};
 
 /// The start of a command that resizes a new allocation.
 async fn resizing(broker: &Broker, flags: &str) -> String {

@@ -12,6 +12,7 @@ DAY_MS = 86_400_000
 HASTY = [
     *("--suspect-after", "1s", "--lost-after", "2s", "--notice", "100ms", "--wait-grace", "2s"),
     *("--sample-period", "100ms", "--revoke-idle-after", "1h", "--idle-warning", "59m59s"),
+    *("--keep-jobs-for", "1s"),
 ]
 SMALL = [f"small-{number}" for number in range(1, 8)]
 
@@ -107,12 +108,14 @@ class History:
             self.requests_leave_the_queue()
             self.bookings_come_and_go()
             self.rules_judge()
+            self.a_job_is_forgotten()
         with (
             serve(directory, *CALM) as self.broker,
             self.heartbeats(),
             agent(self.broker, directory / "agent"),
         ):
             self.happens("node_joined", "real")
+            self.jobs_run()
             self.things_stay()
 
     @contextlib.contextmanager
@@ -229,6 +232,24 @@ class History:
         self.call("Launcher.RequestResources", request={"booking": "stuck", "key": "booked"}, wait={})
         for name in ("moving", "stuck", drain["name"]):
             self.call("Launcher.Unbook", name=name)
+
+    def a_job_is_forgotten(self):
+        self.broker.show("submit --wait-for-nodes -- true")
+        self.broker.show("cancel 1")
+        self.happens("job_forgotten")
+
+    def jobs_run(self):
+        def submit(flags):
+            return self.broker.show(f"submit --cpus 0.5 {flags}")["job"]["id"]
+
+        self.broker.write({"lines": "a\nb\n"})
+        sweep = submit("--hold --each-line lines --array %1 --retries 1 --key sweep -- false")
+        for words in (f"cancel {sweep}_1", f"resume {sweep}", f"wait {sweep}", f"retry {sweep}", f"wait {sweep}"):
+            self.broker.run(words)
+        long = submit("-- sleep 60")
+        self.broker.show(f"cancel {long}")
+        self.broker.run(f"wait {long}")
+        submit(f"--hold --array 0-99:3 --after-any {sweep},{long} -- true")
 
     def rules_judge(self):
         rules = [rule("IdleAllocation"), rule("OverRequested", local_path="/runs"), rule("ProfilerReport")]

@@ -133,6 +133,7 @@ def agent(broker, state_dir):
     """A real agent of the node `real`."""
     command = [BINARY, "agent", "--broker", broker.address, "--state-dir", state_dir, "--name", "real"]
     command += ["--address", "real.example", "--cpus", "2", "--memory", "4G", "--scratch", "1G", "--no-nvml"]
+    command += ["--run-jobs", "--allow-root-jobs"]
     process = subprocess.Popen(command, env={"HOME": broker.directory})
     try:
         yield process

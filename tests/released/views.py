@@ -28,6 +28,8 @@ release {id}
 release 0-0
 cancel {waiting}
 queue
+submit --hold --wait-for-nodes -- true
+jobs
 status
 nodes
 nodes gpu
@@ -66,7 +68,7 @@ FILES = {
 
 
 def ledger(broker, last_seq=None):
-    """The state, the kept events up to `last_seq`, the tenants and their accounts."""
+    """The state, the kept events up to `last_seq`, the tenants, their accounts and the jobs."""
     status = broker.show("status")
     last_seq = last_seq or status["seq"]
     [state] = broker.show("watch --snapshot --no-follow")
@@ -76,7 +78,9 @@ def ledger(broker, last_seq=None):
     events = [event for event in events if event["seq"] <= last_seq]
     tenants = [{**tenant, "share": None} for tenant in broker.show("quota list")]
     accounts = broker.show("usage --period day")
-    return {"state": {**state, "seq": last_seq}, "events": events, "tenants": tenants, "accounts": accounts}
+    jobs = [broker.show(f"jobs {job['id']}") for job in broker.show("jobs --all")]
+    state = {**state, "seq": last_seq}
+    return {"state": state, "events": events, "tenants": tenants, "accounts": accounts, "jobs": jobs}
 
 
 def reports(broker, events):

@@ -26,18 +26,25 @@ pub struct Process {
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
         let stdout = NamedTempFile::new().unwrap();
-        Self::start(command.stdout(stdout.reopen().unwrap()), stdout)
+        Self::start(command.stdin(Stdio::null()).stdout(stdout.reopen().unwrap()), stdout)
+    }
+
+    /// With this as all of its standard input.
+    pub fn spawn_with_input(command: &mut Command, input: &[u8]) -> Self {
+        let (stdin, stdout) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        fs::write(&stdin, input).unwrap();
+        Self::start(command.stdin(stdin.reopen().unwrap()).stdout(stdout.reopen().unwrap()), stdout)
     }
 
     /// As if its reader, such as `head`, had already exited.
     pub fn spawn_into_closed_pipe(command: &mut Command) -> Self {
         let (_, writer) = std::io::pipe().unwrap();
-        Self::start(command.stdout(writer), NamedTempFile::new().unwrap())
+        Self::start(command.stdin(Stdio::null()).stdout(writer), NamedTempFile::new().unwrap())
     }
 
     fn start(command: &mut Command, stdout: NamedTempFile) -> Self {
         let stderr = NamedTempFile::new().unwrap();
-        let child = command.stdin(Stdio::null()).stderr(stderr.reopen().unwrap()).spawn().unwrap();
+        let child = command.stderr(stderr.reopen().unwrap()).spawn().unwrap();
         let args: Vec<_> = command.get_args().map(|arg| arg.to_string_lossy()).collect();
         let program = std::path::Path::new(command.get_program()).file_name().unwrap().display();
         Self { child, command: format!("{program} {}", args.join(" ")), stdout, stderr }

@@ -54,6 +54,7 @@ async fn main() -> Done {
         operate(&client).await?;
         watch(&client).await?;
         book(&client).await?;
+        jobs(&client).await?;
         credentials(&client).await
     })
     .await??;
@@ -290,6 +291,40 @@ async fn book(client: &Client) -> Done {
     assert_eq!(client.dry_run(&request).await?.into_result()?.allocation.booking, "demo");
     assert!(client.unbook(&drain.name).await?.drain && !client.unbook("demo").await?.drain);
     assert!(matches!(client.request(&request).await, Err(Error::UnknownBooking(_))));
+    Ok(())
+}
+
+/// Its nodes run no jobs, so this one never starts.
+async fn jobs(client: &Client) -> Done {
+    use std::time::SystemTime;
+
+    use allotment_client::pb::{DependencyKind, JobState, JobWait};
+    use allotment_client::{JobAction, JobFilter, Log, Submission};
+
+    let script = Submission::script("true").arg("a").env("K", "V").directory("/").output("o").error("e");
+    assert!(matches!(client.submit_job(&script).await?.into_result(), Err(Rejected::Never(_))));
+    let sweep =
+        Submission::command(["true"]).request(Request::new().wait_for_nodes()).name("sweep").warn(10, HOUR);
+    let sweep = sweep.each_line(["a", "b", "c"]).array(0..=2, 2).most_running(1).retries(1).no_requeue(true);
+    let job = client.submit_job(&sweep.clone().hold(true).begin(SystemTime::now())).await?.into_result()?;
+    assert_eq!(job.waits_for(), JobWait::Hold);
+    let dependent = sweep.after(job.id, DependencyKind::Each).dry_run(true);
+    assert_eq!(client.submit_job(&dependent).await?.into_result()?.id, 0);
+
+    let filter =
+        JobFilter::new().all(true).since(SystemTime::now()).tenant("default").user(&job.user).own(true);
+    assert_eq!(client.jobs(&filter.state(JobState::Pending)).await?, [job.clone()]);
+    for action in
+        [JobAction::Resume, JobAction::Hold, JobAction::Signal(1), JobAction::Retry, JobAction::Cancel]
+    {
+        client.change_job(job.id, None, action).await?;
+    }
+    assert_eq!(client.wait_for_job(job.id, |_| {}).await?.state(), JobState::Cancelled);
+    assert_eq!(client.job(job.id, &[JobState::Cancelled], 10).await?.tasks.len(), 2);
+    assert_eq!(client.task(job.id, 2).await?.tasks[0].line, "c");
+    let mut log: Log = client.log(job.id, 0, None, false);
+    assert!(matches!(log.next().await, Err(Error::NoWork(_))));
+    assert!(matches!(client.task(job.id + 1, 0).await, Err(Error::UnknownJob(_))));
     Ok(())
 }
 

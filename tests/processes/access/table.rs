@@ -28,6 +28,17 @@ const RPCS: &[(&str, &str)] = &[
     ("allot.v1.LauncherService/PushSamples", "ol"),
     ("allot.v1.LauncherService/GetReport", "ovl"),
     ("allot.v1.LauncherService/Pipeline", "ol"),
+    ("allot.v1.JobService/Submit", "ol"),
+    ("allot.v1.JobService/GetJob", "ovl"),
+    ("allot.v1.JobService/ListJobs", "ovl"),
+    ("allot.v1.JobService/WaitJob", "ovl"),
+    ("allot.v1.JobService/ChangeJob", "ol"),
+    ("allot.v1.JobService/ReadLog", "ol"),
+    ("allot.v1.JobService/AttendJob", "ol"),
+    ("allot.v1.JobService/Attach", "ol"),
+    ("allot.v1.RunnerService/RunJobs", "oa"),
+    ("allot.v1.RunnerService/Relay", "oa"),
+    ("allot.v1.RunnerService/AttachInside", "oa"),
     ("allot.v1.OperatorService/GetStatus", "ovl"),
     ("allot.v1.OperatorService/GetNode", "ovl"),
     ("allot.v1.OperatorService/ListNodes", "ovl"),
@@ -119,7 +130,11 @@ async fn try_rpc(rpc: &Rpc, name: &str) -> Code {
     grpc.ready().await.unwrap();
     let (messages, path) = (tokio_stream::once(Encoded::default()), format!("/{name}").parse().unwrap());
     match grpc.streaming(Request::new(messages), path, Codec::<Encoded, Encoded>::default()).await {
-        Err(status) if !matches!(status.code(), Code::InvalidArgument | Code::ResourceExhausted) => {
+        // Its role lets it in, and it has no user to run a job as.
+        Err(status) if status.message().contains("proves no Unix user") => Code::Ok,
+        Err(status)
+            if !matches!(status.code(), Code::InvalidArgument | Code::ResourceExhausted | Code::NotFound) =>
+        {
             status.code()
         }
         _ => Code::Ok,

@@ -205,6 +205,14 @@ impl Keeper {
             && self.connection.as_mut().is_some_and(|(_, endings)| endings.next().now_or_never().is_none())
     }
 
+    /// For an ending that cannot reach the broker's disk now.
+    pub fn sync(&self) {
+        let (file, dir) = (self.file.try_clone(), self.dir.clone());
+        tokio::task::spawn_blocking(move || {
+            file.and_then(|file| file.sync_data()).and_then(|()| dir.handle.sync_all())
+        });
+    }
+
     pub fn is_alive(&self) -> bool {
         self.connection.is_some()
     }

@@ -24,6 +24,15 @@ pub struct Places {
     pub reports: Option<UnboundedSender<Vec<pb::NodeAllocation>>>,
 }
 
+impl Places {
+    /// The stream has ended, and with it whatever the broker had yet to settle.
+    pub fn lose_broker(&mut self) {
+        if self.reports.take().is_some() {
+            self.by_id.values().filter_map(|place| place.ended.as_ref()?.1.as_ref()).for_each(Keeper::sync);
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Place {
     /// Unset in one that is adopted, until the broker speaks of it.
@@ -198,6 +207,9 @@ impl Runner {
             let place = places.by_id.entry(id.clone()).or_default();
             place.keepers.remove(&step);
             if step == 0 {
+                if places.reports.is_none() {
+                    keeper.sync();
+                }
                 place.ended = Some((ending, Some(keeper)));
                 place.tell_all(0);
             } else {

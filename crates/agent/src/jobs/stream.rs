@@ -30,11 +30,11 @@ impl Runner {
                     if status.code() == Code::Unimplemented && !std::mem::replace(&mut has_warned, true) {
                         tracing::warn!("the broker knows nothing of jobs; upgrade it");
                     }
+                    self.places.lock().lose_broker();
                     _ = timeout(PAUSE.mul_f64(rand::random_range(1.0..2.0)), connections.changed()).await;
                 }
-                _ = connections.changed() => {}
+                _ = connections.changed() => self.places.lock().lose_broker(),
             }
-            self.places.lock().reports = None;
         }
     }
 

@@ -3,7 +3,7 @@
 mod booking;
 mod decoded_size;
 mod fingerprint;
-mod job;
+mod gang;
 mod node;
 mod profile;
 mod quota;

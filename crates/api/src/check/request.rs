@@ -13,7 +13,7 @@ use allotment_resources::{
 };
 
 use super::{
-    Checked, DEFAULT_TENANT, Invalid, Within, counts, duration, in_range, job, known, name, names, optional,
+    Checked, DEFAULT_TENANT, Invalid, Within, counts, duration, gang, in_range, known, name, names, optional,
     optional_name, rules, scaled, selector, texts,
 };
 use crate::{HasAmounts, pb};
@@ -49,9 +49,9 @@ terms! {
 pub fn request(request: &pb::ResourceRequest) -> Checked<ResourceRequest> {
     let pools = counts("pools", &request.pools)?;
     let (need, job_walltime) = if !request.parts.is_empty() {
-        (job::set(request)?, None)
-    } else if job::is_gang(request) {
-        job::gang(request)?
+        (gang::set(request)?, None)
+    } else if gang::is_gang(request) {
+        gang::gang(request)?
     } else {
         (single(request, !pools.is_empty())?, None)
     };

@@ -5,14 +5,14 @@ use allotment_resources::limits::{MAX_GPUS, MAX_GPUS_ASKED, MAX_PROCESSES};
 use allotment_resources::{Amounts, GpuMillis, Need, Parts};
 
 use super::{
-    Checked, Invalid, Within, at_most, counts_or_zeros, each, hash_of_encoding, job, names, optional,
+    Checked, Invalid, Within, at_most, counts_or_zeros, each, gang, hash_of_encoding, names, optional,
     optional_name,
 };
 use crate::{HasAmounts, pb};
 
 pub fn resize(resize: &pb::ResizeRequest) -> Checked<Resize> {
     at_most("placements", resize.placements.len(), MAX_PLACEMENTS)?;
-    let add = resize.add.as_ref().map(|part| job::bare_part(part, None)).transpose().within("add")?;
+    let add = resize.add.as_ref().map(|part| gang::bare_part(part, None)).transpose().within("add")?;
     if add.is_some() && !resize.placements.is_empty() {
         return Err(Invalid::new("add", "does not go with placements; resize twice"));
     }

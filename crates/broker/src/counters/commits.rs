@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use allotment_api::{FromInternal, event_type, pb};
-use allotment_ledger::{AllocationChange, Change, Event};
+use allotment_ledger::{AllocationChange, Change, Event, JobChange};
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
 
@@ -35,6 +35,7 @@ struct Totals {
     by_type: [u64; KINDS],
     by_end_reason: [u64; KINDS],
     by_dequeue_reason: [u64; KINDS],
+    by_attempt_state: [u64; KINDS],
 }
 
 impl Default for Commits {
@@ -44,6 +45,7 @@ impl Default for Commits {
             by_type: [0; KINDS],
             by_end_reason: [0; KINDS],
             by_dequeue_reason: [0; KINDS],
+            by_attempt_state: [0; KINDS],
         });
         Self {
             seconds: Histogram::new(SECONDS),
@@ -75,6 +77,12 @@ impl Commits {
                 Change::Dequeued(why, _) => {
                     totals.by_dequeue_reason[pb::DequeueReason::from_internal(*why) as usize] += 1
                 }
+                Change::Job(job) => {
+                    if let JobChange::AttemptEnded { attempt, .. } = &job.change {
+                        totals.by_attempt_state
+                            [pb::JobState::from_internal(attempt.ending.state) as usize] += 1;
+                    }
+                }
                 _ => {}
             }
         }
@@ -89,6 +97,9 @@ impl Commits {
         let dequeued = named(&totals.by_dequeue_reason, "DEQUEUE_REASON_", pb::DequeueReason::as_str_name);
         let help = "Requests that have left the queue without a grant.";
         page.counters("allot_dequeues", "reason", help, dequeued)?;
+        let states = named(&totals.by_attempt_state, "JOB_STATE_", pb::JobState::as_str_name);
+        let endings = states.filter(|(state, _)| state != "pending" && state != "running");
+        page.counters("allot_attempts_ended", "state", "Attempts of jobs' tasks that have ended.", endings)?;
         page.metric("allot_queue_wait_seconds", "How long grants from the queue waited.", &self.waits)?;
         page.metric(
             "allot_journal_commit_seconds",

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use allotment_ledger::{Allocation, Booking, Node, NodeState, View};
+use allotment_ledger::{Allocation, Booking, JobState, Node, NodeState, View};
 use allotment_resources::{
     Amount, Card, GpuDevice, Name, Quantity, ResourceAllocated, ResourceAvailable, Stock,
 };
@@ -62,6 +62,9 @@ pub(super) struct Cluster {
     bookings: [[f64; 2]; 2],
     warned_bookings: f64,
     booked: Amounts,
+    /// Those that are pending, and those that run.
+    jobs: [f64; 2],
+    tasks: [f64; 2],
     used: Amounts,
     sampled: Amounts,
     gpu_models: Vec<(Name, Account)>,
@@ -92,6 +95,12 @@ impl Cluster {
             cluster.longest_wait = cluster.longest_wait.max(waiting.queued_at.until(view.now));
         }
         view.bookings_after(Name::default()).for_each(|booking| cluster.add_booking(booking));
+        for job in view.jobs.after(0) {
+            for (at, state) in [JobState::Pending, JobState::Running].into_iter().enumerate() {
+                cluster.jobs[at] += f64::from(job.state() == state);
+                cluster.tasks[at] += f64::from(job.count(state));
+            }
+        }
         Self {
             gpu_models: models.finish(),
             named_resources: named.finish(),
@@ -171,6 +180,9 @@ impl Cluster {
             "Bookings and scheduled drains that may not be kept.",
             self.warned_bookings,
         )?;
+        let by_state = |counts: [f64; 2]| [["pending"], ["running"]].into_iter().zip(counts);
+        page.gauges("allot_jobs", ["state"], "Jobs that have not ended.", by_state(self.jobs))?;
+        page.gauges("allot_tasks", ["state"], "Tasks of jobs that have not ended.", by_state(self.tasks))?;
         let all = RESOURCES;
         for (name, help, amounts, kinds) in [
             ("allot_capacity", "What all nodes have", self.capacity, all),

@@ -77,14 +77,14 @@ pub async fn run(Args { ids, mine, force, connection }: Args) -> anyhow::Result<
     .await
 }
 
-/// The caller's waiting requests, and then its allocations.
+/// The caller's waiting requests, and then its allocations, but for those of jobs: tidying up must not end a night's sweep.
 async fn own_ids(client: &Client) -> anyhow::Result<Vec<String>> {
     let caller = client.caller().await?;
     let proven = caller.rights.map(|rights| rights.user).filter(|user| !user.is_empty());
     let filter = Filter::new().user(proven.as_ref().unwrap_or(&LOGIN));
-    let waiting = client.queue(&filter).await?.into_iter().map(|waiting| waiting.id);
-    let named: Vec<_> =
-        waiting.chain(client.allocations(&filter).await?.into_iter().map(|live| live.id)).collect();
+    let waiting = client.queue(&filter).await?.into_iter().map(|it| (it.id, it.job_id));
+    let live = client.allocations(&filter).await?.into_iter().map(|it| (it.id, it.job_id));
+    let named: Vec<_> = waiting.chain(live).filter(|&(_, job)| job == 0).map(|(id, _)| id).collect();
     if proven.is_some() || named.is_empty() {
         return Ok(named);
     }

@@ -171,7 +171,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let client = connection.client();
     let job = match client.submit_job(&submission).await.map_err(blame_input)?.into_result() {
         Ok(job) => job,
-        Err(rejection) => return rejected(&rejection, &connection),
+        Err(rejection) => return rejected(&rejection, connection.json, output::print_line),
     };
 
     let tasks = human::when(
@@ -199,10 +199,15 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(wait::status([&client.wait_for_job(job.id, |_| {}).await?.state()]))
 }
 
-pub fn rejected(rejected: &Rejected, connection: &ClientArgs) -> anyhow::Result<ExitCode> {
+/// `print` takes the JSON, if that is wanted.
+pub fn rejected(
+    rejected: &Rejected,
+    json: bool,
+    print: fn(serde_json::Value) -> anyhow::Result<()>,
+) -> anyhow::Result<ExitCode> {
     let Rejected::Never(rejection) = rejected else { return Err(rejected.clone().into()) };
-    match connection.json {
-        true => output::print_json(&json!({ "rejection": Json(&**rejection) }))?,
+    match json {
+        true => print(json!({ "rejection": Json(&**rejection) }))?,
         false => output::note(grant::rejected(rejection)),
     }
     Ok(exit::of_rejection(rejection))

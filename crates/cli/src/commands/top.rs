@@ -24,7 +24,7 @@ use self::{model::Model, screen::Screen, terminal::Terminal};
 use crate::{args::connect::ClientArgs, exit::bad_input, process::signals};
 
 const EXAMPLES: &str = "\
-It shows nodes, allocations, events, the queue and bookings as they change. Press ? for the keys, and q to quit.
+It shows nodes, allocations, events, the queue, bookings and jobs as they change. Press ? for the keys, and q to quit.
 
 Examples:
   allot top

@@ -80,6 +80,11 @@ function describe(event) {
     const notes = [booking.warning, ...bookingNotes(booking), ...pairs(booking.tags)];
     return { ...plain, ...(type === "booking_warned" && warned), ...ending, subject: booking.name, notes };
   }
+  if (event.job) {
+    const { id, index, name, state, attempt } = event.job;
+    const notes = [name, words(attempt?.ending?.state ?? state ?? ""), attempt && `on ${attempt.node}`, holder(event.job)];
+    return { ...plain, subject: `job ${id}${index == null ? "" : `_${index}`}`, notes };
+  }
   if (tenant) return { ...plain, subject: tenant.name, notes: tenant.quota ? quotaNotes(tenant.quota) : [] };
   if (usage) {
     const hours = (number, unit) => `${millis(1000 * number)} ${unit}-hours`;

@@ -98,8 +98,8 @@ const WAIT_REASONS = {
 export const waitWords = ({ reason }) => WAIT_REASONS[reason] ?? ["quiet", words(reason)];
 
 /** The terms on which an allocation is held, or a request asks. */
-export const marks = ({ borrowed, preemptible, booking }) =>
-  [borrowed && "borrowed", preemptible && "preemptible", booking && `booking ${booking}`].filter(Boolean);
+export const marks = ({ borrowed, preemptible, booking, job_id }) =>
+  [borrowed && "borrowed", preemptible && "preemptible", booking && `booking ${booking}`, job_id && `job ${job_id}`].filter(Boolean);
 
 /** The name and the unit of a quota's field. That of an entry is as in `pools.matlab`. */
 export function quotaField(field) {

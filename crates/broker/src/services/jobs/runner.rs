@@ -65,7 +65,7 @@ impl RunnerService for Services {
     ) -> Reply<Self::AttachInsideStream> {
         let (caller, mut incoming) = Caller::of(call);
         let pb::AttachInsideRequest { node, step, .. } = incoming.message().await?.unwrap_or_default();
-        caller.may_speak_for(&node)?;
+        caller.may_speak_for(&check::name("node", &node)?)?;
         self.relay_step(caller, Some(node), step, incoming, |message| message.frame).await
     }
 }

@@ -212,7 +212,12 @@ async fn start(
     submission.as_pb_mut().interactive = true;
     let hold = match client.submit_job(&submission).await?.into_result() {
         Ok(job) => Hold { client: client.clone(), id: job.id },
-        Err(rejected) => return submit::rejected(&rejected, &connection),
+        Err(rejected) => {
+            return submit::rejected(&rejected, connection.json, |json| {
+                output::note(json);
+                Ok(())
+            });
+        }
     };
     let allocation = tokio::select! {
         code = interruption => {

@@ -1,4 +1,4 @@
-//! The flags of a broker's queue.
+//! The flags of a broker's queue and jobs.
 
 use std::time::Duration;
 
@@ -30,6 +30,18 @@ pub struct QueueArgs {
     /// After this long, past usage counts half in a tenant's fair share [default: 24h]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     share_half_life: Option<Duration>,
+
+    /// The most jobs that may wait or run; an array is one [default: 1000000]
+    #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true)]
+    max_jobs: Option<u64>,
+
+    /// How many ended jobs are remembered [default: 200000]
+    #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true)]
+    keep_jobs: Option<u64>,
+
+    /// How long an ended job is remembered [default: 30d]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    keep_jobs_for: Option<Duration>,
 }
 
 impl QueueArgs {
@@ -39,5 +51,8 @@ impl QueueArgs {
         config.wait_grace = self.wait_grace.unwrap_or(config.wait_grace);
         config.max_waiting = self.max_waiting.unwrap_or(config.max_waiting);
         config.share_half_life = self.share_half_life.unwrap_or(config.share_half_life);
+        config.max_jobs = self.max_jobs.unwrap_or(config.max_jobs);
+        config.keep_jobs = self.keep_jobs.unwrap_or(config.keep_jobs);
+        config.keep_jobs_for = self.keep_jobs_for.unwrap_or(config.keep_jobs_for);
     }
 }

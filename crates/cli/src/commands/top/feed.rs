@@ -1,11 +1,11 @@
-//! Keeps the model current: by a watch, and by polling for the totals, usage and places, which no event has.
+//! Keeps the model current: by a watch, and by polling for the totals, usage, places and jobs, which no event has.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use allotment_client::{Client, Error, Filter, NodeFilter, Position, Update, Watch, pb};
+use allotment_client::{Client, Error, Filter, JobFilter, NodeFilter, Position, Update, Watch, pb};
 use tokio::time::{Instant, sleep};
 
 use super::model::{EVENTS_KEPT, Model};
@@ -19,6 +19,8 @@ const USAGE_PERIOD: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(3);
 /// Past this many allocations, usage is polled only for those on the screen.
 const ALL_POLLED: usize = 10_000;
+/// How long an ended job stays on the screen.
+const ENDED_JOBS: Duration = Duration::from_secs(600);
 /// Events behind, beyond what a snapshot would hold, at which a new snapshot is the quicker way to the present.
 const LAG: u64 = 50_000;
 /// Events that are taken before keys and frames get a turn: a few milliseconds' worth.
@@ -33,6 +35,7 @@ pub async fn run(client: &Client, model: &RefCell<Model>) -> Error {
         ended = repeat(async || follow(client, model).await, |_| Duration::ZERO) => ended,
         ended = repeat(async || poll_usage(&probe, model).await, |began| rest(USAGE_PERIOD, began)) => ended,
         ended = repeat(async || poll_queue(&probe, model).await, |began| rest(PERIOD, began)) => ended,
+        ended = repeat(async || poll_jobs(&probe, model).await, |began| rest(PERIOD, began)) => ended,
     };
     refused
 }
@@ -91,6 +94,12 @@ async fn poll_queue(probe: &Client, model: &RefCell<Model>) -> Result<(), Error>
     let is_empty = model.borrow().status.waiting == 0;
     let queue = if is_empty { Vec::new() } else { probe.queue_head(&Filter::new()).await? };
     model.borrow_mut().queue = queue;
+    Ok(())
+}
+
+async fn poll_jobs(probe: &Client, model: &RefCell<Model>) -> Result<(), Error> {
+    let jobs = probe.jobs(&JobFilter::new().since(SystemTime::now() - ENDED_JOBS)).await?;
+    model.borrow_mut().jobs = jobs.into_iter().rev().collect();
     Ok(())
 }
 

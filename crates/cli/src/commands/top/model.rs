@@ -33,6 +33,8 @@ pub struct Model {
     /// The front of the queue, as last polled. No event has places, reasons or estimates.
     pub queue: Vec<pb::WaitingRequest>,
     pub bookings: BTreeMap<String, pb::Booking>,
+    /// As last polled, newest first.
+    pub jobs: Vec<pb::Job>,
     /// Newest first.
     pub events: VecDeque<pb::Event>,
     /// The ids of the allocations on the screen.

@@ -20,7 +20,7 @@ const LONGEST_FILTER: usize = 256;
 
 const HINTS: &str = "? help  q quit  ←→ tabs  s sort  / filter";
 const HELP: [(&str, &str); 13] = [
-    ("← → Tab 1 to 5", "Change the tab"),
+    ("← → Tab 1 to 6", "Change the tab"),
     ("↑ ↓ j k", "Scroll a row"),
     ("PgUp PgDn Space", "Scroll a page"),
     ("Home End g G", "Go to the start or the end"),

@@ -13,7 +13,7 @@ use super::sheet::{Column, Key, Sheet, Tab, text};
 use crate::commands::{allocations, nodes, watch};
 use crate::{
     args::words::Word,
-    print::{booking, human, waiting},
+    print::{booking, human, job, waiting},
 };
 
 /// Tenths, near enough, in little room.
@@ -26,6 +26,7 @@ pub fn all() -> Vec<Box<dyn Tab>> {
         Box::new(events()),
         Box::new(queue()),
         Box::new(bookings()),
+        Box::new(jobs()),
     ]
 }
 
@@ -257,6 +258,33 @@ fn bookings() -> Sheet<pb::Booking> {
             Of::new("FOR", 5, |it| plain(booking::users(it)))
                 .sorted_by(|it| Key::Rising(&it.tenant, &it.user)),
             Of::new("WARNING", 7, |it| plain(&it.warning).yellow()),
+        ],
+    }
+}
+
+fn jobs() -> Sheet<pb::Job> {
+    type Of = Column<pb::Job>;
+    Sheet {
+        title: "Jobs",
+        empty: "No job waits, runs or has just ended. `allot submit` starts one.",
+        rows: |model| model.jobs.iter().collect(),
+        words: |it| {
+            [&it.id.to_string(), &it.name, &it.tenant, &it.user, &it.node, &job::standing(it)]
+                .map(String::as_str)
+                .join(" ")
+        },
+        allocation_id: |_| None,
+        columns: vec![
+            Of::new("ID", 0, |it| plain(it.id.to_string())),
+            Of::new("NAME", 2, |it| plain(&it.name)).sorted_by(|it| Key::Rising(&it.name, "")),
+            Of::new("FOR", 3, |it| plain(human::join("/", [it.tenant.clone(), it.user.clone()])))
+                .sorted_by(|it| Key::Rising(&it.tenant, &it.user)),
+            Of::new("STATE", 1, |it| plain(it.state().word_or_unknown()))
+                .sorted_by(|it| falling(-i64::from(it.state))),
+            Of::new("TASKS", 4, |it| plain(human::when(job::is_array(it), &job::counts(it)))),
+            Of::new("NODE", 7, |it| plain(&it.node)),
+            Of::new("TOOK", 5, |it| plain(job::took(it))),
+            Of::new("WHY", 6, |it| plain(&it.reason)),
         ],
     }
 }

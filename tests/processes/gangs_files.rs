@@ -3,7 +3,7 @@
 use allotment_tests::*;
 use serde_json::{Value, json};
 
-use crate::jobs::{granted, unequal_cluster};
+use crate::gangs::{granted, unequal_cluster};
 
 const HOUR_MS: i64 = 3_600_000;
 
