@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import allotment
-from harness import BINARY, Broker, Relay, Threaded, address_of, node, reserve_port
+from harness import BINARY, PATIENCE, USER, Broker, Relay, Runner, Threaded, address_of, node, reserve_port
 
 
 def pytest_configure(config):
@@ -93,6 +93,23 @@ def agent(broker):
     """Keeps up n1, with 4 CPUs and 16 GiB."""
     with allotment.Client() as client:
         yield client.heartbeats(node())
+
+
+@pytest.fixture
+def runner(broker, monkeypatch):
+    """A real agent. On a secured broker, clients then find the token of a launcher that proves this user."""
+    runner = Runner(broker)
+    try:
+        runner.start()
+        if broker.access:
+            monkeypatch.setenv("ALLOT_TOKEN", broker.token("me", "--role", "launcher", "--user", USER))
+        yield runner
+        # A task outlives its agent.
+        with allotment.Client(**broker.access) as client:
+            for job in [client.cancel_job(job).job for job in reversed(client.jobs())]:
+                client.wait_for_job(job, PATIENCE)
+    finally:
+        runner.kill()
 
 
 @pytest.fixture

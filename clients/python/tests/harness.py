@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import pwd
 import socket
 import subprocess
 import time
@@ -18,6 +19,7 @@ from allotment._tasks import Opening
 PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = PACKAGE.parents[1]
 BINARY = Path(os.environ.get("ALLOT_BIN") or ROOT / "target/debug/allot").resolve()
+USER = pwd.getpwuid(os.geteuid()).pw_name
 GIB = 1 << 30
 # In seconds. Only a test that fails waits this long.
 PATIENCE = 30
@@ -121,6 +123,43 @@ class Broker:
         await asyncio.to_thread(self.start, data)
 
 
+class Runner:
+    """An `allot agent` that runs this user's jobs, as n1 with 4 CPUs."""
+
+    def __init__(self, broker):
+        self.broker, self.process = broker, None
+        self.token = broker.token("n1", "--role", "agent") if broker.access else ""
+
+    def start(self):
+        flags = [
+            "--name",
+            "n1",
+            "--cpus",
+            "4",
+            "--memory",
+            "4G",
+            "--no-nvml",
+            "--gpus",
+            "0",
+            "--confine",
+            "off",
+            "--run-jobs",
+        ]
+        flags += ["--allow-root-jobs"] * (os.geteuid() == 0)
+        command = [BINARY, "agent", "--state-dir", self.broker.directory / "agent", *flags]
+        self.process = subprocess.Popen(command, env={**os.environ, "ALLOT_TOKEN": self.token})
+        deadline = time.monotonic() + PATIENCE
+        with allotment.Client(**self.broker.access) as client:
+            while not client.nodes(state="ready"):
+                assert time.monotonic() < deadline and self.process.poll() is None, "the agent did not join"
+                time.sleep(0.02)
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+
 class Relay(grpc.GenericRpcHandler):
     """Passes calls on to a broker. It records them, and `on_reply` may hold up or lose a reply."""
 
@@ -154,6 +193,7 @@ class Relay(grpc.GenericRpcHandler):
 
         return {
             "Watch": grpc.unary_stream_rpc_method_handler(watch),
+            "ReadLog": grpc.unary_stream_rpc_method_handler(watch),
             "Attend": grpc.unary_stream_rpc_method_handler(watch),
             "Pipeline": grpc.stream_stream_rpc_method_handler(pipeline),
         }.get(name, grpc.unary_unary_rpc_method_handler(unary))

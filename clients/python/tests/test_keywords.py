@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 import allotment
-from allotment import Invalid, _brokers, _requests, _retry, pb
+from allotment import Invalid, _brokers, _requests, _retry, _submissions, pb
 from harness import GIB
 
 HOUR = 3_600_000
@@ -85,13 +85,14 @@ def test_wrong_keywords_are_named():
 
 def test_every_typed_keyword_is_translated():
     assert set(allotment.Request.__annotations__) == set(_requests._REQUEST)
+    assert set(allotment.Submission.__annotations__) == set(_submissions._SUBMISSION)
     assert set(allotment.Part.__annotations__) == set(_requests._PART)
     assert set(allotment.Resize.__annotations__) == {*_requests._RESIZE, *_requests._CHANGE}
     assert set(allotment.Quota.__annotations__) == set(_requests._QUOTA)
     assert set(allotment.Filter.__annotations__) == set(_requests._FILTER)
 
 
-@pytest.mark.parametrize("name", ["Client", "Lease", "Watcher", "Heartbeats"])
+@pytest.mark.parametrize("name", ["Client", "Lease", "Watcher", "Log", "Heartbeats"])
 def test_both_flavours_have_the_same_members(name):
     def members(cls):
         return {

@@ -7,13 +7,14 @@ import dataclasses
 import inspect
 from enum import Enum
 from pathlib import Path
+from typing import ParamSpecKwargs
 
 from typing_extensions import is_typeddict
 
 import allotment
 
 PROMISED = Path(__file__).with_name("surface.txt")
-CONSTRUCTED = {"Client", "AsyncClient", "Position"}
+CONSTRUCTED = {"Client", "AsyncClient", "JobExecutor", "Position"}
 
 
 def signature(name, function):
@@ -22,7 +23,9 @@ def signature(name, function):
     needed = [it.name for it in parameters if it.default is it.empty and "VAR" not in it.kind.name]
     yield f"{name}({', '.join(needed)})"
     for place, it in enumerate(parameters):
-        if it.kind is it.VAR_KEYWORD:
+        if it.kind is it.VAR_KEYWORD and isinstance(it.annotation, ParamSpecKwargs):
+            yield f"{name} takes any keywords"
+        elif it.kind is it.VAR_KEYWORD:
             yield f"{name} takes the keys of {it.annotation.__args__[0].__name__}"
         elif it.kind is it.VAR_POSITIONAL:
             yield f"{name} takes any number from place {place}"

@@ -1,4 +1,4 @@
-"""Ask an Allotment broker for resources, add them back, and watch its ledger.
+"""Ask an Allotment broker for resources, add them back, run jobs, and watch its ledger.
 
     with allotment.Client() as client, client.acquire(cpus=4, memory="16G") as lease:
         print("run on", lease.allocation.placements[0].address)
@@ -7,11 +7,12 @@
 
 Later releases keep the names in `__all__`, their members that have no leading underscore, and the messages
 and enums of `pb`. They may add keywords, members, fields, enum values and subclasses of exceptions. Leases,
-watchers, heartbeats, news and exceptions come from a client, so their constructors may change.
+watchers, logs, futures, heartbeats, news and exceptions come from a client, so their constructors may change.
 """
 
 from allotment import pb
-from allotment._blocking import Client, Heartbeats, Lease, Watcher
+from allotment._blocking import Client, Heartbeats, Lease, Log, Watcher
+from allotment._calls import RemoteTraceback
 from allotment._client import AsyncClient
 from allotment._errors import (
     Abandoned,
@@ -21,6 +22,7 @@ from allotment._errors import (
     Closed,
     InUse,
     Invalid,
+    JobFailed,
     KeyConflict,
     LimitReached,
     MustStop,
@@ -31,6 +33,7 @@ from allotment._errors import (
     NotConfigured,
     NotNow,
     NotWaiting,
+    NoWork,
     OtherLedger,
     PermissionDenied,
     RateLimited,
@@ -43,16 +46,20 @@ from allotment._errors import (
     Unauthenticated,
     UnknownAllocation,
     UnknownBooking,
+    UnknownJob,
     UnknownNode,
     UnknownPool,
     Unreachable,
     Untrusted,
 )
+from allotment._executor import JobExecutor, JobFuture
 from allotment._heartbeats import AsyncHeartbeats
 from allotment._lease import AsyncLease
+from allotment._logs import AsyncLog
 from allotment._news import News, NewsKind
 from allotment._requests import Filter, Part, PlacementChange, Quota, Request, Resize, Rule
 from allotment._settings import Credentials
+from allotment._submissions import Submission
 from allotment._watch import AsyncWatcher, Position
 
 __all__ = [
@@ -62,6 +69,7 @@ __all__ = [
     "AsyncClient",
     "AsyncHeartbeats",
     "AsyncLease",
+    "AsyncLog",
     "AsyncWatcher",
     "Cancelled",
     "Client",
@@ -71,15 +79,20 @@ __all__ = [
     "Heartbeats",
     "InUse",
     "Invalid",
+    "JobExecutor",
+    "JobFailed",
+    "JobFuture",
     "KeyConflict",
     "Lease",
     "LimitReached",
+    "Log",
     "MustStop",
     "NameTaken",
     "Never",
     "News",
     "NewsKind",
     "NoReport",
+    "NoWork",
     "NodeRefused",
     "NotConfigured",
     "NotNow",
@@ -92,6 +105,7 @@ __all__ = [
     "Quota",
     "RateLimited",
     "Rejected",
+    "RemoteTraceback",
     "Request",
     "Resize",
     "Revoked",
@@ -99,10 +113,12 @@ __all__ = [
     "SeqGone",
     "SeqInFuture",
     "StaleRevision",
+    "Submission",
     "TimedOut",
     "Unauthenticated",
     "UnknownAllocation",
     "UnknownBooking",
+    "UnknownJob",
     "UnknownNode",
     "UnknownPool",
     "Unreachable",

@@ -11,6 +11,7 @@ from allotment import pb
 from allotment._client import AsyncClient
 from allotment._heartbeats import AsyncHeartbeats
 from allotment._lease import AsyncLease
+from allotment._logs import AsyncLog
 from allotment._news import News
 from allotment._requests import Filter
 from allotment._retry import FIRST_CONTACT_TIMEOUT, TIMEOUT
@@ -152,6 +153,32 @@ class Watcher(_Blocking[AsyncWatcher]):
         return event
 
 
+class Log(_Blocking[AsyncLog]):
+    __doc__ = AsyncLog.__doc__
+
+    @property
+    def offset(self) -> int:
+        """Where to resume after the pieces that were yielded so far."""
+        return self._twin.offset
+
+    @property
+    def attempt(self) -> int | None:
+        """Whose log this is, from 1. None while the last was asked for, and has yet to start."""
+        return self._twin.attempt
+
+    next = _blocking(AsyncLog.next)
+    read = _blocking(AsyncLog.read)
+    close = _blocking(AsyncLog.close)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> pb.LogPiece:
+        if (piece := self.next()) is None:
+            raise StopIteration
+        return piece
+
+
 class Heartbeats(_Blocking[AsyncHeartbeats]):
     __doc__ = AsyncHeartbeats.__doc__
 
@@ -206,6 +233,17 @@ class Client(_Blocking[AsyncClient]):
     report = _blocking(AsyncClient.report)
     find_nodes = _blocking(AsyncClient.find_nodes)
     pipeline = _blocking(AsyncClient.pipeline)
+    submit_job = _blocking(AsyncClient.submit_job)
+    jobs = _blocking(AsyncClient.jobs)
+    job = _blocking(AsyncClient.job)
+    task = _blocking(AsyncClient.task)
+    wait_for_job = _blocking(AsyncClient.wait_for_job)
+    cancel_job = _blocking(AsyncClient.cancel_job)
+    hold_job = _blocking(AsyncClient.hold_job)
+    resume_job = _blocking(AsyncClient.resume_job)
+    retry_job = _blocking(AsyncClient.retry_job)
+    signal_job = _blocking(AsyncClient.signal_job)
+    log = _opening(AsyncClient.log, Log, AsyncLog.close)
     status = _blocking(AsyncClient.status)
     node = _blocking(AsyncClient.node)
     nodes = _blocking(AsyncClient.nodes)

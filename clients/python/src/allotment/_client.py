@@ -1,26 +1,30 @@
 """Every call of the API, for asyncio. The blocking client runs this one on a thread."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime, timedelta
 from itertools import islice
 from typing import Any, TypeVar
 
 from typing_extensions import Self, Unpack
 
-from allotment import _bookings, _pipeline, _settings, pb
+from allotment import _bookings, _jobs, _pipeline, _settings, _submissions, pb
 from allotment import _requests as requests
 from allotment import _units as units
 from allotment._bookings import Start
 from allotment._connection import Connection
 from allotment._errors import AllotmentError, Invalid, UnknownAllocation, Unreachable, booked, granted
 from allotment._heartbeats import AsyncHeartbeats
+from allotment._jobs import States
 from allotment._keeper import Keeper, chunks
 from allotment._lease import AsyncLease, check_renewed
+from allotment._logs import AsyncLog
 from allotment._requests import Filter, Period, Quota, Request, Resize, reading
 from allotment._retry import FIRST_CONTACT_TIMEOUT, SILENCE, TIMEOUT
 from allotment._settings import Credentials
+from allotment._submissions import JobId, Submission, Word, job_id, number
 from allotment._tasks import Opening, seen_through
 from allotment._units import Duration
 from allotment._waiting import Answer, OnWait, Wait, Waiters, patience
@@ -32,6 +36,7 @@ _Page = TypeVar(
     pb.ListAllocationsResponse,
     pb.ListQueueResponse,
     pb.ListBookingsResponse,
+    pb.ListJobsResponse,
     pb.ListTenantsResponse,
     pb.GetUsageResponse,
 )
@@ -307,6 +312,109 @@ class AsyncClient:
             return [(renewal, sent) for renewal in response.renewals]
 
         return [each for part in chunks(ids) for each in await some(pb.RenewRequest(ids=part, ttl_ms=ttl_ms))]
+
+    # Jobs, which the cluster runs. Each call takes a job's id, or the `pb.Job` itself.
+
+    async def submit_job(
+        self,
+        command: Iterable[Word] = (),
+        *,
+        script: str | bytes | None = None,
+        **submission: Unpack[Submission],
+    ) -> pb.Job:
+        """Submits a job, which is on disk when this returns. Raises `Never` if it could never run.
+
+        `command` is a program and its arguments, which no shell reads. With `script`, the text of a script
+        that its `#!` line or else /bin/sh runs, it is that script's arguments.
+
+        The job starts in this process's directory, with its umask, and with its environment less Allotment's
+        credentials. However often it is sent, it is submitted once.
+        """
+        return await _jobs.submit(self._connection, _submissions.submission(command, script, submission))
+
+    async def jobs(
+        self,
+        *,
+        all: bool = False,
+        since: datetime | timedelta | None = None,
+        states: States = (),
+        tenant: str = "",
+        user: str = "",
+        own: bool = False,
+    ) -> list[pb.Job]:
+        """The jobs that have not ended, oldest first. `own` keeps to those of the credential's Unix user.
+
+        `all` adds those that have ended, and `since` those that have ended since then, or in that last
+        stretch of time. `states`, such as "failed", chooses among them all.
+        """
+        message = pb.ListJobsRequest(all=all, tenant=tenant, user=user, own=own, states=_jobs.states(states))
+        if (since_unix_ms := _jobs.since_unix_ms(since)) is not None:
+            message.since_unix_ms = since_unix_ms
+        return [job async for page in self._pages(message, pb.ListJobsResponse) for job in page.jobs]
+
+    async def job(
+        self, job: JobId, *, states: States = (), most_tasks: int | None = 1000, page_token: str = ""
+    ) -> pb.GetJobResponse:
+        """A job, its work, and its first tasks in any of `states`, or with `most_tasks=None` all of them.
+
+        If there may be more, pass the answer's `next_page_token` as `page_token`. Raises `UnknownJob`.
+        """
+        message = pb.GetJobRequest(id=job_id(job), states=_jobs.states(states), page_token=page_token)
+        with reading("most_tasks", most_tasks):
+            most = math.inf if most_tasks is None else requests._positive(most_tasks)
+        return await _jobs.look_up(self._connection, message, most)
+
+    async def task(self, job: JobId, index: int = 0) -> pb.Task:
+        """One task, with its attempts. A job that is no array has only the index 0."""
+        return await _jobs.task(self._connection, job_id(job), number("index", index))
+
+    async def wait_for_job(self, job: JobId, timeout: Duration | None = None) -> pb.Job:
+        """Waits until a job has ended, through any outage of the broker. Its `state` says how.
+
+        After `timeout` it raises `TimeoutError`, and the job goes on.
+        """
+        with reading("timeout", timeout):
+            seconds = units.seconds(timeout)
+        return await _jobs.wait(self._connection, job_id(job), seconds)
+
+    async def cancel_job(self, job: JobId, index: int | None = None) -> pb.ChangeJobResponse:
+        """Cancels a job or one task. Running tasks get SIGTERM, and SIGKILL after their grace."""
+        return await _jobs.change(self._connection, job, pb.JOB_ACTION_CANCEL, index)
+
+    async def hold_job(self, job: JobId) -> pb.ChangeJobResponse:
+        """Starts no more of a job's tasks until it is resumed. Running ones go on."""
+        return await _jobs.change(self._connection, job, pb.JOB_ACTION_HOLD)
+
+    async def resume_job(self, job: JobId) -> pb.ChangeJobResponse:
+        """Undoes a hold."""
+        return await _jobs.change(self._connection, job, pb.JOB_ACTION_RESUME)
+
+    async def retry_job(self, job: JobId, index: int | None = None) -> pb.ChangeJobResponse:
+        """Runs the tasks that have ended without success again, or one of them."""
+        return await _jobs.change(self._connection, job, pb.JOB_ACTION_RETRY, index)
+
+    async def signal_job(
+        self, job: JobId, index: int | None = None, *, signal: int | str
+    ) -> pb.ChangeJobResponse:
+        """Sends a signal, such as "USR1", to the process group of each running task, or of one."""
+        with reading("signal", signal):
+            signal_number = _submissions.signal_number(signal)
+        return await _jobs.change(self._connection, job, pb.JOB_ACTION_SIGNAL, index, signal_number)
+
+    def log(
+        self, job: JobId, index: int = 0, *, attempt: int | None = None, offset: int = 0, follow: bool = False
+    ) -> Opening[AsyncLog]:
+        """Opens what a task has printed to standard output and error, in its last attempt or in that one.
+
+        With `follow` it waits for a pending task to start, and goes on until the attempt has ended. To resume
+        an earlier log, pass its `attempt` and `offset`. Reading raises `NoWork` if there is no such log.
+        """
+        message = pb.ReadLogRequest(id=job_id(job), index=number("index", index), follow=follow)
+        with reading("attempt", attempt):
+            message.attempt = 0 if attempt is None else requests._positive(attempt)
+        with reading("offset", offset):
+            message.offset = units.count(offset)
+        return Opening(AsyncLog(self._connection, message)._open())
 
     # An operator's calls.
 

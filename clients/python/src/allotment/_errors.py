@@ -66,7 +66,7 @@ class Unreachable(AllotmentError):
     outcome_unknown: bool = True
     """A broker may have acted on the call. Repeat it to find out."""
     key: str | None = None
-    """For a request or a booking, the key with which to repeat it."""
+    """For a request, a booking or a job, the key with which to repeat it."""
 
 
 class Untrusted(AllotmentError):
@@ -139,6 +139,29 @@ class UnknownBooking(AllotmentError):
     """There is no such booking, or the one for which the request waited has ended."""
 
 
+class UnknownJob(AllotmentError):
+    """There is no such job or task, or the job has been forgotten."""
+
+
+class NoWork(AllotmentError):
+    """A log cannot be had: its attempt has not started, or the log or its node is gone."""
+
+
+class JobFailed(AllotmentError):
+    """An executor's job gave no result: it was killed, timed out or could not start, for example."""
+
+    job_id: int
+    task: pb.Task
+    """Its `state` and `history` say how it ended."""
+
+    def __init__(self, message: str, job_id: int, task: pb.Task) -> None:
+        super().__init__(message, job_id, task)
+        self.job_id, self.task = job_id, task
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class InUse(AllotmentError):
     """The node or pool has grants."""
 
@@ -190,6 +213,8 @@ _BY_REASON: dict[str, type[AllotmentError]] = {
     "UNKNOWN_NODE": UnknownNode,
     "UNKNOWN_POOL": UnknownPool,
     "UNKNOWN_BOOKING": UnknownBooking,
+    "UNKNOWN_JOB": UnknownJob,
+    "NO_WORK": NoWork,
     "IN_USE": InUse,
     "LIMIT_REACHED": LimitReached,
     "SEQ_GONE": SeqGone,
@@ -247,8 +272,16 @@ def booked(response: pb.BookResponse) -> pb.Booking:
     raise _rejection(response, "booking")
 
 
+def submitted(response: pb.SubmitResponse) -> pb.Job:
+    """The job of an answer. Raises its rejection."""
+    if response.HasField("job"):
+        return response.job
+    raise _rejection(response, "job")
+
+
 def _rejection(
-    response: pb.RequestResourcesResponse | pb.ResizeResponse | pb.BookResponse, wanted: str
+    response: pb.RequestResourcesResponse | pb.ResizeResponse | pb.BookResponse | pb.SubmitResponse,
+    wanted: str,
 ) -> AllotmentError:
     if not response.HasField("rejection"):
         return AllotmentError(f"unexpected answer from the broker: it has no {wanted} or rejection")

@@ -27,6 +27,10 @@ class Runner:
         self._pid = os.getpid()
         self._loop = _loop_of(self._pid)
 
+    def post(self, callback: Callable[[], object]) -> None:
+        """Has the loop call it soon."""
+        self._loop.call_soon_threadsafe(callback)
+
     def run(
         self, start: Callable[[], Awaitable[_T]], undo: Callable[[_T], Awaitable[object]] | None = None
     ) -> _T:

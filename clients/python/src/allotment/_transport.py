@@ -19,7 +19,7 @@ from allotment._credentials import Loaded
 from allotment._errors import Closed, RateLimited, from_status, reason_of
 from allotment._retry import SILENCE, Busy, Miss, Refused, Silent, Standby, Unproven
 from allotment._tasks import wait_for
-from allotment.pb import access_pb2, agent_pb2, launcher_pb2, operator_pb2
+from allotment.pb import access_pb2, agent_pb2, jobs_pb2, launcher_pb2, operator_pb2
 
 R = TypeVar("R", bound=Message)
 
@@ -60,7 +60,7 @@ _PATHS = {
     (method.output_type if method.client_streaming else method.input_type).full_name: (
         f"/{service.full_name}/{method.name}"
     )
-    for module in (access_pb2, agent_pb2, launcher_pb2, operator_pb2)
+    for module in (access_pb2, agent_pb2, jobs_pb2, launcher_pb2, operator_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
