@@ -1,4 +1,4 @@
-"""Measures Allotment beside Redis, etcd, Slurm and the floor, and rewrites docs/performance.md.
+"""Measures Allotment beside Redis, etcd, Slurm, HyperQueue and the floor, and rewrites docs/performance.md.
 
 The exit status is 1 if a section fails. A missed target is a result, and the page says so.
 """

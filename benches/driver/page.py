@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from . import plots
@@ -12,10 +13,12 @@ from .targets import (
     FGD,
     KINDS,
     LONGEST,
+    ONE_TASK,
     P50,
     SLOWDOWN,
     STALL_CASES,
     TARGETS,
+    TASKS,
     is_mostly_assumed,
     stall_ratio,
 )
@@ -97,6 +100,48 @@ def _peers(results: Results) -> str:
         ["Slurm", "", rate("slurm", "many", " ({clients} clients)"), p50("slurm", "one"), "no"],
     ]
     return _table(["System", "Cycles/s, pipelined", "Cycles/s, unary", "One client, p50", "Synced"], rows)
+
+
+def _tasks(results: Results) -> str:
+    jobs = results["jobs"]
+
+    def rate(side: str) -> str:
+        if side not in jobs:
+            return "not measured"
+        tasks = results.median("jobs", side, TASKS)
+        return f"{tasks:,.0f}" if tasks >= 10 else f"{tasks:.1f}"
+
+    def one_task(side: str) -> str:
+        return f"{results.median('jobs', side, ONE_TASK):.2f} ms"
+
+    rows = [
+        ["Allotment", rate("allot"), one_task("allot"), "yes"],
+        [f"`xargs -P{jobs['slots']}`, which only starts processes", rate("xargs"), "", "no"],
+        [f"HyperQueue {jobs['hyperqueue'][0]['version']}", rate("hyperqueue"), one_task("hyperqueue"), "no"],
+        ["Slurm", rate("slurm"), "", "no"],
+    ]
+    return _table(["System", "Tasks of `/bin/true` a second", "One task from submit, p50", "Synced"], rows)
+
+
+def _many_tasks(results: Results) -> str:
+    jobs, median = results["jobs"], partial(results.median, "jobs")
+    memory, chains = jobs["memory"], jobs["chains"][0]
+    first, second = (memory[f"{which}_resident_bytes"] / 1e6 for which in ("first", "second"))
+    array = f"an array of {memory['tasks']:,}"
+    rows = [
+        ["Submitting one task, p50", f"{median('submission', 'single_p50_ms'):.2f} ms"],
+        [f"Submitting {array}, p50", f"{median('submission', 'array_p50_ms'):.2f} ms"],
+        ["The same, held so that no task starts", f"{median('submission', 'held_array_p50_ms'):.2f} ms"],
+        [f"Running {array}", f"{memory[TASKS]:,.0f} tasks/s"],
+        ["Resident memory after one such array, and after two", f"{first:,.0f} MB, then {second:,.0f} MB"],
+        [
+            f"{chains['jobs']:,} jobs in chains on {chains['nodes']:,} nodes, from first submit to last end",
+            f"{median('chains', TASKS):,.0f} tasks/s",
+        ],
+        ["The same, only submitting them", f"{median('chains', 'submitted_per_second'):,.0f} jobs/s"],
+        ["The same, only running them", f"{median('chains', 'ended_per_second'):,.0f} tasks/s"],
+    ]
+    return _table(["Measure", "Measured"], rows)
 
 
 def _sizes(results: Results) -> str:
@@ -193,6 +238,8 @@ def _waits(results: Results) -> str:
 PARTS: list[tuple[str, Callable[[Results], str], plots.Plot | None]] = [
     ("Beside the peers", _peers, plots.throughput),
     ("Targets", targets, None),
+    ("Jobs on two slots", _tasks, None),
+    ("Jobs on made-up nodes", _many_tasks, None),
     ("Constraints and cluster size", _sizes, plots.sizes),
     ("p99 of a grant at half the peak", _tails, None),
     ("Ten minutes at the peak", _soak, plots.soak),

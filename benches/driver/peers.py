@@ -1,6 +1,5 @@
 """Debian's Redis, etcd and Slurm, unpacked into a directory. Installing them would start their services."""
 
-import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -57,11 +56,7 @@ class Peers:
         return output(["dpkg-deb", "--field", self._find(f"{package}_*.deb"), "Version"]).stdout.strip()
 
     def environment(self) -> dict[str, str]:
-        return {
-            "LD_LIBRARY_PATH": f"{self.slurm_plugins.parent}:{self.slurm_plugins}",
-            # `ip` is there, and only root has it on the path.
-            "PATH": f"{os.environ['PATH']}:/usr/sbin",
-        }
+        return {"LD_LIBRARY_PATH": f"{self.slurm_plugins.parent}:{self.slurm_plugins}"}
 
     def _find(self, pattern: str) -> Path:
         for path in sorted(self.root.glob(pattern)):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from . import slurm
+from . import hyperqueue, slurm
 from .peers import Peers
 from .process import PATIENCE_SECONDS, Failure, Figures, figures, output
 
@@ -30,6 +30,10 @@ QUEUE_POLICIES = ["short", "easy", "fifo"]
 FEW_WAITING = 100
 # For the jobs of a log that have no requested time. Users commonly ask for a few times what they need.
 ASSUMED_WALLTIME = "3x"
+# How many real tasks run at once.
+SLOTS = 2
+# Before each single task. HyperQueue's scheduler rests for 20 ms after a decision, which must not count.
+IDLE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,11 @@ class Sizes:
     warm_up_cycles: int = 2_000_000
     soak_seconds: int = 600
     seeds: int = 10
+    tasks: int = 3_000
+    slurm_tasks: int = 20
+    single_tasks: int = 20
+    array: int = 1_000_000
+    chain_length: int = 10
 
 
 TRIAL = Sizes(
@@ -67,6 +76,11 @@ TRIAL = Sizes(
     warm_up_cycles=1,
     soak_seconds=6,
     seeds=1,
+    tasks=100,
+    slurm_tasks=4,
+    single_tasks=5,
+    array=5_000,
+    chain_length=3,
 )
 
 
@@ -147,6 +161,24 @@ class Bench:
         clients = max(SLURM_CLIENTS, key=lambda clients: float(run(clients)["cycles_per_second"]))
         return {"clients": clients} | self._in_turns(many=lambda: run(clients), one=lambda: run(1))
 
+    def jobs(self) -> Figures:
+        sizes, data_dir = self.sizes, self.data_dir
+        steps = {"slots": SLOTS, "tasks": sizes.tasks, "samples": sizes.single_tasks}
+        # Allotment is in the middle, near each that is compared with it.
+        taken = self._in_turns(
+            xargs=self._xargs,
+            allot=lambda: self._scale("tasks", **steps, pause=_duration(IDLE_SECONDS)),
+            hyperqueue=lambda: hyperqueue.measure(data_dir, **steps, pause_seconds=IDLE_SECONDS),
+        )
+        # Its daemon sets a task's groups, which no other user may do.
+        if os.getuid() == 0:
+            taken["slurm"] = [slurm.measure_tasks(self.peers, data_dir, SLOTS, sizes.slurm_tasks)]
+        taken |= self._in_turns(
+            submission=lambda: self._scale("array-submission", tasks=sizes.array),
+            chains=lambda: self._scale("chains", nodes=sizes.some_nodes, length=sizes.chain_length),
+        )
+        return taken | {"slots": SLOTS, "memory": self._scale("array-memory", tasks=sizes.array)}
+
     def constraints(self) -> Figures:
         counts = [self.sizes.nodes, self.sizes.some_nodes, self.sizes.many_nodes]
         return {"clusters": [self._scale("sizes", nodes=nodes) for nodes in counts]}
@@ -221,6 +253,13 @@ class Bench:
         }
         return figures([self.measure, "redis", *self._flags(flags)], self.peers.environment())
 
+    def _xargs(self) -> Figures:
+        tasks, lines = self.sizes.tasks, self.data_dir / "lines"
+        lines.write_text("task\n" * tasks)
+        start = time.perf_counter()
+        output(["xargs", f"--arg-file={lines}", "--max-args=1", f"--max-procs={SLOTS}", "/bin/true"])
+        return {"tasks": tasks, "tasks_per_second": tasks / (time.perf_counter() - start)}
+
     def _scale(self, name: str, **flags: object) -> Figures:
         command = [self.measure, name, *self._flags({"allot": self.allot, **flags})]
         return figures(command, timeout=PATIENCE_SECONDS + (self.sizes.soak_seconds if name == "soak" else 0))
@@ -264,6 +303,7 @@ SECTIONS: dict[str, Callable[[Bench], Figures]] = {
     "waits": Bench.waits,
     "etcd": Bench.etcd,
     "slurm": Bench.slurm,
+    "jobs": Bench.jobs,
     "sizes": Bench.constraints,
     "large": Bench.large,
     "tails": Bench.tails,

@@ -1,21 +1,19 @@
-"""One measurement of Slurm, in network, host-name and process namespaces of its own.
-
-Slurm's daemons listen on every address, and there they have only a loopback that nothing else reaches.
-They all end with this module, which runs again inside as the first process.
-"""
+"""One measurement of Slurm. This module runs again, inside namespaces of its own."""
 
 import json
 import os
 import pwd
+import shlex
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from string import Template
 
+from . import namespaces
+from .fifo import Fifo
 from .peers import Peers
 from .process import ROOT, Figures, figures, output
 
@@ -25,15 +23,19 @@ NODES = 32
 BASE_PORT = 7000
 # Several times what the daemons take on two busy cores.
 START_SECONDS = 30
+# More than any run of allocations takes of one node.
+NODE_CPUS = 64
+# By default a batch job may wait 3 s for the scheduler, even beside a free CPU.
+BATCH_SETTINGS = "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0\n"
 
 
 def measure(peers: Peers, data_dir: Path, clients: int, seconds: float) -> Figures:
-    as_user = [] if os.getuid() == 0 else ["--map-current-user", "--keep-caps"]
-    unshare = ["unshare", *as_user, "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
-    # After an interrupt the daemons write for a moment longer, and a failed removal would hide the interrupt.
-    with tempfile.TemporaryDirectory(prefix="slurm-", dir=data_dir, ignore_cleanup_errors=True) as directory:
-        inside = [sys.executable, "-m", __name__, peers.root, directory, clients, seconds]
-        return figures([*unshare, *inside], peers.environment() | {"PYTHONPATH": str(ROOT / "benches")})
+    arguments = [peers.root, "allocations", clients, seconds]
+    return namespaces.measure(__name__, data_dir, arguments, peers.environment())
+
+
+def measure_tasks(peers: Peers, data_dir: Path, slots: int, tasks: int) -> Figures:
+    return namespaces.measure(__name__, data_dir, [peers.root, "tasks", slots, tasks], peers.environment())
 
 
 def _wait_for(what: str, is_ready: Callable[[], bool]) -> None:
@@ -49,23 +51,18 @@ def _is_listening() -> bool:
         return probe.connect_ex(("127.0.0.1", BASE_PORT)) == 0
 
 
-def _inside(peers: Peers, directory: Path, clients: str, seconds: str) -> None:
-    if os.getpid() != 1:
-        sys.exit("this runs only in the namespaces that benches/run makes for it")
-    output(["ip", "link", "set", "lo", "up"])
-    # Slurm resolves with AI_ADDRCONFIG, which finds nothing on a host whose only address is 127.0.0.1.
-    output(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"])
-    socket.sethostname("localhost")
-    os.chdir(directory)
+def _start_cluster(peers: Peers, directory: Path, nodes: int, cpus: int, more_settings: str = "") -> None:
+    namespaces.set_up(directory)
     settings = Template((ROOT / "benches/slurm/slurm.conf").read_text()).substitute(
         user=pwd.getpwuid(os.getuid()).pw_name,
         plugins=peers.slurm_plugins,
         directory=directory,
-        nodes=NODES,
+        nodes=nodes,
+        cpus=cpus,
         port=BASE_PORT,
-        node_ports=f"{BASE_PORT + 1}-{BASE_PORT + NODES}",
+        node_ports=f"{BASE_PORT + 1}-{BASE_PORT + nodes}",
     )
-    Path("slurm.conf").write_text(settings)
+    Path("slurm.conf").write_text(settings + more_settings)
     os.environ["SLURM_CONF"] = str(directory / "slurm.conf")
 
     def start(program: str, *arguments: str) -> None:
@@ -79,12 +76,31 @@ def _inside(peers: Peers, directory: Path, clients: str, seconds: str) -> None:
     _wait_for("munged", Path("munge.pid").exists)
     start("slurmctld", "-D")
     _wait_for("slurmctld", _is_listening)
-    for number in range(1, NODES + 1):
+    for number in range(1, nodes + 1):
         start("slurmd", "-D", "-N", f"n{number}", "-d", str(peers.program("slurmstepd")))
     idle = [peers.program("sinfo"), "--noheader", "--Node", "--format=%t"]
-    _wait_for("slurmd", lambda: output(idle).stdout.split() == ["idle"] * NODES)
-    print(json.dumps(figures([peers.slurm_client, clients, seconds])))
+    _wait_for("slurmd", lambda: output(idle).stdout.split() == ["idle"] * nodes)
+
+
+def _allocations(peers: Peers, directory: Path, clients: str, seconds: str) -> Figures:
+    _start_cluster(peers, directory, NODES, NODE_CPUS)
+    return figures([peers.slurm_client, clients, seconds])
+
+
+def _tasks(peers: Peers, directory: Path, slots: str, tasks: str) -> Figures:
+    _start_cluster(peers, directory, 1, int(slots), BATCH_SETTINGS)
+    fifo = Fifo(directory / "fifo")
+    # Slurm runs only scripts, and this one needs no shell.
+    Path("true").write_text("#!/bin/true\n")
+    sbatch = [peers.program("sbatch"), "--parsable", "--mem=1", "--output=/dev/null"]
+    start = time.perf_counter()
+    array = output([*sbatch, f"--array=1-{tasks}", "true"]).stdout.strip()
+    output([*sbatch, f"--dependency=afterok:{array}", f"--wrap={shlex.join(fifo.writer)}"])
+    fifo.wait()
+    return {"tasks": int(tasks), "tasks_per_second": int(tasks) / (time.perf_counter() - start)}
 
 
 if __name__ == "__main__":
-    _inside(Peers(Path(sys.argv[1])), Path(sys.argv[2]), sys.argv[3], sys.argv[4])
+    directory, root, kind, *arguments = sys.argv[1:]
+    take = {"allocations": _allocations, "tasks": _tasks}[kind]
+    print(json.dumps(take(Peers(Path(root)), Path(directory), *arguments)))

@@ -18,6 +18,7 @@ SLOWDOWN, LONGEST = "mean_bounded_slowdown", "max_wait_seconds"
 # A level that snapshots and trimming make uneven still varies by less than this.
 LEVEL = 1.1
 CYCLES, P50 = "cycles_per_second", "grant_p50_ms"
+TASKS, ONE_TASK = "tasks_per_second", "one_task_p50_ms"
 # The requests whose cost is shown at each size of cluster.
 KINDS = {
     "plain": "Plain",
@@ -227,6 +228,24 @@ def _failover(side: str, most: float, results: Results) -> Verdict:
     return Verdict(words, max(times) <= most)
 
 
+def _array_submission(results: Results) -> Verdict:
+    rounds = results["jobs"]["submission"]
+    return _ratio(column(rounds, "array_p50_ms"), column(rounds, "single_p50_ms"), lambda ratio: ratio <= 2)
+
+
+def _task_memory(results: Results) -> Verdict:
+    each = results["jobs"]["memory"]["bytes_per_task"]
+    # The broker keeps every task, so something else has shrunk, and hides what they cost.
+    if each <= 0:
+        raise Missing("the memory did not settle")
+    return Verdict(f"{each:,.0f} bytes", each <= 100)
+
+
+def _chains(results: Results) -> Verdict:
+    rate = results.median("jobs", "chains", TASKS)
+    return Verdict(f"{rate:,.0f}", rate >= 20_000)
+
+
 TARGETS: list[tuple[str, str, Judge]] = [
     (
         "Cycles/s on the stream, 1,000 nodes",
@@ -297,6 +316,19 @@ TARGETS: list[tuple[str, str, Judge]] = [
     ),
     ("A grant after `kill -9` of the leader", "≤ 5 s", partial(_failover, "kill", 5)),
     ("A grant after a clean stop of the leader", "≤ 1 s", partial(_failover, "stop", 1)),
+    (
+        "Tasks of `/bin/true` a second, on two slots",
+        "≥ 2 times HyperQueue",
+        _sides("jobs", "allot", "hyperqueue", TASKS, lambda ratio: ratio >= 2),
+    ),
+    (
+        "From submit until one task has run, idle",
+        "no slower than HyperQueue",
+        _sides("jobs", "allot", "hyperqueue", ONE_TASK, lambda ratio: ratio <= 1),
+    ),
+    ("Submitting an array of 1,000,000", "≤ 2 times one task", _array_submission),
+    ("The broker's memory for each ended task", "≤ 100 bytes", _task_memory),
+    ("Tasks/s of 100,000 jobs in chains, on 10,000 nodes", "≥ 20,000", _chains),
     ("An explained rejection, 100,000 full nodes", "≤ 2 times a grant on that cluster", _rejection),
     ("The same", "≤ 2 times a grant on 1,000 nodes", _rejection_beside_small),
     ("p99 at half the peak, during a snapshot", "≤ 2 times the quiet p99", partial(_tail, "snapshot_p99_ms")),

@@ -3,7 +3,9 @@
 
 mod agents;
 mod cluster;
+mod commands;
 mod flood;
+mod jobs;
 mod kinds;
 mod large;
 mod latencies;
@@ -37,6 +39,14 @@ pub enum Command {
     Sampling(sampling::Args),
     /// Renewals beside queues and requests that are costly to plan
     Stalls(stalls::Args),
+    /// Tasks a second on a real agent, and the time until a single task has run
+    Tasks(jobs::tasks::Args),
+    /// Submitting a large array beside submitting one task
+    ArraySubmission(jobs::arrays::Args),
+    /// The broker's memory for each ended task of an array
+    ArrayMemory(jobs::arrays::Args),
+    /// Many separate jobs in chains, on made-up nodes
+    Chains(jobs::chains::Args),
 }
 
 pub async fn run(command: Command) -> Result<Value> {
@@ -49,6 +59,10 @@ pub async fn run(command: Command) -> Result<Value> {
         Command::Overload(args) => overload::run(args).await,
         Command::Sampling(args) => sampling::run(args).await,
         Command::Stalls(args) => stalls::run(args).await,
+        Command::Tasks(args) => jobs::tasks::run(args).await,
+        Command::ArraySubmission(args) => jobs::arrays::time_submissions(args).await,
+        Command::ArrayMemory(args) => jobs::arrays::measure_memory(args).await,
+        Command::Chains(args) => jobs::chains::run(args).await,
     })
     .await
 }

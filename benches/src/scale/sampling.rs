@@ -1,6 +1,5 @@
 //! What a real agent takes of a core while it samples many allocations, each an `allot run` with rules.
 
-use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -8,13 +7,13 @@ use allotment_api::pb::operator_service_client::OperatorServiceClient;
 use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient};
 use allotment_client::Channel;
 use allotment_resources::text::parse_duration;
-use allotment_sim::bench::OwnBroker;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
 
 use super::cluster::{BrokerUnderTest, endpoint};
+use super::commands::{allot, until};
 use super::usage::Usage;
 
 /// The broker's default.
@@ -22,9 +21,6 @@ const SAMPLE_PERIOD: Duration = Duration::from_millis(500);
 /// Wakes five times in each period, so that no sample finds it unchanged, which would be cheaper. It ends with
 /// its input.
 const WORK: &str = "while read -t 0.1 || [ $? -gt 128 ]; do :; done";
-/// Starting some hundred processes takes seconds on a small machine.
-const PATIENCE: Duration = Duration::from_secs(120);
-const POLL: Duration = Duration::from_millis(200);
 /// For an agent to meet every process, and to hear of every holder in a heartbeat.
 const SETTLE: Duration = Duration::from_secs(6);
 
@@ -95,22 +91,6 @@ pub async fn run(Args { place, allocations, bystanders, duration }: Args) -> Res
     agent.kill().await?;
     broker.stop().await?;
     Ok(figures)
-}
-
-fn allot(program: &Path, broker: &OwnBroker, subcommand: &str) -> Command {
-    let mut command = Command::new(program);
-    command.args([subcommand, "--broker", &broker.brokers.to_string()]);
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    command
-}
-
-async fn until(what: &str, is_so: impl AsyncFn() -> Result<bool>) -> Result<()> {
-    let start = Instant::now();
-    while !is_so().await? {
-        ensure!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
-        sleep(POLL).await;
-    }
-    Ok(())
 }
 
 /// The allocations in which a process has been seen.
