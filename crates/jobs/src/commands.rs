@@ -9,6 +9,7 @@ use allotment_ledger::{
 use allotment_resources::Name;
 
 use crate::queueing::cancelled_by;
+use crate::readiness::forgotten_dependency;
 use crate::{Dispatcher, key_of};
 
 pub enum Submitted {
@@ -53,7 +54,12 @@ impl Dispatcher {
         let most = ledger.settings().max_jobs;
         let id = ledger.jobs().last_id().checked_add(1).filter(|_| (self.active.len() as u64) < most);
         let id = id.ok_or(Error::TooManyJobs(most))?;
-        if let Decision::Rejected(rejection) = ledger.request(&spec.request, &RequestKey::default(), true)?
+        let trial = match ledger.request(&spec.request, &RequestKey::default(), true) {
+            // Its tasks wait until the ledger has room.
+            Err(Error::TooManyAllocations(_)) => None,
+            trial => Some(trial?),
+        };
+        if let Some(Decision::Rejected(rejection)) = trial
             && rejection.kind == RejectionKind::Never
             && !(spec.wait.for_nodes && rejection.quota.is_none() && rejection.booked.is_none())
         {
@@ -137,6 +143,11 @@ impl Dispatcher {
             }
             (Action::Retry, _) if !job.has_rounds_left() => {
                 return unfit("cannot retry the job any more; submit it anew");
+            }
+            (Action::Retry, _) if let Some(other) = forgotten_dependency(ledger.jobs(), job) => {
+                return unfit(&format!(
+                    "cannot retry a job that depends on job {other}, whose outcome is forgotten; submit it anew"
+                ));
             }
             (Action::Retry, None) => {
                 let failed: u32 = JobState::FAILURES.into_iter().map(|state| job.count(state)).sum();

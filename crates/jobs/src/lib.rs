@@ -56,6 +56,8 @@ pub struct Dispatcher {
     to_feed: BTreeSet<u64>,
     /// Jobs to review at a time of day.
     alarms: BTreeSet<(i64, JobId)>,
+    /// Jobs to review after a rest, which a step of the wall clock must not lengthen.
+    resting: VecDeque<(Time, JobId)>,
     /// Of each job, the active ones that depend on it, and whether task by task.
     dependents: HashMap<JobId, BTreeSet<(JobId, bool)>>,
     /// Of the remembered jobs, by tenant, user and key.
@@ -184,6 +186,9 @@ impl Dispatcher {
             && at <= ledger.unix_ms()
         {
             self.alarms.pop_first();
+            self.to_review.insert(id);
+        }
+        while let Some((_, id)) = self.resting.pop_front_if(|(until, _)| *until <= ledger.now()) {
             self.to_review.insert(id);
         }
         for number in self.bereft.clone() {

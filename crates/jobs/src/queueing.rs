@@ -4,6 +4,7 @@
 //! one *line*, oldest first, and only its front is in the queue. So neither a million tasks nor a million jobs fill it.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use allotment_ledger::{
     Decision, Dependency, DependencyKind, DequeueReason, Ending, Error, Job, JobChange, JobId, JobState,
@@ -21,7 +22,7 @@ const LOOKS_PER_STEP: usize = 32;
 /// In one review.
 const MAX_LOOKS: usize = 64 * LOOKS_PER_STEP;
 /// Before a request that met a full queue is made again.
-const REST_MS: i64 = 1000;
+const REST: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Line {
@@ -183,7 +184,7 @@ impl Dispatcher {
             }
             Ok(Decision::Rejected(_))
             | Err(Error::TooManyWaiting(_) | Error::TooManyAllocations(_) | Error::TooManyTenants) => {
-                self.alarms.insert((ledger.unix_ms() + REST_MS, id));
+                self.resting.push_back((ledger.now() + REST, id));
                 return;
             }
             Ok(_) => {

@@ -33,6 +33,14 @@ pub(crate) fn of_job(jobs: &Jobs, Dependency { job, kind }: Dependency) -> Met {
     other.map_or(Met::Yes, |other| by_state(other.state(), kind))
 }
 
+/// A forgotten job that may not have ended as this one needs. If this one has started, the dependencies on whole jobs
+/// were met.
+pub(crate) fn forgotten_dependency(jobs: &Jobs, job: &Job) -> Option<JobId> {
+    let is_in_doubt = |it: &&Dependency| it.kind == DependencyKind::Each || job.started_unix_ms.is_none();
+    let doubts = job.spec.dependencies.iter().filter(|it| it.kind != DependencyKind::Any).filter(is_in_doubt);
+    doubts.map(|it| it.job).find(|&other| jobs.get(other).is_none())
+}
+
 /// By the dependencies that go task by task. Unless they are met, it names a job that stands in the way.
 pub(crate) fn of_task(jobs: &Jobs, job: &Job, index: u32) -> (Met, JobId) {
     let each = job.spec.dependencies.iter().filter(|it| it.kind == DependencyKind::Each);
