@@ -1,8 +1,10 @@
 //! Three brokers and three members of etcd, each on a machine of its own. Agents and clients are on the switch.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
+use allotment_client::{Brokers, Credentials};
 use allotment_simulation::Ms;
 use allotment_tests::*;
 use tokio::time::timeout;
@@ -68,6 +70,7 @@ struct Cluster {
     machines: Vec<Machine>,
     etcd: Etcd,
     brokers: Vec<Option<Process>>,
+    operator: Credentials,
     sandbox: Sandbox,
 }
 
@@ -78,10 +81,16 @@ impl Cluster {
         let place = |it: &Machine| (it.enter(), [2379, 2380].map(|port| format!("{}:{port}", it.address)));
         let etcd = Etcd::launch(&machines[3..].iter().map(place).collect::<Vec<_>>(), "");
         etcd.is_ready().await;
-        let mut cluster =
-            Self { machines, etcd, brokers: vec![None, None, None], sandbox: Sandbox::default() };
+        let hosts: String = machines[..3].iter().map(|it| format!(" --host {}", it.address)).collect();
+        let sandbox = Sandbox::default();
+        let made = sandbox.run(&format!("init --dir pki --json{hosts}")).await.exits(0).json();
+        let token = |role: &str| made["tokens"][role].as_str().unwrap().to_owned();
+        let operator = Credentials::new().token(&token("operator")).unwrap();
+        let mut cluster = Self { machines, etcd, brokers: vec![None, None, None], operator, sandbox };
         (0..3).for_each(|at| cluster.serve(at));
-        let load = Load::start((0..3).map(|at| cluster.address(at)).collect());
+        // On a broker's socket, the submitter is known by its Unix user.
+        let sockets = [0, 1, 2].map(|at| format!("unix:{}", cluster.socket(at).display())).join(",");
+        let load = Load::start(cluster.operated(), sockets.parse().unwrap(), Some(token("join")));
         load.progress().await;
         (cluster, load)
     }
@@ -90,18 +99,31 @@ impl Cluster {
         format!("{}:7411", self.machines[at].address)
     }
 
+    fn operated(&self) -> Brokers {
+        let addresses = [0, 1, 2].map(|at| self.address(at)).join(",");
+        addresses.parse::<Brokers>().unwrap().with_credentials(self.operator.clone())
+    }
+
+    fn socket(&self, at: usize) -> PathBuf {
+        self.sandbox.path(&format!("{at}.socket"))
+    }
+
     /// The old process, if there is one, gets `kill -9`.
     fn serve(&mut self, at: usize) {
         self.brokers[at] = None;
         let (enter, listen, etcd) = (self.machines[at].enter(), self.address(at), self.etcd.urls());
-        let flags =
-            format!("serve --listen {listen} --insecure --etcd {etcd} --etcd-lease 2s {FLAGS} --data-dir");
+        let flags = format!(
+            "serve --listen {listen} --config pki/allot.toml --etcd {etcd} --etcd-lease 2s {FLAGS} --data-dir"
+        );
         let mut command = Command::new(&enter[0]);
         command
+            .current_dir(self.sandbox.path(""))
             .args(&enter[1..])
             .arg(binary())
             .args(flags.split(' '))
-            .arg(self.sandbox.path(&at.to_string()));
+            .arg(self.sandbox.path(&at.to_string()))
+            .arg("--socket")
+            .arg(self.socket(at));
         self.brokers[at] = Some(Process::spawn(&mut command));
     }
 
@@ -112,8 +134,8 @@ impl Cluster {
     /// With a moment at which it still led, so that any other has taken over since.
     async fn leader(&self) -> (usize, Ms) {
         eventually("a leader", async || {
-            for at in 0..3 {
-                let (asked, mut operator) = (now(), Rpc::connect(&self.address(at)).operator());
+            for (at, broker) in self.operated().each().enumerate() {
+                let (asked, mut operator) = (now(), Rpc::over(broker).operator());
                 let status = operator.get_status(pb::GetStatusRequest { leader_only: true });
                 if let Ok(Ok(_)) = timeout(Duration::from_secs(1), status).await {
                     return Some((at, asked));

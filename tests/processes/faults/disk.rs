@@ -14,7 +14,7 @@ use super::{isolated, kills, rounds, shell};
 const SECTOR: usize = 512;
 
 async fn loaded(broker: &Broker) -> Load {
-    let load = Load::start(vec![broker.address().to_owned()]);
+    let load = Load::start(broker.brokers(), broker.brokers(), None);
     load.progress().await;
     load
 }

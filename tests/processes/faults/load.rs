@@ -1,16 +1,20 @@
-//! Real agents, and launchers and watchers whose every call and event is recorded.
+//! Real agents, and launchers, a submitter and watchers whose every call and event is recorded.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
-use allotment_client::{Client, Update, Watch};
-use allotment_simulation::{Answer, Call, History, Launcher, Ms, NODES, Rules, audit, node_name};
+use allotment_client::{Brokers, Client, Update, Watch};
+use allotment_simulation::{
+    Answer, Call, History, Launcher, Ms, NODES, Rules, Submitter, audit, clear_the_way, node_name,
+};
 use allotment_tests::*;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};
+
+use super::jobs;
 
 /// Few enough events that a long run takes snapshots and trims, and enough that no watcher falls behind them.
 pub const FLAGS: &str = "--suspect-after 3s --lost-after 6s --wait-grace 2s --notice 200ms --keep-events 10000 \
@@ -19,6 +23,8 @@ const RULES: Rules =
     Rules { suspect_after: 3000, wait_grace: 2000, review_within: 1000, max_allocations: 24, max_waiting: 6 };
 const LAUNCHERS: usize = 6;
 const WATCHERS: usize = 2;
+/// The file in which tasks write down that they ran.
+const DIARY: &str = "diary";
 
 pub fn now() -> Ms {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as Ms
@@ -38,7 +44,8 @@ struct Record {
 
 pub struct Load {
     record: Arc<Record>,
-    brokers: Vec<String>,
+    brokers: Brokers,
+    join_token: Option<String>,
     launchers: JoinSet<()>,
     watchers: JoinSet<()>,
     agents: Vec<Process>,
@@ -46,31 +53,36 @@ pub struct Load {
 }
 
 impl Load {
-    pub fn start(brokers: Vec<String>) -> Self {
+    /// At `knowing_users`, the same brokers can tell which Unix user is calling.
+    pub fn start(brokers: Brokers, knowing_users: Brokers, join_token: Option<String>) -> Self {
         let (record, mut launchers, mut watchers) =
             (Arc::<Record>::default(), JoinSet::new(), JoinSet::new());
         for number in 0..LAUNCHERS {
             launchers.spawn(launch(record.clone(), brokers.clone(), number));
         }
+        let sandbox = Sandbox::default();
+        let submitter = Submitter::new(rand::random(), "root", jobs::command(&sandbox.path(DIARY)));
+        launchers.spawn(submit(record.clone(), knowing_users, submitter));
         for _ in 0..WATCHERS {
-            let client =
-                Client::builder(brokers.join(",").parse().unwrap()).first_contact_timeout(Duration::MAX);
+            let client = Client::builder(brokers.clone()).first_contact_timeout(Duration::MAX);
             watchers.spawn(follow(record.clone(), client.build(), 1, true));
         }
-        let mut load =
-            Self { record, brokers, launchers, watchers, agents: Vec::new(), sandbox: Sandbox::default() };
+        let mut load = Self { record, brokers, join_token, launchers, watchers, agents: Vec::new(), sandbox };
         load.agents = (0..NODES).map(|number| load.agent(number)).collect();
         load
     }
 
     fn agent(&self, number: usize) -> Process {
-        let (name, brokers) = (node_name(number), self.brokers.join(","));
+        let (name, brokers) = (node_name(number), &self.brokers);
         let gpus = ["--gpus 2 --gpu-sharing time-sharing --max-clients-per-gpu 3", "--gpus 1", "--gpus 0"]
             [number % 3];
-        self.sandbox.spawn(&format!(
-            "agent --name {name} --state-dir {name} --cpus {} --memory 8G {gpus} --no-sampling --broker {brokers}",
+        // One refuses root's jobs, and one all jobs.
+        let jobs = ["--run-jobs", ""].get(number).unwrap_or(&"--run-jobs --allow-root-jobs");
+        let mut command = self.sandbox.command(&format!(
+            "agent --name {name} --state-dir {name} --cpus {} --memory 8G {gpus} {jobs} --no-sampling --broker {brokers}",
             6 + number
-        ))
+        ));
+        Process::spawn(command.envs(self.join_token.iter().map(|token| ("ALLOT_JOIN_TOKEN", token))))
     }
 
     pub fn kill_an_agent(&mut self) {
@@ -93,23 +105,48 @@ impl Load {
         *self.record.granted.borrow()
     }
 
-    /// Reads the ledger and its kept events once more, and audits everything.
-    pub async fn finish(mut self, faults: &str) {
-        self.progress().await;
-        self.record.is_over.store(true, Relaxed);
-        std::mem::take(&mut self.launchers).join_all().await;
-        let (client, listing) =
-            (Client::new(self.brokers.join(",").parse().unwrap()), self.history().send(now(), Call::List));
-        let list = async || {
-            for broker in &self.brokers {
-                if let Ok(answer) = perform(&Rpc::connect(broker), Call::List).await {
+    /// Of whichever broker answers.
+    async fn call(&self, call: Call) -> Answer {
+        let exchange = self.history().send(now(), call.clone());
+        let try_each = async || {
+            for broker in self.brokers.each() {
+                if let Ok(answer) = perform(&Rpc::over(broker), call.clone()).await {
                     return Some(answer);
                 }
             }
             None
         };
-        let listed = eventually("a listing", list).await;
-        self.history().answer(listing, now(), listed);
+        let answer = eventually("an answer", try_each).await;
+        self.history().answer(exchange, now(), answer.clone());
+        answer
+    }
+
+    /// Clears the way until every job has ended, and then looks at each.
+    async fn finish_jobs(&self) {
+        let all_ended = async || {
+            let (ledger, jobs) = (self.call(Call::List).await, self.call(Call::ListJobs).await);
+            for call in [&ledger, &jobs].into_iter().flat_map(clear_the_way) {
+                self.call(call).await;
+            }
+            pause(50..51).await;
+            let Answer::Jobs(jobs) = jobs else { panic!("{jobs:?}") };
+            jobs.iter().all(|job| job.ended_unix_ms.is_some()).then_some(jobs)
+        };
+        for job in eventually("every job to end", all_ended).await {
+            self.call(Call::GetJob(job.id)).await;
+        }
+        assert!(!jobs::is_any_task_left(), "a task has outlived its job");
+        self.history().runs = jobs::runs(&self.sandbox.path(DIARY));
+    }
+
+    /// Reads the ledger and its kept events once more, and audits everything.
+    pub async fn finish(mut self, faults: &str) {
+        self.progress().await;
+        self.record.is_over.store(true, Relaxed);
+        std::mem::take(&mut self.launchers).join_all().await;
+        self.finish_jobs().await;
+        self.call(Call::List).await;
+        let client = Client::new(self.brokers.clone());
         let status = client.status().await.unwrap();
         eventually("the watchers", async || (self.history().last_seq() >= status.seq).then_some(())).await;
         assert!(self.watchers.try_join_next().is_none(), "a watcher has failed");
@@ -125,13 +162,19 @@ impl Load {
         };
         let (events, grants, answers, unanswered) =
             (history.last_seq(), sum("granted"), sum("answered"), sum("unanswered"));
-        let bookings = sum("Booked");
+        let (bookings, jobs, runs) = (sum("Booked"), sum("JobSubmitted"), history.runs.len());
         // The shortest runs have only a few dozen calls.
         assert!(bookings > 0 || answers < 1000, "nothing was booked: {judged:?}");
+        assert!(runs > 0 || answers < 2000, "no task ran: {judged:?}");
         println!(
-            "Audited {faults}: {events} events, {grants} grants, {bookings} bookings, {answers} answers, {unanswered} calls unanswered"
+            "Audited {faults}: {events} events, {grants} grants, {bookings} bookings, {jobs} jobs, {runs} runs of tasks, \
+             {answers} answers, {unanswered} calls unanswered"
         );
     }
+}
+
+fn connect(brokers: &Brokers, turn: usize) -> Rpc {
+    Rpc::over(brokers.each().nth(turn % brokers.each().count()).unwrap())
 }
 
 async fn follow(record: Arc<Record>, client: Client, mut cursor: u64, follows: bool) {
@@ -142,17 +185,17 @@ async fn follow(record: Arc<Record>, client: Client, mut cursor: u64, follows: b
 }
 
 /// It makes each attempt itself, so that all are recorded.
-async fn launch(record: Arc<Record>, brokers: Vec<String>, mut turn: usize) {
+async fn launch(record: Arc<Record>, brokers: Brokers, mut turn: usize) {
     let mut launcher = Launcher::new(rand::random(), format!("l{turn}"), turn.is_multiple_of(2));
     // One sits out any pause, and so hears whatever a deposed leader has to say.
     let patience = Duration::from_secs(if turn == 0 { 15 } else { 1 });
-    let (mut call, mut rpc) = (launcher.next_call(now()), Rpc::connect(&brokers[turn % brokers.len()]));
+    let (mut call, mut rpc) = (launcher.next_call(now()), connect(&brokers, turn));
     while !record.is_over.load(Relaxed) {
         let sent = now();
         let exchange = record.history.lock().unwrap().send(sent, call.clone());
         let Ok(Ok(answer)) = timeout(patience, perform(&rpc, call.clone())).await else {
             turn += 1;
-            rpc = Rpc::connect(&brokers[turn % brokers.len()]);
+            rpc = connect(&brokers, turn);
             pause(10..60).await;
             continue;
         };
@@ -168,9 +211,26 @@ async fn launch(record: Arc<Record>, brokers: Vec<String>, mut turn: usize) {
         // As a new client would, which may meet a leader that has been deposed.
         if rand::random_ratio(1, 100) {
             turn += 1;
-            rpc = Rpc::connect(&brokers[turn % brokers.len()]);
+            rpc = connect(&brokers, turn);
         }
         pause(0..20).await;
+    }
+}
+
+async fn submit(record: Arc<Record>, brokers: Brokers, mut submitter: Submitter) {
+    let (mut call, mut turn) = (submitter.next_call(), 0);
+    while !record.is_over.load(Relaxed) {
+        let exchange = record.history.lock().unwrap().send(now(), call.clone());
+        let rpc = connect(&brokers, turn);
+        if let Ok(Ok(answer)) = timeout(Duration::from_secs(1), perform(&rpc, call.clone())).await {
+            submitter.learn(&call, &answer);
+            record.history.lock().unwrap().answer(exchange, now(), answer);
+            call = submitter.next_call();
+        } else {
+            turn += 1;
+        }
+        // However long the run, its jobs then fit one page of a listing.
+        pause(10..150 + 8 * super::kills() as u64).await;
     }
 }
 
@@ -213,6 +273,9 @@ async fn perform(rpc: &Rpc, call: Call) -> Result<Answer, Status> {
             usage.map(|it| Answer::Usage(it.into_inner().records))
         }
         Call::List => list(rpc).await.map(|whole| Answer::Listed(Box::new(whole))),
+        Call::Submit(_) | Call::ChangeJob(_) | Call::GetJob(_) | Call::ListJobs => {
+            jobs::perform(rpc, call).await
+        }
         Call::Beat(_) => unreachable!("the agents are real"),
     };
     answer.or_else(|status| match (status.code(), allotment_api::error_reason(&status)) {

@@ -4,6 +4,7 @@
 
 mod cluster;
 mod disk;
+mod jobs;
 mod load;
 
 use std::process::Command;

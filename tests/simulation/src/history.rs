@@ -17,16 +17,35 @@ pub enum Call {
     Release(String),
     Renew(String),
     Resize(Box<pb::ResizeRequest>),
-    Revoke { id: String, force: bool },
-    Drain { node: String, drained: bool },
+    Revoke {
+        id: String,
+        force: bool,
+    },
+    Drain {
+        node: String,
+        drained: bool,
+    },
     SetPool(pb::SetPoolRequest),
     SetQuota(Box<pb::SetQuotaRequest>),
     Book(Box<pb::BookRequest>),
     Unbook(String),
     ScheduleDrain(pb::ScheduleDrainRequest),
-    Usage { by_user: bool },
+    Usage {
+        by_user: bool,
+    },
     Beat(Box<pb::NodeCapacity>),
     List,
+    Submit(Box<pb::SubmitRequest>),
+    ChangeJob(pb::ChangeJobRequest),
+    GetJob(u32),
+    /// Also those that have ended.
+    ListJobs,
+}
+
+impl Call {
+    pub(crate) fn is_about_jobs(&self) -> bool {
+        matches!(self, Self::Submit(_) | Self::ChangeJob(_) | Self::GetJob(_) | Self::ListJobs)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -40,6 +59,11 @@ pub enum Answer {
     Booked(Box<pb::BookResponse>),
     /// Over all days. Beside the records that were asked for, it may have the other kind as of the same moment.
     Usage(Vec<pb::UsageRecord>),
+    /// Only `GetJob` gives its tasks.
+    Job(Box<pb::Job>, Vec<pb::Task>),
+    Jobs(Vec<pb::Job>),
+    /// A job is not taken, since it could never run.
+    NeverFits,
     Done,
     Refused(pb::ErrorReason),
 }
@@ -57,6 +81,25 @@ pub(crate) struct Exchange {
     pub sent: Ms,
     pub call: Call,
     pub answer: Option<(Ms, Answer)>,
+}
+
+/// A task's command, as its node saw it.
+#[derive(Debug, Clone)]
+pub struct Run {
+    pub allocation_id: String,
+    pub node: String,
+    pub user: String,
+    pub job: u32,
+    pub index: u32,
+    pub attempt: u32,
+    /// From its command, and from its environment.
+    pub secrets: [String; 2],
+    pub started: Ms,
+    pub last_alive: Ms,
+    /// If it came to its own end.
+    pub exit_code: Option<i32>,
+    /// Otherwise the command gave its exit code itself, and may have been stopped before it could exit.
+    pub is_exact: bool,
 }
 
 /// The broker's settings that the promises speak of.
@@ -85,6 +128,7 @@ pub struct History {
     /// The broker's own stamps of events, where `events` has the true time in their place.
     pub(crate) wall_clock: BTreeMap<u64, Ms>,
     pub(crate) outages: Vec<Outage>,
+    pub runs: Vec<Run>,
     pub(crate) violations: Vec<Violation>,
 }
 

@@ -17,7 +17,12 @@ const MET: &str = "a crash, a pause, a failover, a snapshot, a clock jumping, a 
     booking ended Cancelled, booking ended Unused, drain BookingStarted, drain BookingWarned, drain ended Over, \
     drain ended Cancelled, granted out of a booking, preempted for a booking, answered not booked, \
     dequeued BookingEnded, answered booked again, answered name taken, answered booked for another, \
-    answered with a booking in the way";
+    answered with a booking in the way, \
+    JobHeld, JobResumed, JobClosed, JobRetried, JobForgotten, TaskChanged, attempt Succeeded, attempt Failed, \
+    attempt Cancelled, attempt TimedOut, attempt Preempted, attempt NodeFailed, attempt given up, a task tried again, \
+    a task requeued, started after Success, started after Any, started after Failure, started after Each, \
+    started on several nodes, started up to a cap, answered key in use, answered with tasks, jobs replayed, \
+    a stream broken, a node cut off, an agent restarted, a node rebooted, a node that starts nothing";
 
 #[test]
 fn no_seed_breaks_a_promise() {

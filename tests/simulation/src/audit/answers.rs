@@ -10,6 +10,7 @@ use allotment_api::pb::{
 use super::accounts::Accounts;
 use super::booked::admits;
 use super::books::Books;
+use super::jobs::Jobs;
 use super::timeline::Timeline;
 use super::{Coverage, Verdict, Violation, count};
 use crate::booker::KEY_TAG;
@@ -45,7 +46,7 @@ impl<'a> Claims<'a> {
     }
 
     /// Call it for every state, in order.
-    pub fn judge(&mut self, books: &Books, accounts: &Accounts, rules: &Rules) -> Verdict {
+    pub fn judge(&mut self, books: &Books, accounts: &Accounts, jobs: &Jobs, rules: &Rules) -> Verdict {
         while let Some(claim) = self.later.pop_if(|claim| *claim.window.start() <= books.seq) {
             self.open.push(claim);
         }
@@ -59,6 +60,7 @@ impl<'a> Claims<'a> {
                 (Call::Usage { by_user }, Answer::Usage(records)) => {
                     ("Usage", accounts.bear_out(records, *by_user, claim.answered))
                 }
+                (call, answer) if call.is_about_jobs() => ("Kept", jobs.bear_out(call, answer)),
                 (call, answer) => check(call, answer, books, rules),
             };
             match verdict {
@@ -97,6 +99,8 @@ fn kind(answer: &Answer) -> &'static str {
         {
             "answered not booked"
         }
+        Answer::Refused(ErrorReason::KeyConflict) => "answered key in use",
+        Answer::Job(_, tasks) if !tasks.is_empty() => "answered with tasks",
         Answer::Usage(_) => "answered with usage",
         Answer::Listed(_) => "answered with a listing",
         _ => "answered otherwise",
@@ -150,6 +154,8 @@ fn check(call: &Call, answer: &Answer, books: &Books, rules: &Rules) -> (&'stati
         (Call::Beat(node), Answer::Done) => {
             ("Durable", books.nodes.get(&node.name).is_some_and(|it| it.state() == pb::NodeState::Ready))
         }
+        // A machine that has rebooted must wait until its earlier self is missed.
+        (Call::Beat(node), Answer::Refused(_)) => ("Durable", books.nodes.contains_key(&node.name)),
         (Call::Ask(_), Answer::Refused(reason)) => {
             let request = request.expect("launchers set it");
             let (earlier, booking) = (books.keys.get(&request.key), books.bookings.get(&request.booking));

@@ -144,7 +144,8 @@ fn may_change(
     notes.due_since = None;
     if booking.drain {
         let is_called = timeline.first_sent.contains_key(&("schedule", &*booking.placements[0].node));
-        require!("Booked", is_called, "nobody asked for {event:?}");
+        let is_for_job = booking.drain_reason.starts_with("tasks of job");
+        require!("Booked", is_called || is_for_job, "nobody asked for {event:?}");
         return Ok(());
     }
     let call = booking.tags.get(KEY_TAG).and_then(|key| timeline.bookings.get(&**key));
@@ -188,8 +189,11 @@ fn may_end(
             let is_wanted = booking.used || room.books.waiting.values().any(|it| it.booking == booking.name);
             booking.started && !is_wanted && now + DRIFT >= notes.started + booking.unused_after_ms
         }
-        // A drain is replaced by one with the same start.
-        _ => was_called(("unbook", &booking.name)) || (booking.drain && was_called(("schedule", node))),
+        // A drain is also replaced by one with the same start.
+        _ => {
+            was_called(("unbook", &booking.name))
+                || (booking.drain && (was_called(("schedule", node)) || was_called(("undrain", node))))
+        }
     };
     require!("Booked", has_cause, "{event:?} has no cause");
     Ok(())

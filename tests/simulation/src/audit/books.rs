@@ -131,7 +131,7 @@ impl Books {
             (_, Some(Subject::Waiting(request))) => {
                 let is_new = self.waiting.values().all(|it| it.key != request.key)
                     && !self.keys.contains_key(&request.key);
-                require!("Once", is_new, "{event:?} is of a key in use");
+                require!("Once", is_new || request.job_id != 0, "{event:?} is of a key in use");
                 self.waiting.insert(request.id.clone(), request);
             }
             (_, Some(Subject::Booking(new))) => self.book(event, new)?,
@@ -173,7 +173,7 @@ impl Books {
             is_new && new.fencing_token > self.last_token,
             "the id or token of {new:?} is not new"
         );
-        let earlier = self.keys.insert(new.key.clone(), new.id.clone());
+        let earlier = self.keys.insert(new.key.clone(), new.id.clone()).filter(|_| new.job_id == 0);
         require!("Once", earlier.is_none(), "the key of {new:?} already gave {earlier:?}");
         let has_waited = self.waiting.remove(&new.waiting_id).is_some();
         require!("Once", has_waited != new.waiting_id.is_empty(), "{new:?} is for none that waits");

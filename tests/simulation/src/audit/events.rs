@@ -47,6 +47,14 @@ impl Timeline<'_> {
     pub fn justify(&self, event: &pb::Event, rules: &Rules) -> Verdict {
         match (event.r#type(), &event.subject) {
             (EventType::Granted, Some(Subject::Allocation(held))) => self.is_as_asked(held),
+            // The broker itself ends what it has asked for on a job's behalf.
+            (EventType::Ended, Some(Subject::Allocation(held))) if held.job_id != 0 => {
+                match event.end_reason() {
+                    EndReason::LeaseExpired => self.had_grace(event, held.ttl_ms.unwrap_or(Ms::MAX)),
+                    _ => Ok(()),
+                }
+            }
+            (EventType::Dequeued, Some(Subject::Waiting(request))) if request.job_id != 0 => Ok(()),
             (EventType::Ended, Some(Subject::Allocation(held))) => self.may_end(event, held, rules),
             (EventType::Resized, Some(Subject::Allocation(held))) => {
                 self.was_called(event, ("resize", &held.id), 0)
@@ -80,6 +88,7 @@ impl Timeline<'_> {
 
     fn is_as_asked(&self, held: &pb::Allocation) -> Verdict {
         let request = self.requests.get(&*held.key).and_then(|ask| ask.request.as_ref());
+        let request = request.or_else(|| self.jobs.get(&held.job_id)?.request.as_ref());
         let is_whole = request.is_some_and(|request| {
             // A booking's end may cut it.
             let is_cut =

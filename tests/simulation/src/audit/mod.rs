@@ -8,6 +8,7 @@ mod booked;
 mod books;
 mod clock;
 mod events;
+mod jobs;
 mod room;
 mod timeline;
 
@@ -17,6 +18,7 @@ use std::fmt;
 use accounts::Accounts;
 use booked::Booked;
 use books::Books;
+use jobs::Jobs;
 use timeline::Timeline;
 
 use crate::{History, Rules};
@@ -51,26 +53,28 @@ macro_rules! require {
 }
 use require;
 
-/// The history must have every event, up to a moment after the last answer.
+/// The history must have every event, up to a moment after the last answer. By then every job must have ended.
 pub fn audit(history: &History, rules: &Rules) -> Result<Coverage, Violation> {
     if let Some(first) = history.violations.first() {
         return Err(first.clone());
     }
     let (timeline, mut books, mut coverage) = (Timeline::of(history)?, Books::default(), Coverage::new());
     let mut claims = answers::Claims::of(history, &timeline, &mut coverage);
-    let (mut accounts, mut booked) = (Accounts::default(), Booked::default());
-    claims.judge(&books, &accounts, rules)?;
+    let (mut accounts, mut booked, mut jobs) = (Accounts::default(), Booked::default(), Jobs::default());
+    claims.judge(&books, &accounts, &jobs, rules)?;
     for (event, moment) in history.events().zip(clock::moments(history)) {
         timeline.justify(event, rules)?;
         accounts.apply(event, moment, &books)?;
         books.apply(event)?;
+        jobs.apply(event, &books, &timeline, &mut coverage)?;
         booked.judge((event, moment), &books, &timeline, &mut coverage)?;
         booked.look_for_delays(moment, &books, rules)?;
         require!("Bounded", books.live.len() <= rules.max_allocations, "too many allocations at {event:?}");
         require!("Bounded", books.waiting.len() <= rules.max_waiting, "too many wait at {event:?}");
-        claims.judge(&books, &accounts, rules)?;
+        claims.judge(&books, &accounts, &jobs, rules)?;
         count(&mut coverage, &events::kind(event));
     }
     accounts::compare_answers(history)?;
+    jobs.compare(&history.runs)?;
     Ok(coverage)
 }

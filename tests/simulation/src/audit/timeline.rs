@@ -1,9 +1,11 @@
 //! When things were asked for, acknowledged and seen.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
-use allotment_api::pb::{self, RenewalStatus, request_resources_response::Result as Decision};
+use allotment_api::pb::{
+    self, RenewalStatus, event::Subject, request_resources_response::Result as Decision,
+};
 
 use super::require;
 use crate::history::{Exchange, Outage};
@@ -18,6 +20,11 @@ pub(super) struct Timeline<'a> {
     decided: Vec<Ms>,
     pub requests: HashMap<&'a str, &'a pb::RequestResourcesRequest>,
     pub bookings: HashMap<&'a str, &'a pb::BookRequest>,
+    /// By name, and by the id of each job that came of one.
+    pub submissions: HashMap<&'a str, &'a pb::SubmitRequest>,
+    pub jobs: HashMap<u32, &'a pb::SubmitRequest>,
+    /// What was ever asked of a job, or of its task.
+    pub changes: HashSet<(u32, Option<u32>, pb::JobAction)>,
     pub first_sent: HashMap<Topic<'a>, Ms>,
     /// When each acknowledged call was sent, and answered.
     pub acknowledged: HashMap<Topic<'a>, Vec<(Ms, Ms)>>,
@@ -42,11 +49,19 @@ impl<'a> Timeline<'a> {
             decided: earliest(|(_, event)| event.unix_ms),
             requests: HashMap::new(),
             bookings: HashMap::new(),
+            submissions: HashMap::new(),
+            jobs: HashMap::new(),
+            changes: HashSet::new(),
             first_sent: HashMap::new(),
             acknowledged: HashMap::new(),
             outages: &history.outages,
         };
         history.exchanges.iter().for_each(|exchange| timeline.note(exchange));
+        for event in history.events() {
+            if let Some(Subject::Job(job)) = &event.subject {
+                timeline.jobs.extend(timeline.submissions.get(&*job.name).map(|&asked| (job.id, asked)));
+            }
+        }
         Ok(timeline)
     }
 
@@ -67,8 +82,17 @@ impl<'a> Timeline<'a> {
                 self.bookings.insert(&book.request.as_ref().expect("launchers set it").key, book);
                 ("book", &book.name)
             }
+            Call::Submit(asked) => {
+                self.submissions.insert(&asked.name, asked);
+                return;
+            }
+            Call::ChangeJob(it) => {
+                self.changes.insert((it.id, it.index, it.action()));
+                return;
+            }
             Call::Unbook(name) => ("unbook", name),
             Call::ScheduleDrain(drain) => ("schedule", &drain.node),
+            Call::Drain { node, drained: false } => ("undrain", node),
             Call::Release(id) => ("release", id),
             Call::Cancel(id) => ("cancel", id),
             Call::Resize(resize) => ("resize", &resize.id),

@@ -18,6 +18,7 @@ use futures_util::future::LocalBoxFuture;
 use super::clock::{HOUR, Life, WAKING};
 use super::disk::DiskJournal;
 use super::etcd::{Link, PREFIX, REQUEST_BYTES};
+use super::jobs::Stream;
 use super::{Storage, World};
 use crate::{Answer, Ms};
 
@@ -42,6 +43,8 @@ pub(super) struct Process {
     /// Each agent's stream, by how often it has moved on.
     pub sessions: RefCell<BTreeMap<(String, usize), Session>>,
     pub pending: RefCell<Vec<(Answering, Reply)>>,
+    /// Those on which agents get their jobs.
+    pub streams: RefCell<Vec<Rc<Stream>>>,
     /// `None` while a step of its own is in progress.
     writer: RefCell<Option<Writer>>,
     snapshot: RefCell<Option<Snapshot>>,
@@ -92,6 +95,7 @@ impl Machine {
                 None => process.pending.borrow_mut().push((answer, reply)),
             }
         }
+        process.streams.borrow_mut().retain(|stream| stream.step(&process, world));
     }
 }
 
@@ -118,6 +122,7 @@ pub(super) fn boot(world: &Rc<World>, machine: usize) {
         engine,
         sessions: Default::default(),
         pending: RefCell::default(),
+        streams: RefCell::default(),
         writer: RefCell::new(Some(writer)),
         snapshot: RefCell::default(),
     });
@@ -203,6 +208,9 @@ impl Process {
             let (from, run) = (*cursor, World::in_an_instant(|| feed.blocking_read(*cursor))?);
             for event in run.iter().filter(|event| (from..=last).contains(&event.seq)) {
                 world.history.borrow_mut().wall_clock.insert(event.seq, event.unix_ms);
+                if !world.agents.is_empty() {
+                    world.stored_events.borrow_mut().entry(event.seq).or_insert_with(|| event.clone());
+                }
                 let event = pb::Event { unix_ms: event.unix_ms % HOUR, ..event.into_proto() };
                 world.history.borrow_mut().see(cursor, world.now(), event);
             }

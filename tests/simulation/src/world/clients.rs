@@ -16,7 +16,7 @@ const LAUNCHERS: usize = 5;
 const WATCHERS: usize = 2;
 
 pub(super) fn start(world: &Rc<World>) {
-    (0..NODES).for_each(|number| beat(world, node(world, number), 0));
+    (0..NODES).for_each(|number| beat(world, number, node(world, number), 0));
     // A ledger without bookings takes other paths.
     let bookers = if world.one_in(4) { 0 } else { world.between(2..LAUNCHERS as Ms + 1) as usize };
     for number in 0..LAUNCHERS {
@@ -29,13 +29,13 @@ pub(super) fn start(world: &Rc<World>) {
 }
 
 /// Sends one attempt to the broker at `turn`. `then` gets the answer, if one comes in time.
-fn send(
+pub(super) fn send(
     world: &Rc<World>,
     call: &Call,
     turn: usize,
     then: impl FnOnce(&Rc<World>, Option<Answer>) + 'static,
 ) {
-    if world.now() >= CALM {
+    if world.now() >= world.calls_end.get() {
         return;
     }
     let exchange = world.history.borrow_mut().send(world.now(), call.clone());
@@ -65,7 +65,7 @@ fn send(
     }
 }
 
-fn delay(world: &World) -> Ms {
+pub(super) fn delay(world: &World) -> Ms {
     if world.mishap(80, "a message late") { world.between(50..2000) } else { world.between(1..5) }
 }
 
@@ -92,6 +92,9 @@ fn unix_ms(world: &World, turn: usize) -> Ms {
 
 /// Without an answer it moves to the next broker, and mostly repeats the call.
 fn launch(world: &Rc<World>, mut launcher: Launcher, call: Call, turn: usize) {
+    if world.now() >= CALM {
+        return;
+    }
     send(world, &call.clone(), turn, move |world, answer| {
         answer.iter().for_each(|answer| launcher.learn(&call, answer));
         let call = if answer.is_some() || world.one_in(10) {
@@ -126,8 +129,21 @@ fn node(world: &World, number: usize) -> pb::NodeCapacity {
     }
 }
 
-fn beat(world: &Rc<World>, mut report: pb::NodeCapacity, turn: usize) {
+fn beat(world: &Rc<World>, number: usize, mut report: pb::NodeCapacity, turn: usize) {
+    if let Some(agent) = world.agents.get(number) {
+        if agent.is_away(world) {
+            return world.after(50, move |world| beat(world, number, report, turn));
+        }
+        agent.describe(number, &mut report);
+    }
+    if world.now() >= CALM {
+        // Whatever job was once taken then fits again.
+        report.cpu_cores = 8;
+    }
     send(world, &Call::Beat(Box::new(report.clone())), turn, move |world, answer| {
+        if let Some(agent) = world.agents.get(number).filter(|_| answer == Some(Answer::Done)) {
+            agent.turn.set(Some(turn));
+        }
         if world.mishap(40, "a node changed") {
             (report.cpu_cores, report.memory_gb) = (world.between(2..9) as i32, world.between(2..12) as f64);
         }
@@ -136,7 +152,7 @@ fn beat(world: &Rc<World>, mut report: pb::NodeCapacity, turn: usize) {
             Some(_) if world.mishap(60, "an agent silent") => world.between(1000..5000),
             Some(_) => 450,
         };
-        world.after(rest, move |world| beat(world, report, turn + usize::from(answer.is_none())));
+        world.after(rest, move |world| beat(world, number, report, turn + usize::from(answer.is_none())));
     });
 }
 

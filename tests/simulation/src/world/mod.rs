@@ -9,6 +9,7 @@ mod clients;
 mod clock;
 mod disk;
 mod etcd;
+mod jobs;
 mod serve;
 
 use std::cell::{Cell, RefCell};
@@ -18,18 +19,19 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use allotment_ledger::{Policy, QueuePolicy, Settings};
+use allotment_ledger::{Event, Policy, QueuePolicy, Settings, View};
 use broker::Machine;
 use clock::Time;
 use rand::{RngExt, SeedableRng};
 
-use crate::{Coverage, Dice, History, Ms, Rules, Violation, audit};
+use crate::{Coverage, Dice, History, Ms, NODES, Rules, Violation, audit};
 
 /// Faults strike until then.
 const STORM: Ms = 20_000;
 /// Calls go on until then, so that recovery is judged too.
 const CALM: Ms = STORM + 12_000;
-const END: Ms = CALM + 1000;
+/// For the last calls to be answered.
+const LAST_ANSWERS: Ms = 1000;
 
 type Action = Box<dyn FnOnce(&Rc<World>)>;
 
@@ -59,6 +61,13 @@ struct World {
     /// The cursor of a watcher that is never late, so that the auditor has every event.
     scribe: Cell<u64>,
     last_answer: Cell<Ms>,
+    /// With jobs, agents and an operator go on past the calm, until the jobs have ended.
+    calls_end: Cell<Ms>,
+    /// By node. A seed without jobs has none.
+    agents: Vec<jobs::Agent>,
+    /// Some states that were served, and all events as they are stored. Both are by the event's number.
+    views: RefCell<BTreeMap<u64, View>>,
+    stored_events: RefCell<BTreeMap<u64, Event>>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -72,9 +81,15 @@ pub fn simulate(seed: u64) -> (History, Result<Coverage, Violation>) {
     (0..world.machines.len()).for_each(|at| broker::boot(&world, at));
     clients::start(&world);
     chaos::start(&world);
-    world.run_until(END);
+    if !world.agents.is_empty() {
+        jobs::start(&world);
+    }
+    while world.now() < world.calls_end.get() + LAST_ANSWERS {
+        world.run_until(world.now() + LAST_ANSWERS);
+    }
     WORLD.set(None);
     world.agenda.take();
+    jobs::compare_replays(&world);
 
     let (mut history, Settings { suspect_after, wait_grace, max_allocations, max_waiting, .. }) =
         (world.history.take(), world.settings.clone());
@@ -101,6 +116,8 @@ impl World {
             more => (Storage::Etcd(Arc::default()), 1 + more),
         };
         let is_tight = dice.random_ratio(1, 5);
+        // A ledger without jobs takes other paths.
+        let has_jobs = seed.is_multiple_of(2);
         let settings = Settings {
             suspect_after: Duration::from_millis(1500),
             lost_after: Duration::from_secs(3),
@@ -110,6 +127,7 @@ impl World {
             max_waiting: if is_tight { 3 } else { 1000 },
             policy: Policy::ALL[dice.random_range(0..Policy::ALL.len())],
             queue_policy: QueuePolicy::ALL[dice.random_range(0..QueuePolicy::ALL.len())],
+            keep_jobs: if seed.is_multiple_of(8) { 3 } else { 1000 },
             ..Settings::default()
         };
         Self {
@@ -126,6 +144,10 @@ impl World {
             epoch: Cell::new(0),
             scribe: Cell::new(1),
             last_answer: Cell::new(0),
+            calls_end: Cell::new(CALM),
+            agents: (0..NODES).filter(|_| has_jobs).map(|_| jobs::Agent::default()).collect(),
+            views: RefCell::default(),
+            stored_events: RefCell::default(),
         }
     }
 

@@ -12,6 +12,9 @@ use crate::{Answer, Call};
 
 impl Process {
     pub fn serve(&self, call: &Call, turn: usize) -> Result<Answering, Unavailable> {
+        if call.is_about_jobs() {
+            return self.serve_job(call);
+        }
         if let Call::Usage { .. } = call {
             let engine = self.engine.clone();
             return Ok(async move { engine.call_and_store_time(|it| usage(&it.view())).await }.boxed_local());
@@ -35,8 +38,11 @@ impl Process {
             return Ok((Answer::Done, self.engine.confirm()?));
         }
         decide(&|ledger| {
-            ledger.report(check::node(node).expect("it is valid")).expect("it has no rival");
-            liveness.accept(node.name.as_str().into(), session, "agent".into(), digest);
+            if ledger.report(check::node(node).expect("it is valid")).is_err() {
+                return Answer::Refused(pb::ErrorReason::NameTaken);
+            }
+            let instance = node.agent.as_ref().map_or("agent", |agent| &agent.instance);
+            liveness.accept(node.name.as_str().into(), session, instance.into(), digest);
             Answer::Done
         })
     }
@@ -92,7 +98,7 @@ fn command(ledger: &mut Ledger, call: &Call) -> Result<Answer, Failure> {
             let quota = check::quota(ledger.quota(&set.tenant).map(|old| &**old), set)?;
             ledger.set_quota(&set.tenant.as_str().into(), quota)?;
         }
-        Call::Beat(_) | Call::Usage { .. } => unreachable!("these go another way"),
+        _ => unreachable!("these go another way"),
     }
     Ok(Answer::Done)
 }
