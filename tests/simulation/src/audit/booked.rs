@@ -144,8 +144,7 @@ fn may_change(
     notes.due_since = None;
     if booking.drain {
         let is_called = timeline.first_sent.contains_key(&("schedule", &*booking.placements[0].node));
-        let is_for_job = booking.drain_reason.starts_with("tasks of job");
-        require!("Booked", is_called || is_for_job, "nobody asked for {event:?}");
+        require!("Booked", is_called, "nobody asked for {event:?}");
         return Ok(());
     }
     let call = booking.tags.get(KEY_TAG).and_then(|key| timeline.bookings.get(&**key));

@@ -61,6 +61,14 @@ impl<'a> Timeline<'a> {
             if let Some(Subject::Job(job)) = &event.subject {
                 timeline.jobs.extend(timeline.submissions.get(&*job.name).map(|&asked| (job.id, asked)));
             }
+            // The broker itself drains a node on which a job's tasks cannot start.
+            if let Some(Subject::Booking(drain)) = &event.subject
+                && drain.drain_reason.starts_with("tasks of job")
+            {
+                let first =
+                    timeline.first_sent.entry(("schedule", &drain.placements[0].node)).or_insert(Ms::MAX);
+                *first = event.unix_ms.min(*first);
+            }
         }
         Ok(timeline)
     }
@@ -106,6 +114,8 @@ impl<'a> Timeline<'a> {
             (Call::Beat(node), Answer::Done) => ("beat", &node.name),
             (_, Answer::Renewed(renewal)) if stands(renewal) => ("lease", &renewal.id),
             (_, Answer::Decided(response)) => match &response.result {
+                // It was preempted in the very turn that granted it, so its client has no lease.
+                Some(Decision::Allocation(held)) if held.revoked && held.uncollected => return,
                 Some(Decision::Allocation(held)) if response.renewal.as_ref().is_none_or(stands) => {
                     ("lease", &held.id)
                 }
