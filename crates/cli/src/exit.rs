@@ -4,8 +4,8 @@ use std::{fmt, process::ExitCode};
 
 use allotment_client::{Error as ClientError, pb};
 use allotment_resources::text::printable;
-use clap::error::{ContextKind, ContextValue};
 
+use crate::args::habits;
 use crate::print::output::{self, ClosedPipe};
 
 pub const BAD_INPUT: u8 = 2;
@@ -57,13 +57,7 @@ pub fn report_usage(error: &clap::Error) -> ExitCode {
     if !error.use_stderr() {
         error.exit();
     }
-    note_lines(&error.to_string());
-    let args: Vec<_> = std::env::args_os().collect();
-    if let Some(ContextValue::String(stray)) = error.get(ContextKind::InvalidArg)
-        && args.windows(2).any(|pair| pair[0] == "--wait" && pair[1] == **stray)
-    {
-        note_lines(&format!("For a timeout, write --wait={stray}."));
-    }
+    note_lines(&habits::explain(error).unwrap_or_else(|| error.to_string()));
     ExitCode::from(BAD_INPUT)
 }
 

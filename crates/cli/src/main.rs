@@ -40,6 +40,12 @@ fn main() -> ExitCode {
     if let Some(code) = allotment_supervisor::run_helper_process() {
         return code;
     }
+    if let Some(code) = allotment_slurm::main(&commands::exec::SlurmSteps) {
+        return code;
+    }
+    if let Some(code) = args::habits::catch_stray_timeout() {
+        return code;
+    }
     // `try_parse` would add a usage line to an error in a file of credentials.
     match Cli::command().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => run(cli.command).unwrap_or_else(|error| exit::report(&error)),

@@ -93,7 +93,7 @@ pub use credentials::{Credentials, SettingsError};
 pub use error::{Details, Error, Rejected};
 pub use filter::{Filter, NodeFilter};
 pub use job::{Gang, Job};
-pub use jobs::{JobAction, JobFilter, Log, Submission};
+pub use jobs::{Interactive, JobAction, JobFilter, Log, Submission};
 #[doc(hidden)]
 pub use join_stream::JoinStream;
 pub use launcher::{Answer, Grant};

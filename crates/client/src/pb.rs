@@ -15,7 +15,7 @@ pub use allotment_proto::pb::{
     JobEvent, JobState, JobWait, Judgement, Layout, Limits, LogPiece, Machine, NearMiss, Node, NodeState,
     Outcome, Period, Pool, ProfilerRuleConfiguration, Quota, Rejection, RejectionKind, ReleaseResponse,
     RemoveNodeResponse, RenewResponse, Renewal, RenewalStatus, RequestResourcesResponse, ResourceAllocated,
-    ResourceAvailable, RevokeResponse, Rights, RuleStatus, Sample, Shortfall, Task, TaskCounts, Tenant,
-    Token, UsageRecord, UsageSummary, Used, Verdict, Wait, WaitReason, WaitingRequest, Work, event, outcome,
-    request_resources_response,
+    ResourceAvailable, RevokeResponse, Rights, RuleStatus, Sample, Shortfall, SignalTarget, Task, TaskCounts,
+    Tenant, Token, UsageRecord, UsageSummary, Used, Verdict, Wait, WaitReason, WaitingRequest, Work, event,
+    outcome, request_resources_response,
 };

@@ -52,7 +52,7 @@ impl Dispatcher {
         self.record(ledger, &spec, JobChange::Started(Arc::new(live)));
     }
 
-    /// Has a live attempt stopped. Only a cancellation overrides an earlier cause.
+    /// Has a live attempt stopped, and with the state `Pending` run again. Only a cancellation overrides an earlier cause.
     pub(crate) fn stop(&mut self, ledger: &mut Ledger, number: u64, stop: Ending) {
         self.amend(ledger, number, |live| {
             let overrides =
@@ -118,7 +118,11 @@ impl Dispatcher {
         let task = job.task(index).expect("it has started");
         let cause = live.stop.clone().or_else(|| revocation(&*ledger.allocation(id)?));
         let is_cancelled = cause.as_ref().is_some_and(|it| it.state == JobState::Cancelled);
+        let is_requeued = cause.as_ref().is_some_and(|it| it.state == JobState::Pending);
         let mut ending = match (reported.or_else(|| live.ending.clone()), cause) {
+            (ending, Some(Ending { reason, .. })) if is_requeued => {
+                Ending { state: JobState::Preempted, reason, ..ending.unwrap_or_default() }
+            }
             // A node stops work as it is told, and does not know why. A gang also fails by itself when it loses a node.
             (Some(ending), Some(cause))
                 if ending.state == JobState::Cancelled
@@ -141,7 +145,7 @@ impl Dispatcher {
             _ if is_cancelled || job.closure_of(task).is_some() || live.number as usize >= MAX_ATTEMPTS => {
                 false
             }
-            JobState::Preempted => spec.requeues,
+            JobState::Preempted => spec.requeues || is_requeued,
             JobState::NodeFailed => spec.requeues && node_failures < MAX_NODE_FAILURES,
             JobState::Failed | JobState::TimedOut | JobState::OutOfMemory => {
                 failures = failures.saturating_add(1);
@@ -157,8 +161,8 @@ impl Dispatcher {
             _ => EndReason::Released,
         };
         let next = if runs_again { JobState::Pending } else { ending.state };
-        let attempt = Attempt { ending, ..task.last().expect("it has started").clone() };
-        let (node, ending) = (attempt.node.clone(), attempt.ending.clone());
+        let (node, mut attempt) = (live.hosts[0].node.clone(), task.last().expect("it has started").clone());
+        attempt.ending = ending.clone();
         let ended =
             JobChange::AttemptEnded { index, number: live.number, allocation: id, attempt, next, failures };
         self.record(ledger, &spec, ended);

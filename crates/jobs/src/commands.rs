@@ -1,12 +1,13 @@
 //! What users ask of jobs. Who may ask it is for the caller to check.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use allotment_ledger::{
     Allocation, Decision, Ending, Error, Job, JobChange, JobId, JobSpec, JobState, Ledger, Rejection,
-    RejectionKind, RequestKey,
+    RejectionKind, RequestKey, Wait,
 };
-use allotment_resources::Name;
+use allotment_resources::{Name, ResourceRequest};
 
 use crate::queueing::cancelled_by;
 use crate::readiness::forgotten_dependency;
@@ -25,11 +26,38 @@ pub enum Action {
     Hold,
     Resume,
     Retry,
-    Signal(i32),
+    Requeue,
+    Signal(Signal),
+    Walltime(Option<Duration>),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Signal {
+    /// 0 for none.
+    pub number: i32,
+    /// Which processes get it, in the terms of the nodes.
+    pub target: i32,
+    /// Or else only to the node of the command.
+    pub goes_to_all_nodes: bool,
 }
 
 fn known(ledger: &Ledger, id: JobId) -> Result<&Arc<Job>, Error> {
     ledger.jobs().get(id).ok_or(Error::UnknownJob(id))
+}
+
+fn why_never(
+    ledger: &mut Ledger,
+    request: &ResourceRequest,
+    wait: Wait,
+) -> Result<Option<Box<Rejection>>, Error> {
+    let rejection = match ledger.request(request, &RequestKey::default(), true) {
+        Ok(Decision::Rejected(rejection)) => rejection,
+        // Its tasks wait until the ledger has room.
+        Ok(_) | Err(Error::TooManyAllocations(_)) => return Ok(None),
+        Err(error) => return Err(error),
+    };
+    let may_get_nodes = wait.for_nodes && rejection.quota.is_none() && rejection.booked.is_none();
+    Ok(Some(rejection).filter(|it| it.kind == RejectionKind::Never && !may_get_nodes))
 }
 
 impl Dispatcher {
@@ -54,15 +82,7 @@ impl Dispatcher {
         let most = ledger.settings().max_jobs;
         let id = ledger.jobs().last_id().checked_add(1).filter(|_| (self.active.len() as u64) < most);
         let id = id.ok_or(Error::TooManyJobs(most))?;
-        let trial = match ledger.request(&spec.request, &RequestKey::default(), true) {
-            // Its tasks wait until the ledger has room.
-            Err(Error::TooManyAllocations(_)) => None,
-            trial => Some(trial?),
-        };
-        if let Some(Decision::Rejected(rejection)) = trial
-            && rejection.kind == RejectionKind::Never
-            && !(spec.wait.for_nodes && rejection.quota.is_none() && rejection.booked.is_none())
-        {
+        if let Some(rejection) = why_never(ledger, &spec.request, spec.wait)? {
             return Ok(Submitted::Rejected(rejection));
         }
         spec.submitted_unix_ms = ledger.unix_ms();
@@ -75,7 +95,7 @@ impl Dispatcher {
         if is_held {
             self.record(ledger, &spec, JobChange::Held(true));
         }
-        self.settle(ledger);
+        self.has_submitter = true;
         known(ledger, id).cloned().map(Submitted::Job)
     }
 
@@ -94,7 +114,7 @@ impl Dispatcher {
             index.map(|it| job.task_state(it).map(|state| (it, state)).ok_or(Error::UnknownTask(id, it)));
         let (task, spec) = (task.transpose()?, job.spec.clone());
         let unfit = |problem: &str| Err(Error::Unfit { field: "action".into(), problem: problem.into() });
-        if matches!(action, Action::Retry | Action::Signal(_))
+        if matches!(action, Action::Retry | Action::Requeue | Action::Signal(_))
             && key != 0
             && self.last_keys.insert(id, key) == Some(key)
         {
@@ -107,14 +127,40 @@ impl Dispatcher {
         let (pending, running) = (job.count(JobState::Pending), job.count(JobState::Running));
         let (change, tasks) = match (action, task) {
             (Action::Signal(signal), _) => {
-                let targets: Vec<_> =
-                    live.map(|it| (it.allocation.number, it.hosts[0].node.clone())).collect();
-                let reached =
-                    targets.iter().filter(|(number, node)| self.nodes.signal(*number, node, signal));
+                let reached = live.filter(|it| {
+                    let hosts = if signal.goes_to_all_nodes { &it.hosts[..] } else { &it.hosts[..1] };
+                    hosts
+                        .iter()
+                        .filter(|host| self.nodes.signal(it.allocation.number, &host.node, signal))
+                        .count()
+                        > 0
+                });
                 return Ok(reached.count() as u32);
             }
-            (Action::Hold | Action::Resume, Some(_)) => {
+            (Action::Hold | Action::Resume | Action::Walltime(_), Some(_)) => {
                 return unfit("is for a whole job; leave the task's index out");
+            }
+            (Action::Walltime(walltime), None)
+                if spec.request.walltime == walltime || pending + running == 0 =>
+            {
+                (None, pending)
+            }
+            (Action::Walltime(walltime), None) => {
+                let mut request = spec.request.clone();
+                request.terms_mut().walltime = walltime;
+                if let Some(rejection) = why_never(ledger, &request, spec.wait)? {
+                    return unfit(&format!("would leave a job that could never run: {rejection}"));
+                }
+                self.withdraw(ledger, id, 0);
+                self.leave_line(spec.shape, id);
+                let of = |it: Option<Duration>| it.map_or(0, |it| it.as_millis() as u64);
+                (
+                    Some(JobChange::Walltime(
+                        walltime,
+                        spec.shape ^ of(spec.request.walltime) ^ of(walltime),
+                    )),
+                    pending,
+                )
             }
             (Action::Hold | Action::Resume, None) => {
                 let is_held = action == Action::Hold;
@@ -138,9 +184,17 @@ impl Dispatcher {
                 self.stop(ledger, number, Ending::because(JobState::Cancelled, cancelled_by(actor)));
                 (None, 1)
             }
-            (Action::Retry, _) if spec.is_interactive => {
+            (Action::Retry | Action::Requeue, _) if spec.is_interactive => {
                 return unfit("cannot retry an interactive job; start another");
             }
+            (Action::Requeue, None) => return unfit("is for one task; give its index"),
+            (Action::Requeue, Some((_, JobState::Pending))) => (None, 0),
+            (Action::Requeue, Some((_, JobState::Running))) => {
+                let Some(number) = live.next().map(|it| it.allocation.number) else { return Ok(0) };
+                self.stop(ledger, number, Ending::because(JobState::Pending, format!("requeued by {actor}")));
+                (None, 1)
+            }
+            (Action::Requeue, Some((index, _))) => (Some(JobChange::TaskSet(index, JobState::Pending)), 1),
             (Action::Retry, _) if !job.has_rounds_left() => {
                 return unfit("cannot retry the job any more; submit it anew");
             }

@@ -32,7 +32,7 @@ use allotment_ledger::{
 };
 use allotment_resources::Name;
 use black_holes::Streaks;
-pub use commands::{Action, Submitted};
+pub use commands::{Action, Signal, Submitted};
 use foldhash::HashMap;
 use nodes::Nodes;
 pub use nodes::{Order, SessionId, Stop};
@@ -42,11 +42,15 @@ use smallvec::SmallVec;
 
 /// Jobs looked at, and requests made, in one turn: about a millisecond's work. The rest is left to ticks.
 const STEPS_PER_TURN: usize = 256;
+/// They start one task. A submitter does not wait while an array fills the cluster.
+const STEPS_AT_SUBMISSION: usize = 4;
 
 #[derive(Default)]
 pub struct Dispatcher {
     /// The last event that it has followed.
     seen: u64,
+    /// A job has been submitted in this turn.
+    has_submitter: bool,
     news: VecDeque<News>,
     /// The jobs that have not ended.
     active: HashMap<JobId, Active>,
@@ -58,8 +62,8 @@ pub struct Dispatcher {
     alarms: BTreeSet<(i64, JobId)>,
     /// Jobs to review after a rest, which a step of the wall clock must not lengthen.
     resting: VecDeque<(Time, JobId)>,
-    /// Of each job, the active ones that depend on it, and whether task by task.
-    dependents: HashMap<JobId, BTreeSet<(JobId, bool)>>,
+    /// Of each job, the active ones that depend on it, each after whether it does so task by task.
+    dependents: HashMap<JobId, BTreeSet<(bool, JobId)>>,
     /// Of the remembered jobs, by tenant, user and key.
     keys: HashMap<[Name; 3], JobId>,
     /// The ended jobs, by when.
@@ -146,7 +150,8 @@ impl Dispatcher {
     }
 
     fn work(&mut self, ledger: &mut Ledger) {
-        let mut steps = STEPS_PER_TURN;
+        let mut steps =
+            if std::mem::take(&mut self.has_submitter) { STEPS_AT_SUBMISSION } else { STEPS_PER_TURN };
         loop {
             self.follow(ledger);
             if let Some(news) = self.news.pop_front() {
@@ -245,6 +250,7 @@ impl Dispatcher {
         match change {
             JobChange::Submitted(spec) => self.remember_key(spec),
             JobChange::Held(_) | JobChange::Forgotten => {}
+            JobChange::Walltime(_, shape) => active.shape = *shape,
             JobChange::Closed(..) | JobChange::Retried => {
                 active.look_at_all_again();
                 active.to_stop = active.live.iter().copied().collect();
@@ -288,7 +294,7 @@ impl Dispatcher {
         self.to_review.insert(id);
         for dependency in &job.spec.dependencies {
             let is_each = dependency.kind == DependencyKind::Each;
-            self.dependents.entry(dependency.job).or_default().insert((id, is_each));
+            self.dependents.entry(dependency.job).or_default().insert((is_each, id));
         }
         if job.spec.is_interactive {
             self.attended.insert(id, now);
@@ -304,7 +310,7 @@ impl Dispatcher {
         self.history.extend(job.ended_unix_ms.map(|at| (at, id)));
         for dependency in &job.spec.dependencies {
             let Some(dependents) = self.dependents.get_mut(&dependency.job) else { continue };
-            dependents.remove(&(id, dependency.kind == DependencyKind::Each));
+            dependents.remove(&(dependency.kind == DependencyKind::Each, id));
             if dependents.is_empty() {
                 self.dependents.remove(&dependency.job);
             }
@@ -313,10 +319,10 @@ impl Dispatcher {
 
     /// Of a change of one task, or of the whole job.
     fn tell_dependents(&mut self, job: &Job, index: Option<u32>) {
-        for &(id, is_each) in self.dependents.get(&job.id()).into_iter().flatten() {
+        let dependents = self.dependents.get(&job.id()).into_iter();
+        for &(is_each, id) in dependents.flat_map(|all| all.range((index.is_some(), 0)..)) {
             let Some(active) = self.active.get_mut(&id) else { continue };
             match index {
-                Some(_) if !is_each => continue,
                 Some(index) => _ = active.recheck.insert(index),
                 None if is_each => active.look_at_all_again(),
                 // One that can never be met may stand behind one that is not met yet.

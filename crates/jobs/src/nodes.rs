@@ -14,7 +14,7 @@ use allotment_resources::Name;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use crate::Dispatcher;
+use crate::{Dispatcher, Signal};
 
 /// One stream of an agent.
 pub type SessionId = u64;
@@ -43,8 +43,8 @@ pub struct Order {
     pub stop: Option<Stop>,
     pub walltime_end: Option<Time>,
     pub lease_end: Option<Time>,
-    /// 0 for none.
-    pub signal: i32,
+    pub signal: Signal,
+    pub task_id: u32,
 }
 
 /// What a node has yet to be told of an allocation.
@@ -52,7 +52,7 @@ pub struct Order {
 struct Untold {
     starts: bool,
     is_whole: bool,
-    signal: i32,
+    signal: Signal,
 }
 
 struct Session {
@@ -126,7 +126,7 @@ impl Nodes {
     }
 
     /// Says whether the node is in touch.
-    pub fn signal(&mut self, number: u64, node: &Name, signal: i32) -> bool {
+    pub fn signal(&mut self, number: u64, node: &Name, signal: Signal) -> bool {
         self.tell(number, node, |untold| untold.signal = signal)
     }
 
@@ -305,7 +305,8 @@ impl Dispatcher {
         if live.is_some_and(|live| !self.is_host(live, &node)) {
             return None;
         }
-        let attempt = live.and_then(|live| Some((live.clone(), ledger.jobs().get(live.job)?.spec.clone())));
+        let job = live.and_then(|live| Some((live, ledger.jobs().get(live.job)?)));
+        let attempt = job.map(|(live, job)| (live.clone(), job.spec.clone()));
         let stop = match allocation.as_ref().map(|it| it.revocation()) {
             None => Some(Stop::Gone),
             Some(_) if live.is_some_and(|live| live.stop.is_some() || live.ending.is_some()) => {
@@ -323,6 +324,7 @@ impl Dispatcher {
             walltime_end: allocation.as_ref().and_then(|it| Some(it.granted_at + it.walltime?)),
             lease_end: allocation.as_ref().and_then(|it| ledger.lease_end(it)),
             signal: untold.signal,
+            task_id: job.map_or(0, |(live, job)| job.task_id(live.index)),
             node,
             id,
             allocation,

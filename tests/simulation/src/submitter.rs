@@ -74,7 +74,13 @@ impl Submitter {
         let is_of_task = matches!(action, JobAction::Cancel | JobAction::Retry) && self.dice.random();
         let index = is_of_task.then(|| job.array.choose(&mut self.dice).map_or(0, |range| range.first));
         let key = self.dice.random();
-        Call::ChangeJob(pb::ChangeJobRequest { id: job.id, index, action: action.into(), key, signal: 0 })
+        Call::ChangeJob(pb::ChangeJobRequest {
+            id: job.id,
+            index,
+            action: action.into(),
+            key,
+            ..Default::default()
+        })
     }
 
     fn submission(&mut self) -> pb::SubmitRequest {

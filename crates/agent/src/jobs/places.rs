@@ -59,26 +59,18 @@ impl Place {
         self.ended.is_some() || self.limits.stop() != Stop::Unspecified
     }
 
-    fn tell_all(&self, signal: i32) {
+    fn tell_all(&self, signal: i32, target: pb::SignalTarget) {
         // Steps end with the command.
         let stop =
             if self.ended.is_some() { self.limits.stop.max(Stop::Now.into()) } else { self.limits.stop };
         for (&step, keeper) in &self.keepers {
-            // While preempted work is being warned, its steps go on.
-            let stop = if step != 0 && stop == i32::from(Stop::Preempted) && self.outlasts_warning() {
-                0
-            } else {
-                stop
-            };
-            let (limits, signal) =
-                (Some(pb::order::Limits { stop, ..self.limits }), if step == 0 { signal } else { 0 });
-            _ = keeper.send(Note { limits, signal, ..Note::default() });
+            _ = keeper.send(Note {
+                limits: Some(pb::order::Limits { stop, ..self.limits }),
+                signal: if (step != 0) == (target == pb::SignalTarget::Steps) { signal } else { 0 },
+                spares_children: target == pb::SignalTarget::Command,
+                ..Note::default()
+            });
         }
-    }
-
-    /// Whether a job's command, here or on another node, will say when its steps are to stop.
-    fn outlasts_warning(&self) -> bool {
-        self.assignment.as_ref().is_some_and(|it| !it.log.is_empty())
     }
 
     pub fn report(&self, node: &str, id: &str) -> pb::NodeAllocation {
@@ -102,7 +94,7 @@ impl Runner {
     }
 
     fn obey(self: &Arc<Self>, places: &mut Places, order: pb::Order) {
-        let (id, limits) = (order.allocation_id, order.limits.unwrap_or_default());
+        let (target, id, limits) = (order.target(), order.allocation_id, order.limits.unwrap_or_default());
         let place = match places.by_id.get_mut(&id) {
             Some(place) => place,
             None if order.allocation.is_none() && limits.stop() == Stop::Unspecified => return,
@@ -111,7 +103,7 @@ impl Runner {
         place.allocation = order.allocation.or(place.allocation.take());
         place.assignment = order.assignment.or(place.assignment.take());
         place.limits = limits;
-        place.tell_all(order.signal);
+        place.tell_all(order.signal, target);
         let job = place.assignment.clone().filter(|_| !order.work.is_empty() && place.log.is_none());
         if let Some(job) = job.filter(|_| !place.vacated.is_cancelled()) {
             place.log = Some(job.log.clone());
@@ -211,7 +203,7 @@ impl Runner {
                     keeper.sync();
                 }
                 place.ended = Some((ending, Some(keeper)));
-                place.tell_all(0);
+                place.tell_all(0, pb::SignalTarget::Unspecified);
             } else {
                 tokio::spawn(keeper.retire_when_gone());
             }

@@ -27,7 +27,7 @@ pub use profile::{rule, rules, samples, verdict};
 pub use quota::quota;
 pub use request::{end_reason, key, request, split_terms, wait};
 pub use resize::resize;
-pub use submission::{MAX_LINES_BYTES, ending, runs_jobs_of, signal, submission, work};
+pub use submission::{MAX_LINES_BYTES, ending, runs_jobs_of, signal, submission, walltime, work};
 
 /// A number that may be unset.
 fn optional(field: &str, value: Option<impl Into<i64>>, range: RangeInclusive<u64>) -> Checked<Option<u64>> {

@@ -185,6 +185,8 @@ pub fn work(mut work: pb::Work) -> Checked<pb::Work> {
     }
     work.environment.retain(|it| it.iter().skip(1).any(|&byte| byte == b'=') && !is_credential(it));
     words("command", &work.command, MAX_WORK_BYTES)?;
+    words("wrapper", &work.wrapper, MAX_WORK_BYTES)?;
+    known::<pb::SignalTarget>("warning_target", work.warning_target)?;
     words("environment", &work.environment, MAX_WORK_BYTES)?;
     words("directory", &[&work.directory, &work.output, &work.error], MAX_WORK_BYTES)?;
     if !work.directory.is_empty() && !work.directory.starts_with('/') {
@@ -205,6 +207,10 @@ pub fn work(mut work: pb::Work) -> Checked<pb::Work> {
         _ => line.to_vec(),
     };
     Ok(pb::Work { script: lines.flat_map(unix).collect(), ..work })
+}
+
+pub fn walltime(ms: Option<i64>) -> Checked<Option<std::time::Duration>> {
+    super::duration("walltime_ms", ms)
 }
 
 pub fn signal(signal: i32) -> Checked<i32> {

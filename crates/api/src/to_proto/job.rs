@@ -5,7 +5,7 @@ use allotment_ledger::{
     AllocationId, Attempt, Dependency, DependencyKind, Ending, Job, JobChange, JobEvent, JobState, Jobs,
     LiveAttempt, Task, View,
 };
-use allotment_resources::text::format_time;
+use allotment_resources::{Amount, text::format_time};
 
 use super::{int, string, texts};
 use crate::pb::{self, EventType};
@@ -72,7 +72,7 @@ pub fn job(jobs: &Jobs, job: &Job, unix_ms: i64, whole: bool) -> pb::Job {
         held: job.is_held,
         interactive: spec.is_interactive,
         tags: texts(&spec.request.tags),
-        node: only.map(|attempt| string(&attempt.node)).unwrap_or_default(),
+        node: only.map(|attempt| attempt.node().to_owned()).unwrap_or_default(),
     }
 }
 
@@ -81,8 +81,13 @@ pub fn task(view: &View, job: &Job, index: u32, is_trusted: bool) -> pb::Task {
     let record = job.task(index);
     let (now, last) = (job.state_of(record), record.and_then(Task::last));
     let numbered = (1..).zip(record.into_iter().flat_map(Task::attempts));
-    let history: Vec<_> =
+    let mut history: Vec<_> =
         numbered.map(|(at, it)| attempt(at, view.id_of(it.allocation), it, is_trusted)).collect();
+    let live = last.filter(|_| now == JobState::Running).and_then(|it| view.allocation(it.allocation));
+    if let Some((shown, live)) = history.last_mut().zip(live) {
+        shown.walltime_ms = live.walltime.map(crate::millis);
+        shown.cpu_millis = Some(live.placements.iter().map(|it| int(it.amounts[Amount::Cpu])).sum());
+    }
     let reason = match (&job.closure, last.filter(|last| last.ending.state == now)) {
         (Some(closure), _) if job.is_closed(record) => Some(string(&closure.reason)),
         (_, Some(last)) => last.ending.reason.as_deref().filter(|_| is_trusted).cloned(),
@@ -92,9 +97,11 @@ pub fn task(view: &View, job: &Job, index: u32, is_trusted: bool) -> pb::Task {
     };
     pb::Task {
         index,
+        id: job.task_id(index),
+        alike: 0,
         state: state(now),
         exit_code: last.and_then(|last| last.ending.exit_code).map(i32::from),
-        node: last.map(|last| string(&last.node)).unwrap_or_default(),
+        node: last.map(|last| last.node().to_owned()).unwrap_or_default(),
         attempts: history.len() as u32,
         history,
         reason: reason.unwrap_or_default(),
@@ -108,7 +115,8 @@ fn attempt(number: u32, id: Option<AllocationId>, attempt: &Attempt, is_trusted:
     pb::Attempt {
         number,
         allocation_id: id.map(|id| id.to_string()).unwrap_or_default(),
-        node: string(&attempt.node),
+        node: attempt.node().to_owned(),
+        other_nodes: attempt.nodes().skip(1).map(str::to_owned).collect(),
         started_unix_ms: attempt.started_unix_ms,
         ending: its_state.has_ended().then(|| pb::Ending {
             state: state(*its_state),
@@ -119,6 +127,7 @@ fn attempt(number: u32, id: Option<AllocationId>, attempt: &Attempt, is_trusted:
             cpu_ms: int(*cpu_ms),
             peak_memory_bytes: i64::from(*peak_memory_kib) << 10,
         }),
+        ..Default::default()
     }
 }
 
@@ -128,8 +137,9 @@ impl FromInternal<&LiveAttempt> for pb::Attempt {
             number: live.number,
             allocation_id: live.allocation.to_string(),
             node: string(&live.hosts[0].node),
+            other_nodes: live.hosts[1..].iter().map(|host| string(&host.node)).collect(),
             started_unix_ms: live.started_unix_ms,
-            ending: None,
+            ..Self::default()
         }
     }
 }
@@ -139,6 +149,7 @@ pub(super) fn event_type(change: &JobChange) -> EventType {
         JobChange::Submitted(_) => EventType::JobSubmitted,
         JobChange::Held(true) => EventType::JobHeld,
         JobChange::Held(false) => EventType::JobResumed,
+        JobChange::Walltime(..) => EventType::JobChanged,
         JobChange::Closed(..) => EventType::JobClosed,
         JobChange::Retried => EventType::JobRetried,
         JobChange::Ended(_) => EventType::JobEnded,
@@ -165,7 +176,9 @@ impl FromInternal<&JobEvent> for pb::JobEvent {
                 Self { name: string(&spec.name), tasks: spec.indexes.count(), ..of_job }
             }
             JobChange::Closed(now, _) | JobChange::Ended(now) => Self { state: state(*now), ..of_job },
-            JobChange::Held(_) | JobChange::Retried | JobChange::Forgotten => of_job,
+            JobChange::Held(_) | JobChange::Walltime(..) | JobChange::Retried | JobChange::Forgotten => {
+                of_job
+            }
             JobChange::Started(live) | JobChange::Stopping(live) => {
                 of_task(live.index, JobState::Running, Some(live.as_ref().into_proto()))
             }

@@ -2,6 +2,7 @@
 
 pub mod connect;
 pub mod flags;
+pub mod habits;
 pub mod job;
 pub mod quota;
 pub mod request_args;

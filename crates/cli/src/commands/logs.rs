@@ -116,7 +116,7 @@ impl Printer<'_> {
                     output::tell(&format!("{id} runs again, as attempt {next}"));
                 }
                 self.attempt(index, next, &id).await?;
-                if self.follow && !has_ended {
+                if self.follow && attempt.is_none() && (!has_ended || next < task.attempts) {
                     continue;
                 }
             } else if self.follow && !has_ended {

@@ -15,7 +15,7 @@ mod drain;
 mod each;
 mod enter;
 mod env;
-mod exec;
+pub mod exec;
 mod init;
 mod jobs;
 mod join;
@@ -36,6 +36,7 @@ mod revoke;
 pub mod run;
 mod serve;
 mod simulate;
+mod slurm;
 mod status;
 mod submit;
 mod token;
@@ -89,6 +90,8 @@ pub enum Command {
     /// Run a command on a node of the job that this is in, as mpirun does through it
     #[command(hide = true)]
     Rsh(exec::RemoteShellArgs),
+    /// Install sbatch, squeue and the other commands of Slurm, which then speak to Allotment
+    Slurm(slurm::Args),
     /// Run a command on this machine, in resources that are added back when it has ended
     Run(run::Args),
     /// Print the variables that describe this node's share of an allocation
@@ -208,6 +211,7 @@ impl Command {
             Self::Remove(args) => remove::run(args).await,
             Self::Revoke(args) => revoke::run(args).await,
             Self::Pool(args) => pool::run(args).await,
+            Self::Slurm(args) => slurm::run(args),
             Self::Init(args) => init::run(args),
             Self::Login(args) => login::run(args).await,
             Self::Token(args) => token::run(args).await,

@@ -1,5 +1,6 @@
 //! Submitting jobs, and following them.
 
+mod interactive;
 mod submission;
 
 use std::time::{Duration, SystemTime};
@@ -7,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use allotment_proto::pb::{
     self, job_service_client::JobServiceClient as Stub, submit_response::Result as Response,
 };
+pub use interactive::Interactive;
 pub use submission::Submission;
 use tokio::sync::mpsc::{Sender, channel};
 use tokio_stream::wrappers::ReceiverStream;
@@ -14,7 +16,7 @@ use tonic::{Status, Streaming};
 
 use crate::bookings::unix_ms;
 use crate::error::required;
-use crate::message::{call, message, setters};
+use crate::message::{call, message, millis, setters};
 use crate::retry::{Miss, reopen_pause};
 use crate::{Answer, Channel, Client, Error};
 
@@ -42,6 +44,18 @@ impl JobFilter {
         pub fn own(own: bool) => own;
     }
 
+    /// Only the job of this id if it is known, or of another that is added.
+    pub fn id(mut self, id: u32) -> Self {
+        self.0.ids.push(id);
+        self
+    }
+
+    /// Only those of this name, or of another that is added.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.0.names.push(name.into());
+        self
+    }
+
     /// Only those in this state, or in another that is added, ended or not.
     pub fn state(mut self, state: pb::JobState) -> Self {
         self.0.states.push(state.into());
@@ -61,8 +75,14 @@ pub enum JobAction {
     Resume,
     /// The tasks that have ended without success run again.
     Retry,
+    /// One task is stopped if it runs, and runs again.
+    Requeue,
     /// Sends the signal of this number to the running tasks.
     Signal(i32),
+    /// The same, to some of their processes.
+    SignalTo(i32, pb::SignalTarget),
+    /// Sets the walltime of the attempts that have yet to start. It is for a whole job.
+    Walltime(Option<Duration>),
 }
 
 /// What an attempt has printed, as it arrives.
@@ -80,11 +100,21 @@ impl Log {
         // One that follows waits for as long as the task may run on.
         let mut patience =
             if self.call.follow { Duration::MAX } else { self.client.timeout().min(LOG_PATIENCE) };
+        // Or else a retry that starts meanwhile would be taken for the rest of this one.
+        if self.call.attempt == 0 {
+            self.call.attempt = self
+                .client
+                .task(self.call.id, self.call.index)
+                .await?
+                .tasks
+                .pop()
+                .map_or(0, |it| it.attempts);
+        }
         loop {
             let stream = match &mut self.stream {
                 Some(stream) => stream,
                 none => {
-                    let open = async |to| Ok(Stub::new(to).read_log(self.call.clone()).await?.into_inner());
+                    let open = async |to| Ok(Stub::new(to).read_log(self.call).await?.into_inner());
                     none.insert(self.client.retry(patience.max(self.client.timeout()), open).await?)
                 }
             };
@@ -129,6 +159,41 @@ impl Client {
             page_token = page.next_page_token;
             if page_token.is_empty() {
                 return Ok(jobs);
+            }
+        }
+    }
+
+    /// The same, each with its request, its work less the script, and its tasks in any of `task_states`, or in all if there
+    /// are none. Of a run of tasks that have never started it has the first, which counts the others as `alike`.
+    pub async fn job_details(
+        &self,
+        JobFilter(filter): &JobFilter,
+        task_states: &[pb::JobState],
+    ) -> Result<Vec<pb::GetJobResponse>, Error> {
+        let states: Vec<i32> = task_states.iter().map(|&it| it.into()).collect();
+        let (mut all, mut page_token) = (Vec::new(), String::new());
+        loop {
+            let task_states = states.clone();
+            let page = call!(
+                self,
+                list_jobs,
+                ListJobsRequest { page_token, details: true, task_states, ..filter.clone() }
+            )
+            .await?;
+            for mut job in page.details {
+                let id = job.job.as_ref().map_or(0, |job| job.id);
+                while !job.next_page_token.is_empty() {
+                    let (page_token, states) = (job.next_page_token, states.clone());
+                    let next =
+                        call!(self, get_job, GetJobRequest { id, states, page_token, fold: true }).await?;
+                    job.tasks.extend(next.tasks);
+                    job.next_page_token = next.next_page_token;
+                }
+                all.push(job);
+            }
+            page_token = page.next_page_token;
+            if page_token.is_empty() {
+                return Ok(all);
             }
         }
     }
@@ -180,30 +245,33 @@ impl Client {
         index: Option<u32>,
         action: JobAction,
     ) -> Result<pb::ChangeJobResponse, Error> {
-        let (action, signal) = match action {
-            JobAction::Cancel => (pb::JobAction::Cancel, 0),
-            JobAction::Hold => (pb::JobAction::Hold, 0),
-            JobAction::Resume => (pb::JobAction::Resume, 0),
-            JobAction::Retry => (pb::JobAction::Retry, 0),
-            JobAction::Signal(signal) => (pb::JobAction::Signal, signal),
+        let mut call = message!(ChangeJobRequest { id, index, key: rand::random() });
+        let kind = match action {
+            JobAction::Cancel => pb::JobAction::Cancel,
+            JobAction::Hold => pb::JobAction::Hold,
+            JobAction::Resume => pb::JobAction::Resume,
+            JobAction::Retry => pb::JobAction::Retry,
+            JobAction::Requeue => pb::JobAction::Requeue,
+            JobAction::Signal(signal) => {
+                call.signal = signal;
+                pb::JobAction::Signal
+            }
+            JobAction::SignalTo(signal, target) => {
+                (call.signal, call.target) = (signal, target.into());
+                pb::JobAction::Signal
+            }
+            JobAction::Walltime(walltime) => {
+                call.walltime_ms = walltime.map(millis);
+                pb::JobAction::SetWalltime
+            }
         };
-        call!(
-            self,
-            change_job,
-            ChangeJobRequest { id, index, action: action.into(), signal, key: rand::random() }
-        )
-        .await
+        call!(self, change_job, ChangeJobRequest { action: kind.into(), ..call }).await
     }
 
     /// The log of a task's `attempt`, which counts from 1, or of its last. With `follow` it goes on until that has ended.
     pub fn log(&self, id: u32, index: u32, attempt: Option<u32>, follow: bool) -> Log {
         let call = message!(ReadLogRequest { id, index, attempt: attempt.unwrap_or(0), follow });
         Log { client: self.clone(), call, stream: None }
-    }
-
-    #[doc(hidden)]
-    pub async fn attend_job(&self, call: pb::AttendJobRequest) -> Result<pb::AttendJobResponse, Error> {
-        self.unary(call, async |to, call| Stub::new(to).attend_job(call).await).await
     }
 
     /// Opens a stream in both directions, whose first message is `first`.

@@ -99,6 +99,18 @@ impl Submission {
         self
     }
 
+    /// Leaves out the variables so far whose names do not pass.
+    pub fn retain_env(mut self, passes: impl Fn(&[u8]) -> bool) -> Self {
+        self.work().environment.retain(|it| it.split(|&byte| byte == b'=').next().is_some_and(&passes));
+        self
+    }
+
+    /// Has another program start the command or the script, which it gets as further arguments.
+    pub fn wrapper(mut self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.work().wrapper = words.into_iter().map(Into::into).collect();
+        self
+    }
+
     /// Starts in this directory, which is absolute.
     pub fn directory(mut self, path: impl Into<String>) -> Self {
         self.work().directory = path.into();
@@ -114,6 +126,18 @@ impl Submission {
     /// The same, for standard error alone.
     pub fn error(mut self, path: impl Into<String>) -> Self {
         self.work().error = path.into();
+        self
+    }
+
+    /// Has each attempt empty those files, to which it otherwise adds.
+    pub fn truncate(mut self, truncates: bool) -> Self {
+        self.work().truncates = truncates;
+        self
+    }
+
+    /// Which processes get the [warning](Self::warn).
+    pub fn warning_target(mut self, target: pb::SignalTarget) -> Self {
+        self.work().set_warning_target(target);
         self
     }
 

@@ -17,7 +17,7 @@ use anyhow::{Context, anyhow};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 use prost::Message;
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use signal_hook::consts::{SIGCHLD, SIGTERM};
 
 use super::log::{self, Log};
@@ -59,9 +59,13 @@ struct Run {
     quiet_pipes: Vec<(PipeReader, Option<File>)>,
     copiers: Vec<JoinHandle<io::Result<()>>>,
     log: Option<Arc<Mutex<Log>>>,
+    /// The user's file that gets its standard error.
+    error_file: Option<File>,
     is_warned: bool,
     /// When work that is preempted is to be stopped.
     preempted: Option<Moment>,
+    /// It is a step of a job that has a command. At a preemption it is only warned, and ends with that.
+    follows_command: bool,
     /// Why the step's client wants it no more.
     unwanted: Option<&'static str>,
     is_closed: bool,
@@ -179,7 +183,7 @@ impl Keeper {
             (self.next, self.run) = (note.start, Run { is_live: true, ..Run::default() });
         }
         self.run.limits = note.limits.unwrap_or(self.run.limits);
-        self.run.signal(note.signal);
+        self.run.signal(note.signal, note.spares_children);
     }
 
     fn keep(&mut self, user: &anyhow::Result<User>, start: &Start) -> pb::Ending {
@@ -219,6 +223,16 @@ impl Keeper {
             }
             _ => {}
         }
+        // Whoever reads only that file would wonder why it breaks off.
+        if let Some(mut file) = self.run.error_file.take().filter(|_| ending.state() != JobState::Succeeded) {
+            let why = match ending.state() {
+                JobState::Cancelled if self.run.preempted.is_some() => "it was preempted",
+                JobState::Cancelled => "it was cancelled or requeued",
+                _ => &ending.reason,
+            };
+            _ = (!why.is_empty())
+                .then(|| file.write_all(format!("allot: the job has stopped: {why}\n").as_bytes()));
+        }
         pb::Ending {
             exit_code: status.and_then(|it| it.code()),
             signal: status.and_then(|it| it.signal()),
@@ -248,6 +262,7 @@ impl Keeper {
         cgroup: Option<&(Confinement, Opened)>,
     ) -> anyhow::Result<Option<(JobState, &'static str)>> {
         if start.step.is_some() {
+            self.run.follows_command = start.assignment.as_ref().is_some_and(|it| !it.log.is_empty());
             let (news, waker) = (self.news.0.clone(), self.wakeups.1.clone());
             let patience = start.patience_ms.map(|ms| Duration::from_millis(ms.unsigned_abs()));
             self.run.step = Some(Step::new(patience, move |it| _ = (news.send(it), (&*waker).write(&[0])))?);
@@ -260,9 +275,10 @@ impl Keeper {
         if let Some((cause, _)) = self.due(&pb::Work::default()).0 {
             return Ok(Some(cause));
         }
+        self.run.preempted = None;
         let port = start.step.as_ref().map_or(0, |step| step.port as u16);
         let _files = match &mut self.run.step {
-            Some(step) if port != 0 => step.forward(port).map(|()| Vec::new())?,
+            Some(step) if port != 0 => step.forward(port).map(|()| launch::Files::default())?,
             _ => {
                 let unconfined = Opened::default();
                 let (command, files) =
@@ -290,8 +306,8 @@ impl Keeper {
         // A command that exits when it is warned, or when the machine shuts down, has not done its work.
         let is_cut_short =
             self.is_terminated.load(Relaxed) && self.run.tree.status.is_some_and(|it| !it.success());
-        let implied =
-            self.run.preempted.map(|_| (JobState::Cancelled, "")).or(is_cut_short.then_some(TERMINATED));
+        let preempted = self.run.preempted.filter(|_| !self.run.follows_command);
+        let implied = preempted.map(|_| (JobState::Cancelled, "")).or(is_cut_short.then_some(TERMINATED));
         Ok(cause.map(|(cause, _)| cause).or(implied))
     }
 
@@ -313,14 +329,16 @@ impl Keeper {
         let warning = warning.filter(|_| work.warning_signal != 0 && !run.is_warned);
         if warning.is_some_and(|at| at <= now) {
             run.is_warned = true;
-            run.signal(work.warning_signal);
+            if work.warning_target() != pb::SignalTarget::Steps {
+                run.signal(work.warning_signal, work.warning_target() == pb::SignalTarget::Command);
+            }
         }
         let lapsed =
             (JobState::NodeFailed, "its node was out of touch with the broker for longer than its lease");
         let causes = [
             walltime.map(|at| ((JobState::TimedOut, "its walltime ran out"), at)),
             lease.map(|at| (if stop == Stop::Unspecified { lapsed } else { as_ordered }, at)),
-            run.preempted.map(|at| (as_ordered, at)),
+            run.preempted.filter(|_| !run.follows_command).map(|at| (as_ordered, at)),
             matches!(stop, Stop::Now | Stop::Gone).then_some((as_ordered, now)),
             run.unwanted.map(|why| ((JobState::Cancelled, why), now)),
             self.is_terminated.load(Relaxed).then_some((TERMINATED, now)),
@@ -350,7 +368,8 @@ impl Run {
             let name = start.assignment.as_ref().map(|it| it.log.clone()).unwrap_or_default();
             self.log = Some(Arc::new(Mutex::new(Log::new(user.logs.clone(), name))));
             let mut add_pipe = |pattern: &str| -> anyhow::Result<_> {
-                let (own, (reader, writer)) = (launch::open_output(pattern, start)?, pipe()?);
+                let (own, (reader, writer)) = (launch::open_output(pattern, work.truncates, start)?, pipe()?);
+                self.error_file = own.as_ref().map(File::try_clone).transpose()?;
                 self.quiet_pipes.push((reader, own));
                 Ok(writer)
             };
@@ -389,7 +408,7 @@ impl Run {
     fn hear(&mut self, news: News) {
         match news {
             News::Urgent(frame) => {
-                self.signal(frame.signal);
+                self.signal(frame.signal, false);
                 self.step.iter().zip(frame.window).for_each(|(step, size)| step.resize(size));
                 self.unwanted = self.unwanted.or(frame.stop.then_some("its client stopped it"));
             }
@@ -398,9 +417,13 @@ impl Run {
         }
     }
 
-    fn signal(&self, signal: i32) {
-        if let Some((group, signal)) = self.tree.command.zip(Signal::from_named_raw(signal)) {
-            _ = kill_process_group(group, signal);
+    fn signal(&self, signal: i32, spares_children: bool) {
+        if let Some((command, signal)) = self.tree.command.zip(Signal::from_named_raw(signal)) {
+            _ = if spares_children {
+                kill_process(command, signal)
+            } else {
+                kill_process_group(command, signal)
+            };
         }
     }
 
@@ -408,7 +431,7 @@ impl Run {
     fn stop(&mut self, since: Moment) {
         // An interactive shell ignores SIGTERM.
         if self.step.as_ref().is_some_and(Step::has_terminal) {
-            self.signal(Signal::HUP.as_raw());
+            self.signal(Signal::HUP.as_raw(), false);
         }
         std::mem::take(&mut self.quiet_pipes).into_iter().for_each(|pipe| self.copy(pipe));
         _ = self.tree.end(since + Duration::from_millis(self.limits.grace_ms.unsigned_abs()), drop, drop);

@@ -2,17 +2,18 @@
 //! the user, so it reaches only what the user could.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::{self, File, Permissions};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use allotment_proto::pb;
 use anyhow::{Context, anyhow};
-use rustix::fs::{Access, Mode, access};
-use tempfile::TempPath;
+use itertools::Itertools;
+use rustix::fs::{Access, Mode, OFlags, access};
+use tempfile::TempDir;
 
 use super::user::User;
 use super::{STEP_SOCKET_VARIABLE, Start};
@@ -23,13 +24,36 @@ use crate::variables::{self, Environment, SCOPE_VARIABLE, SCRATCH_VARIABLE, Surr
 const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const USUAL_UMASK: u32 = 0o022;
 
-/// With its temporary files, which go when they are dropped. This process has entered its directory.
+/// A command's temporary files, in a directory that is made for the first and goes when this is dropped.
+#[derive(Default)]
+pub struct Files(Option<TempDir>);
+
+impl Files {
+    fn add(&mut self, name: &str, content: &[u8]) -> anyhow::Result<PathBuf> {
+        let mut write = || {
+            let dir = match &mut self.0 {
+                Some(dir) => dir,
+                none => none.insert(
+                    tempfile::Builder::new()
+                        .prefix("allot-job-")
+                        .permissions(Permissions::from_mode(0o700))
+                        .tempdir()?,
+                ),
+            };
+            let path = dir.path().join(name);
+            fs::write(&path, content).map(|()| path)
+        };
+        write().context("cannot write a temporary file on the node")
+    }
+}
+
+/// This process has entered its directory.
 pub fn prepare(
     user: &User,
     start: &Start,
     work: &pb::Work,
     cgroup: &Opened,
-) -> anyhow::Result<(Command, Vec<TempPath>)> {
+) -> anyhow::Result<(Command, Files)> {
     let is_shell = work.command.is_empty() && work.script.is_empty();
     let asked = Some(Path::new(&work.directory))
         .filter(|it| !work.directory.is_empty() && (!is_shell || it.is_dir()));
@@ -42,19 +66,24 @@ pub fn prepare(
     })?;
     rustix::process::umask(Mode::from_raw_mode(work.umask.unwrap_or(USUAL_UMASK)));
 
-    let mut files = Vec::new();
+    let mut files = Files::default();
     let mut environment = environment(user, start, work, cgroup, &mut files)?;
     environment.0.insert("PWD".into(), directory.into());
     let mut words: Vec<OsString> = work.command.iter().map(OsString::from).collect();
     if !work.script.is_empty() {
-        let script = temporary("script", &work.script)?;
+        let script = files.add("script", &work.script)?;
         // Through its interpreter, since the temporary directory may forbid programs.
-        words.splice(..0, interpreter(&work.script).into_iter().chain([script.to_path_buf().into()]));
-        files.push(script);
+        words.splice(..0, interpreter(&work.script).into_iter().chain([script.clone().into()]));
+        environment.0.insert("ALLOT_SCRIPT".into(), script.into());
     }
+    words.splice(..0, work.wrapper.iter().map(OsString::from));
     let mut command = match words.split_first() {
         Some((program, arguments)) => {
-            let mut command = Command::new(find(program, &environment)?);
+            let mut command = Command::new(if program == "allot" {
+                (&start.program).into()
+            } else {
+                find(program, &environment)?
+            });
             command.arg0(program).args(arguments);
             command
         }
@@ -95,7 +124,7 @@ fn environment(
     start: &Start,
     work: &pb::Work,
     cgroup: &Opened,
-    files: &mut Vec<TempPath>,
+    files: &mut Files,
 ) -> anyhow::Result<Environment> {
     let pair = |variable: &Vec<u8>| {
         let (name, value) = variable.split_at(variable.iter().position(|&byte| byte == b'=')?);
@@ -121,7 +150,7 @@ fn environment(
     };
     let is_gang = processes(&allocation.placements) > 1;
     let hostfile = if is_gang { share.hostfile()? } else { None };
-    let hostfile = hostfile.map(|text| temporary("hostfile", text.as_bytes())).transpose()?;
+    let hostfile = hostfile.map(|text| files.add("hostfile", text.as_bytes())).transpose()?;
     let cards = Some(&start.cards[..]).filter(|cards| !cards.is_empty());
     let surroundings = Surroundings {
         indexes: variables::cuda_indexes(&environment, &share, cgroup, cards),
@@ -137,7 +166,6 @@ fn environment(
             None => environment.0.remove(OsStr::new(&name)),
         };
     }
-    files.extend(hostfile);
     Ok(environment)
 }
 
@@ -146,13 +174,28 @@ fn job_variables(user: &User, start: &Start, share: &Share) -> Variables {
     let local_rank = start.step.as_ref().and_then(|step| Some((step.placement as usize, step.local_rank?)));
     let rank = local_rank.map(|(placement, local)| processes(all.iter().take(placement)) + i64::from(local));
     let number = |value: Option<i64>| value.map(|value| value.to_string());
+    let by_node = all.iter().into_group_map_by(|it| &*it.node);
+    let per_node = |amount: fn(&pb::ResourceAllocated) -> i64| {
+        Some(
+            share
+                .node_names()
+                .iter()
+                .map(|node| by_node[node].iter().copied().map(amount).sum::<i64>())
+                .join(","),
+        )
+    };
     [
+        ("ALLOT_PROCESSES_PER_NODE", per_node(|it| it.processes.max(1).into())),
+        ("ALLOT_CPUS_PER_NODE", per_node(|it| it.cpu_millis / 1000)),
+        ("ALLOT_GPUS_PER_NODE", per_node(|it| it.gpus.len() as i64)),
+        ("ALLOT_SCRIPT", None),
         ("USER", Some(user.name.clone())),
         ("LOGNAME", Some(user.name.clone())),
         (SCOPE_VARIABLE, None),
         (STEP_SOCKET_VARIABLE, job.map(|_| start.step_socket.clone())),
         ("ALLOT_JOB", number(job.map(|it| it.job.into()))),
         ("ALLOT_TASK_INDEX", number(job.map(|it| it.index.into()))),
+        ("ALLOT_TASK_ID", number(job.map(|it| it.task_id.into()))),
         ("ALLOT_TASK_LINE", job.and_then(|it| it.line.clone())),
         ("ALLOT_ATTEMPT", number(job.map(|it| it.attempt.into()))),
         ("ALLOT_RANK", number(rank)),
@@ -165,34 +208,30 @@ fn job_variables(user: &User, start: &Start, share: &Share) -> Variables {
     .into()
 }
 
-fn temporary(kind: &str, content: &[u8]) -> anyhow::Result<TempPath> {
-    let write = || {
-        let mut file = tempfile::NamedTempFile::with_prefix(format!("allot-{kind}-"))?;
-        file.write_all(content).map(|()| file.into_temp_path())
-    };
-    write().context("cannot write a temporary file on the node")
-}
-
-/// The file of `--output` or `--error`, in a directory that is made if need be. A later attempt adds to it, and so do the
-/// tasks of an array that share one.
-pub fn open_output(pattern: &str, start: &Start) -> anyhow::Result<Option<File>> {
+/// The file of `--output` or `--error`, in a directory that is made if need be. Unless it `truncates`, a later attempt adds
+/// to it, and so do the tasks of an array that share one.
+pub fn open_output(pattern: &str, truncates: bool, start: &Start) -> anyhow::Result<Option<File>> {
     let Some(job) = start.assignment.as_ref().filter(|_| !pattern.is_empty()) else { return Ok(None) };
     let (mut path, mut rest) = (String::new(), pattern.chars());
     while let Some(next) = rest.next() {
+        let digits: String = rest.take_while_ref(|it| next == '%' && it.is_ascii_digit()).collect();
+        let padded = |number: u32| format!("{number:0width$}", width = digits.parse().unwrap_or(0u8).into());
         path += &match (next, (next == '%').then(|| rest.next()).flatten()) {
-            (_, Some('j')) => job.job.to_string(),
-            (_, Some('a')) => job.index.to_string(),
-            (_, Some('n')) => job.attempt.to_string(),
+            (_, Some('j')) => padded(job.job),
+            (_, Some('a')) => padded(job.index),
+            (_, Some('i')) => padded(job.task_id),
+            (_, Some('n')) => padded(job.attempt),
             (_, Some('x')) => job.name.replace('/', "_"),
             (_, Some('u')) => job.user.clone(),
             (_, Some('N')) => start.node.replace('/', "_"),
             (_, None | Some('%')) => next.to_string(),
-            (_, Some(other)) => format!("%{other}"),
+            (_, Some(other)) => format!("%{digits}{other}"),
         };
     }
     let open = || {
         Path::new(&path).parent().map(fs::create_dir_all).transpose()?;
-        File::options().append(true).create(true).open(&path)
+        let flags = if truncates { OFlags::TRUNC } else { OFlags::empty() };
+        File::options().append(true).create(true).custom_flags(flags.bits() as i32).open(&path)
     };
     open().map(Some).with_context(|| format!("cannot open the output file {path:?} on {}", start.node))
 }

@@ -50,6 +50,9 @@ pub struct Note {
     /// From here on, this connection carries the frames of the step's client.
     #[prost(bool)]
     pub is_relay: bool,
+    /// The signal goes to the command alone.
+    #[prost(bool)]
+    pub spares_children: bool,
 }
 
 #[derive(Clone, Message)]

@@ -1,5 +1,6 @@
 //! `JobService`: submitting jobs, looking at them, and changing them.
 
+mod listing;
 mod relay;
 mod runner;
 mod waiters;
@@ -7,9 +8,9 @@ mod waiters;
 use std::time::Duration;
 
 use allotment_api::raw_messages::job_service_server::JobService;
-use allotment_api::{Failure, FromInternal, IntoProto, Invalid, check, pb};
-use allotment_jobs::{Action, Dispatcher, Submitted};
-use allotment_ledger::{Error, Job, JobId, JobSpec, Jobs, Ledger, View, Waiting};
+use allotment_api::{Failure, IntoProto, Invalid, check, pb};
+use allotment_jobs::{Action, Dispatcher, Signal, Submitted};
+use allotment_ledger::{Error, Job, JobId, JobSpec, Jobs, Ledger, View};
 use allotment_resources::{Demand, Need, ResourceRequest};
 use prost::Message;
 pub(super) use relay::Relays;
@@ -17,7 +18,7 @@ use tonic::{Request, Response, Status, Streaming};
 pub(crate) use waiters::JobWaiters;
 
 use super::ask::look_up;
-use super::{Replies, Reply, Services, pages};
+use super::{Replies, Reply, Services};
 use crate::access::Caller;
 use crate::status::unavailable;
 
@@ -32,16 +33,6 @@ fn visible<'a>(jobs: &'a Jobs, caller: &Caller, id: JobId) -> Result<&'a Job, Fa
 
 fn summary(ledger: &Ledger, job: &Job) -> pb::Job {
     allotment_api::job(ledger.jobs(), job, ledger.unix_ms(), false)
-}
-
-fn states(numbers: &[i32]) -> Result<Vec<pb::JobState>, Invalid> {
-    check::at_most("states", numbers.len(), 16)?;
-    numbers.iter().map(|&state| check::known("states", state)).collect()
-}
-
-fn page_start(token: &str) -> Result<u32, Invalid> {
-    let garbled = |_| Invalid::new("page_token", "is not one that a page has given; start without one");
-    if token.is_empty() { Ok(0) } else { token.parse().map_err(garbled) }
 }
 
 /// Where no node at all runs the user's jobs, that is what to say.
@@ -129,74 +120,14 @@ impl JobService for Services {
 
     async fn get_job(&self, call: Request<pb::GetJobRequest>) -> Reply<pb::GetJobResponse> {
         let (caller, call) = Caller::of(call);
-        let (size, from, states) =
-            (pages::size(call.page_size)?, page_start(&call.page_token)?, states(&call.states)?);
-        let get = move |view: &View| -> Result<_, Failure> {
-            let job = visible(&view.jobs, &caller, call.id)?;
-            let (spec, is_trusted) = (&job.spec, caller.may_see_work(&job.spec.request).is_ok());
-            let positions = match call.index {
-                Some(index) => spec
-                    .indexes
-                    .position(index)
-                    .map(|at| at..at + 1)
-                    .ok_or(Error::UnknownTask(call.id, index))?,
-                None => from..spec.indexes.count(),
-            };
-            let show = |&position: &u32| {
-                let index = spec.indexes.at(position);
-                let passes =
-                    states.is_empty() || states.contains(&job.state_of(job.task(index)).into_proto());
-                let task = passes.then(|| allotment_api::task(view, job, index, is_trusted))?;
-                let weight = task.encoded_len();
-                Some((task, weight))
-            };
-            let page = pages::fill(positions, size, show, |position| position + 1);
-            let waiting = Waiting {
-                id: Default::default(),
-                request: spec.request.clone(),
-                key: Default::default(),
-                wait: spec.wait,
-                queued_at: Default::default(),
-                queued_unix_ms: spec.submitted_unix_ms,
-                actor: Default::default(),
-            };
-            Ok(pb::GetJobResponse {
-                job: Some(allotment_api::job(&view.jobs, job, crate::unix_ms(), true)),
-                tasks: page.items,
-                next_page_token: page.next.map(|next| next.to_string()).unwrap_or_default(),
-                work: (is_trusted && from == 0).then(|| pb::Work::decode(&spec.work[..]).ok()).flatten(),
-                request: Some(pb::WaitingRequest { id: String::new(), ..(&waiting).into_proto() }),
-            })
-        };
+        let get =
+            move |view: &View| listing::one(view, &caller, visible(&view.jobs, &caller, call.id)?, &call);
         Ok(Response::new(self.read(get).await??))
     }
 
     async fn list_jobs(&self, call: Request<pb::ListJobsRequest>) -> Reply<pb::ListJobsResponse> {
         let (caller, call) = Caller::of(call);
-        let (size, after, states) =
-            (pages::size(call.page_size)?, page_start(&call.page_token)?, states(&call.states)?);
-        let user = if call.own { caller.unix_user()?.to_string() } else { call.user };
-        let filter = caller.filter(Some(&pb::Filter { tenant: call.tenant, user, ..Default::default() }))?;
-        let list = move |view: &View| {
-            let (now, since) = (
-                crate::unix_ms(),
-                call.since_unix_ms.or((call.all || !states.is_empty()).then_some(i64::MIN)),
-            );
-            let show = |job: &&std::sync::Arc<Job>| {
-                let passes = job.ended_unix_ms.is_none_or(|ended| since.is_some_and(|since| since <= ended))
-                    && (states.is_empty() || states.contains(&pb::JobState::from_internal(job.state())))
-                    && filter.passes_terms(&job.spec.request);
-                let shown = passes.then(|| allotment_api::job(&view.jobs, job, now, false))?;
-                let weight = shown.encoded_len();
-                Some((shown, weight))
-            };
-            let page = pages::fill(view.jobs.after(after), size, show, |job| job.id());
-            pb::ListJobsResponse {
-                jobs: page.items,
-                next_page_token: page.next.map(|id| id.to_string()).unwrap_or_default(),
-            }
-        };
-        self.read(list).await.map(Response::new)
+        self.read(listing::many(caller, call)?).await.map(Response::new)
     }
 
     async fn wait_job(&self, call: Request<pb::WaitJobRequest>) -> Reply<pb::Job> {
@@ -216,7 +147,14 @@ impl JobService for Services {
             pb::JobAction::Hold => Action::Hold,
             pb::JobAction::Resume => Action::Resume,
             pb::JobAction::Retry => Action::Retry,
-            pb::JobAction::Signal => Action::Signal(check::signal(call.signal)?),
+            pb::JobAction::Requeue => Action::Requeue,
+            pb::JobAction::Signal => Action::Signal(Signal {
+                number: check::signal(call.signal)?,
+                target: call.target,
+                goes_to_all_nodes: check::known::<pb::SignalTarget>("target", call.target)?
+                    == pb::SignalTarget::Steps,
+            }),
+            pb::JobAction::SetWalltime => Action::Walltime(check::walltime(call.walltime_ms)?),
         };
         let change = |ledger: &mut Ledger, jobs: &mut Dispatcher| {
             let request = &visible(ledger.jobs(), &caller, call.id)?.spec.request;

@@ -124,10 +124,10 @@ impl Services {
                     refused(format!("that attempt of job {} has not started, so it has no log", call.id))
                 })?;
             let live = ledger.jobs().attempt(attempt.allocation).filter(|_| call.follow);
-            if ledger.node(&attempt.node).is_none() {
+            if ledger.node(attempt.node()).is_none() {
                 return Err(refused(format!(
                     "its log was on the node {:?}, which is gone; use --output",
-                    attempt.node
+                    attempt.node()
                 )));
             }
             let dial = pb::Dial {
@@ -137,7 +137,7 @@ impl Services {
                 follow_allocation_id: live.map(|it| it.allocation.to_string()).unwrap_or_default(),
                 ..Default::default()
             };
-            Ok((attempt.node.clone(), dial))
+            Ok((attempt.node().into(), dial))
         };
         let ((node, dial), relays) = (self.command(&caller, find).await?, self.relays.clone());
         self.stream(caller, |outlet| async move {

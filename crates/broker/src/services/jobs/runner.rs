@@ -248,6 +248,7 @@ impl Stream {
             assignment: attempt.map(|(live, spec)| pb::Assignment {
                 job: live.job,
                 index: live.index,
+                task_id: order.task_id,
                 attempt: live.number,
                 user: spec.request.user.to_string(),
                 name: spec.name.to_string(),
@@ -259,7 +260,8 @@ impl Stream {
                 },
             }),
             work: work.unwrap_or_default(),
-            signal: order.signal,
+            signal: order.signal.number,
+            target: order.signal.target,
         }
     }
 }

@@ -1,7 +1,6 @@
 //! `allot exec` and `allot shell`: run on whichever nodes are granted, with the streams and the exit status here.
 
 mod forward;
-mod hold;
 mod route;
 mod step;
 
@@ -9,17 +8,16 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use allotment_api::pb::{self, JobState};
-use allotment_client::{Request, Submission};
+use allotment_client::{Client, Filter, Request, Submission};
 use allotment_resources::text::printable;
 use anyhow::Context;
 
 use self::forward::{Forwards, Ports};
-use self::hold::Hold;
 use self::route::Route;
 use super::submit;
 use crate::args::{connect::ClientArgs, flags, job::WorkArgs, request_args::RequestArgs, words::Word};
 use crate::exit::{self, NOT_FOUND, NOT_RUNNABLE, NOT_STARTED, bad_input};
-use crate::print::{human, job, output};
+use crate::print::{human, job, output, waiting};
 use crate::process::signals;
 
 const EXEC: &str = "\
@@ -70,7 +68,7 @@ pub struct Args {
     no_labels: bool,
 
     /// The program and its arguments
-    #[arg(required = true, last = true)]
+    #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 
     #[command(flatten)]
@@ -164,7 +162,40 @@ pub async fn remote_shell(RemoteShellArgs { host, words }: RemoteShellArgs) -> a
         waits_for_leftovers: true,
         ..Default::default()
     };
-    Ok(status(&step::run(&route, vec![step], false).await?))
+    Ok(status(&step::run(&route, vec![step], step::Manner::default(), |_, _| false).await?))
+}
+
+/// Runs the steps of `srun`.
+pub struct SlurmSteps;
+
+impl allotment_slurm::Steps for SlurmSteps {
+    async fn run(
+        &self,
+        client: &Client,
+        step: allotment_slurm::Step,
+        mut failed: impl FnMut(usize, &pb::Ending) -> bool,
+    ) -> anyhow::Result<pb::Ending> {
+        let enclosing = Route::of_enclosing_job().filter(|(_, id)| *id == step.allocation);
+        let route = enclosing.map_or_else(|| Route::Broker(client.clone()), |(route, _)| route);
+        let placements = route.allocation(&step.allocation).await?.placements;
+        let mut steps = Vec::new();
+        for (node, mut work) in step.ranks {
+            let placement = placements.iter().position(|it| it.node == node);
+            steps.push(pb::Step {
+                allocation_id: step.allocation.clone(),
+                placement: placement.with_context(|| format!("{node:?} is no node of this job"))? as u32,
+                work: Some(std::mem::take(work.work())),
+                terminal: (step.has_terminal && steps.is_empty()).then(step::window),
+                ..Default::default()
+            });
+        }
+        let manner = step::Manner {
+            has_labels: step.has_labels,
+            feeds_all: !step.has_terminal,
+            is_unfed: step.has_no_input,
+        };
+        step::run(&route, steps, manner, &mut failed).await
+    }
 }
 
 /// Status 1 would pass for the command's.
@@ -209,9 +240,8 @@ async fn start(
     }
 
     let interruption = signals::interruption_or_hangup()?;
-    submission.as_pb_mut().interactive = true;
-    let hold = match client.submit_job(&submission).await?.into_result() {
-        Ok(job) => Hold { client: client.clone(), id: job.id },
+    let hold = match client.submit_interactive(&submission).await?.into_result() {
+        Ok(hold) => hold,
         Err(rejected) => {
             return submit::rejected(&rejected, connection.json, |json| {
                 output::note(json);
@@ -219,12 +249,17 @@ async fn start(
             });
         }
     };
+    let say_why = async |job: pb::Job| {
+        let queue = client.queue(&Filter::new().tenant(job.tenant).user(job.user)).await.unwrap_or_default();
+        let why = queue.iter().find(|it| it.job_id == job.id).map_or(job.reason, waiting::why);
+        output::tell(&format!("waiting as job {}: {why}", job.id));
+    };
     let allocation = tokio::select! {
         code = interruption => {
             hold.cancel().await;
             return Ok(code);
         }
-        granted = hold.grant() => match granted? {
+        granted = hold.grant(say_why) => match granted? {
             Ok(allocation) => allocation,
             Err(job) => {
                 output::tell(&format!("job {} got no grant: {}", job.id, job::standing(&job)));
@@ -234,9 +269,11 @@ async fn start(
     };
     plan.nodes.clear();
     let route = Route::Broker(client);
+    let mut running = std::pin::pin!(plan.run(&route, &allocation));
     let ending = tokio::select! {
-        ending = plan.run(&route, &allocation) => ending,
-        never = hold.keep() => match never {},
+        ending = &mut running => ending,
+        // Its steps are being stopped, and say so themselves.
+        () = hold.keep() => running.await,
     };
     match ending {
         Ok(ending) => Ok(status(&hold.end(ending).await)),
@@ -275,9 +312,15 @@ impl Plan {
         }
         let first =
             steps.first().cloned().ok_or_else(|| bad_input(format_args!("{id} has no node to run on")))?;
-        let has_labels = self.has_labels && steps.len() > 1;
+        let (is_gang, manner) = (steps.len() > 1, step::Manner::default());
+        let manner = step::Manner { has_labels: self.has_labels && is_gang, ..manner };
+        let stops_the_others = |rank, _: &pb::Ending| {
+            is_gang
+                .then(|| output::tell(&format!("rank {rank} has failed, so the others are stopped")))
+                .is_some()
+        };
         tokio::select! {
-            ending = step::run(route, steps, has_labels) => ending,
+            ending = step::run(route, steps, manner, stops_the_others) => ending,
             never = self.forwards.serve(route, &first) => match never {},
         }
     }

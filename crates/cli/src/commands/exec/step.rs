@@ -73,8 +73,22 @@ pub async fn converse(
     }
 }
 
-/// The first gets standard input. When one fails the others are stopped, and its ending is the step's.
-pub async fn run(route: &Route, steps: Vec<pb::Step>, has_labels: bool) -> anyhow::Result<pb::Ending> {
+#[derive(Default)]
+pub struct Manner {
+    pub has_labels: bool,
+    /// Otherwise only the first process gets standard input.
+    pub feeds_all: bool,
+    /// None does.
+    pub is_unfed: bool,
+}
+
+/// `failed` gets the rank of each process that does, until it says to stop the others. The first failure is the step's ending.
+pub async fn run(
+    route: &Route,
+    steps: Vec<pb::Step>,
+    Manner { has_labels, feeds_all, is_unfed }: Manner,
+    mut failed: impl FnMut(usize, &pb::Ending) -> bool,
+) -> anyhow::Result<pb::Ending> {
     let is_raw = steps[0].terminal.is_some() && io::stdin().is_terminal();
     let mut signals = stream::SelectAll::new();
     for which in PASSED_ON
@@ -87,11 +101,16 @@ pub async fn run(route: &Route, steps: Vec<pb::Step>, has_labels: bool) -> anyho
     let _restores = is_raw.then(RawMode::enter).transpose()?;
     let (urgent, running) = (RefCell::new(Vec::<UnboundedSender<_>>::new()), FuturesUnordered::new());
     let tell_all = |frame: pb::Frame| urgent.borrow().iter().for_each(|it| _ = it.send(frame.clone()));
+    let (mut fed, width) = (Vec::new(), (steps.len() - 1).to_string().len());
     for (rank, step) in steps.into_iter().enumerate() {
         let (conversation, Ends { outgoing, incoming, urgent: to_rank }) = Conversation::new(drop);
         urgent.borrow_mut().push(to_rank);
-        send_input(outgoing.clone(), rank == 0);
-        let (label, mut rests) = (has_labels.then(|| format!("{rank}: ")), [Vec::new(), Vec::new()]);
+        if !is_unfed && (feeds_all || rank == 0) {
+            fed.push(outgoing.clone());
+        } else {
+            _ = outgoing.try_send(pb::Frame::default());
+        }
+        let (label, mut rests) = (has_labels.then(|| format!("{rank:width$}: ")), [Vec::new(), Vec::new()]);
         let take = async move |frame: pb::Frame| {
             for (rest, is_error) in rests.iter_mut().zip([false, true]) {
                 let data = if is_error == frame.is_error { &frame.data[..] } else { &[] };
@@ -107,6 +126,7 @@ pub async fn run(route: &Route, steps: Vec<pb::Step>, has_labels: bool) -> anyho
         running
             .push(async move { (converse(route, step, conversation, incoming, take).await, rank, outgoing) });
     }
+    send_input(fed);
     let (mut running, mut first, mut interruptions) = (running, None::<anyhow::Result<pb::Ending>>, 0);
     // A stop is not kept for a keeper that is out of reach, so it is said again.
     let (mut is_stopping, mut again) = (false, tokio::time::interval(Duration::from_secs(1)));
@@ -116,8 +136,7 @@ pub async fn run(route: &Route, steps: Vec<pb::Step>, has_labels: bool) -> anyho
             ended = running.next() => {
                 let Some((ending, rank, _)) = ended else { return first.expect("a step has a process") };
                 let is_success = |it: &anyhow::Result<pb::Ending>| it.as_ref().is_ok_and(|it| it.state() == JobState::Succeeded);
-                if !is_success(&ending) && !is_stopping && !running.is_empty() {
-                    crate::print::output::tell(&format!("rank {rank} has failed, so the others are stopped"));
+                if !is_success(&ending) && !is_stopping && ending.as_ref().map_or(true, |it| failed(rank, it)) {
                     is_stopping = true;
                     again.reset_immediately();
                 }
@@ -142,12 +161,17 @@ pub async fn run(route: &Route, steps: Vec<pb::Step>, has_labels: bool) -> anyho
     }
 }
 
-/// Standard input, or only its end.
-fn send_input(outgoing: Sender<pb::Frame>, has_input: bool) {
-    if !has_input {
-        _ = outgoing.try_send(pb::Frame::default());
+/// The slowest reader sets the pace.
+fn send_input(mut ranks: Vec<Sender<pb::Frame>>) {
+    if ranks.is_empty() {
         return;
     }
+    let (outgoing, mut frames) = tokio::sync::mpsc::channel::<pb::Frame>(1);
+    std::thread::spawn(move || {
+        while let Some(frame) = frames.blocking_recv().filter(|_| !ranks.is_empty()) {
+            ranks.retain(|rank| rank.blocking_send(frame.clone()).is_ok());
+        }
+    });
     // In the background of a shell, reading its terminal would stop this process.
     let is_behind =
         rustix::termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp());

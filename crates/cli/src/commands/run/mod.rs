@@ -90,7 +90,7 @@ pub struct Args {
     dry_run: bool,
 
     /// The program and its arguments
-    #[arg(required = true, last = true)]
+    #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 
     #[command(flatten)]

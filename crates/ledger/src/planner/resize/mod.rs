@@ -66,6 +66,12 @@ impl Planner<'_> {
         let more_pools = excess(&resize.pools, &old.details.pools);
         let grows = targets.iter().any(|target| target.grows(&old.placements[target.at]));
         let grows = grows || !more_pools.is_empty() || resize.add != Need::NoNode;
+        if old.job != 0 && (!removed.is_empty() || resize.add != Need::NoNode) {
+            return Err(unfit(
+                "placements",
+                "of a job's allocation cannot come or go; change their amounts, or cancel the job",
+            ));
+        }
         let walltime = resize.walltime.or(old.walltime);
         if old.details.revoked.is_some() && (grows || walltime != old.walltime) {
             return Err(Error::Revoked(id));

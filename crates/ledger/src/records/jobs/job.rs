@@ -12,6 +12,8 @@ use super::{Attempt, Ending, JobChange, JobId, JobSpec, JobState, Task};
 
 /// Positions to a page. A frozen view makes a change copy one.
 const PAGE: u32 = 64;
+/// Far above the jobs' ids. Twice this still fits a signed 32-bit number.
+const FIRST_TASK_ID: u32 = 1_000_000_000;
 
 /// Those of its positions that have a record, by index.
 pub(crate) type Page = Arc<Vec<Task>>;
@@ -94,6 +96,23 @@ impl Job {
         page.binary_search_by_key(&index, |task| task.index).ok().map(|at| &page[at])
     }
 
+    /// The first position from this one on whose task has a record, or else the number of tasks.
+    pub fn next_recorded(&self, position: u32) -> u32 {
+        let tasks = self.pages.range(position / PAGE..).flat_map(|(_, page)| page.iter());
+        let mut positions = tasks.filter_map(|task| self.spec.indexes.position(task.index));
+        positions.find(|&at| at >= position).unwrap_or_else(|| self.spec.indexes.count())
+    }
+
+    /// One number for a task. In an array it comes from its first grant, so that no ids are set aside for a million
+    /// tasks that may never start.
+    pub fn task_id(&self, index: u32) -> u32 {
+        let first = || self.task(index)?.attempts().next();
+        match self.spec.is_array {
+            true => first().map_or(0, |it| FIRST_TASK_ID + (it.allocation % u64::from(FIRST_TASK_ID)) as u32),
+            false => self.id(),
+        }
+    }
+
     /// Of the task whose record that is.
     pub fn state_of(&self, task: Option<&Task>) -> JobState {
         self.closure
@@ -142,6 +161,10 @@ impl Job {
         match change {
             JobChange::Submitted(_) | JobChange::Forgotten | JobChange::Stopping(_) => {}
             JobChange::Held(is_held) => status.is_held = *is_held,
+            &JobChange::Walltime(walltime, shape) => {
+                let spec = Arc::make_mut(&mut self.spec);
+                (spec.request.terms_mut().walltime, spec.shape) = (walltime, shape);
+            }
             JobChange::Ended(_) => status.ended_unix_ms = Some(unix_ms),
             JobChange::Closed(state, reason) => {
                 status.round = status.round.saturating_add(1);
@@ -168,7 +191,10 @@ impl Job {
                 let task = self.set(live.index, JobState::Running, failures)?;
                 let attempt = Attempt {
                     allocation: live.allocation.number,
-                    node: live.hosts.first()?.node.clone(),
+                    nodes: match &*live.hosts {
+                        [only] => only.node.clone(),
+                        all => Vec::from_iter(all.iter().map(|host| &*host.node)).join("\n").into(),
+                    },
                     started_unix_ms: live.started_unix_ms,
                     ending: Ending { state: JobState::Running, ..Ending::default() },
                 };

@@ -5,6 +5,7 @@ mod indexes;
 mod job;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use allotment_resources::{Name, ResourceRequest, Terms};
 pub use indexes::{IndexRange, Indexes};
@@ -18,7 +19,7 @@ use crate::{AllocationId, Wait};
 /// From 1.
 pub type JobId = u32;
 
-/// What was submitted. It never changes.
+/// What was submitted. Only its walltime may change.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct JobSpec {
@@ -137,10 +138,22 @@ impl Ending {
 pub struct Attempt {
     /// Its number.
     pub allocation: u64,
-    pub node: Name,
+    /// One to a line, which for most takes no memory of its own.
+    nodes: Name,
     pub started_unix_ms: i64,
     /// Its state is `Running` until it has ended.
     pub ending: Ending,
+}
+
+impl Attempt {
+    /// The first runs its command.
+    pub fn nodes(&self) -> impl Iterator<Item = &str> {
+        self.nodes.split('\n')
+    }
+
+    pub fn node(&self) -> &str {
+        self.nodes().next().unwrap_or_default()
+    }
 }
 
 /// One that has started, or was cancelled or retried by itself. [`Job::state_of`] gives its state.
@@ -206,6 +219,8 @@ pub struct JobEvent {
 pub enum JobChange {
     Submitted(Arc<JobSpec>),
     Held(bool),
+    /// The walltime of the attempts that have yet to start, and the job's shape with that.
+    Walltime(Option<Duration>, u64),
     /// Its pending tasks end in this state, and those that run are not tried again.
     Closed(JobState, Name),
     /// The tasks that have ended without success become pending.

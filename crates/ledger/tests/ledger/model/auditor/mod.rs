@@ -103,6 +103,7 @@ impl Auditor {
     /// *Leased* and *Calm*: whether the command, at this time, is a cause for the change.
     fn is_called_for(&self, command: &Command, change: &Change) -> bool {
         match change {
+            Change::Job(_) => false,
             Change::Allocation(change, allocation) => {
                 self.may_change_allocation(command, *change, allocation)
             }
@@ -214,6 +215,7 @@ impl Auditor {
 
     fn follow(&mut self, change: &Change) {
         match change {
+            Change::Job(_) => unreachable!("the model submits no jobs"),
             Change::Allocation(change, allocation) => self.follow_allocation(*change, allocation),
             Change::Judged(_, judged) => {
                 let mut known = self.live.values_mut().chain(&mut self.ended_profiled);

@@ -1,0 +1,152 @@
+//! Pages of jobs, and of one job's tasks.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use allotment_api::{Failure, IntoProto, Invalid, check, pb};
+use allotment_ledger::{Error, Job, View, Waiting};
+use allotment_resources::limits::MAX_IDS;
+use prost::Message;
+use tonic::Status;
+
+use crate::access::Caller;
+use crate::services::pages;
+
+/// Of each job in a listing with details. A page of many arrays would otherwise hold a thread for long.
+const FIRST_TASKS: u32 = 64;
+
+fn states(numbers: &[i32]) -> Result<Vec<pb::JobState>, Invalid> {
+    check::at_most("states", numbers.len(), 16)?;
+    numbers.iter().map(|&state| check::known("states", state)).collect()
+}
+
+fn page_start(token: &str) -> Result<u32, Invalid> {
+    let garbled = |_| Invalid::new("page_token", "is not one that a page has given; start without one");
+    if token.is_empty() { Ok(0) } else { token.parse().map_err(garbled) }
+}
+
+pub(super) fn one(
+    view: &View,
+    caller: &Caller,
+    job: &Job,
+    call: &pb::GetJobRequest,
+) -> Result<pb::GetJobResponse, Failure> {
+    let (size, from, states) =
+        (pages::size(call.page_size)?, page_start(&call.page_token)?, states(&call.states)?);
+    let (first, end) = match call.index {
+        Some(index) => job
+            .spec
+            .indexes
+            .position(index)
+            .map(|at| (at, at + 1))
+            .ok_or(Error::UnknownTask(call.id, index))?,
+        None => (from, job.spec.indexes.count()),
+    };
+    let is_trusted = caller.may_see_work(&job.spec.request).is_ok();
+    let (tasks, next) = tasks(view, job, runs(job, first, end, call.fold), size, &states, is_trusted);
+    Ok(whole(view, job, tasks, if call.index.is_some() { 0 } else { next }, is_trusted && from == 0))
+}
+
+/// Spans of positions, of one task each unless they are folded.
+fn runs(job: &Job, first: u32, end: u32, folds: bool) -> impl Iterator<Item = (u32, u32)> {
+    let run = move |at| {
+        (at < end).then(|| (at, if folds { job.next_recorded(at).clamp(at + 1, end) } else { at + 1 }))
+    };
+    std::iter::successors(run(first), move |&(_, next)| run(next))
+}
+
+fn tasks(
+    view: &View,
+    job: &Job,
+    runs: impl Iterator<Item = (u32, u32)>,
+    size: usize,
+    states: &[pb::JobState],
+    is_trusted: bool,
+) -> (Vec<pb::Task>, u32) {
+    let mut reached = 0;
+    let show = |&(position, end): &(u32, u32)| {
+        let index = job.spec.indexes.at(position);
+        let passes = states.is_empty() || states.contains(&job.state_of(job.task(index)).into_proto());
+        let task = passes.then(|| allotment_api::task(view, job, index, is_trusted))?;
+        let weight = task.encoded_len();
+        Some((pb::Task { alike: end - position - 1, ..task }, weight))
+    };
+    let page = pages::fill(runs.inspect(|run| reached = run.1), size, show, |run| run.1);
+    (page.items, page.next.unwrap_or(reached))
+}
+
+fn whole(view: &View, job: &Job, tasks: Vec<pb::Task>, next: u32, with_work: bool) -> pb::GetJobResponse {
+    let spec = &job.spec;
+    let waiting = Waiting {
+        id: Default::default(),
+        request: spec.request.clone(),
+        key: Default::default(),
+        wait: spec.wait,
+        queued_at: Default::default(),
+        queued_unix_ms: spec.submitted_unix_ms,
+        actor: Default::default(),
+    };
+    pb::GetJobResponse {
+        job: Some(allotment_api::job(&view.jobs, job, crate::unix_ms(), true)),
+        tasks,
+        next_page_token: if (1..spec.indexes.count()).contains(&next) {
+            next.to_string()
+        } else {
+            String::new()
+        },
+        work: with_work.then(|| pb::Work::decode(&spec.work[..]).ok()).flatten(),
+        request: Some(pb::WaitingRequest { id: String::new(), ..(&waiting).into_proto() }),
+    }
+}
+
+/// Checks the call, and gives what answers it from a view.
+pub(super) fn many(
+    caller: Caller,
+    call: pb::ListJobsRequest,
+) -> Result<impl FnOnce(&View) -> pb::ListJobsResponse, Status> {
+    let (size, after) = (pages::size(call.page_size)?, page_start(&call.page_token)?);
+    let (task_states, states) = (states(&call.task_states)?, states(&call.states)?);
+    check::at_most("ids", call.ids.len(), MAX_IDS)?;
+    check::at_most("names", call.names.len(), MAX_IDS)?;
+    let (ids, names) = (BTreeSet::from_iter(call.ids), HashSet::<_>::from_iter(call.names));
+    let user = if call.own { caller.unix_user()?.to_string() } else { call.user };
+    let filter = caller.filter(Some(&pb::Filter { tenant: call.tenant, user, ..Default::default() }))?;
+    let since = call.since_unix_ms.or((call.all || !states.is_empty()).then_some(i64::MIN));
+    Ok(move |view: &View| {
+        let passes = |job: &Job| {
+            job.ended_unix_ms.is_none_or(|ended| since.is_some_and(|since| since <= ended))
+                && (states.is_empty() || states.contains(&job.state().into_proto()))
+                && (names.is_empty() || names.contains(job.spec.name.as_str()))
+                && filter.passes_terms(&job.spec.request)
+        };
+        let jobs: Box<dyn Iterator<Item = &Arc<Job>>> = match ids.is_empty() {
+            true => Box::new(view.jobs.after(after)),
+            false => Box::new(ids.range(after.saturating_add(1)..).filter_map(|&id| view.jobs.get(id))),
+        };
+        let (mut answer, now) = (pb::ListJobsResponse::default(), crate::unix_ms());
+        let details = |job: &Job| {
+            let is_trusted = caller.may_see_work(&job.spec.request).is_ok();
+            let first = runs(job, 0, job.spec.indexes.count(), true).take(FIRST_TASKS as usize);
+            let (tasks, next) = tasks(view, job, first, usize::MAX, &task_states, is_trusted);
+            let mut details = whole(view, job, tasks, next, is_trusted);
+            details.work.iter_mut().for_each(|work| work.script = Vec::new());
+            details
+        };
+        let next;
+        if call.details {
+            let show = |job: &&Arc<Job>| passes(job).then(|| weighed(details(job)));
+            pages::Page { items: answer.details, next } = pages::fill(jobs, size, show, |job| job.id());
+        } else {
+            let show = |job: &&Arc<Job>| {
+                passes(job).then(|| weighed(allotment_api::job(&view.jobs, job, now, false)))
+            };
+            pages::Page { items: answer.jobs, next } = pages::fill(jobs, size, show, |job| job.id());
+        }
+        pb::ListJobsResponse { next_page_token: next.map(|id| id.to_string()).unwrap_or_default(), ..answer }
+    })
+}
+
+fn weighed<M: Message>(message: M) -> (M, usize) {
+    let weight = message.encoded_len();
+    (message, weight)
+}

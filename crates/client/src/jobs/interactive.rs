@@ -1,0 +1,99 @@
+//! A job with no command, which holds a grant for as long as its client attends it.
+
+use std::time::Duration;
+
+use allotment_proto::pb::{self, JobState, job_service_client::JobServiceClient as Stub};
+
+use crate::message::{call, message};
+use crate::{Answer, Client, Error, JobAction, Submission};
+
+/// For its nodes to report that nothing is left, so that the next command finds the resources free.
+const LAST_WAIT: Duration = Duration::from_secs(2);
+
+/// A job in whose grant `allot exec --allocation` runs commands. The broker cancels it after a grace, unless
+/// [`grant`](Self::grant) or [`keep`](Self::keep) is being awaited.
+#[derive(Debug, Clone)]
+pub struct Interactive {
+    client: Client,
+    id: u32,
+}
+
+impl Client {
+    /// Submits a job without its command. A rejection says why it could never run.
+    pub async fn submit_interactive(&self, submission: &Submission) -> Result<Answer<Interactive>, Error> {
+        let mut submission = submission.clone();
+        (submission.as_pb_mut().work, submission.as_pb_mut().interactive) = (None, true);
+        Ok(match self.submit_job(&submission).await? {
+            Answer::Granted(job) => Answer::Granted(Interactive { client: self.clone(), id: job.id }),
+            Answer::Rejected(rejection) => Answer::Rejected(rejection),
+        })
+    }
+}
+
+impl Interactive {
+    /// The job's id.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    async fn attend(
+        &self,
+        known: JobState,
+        ending: Option<pb::Ending>,
+    ) -> Result<pb::AttendJobResponse, Error> {
+        call!(self.client, attend_job, AttendJobRequest { id: self.id, known: known.into(), ending }).await
+    }
+
+    /// Waits for the grant, or else gives the job, which has ended without one. If there is none at once, `waits` sees the job.
+    pub async fn grant(
+        &self,
+        waits: impl AsyncFnOnce(pb::Job),
+    ) -> Result<Result<pb::Allocation, pb::Job>, Error> {
+        let mut waits = Some(waits);
+        loop {
+            let known = if waits.is_some() { JobState::Unspecified } else { JobState::Pending };
+            let answer = match self.attend(known, None).await {
+                Err(Error::Unreachable { .. }) => continue,
+                answer => answer?,
+            };
+            match (answer.allocation, answer.job.unwrap_or_default()) {
+                (Some(allocation), _) => return Ok(Ok(allocation)),
+                (None, job) if job.state() != JobState::Pending => return Ok(Err(job)),
+                (None, job) => {
+                    if let Some(waits) = waits.take() {
+                        waits(job).await;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Keeps the grant, through any outage of the broker, and returns when it has ended.
+    pub async fn keep(&self) {
+        loop {
+            match self.attend(JobState::Running, None).await {
+                Ok(answer) if answer.allocation.is_some() => {}
+                Err(Error::Unreachable { .. }) => {}
+                _ => return,
+            }
+        }
+    }
+
+    /// Ends it in this way. It gives the ending as the broker has it, which knows why work was stopped.
+    pub async fn end(&self, ending: pb::Ending) -> pb::Ending {
+        let ending_it = async {
+            while self.attend(JobState::Running, Some(ending.clone())).await.ok()?.job?.state()
+                == JobState::Running
+            {}
+            let is_unexplained = ending.state() == JobState::Cancelled && ending.reason.is_empty();
+            is_unexplained.then_some(())?;
+            self.client.task(self.id, 0).await.ok()?.tasks.pop()?.history.pop()?.ending
+        };
+        tokio::time::timeout(LAST_WAIT, ending_it).await.ok().flatten().unwrap_or(ending)
+    }
+
+    /// Cancels it, if the broker answers soon.
+    pub async fn cancel(&self) {
+        _ = tokio::time::timeout(LAST_WAIT, self.client.change_job(self.id, None, JobAction::Cancel)).await;
+    }
+}

@@ -1,0 +1,69 @@
+//! Starting work.
+//!
+//! ```text
+//! sbatch ─▶ job ─▶ shim ─▶ script ─▶ srun ─▶ step ─▶ shim ─▶ task
+//! salloc ─▶ interactive job, and a shell here ─▶ srun …
+//! ```
+//!
+//! The shim is `allot` on the node. It sets what only the node knows, and then becomes the program.
+
+mod context;
+mod export;
+mod request;
+pub mod salloc;
+pub mod sbatch;
+mod shape;
+pub mod shim;
+mod slots;
+pub mod srun;
+
+use allotment_client::{Client, Submission, pb};
+pub use context::{Context, TAG};
+pub use request::GRACE;
+
+/// Processes that start together in an allocation.
+pub struct Step {
+    pub allocation: String,
+    /// The node of each, and what it runs.
+    pub ranks: Vec<(String, Submission)>,
+    pub has_labels: bool,
+    /// For the first, which then alone gets the input.
+    pub has_terminal: bool,
+    pub has_no_input: bool,
+}
+
+/// Joins a step to this process's streams, terminal and signals, as `allot exec` does.
+pub trait Steps {
+    /// `failed` gets the rank of each process that does, and says whether to stop the others.
+    fn run(
+        &self,
+        client: &Client,
+        step: Step,
+        failed: impl FnMut(usize, &pb::Ending) -> bool,
+    ) -> impl Future<Output = anyhow::Result<pb::Ending>>;
+}
+
+/// What `sbatch`, `salloc` and `srun` have in common.
+const HONOURED: &str = "A,account= b,begin= D,chdir= M,clusters|cluster= comment= C,constraint= cpus-per-gpu= c,cpus-per-task=
+    d,dependency= x,exclude= exclusive? G,gpus= gpus-per-node= gpus-per-task= gres= H,hold J,job-name= L,licenses= mem=
+    mem-per-cpu= mem-per-gpu= mincpus= nice? F,nodefile= w,nodelist= N,nodes= n,ntasks= ntasks-per-gpu=
+    ntasks-per-node|tasks-per-node= O,overcommit p,partition= priority= Q,quiet reservation= signal= spread-job t,time= tmp=
+    tres-per-task= use-min-nodes wait-all-nodes= wckey=";
+const ADVISORY: &str = "acctg-freq= cluster-constraint= cpu-freq= delay-boot= gpu-bind= gpu-freq= gres-flags= hint= mail-type=
+    mail-user= mem-bind= network= k,no-kill? ntasks-per-core= ntasks-per-socket= s,oversubscribe|share power= prefer= profile=
+    propagate? q,qos= switches= threads-per-core= time-min= m,distribution=";
+const REFUSED: &str = "bb= bbf= container= container-id= contiguous S,core-spec= cores-per-socket= deadline= B,extra-node-info= gid=
+    gpus-per-socket= mcs-label= reboot sockets-per-node= thread-spec= uid=";
+
+/// The options that a variable may give, after the command's own prefix.
+const VARIABLES: &str = "ACCOUNT:account CLUSTERS:clusters CONSTRAINT:constraint CONTAINER:container CORE_SPEC:core-spec
+    CPUS_PER_GPU:cpus-per-gpu EXCLUSIVE:exclusive GPUS:gpus GPUS_PER_NODE:gpus-per-node GPUS_PER_TASK:gpus-per-task GRES:gres
+    JOB_NAME:job-name MEM_PER_CPU:mem-per-cpu MEM_PER_GPU:mem-per-gpu MEM_PER_NODE:mem OVERCOMMIT:overcommit PARTITION:partition
+    QOS:qos RESERVATION:reservation SIGNAL:signal SPREAD_JOB:spread-job THREAD_SPEC:thread-spec TIMELIMIT:time WCKEY:wckey
+    DISTRIBUTION:distribution GPU_BIND:gpu-bind GPU_FREQ:gpu-freq GRES_FLAGS:gres-flags HINT:hint MEM_BIND:mem-bind
+    THREADS_PER_CORE:threads-per-core";
+
+fn variables(prefix: &str, own: &str) -> String {
+    let all = [VARIABLES, own].into_iter().flat_map(str::split_ascii_whitespace);
+    all.map(|pair| format!("{prefix}_{pair} ")).collect()
+}
