@@ -14,18 +14,24 @@ from pathlib import Path
 from .process import ROOT, Figures, figures, output
 
 
+def unshare() -> list[str]:
+    as_user = [] if os.getuid() == 0 else ["--map-current-user", "--keep-caps"]
+    return ["unshare", *as_user, "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+
+
+def paths() -> dict[str, str]:
+    # `ip` is there, and only root has it on the path.
+    return {"PATH": f"{os.environ['PATH']}:/usr/sbin", "PYTHONPATH": str(ROOT / "benches")}
+
+
 def measure(
     module: str, data_dir: Path, arguments: Sequence[object], environment: Mapping[str, str] | None = None
 ) -> Figures:
     """The figures that the module prints. Its first argument is a new directory."""
-    as_user = [] if os.getuid() == 0 else ["--map-current-user", "--keep-caps"]
-    unshare = ["unshare", *as_user, "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
-    # `ip` is there, and only root has it on the path.
-    paths = {"PATH": f"{os.environ['PATH']}:/usr/sbin", "PYTHONPATH": str(ROOT / "benches")}
     # After an interrupt the daemons write for a moment longer, and a failed removal would hide the interrupt.
     with tempfile.TemporaryDirectory(prefix="peer-", dir=data_dir, ignore_cleanup_errors=True) as directory:
         inside = [sys.executable, "-m", module, directory, *arguments]
-        return figures([*unshare, *inside], {**paths, **(environment or {})})
+        return figures([*unshare(), *inside], {**paths(), **(environment or {})})
 
 
 def set_up(directory: Path) -> None:

@@ -144,6 +144,24 @@ def _many_tasks(results: Results) -> str:
     return _table(["Measure", "Measured"], rows)
 
 
+def _slurm_commands(results: Results) -> str:
+    taken = results["slurm-commands"]
+    labels = {
+        "sbatch": "{submissions:,} calls of `sbatch` from a shell loop",
+        "array": "An array of {tasks:,} short tasks on {slots} slots",
+        "squeue": "`squeue` over {jobs:,} pending jobs",
+        "sacct": "`sacct` over {jobs:,} cancelled jobs",
+    }
+
+    def cell(side: str) -> str:
+        if side not in taken:
+            return "not measured"
+        return f"{1000 * results.median('slurm-commands', side, 'seconds'):,.0f} ms"
+
+    rows = [[label.format(**taken), cell(f"allot_{it}"), cell(f"slurm_{it}")] for it, label in labels.items()]
+    return _table(["Measure", "Allotment", "Slurm"], rows)
+
+
 def _sizes(results: Results) -> str:
     clusters = results["sizes"]["clusters"]
     rows = [
@@ -240,6 +258,7 @@ PARTS: list[tuple[str, Callable[[Results], str], plots.Plot | None]] = [
     ("Targets", targets, None),
     ("Jobs on two slots", _tasks, None),
     ("Jobs on made-up nodes", _many_tasks, None),
+    ("Slurm's commands", _slurm_commands, None),
     ("Constraints and cluster size", _sizes, plots.sizes),
     ("p99 of a grant at half the peak", _tails, None),
     ("Ten minutes at the peak", _soak, plots.soak),

@@ -1,4 +1,4 @@
-"""Debian's Redis, etcd and Slurm, unpacked into a directory. Installing them would start their services."""
+"""Debian's Redis, etcd, Slurm and MariaDB, unpacked. Installing them would start their services."""
 
 import re
 import shutil
@@ -17,6 +17,9 @@ PACKAGES = [
     "slurm-wlm-basic-plugins",
     "libslurm-dev",
     "munge",
+    "slurmdbd",
+    "slurm-wlm-mysql-plugin",
+    "mariadb-server-core",
 ]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from . import hyperqueue, slurm
+from . import commands, hyperqueue, slurm
 from .peers import Peers
 from .process import PATIENCE_SECONDS, Failure, Figures, figures, output
 
@@ -59,6 +59,9 @@ class Sizes:
     single_tasks: int = 20
     array: int = 1_000_000
     chain_length: int = 10
+    short_tasks: int = 12
+    submissions: int = 200
+    listed_jobs: int = 10_000
 
 
 TRIAL = Sizes(
@@ -81,6 +84,9 @@ TRIAL = Sizes(
     single_tasks=5,
     array=5_000,
     chain_length=3,
+    short_tasks=4,
+    submissions=10,
+    listed_jobs=50,
 )
 
 
@@ -178,6 +184,11 @@ class Bench:
             chains=lambda: self._scale("chains", nodes=sizes.some_nodes, length=sizes.chain_length),
         )
         return taken | {"slots": SLOTS, "memory": self._scale("array-memory", tasks=sizes.array)}
+
+    def slurm_commands(self) -> Figures:
+        sizes, take = self.sizes, partial(commands.measure, self.peers, self.allot, self.data_dir)
+        submissions = take("submissions", sizes.rounds, SLOTS, sizes.submissions, sizes.short_tasks)
+        return submissions | take("listings", sizes.rounds, sizes.listed_jobs)
 
     def constraints(self) -> Figures:
         counts = [self.sizes.nodes, self.sizes.some_nodes, self.sizes.many_nodes]
@@ -304,6 +315,7 @@ SECTIONS: dict[str, Callable[[Bench], Figures]] = {
     "etcd": Bench.etcd,
     "slurm": Bench.slurm,
     "jobs": Bench.jobs,
+    "slurm-commands": Bench.slurm_commands,
     "sizes": Bench.constraints,
     "large": Bench.large,
     "tails": Bench.tails,

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from string import Template
 
@@ -25,6 +26,9 @@ BASE_PORT = 7000
 START_SECONDS = 30
 # More than any run of allocations takes of one node.
 NODE_CPUS = 64
+NODE_MIB = 262144
+# The defaults of MariaDB and slurmdbd.
+DATABASE_PORT, ACCOUNTING_PORT = 3306, 6819
 # By default a batch job may wait 3 s for the scheduler, even beside a free CPU.
 BATCH_SETTINGS = "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0\n"
 
@@ -38,7 +42,7 @@ def measure_tasks(peers: Peers, data_dir: Path, slots: int, tasks: int) -> Figur
     return namespaces.measure(__name__, data_dir, [peers.root, "tasks", slots, tasks], peers.environment())
 
 
-def _wait_for(what: str, is_ready: Callable[[], bool]) -> None:
+def wait_for(what: str, is_ready: Callable[[], bool]) -> None:
     deadline = time.monotonic() + START_SECONDS
     while not is_ready():
         if time.monotonic() > deadline:
@@ -46,49 +50,93 @@ def _wait_for(what: str, is_ready: Callable[[], bool]) -> None:
         time.sleep(0.1)
 
 
-def _is_listening() -> bool:
+def is_listening(port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", BASE_PORT)) == 0
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _start_cluster(peers: Peers, directory: Path, nodes: int, cpus: int, more_settings: str = "") -> None:
+def start_cluster(
+    peers: Peers,
+    directory: Path,
+    nodes: int,
+    cpus: int,
+    more_settings: str = "",
+    *,
+    accounts: bool = False,
+    gangs: bool = False,
+) -> None:
     namespaces.set_up(directory)
-    settings = Template((ROOT / "benches/slurm/slurm.conf").read_text()).substitute(
-        user=pwd.getpwuid(os.getuid()).pw_name,
-        plugins=peers.slurm_plugins,
-        directory=directory,
-        nodes=nodes,
-        cpus=cpus,
-        port=BASE_PORT,
-        node_ports=f"{BASE_PORT + 1}-{BASE_PORT + nodes}",
-    )
-    Path("slurm.conf").write_text(settings + more_settings)
+    user = pwd.getpwuid(os.getuid()).pw_name
+
+    def configure(name: str, more: str = "") -> None:
+        settings = Template((ROOT / "benches/slurm" / name).read_text()).substitute(
+            user=user,
+            plugins=peers.slurm_plugins,
+            directory=directory,
+            nodes=nodes,
+            cpus=cpus,
+            memory=NODE_MIB,
+            port=BASE_PORT,
+            node_ports=f"{BASE_PORT + 1}-{BASE_PORT + nodes}",
+        )
+        # Each command would complain of a setting that is given twice.
+        replaced = tuple(line.partition("=")[0] + "=" for line in more.splitlines())
+        kept = [line for line in settings.splitlines(keepends=True) if not line.startswith(replaced)]
+        # slurmdbd refuses a file that others may read.
+        Path(name).touch(0o600)
+        Path(name).write_text("".join(kept) + more)
+
+    if accounts:
+        more_settings += "AccountingStorageType=accounting_storage/slurmdbd\n"
+        more_settings += f"AccountingStoragePass={directory}/munge.socket\n"
+    configure("slurm.conf", more_settings)
     os.environ["SLURM_CONF"] = str(directory / "slurm.conf")
 
+    # A daemon tells by its name which one it is. With Debian's suffix, slurmctld crashes in its accounting.
+    for name in ("munged", "mariadbd", "slurmdbd", "slurmctld", "slurmd", "slurmstepd"):
+        Path(name).symlink_to(peers.program(name))
+
     def start(program: str, *arguments: str) -> None:
-        subprocess.Popen([peers.program(program), *arguments], stdout=sys.stderr)
+        subprocess.Popen([directory / program, *arguments], stdout=sys.stderr)
+
+    def start_munged(name: str) -> None:
+        files = [f"--{kind}-file={directory}/{name}.{kind}" for kind in ("pid", "seed")]
+        files += [f"--key-file={directory}/munge.key", f"--socket={directory}/{name}.socket"]
+        start("munged", "--foreground", "--force", "--num-threads=4", *files)
+        wait_for("munged", Path(f"{name}.pid").exists)
 
     output([peers.program("mungekey"), f"--keyfile={directory}/munge.key"])
-    files = [f"--{name}-file={directory}/munge.{name}" for name in ("key", "pid", "seed")]
-    start(
-        "munged", "--foreground", "--force", "--num-threads=4", f"--socket={directory}/munge.socket", *files
-    )
-    _wait_for("munged", Path("munge.pid").exists)
+    start_munged("munge")
+    if accounts:
+        Path("database").mkdir()
+        files = [f"--datadir={directory}/database", f"--tmpdir={directory}", "--socket=socket"]
+        start("mariadbd", "--no-defaults", "--skip-grant-tables", f"--user={user}", *files)
+        wait_for("mariadbd", partial(is_listening, DATABASE_PORT))
+        configure("slurmdbd.conf")
+        start("slurmdbd", "-D")
+        wait_for("slurmdbd", partial(is_listening, ACCOUNTING_PORT))
     start("slurmctld", "-D")
-    _wait_for("slurmctld", _is_listening)
+    wait_for("slurmctld", partial(is_listening, BASE_PORT))
     for number in range(1, nodes + 1):
-        start("slurmd", "-D", "-N", f"n{number}", "-d", str(peers.program("slurmstepd")))
+        settings = directory / "slurm.conf"
+        # A job on several nodes sends them all one credential, and a munged accepts it only once.
+        if gangs:
+            start_munged(f"munge{number}")
+            own = settings.read_text().replace("munge.socket", f"munge{number}.socket")
+            settings = directory / f"n{number}.conf"
+            settings.write_text(own)
+        start("slurmd", "-D", "-f", str(settings), "-N", f"n{number}", "-d", f"{directory}/slurmstepd")
     idle = [peers.program("sinfo"), "--noheader", "--Node", "--format=%t"]
-    _wait_for("slurmd", lambda: output(idle).stdout.split() == ["idle"] * nodes)
+    wait_for("slurmd", lambda: output(idle).stdout.split() == ["idle"] * nodes)
 
 
 def _allocations(peers: Peers, directory: Path, clients: str, seconds: str) -> Figures:
-    _start_cluster(peers, directory, NODES, NODE_CPUS)
+    start_cluster(peers, directory, NODES, NODE_CPUS)
     return figures([peers.slurm_client, clients, seconds])
 
 
 def _tasks(peers: Peers, directory: Path, slots: str, tasks: str) -> Figures:
-    _start_cluster(peers, directory, 1, int(slots), BATCH_SETTINGS)
+    start_cluster(peers, directory, 1, int(slots), BATCH_SETTINGS)
     fifo = Fifo(directory / "fifo")
     # Slurm runs only scripts, and this one needs no shell.
     Path("true").write_text("#!/bin/true\n")

@@ -246,6 +246,13 @@ def _chains(results: Results) -> Verdict:
     return Verdict(f"{rate:,.0f}", rate >= 20_000)
 
 
+def _beside_slurm(command: str, least: float, results: Results) -> Verdict:
+    ours, theirs = f"allot_{command}", f"slurm_{command}"
+    if ours not in results["slurm-commands"]:
+        raise Missing("not measured")
+    return _sides("slurm-commands", theirs, ours, "seconds", lambda ratio: ratio >= least)(results)
+
+
 TARGETS: list[tuple[str, str, Judge]] = [
     (
         "Cycles/s on the stream, 1,000 nodes",
@@ -329,6 +336,10 @@ TARGETS: list[tuple[str, str, Judge]] = [
     ("Submitting an array of 1,000,000", "≤ 2 times one task", _array_submission),
     ("The broker's memory for each ended task", "≤ 100 bytes", _task_memory),
     ("Tasks/s of 100,000 jobs in chains, on 10,000 nodes", "≥ 20,000", _chains),
+    ("The speed of `sbatch` in a shell loop", "≥ that of Slurm", partial(_beside_slurm, "sbatch", 1)),
+    ("The speed of an array of short tasks", "≥ 20 times Slurm", partial(_beside_slurm, "array", 20)),
+    ("The speed of `squeue` over 10,000 jobs", "≥ that of Slurm", partial(_beside_slurm, "squeue", 1)),
+    ("The speed of `sacct` over 10,000 jobs", "≥ that of Slurm", partial(_beside_slurm, "sacct", 1)),
     ("An explained rejection, 100,000 full nodes", "≤ 2 times a grant on that cluster", _rejection),
     ("The same", "≤ 2 times a grant on 1,000 nodes", _rejection_beside_small),
     ("p99 at half the peak, during a snapshot", "≤ 2 times the quiet p99", partial(_tail, "snapshot_p99_ms")),
