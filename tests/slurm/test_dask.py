@@ -2,7 +2,10 @@ from lab import recipe
 
 # Goes on inside the recipe's `with`.
 SCALING_DOWN = """
-    import subprocess, time
+    import subprocess, time, psutil
+
+    listening = {it.laddr.ip for it in psutil.Process().net_connections() if it.status == "LISTEN"}
+    assert listening == {"127.0.0.1"}, listening
 
     def jobs():
         return subprocess.check_output(["squeue", "-h", "-o", "%i"], text=True).split()
@@ -20,6 +23,8 @@ SCALING_DOWN = """
 
 
 def test_a_cluster_scales_up_and_down(lab):
+    # The dashboard would listen on every interface.
+    lab.env["DASK_JOBQUEUE__SLURM__SCHEDULER_OPTIONS"] = '{"dashboard_address": "127.0.0.1:0"}'
     assert lab.python("squares.py", recipe("squares.py") + SCALING_DOWN) == "328350\n3\n"
     lab.wait_until_idle()
     jobs = lab.jobs("State,AllocCPUS")
