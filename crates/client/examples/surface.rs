@@ -298,8 +298,8 @@ async fn book(client: &Client) -> Done {
 async fn jobs(client: &Client) -> Done {
     use std::time::SystemTime;
 
-    use allotment_client::pb::{DependencyKind, JobState, JobWait};
-    use allotment_client::{JobAction, JobFilter, Log, Submission};
+    use allotment_client::pb::{DependencyKind, JobState, JobWait, SignalTarget};
+    use allotment_client::{Interactive, JobAction, JobFilter, Log, Submission};
 
     let script = Submission::script("true").arg("a").env("K", "V").directory("/").output("o").error("e");
     assert!(matches!(client.submit_job(&script).await?.into_result(), Err(Rejected::Never(_))));
@@ -313,7 +313,10 @@ async fn jobs(client: &Client) -> Done {
 
     let filter =
         JobFilter::new().all(true).since(SystemTime::now()).tenant("default").user(&job.user).own(true);
-    assert_eq!(client.jobs(&filter.state(JobState::Pending)).await?, [job.clone()]);
+    assert_eq!(client.jobs(&filter.state(JobState::Pending)).await?, std::slice::from_ref(&job));
+    let details =
+        client.job_details(&JobFilter::new().id(job.id).name(&job.name), &[JobState::Pending]).await?;
+    assert_eq!(details[0].tasks[0].alike, 1);
     for action in
         [JobAction::Resume, JobAction::Hold, JobAction::Signal(1), JobAction::Retry, JobAction::Cancel]
     {
@@ -325,6 +328,17 @@ async fn jobs(client: &Client) -> Done {
     let mut log: Log = client.log(job.id, 0, None, false);
     assert!(matches!(log.next().await, Err(Error::NoWork(_))));
     assert!(matches!(client.task(job.id + 1, 0).await, Err(Error::UnknownJob(_))));
+    let wrapped =
+        Submission::command(["true"]).wrapper(["env"]).retain_env(|name| name == b"PATH").truncate(true);
+    let wrapped = wrapped.warning_target(SignalTarget::Steps).request(Request::new().wait_for_nodes());
+    let held: Interactive = client.submit_interactive(&wrapped).await?.into_result()?;
+    for action in [JobAction::Walltime(Some(HOUR)), JobAction::SignalTo(1, SignalTarget::Command)] {
+        client.change_job(held.id(), None, action).await?;
+    }
+    assert!(client.change_job(held.id(), Some(0), JobAction::Requeue).await.is_err());
+    assert!(held.grant(async |_| held.cancel().await).await?.is_err());
+    held.keep().await;
+    held.end(Default::default()).await;
     Ok(())
 }
 

@@ -103,7 +103,7 @@ pub fn wait_for_any(usage: &mut Usage) -> io::Result<Option<(i32, ExitStatus)>> 
     if nix::errno::Errno::result(pid)? > 0 && crate::tree::has_ended(status) {
         let time = |it: libc::timeval| Duration::new(it.tv_sec as u64, it.tv_usec as u32 * 1000);
         usage.cpu += time(used.ru_utime) + time(used.ru_stime);
-        usage.peak_memory_bytes = usage.peak_memory_bytes.max((used.ru_maxrss as i64) << 10);
+        usage.peak_memory_bytes = usage.peak_memory_bytes.max((used.ru_maxrss) << 10);
     }
     Ok((pid > 0).then_some((pid, status)))
 }

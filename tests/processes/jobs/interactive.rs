@@ -133,3 +133,40 @@ async fn a_release_waits_for_a_step_in_a_plain_allocation() {
     release.finish().await.exits(0);
     assert_eq!(site.run("allocations -q").await.stdout, "");
 }
+
+#[tokio::test]
+async fn a_command_that_ends_while_its_agent_is_down_keeps_its_output_and_status() {
+    let mut site = Site::start("", &["a"]).await;
+    let exec = site.spawn("exec", &format!("echo first; {HOLD}; echo last; exit 5"));
+    let [_, shell] = site.started("1_0.1").await;
+    site.kill_agent("a");
+    site.release();
+    gone(shell).await;
+    site.start_agent("a").await;
+    assert_eq!(exec.finish().await.exits(5).stdout, "first\nlast\n");
+}
+
+#[tokio::test]
+async fn a_command_needs_no_dashes_and_slurms_flags_get_the_right_tip() {
+    let site = Site::start("", &["a"]).await;
+    for command in ["run", "exec"] {
+        assert_eq!(
+            site.run(&format!("{command} --cpus 1 echo --cpus -n 2")).await.exits(0).stdout,
+            "--cpus -n 2\n"
+        );
+        site.run(&format!("{command} --wait 5m true")).await.exits(2).complains(&["--wait=5m"]);
+    }
+    for (flag, ours) in [
+        ("--time", "--walltime"),
+        ("--gres", "--gpus"),
+        ("--cpus-per-task", "--cpus,"),
+        ("-c", "--cpus,"),
+        ("--partition", "--select partition="),
+        ("--nodes", "--processes-per-node 1"),
+        ("-N", "--processes-per-node 1"),
+    ] {
+        for command in ["request", "run", "submit"] {
+            site.run(&format!("{command} {flag} 2")).await.exits(2).complains(&[ours]);
+        }
+    }
+}

@@ -5,6 +5,7 @@ mod endings;
 mod gangs;
 mod interactive;
 mod network;
+mod slurm;
 mod submitting;
 
 use std::collections::BTreeMap;

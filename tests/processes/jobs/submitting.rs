@@ -157,3 +157,28 @@ async fn ended_jobs_are_forgotten_unless_another_depends_on_them_and_no_id_is_us
     site.broker.kill_and_boot().await;
     assert_eq!(site.submit("--hold", "true").await, 4);
 }
+
+#[tokio::test]
+async fn a_script_runs_from_a_private_directory_and_its_flags_are_not_mistaken() {
+    let site = Site::start("", &["a"]).await;
+    site.broker.sandbox.write("train.sh", "# old line ends\rstat -c %a \"${0%/*}\"\recho \"$@\"\r");
+    let followed = site.run("submit --follow train.sh -- --output model.pt").await;
+    assert_eq!(followed.exits(0).stdout, "700\n--output model.pt\n");
+    site.run("submit train.sh --output model.pt").await.exits(2).complains(&["after `--`"]);
+    site.run("submit train.sh --epochs 90").await.exits(2).complains(&["train.sh -- --epochs"]);
+    assert!(!site.has("model.pt"));
+}
+
+#[tokio::test]
+async fn an_absent_node_hides_only_its_own_logs() {
+    let mut site = Site::start("", &["a --cpus 1", "b --cpus 1"]).await;
+    site.submit("--array 0-999999", &format!("echo on $ALLOT_NODE; {HOLD}")).await;
+    site.started("1_1.1").await;
+    site.started("1_0.1").await;
+    site.run("cancel 1").await.exits(0);
+    site.run("wait 1").await.exits(1);
+    let first = site.logs("1_0").await;
+    site.kill_agent(&first[3..4]);
+    let logs = site.run("logs 1").await.exits(1).complains(&["1_0: the agent of"]);
+    assert!(logs.stdout.starts_with("on ") && logs.stdout != first && logs.stderr.lines().count() < 9);
+}

@@ -137,7 +137,7 @@ async fn each_failure_has_its_status_and_leaves_nothing() {
         ("--cpus 2 -- true", 3, "Rejected: "),
         ("--cpus 3 -- true", 4, "Rejected: "),
         ("--cpus 3 --json -- true", 4, r#""kind":"never""#),
-        ("--processes 3 -- true", 4, "give --any-node"),
+        ("--processes 3 -- true", 4, "allot exec"),
         ("--memory 12 -- true", 2, "--memory"),
         ("--cpus 1", 2, "COMMAND"),
         ("--node x --node y -- true", 2, "none of those in --node is this machine"),

@@ -200,6 +200,13 @@ pub fn work(mut work: pb::Work) -> Checked<pb::Work> {
     in_range("warning_signal", work.warning_signal, 0..=MAX_SIGNAL)?;
     // As editors on Windows save it. The kernel would look for an interpreter whose name ends in a carriage return.
     let script = work.script.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&work.script);
+    if !script.contains(&b'\n') {
+        // With carriage returns alone, a shell would take it all for one line, which may be a comment.
+        return Ok(pb::Work {
+            script: script.iter().map(|&it| if it == b'\r' { b'\n' } else { it }).collect(),
+            ..work
+        });
+    }
     let lines = script.split_inclusive(|&byte| byte == b'\n');
     let is_of_windows = lines.clone().next().is_some_and(|first| first.ends_with(b"\r\n"));
     let unix = |line: &[u8]| match line.strip_suffix(b"\r\n") {

@@ -14,8 +14,8 @@ const FROM_SLURM: [(&[&str], &str, &str); 13] = [
     (&["--gres", "-G"], "gpus", "--gpus 1 for GPUs, and --resource NAME=COUNT for others"),
     (&["--gpus-per-task", "--gpus-per-node"], "gpus", "--gpus, which in a gang counts for each process"),
     (&["--cpus-per-task", "-c"], "cpus", "--cpus, which in a gang counts for each process"),
-    (&["--partition", "-p"], "selector", "--selector partition=NAME, as a partition is a node's label"),
-    (&["--constraint", "-C"], "selector", "--selector, as in --selector 'zone=a and not spot'"),
+    (&["--partition", "-p"], "select", "--select partition=NAME, as a partition is a node's label"),
+    (&["--constraint", "-C"], "select", "--select, as in --select 'zone=a and not spot'"),
     (&["--nodes", "-N"], "processes-per-node", "--processes COUNT --processes-per-node 1 for so many nodes"),
     (&["--ntasks", "-n"], "processes", "--processes"),
     (&["--ntasks-per-node"], "processes-per-node", "--processes-per-node"),
@@ -32,7 +32,12 @@ pub fn explain(error: &clap::Error) -> Option<String> {
     if args.windows(2).any(|pair| pair[0] == "--wait" && pair[1] == **stray) {
         return Some(format!("{error}For a timeout, write --wait={stray}."));
     }
-    let (_, needed, tip) = FROM_SLURM.iter().find(|(flags, ..)| flags.contains(&stray.as_str()))?;
+    let Some((_, needed, tip)) = FROM_SLURM.iter().find(|(flags, ..)| flags.contains(&stray.as_str())) else {
+        let is_of_submit = args.get(1)? == "submit" && error.kind() == ErrorKind::UnknownArgument;
+        return is_of_submit.then(|| {
+            format!("{error}A script's own flags go after `--`, as in: allot submit train.sh -- {stray}")
+        });
+    };
     let cli = Cli::command();
     let has_it = cli.find_subcommand(args.get(1)?)?.get_arguments().any(|it| it.get_long() == Some(needed));
     (has_it && error.kind() == ErrorKind::UnknownArgument).then(|| {

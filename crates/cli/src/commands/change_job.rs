@@ -70,6 +70,9 @@ pub async fn one(client: &Client, id: &str, action: JobAction) -> Result<Report<
         JobAction::Retry if tasks == 0 => {
             ("unchanged", Ok(format!("{id} has no task that ended without success")))
         }
+        JobAction::Retry if it.ended_unix_ms.is_some() => {
+            ("unchanged", Err(format!("{id} has ended again at once: {}", job::standing(&it))))
+        }
         JobAction::Retry => ("retried", Ok(format!("Retrying {id}{counted}"))),
         JobAction::Cancel if tasks == 0 => ("already_ended", Ok(format!("{id} has already ended"))),
         JobAction::Cancel => ("cancelled", Ok(format!("Cancelled {id}{counted}"))),

@@ -1,14 +1,16 @@
 //! `allot logs`: what a job has printed, from its nodes.
 
 use std::{
+    collections::HashSet,
     io::{IsTerminal, stdout},
     time::Duration,
 };
 
 use allotment_client::{
-    Client, Error, LOGIN,
+    Client, Error, JobFilter, LOGIN,
     pb::{self, JobState},
 };
+use allotment_resources::text::printable;
 use anyhow::Context;
 use serde_json::json;
 
@@ -66,31 +68,47 @@ pub async fn print(
 ) -> anyhow::Result<()> {
     let it = client.job(target.id, &[], 0).await?.job.context("the broker's answer has no job")?;
     let is_many = target.index.is_none() && job::is_array(&it);
+    let printer = Printer { client, job: &it, json, follow, is_many };
+    if !is_many {
+        return printer.task(target.index.unwrap_or(0), attempt).await.map(drop);
+    }
+    // While it runs, each task is awaited in turn. The rest of a large array then has nothing to show.
+    let (mut next, mut away, mut is_whole) = (0, HashSet::new(), true);
     let all =
         it.array.iter().flat_map(|range| (range.first..=range.last).step_by(range.step.max(1) as usize));
-    let indexes = all.filter(|_| is_many).chain((!is_many).then_some(target.index.unwrap_or(0)));
-    let counts = it.counts.unwrap_or_default();
-    // The rest of a large array has nothing to show.
-    let mut left = if is_many && !follow { counts.total - counts.pending } else { u32::MAX };
-    let (printer, mut failure) = (Printer { client, job: &it, json, follow, is_many }, None);
-    if left == 0 {
-        output::tell(&format!("job {} is {}", it.id, job::standing(&it)));
-    }
-    for index in indexes {
-        if left == 0 {
+    for index in all.take_while(|_| follow && it.ended_unix_ms.is_none()) {
+        next = u64::from(index) + 1;
+        if printer.task(index, attempt).await? == JobState::Cancelled
+            && client.task(it.id, index).await?.job.is_some_and(|now| now.ended_unix_ms.is_some())
+        {
             break;
         }
-        match printer.task(index, attempt).await {
-            Ok(state) => left -= u32::from(state != JobState::Pending),
-            // One node that is away keeps no other's logs back.
-            Err(error) if is_many && matches!(error.downcast_ref(), Some(Error::NoWork(_))) => {
-                output::tell(&format!("{}: {error}", job::task_id(&it, index)));
-                failure = Some(anyhow::anyhow!("some logs cannot be read"));
-            }
-            Err(error) => return Err(error),
-        }
     }
-    failure.map_or(Ok(()), Err)
+    let details = client.job_details(&JobFilter::new().id(it.id).all(true), &[]).await?;
+    let started = Vec::from_iter(details.iter().flat_map(|job| &job.tasks).filter(|task| task.attempts > 0));
+    if started.is_empty() {
+        output::tell(&format!("job {} is {}", it.id, job::standing(&it)));
+    }
+    for task in started.into_iter().filter(|task| u64::from(task.index) >= next) {
+        let id = job::task_id(&it, task.index);
+        let problem = if away.contains(&task.node) {
+            format!("its node {} is away", printable(&task.node))
+        } else {
+            match printer.task(task.index, attempt).await {
+                // One node that is away keeps no other's logs back.
+                Err(error) if matches!(error.downcast_ref(), Some(Error::NoWork(_))) => error.to_string(),
+                printed => {
+                    printed?;
+                    continue;
+                }
+            }
+        };
+        away.extend(problem.contains("not in touch").then_some(&task.node));
+        output::tell(&format!("{id}: {problem}"));
+        is_whole = false;
+    }
+    anyhow::ensure!(is_whole, "some logs cannot be read");
+    Ok(())
 }
 
 struct Printer<'a> {

@@ -66,7 +66,7 @@ pub async fn run(Args { quiet, owner, reason, connection }: Args) -> anyhow::Res
         let jobs = human::join("\n", [super::jobs::listing(&outside[..outside.len().min(MAX_JOBS)]), more]);
         let parts = [
             table::columns(HEADER, queue.iter().map(row)),
-            human::section("Jobs that are not in the queue yet", &jobs),
+            human::section("Jobs whose next tasks are not in the queue yet", &jobs),
         ];
         output::print_line(human::join("\n\n", parts))?;
     } else if filter == Filter::new() && reason.is_empty() {

@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(value_name = "ID", required_unless_present = "mine", value_parser = flags::text)]
     ids: Vec<String>,
 
-    /// All of your own allocations and waiting requests
+    /// All of your own allocations and waiting requests, but for those of jobs
     #[arg(long, conflicts_with = "ids")]
     mine: bool,
 

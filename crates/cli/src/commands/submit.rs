@@ -130,6 +130,7 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (mut submission, mut name) = (Submission::command(args.command.clone()), args.name);
     if let Some((path, arguments)) = args.script.split_first() {
+        check_flags_after(path)?;
         submission =
             arguments.iter().chain(&args.command).fold(Submission::script(script(path)?), Submission::arg);
         name = name.or_else(|| {
@@ -159,8 +160,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let submission = submission
         .name(name.unwrap_or_default())
         .most_running(most_running.unwrap_or(0))
-        .output(args.output.unwrap_or_default())
-        .error(args.error.unwrap_or_default())
+        .output(at_home(args.output))
+        .error(at_home(args.error))
         .retries(args.retries)
         .no_requeue(args.no_requeue)
         .hold(args.hold)
@@ -222,6 +223,35 @@ fn blame_input(error: Error) -> anyhow::Error {
     }
 }
 
+/// A pattern is quoted, so no shell has seen to its `~`.
+fn at_home(path: Option<String>) -> String {
+    let (path, home) = (path.unwrap_or_default(), std::env::var("HOME"));
+    path.strip_prefix("~/")
+        .zip(home.ok())
+        .map_or(path.clone(), |(rest, home)| format!("{}/{rest}", home.replace('%', "%%")))
+}
+
+/// They are ours, and may have been meant for the script. Its `--output model.pt` must not get the job's log.
+fn check_flags_after(script: &str) -> anyhow::Result<()> {
+    let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+    let after = words.take_while(|word| word != "--").skip_while(|word| word != script).skip(1);
+    for word in after.filter(|word| word.starts_with("--")) {
+        let flag = word.split('=').next().unwrap_or_default();
+        match flag {
+            "--json" | "--broker" | "--quiet" | "--follow" => {}
+            "--output" | "--error" => {
+                return Err(bad_input(format_args!(
+                    "{flag} after the script could be allot's or the script's; put allot's before the script, and the script's after `--`"
+                )));
+            }
+            _ => output::note(format_args!(
+                "warning: {flag} is taken as allot's; the script's own flags go after `--`"
+            )),
+        }
+    }
+    Ok(())
+}
+
 fn script(path: &str) -> anyhow::Result<Vec<u8>> {
     let program = format!("to run a program of the node, write `allot submit -- {}`", hint::quoted(path));
     let read = |source: Box<dyn Read>| {
@@ -242,7 +272,14 @@ fn script(path: &str) -> anyhow::Result<Vec<u8>> {
         bytes if bytes.iter().take(64).any(|&byte| byte == 0) => Err(bad_input(format_args!(
             "{path:?} is no script, or is saved as UTF-16; save it as UTF-8 or, {program}"
         ))),
-        bytes => Ok(bytes),
+        bytes => {
+            if bytes.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"#SBATCH")) {
+                output::note(
+                    "warning: its #SBATCH lines are only comments here; `allot slurm install` gives you sbatch",
+                );
+            }
+            Ok(bytes)
+        }
     }
 }
 
@@ -250,13 +287,17 @@ fn lines(path: &Path) -> anyhow::Result<Vec<String>> {
     let source = if path == "-" { Path::new("/dev/stdin") } else { path };
     let text = text::read(source, MAX_LINES_BYTES as u64 >> 20)
         .map_err(|error| bad_input(format_args!("cannot read --each-line {path:?}: {error}")))?;
-    if let Some(at) = text.lines().position(text::is_garbled) {
+    if let Some(at) = text.lines().position(|line| text::is_garbled(line) || line.contains('\0')) {
         return Err(bad_input(format_args!(
             "line {} of {path:?} is not UTF-8; save the file as UTF-8",
             at + 1
         )));
     }
-    let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).map(str::to_owned).collect();
+    let lines: Vec<_> = text
+        .lines()
+        .filter(|line| !line.trim().is_empty())
+        .map(|line| line.trim_end_matches(' ').to_owned())
+        .collect();
     if lines.is_empty() {
         Err(bad_input(format_args!("{path:?} has no lines, so there would be no tasks")))
     } else {

@@ -111,19 +111,29 @@ impl Log {
                 .map_or(0, |it| it.attempts);
         }
         loop {
-            let stream = match &mut self.stream {
-                Some(stream) => stream,
-                none => {
-                    let open = async |to| Ok(Stub::new(to).read_log(self.call).await?.into_inner());
-                    none.insert(self.client.retry(patience.max(self.client.timeout()), open).await?)
-                }
+            let open = async |to| match Stub::new(to).read_log(self.call).await {
+                // The broker is there, so another would do no better.
+                Err(status) if is_of_node(&status) => Ok(Err(status)),
+                opened => Ok(Ok(opened?.into_inner())),
             };
-            match stream.message().await {
+            let piece = match &mut self.stream {
+                Some(stream) => stream.message().await,
+                none => match self.client.retry(patience.max(self.client.timeout()), open).await? {
+                    Ok(stream) => none.insert(stream).message().await,
+                    Err(status) => Err(status),
+                },
+            };
+            match piece {
                 Ok(piece) => {
                     return Ok(piece.inspect(|it| self.call.offset = it.offset + it.data.len() as u64));
                 }
                 Err(status) if Miss::of(&status).is_none() || patience.is_zero() => {
-                    return Err(self.client.broken(&status));
+                    let is_of_node = is_of_node(&status);
+                    return Err(if is_of_node {
+                        Error::from_status(&status)
+                    } else {
+                        self.client.broken(&status)
+                    });
                 }
                 Err(_) => self.stream = None,
             }
@@ -132,6 +142,10 @@ impl Log {
             tokio::time::sleep(pause).await;
         }
     }
+}
+
+fn is_of_node(status: &Status) -> bool {
+    allotment_proto::error_reason(status) == pb::ErrorReason::NoWork
 }
 
 /// For the agent of a log's node to come back.

@@ -88,7 +88,7 @@ impl Conversation {
                 Some(frame) = self.urgent_out.recv() => send(&frame, self.taken),
                 room = self.incoming.reserve(), if !self.arrived.is_empty() => {
                     // What nobody reads any more is dropped.
-                    room.ok().zip(self.arrived.pop_front()).map(|(room, frame)| room.send(frame));
+                    room.ok().zip(self.arrived.pop_front()).into_iter().for_each(|(room, frame)| room.send(frame));
                     self.taken += 1;
                     send(&Frame::default(), self.taken);
                 }

@@ -34,6 +34,9 @@ const FIRST_CALL: Duration = Duration::from_secs(30);
 /// Between looks at the clock while there is no deadline.
 const QUIET: Duration = Duration::from_secs(60);
 
+/// Why a command is stopped: the state in which it ends, and the reason.
+type Cause = (JobState, &'static str);
+
 struct Keeper {
     listener: UnixListener,
     agent: Option<UnixStream>,
@@ -69,6 +72,8 @@ struct Run {
     /// Why the step's client wants it no more.
     unwanted: Option<&'static str>,
     is_closed: bool,
+    /// The ending of a step whose client has yet to fetch the last of its output.
+    undelivered: Option<pb::Ending>,
     is_delivered: bool,
 }
 
@@ -113,6 +118,7 @@ pub(crate) fn main() -> io::Result<()> {
             file.sync_data()?;
         }
         if let Some(step) = &mut keeper.run.step {
+            keeper.run.undelivered = Some(ending.clone());
             step.finish(ending)?;
             while !keeper.run.is_delivered && !keeper.is_terminated.load(Relaxed) {
                 keeper.wait(QUIET);
@@ -168,6 +174,10 @@ impl Keeper {
         {
             match receive(&mut socket) {
                 Ok(note) if note.is_relay => _ = self.run.step.as_ref().map(|step| step.relays.send(socket)),
+                // It keeps a step's socket for as long as this connection lasts.
+                Ok(_) if let Some(ending) = &self.run.undelivered => {
+                    self.agent = socket.write_all(&framed(ending)).is_ok().then_some(socket);
+                }
                 // A later agent has nothing to hear from a keeper that is done, and reads its file.
                 Ok(note) if note.start.is_some() || self.run.is_live => {
                     self.agent = Some(socket);
@@ -212,7 +222,12 @@ impl Keeper {
         while !self.run.quiet_pipes.is_empty() {
             self.wait(QUIET);
         }
-        let lost = self.run.copiers.drain(..).filter_map(|copier| copier.join().ok()?.err()).last();
+        let lost = self
+            .run
+            .copiers
+            .drain(..)
+            .filter_map(|copier| copier.join().ok()?.err())
+            .reduce(|first, _| first);
         match (lost, self.run.log.take().and_then(|log| log.lock().cut.take())) {
             (Some(error), _) if ending.state() == JobState::Succeeded => {
                 ending =
@@ -260,7 +275,7 @@ impl Keeper {
         user: &anyhow::Result<User>,
         start: &Start,
         cgroup: Option<&(Confinement, Opened)>,
-    ) -> anyhow::Result<Option<(JobState, &'static str)>> {
+    ) -> anyhow::Result<Option<Cause>> {
         if start.step.is_some() {
             self.run.follows_command = start.assignment.as_ref().is_some_and(|it| !it.log.is_empty());
             let (news, waker) = (self.news.0.clone(), self.wakeups.1.clone());
@@ -312,7 +327,7 @@ impl Keeper {
     }
 
     /// Sends a warning that is due. It gives why the command must stop and since when, and how soon to look again.
-    fn due(&mut self, work: &pb::Work) -> (Option<((JobState, &'static str), Moment)>, Duration) {
+    fn due(&mut self, work: &pb::Work) -> (Option<(Cause, Moment)>, Duration) {
         let (run, now) = (&mut self.run, Moment::now());
         let [walltime, lease] =
             [run.limits.walltime_end_ms, run.limits.lease_end_ms].map(|it| it.map(Moment::from_ms));
@@ -349,8 +364,7 @@ impl Keeper {
     }
 }
 
-const TERMINATED: (JobState, &str) =
-    (JobState::NodeFailed, "its keeper got SIGTERM, as when the node shuts down");
+const TERMINATED: Cause = (JobState::NodeFailed, "its keeper got SIGTERM, as when the node shuts down");
 
 impl Run {
     fn spawn(

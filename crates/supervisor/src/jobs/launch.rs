@@ -217,7 +217,7 @@ pub fn open_output(pattern: &str, truncates: bool, start: &Start) -> anyhow::Res
         let digits: String = rest.take_while_ref(|it| next == '%' && it.is_ascii_digit()).collect();
         let padded = |number: u32| format!("{number:0width$}", width = digits.parse().unwrap_or(0u8).into());
         path += &match (next, (next == '%').then(|| rest.next()).flatten()) {
-            (_, Some('j')) => padded(job.job),
+            (_, Some('j' | 'A')) => padded(job.job),
             (_, Some('a')) => padded(job.index),
             (_, Some('i')) => padded(job.task_id),
             (_, Some('n')) => padded(job.attempt),

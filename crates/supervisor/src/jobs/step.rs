@@ -147,7 +147,9 @@ impl Step {
             (std::mem::take(&mut self.readers), self.outgoing.take(), self.ends.take());
         let sending = move || {
             readers.into_iter().for_each(|reader| _ = reader.join());
-            outgoing.map(|it| it.blocking_send(pb::Frame { ending: Some(ending), ..Default::default() }));
+            if let Some(outgoing) = outgoing {
+                _ = outgoing.blocking_send(pb::Frame { ending: Some(ending), ..Default::default() });
+            }
         };
         thread::Builder::new().spawn(sending).map(drop)
     }

@@ -42,7 +42,8 @@ pub(crate) struct Relays {
 }
 
 fn away(node: &str) -> Status {
-    Status::unavailable(format!("the agent of {node:?} is not in touch; try again when it is back"))
+    let message = format!("the agent of {node:?} is not in touch; try again when it is back");
+    Failure::new(Code::Unavailable, pb::ErrorReason::NoWork, message).into()
 }
 
 fn refused(message: String) -> Failure {

@@ -86,7 +86,11 @@ impl Outage {
             return Err(cause);
         }
         if self.0.elapsed() > NOTICE && !std::mem::replace(&mut self.1, true) {
-            output::tell(&format!("still trying to reach the step: {cause:#}"));
+            let cause = match cause.downcast_ref() {
+                Some(Error::Unreachable { cause, .. }) => cause.clone(),
+                _ => format!("{cause:#}"),
+            };
+            output::tell(&format!("still trying to reach the step: {cause}"));
         }
         sleep(PAUSE.mul_f64(rand::random_range(1.0..2.0) * if self.1 { 5.0 } else { 1.0 })).await;
         Ok(())
