@@ -4,8 +4,10 @@ from lab import recipe
 SCALING_DOWN = """
     import subprocess, time, psutil
 
-    listening = {it.laddr.ip for it in psutil.Process().net_connections() if it.status == "LISTEN"}
-    assert listening == {"127.0.0.1"}, listening
+    def listening():
+        return {it.laddr.ip for it in psutil.Process().net_connections() if it.status == "LISTEN"}
+
+    assert listening().union(*client.run(listening).values()) == {"127.0.0.1"}
 
     def jobs():
         return subprocess.check_output(["squeue", "-h", "-o", "%i"], text=True).split()
@@ -23,8 +25,9 @@ SCALING_DOWN = """
 
 
 def test_a_cluster_scales_up_and_down(lab):
-    # The dashboard would listen on every interface.
+    # The dashboards of the scheduler and of each worker would listen on every interface.
     lab.env["DASK_JOBQUEUE__SLURM__SCHEDULER_OPTIONS"] = '{"dashboard_address": "127.0.0.1:0"}'
+    lab.env["DASK_JOBQUEUE__SLURM__WORKER_EXTRA_ARGS"] = '["--dashboard-address", "127.0.0.1:0"]'
     assert lab.python("squares.py", recipe("squares.py") + SCALING_DOWN) == "328350\n3\n"
     lab.wait_until_idle()
     jobs = lab.jobs("State,AllocCPUS")
