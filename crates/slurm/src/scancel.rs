@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use crate::look::rows::{self, Target};
 use crate::text::options::Table;
 use crate::text::{hostlist, values};
-use crate::{client, explain, look, tell};
+use crate::{Exit, client, explain, look, tell};
 
 const TABLE: Table = Table {
     operands: "[JOB_ID[_INDEX]...]",
@@ -46,7 +46,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
     };
     let signal = options
         .get("signal")
-        .map(|it| values::signal(it).ok_or_else(|| anyhow!("Unknown job signal: {it}")))
+        .map(|it| values::signal(it).ok_or_else(|| Exit(format!("Unknown job signal: {it}"), 1)))
         .transpose()?;
     let action = signal
         .filter(|&it| it != Signal::SIGKILL as i32)

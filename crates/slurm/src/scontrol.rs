@@ -259,14 +259,8 @@ async fn update(words: &[&str]) -> anyhow::Result<()> {
     for node in hostlist::expand(list)? {
         let changed = match &*state {
             "drain" | "down" => {
-                client
-                    .drain(
-                        &node,
-                        get(&["reason"]).context(
-                            "You must specify a reason when DOWNING or DRAINING a node. Request denied",
-                        )?,
-                    )
-                    .await
+                let words = "You must specify a reason when DOWNING or DRAINING a node. Request denied";
+                client.drain(&node, get(&["reason"]).ok_or_else(|| refusal(words.to_owned()))?).await
             }
             "resume" | "undrain" | "idle" => client.undrain(&node).await,
             _ => bail!("Allotment cannot honour State={state}; give DRAIN or RESUME"),

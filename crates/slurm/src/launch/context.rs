@@ -83,6 +83,7 @@ impl Context {
             ("JOB_DEPENDENCY", given("dependency")),
             ("JOB_NAME", text(&plan.name)),
             ("JOB_PARTITION", text(options.list("partition").first().unwrap_or(&DEFAULT_PARTITION))),
+            ("JOB_QOS", text("normal")),
             ("JOB_RESERVATION", given("reservation")),
             ("MEM_PER_CPU", mib("mem-per-cpu")),
             ("MEM_PER_GPU", mib("mem-per-gpu")),

@@ -76,7 +76,6 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
     let options =
         TABLE.from_variables(&variables("SALLOC", "IMMEDIATE:immediate KILL_CMD:kill-command")).then(given);
     TABLE.check(&options)?;
-    let name = command.first().and_then(|it| it.rsplit('/').next()).unwrap_or("interactive").to_owned();
     let usual_signal = if command.is_empty() { Signal::SIGHUP } else { Signal::SIGTERM };
     let read =
         |text: &str| if text.is_empty() { Some(usual_signal) } else { values::signal(text)?.try_into().ok() };
@@ -87,7 +86,8 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
     let mut child = tokio::process::Command::new(&command[0]);
     child.args(&command[1..]).current_dir(sbatch::directory(&options)?.unwrap_or_else(|| ".".to_owned()));
 
-    let Held { job, mut context } = acquire(&client, &options, &name, "Job submit/allocate failed").await?;
+    let Held { job, mut context } =
+        acquire(&client, &options, "interactive", "Job submit/allocate failed").await?;
     let say = |line: String| _ = (!options.has("quiet")).then(|| tell(&line));
     say(format!("Granted job allocation {}", job.id()));
     context.slots = slots.path().display().to_string();

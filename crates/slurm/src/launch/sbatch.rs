@@ -13,7 +13,7 @@ use super::context::{Context, named, text};
 use super::request::Plan;
 use super::shim::Script;
 use super::{ADVISORY, HONOURED, REFUSED, export, variables};
-use crate::text::options::{Options, Table, warn_of};
+use crate::text::options::{Options, Table, unreadable, warn_of};
 use crate::text::{pattern, values};
 use crate::{client, print, tell};
 
@@ -88,7 +88,9 @@ fn directives(script: &[u8], given: &Options) -> anyhow::Result<Options> {
                     Some("hetjob" | "packjob") => {
                         bail!("Allotment cannot honour hetjob; use `allot submit` with a request of parts")
                     }
-                    Some(stray) => bail!("Invalid directive found in batch script: {stray}"),
+                    Some(stray) => {
+                        return Err(unreadable(format!("Invalid directive found in batch script: {stray}")));
+                    }
                     None => options.extend(more),
                 }
             }

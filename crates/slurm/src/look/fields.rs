@@ -200,7 +200,7 @@ pub static FIELDS: &[Field<Value>] = &[
     Field('m', "MinMemory", "MIN_MEMORY", memory),
     Field('M', "TimeUsed", "TIME", |row| time::short(row.elapsed())),
     Field('n', "ReqNodes", "REQ_NODES", |row| tag(row, "nodelist", "")),
-    Field('N', "NodeList|Nodes", "NODELIST", |row| hostlist::compress(row.nodes())),
+    Field('N', "NodeList|Nodes", "NODELIST", |row| row.node_list()),
     Field('o', "Command", "COMMAND", command),
     Field('O', "Contiguous", "CONTIGUOUS", |_| "0".into()),
     Field('p', "Priority", "PRIORITY", |row| format!("{:.14}", f64::from(row.request.priority) / f64::from(u32::MAX))),
@@ -209,7 +209,7 @@ pub static FIELDS: &[Field<Value>] = &[
     Field('Q', "PriorityLong", "PRIORITY", |row| row.request.priority.to_string()),
     Field('r', "Reason", "REASON", |row| reason(row).into()),
     Field('R', "ReasonList", "NODELIST(REASON)", |row| match reason(row) {
-        "None" => hostlist::compress(row.nodes()),
+        "None" => row.node_list(),
         reason => format!("({reason})"),
     }),
     Field('S', "StartTime", "START_TIME", |row| time::show(start_ms(row), NONE)),

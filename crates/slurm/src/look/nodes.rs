@@ -176,10 +176,11 @@ pub fn record(node: &pb::Node) -> String {
     let (all, left) = (total(node), node.available.clone().unwrap_or_default());
     let (cpus, used, mib, gpus) =
         (cpus(node), cpus(node) - free_cpus(node), all.memory_bytes >> 20, all.gpu_millis / 1000);
-    let tres = |cpus, mib: i64, gpus| {
+    let tres = |cpus, mib: i64, billing, gpus| {
         let all = [
             (cpus, format!("cpu={cpus}")),
             (mib, format!("mem={}", values::show_size(mib << 20, 'M', None))),
+            (billing, format!("billing={billing}")),
             (gpus, format!("gres/gpu={gpus}")),
         ];
         all.into_iter().filter(|it| it.0 > 0).map(|it| it.1).join(",")
@@ -220,8 +221,8 @@ pub fn record(node: &pb::Node) -> String {
                 .unique()
                 .join(",")
         ),
-        format!("CfgTRES={}", tres(cpus, mib, gpus)),
-        format!("AllocTRES={}", tres(used, mib - free_mib(node), gpus - left.gpu_millis / 1000)),
+        format!("CfgTRES={}", tres(cpus, mib, cpus, gpus)),
+        format!("AllocTRES={}", tres(used, mib - free_mib(node), 0, gpus - left.gpu_millis / 1000)),
     ];
     lines
         .into_iter()

@@ -36,12 +36,13 @@ const OTHER_STATES: &str =
 /// Those that an option lists, if it is given.
 pub fn states(options: &Options, option: &str) -> anyhow::Result<Option<Vec<JobState>>> {
     let mut states = Vec::new();
-    for word in options.list(option).into_iter().map(str::to_uppercase) {
+    for given in options.list(option) {
+        let word = given.to_uppercase();
         let known =
             STATES.iter().filter(|it| ["ALL", it.1, it.2].contains(&&*word)).map(|it| it.0).collect_vec();
         anyhow::ensure!(
             !known.is_empty() || OTHER_STATES.split_ascii_whitespace().contains(&&*word),
-            "Invalid job state specified: {word}\nValid job states include: {}",
+            "Invalid job state specified: {given}\nValid job states include: {}",
             STATES.iter().map(|it| it.1).join(",")
         );
         states.extend(known);
@@ -169,7 +170,8 @@ impl Row<'_> {
     }
 
     pub fn index_text(&self) -> String {
-        values::show_array(&self.indexes, if self.is_folded { self.job.most_running } else { 0 })
+        let shows_limit = self.is_folded && self.is(JobState::Pending);
+        values::show_array(&self.indexes, if shows_limit { self.job.most_running } else { 0 })
     }
 
     pub fn id(&self) -> String {
@@ -225,6 +227,10 @@ impl Row<'_> {
     pub fn nodes(&self) -> impl Iterator<Item = &str> {
         let all = self.attempt().into_iter().flat_map(|it| [&it.node].into_iter().chain(&it.other_nodes));
         all.map(|it| &**it).take(if self.is_step { 1 } else { usize::MAX })
+    }
+
+    pub fn node_list(&self) -> String {
+        hostlist::compress(self.nodes().sorted_by_key(|it| hostlist::key(it)))
     }
 
     pub fn node_count(&self) -> i64 {

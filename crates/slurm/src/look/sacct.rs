@@ -60,6 +60,12 @@ fn peak(row: &Row, unit: Option<char>) -> String {
         .unwrap_or_default()
 }
 
+/// The signal that has stopped a job shows only in its step.
+fn exit_code(row: &Row, _: Option<char>) -> String {
+    let is_stopped = row.is(JobState::Cancelled) || row.is(JobState::TimedOut);
+    if is_stopped && !row.is_step { "0:0".to_owned() } else { fields::exit_code(row) }
+}
+
 fn tres(row: &Row) -> String {
     fields::tres(row).split(',').filter(|it| !row.is_step || !it.starts_with("billing")).sorted().join(",")
 }
@@ -80,19 +86,19 @@ static FIELDS: &[Field] = &[
     Field("Constraints", 19, On::Jobs, |row, _| tag(row, "constraint", "")),
     Field("CPUTime", 10, On::Both, |row, _| time::long(row.elapsed() * allocated_cpus(row))),
     Field("CPUTimeRAW", 10, On::Both, |row, _| (row.elapsed() * allocated_cpus(row)).to_string()),
-    Field("DerivedExitCode", 15, On::Jobs, |row, _| fields::exit_code(row)),
+    Field("DerivedExitCode", 15, On::Jobs, exit_code),
     Field("Elapsed", 10, On::Both, |row, _| time::long(row.elapsed())),
     Field("ElapsedRaw", 10, On::Both, |row, _| row.elapsed().to_string()),
     Field("Eligible", 19, On::Both, |row, _| fields::eligible(row, "Unknown")),
     Field("End", 19, On::Both, |row, _| time::show(row.end_ms(), "Unknown")),
-    Field("ExitCode", 8, On::Both, |row, _| fields::exit_code(row)),
+    Field("ExitCode", 8, On::Both, exit_code),
     Field("GID", 6, On::Jobs, |row, _| fields::owner(row)[1].clone()),
     Field("Group", 9, On::Jobs, |row, _| fields::owner(row)[2].clone()),
     Field("MaxRSS", 10, On::Steps, peak),
     Field("MaxRSSNode", 10, On::Steps, |row, _| row.nodes().join("")),
     Field("NCPUS", 10, On::Both, |row, _| row.cpus().to_string()),
     Field("NNodes", 8, On::Both, |row, _| row.node_count().to_string()),
-    Field("NodeList", 15, On::Both, |row, _| row.attempt().map_or("None assigned".into(), |_| hostlist::compress(row.nodes()))),
+    Field("NodeList", 15, On::Both, |row, _| row.attempt().map_or("None assigned".into(), |_| row.node_list())),
     Field("NTasks", 8, On::Steps, |_, _| "1".into()),
     Field("Partition", 10, On::Jobs, |row, _| row.partition().into()),
     Field("Priority", 10, On::Jobs, |row, _| row.request.priority.to_string()),

@@ -35,6 +35,12 @@ fn is_in(node: &pb::Node, word: &str) -> bool {
     }
 }
 
+/// Slurm lists the states of a partition in this order.
+fn usual_place(node: &pb::Node) -> (bool, Option<usize>) {
+    let order = ["drng", "drain", "mix", "alloc", "idle", "down"];
+    (node.state() == NodeState::Ready, order.iter().position(|&it| it == nodes::state(node).1))
+}
+
 pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
     let (options, operands) = TABLE.read_all(
         "SINFO_FORMAT:format SINFO_PARTITION:partition SINFO_SORT:sort SLURM_CLUSTERS:clusters",
@@ -50,8 +56,8 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
     }
     let usual = match (is_by_node, is_long) {
         _ if options.has("summarize") => "%#P %.5a %.10l %.16F %N",
-        (true, false) => "%#N %.6D %#P %6t",
-        (true, true) => "%#N %.6D %.9P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E",
+        (true, false) => "%9#N %.6D %.#P %6t",
+        (true, true) => "%9#N %.6D %.#P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E",
         (_, false) if lists_reasons => "%20E %9u %19H %N",
         (_, true) if lists_reasons => "%20E %12U %19H %6t %N",
         (_, false) => "%#P %.5a %.10l %.6D %.6t %N",
@@ -63,7 +69,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
     );
     let states = options.list("states").into_iter().map(str::to_lowercase).collect_vec();
     for word in &states {
-        ensure!(STATES.split_ascii_whitespace().contains(&&**word), "Invalid node state specified: {word}");
+        ensure!(STATES.split_ascii_whitespace().contains(&&**word), "Bad state string: {word:?}");
     }
     let passes = |node: &&pb::Node| {
         (named.is_empty() || named.contains(&node.name))
@@ -101,6 +107,9 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
             {
                 groups.push(empty);
             }
+        }
+        for partition in groups.chunk_by_mut(|one, next| one.partition == next.partition) {
+            partition.sort_by_key(|it| it.nodes.first().copied().map(usual_place));
         }
         let order = options.get("sort").unwrap_or(if is_by_node { "N" } else { "" });
         table::sort(&mut groups, order, FIELDS, |value: &Value, group| value(group))?;

@@ -183,6 +183,12 @@ impl Table {
     }
 }
 
+/// The commands that start work have a status of their own for an option that they cannot read.
+pub fn unreadable(words: String) -> anyhow::Error {
+    let status = if ["sbatch", "srun", "salloc"].contains(&name()) { 255 } else { 1 };
+    Exit(format!("{}: error: {words}", name()), status).into()
+}
+
 pub fn warn_of(options: &str) {
     if !options.is_empty() {
         tell(&format!("warning: in Allotment this has no effect: {options}"));
@@ -231,8 +237,8 @@ impl Options {
     }
 
     pub fn read<T>(&self, name: &str, read: impl Fn(&str) -> Option<T>) -> anyhow::Result<Option<T>> {
-        let invalid = |text| move || format!("Invalid --{name} specification: {text:?}");
-        self.get(name).map(|text| read(text.trim()).with_context(invalid(text))).transpose()
+        let invalid = |text| move || unreadable(format!("Invalid --{name} specification: {text:?}"));
+        self.get(name).map(|text| read(text.trim()).ok_or_else(invalid(text))).transpose()
     }
 
     /// At least 1.

@@ -23,7 +23,7 @@ pub struct Column<V: 'static> {
     pub field: &'static Field<V>,
     /// 0 for as much as each value needs.
     pub width: usize,
-    /// It is as wide as its widest value.
+    /// It grows to its widest value.
     is_fitted: bool,
     is_right: bool,
     suffix: String,
@@ -91,7 +91,7 @@ impl<V> Layout<V> {
     pub fn render<R>(&mut self, rows: &[R], has_header: bool, value: impl Fn(&V, &R) -> String) -> String {
         for column in self.columns.iter_mut().filter(|it| it.is_fitted) {
             let widths = rows.iter().map(|row| value(&column.field.3, row).chars().count());
-            column.width = widths.fold(column.field.2.len(), usize::max);
+            column.width = widths.fold(column.width.max(column.field.2.len()), usize::max);
         }
         let mut text = String::new();
         for row in has_header.then_some(None).into_iter().chain(rows.iter().map(Some)) {
