@@ -1,7 +1,7 @@
 """Runs a module of the driver in network, host-name and process namespaces of its own.
 
 The daemons of Slurm and HyperQueue listen on every address, and there they have only a loopback that nothing
-else reaches. They all end with the module, which is the first process.
+else reaches. They all end with the module.
 """
 
 import os
@@ -38,6 +38,11 @@ def set_up(directory: Path) -> None:
     """The module calls this first."""
     if os.getpid() != 1:
         sys.exit("this runs only in the namespaces that benches/run makes for it")
+    # The first process inherits every orphan, and to Slurm a job has not ended while one is a zombie.
+    if module := os.fork():
+        while (ended := os.wait())[0] != module:
+            pass
+        os._exit(os.waitstatus_to_exitcode(ended[1]))
     output(["ip", "link", "set", "lo", "up"])
     # Slurm resolves with AI_ADDRCONFIG, which finds nothing on a host whose only address is 127.0.0.1.
     output(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"])
