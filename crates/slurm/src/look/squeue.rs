@@ -86,7 +86,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
         // Slurm's usual order, without the text that each row would need for it.
         let key = |row: &Row| {
             let is_held = row.is(JobState::Pending) && row.job.waits_for() == JobWait::Hold;
-            (row.task.state() as i32, is_held, row.request.priority.saturating_neg())
+            (row.state().1, is_held, row.request.priority.saturating_neg())
         };
         rows.sort_by(|one, other| one.partition().cmp(other.partition()).then(key(one).cmp(&key(other))));
         table::sort(&mut rows, options.get("sort").unwrap_or(order), FIELDS, |value: &Value, row| {
