@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allotment_ledger::{
     Allocation, Attempt, EndReason, Ending, Host, Job, JobChange, JobState, Ledger, LiveAttempt, NodeState,
 };
-use allotment_resources::Name;
+use allotment_resources::{Amount, Name};
 
 use crate::Dispatcher;
 use crate::nodes::host;
@@ -41,6 +41,8 @@ impl Dispatcher {
             allocation: allocation.id,
             started_unix_ms: ledger.unix_ms(),
             hosts: hosts.into(),
+            cpu_millis: (allocation.placements.iter().any(|it| it.exclusive || !it.gpus.is_empty()))
+                .then(|| allocation.placements.iter().map(|it| it.amounts[Amount::Cpu]).sum()),
             stop: None,
             ending: None,
         };

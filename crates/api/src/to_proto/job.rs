@@ -5,7 +5,7 @@ use allotment_ledger::{
     AllocationId, Attempt, Dependency, DependencyKind, Ending, Job, JobChange, JobEvent, JobState, Jobs,
     LiveAttempt, Task, View,
 };
-use allotment_resources::{Amount, text::format_time};
+use allotment_resources::text::format_time;
 
 use super::{int, string, texts};
 use crate::pb::{self, EventType};
@@ -86,7 +86,6 @@ pub fn task(view: &View, job: &Job, index: u32, is_trusted: bool) -> pb::Task {
     let live = last.filter(|_| now == JobState::Running).and_then(|it| view.allocation(it.allocation));
     if let Some((shown, live)) = history.last_mut().zip(live) {
         shown.walltime_ms = live.walltime.map(crate::millis);
-        shown.cpu_millis = Some(live.placements.iter().map(|it| int(it.amounts[Amount::Cpu])).sum());
     }
     let reason = match (&job.closure, last.filter(|last| last.ending.state == now)) {
         (Some(closure), _) if job.is_closed(record) => Some(string(&closure.reason)),
@@ -116,6 +115,7 @@ fn attempt(number: u32, id: Option<AllocationId>, attempt: &Attempt, is_trusted:
         number,
         allocation_id: id.map(|id| id.to_string()).unwrap_or_default(),
         node: attempt.node().to_owned(),
+        cpu_millis: attempt.cpu_millis().map(int),
         other_nodes: attempt.nodes().skip(1).map(str::to_owned).collect(),
         started_unix_ms: attempt.started_unix_ms,
         ending: its_state.has_ended().then(|| pb::Ending {
@@ -137,6 +137,7 @@ impl FromInternal<&LiveAttempt> for pb::Attempt {
             number: live.number,
             allocation_id: live.allocation.to_string(),
             node: string(&live.hosts[0].node),
+            cpu_millis: live.cpu_millis.map(int),
             other_nodes: live.hosts[1..].iter().map(|host| string(&host.node)).collect(),
             started_unix_ms: live.started_unix_ms,
             ..Self::default()

@@ -9,6 +9,7 @@
 
 mod context;
 mod export;
+mod need;
 mod request;
 pub mod salloc;
 pub mod sbatch;

@@ -74,7 +74,7 @@ pub async fn acquire(client: &Client, options: &Options, name: &str, failed: &st
 pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
     let (given, mut command) = TABLE.read(words, true)?;
     let options =
-        TABLE.from_variables(&variables("SALLOC", "IMMEDIATE:immediate KILL_CMD:kill-command")).then(given);
+        TABLE.read_variables(&variables("SALLOC", "IMMEDIATE:immediate KILL_CMD:kill-command")).then(given);
     TABLE.check(&options)?;
     let usual_signal = if command.is_empty() { Signal::SIGHUP } else { Signal::SIGTERM };
     let read =

@@ -67,7 +67,7 @@ fn check(script: &[u8]) -> anyhow::Result<()> {
 /// They end at the first line that is neither blank nor a comment.
 fn directives(script: &[u8], given: &Options) -> anyhow::Result<Options> {
     let (script, mut options, mut has_ended) = (String::from_utf8_lossy(script), Options::default(), false);
-    for (number, line) in (1..).zip(script.lines()) {
+    for (number, line) in (1..).zip(script.replace("\r\n", "\n").split(['\n', '\r'])) {
         has_ended |= !line.trim().is_empty() && !line.trim().starts_with('#');
         match line
             .strip_prefix("#SBATCH")
@@ -113,7 +113,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
     if given.has("help") || given.has("version") {
         TABLE.check(&given)?;
     }
-    let given = TABLE.from_variables(&variables("SBATCH", VARIABLES)).then(given);
+    let given = TABLE.read_variables(&variables("SBATCH", VARIABLES)).then(given);
     let (path, arguments) =
         operands.split_first().map_or((None, &[][..]), |(path, rest)| (Some(&**path), rest));
     let (script, usual_name) = match (given.get("wrap"), path) {

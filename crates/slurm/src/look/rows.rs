@@ -237,14 +237,18 @@ impl Row<'_> {
         if self.attempt().is_some() { self.nodes().count() as i64 } else { self.count("nodes").unwrap_or(1) }
     }
 
-    /// Of what it asks for. The script's step has one node's part.
+    /// The script's step has one node's part of the job.
+    fn parts(&self) -> i64 {
+        self.attempt().filter(|_| self.is_step).map_or(1, |it| it.other_nodes.len() as i64 + 1)
+    }
+
+    /// Of what it asks for.
     pub fn amount(&self, which: fn(&pb::Amounts) -> i64) -> i64 {
-        let nodes = self.attempt().filter(|_| self.is_step).map_or(1, |it| it.other_nodes.len() as i64 + 1);
-        self.request.asked.as_ref().map_or(0, which) / nodes
+        self.request.asked.as_ref().map_or(0, which) / self.parts()
     }
 
     pub fn cpus(&self) -> i64 {
-        let held = self.attempt().and_then(|it| it.cpu_millis).filter(|_| !self.is_step);
+        let held = self.attempt().and_then(|it| Some(it.cpu_millis? / self.parts()));
         (held.unwrap_or_else(|| self.amount(|it| it.cpu_millis)) + 999) / 1000
     }
 

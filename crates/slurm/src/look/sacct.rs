@@ -104,7 +104,7 @@ static FIELDS: &[Field] = &[
     Field("Priority", 10, On::Jobs, |row, _| row.request.priority.to_string()),
     Field("QOS", 10, On::Jobs, |_, _| "normal".into()),
     Field("Reason", 22, On::Jobs, |row, _| fields::reason(row).into()),
-    Field("ReqCPUS", 8, On::Both, |row, _| row.cpus().to_string()),
+    Field("ReqCPUS", 8, On::Both, |row, _| ((row.amount(|it| it.cpu_millis) + 999) / 1000).to_string()),
     Field("ReqMem", 10, On::Jobs, |row, unit| values::show_size(row.amount(|it| it.memory_bytes), 'M', unit)),
     Field("ReqNodes", 8, On::Both, |row, _| row.node_count().to_string()),
     Field("ReqTRES", 10, On::Jobs, |row, _| tres(row)),
@@ -296,10 +296,8 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
     let has_steps = targets.iter().any(|it| it.step.is_some());
     let with_step = |row| {
         let Row { job, .. } = row;
-        let has_step = !options.has("allocations")
-            && !job.interactive
-            && row.attempt().is_some()
-            && !(has_steps && hides_step(&row));
+        let is_hidden = options.has("allocations") || (has_steps && hides_step(&row));
+        let has_step = !is_hidden && !job.interactive && row.attempt().is_some();
         let step = has_step.then(|| Row { is_step: true, ..row.clone() });
         [row].into_iter().chain(step)
     };

@@ -46,7 +46,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
         bail!("Unrecognized option: {stray}");
     }
     if !["format", "Format", "long", "start"].iter().any(|it| options.has(it)) {
-        options.extend(TABLE.from_variables("SQUEUE_FORMAT:format SQUEUE_FORMAT2:Format"));
+        options.extend(TABLE.read_variables("SQUEUE_FORMAT:format SQUEUE_FORMAT2:Format"));
     }
     let (usual, order) = match () {
         () if options.has("start") => ("%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R", "S"),

@@ -47,8 +47,11 @@ fn expand_one(mut pattern: &str, most: usize) -> Option<Vec<String>> {
     (!pattern.contains(']')).then(|| names.into_iter().map(|name| name + pattern).collect())
 }
 
-/// What stands before its last digits, their value and how many they are. It sorts `n9` before `n10`.
-pub fn key(name: &str) -> (&str, Option<u64>, usize) {
+/// What stands before a name's last digits, their value and how many they are.
+type Key<'a> = (&'a str, Option<u64>, usize);
+
+/// It sorts `n9` before `n10`.
+pub fn key(name: &str) -> Key<'_> {
     let prefix = name.trim_end_matches(|it: char| it.is_ascii_digit());
     name[prefix.len()..]
         .parse()
@@ -58,7 +61,7 @@ pub fn key(name: &str) -> (&str, Option<u64>, usize) {
 /// It keeps the order, which is that of the ranks.
 pub fn compress<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let groups = names.into_iter().map(key).chunk_by(|&(prefix, number, _)| (prefix, number.is_some()));
-    let show = |((prefix, is_numbered), group): ((&str, bool), Vec<(&str, Option<u64>, usize)>)| {
+    let show = |((prefix, is_numbered), group): ((&str, bool), Vec<Key>)| {
         if !is_numbered {
             return vec![prefix; group.len()].join(",");
         }

@@ -109,12 +109,12 @@ impl Table {
     /// For a command that has only options. Those of the `variables` come first.
     pub fn read_all(&self, variables: &str, words: Vec<OsString>) -> anyhow::Result<(Options, Vec<String>)> {
         let (given, operands) = self.read(words, false)?;
-        let options = self.from_variables(variables).then(given);
+        let options = self.read_variables(variables).then(given);
         self.check(&options).map(|()| (options, operands))
     }
 
     /// Of a list of `VARIABLE:OPTION` between spaces.
-    pub fn from_variables(&self, pairs: &str) -> Options {
+    pub fn read_variables(&self, pairs: &str) -> Options {
         let read = |pair: &str| {
             let (variable, option) = pair.split_once(':')?;
             let value = std::env::var(variable).ok().filter(|it| !it.is_empty())?;

@@ -191,9 +191,12 @@ impl Job {
                 let task = self.set(live.index, JobState::Running, failures)?;
                 let attempt = Attempt {
                     allocation: live.allocation.number,
-                    nodes: match &*live.hosts {
-                        [only] => only.node.clone(),
-                        all => Vec::from_iter(all.iter().map(|host| &*host.node)).join("\n").into(),
+                    nodes: match (&*live.hosts, live.cpu_millis) {
+                        ([only], None) => only.node.clone(),
+                        (all, cpu) => {
+                            let nodes = Vec::from_iter(all.iter().map(|host| &*host.node)).join("\n");
+                            cpu.map_or(nodes.as_str().into(), |millis| format!("{nodes}\t{millis}").into())
+                        }
                     },
                     started_unix_ms: live.started_unix_ms,
                     ending: Ending { state: JobState::Running, ..Ending::default() },

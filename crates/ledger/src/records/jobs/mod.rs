@@ -138,7 +138,7 @@ impl Ending {
 pub struct Attempt {
     /// Its number.
     pub allocation: u64,
-    /// One to a line, which for most takes no memory of its own.
+    /// One to a line, and after a tab its `cpu_millis`. For most that takes no memory of its own.
     nodes: Name,
     pub started_unix_ms: i64,
     /// Its state is `Running` until it has ended.
@@ -148,7 +148,12 @@ pub struct Attempt {
 impl Attempt {
     /// The first runs its command.
     pub fn nodes(&self) -> impl Iterator<Item = &str> {
-        self.nodes.split('\n')
+        self.nodes.split('\t').take(1).flat_map(|nodes| nodes.split('\n'))
+    }
+
+    /// As in [`LiveAttempt`].
+    pub fn cpu_millis(&self) -> Option<u64> {
+        self.nodes.split_once('\t')?.1.parse().ok()
     }
 
     pub fn node(&self) -> &str {
@@ -194,6 +199,8 @@ pub struct LiveAttempt {
     pub started_unix_ms: i64,
     /// The first runs the command.
     pub hosts: Box<[Host]>,
+    /// What it was granted, where its request may not tell: with whole nodes, or beside GPUs.
+    pub cpu_millis: Option<u64>,
     /// Why the broker has it stopped.
     pub stop: Option<Ending>,
     /// Of its command, while its other nodes stop.

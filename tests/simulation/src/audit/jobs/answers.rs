@@ -39,7 +39,7 @@ impl Job<'_> {
         // Events leave the reason out.
         let public = |attempt: &pb::Attempt| {
             let ending = attempt.ending.clone().map(|it| pb::Ending { reason: String::new(), ..it });
-            pb::Attempt { ending, ..attempt.clone() }
+            pb::Attempt { ending, walltime_ms: None, ..attempt.clone() }
         };
         shown.len() == self.tasks.len()
             && self.tasks.iter().zip(shown).all(|((&index, task), shown)| {
