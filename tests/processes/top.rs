@@ -147,7 +147,7 @@ async fn it_scrolls_sorts_and_filters_ten_thousand_nodes_in_any_window() {
 
     for (width, height) in [(1, 1), (200, 2), (3, 50), (44, 14), (30, 5)] {
         top.tmux(&["resize-window", "-x", &width.to_string(), "-y", &height.to_string()]);
-        top.press("Tab Tab Tab Tab");
+        top.press("Tab Tab Tab Tab Tab Tab");
         top.shows(&[&"allot top"[..width.min(9)]]).await;
     }
     assert!(!top.shows(&["NAME", "CPUS▲", "n1239"]).await.contains("MEMORY"));
