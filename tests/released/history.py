@@ -244,12 +244,19 @@ class History:
 
         self.broker.write({"lines": "a\nb\n"})
         sweep = submit("--hold --each-line lines --array %1 --retries 1 --key sweep -- false")
-        for words in (f"cancel {sweep}_1", f"resume {sweep}", f"wait {sweep}", f"retry {sweep}", f"wait {sweep}"):
+        for words in (
+            f"cancel {sweep}_1",
+            f"resume {sweep}",
+            f"wait {sweep}",
+            f"retry {sweep}",
+            f"wait {sweep}",
+        ):
             self.broker.run(words)
         long = submit("-- sleep 60")
         self.broker.show(f"cancel {long}")
         self.broker.run(f"wait {long}")
-        submit(f"--hold --array 0-99:3 --after-any {sweep},{long} -- true")
+        held = submit(f"--hold --array 0-99:3 --after-any {sweep},{long} -- true")
+        self.call("Job.ChangeJob", id=held, action="JOB_ACTION_SET_WALLTIME", walltime_ms=DAY_MS)
 
     def rules_judge(self):
         rules = [rule("IdleAllocation"), rule("OverRequested", local_path="/runs"), rule("ProfilerReport")]

@@ -46,8 +46,11 @@ async fn flags_win_over_variables_and_those_over_directives() {
     let sbatch = "SBATCH_JOB_NAME=variable SBATCH_MEM_PER_NODE=2G sbatch --wait --parsable -J flag job.sh -c";
     assert_eq!(slurm.run(sbatch).await.exits(3).stdout, "1\n");
     assert_eq!(slurm.0.file("out/flag-001.txt").await, "flag 3 2048 unset -c\n");
+    slurm.0.broker.sandbox.write("login.sh", "#!/bin/bash -l\nPATH=/bin\nsrun printenv SLURM_JOB_ACCOUNT\n");
+    slurm.says("sbatch -W -e none login.sh").await;
+    assert_eq!(slurm.0.file("slurm-2.out").await, "default\n");
     assert_eq!(slurm.says("squeue -h").await, "");
-    assert_eq!(slurm.says("squeue -h -t all -o '%i|%.3t|%l|%m|%C|%k'").await, "1|  F|30:00|2G|3|x\n");
+    assert_eq!(slurm.says("squeue -h -t f -o '%i|%.3t|%l|%m|%C|%k'").await, "1|  F|30:00|2G|3|x\n");
     assert_eq!(
         slurm.says("sacct -nP -j 1 -o jobid,state,exitcode").await,
         "1|FAILED|3:0\n1.batch|FAILED|3:0\n"

@@ -72,6 +72,9 @@ pub fn run(words: &[OsString]) -> Option<anyhow::Result<u8>> {
         let mut command = Command::new(program);
         if kind == SCRIPT {
             script(serde_json::from_slice(settings.as_bytes())?, &mut command)?;
+            if arguments.first().is_some_and(|it| it == "-l" || it == "--login") {
+                outlast_profile(&mut command)?;
+            }
         } else {
             task(serde_json::from_slice(settings.as_bytes())?, &mut command)?;
         }
@@ -116,6 +119,7 @@ fn of_node(command: &mut Command, gpus: &[&str]) -> anyhow::Result<()> {
     let user = nix::unistd::getuid();
     command.env("SLURMD_NODENAME", var("ALLOT_NODE")?).envs(named([
         ("JOB_USER", var("USER").ok()),
+        ("JOB_ACCOUNT", var("ALLOT_TENANT").ok()),
         ("JOB_UID", text(user)),
         ("JOB_GID", text(nix::unistd::getgid())),
         ("PRIO_PROCESS", text(0)),
@@ -175,6 +179,16 @@ fn script(
         ("JOB_GPUS", Some(gpus).filter(|it| !it.is_empty())),
         ("RESTART_COUNT", Some(number("ALLOT_ATTEMPT")? - 1).filter(|&it| it > 0).and_then(text)),
     ]));
+    Ok(())
+}
+
+/// A login shell's profile sets the PATH anew, and leaves the functions that bash has inherited.
+fn outlast_profile(command: &mut Command) -> anyhow::Result<()> {
+    let program = std::env::current_exe()?;
+    let program = shlex::try_quote(program.to_str().context("the path of allot is not UTF-8")?)?;
+    for name in COMMANDS {
+        command.env(format!("BASH_FUNC_{name}%%"), format!("() {{ (exec -a {name} {program} \"$@\"); }}"));
+    }
     Ok(())
 }
 

@@ -189,6 +189,7 @@ fn job_variables(user: &User, start: &Start, share: &Share) -> Variables {
         ("ALLOT_CPUS_PER_NODE", per_node(|it| it.cpu_millis / 1000)),
         ("ALLOT_GPUS_PER_NODE", per_node(|it| it.gpus.len() as i64)),
         ("ALLOT_SCRIPT", None),
+        ("ALLOT_TENANT", Some(start.allocation.tenant.clone())),
         ("USER", Some(user.name.clone())),
         ("LOGNAME", Some(user.name.clone())),
         (SCOPE_VARIABLE, None),
