@@ -22,6 +22,9 @@ INTERNAL = "Slurm's own programs talk to each other through these."
 
 KNOWN = [
     # Variables.
+    Known(
+        "# variables", "SLURM_JOB_ACCOUNT", "The account of one who names none is `default`, and not `root`."
+    ),
     Known("# variables", "SLURM_TOPOLOGY_ADDR SLURM_TOPOLOGY_ADDR_PATTERN", "There is no tree of switches."),
     Known("# variables", "SLURM_CONF SLURM_WORKING_CLUSTER SLURM_UMASK SLURM_LAUNCH_NODE_IPADDR", INTERNAL),
     Known("# variables", "SLURM_SRUN_COMM_HOST SLURM_SRUN_COMM_PORT SLURM_STEP_LAUNCHER_PORT", INTERNAL),

@@ -139,7 +139,8 @@ impl Services {
     async fn listing(&self, goes_on: bool) -> Result<Arc<Listing>, Status> {
         let mut last = self.listings.0.lock().await;
         if let Some((listing, listed, _)) = &*last
-            && (listed.rests() || (goes_on && listed.ended.elapsed() < PAGES_LAST))
+            // An empty one was slow only because the machine was, and would hide all that has come since.
+            && ((listed.rests() && !listing.entries.is_empty()) || (goes_on && listed.ended.elapsed() < PAGES_LAST))
         {
             return Ok(listing.clone());
         }
