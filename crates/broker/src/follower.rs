@@ -8,8 +8,8 @@ use allotment_ledger::{Event, View};
 
 use crate::access::Gate;
 use crate::counters::Commits;
+use crate::job_waiters::JobWaiters;
 use crate::profiling::Profiling;
-use crate::services::JobWaiters;
 
 #[derive(Clone)]
 pub(crate) struct Follower {

@@ -15,6 +15,7 @@ mod dashboard;
 mod error;
 mod follower;
 mod health;
+mod job_waiters;
 mod joiners;
 mod listeners;
 mod metrics;

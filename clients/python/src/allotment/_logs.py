@@ -8,13 +8,13 @@ from typing_extensions import Self
 from allotment import _jobs, pb
 from allotment import _units as units
 from allotment._connection import Connection
+from allotment._reader import Reader
 from allotment._requests import reading
 from allotment._retry import FIRST_PAUSE, LONGEST_PAUSE, jittered
-from allotment._tasks import stop
 from allotment._transport import Channel, Stream
 
 
-class AsyncLog:
+class AsyncLog(Reader[pb.LogPiece]):
     """The log of one attempt, and an iterator over its pieces.
 
     It resumes where it was when the broker or the node's agent restarts. A piece whose offset is past the
@@ -66,29 +66,6 @@ class AsyncLog:
         """All the rest. Nothing marks where the node has dropped output."""
         return b"".join([piece.data async for piece in self])
 
-    async def close(self) -> None:
-        """Stops reading. The task goes on."""
-        self._ended = True
-        try:
-            if self._reading:
-                await stop(self._reading)
-        finally:
-            self._drop_stream()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> pb.LogPiece:
-        if (piece := await self.next()) is None:
-            raise StopAsyncIteration
-        return piece
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
     async def _open(self) -> Self:
         await self._choose_attempt(None)
         return self
@@ -119,8 +96,3 @@ class AsyncLog:
         except BaseException:
             self._drop_stream()
             raise
-
-    def _drop_stream(self) -> None:
-        if self._stream:
-            self._stream.close()
-            self._stream = None

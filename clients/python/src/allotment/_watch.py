@@ -10,9 +10,10 @@ from typing_extensions import Self
 from allotment import _units as units
 from allotment import pb
 from allotment._connection import Connection
+from allotment._reader import Reader
 from allotment._requests import reading
 from allotment._retry import FIRST_PAUSE, Miss, jittered
-from allotment._tasks import log, stop
+from allotment._tasks import log
 from allotment._transport import Channel, Stream
 
 
@@ -25,7 +26,7 @@ class Position:
     """The first event that has not been seen."""
 
 
-class AsyncWatcher:
+class AsyncWatcher(Reader[pb.Event]):
     """An open watch, and an iterator over its events.
 
     It waits out broken connections and restarts. Where it cannot go on exactly, it raises `SeqGone`,
@@ -67,29 +68,6 @@ class AsyncWatcher:
             if not task.cancelled():
                 task.result()
         return self._ready.popleft() if self._ready else None
-
-    async def close(self) -> None:
-        """Ends the watch."""
-        self._ended = True
-        try:
-            if self._reading:
-                await stop(self._reading)
-        finally:
-            self._drop_stream()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> pb.Event:
-        if (event := await self.next()) is None:
-            raise StopAsyncIteration
-        return event
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
 
     async def _open(self) -> Self:
         await self._connection.retry(self._attempt, None if self._request.no_follow else math.inf)
@@ -135,8 +113,3 @@ class AsyncWatcher:
         self._ready.extend(response.events)
         self._request.snapshot = False
         self._request.from_seq, self._request.ledger_id = response.next_seq, response.ledger_id
-
-    def _drop_stream(self) -> None:
-        if self._stream:
-            self._stream.close()
-            self._stream = None

@@ -30,11 +30,11 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status};
 
-pub(crate) use self::jobs::JobWaiters;
 use crate::access::{Caller, Gate};
 use crate::connection_slots::ConnectionSlots;
 use crate::counters::{Commits, Counters};
 use crate::follower::Follower;
+use crate::job_waiters::JobWaiters;
 use crate::profiling::Profiling;
 use crate::status::unavailable;
 use crate::threads::Threads;

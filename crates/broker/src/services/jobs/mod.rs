@@ -3,7 +3,6 @@
 mod listing;
 mod relay;
 mod runner;
-mod waiters;
 
 use std::time::Duration;
 
@@ -15,7 +14,6 @@ use allotment_resources::{Demand, Need, ResourceRequest};
 use prost::Message;
 pub(super) use relay::Relays;
 use tonic::{Request, Response, Status, Streaming};
-pub(crate) use waiters::JobWaiters;
 
 use super::ask::look_up;
 use super::{Replies, Reply, Services};

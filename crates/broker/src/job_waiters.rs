@@ -10,14 +10,14 @@ use tokio::sync::watch;
 #[derive(Default)]
 pub(crate) struct JobWaiters(Mutex<HashMap<JobId, watch::Sender<()>>>);
 
-pub(super) struct Changes {
+pub(crate) struct Changes {
     waiters: Arc<JobWaiters>,
     id: JobId,
     receiver: watch::Receiver<()>,
 }
 
 impl JobWaiters {
-    pub(super) fn subscribe(self: &Arc<Self>, id: JobId) -> Changes {
+    pub(crate) fn subscribe(self: &Arc<Self>, id: JobId) -> Changes {
         Changes { waiters: self.clone(), id, receiver: self.0.lock().entry(id).or_default().subscribe() }
     }
 
