@@ -41,7 +41,8 @@ def test_a_task_past_its_memory_is_out_of_memory(bob: User) -> None:
     hog = "head -c 200M /dev/zero | tail >/dev/null; true"
     [ending] = history(bob, bob.run(f"allot submit --quiet --cpus 0.2 --memory 50M -- sh -c '{hog}'"))
     assert ending["state"] == "out_of_memory" and "granted 50 MiB" in ending["reason"]
-    assert 40 << 20 < ending["peak_memory_bytes"] <= 50 << 20
+    # The kernel lets a process that it is killing go a few pages over.
+    assert 40 << 20 < ending["peak_memory_bytes"] <= 51 << 20
 
 
 def test_a_task_outlasts_a_restart_of_its_agent(bob: User, installed: Cluster) -> None:
