@@ -5,7 +5,7 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --bin allot
+RUN cargo build --profile dist --locked --bin allot
 
 # The agent loads NVIDIA's library, which needs glibc.
 FROM debian:bookworm-slim
@@ -15,7 +15,7 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /var/lib/allot 
 # For S3, and for a broker whose certificate is from a public authority.
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /src/LICENSE-APACHE /src/LICENSE-MIT /usr/share/doc/allotment/
-COPY --from=build /src/target/release/allot /usr/local/bin/
+COPY --from=build /src/target/dist/allot /usr/local/bin/
 # By number, so that Kubernetes can see that it is not root.
 USER 10001:10001
 EXPOSE 7411

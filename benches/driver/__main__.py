@@ -74,10 +74,10 @@ def _take(names: list[str], args: argparse.Namespace, results: Results) -> list[
     peers = Peers(WORK / "peers")
     peers.unpack()
     if args.allot is None:
-        build = ["cargo", "build", "--release", "--locked", "--workspace", "--bin=allot", "--example=measure"]
+        build = ["cargo", "build", "--profile=dist", "--locked", "--workspace", "--bin=allot", "--example=measure"]
         subprocess.run(build, cwd=ROOT, check=True)
-    allot = args.allot or TARGET / "release/allot"
-    measure = args.measure or TARGET / "release/examples/measure"
+    allot = args.allot or TARGET / "dist/allot"
+    measure = args.measure or TARGET / "dist/examples/measure"
     machine, failed = setting(args.data_dir, peers), []
     for name in names:
         _note(f"Measuring {name}…")

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -52,6 +53,8 @@ def start_both(
     slurm.start_cluster(peers, directory, nodes, cpus, settings, accounts=accounts, gangs=nodes > 1)
     os.environ["ALLOT_BROKER"] = address = f"127.0.0.1:{BROKER_PORT}"
     ours = System(directory / "commands")
+    # As it is installed. The linker's own file is cached in smaller pieces, which take longer to map at each start.
+    allot = Path(shutil.copy(allot, directory))
     output([allot, "slurm", "install", ours.commands])
     subprocess.Popen([allot, "serve", f"--listen={address}", "--data-dir=broker"], stdout=sys.stderr)
     slurm.wait_for("the broker", partial(slurm.is_listening, BROKER_PORT))

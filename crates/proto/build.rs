@@ -19,6 +19,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Sorted maps give a request one encoding, by which the broker knows one that it has checked before.
     tonic_prost_build::configure()
         .btree_map(".")
+        // Thousands of jobs may share these kilobytes.
+        .bytes(".allot.v1.Work.environment")
         .type_attribute(".", r#"#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]"#)
         .compile_fds_with_config(descriptors, config)?;
     Ok(())

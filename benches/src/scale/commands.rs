@@ -20,6 +20,15 @@ pub fn allot(program: &Path, broker: &OwnBroker, subcommand: &str) -> Command {
     command
 }
 
+/// Runs a program that measures the broker, and reads the JSON that it prints.
+pub async fn figures_of(words: &[String], broker: &OwnBroker) -> Result<serde_json::Value> {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).env("ALLOT_BROKER", broker.brokers.to_string()).stderr(Stdio::inherit());
+    let output = command.stdout(Stdio::piped()).spawn()?.wait_with_output().await?;
+    ensure!(output.status.success(), "{words:?} has failed");
+    Ok(serde_json::from_slice(&output.stdout)?)
+}
+
 pub async fn until(what: &str, is_so: impl AsyncFn() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !is_so().await? {

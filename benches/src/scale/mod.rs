@@ -1,6 +1,7 @@
 //! The broker at scale and under stress. Each measure starts a broker of its own, with the default
 //! configuration, and most give it the fleet and the workload of `allot bench`.
 
+mod acquire;
 mod agents;
 mod cluster;
 mod commands;
@@ -31,6 +32,8 @@ pub enum Command {
     Tails(tails::Args),
     /// Many agents, each on its own connection, through a restart of the broker
     Agents(agents::Args),
+    /// Leases a second through a client library, from many tasks
+    Acquire(acquire::Args),
     /// Memory and disk at the peak rate
     Soak(soak::Args),
     /// Memory, heartbeats and renewals when far more is offered than the broker can take
@@ -55,6 +58,7 @@ pub async fn run(command: Command) -> Result<Value> {
         Command::Large(args) => large::run(args).await,
         Command::Tails(args) => tails::run(args).await,
         Command::Agents(args) => agents::run(args).await,
+        Command::Acquire(args) => acquire::run(args).await,
         Command::Soak(args) => soak::run(args).await,
         Command::Overload(args) => overload::run(args).await,
         Command::Sampling(args) => sampling::run(args).await,

@@ -82,7 +82,7 @@ def test_keywords_reach_the_message(monkeypatch):
         after_each=[pb.Job(id=2)],
     )
     warning = {"warning_signal": signal.SIGUSR1, "warning_ahead_ms": 120_000}
-    assert message.work == pb.Work(command=["true"], environment=[b"A=1"], umask=0, **warning)
+    assert message.work == pb.Work(command=["true"], environment=b"A=1\0", umask=0, **warning)
     assert message.wait == pb.Wait(timeout_ms=3000, for_nodes=True)
     kinds = [(1, pb.DEPENDENCY_KIND_SUCCESS), (2, pb.DEPENDENCY_KIND_EACH)]
     assert [(it.job, it.kind) for it in message.dependencies] == kinds

@@ -31,6 +31,12 @@ impl<T: ToJson> ToJson for Vec<T> {
     }
 }
 
+impl ToJson for prost::bytes::Bytes {
+    fn write<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(self)
+    }
+}
+
 impl<T: ToJson> ToJson for BTreeMap<String, T> {
     fn write<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         out.collect_map(self.iter().map(|(key, value)| (key, Json(value))))

@@ -22,7 +22,9 @@ pub use allotment_proto::{DESCRIPTORS, HasAmounts, Invalid, error_reason, jobs, 
 pub use fields::{Field, Fields, next_field};
 pub use filter::Filter;
 pub use status::Failure;
-pub use to_proto::{FromInternal, IntoProto, event_type, int, job, millis, quota_of, task, waiting_request};
+pub use to_proto::{
+    FromInternal, IntoProto, event_type, int, job, millis, needs, quota_of, task, waiting_request,
+};
 
 /// For property tests that try the same cases at every run.
 #[cfg(test)]

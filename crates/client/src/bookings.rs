@@ -59,7 +59,7 @@ pub(crate) fn unix_ms(time: SystemTime) -> i64 {
 impl Client {
     /// Makes a booking. A rejection has the `earliest_unix_ms` at which it would fit, if one is sure.
     pub async fn book(&self, Book(call, request): &Book) -> Result<Answer<pb::Booking>, Error> {
-        let request = request.to_call(call.dry_run).request;
+        let request = request.clone().into_call(call.dry_run).request;
         match required(call!(self, book, BookRequest { request, ..call.clone() }).await?.result, "result")? {
             Response::Booking(booking) => Ok(Answer::Granted(booking)),
             Response::Rejection(rejection) => Ok(Answer::Rejected(rejection)),

@@ -1,5 +1,6 @@
 //! Connections for the generated clients, which send the token with each call.
 
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -7,6 +8,8 @@ use tonic::body::Body;
 use tonic::codegen::Service;
 use tonic::codegen::http::{HeaderValue, Request, header::AUTHORIZATION};
 use tonic::transport;
+
+use crate::batcher::Batchers;
 
 /// One broker, and how to reach it. See [`Brokers::endpoints`](crate::Brokers::endpoints).
 #[derive(Debug, Clone)]
@@ -21,6 +24,7 @@ pub struct Endpoint {
 pub struct Channel {
     inner: transport::Channel,
     authorization: Option<HeaderValue>,
+    pub(crate) batchers: Arc<Batchers>,
 }
 
 impl Endpoint {
@@ -31,12 +35,16 @@ impl Endpoint {
 
     /// Connects now.
     pub async fn connect(&self) -> Result<Channel, transport::Error> {
-        Ok(Channel { inner: self.inner.connect().await?, authorization: self.authorization.clone() })
+        Ok(self.channel(self.inner.connect().await?))
     }
 
     /// Connects at the first call.
     pub fn connect_lazy(&self) -> Channel {
-        Channel { inner: self.inner.connect_lazy(), authorization: self.authorization.clone() }
+        self.channel(self.inner.connect_lazy())
+    }
+
+    fn channel(&self, inner: transport::Channel) -> Channel {
+        Channel { inner, authorization: self.authorization.clone(), batchers: Arc::default() }
     }
 
     /// Pings after this much quiet, and waits as long for the answer.
@@ -49,6 +57,13 @@ impl Endpoint {
     #[must_use]
     pub fn configure(self, change: impl FnOnce(transport::Endpoint) -> transport::Endpoint) -> Self {
         Self { inner: change(self.inner), ..self }
+    }
+}
+
+impl Channel {
+    /// For a batcher's task, which must not keep its own batcher alive.
+    pub(crate) fn without_batchers(&self) -> Self {
+        Self { batchers: Arc::default(), ..self.clone() }
     }
 }
 

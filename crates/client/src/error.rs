@@ -98,6 +98,8 @@ pub enum Error {
     UnknownJob(Details),
     /// The work cannot be reached: it has not started, its node has deleted its log, or it is ending.
     NoWork(Details),
+    /// The agent of the work's node is not in touch. Try again when it is back.
+    NodeAway(Details),
     /// The node or pool has grants, or another machine has the name that was to join.
     InUse(Details),
     /// One of the broker's limits is reached.
@@ -145,6 +147,7 @@ impl Error {
             ErrorReason::UnknownBooking => Self::UnknownBooking(message),
             ErrorReason::UnknownJob => Self::UnknownJob(message),
             ErrorReason::NoWork => Self::NoWork(message),
+            ErrorReason::NodeAway => Self::NodeAway(message),
             ErrorReason::InUse => Self::InUse(message),
             ErrorReason::LimitReached => Self::LimitReached(message),
             ErrorReason::SeqGone => Self::SeqGone(message),

@@ -65,19 +65,20 @@ impl Client {
         if request.waits().is_some() {
             return self.submit(request)?.answer().await;
         }
-        Ok(self.ask(request, false).await?.1)
+        Ok(self.ask(request.clone(), false).await?.1)
     }
 
     /// Gives the answer that [`request`](Self::request) would get at once, and takes nothing. A new
     /// allocation has no id.
     pub async fn dry_run(&self, request: &Request) -> Result<Answer, Error> {
-        Ok(self.ask(request, true).await?.1)
+        Ok(self.ask(request.clone(), true).await?.1)
     }
 
     /// Never waits. It also gives the time at which the attempt that was answered was sent.
-    pub(crate) async fn ask(&self, request: &Request, dry_run: bool) -> Result<(Instant, Answer), Error> {
-        let (sent, response) = self.send_request(request.to_call(dry_run), self.timeout()).await?;
-        let answer = read(response, !request.as_pb().key.is_empty())?.map_err(|waiting| {
+    pub(crate) async fn ask(&self, request: Request, dry_run: bool) -> Result<(Instant, Answer), Error> {
+        let is_keyed = !request.as_pb().key.is_empty();
+        let (sent, response) = self.send_request(request.into_call(dry_run), self.timeout()).await?;
+        let answer = read(response, is_keyed)?.map_err(|waiting| {
             Error::KeyConflict(format!("the key is that of the waiting request {}", waiting.id).into())
         })?;
         Ok((sent, answer))
@@ -88,7 +89,7 @@ impl Client {
         call: pb::RequestResourcesRequest,
         total: Duration,
     ) -> Result<(Instant, pb::RequestResourcesResponse), Error> {
-        self.timed(total, call, async |to, m| Stub::new(to).request_resources(m).await).await
+        self.retry(total, async |to| Ok((Instant::now(), to.request(&call).await?))).await
     }
 
     /// Takes a request out of the queue, by the id that it has there, and adds back a grant that its client
@@ -108,7 +109,8 @@ impl Client {
     /// Adds an allocation back at once, and records why its work ended: `Released` if by itself, else
     /// `WalltimeOver`, `LeaseExpired` or `Revoked`. With `Forced`, the work may still run.
     pub async fn finish(&self, id: &str, reason: pb::EndReason) -> Result<pb::ReleaseResponse, Error> {
-        call!(self, release, ReleaseRequest { id: id.to_owned(), end_reason: reason.into() }).await
+        let call = message!(ReleaseRequest { id: id.to_owned(), end_reason: reason.into() });
+        self.retry(self.timeout(), |to| to.release(&call)).await
     }
 
     /// Renews a lease, for its own period unless `ttl` gives another. Count the time from before this

@@ -57,6 +57,7 @@
 #![warn(missing_docs)]
 
 mod access;
+mod batcher;
 mod bookings;
 mod brokers;
 mod channel;

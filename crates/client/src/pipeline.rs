@@ -27,7 +27,7 @@ impl Operation {
     /// Like [`Client::request`], but one that [waits](Request::wait) has its place as its outcome. Send it again
     /// within the broker's `wait_grace` to keep that place, and to collect the grant.
     pub fn request(request: &Request) -> Self {
-        Self::of(Call::Request(request.to_call(false)))
+        Self::of(Call::Request(request.clone().into_call(false)))
     }
 
     /// Like [`Client::release`].

@@ -210,8 +210,8 @@ impl Request {
     }
 
     /// With a key of its own if it has none, unless it is a dry run.
-    pub(crate) fn to_call(&self, dry_run: bool) -> pb::RequestResourcesRequest {
-        let Self(mut request, wait) = if self.0.preemptible { self.leased() } else { self.clone() };
+    pub(crate) fn into_call(self, dry_run: bool) -> pb::RequestResourcesRequest {
+        let Self(mut request, wait) = if self.0.preemptible { self.leased() } else { self };
         if request.user.is_empty() {
             request.user.clone_from(&LOGIN);
         }

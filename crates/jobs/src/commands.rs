@@ -95,7 +95,7 @@ impl Dispatcher {
         if is_held {
             self.record(ledger, &spec, JobChange::Held(true));
         }
-        self.has_submitter = true;
+        self.submitted += 1;
         known(ledger, id).cloned().map(Submitted::Job)
     }
 

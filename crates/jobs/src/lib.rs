@@ -49,8 +49,8 @@ const STEPS_AT_SUBMISSION: usize = 4;
 pub struct Dispatcher {
     /// The last event that it has followed.
     seen: u64,
-    /// A job has been submitted in this turn.
-    has_submitter: bool,
+    /// How many jobs have been submitted in this turn.
+    submitted: usize,
     news: VecDeque<News>,
     /// The jobs that have not ended.
     active: HashMap<JobId, Active>,
@@ -150,8 +150,10 @@ impl Dispatcher {
     }
 
     fn work(&mut self, ledger: &mut Ledger) {
-        let mut steps =
-            if std::mem::take(&mut self.has_submitter) { STEPS_AT_SUBMISSION } else { STEPS_PER_TURN };
+        let mut steps = match std::mem::take(&mut self.submitted) {
+            0 => STEPS_PER_TURN,
+            jobs => STEPS_PER_TURN.min(jobs * STEPS_AT_SUBMISSION),
+        };
         loop {
             self.follow(ledger);
             if let Some(news) = self.news.pop_front() {

@@ -104,7 +104,7 @@ async fn show(kind: &str, name: Option<&str>, is_one_line: bool) -> anyhow::Resu
         } else {
             SystemTime::now() - MIN_JOB_AGE
         });
-        let jobs = rows::fetch(&client, filter, &targets, &[]).await.map_err(&failure)?;
+        let jobs = rows::fetch(&client, filter.with_work(true), &targets, &[]).await.map_err(&failure)?;
         let queue = squeue::queue(&client, &jobs).await.map_err(&failure)?;
         let rows = rows::of(&jobs, &targets, false);
         match (rows.is_empty(), name) {

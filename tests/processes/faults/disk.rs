@@ -159,7 +159,10 @@ async fn try_damaged(copy: &Broker, seen: &[pb::Event]) -> bool {
         }
     };
     if !eventually("a start or a refusal", is_up).await {
-        process.finish().await.exits(1).complains(&["is damaged"]);
+        let refusal = process.finish().await.exits(1);
+        // A flipped bit can make the format's number that of a later release.
+        let is_named = ["is damaged", "has the newer format"].iter().any(|it| refusal.stderr.contains(it));
+        assert!(is_named, "{refusal:?}");
         return false;
     }
     let (listed, last) = (load::list(copy).await.unwrap(), seen.len() as u64);
@@ -167,7 +170,7 @@ async fn try_damaged(copy: &Broker, seen: &[pb::Event]) -> bool {
     let later = copy.history(last + 1).await.unwrap().into_iter().filter(|event| event.seq <= listed.seq);
     let mut expected = Picture::default();
     seen.iter().cloned().chain(later).for_each(|event| expected.apply(event));
-    assert_eq!(Picture::from_snapshot(&[listed]).without_sums(), expected);
+    assert_eq!(Picture::from_snapshot(&[listed]).without_sums(), expected.without_sums());
     true
 }
 

@@ -89,7 +89,7 @@ impl Submitter {
         let name = format!("{}-{}", self.user, self.submissions);
         let secret = format!("{SECRET}{name}");
         let work = pb::Work {
-            environment: vec![format!("SECRET={secret}").into()],
+            environment: format!("SECRET={secret}\0").into(),
             command: self.command.iter().cloned().chain([secret]).collect(),
             directory: "/".into(),
             ..Default::default()

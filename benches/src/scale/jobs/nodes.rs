@@ -92,7 +92,8 @@ impl MadeUpCluster {
 /// A task of one CPU. Its environment is made up, so that the figures do not depend on the caller's.
 pub fn task() -> Submission {
     let mut task = Submission::command(["/bin/true"]).directory("/");
-    task.work().environment = (0..VARIABLES).map(|at| format!("VARIABLE_{at:02}={at:038}").into()).collect();
+    task.work().environment =
+        allotment_api::jobs::environment((0..VARIABLES).map(|at| format!("VARIABLE_{at:02}={at:038}")));
     task
 }
 

@@ -144,7 +144,11 @@ class UnknownJob(AllotmentError):
 
 
 class NoWork(AllotmentError):
-    """A log cannot be had: its attempt has not started, or the log or its node is gone."""
+    """A log cannot be had: its attempt has not started, or the log is gone."""
+
+
+class NodeAway(AllotmentError):
+    """The agent of a log's node is not in touch. Try again when it is back."""
 
 
 class JobFailed(AllotmentError):
@@ -215,6 +219,7 @@ _BY_REASON: dict[str, type[AllotmentError]] = {
     "UNKNOWN_BOOKING": UnknownBooking,
     "UNKNOWN_JOB": UnknownJob,
     "NO_WORK": NoWork,
+    "NODE_AWAY": NodeAway,
     "IN_USE": InUse,
     "LIMIT_REACHED": LimitReached,
     "SEQ_GONE": SeqGone,

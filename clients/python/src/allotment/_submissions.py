@@ -162,17 +162,19 @@ def _directory(value: Word) -> str:
     return os.path.abspath(value) if os.fspath(value) else ""
 
 
-def _environment(changes: Mapping[str, str | None], inherits: bool) -> list[bytes]:
+def _environment(changes: Mapping[str, str | None], inherits: bool) -> bytes:
     """Its errors show no value, which may be a secret."""
     if not isinstance(changes, Mapping):
         raise Invalid("invalid env: expected a mapping of names to texts")
     for name, value in changes.items():
         if not isinstance(name, str) or not name or "=" in name or not isinstance(value, str | None):
             raise Invalid("invalid env: expected names without '=', and values that are strings or None")
+        if "\0" in f"{name}{value}":
+            raise Invalid(f"invalid env: {name!r} has a zero byte, so no program could get it; use a file")
     variables = {**(os.environ if inherits else {}), **changes}
     # Sorted, so that another process can repeat the submission with its key.
     kept = sorted(it for it in variables if variables[it] is not None and it not in _CREDENTIALS)
-    return [os.fsencode(f"{name}={variables[name]}") for name in kept]
+    return os.fsencode("".join(f"{name}={variables[name]}\0" for name in kept))
 
 
 def _own_place() -> pb.Work:
@@ -228,7 +230,7 @@ def submission(command: Iterable[Word], script: str | bytes | None, keywords: Su
         if not isinstance(script, str | bytes | None):
             raise ValueError("expected the script's text; for a file, pass path.read_bytes()")
         work.script = script.encode() if isinstance(script, str) else script or b""
-    work.environment.extend(_environment(keywords.get("env") or {}, keywords.get("inherit_env") is not False))
+    work.environment = _environment(keywords.get("env") or {}, keywords.get("inherit_env") is not False)
     if (size := work.ByteSize()) > MAX_WORK_BYTES:
         raise Invalid(
             f"the command, script and environment have {size} bytes, and may have {MAX_WORK_BYTES}; "

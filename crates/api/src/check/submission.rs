@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allotment_ledger::{Dependency, DependencyKind, Ending, IndexRange, Indexes, JobSpec, JobState, Lines};
-use allotment_proto::jobs::{ANY_USER, ROOT_LABEL, USER_LABEL, is_credential};
+use allotment_proto::jobs::{ANY_USER, ROOT_LABEL, USER_LABEL, environment, is_credential, variables};
 use allotment_resources::limits::{MAX_NAME, MAX_TEXT};
 use allotment_resources::text::{clip, printable};
 use allotment_resources::{Name, Need, Selector};
@@ -47,7 +47,10 @@ pub fn submission(mut call: pb::SubmitRequest) -> Checked<JobSpec> {
         request = super::request(&asked).within("request")?;
     }
     request.need = request.need.only_where(&runs_jobs_of(&request.user));
-    let whole = [&call.encode_to_vec()[..], &fingerprint(&request).to_le_bytes()].concat();
+    let whole = blake3::Hasher::new()
+        .update(&call.encode_to_vec())
+        .update(&fingerprint(&request).to_le_bytes())
+        .finalize();
     let mut alike = request.clone();
     alike.terms_mut().tags = Default::default();
 
@@ -89,7 +92,7 @@ pub fn submission(mut call: pb::SubmitRequest) -> Checked<JobSpec> {
         request,
         name,
         key,
-        fingerprint: u64::from_le_bytes(blake3::hash(&whole).as_bytes().as_chunks().0[0]),
+        fingerprint: u64::from_le_bytes(whole.as_bytes().as_chunks().0[0]),
         indexes: indexes(&call.array, &call.lines)?,
         is_array: !call.array.is_empty() || !call.lines.is_empty(),
         most_running: call.most_running,
@@ -167,14 +170,15 @@ fn words(field: &str, words: &[impl AsRef<[u8]>], most_bytes: usize) -> Checked<
             format_args!("has {bytes} bytes, and may have {most_bytes}; put the data in a file"),
         ));
     }
-    let Some(at) = words.iter().position(|it| it.as_ref().len() > MAX_WORD_BYTES || it.as_ref().contains(&0))
-    else {
-        return Ok(());
-    };
+    let long = words.iter().position(|it| it.as_ref().len() > MAX_WORD_BYTES || it.as_ref().contains(&0));
+    long.map_or(Ok(()), |at| Err(too_long(field, at)))
+}
+
+fn too_long(field: &str, at: usize) -> Invalid {
     let problem = format_args!(
         "has a zero byte or is over {MAX_WORD_BYTES} bytes, so no program could get it; use a file"
     );
-    Err(Invalid::new(format_args!("{field}[{at}]"), problem))
+    Invalid::new(format_args!("{field}[{at}]"), problem)
 }
 
 pub fn work(mut work: pb::Work) -> Checked<pb::Work> {
@@ -183,11 +187,17 @@ pub fn work(mut work: pb::Work) -> Checked<pb::Work> {
             format_args!("and the rest of the work are over {MAX_WORK_BYTES} bytes; put the data in a file");
         return Err(Invalid::new("script", problem));
     }
-    work.environment.retain(|it| it.iter().skip(1).any(|&byte| byte == b'=') && !is_credential(it));
+    let is_kept = |variable: &&[u8]| variable[1..].contains(&b'=') && !is_credential(variable);
+    let kept = Vec::from_iter(variables(&work.environment).filter(is_kept));
+    if let Some(long) = kept.iter().position(|variable| variable.len() > MAX_WORD_BYTES) {
+        return Err(too_long("environment", long));
+    }
+    if kept.iter().map(|variable| variable.len() + 1).sum::<usize>() != work.environment.len() {
+        work.environment = environment(kept);
+    }
     words("command", &work.command, MAX_WORK_BYTES)?;
     words("wrapper", &work.wrapper, MAX_WORK_BYTES)?;
     known::<pb::SignalTarget>("warning_target", work.warning_target)?;
-    words("environment", &work.environment, MAX_WORK_BYTES)?;
     words("directory", &[&work.directory, &work.output, &work.error], MAX_WORK_BYTES)?;
     if !work.directory.is_empty() && !work.directory.starts_with('/') {
         return Err(Invalid::new(

@@ -16,7 +16,7 @@ use allotment_ledger::{AlertKind, BookingEnd, DequeueReason, EndReason, NodeStat
 use allotment_resources::{ContainerRuntime, Count, GpuSharingStrategy, Name, NameMap, RuleStatus};
 pub use event::event_type;
 pub use job::{job, task};
-pub use queue::{quota_of, waiting_request};
+pub use queue::{needs, quota_of, waiting_request};
 
 use crate::pb;
 

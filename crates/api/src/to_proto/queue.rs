@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use allotment_ledger::{
-    Excess, Holdings, Quota, Rejection, RejectionKind, Resource, Standing, Totals, Waiting,
+    Excess, Holdings, Quota, Rejection, RejectionKind, Resource, Standing, Totals, Wait, Waiting,
 };
+use allotment_resources::ResourceRequest;
 
 use super::{counts, int, millis, string, texts};
 use crate::{FromInternal, HasAmounts, IntoProto, pb};
@@ -21,22 +22,26 @@ impl FromInternal<&Waiting> for pb::WaitingRequest {
             tenant: string(&request.tenant),
             user: string(&request.user),
             tags: texts(&request.tags),
-            priority: request.priority,
             queued_unix_ms: waiting.queued_unix_ms,
-            wait: Some(pb::Wait {
-                timeout_ms: waiting.wait.timeout.map(millis),
-                for_nodes: waiting.wait.for_nodes,
-            }),
-            walltime_ms: request.walltime.map(millis),
-            preemptible: request.preemptible,
-            asked: pb::Holdings::from_internal(&Holdings::least(request)).amounts,
-            exclusive: request.need.demands().any(|(demand, _)| demand.exclusive),
-            pools: counts(&request.pools),
-            booking: string(&request.booking),
             job_id: request.job,
-            processes: int(request.need.demands().map(|(_, processes)| processes).sum::<u64>()),
-            ..Self::default()
+            ..needs(request, waiting.wait)
         }
+    }
+}
+
+/// What a request asks for, and nothing of whose it is.
+pub fn needs(request: &ResourceRequest, wait: Wait) -> pb::WaitingRequest {
+    pb::WaitingRequest {
+        priority: request.priority,
+        wait: Some(pb::Wait { timeout_ms: wait.timeout.map(millis), for_nodes: wait.for_nodes }),
+        walltime_ms: request.walltime.map(millis),
+        preemptible: request.preemptible,
+        asked: pb::Holdings::from_internal(&Holdings::least(request)).amounts,
+        exclusive: request.need.demands().any(|(demand, _)| demand.exclusive),
+        pools: counts(&request.pools),
+        booking: string(&request.booking),
+        processes: int(request.need.demands().map(|(_, processes)| processes).sum::<u64>()),
+        ..Default::default()
     }
 }
 

@@ -108,6 +108,11 @@ impl Caller {
         }
     }
 
+    /// For each operation of a batch.
+    pub fn count_call(&self) -> Result<(), Failure> {
+        self.gate.trust.load().rates.take(&self.identity, Lane::Calls)
+    }
+
     /// For the messages of a stream, which wait where calls are refused.
     pub async fn pace(&self, lane: Lane, operations: usize) {
         let rates = self.gate.trust.load().rates.clone();

@@ -22,6 +22,11 @@ const LAST_WORD: Duration = Duration::from_secs(15);
 type Outcome = Result<Result<pb::ReleaseResponse, Failure>, Unavailable>;
 
 impl Profiling {
+    /// Whether [`release`](Self::release) may have to wait, for rules or for joined commands.
+    pub fn may_delay(&self, release: Release) -> bool {
+        self.joiners.any_in(release.id) || self.sessions.get(release.id).is_some()
+    }
+
     pub async fn release(self: &Arc<Self>, caller: &Caller, release: Release) -> Outcome {
         let is_joined = release.heeds_joiners() && self.joiners.stay_in(release.id).await;
         // Work that is only told to stop is still being judged.

@@ -174,6 +174,11 @@ impl LauncherService for Services {
         Ok(Response::new(self.profiling.report(&caller, id, call.with_files).await?))
     }
 
+    async fn batch(&self, call: Request<Encoded>) -> Reply<Encoded> {
+        let (caller, operations) = Caller::of(call);
+        pipeline::answer_batch(self, caller, operations).await.map(Response::new)
+    }
+
     type PipelineStream = Replies<Encoded>;
 
     async fn pipeline(&self, call: Request<Streaming<Encoded>>) -> Reply<Self::PipelineStream> {

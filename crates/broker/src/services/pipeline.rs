@@ -1,5 +1,5 @@
 //! The launcher's stream, as three tasks that overlap: one reads and checks, one decides, and one waits
-//! for the disk and answers.
+//! for the disk and answers. A unary batch takes the same steps, once.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use futures_util::FutureExt;
 use prost::bytes::{Buf, Bytes};
 use prost::{DecodeError, Message};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::JoinError;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 
@@ -33,7 +34,7 @@ const WINDOW: usize = 8192;
 /// Operations that pass from one task to the next together. Each handover wakes a thread, and most start a commit.
 const BATCH: usize = 1024;
 /// After this long at the ledger, a batch lets other calls have a turn. A usual one needs no second.
-const LONGEST_TURN: Duration = Duration::from_millis(2);
+pub(super) const LONGEST_TURN: Duration = Duration::from_millis(2);
 /// Operations whose memory is asked for together. What they touch fits in the nearest cache.
 const PREFETCHED: usize = 32;
 /// Batches that may be checked ahead of the ledger, so that it does not wait for the reader.
@@ -44,6 +45,8 @@ enum Checked {
     Release(Release),
     Renew(Renew),
     Failed(Box<Failure>),
+    /// A batch leaves it to a call of its own.
+    Skipped,
 }
 
 /// A decision is converted only when it is sent, outside the ledger's lock.
@@ -52,6 +55,7 @@ enum Decided {
     Release(pb::ReleaseResponse),
     Renew(pb::RenewResponse),
     Failed(Box<Failure>),
+    Skipped,
 }
 
 /// Operations, each with its tag.
@@ -82,10 +86,52 @@ pub(super) fn run(
             ticket.durable().await.map_err(unavailable)?;
             answer(batch, &outlet).await?;
         }
-        let fault = |_| Status::unavailable("the broker met a fault; repeat the calls, with the same keys");
         deciding.await.map_err(fault)??;
         reading.await.map_err(fault)?
     }
+}
+
+/// Whatever could keep the other operations waiting, or make the answer huge, is skipped.
+pub(super) async fn answer_batch(
+    Services { engine, profiling, counters, threads, .. }: &Services,
+    caller: Caller,
+    Encoded(message): Encoded,
+) -> Result<Encoded, Status> {
+    let (mut rest, mut operations) = (&*message, Vec::new());
+    while let Some(item) = next_item(&mut rest).map_err(|error| Invalid::new("operations", error))? {
+        check::at_most("operations", operations.len() + 1, BATCH)?;
+        let (tag, checked) = Checked::decode(item, &caller, profiling);
+        let checked = match (checked, caller.count_call()) {
+            (_, Err(failure)) => Checked::Failed(Box::new(failure)),
+            (Checked::Request(ask), _) if ask.is_costly() => Checked::Skipped,
+            (Checked::Release(release), _) if profiling.may_delay(release) => Checked::Skipped,
+            (Checked::Renew(_), _) => Checked::Skipped,
+            (checked, _) => checked,
+        };
+        operations.push((tag, checked));
+    }
+    let mut answers = Fields::with_capacity(operations.len() * GRANT_BYTES);
+    let ((checked, to_decide), (decided, mut to_answer)) = (mpsc::channel(1), mpsc::unbounded_channel());
+    _ = checked.try_send(Batch { cost: operations.len(), operations, window: None });
+    drop(checked);
+    let deciding =
+        decide(caller, engine.clone(), counters.clone(), profiling.joiners.clone(), to_decide, decided);
+    threads.decider.spawn(deciding).await.map_err(fault)??;
+    while let Some((batch, ticket)) = to_answer.recv().await {
+        ticket.durable().await.map_err(unavailable)?;
+        for (tag, decided) in &batch.operations {
+            // A small request may have been resized into a huge allocation since.
+            let is_repeat = matches!(decided, Decided::Request(Decision::Repeated(..)));
+            let decided =
+                if is_repeat && answers.bytes() > MESSAGE_WEIGHT { &Decided::Skipped } else { decided };
+            answers.nested(ITEMS, |outcome| decided.write(*tag, outcome));
+        }
+    }
+    Ok(answers.into())
+}
+
+fn fault(_: JoinError) -> Status {
+    Status::unavailable("the broker met a fault; repeat the calls, with the same keys")
 }
 
 async fn read(
@@ -282,6 +328,7 @@ impl Checked {
             Self::Release(release) => release.decide(ledger, caller, joiners).map(Decided::Release),
             Self::Renew(renew) => Ok(Decided::Renew(renew.decide(ledger, caller))),
             Self::Failed(failure) => Ok(Decided::Failed(failure.clone())),
+            Self::Skipped => Ok(Decided::Skipped),
         };
         decided.unwrap_or_else(|failure| Decided::Failed(Box::new(failure)))
     }
@@ -301,6 +348,7 @@ impl Decided {
             }
             Self::Release(release) => fields.message(outcome::RELEASE, release),
             Self::Renew(renew) => fields.message(outcome::RENEW, renew),
+            Self::Skipped => {}
             Self::Failed(failure) => {
                 fields.message(outcome::FAILURE, &pb::Failure::from(Failure::clone(failure)))
             }

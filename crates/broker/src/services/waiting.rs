@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use allotment_api::{Failure, IntoProto, Invalid, check, millis, pb, waiting_request};
 use allotment_engine::WaiterStream;
 use allotment_ledger::{Cancelled, Error, Ledger, Listed, Listing, WaitingId};
+use nix::time::ClockId;
 use tokio::sync::Mutex;
 use tonic::Status;
 
@@ -32,13 +33,21 @@ pub(super) struct Listings(Mutex<Option<(Arc<Listing>, Work, Work)>>);
 #[derive(Clone, Copy)]
 struct Work {
     ended: Instant,
+    /// In processor time, or else a small listing on a busy machine would pass for a costly one, and be shown stale.
     cost: Duration,
 }
 
 impl Work {
     fn of<T>(job: impl FnOnce() -> T) -> (T, Self) {
-        let began = Instant::now();
-        (job(), Self { ended: Instant::now(), cost: began.elapsed() })
+        let spent = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default();
+        let before = spent();
+        (job(), Self { ended: Instant::now(), cost: spent().saturating_sub(before) })
+    }
+
+    /// Adds work that has followed, and passes its result on.
+    fn add<T>(&mut self, (result, later): (T, Self)) -> T {
+        *self = Self { cost: self.cost + later.cost, ..later };
+        result
     }
 
     fn rests(self) -> bool {
@@ -139,20 +148,22 @@ impl Services {
     async fn listing(&self, goes_on: bool) -> Result<Arc<Listing>, Status> {
         let mut last = self.listings.0.lock().await;
         if let Some((listing, listed, _)) = &*last
-            // An empty one was slow only because the machine was, and would hide all that has come since.
-            && ((listed.rests() && !listing.entries.is_empty()) || (goes_on && listed.ended.elapsed() < PAGES_LAST))
+            && (listed.rests() || (goes_on && listed.ended.elapsed() < PAGES_LAST))
         {
             return Ok(listing.clone());
         }
-        let (snapshot, listed) =
+        let (snapshot, mut listed) =
             self.engine.call(|ledger| Work::of(|| ledger.queue_snapshot())).await.map_err(unavailable)?;
         let began = Instant::now();
-        let mut listing = self.threads.read(|| snapshot.into_listing()).await?;
+        let mut listing = listed.add(self.threads.read(|| Work::of(|| snapshot.into_listing())).await?);
         // Each turn waits for the disk, if others have written, so those calls go first.
-        while self.engine.call(|ledger| ledger.explain(&mut listing)).await.map_err(unavailable)?
-            && began.elapsed() < EXPLAINING
+        while listed.add(
+            self.engine
+                .call(|ledger| Work::of(|| ledger.explain(&mut listing)))
+                .await
+                .map_err(unavailable)?,
+        ) && began.elapsed() < EXPLAINING
         {}
-        let listed = Work { ended: Instant::now(), cost: listed.cost + began.elapsed() };
         // It is dropped with this call, if the caller goes.
         let caller = Arc::new(());
         let is_there = Arc::downgrade(&caller);

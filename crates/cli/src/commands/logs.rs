@@ -96,6 +96,10 @@ pub async fn print(
         } else {
             match printer.task(task.index, attempt).await {
                 // One node that is away keeps no other's logs back.
+                Err(error) if matches!(error.downcast_ref(), Some(Error::NodeAway(_))) => {
+                    away.insert(&task.node);
+                    error.to_string()
+                }
                 Err(error) if matches!(error.downcast_ref(), Some(Error::NoWork(_))) => error.to_string(),
                 printed => {
                     printed?;
@@ -103,7 +107,6 @@ pub async fn print(
                 }
             }
         };
-        away.extend(problem.contains("not in touch").then_some(&task.node));
         output::tell(&format!("{id}: {problem}"));
         is_whole = false;
     }
@@ -134,7 +137,7 @@ impl Printer<'_> {
                     output::tell(&format!("{id} runs again, as attempt {next}"));
                 }
                 self.attempt(index, next, &id).await?;
-                if self.follow && attempt.is_none() && (!has_ended || next < task.attempts) {
+                if self.follow && (!has_ended || next < task.attempts) {
                     continue;
                 }
             } else if self.follow && !has_ended {

@@ -79,6 +79,26 @@ impl Interactive {
         }
     }
 
+    /// Keeps the grant until `work` is done, and then [ends](Self::end) the job as that says, or cancels it after an error.
+    /// If the grant ends first, the work's steps are stopped, so it is still awaited.
+    pub async fn run<T, E>(
+        &self,
+        work: impl Future<Output = Result<(T, pb::Ending), E>>,
+    ) -> Result<(T, pb::Ending), E> {
+        let mut work = std::pin::pin!(work);
+        let result = tokio::select! {
+            result = &mut work => result,
+            () = self.keep() => work.await,
+        };
+        match result {
+            Ok((done, ending)) => Ok((done, self.end(ending).await)),
+            Err(error) => {
+                self.cancel().await;
+                Err(error)
+            }
+        }
+    }
+
     /// Ends it in this way. It gives the ending as the broker has it, which knows why work was stopped.
     pub async fn end(&self, ending: pb::Ending) -> pb::Ending {
         let ending_it = async {

@@ -42,6 +42,8 @@ impl JobFilter {
         pub fn user(user: impl Into<String>) => user;
         /// Only those of the Unix user that the credential proves.
         pub fn own(own: bool) => own;
+        /// Has [`Client::job_details`] give each job's work too, less its script.
+        pub fn with_work(with_work: bool) => with_work;
     }
 
     /// Only the job of this id if it is known, or of another that is added.
@@ -145,7 +147,7 @@ impl Log {
 }
 
 fn is_of_node(status: &Status) -> bool {
-    allotment_proto::error_reason(status) == pb::ErrorReason::NoWork
+    allotment_proto::error_reason(status) == pb::ErrorReason::NodeAway
 }
 
 /// For the agent of a log's node to come back.
@@ -154,12 +156,11 @@ const LOG_PATIENCE: Duration = Duration::from_secs(3);
 impl Client {
     /// Submits a job, which is on disk when this returns. A rejection says why it could never run.
     pub async fn submit_job(&self, submission: &Submission) -> Result<Answer<pb::Job>, Error> {
-        let answer =
-            self.unary(submission.to_call(), async |to, call| Stub::new(to).submit(call).await).await?;
+        let call = submission.to_call()?;
+        let answer = self.retry(self.timeout(), |to| to.submit(&call)).await?;
         match required(answer.result, "result")? {
             Response::Job(job) => Ok(Answer::Granted(job)),
             Response::Rejection(rejection) => Ok(Answer::Rejected(rejection)),
-            #[allow(unreachable_patterns, reason = "the enum may grow")]
             _ => Err(Error::lacks("job")),
         }
     }
@@ -177,7 +178,7 @@ impl Client {
         }
     }
 
-    /// The same, each with its request, its work less the script, and its tasks in any of `task_states`, or in all if there
+    /// The same, each with its request and its tasks in any of `task_states`, or in all if there
     /// are none. Of a run of tasks that have never started it has the first, which counts the others as `alike`.
     pub async fn job_details(
         &self,

@@ -4,11 +4,12 @@ use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, SystemTime};
 
-use allotment_proto::{jobs::is_credential, pb};
+use allotment_proto::jobs::{environment, is_credential, variables};
+use allotment_proto::pb;
 
-use crate::Request;
 use crate::bookings::unix_ms;
 use crate::message::{message, millis, setters};
+use crate::{Error, Request};
 
 /// A job to [submit](crate::Client::submit_job). It starts in this process's directory, with this process's environment less
 /// Allotment's credentials, and each of its tasks gets one CPU unless it has a [`request`](Self::request).
@@ -22,21 +23,20 @@ use crate::message::{message, millis, setters};
 /// ```
 #[derive(Debug, Clone, PartialEq)]
 #[must_use]
-pub struct Submission(pb::SubmitRequest, Request);
+pub struct Submission(pb::SubmitRequest, Request, Option<Error>);
 
 impl Submission {
     /// Runs a program with its arguments. No shell reads them.
     pub fn command(words: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let variables =
-            std::env::vars_os().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
+        let own = std::env::vars_os().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
         let directory = std::env::current_dir().ok().and_then(|dir| dir.into_os_string().into_string().ok());
         let work = message!(Work {
             command: words.into_iter().map(Into::into).collect(),
-            environment: variables.filter(|variable| !is_credential(variable)).collect(),
+            environment: environment(own.filter(|variable| !is_credential(variable))),
             directory: directory.unwrap_or_default(),
             umask: own_umask(),
         });
-        Self(message!(SubmitRequest { work: Some(work) }), Request::new())
+        Self(message!(SubmitRequest { work: Some(work) }), Request::new(), None)
     }
 
     /// Runs the text of a script, by its `#!` line or else with `/bin/sh`.
@@ -48,7 +48,7 @@ impl Submission {
 
     /// What each task gets. Its key makes the submission safe to repeat from another process.
     pub fn request(self, request: Request) -> Self {
-        Self(self.0, request)
+        Self(self.0, request, self.2)
     }
 
     setters! {
@@ -95,13 +95,20 @@ impl Submission {
     /// Sets a variable.
     pub fn env(mut self, name: &str, value: &str) -> Self {
         // The node takes the last of a name.
-        self.work().environment.push(format!("{name}={value}").into());
+        let (variable, block) = (format!("{name}={value}"), &mut self.work().environment);
+        *block = [block, variable.as_bytes(), b"\0"].concat().into();
+        if variable.contains('\0') {
+            let problem =
+                format!("the variable {name:?} has a zero byte, so no program could get it; use a file");
+            self.2 = Some(Error::Invalid(problem.into()));
+        }
         self
     }
 
     /// Leaves out the variables so far whose names do not pass.
     pub fn retain_env(mut self, passes: impl Fn(&[u8]) -> bool) -> Self {
-        self.work().environment.retain(|it| it.split(|&byte| byte == b'=').next().is_some_and(&passes));
+        let is_kept = |variable: &&[u8]| variable.split(|&byte| byte == b'=').next().is_some_and(&passes);
+        self.work().environment = environment(variables(&self.work().environment).filter(is_kept));
         self
     }
 
@@ -157,11 +164,12 @@ impl Submission {
         self.0.work.get_or_insert_default()
     }
 
-    pub(super) fn to_call(&self) -> pb::SubmitRequest {
-        let pb::RequestResourcesRequest { mut request, wait, .. } = self.1.to_call(self.0.dry_run);
+    pub(super) fn to_call(&self) -> Result<pb::SubmitRequest, Error> {
+        self.2.clone().map_or(Ok(()), Err)?;
+        let pb::RequestResourcesRequest { mut request, wait, .. } = self.1.clone().into_call(self.0.dry_run);
         // The broker chooses a preemptible job's lease, which its node keeps.
         request.iter_mut().for_each(|request| request.ttl_ms = self.1.0.ttl_ms);
-        message!(SubmitRequest { request, wait, ..self.0.clone() })
+        Ok(message!(SubmitRequest { request, wait, ..self.0.clone() }))
     }
 }
 

@@ -36,8 +36,11 @@ pub(super) async fn follow(client: &Client, book: &Arc<Book>) {
     let mut cohorts: Vec<Cohort> = Vec::new();
     loop {
         book.wake_follower.notified().await;
+        // Most leases of a busy launcher are gone again by then, and need no watch.
+        let before = book.states();
         sleep(GATHER).await;
         let mut unwatched = book.states();
+        unwatched.retain(|id, _| before.contains_key(id));
         cohorts.retain_mut(|cohort| {
             cohort.ids.retain(|id| unwatched.remove(id).is_some());
             !cohort.ids.is_empty()

@@ -21,7 +21,7 @@ use tokio::{
 };
 
 use super::{book::Book, follow::follow};
-use crate::{Client, Error, Stop, waiting::Lanes};
+use crate::{Client, Error, pb, waiting::Lanes};
 
 /// A burst of new guards costs one pass over the book, and one watch.
 pub(super) const GATHER: Duration = Duration::from_millis(20);
@@ -83,16 +83,9 @@ impl Keeper {
     }
 
     /// Begins to add back.
-    pub(super) fn release(
-        self: &Arc<Self>,
-        id: String,
-        stop: Option<Stop>,
-    ) -> impl Future<Output = Result<(), Error>> + use<> {
-        let (client, reason) = (self.client.clone(), stop.map(|stop| stop.end_reason()).unwrap_or_default());
-        self.see_through(
-            format!("add {id} back"),
-            async move { client.finish(&id, reason).await.map(|_| ()) },
-        )
+    pub(super) fn release(self: &Arc<Self>, id: String, reason: pb::EndReason) {
+        let client = self.client.clone();
+        drop(self.see_through(format!("release {id}"), async move { client.finish(&id, reason).await }));
     }
 
     /// Begins `work`, which goes on whether or not the result is awaited. `task` is for the log.

@@ -28,10 +28,18 @@ use crate::{Answer, Client, Error, Filter, Grant, Request, Resize, error::requir
 pub struct Lease {
     id: String,
     repeated: bool,
-    releases_on_drop: bool,
+    on_drop: OnDrop,
     state: watch::Sender<State>,
     keeper: Arc<Keeper>,
     client: Client,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum OnDrop {
+    ReleaseIfLast,
+    /// Its release was given up before the answer came.
+    Release,
+    Nothing,
 }
 
 impl Client {
@@ -47,7 +55,7 @@ impl Client {
         }
         // Before the grant, which a failure here would leave unguarded.
         self.keeper()?;
-        Ok(match self.ask(&request.leased(), false).await? {
+        Ok(match self.ask(request.leased(), false).await? {
             (sent, Answer::Granted(grant)) => Answer::Granted(self.guard_grant(grant, sent)?),
             (_, Answer::Rejected(rejection)) => Answer::Rejected(rejection),
         })
@@ -111,7 +119,7 @@ impl Client {
         Lease {
             id: state.allocation.id.clone(),
             repeated,
-            releases_on_drop: true,
+            on_drop: OnDrop::ReleaseIfLast,
             state: keeper.book.enter(state),
             keeper: keeper.clone(),
             client: self.clone(),
@@ -200,22 +208,29 @@ impl Lease {
     /// Adds the resources back, whatever other guards they have, and waits for the broker's answer.
     /// After an error nothing renews the lease, so it runs out.
     pub async fn release(mut self) -> Result<(), Error> {
-        self.releases_on_drop = false;
-        self.keeper.release(self.id.clone(), self.must_stop()).await
+        self.on_drop = OnDrop::Release;
+        let result = self.client.finish(&self.id, self.end_reason()).await;
+        self.on_drop = OnDrop::Nothing;
+        result.map(drop)
+    }
+
+    fn end_reason(&self) -> pb::EndReason {
+        self.must_stop().map(|stop| stop.end_reason()).unwrap_or_default()
     }
 
     /// Stops renewing and adds nothing back. Have someone [`adopt`](Client::adopt) the allocation before
     /// its lease runs out.
     pub fn detach(mut self) -> pb::Allocation {
-        self.releases_on_drop = false;
+        self.on_drop = OnDrop::Nothing;
         self.allocation()
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.keeper.book.leave(&self.id) && self.releases_on_drop {
-            drop(self.keeper.release(self.id.clone(), self.must_stop()));
+        let is_last = self.keeper.book.leave(&self.id);
+        if self.on_drop == OnDrop::Release || (is_last && self.on_drop == OnDrop::ReleaseIfLast) {
+            self.keeper.release(self.id.clone(), self.end_reason());
         }
     }
 }

@@ -129,7 +129,7 @@ impl Stand {
     fn call(&self) -> pb::RequestResourcesRequest {
         let again = self.left().filter(|_| self.place.borrow().is_some());
         let shorter = again.map(|left| self.request.clone().wait(left.max(Duration::from_millis(1))));
-        shorter.as_ref().unwrap_or(&self.request).to_call(false)
+        shorter.as_ref().unwrap_or(&self.request).clone().into_call(false)
     }
 
     fn is_keyed(&self) -> bool {

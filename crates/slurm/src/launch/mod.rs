@@ -28,9 +28,10 @@ pub struct Step {
     /// The node of each, and what it runs.
     pub ranks: Vec<(String, Submission)>,
     pub has_labels: bool,
-    /// For the first, which then alone gets the input.
+    /// For the first.
     pub has_terminal: bool,
-    pub has_no_input: bool,
+    /// The ranks that get standard input.
+    pub fed: std::ops::Range<usize>,
 }
 
 /// Joins a step to this process's streams, terminal and signals, as `allot exec` does.

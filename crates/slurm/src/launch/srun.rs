@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use allotment_client::pb::{self, JobState};
-use allotment_client::{Client, Submission};
+use allotment_client::{Client, JobFilter, Submission};
 use anyhow::{Context as _, anyhow, bail, ensure};
 use itertools::Itertools;
 use nix::sys::signal::{Signal, raise};
@@ -22,6 +22,7 @@ use crate::text::options::{Options, Table, warn_of};
 use crate::text::{hostlist, time, values};
 use crate::{client, explain, print, tell};
 
+/// An interrupt always goes to the tasks at once, which is what `--quit-on-interrupt` and `--disable-status` ask for.
 const TABLE: Table = Table {
     operands: "COMMAND [ARGUMENTS...]",
     honoured: &[
@@ -97,28 +98,18 @@ pub async fn run(words: Vec<OsString>, steps: &impl Steps) -> anyhow::Result<u8>
     let Held { job, mut context } = acquire(&client, &options, name, "Unable to allocate resources").await?;
     run.variables = context.take_variables();
     // The job was made to measure.
-    let mut running = std::pin::pin!(run.step(context, Counts::default(), steps));
-    let result = tokio::select! {
-        result = &mut running => result,
-        () = job.keep() => running.await,
-    };
-    match result {
-        Ok((status, ending)) => {
-            job.end(ending).await;
-            Ok(status)
-        }
-        Err(error) => {
-            job.cancel().await;
-            Err(error)
-        }
-    }
+    Ok(job.run(run.step(context, Counts::default(), steps)).await?.0)
+}
+
+fn failure_status(ending: &pb::Ending) -> u8 {
+    ending.signal.map_or(ending.exit_code().max(1), |signal| 128 + signal) as u8
 }
 
 /// The context of a running job that this process is not in.
 async fn join(client: &Client, id: &str) -> anyhow::Result<Context> {
     let refuse = |why: String| anyhow!("Unable to confirm allocation for job {id}: {why}");
     let targets = [Target::read(id)?];
-    let jobs = rows::fetch(client, Default::default(), &targets, &[JobState::Running])
+    let jobs = rows::fetch(client, JobFilter::new().with_work(true), &targets, &[JobState::Running])
         .await
         .map_err(|it| refuse(explain(&it)))?;
     let rows = rows::of(&jobs, &targets, false);
@@ -196,7 +187,7 @@ impl Run<'_> {
                 _ => Some(&*ending.reason).filter(|it| !it.is_empty()).unwrap_or("Terminated").to_owned(),
             };
             tell(&format!("error: {}: task {rank}: {how}", nodes[rank]));
-            status = status.max(ending.signal.map_or(ending.exit_code().max(1), |signal| 128 + signal) as u8);
+            status = status.max(failure_status(ending));
             kills
         };
         let step = Step {
@@ -204,20 +195,17 @@ impl Run<'_> {
             ranks,
             has_labels: options.has("label"),
             has_terminal: options.has("pty"),
-            has_no_input: options.get("input").is_some_and(|it| it != "all"),
+            fed: match options.get("input") {
+                None | Some("all") if !options.has("pty") => 0..usize::MAX,
+                None | Some("all") => 0..1,
+                Some(other) => other.parse().map_or(0..0, |rank: u32| rank as usize..rank as usize + 1),
+            },
         };
         let ending = steps.run(self.client, step, &mut report).await;
         slots::give_back(&context.slots);
         let ending = ending?;
         let is_stopped = ending.state() != JobState::Succeeded && status == 0;
-        Ok((
-            if is_stopped {
-                ending.signal.map_or(ending.exit_code().max(1), |signal| 128 + signal) as u8
-            } else {
-                status
-            },
-            ending,
-        ))
+        Ok((if is_stopped { failure_status(&ending) } else { status }, ending))
     }
 
     fn ranks(
@@ -270,6 +258,7 @@ impl Run<'_> {
             for (local, rank) in (0..share.tasks).zip(first..) {
                 let file = |name| match options.get(name) {
                     None | Some("all") => String::new(),
+                    Some(rank) if name == "input" && rank.parse::<u32>().is_ok() => String::new(),
                     Some("none") => "/dev/null".to_owned(),
                     Some(pattern) => {
                         file_name(pattern, context, &step.to_string(), (&node.0, node_number), rank)

@@ -13,6 +13,9 @@ use crate::text::{hostlist, pattern, time, values};
 
 pub type Value = fn(&Row) -> String;
 
+/// The fields that show a job's work, which is most of a listing.
+pub const OF_WORK: [&str; 5] = ["Command", "WorkDir", "STDERR", "STDIN", "STDOUT"];
+
 const NULL: &str = "(null)";
 const NONE: &str = "N/A";
 

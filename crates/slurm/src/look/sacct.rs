@@ -270,7 +270,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
     let filter = rows::filter(&options, &users).since(jiff::Timestamp::from_millisecond(start)?.try_into()?);
     let mut jobs = rows::fetch(
         &client,
-        filter,
+        filter.with_work(true),
         &targets,
         if options.has("duplicates") { &[] } else { states.as_deref().unwrap_or_default() },
     )

@@ -8,7 +8,7 @@ use allotment_client::pb::{self, JobState, JobWait};
 use allotment_client::{Client, Error, Filter};
 use anyhow::bail;
 
-use super::fields::{FIELDS, Value};
+use super::fields::{FIELDS, OF_WORK, Value};
 use super::rows::{self, Row, Target};
 use crate::text::hostlist;
 use crate::text::options::Table;
@@ -67,7 +67,9 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
         if targets.is_empty() && states.iter().any(|it| !active.contains(it)) {
             filter = filter.since(since);
         }
-        let jobs = rows::fetch(&client, filter, &targets, &states).await.map_err(&failure)?;
+        let shows_work = options.has("sort") || layout.columns.iter().any(|it| OF_WORK.contains(&it.field.1));
+        let jobs =
+            rows::fetch(&client, filter.with_work(shows_work), &targets, &states).await.map_err(&failure)?;
         if let ([only], true) = (&targets[..], jobs.is_empty())
             && let Err(Error::UnknownJob(_)) = client.job(only.id, &[], 0).await
         {

@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use allotment_proto::pb;
+use allotment_proto::{jobs, pb};
 use anyhow::{Context, anyhow};
 use itertools::Itertools;
 use rustix::fs::{Access, Mode, OFlags, access};
@@ -126,11 +126,11 @@ fn environment(
     cgroup: &Opened,
     files: &mut Files,
 ) -> anyhow::Result<Environment> {
-    let pair = |variable: &Vec<u8>| {
+    let pair = |variable: &[u8]| {
         let (name, value) = variable.split_at(variable.iter().position(|&byte| byte == b'=')?);
         Some((OsStr::from_bytes(name).into(), OsStr::from_bytes(&value[1..]).into()))
     };
-    let mut environment = Environment(work.environment.iter().filter_map(pair).collect());
+    let mut environment = Environment(jobs::variables(&work.environment).filter_map(pair).collect());
     // The submitter's machine may be laid out in another way.
     for name in ["HOME", SCRATCH_VARIABLE].map(OsStr::new) {
         if environment.0.get(name).is_some_and(|dir| !Path::new(dir).is_dir()) {

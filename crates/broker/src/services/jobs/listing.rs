@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use allotment_api::{Failure, IntoProto, Invalid, check, pb};
-use allotment_ledger::{Error, Job, View, Waiting};
+use allotment_ledger::{Error, Job, View};
 use allotment_resources::limits::MAX_IDS;
 use prost::Message;
 use tonic::Status;
@@ -77,15 +77,6 @@ fn tasks(
 
 fn whole(view: &View, job: &Job, tasks: Vec<pb::Task>, next: u32, with_work: bool) -> pb::GetJobResponse {
     let spec = &job.spec;
-    let waiting = Waiting {
-        id: Default::default(),
-        request: spec.request.clone(),
-        key: Default::default(),
-        wait: spec.wait,
-        queued_at: Default::default(),
-        queued_unix_ms: spec.submitted_unix_ms,
-        actor: Default::default(),
-    };
     pb::GetJobResponse {
         job: Some(allotment_api::job(&view.jobs, job, crate::unix_ms(), true)),
         tasks,
@@ -95,7 +86,7 @@ fn whole(view: &View, job: &Job, tasks: Vec<pb::Task>, next: u32, with_work: boo
             String::new()
         },
         work: with_work.then(|| pb::Work::decode(&spec.work[..]).ok()).flatten(),
-        request: Some(pb::WaitingRequest { id: String::new(), ..(&waiting).into_proto() }),
+        request: Some(allotment_api::needs(&spec.request, spec.wait)),
     }
 }
 
@@ -128,7 +119,7 @@ pub(super) fn many(
             let is_trusted = caller.may_see_work(&job.spec.request).is_ok();
             let first = runs(job, 0, job.spec.indexes.count(), true).take(FIRST_TASKS as usize);
             let (tasks, next) = tasks(view, job, first, usize::MAX, &task_states, is_trusted);
-            let mut details = whole(view, job, tasks, next, is_trusted);
+            let mut details = whole(view, job, tasks, next, is_trusted && call.with_work);
             details.work.iter_mut().for_each(|work| work.script = Vec::new());
             details
         };

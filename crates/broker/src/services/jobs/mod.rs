@@ -3,19 +3,17 @@
 mod listing;
 mod relay;
 mod runner;
+mod submit;
 
 use std::time::Duration;
 
 use allotment_api::raw_messages::job_service_server::JobService;
 use allotment_api::{Failure, IntoProto, Invalid, check, pb};
-use allotment_jobs::{Action, Dispatcher, Signal, Submitted};
-use allotment_ledger::{Error, Job, JobId, JobSpec, Jobs, Ledger, View};
-use allotment_resources::{Demand, Need, ResourceRequest};
-use prost::Message;
+use allotment_jobs::{Action, Dispatcher, Signal};
+use allotment_ledger::{Error, Job, JobId, Jobs, Ledger, View};
 pub(super) use relay::Relays;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::ask::look_up;
 use super::{Replies, Reply, Services};
 use crate::access::Caller;
 use crate::status::unavailable;
@@ -31,23 +29,6 @@ fn visible<'a>(jobs: &'a Jobs, caller: &Caller, id: JobId) -> Result<&'a Job, Fa
 
 fn summary(ledger: &Ledger, job: &Job) -> pb::Job {
     allotment_api::job(ledger.jobs(), job, ledger.unix_ms(), false)
-}
-
-/// Where no node at all runs the user's jobs, that is what to say.
-fn explain(
-    ledger: &Ledger,
-    spec_user: &allotment_resources::Name,
-    mut rejection: pb::Rejection,
-) -> pb::Rejection {
-    let need = Need::Node(Demand::default()).only_where(&check::runs_jobs_of(spec_user));
-    let flag = if spec_user == "root" { "--allow-root-jobs" } else { "--run-jobs, as root or as that user" };
-    rejection.message = match ledger.could_serve(&ResourceRequest { need, ..Default::default() }) {
-        true => format!("of the nodes that run your jobs: {}", rejection.message),
-        false => format!(
-            "no node that is ready runs jobs of user {spec_user:?}; start its agent, or `allot up`, with {flag}"
-        ),
-    };
-    rejection
 }
 
 impl Services {
@@ -88,32 +69,18 @@ impl Services {
 #[tonic::async_trait]
 impl JobService for Services {
     async fn submit(&self, call: Request<pb::SubmitRequest>) -> Reply<pb::SubmitResponse> {
-        use pb::submit_response::Result::{Job, Rejection};
-        let (caller, mut call) = Caller::of(call);
-        let (user, is_held, dry_run) = (caller.unix_user()?, call.hold, call.dry_run);
-        let request = call.request.get_or_insert_default();
-        caller.sign(request, dry_run)?;
-        request.user = user.to_string();
-        let is_long = call.encoded_len() > 64 << 10;
-        let checking = move || check::submission(call);
-        let mut spec = if is_long { self.threads.read(checking).await? } else { checking() }?;
-        if let Some(with_rules) = check::Within::within(self.profiling.admit(&spec.request), "request")? {
-            spec.request = *with_rules;
-        }
-        if is_long {
-            look_up(&self.engine, &spec.request.need).await;
-        }
-        let spec = JobSpec { actor: caller.name.clone(), ..spec };
-        let submit = |ledger: &mut Ledger, jobs: &mut Dispatcher| {
-            spec.dependencies.iter().try_for_each(|it| visible(ledger.jobs(), &caller, it.job).map(drop))?;
-            Ok(match jobs.submit(ledger, spec, is_held, dry_run)? {
-                Submitted::Job(job) => Job(summary(ledger, &job)),
-                Submitted::Rejected(rejection) => {
-                    Rejection(explain(ledger, &user, (&*rejection).into_proto()))
-                }
-            })
+        let (caller, call) = Caller::of(call);
+        let result = self.submit_all(&caller, vec![call]).await?.pop().transpose()?;
+        Ok(Response::new(pb::SubmitResponse { result }))
+    }
+
+    async fn submit_batch(&self, call: Request<pb::SubmitBatchRequest>) -> Reply<pb::SubmitBatchResponse> {
+        let (caller, call) = Caller::of(call);
+        let answer = |result: Result<_, Failure>| pb::SubmitResponse {
+            result: Some(result.unwrap_or_else(|it| pb::submit_response::Result::Failure(it.into()))),
         };
-        Ok(Response::new(pb::SubmitResponse { result: Some(self.dispatch(&caller, submit).await?) }))
+        let answers = self.submit_all(&caller, call.submissions).await?.into_iter().map(answer).collect();
+        Ok(Response::new(pb::SubmitBatchResponse { answers }))
     }
 
     async fn get_job(&self, call: Request<pb::GetJobRequest>) -> Reply<pb::GetJobResponse> {

@@ -43,7 +43,7 @@ pub(crate) struct Relays {
 
 fn away(node: &str) -> Status {
     let message = format!("the agent of {node:?} is not in touch; try again when it is back");
-    Failure::new(Code::Unavailable, pb::ErrorReason::NoWork, message).into()
+    Failure::new(Code::Unavailable, pb::ErrorReason::NodeAway, message).into()
 }
 
 fn refused(message: String) -> Failure {

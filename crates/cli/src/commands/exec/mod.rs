@@ -162,7 +162,9 @@ pub async fn remote_shell(RemoteShellArgs { host, words }: RemoteShellArgs) -> a
         waits_for_leftovers: true,
         ..Default::default()
     };
-    Ok(status(&step::run(&route, vec![step], step::Manner::default(), |_, _| false).await?))
+    Ok(status(
+        &step::run(&route, vec![step], step::Manner { has_labels: false, fed: 0..1 }, |_, _| false).await?,
+    ))
 }
 
 /// Runs the steps of `srun`.
@@ -189,11 +191,7 @@ impl allotment_slurm::Steps for SlurmSteps {
                 ..Default::default()
             });
         }
-        let manner = step::Manner {
-            has_labels: step.has_labels,
-            feeds_all: !step.has_terminal,
-            is_unfed: step.has_no_input,
-        };
+        let manner = step::Manner { has_labels: step.has_labels, fed: step.fed };
         step::run(&route, steps, manner, &mut failed).await
     }
 }
@@ -269,19 +267,8 @@ async fn start(
     };
     plan.nodes.clear();
     let route = Route::Broker(client);
-    let mut running = std::pin::pin!(plan.run(&route, &allocation));
-    let ending = tokio::select! {
-        ending = &mut running => ending,
-        // Its steps are being stopped, and say so themselves.
-        () = hold.keep() => running.await,
-    };
-    match ending {
-        Ok(ending) => Ok(status(&hold.end(ending).await)),
-        Err(error) => {
-            hold.cancel().await;
-            Err(error)
-        }
-    }
+    let ((), ending) = hold.run(async { anyhow::Ok(((), plan.run(&route, &allocation).await?)) }).await?;
+    Ok(status(&ending))
 }
 
 impl Plan {
@@ -312,8 +299,8 @@ impl Plan {
         }
         let first =
             steps.first().cloned().ok_or_else(|| bad_input(format_args!("{id} has no node to run on")))?;
-        let (is_gang, manner) = (steps.len() > 1, step::Manner::default());
-        let manner = step::Manner { has_labels: self.has_labels && is_gang, ..manner };
+        let is_gang = steps.len() > 1;
+        let manner = step::Manner { has_labels: self.has_labels && is_gang, fed: 0..1 };
         let stops_the_others = |rank, _: &pb::Ending| {
             is_gang
                 .then(|| output::tell(&format!("rank {rank} has failed, so the others are stopped")))

@@ -73,20 +73,17 @@ pub async fn converse(
     }
 }
 
-#[derive(Default)]
 pub struct Manner {
     pub has_labels: bool,
-    /// Otherwise only the first process gets standard input.
-    pub feeds_all: bool,
-    /// None does.
-    pub is_unfed: bool,
+    /// The ranks that get standard input.
+    pub fed: std::ops::Range<usize>,
 }
 
 /// `failed` gets the rank of each process that does, until it says to stop the others. The first failure is the step's ending.
 pub async fn run(
     route: &Route,
     steps: Vec<pb::Step>,
-    Manner { has_labels, feeds_all, is_unfed }: Manner,
+    Manner { has_labels, fed: fed_ranks }: Manner,
     mut failed: impl FnMut(usize, &pb::Ending) -> bool,
 ) -> anyhow::Result<pb::Ending> {
     let is_raw = steps[0].terminal.is_some() && io::stdin().is_terminal();
@@ -105,7 +102,7 @@ pub async fn run(
     for (rank, step) in steps.into_iter().enumerate() {
         let (conversation, Ends { outgoing, incoming, urgent: to_rank }) = Conversation::new(drop);
         urgent.borrow_mut().push(to_rank);
-        if !is_unfed && (feeds_all || rank == 0) {
+        if fed_ranks.contains(&rank) {
             fed.push(outgoing.clone());
         } else {
             _ = outgoing.try_send(pb::Frame::default());

@@ -149,7 +149,7 @@ impl Keeper {
         }
         let length = world.between(1..if now < STORM && world.one_in(5) { 9000 } else { 600 });
         self.exit = (now + length, if world.one_in(5) { 3 } else { 0 });
-        let variable = String::from_utf8_lossy(&work.environment.concat()).replace("SECRET=", "");
+        let variable = String::from_utf8_lossy(&work.environment).replace("SECRET=", "").replace('\0', "");
         let runs = &mut world.history.borrow_mut().runs;
         self.run = Some(runs.len());
         runs.push(Run {
