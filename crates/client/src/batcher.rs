@@ -1,196 +1,193 @@
 //! Lets the calls that a client makes at the same time travel together.
 //!
 //! A unary call costs both sides many times what its operation does. A few at once go as they are, so that nothing
-//! delays them. The others gather while the batches before them are under way.
+//! delays them. The others gather while the batches before them are under way. Each is encoded and decoded by its own
+//! task, which has it in the cache.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use allotment_proto::pb::{
-    self, job_service_client::JobServiceClient, launcher_service_client::LauncherServiceClient,
-    operation::Call, outcome, submit_response,
+    self, job_service_client::JobServiceClient, launcher_service_client::LauncherServiceClient, outcome,
+    submit_response,
 };
 use prost::Message;
+use prost::bytes::Bytes;
 use tokio::sync::{Semaphore, mpsc, oneshot};
-use tonic::{Response, Status};
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::{Code, Status};
 
 use crate::Channel;
-use crate::message::message;
 
 /// Calls that may be under way before the next ones gather.
 const MOST_ALONE: usize = 2;
 /// One for each of the steps that overlap: at the client, at the ledger, and at the disk.
 const BATCHES_UNDER_WAY: usize = 3;
+/// Splitting fewer calls than this costs more than their overlap gains.
+const SMALLEST_SPLIT: usize = 64;
+/// Well under gRPC's 4 MiB.
+const BATCH_BYTES: usize = 3 << 20;
+/// The fields of an `Operation`.
+const REQUEST: u32 = 2;
+const RELEASE: u32 = 3;
 
 /// Those of one connection.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Batchers {
-    operations: Batcher<Call>,
-    submissions: Batcher<pb::SubmitRequest>,
+    operations: Batcher,
+    submissions: Batcher,
 }
 
-/// `None` if the broker leaves it to a call of its own.
-type Answer<C> = Result<Option<<C as Batched>::Answer>, Status>;
-type Queued<C> = (C, oneshot::Sender<Answer<C>>);
-
-pub(crate) trait Batched: Sized + Send + 'static {
-    type Answer: Send;
-    /// That the API takes in one call.
-    const MOST: usize;
-    /// In bytes, so that a whole batch is well under gRPC's 4 MiB.
-    const LONGEST: usize = (3 << 20) / Self::MOST;
-
-    fn send_all(
-        to: Channel,
-        calls: Vec<Self>,
-    ) -> impl Future<Output = Result<Vec<Answer<Self>>, Status>> + Send;
+impl Default for Batchers {
+    fn default() -> Self {
+        let batcher = |path, most| Batcher { path, most, under_way: Arc::default(), queue: OnceLock::new() };
+        Self {
+            operations: batcher("/allot.v1.LauncherService/Batch", 1024),
+            submissions: batcher("/allot.v1.JobService/SubmitBatch", 256),
+        }
+    }
 }
+
+/// The request and the response of either call.
+#[derive(Message)]
+struct Batch {
+    #[prost(bytes = "bytes", repeated, tag = 1)]
+    items: Vec<Bytes>,
+}
+
+type Queued = (Bytes, oneshot::Sender<Result<Bytes, Status>>);
 
 #[derive(Debug)]
-struct Batcher<C: Batched> {
-    under_way: AtomicUsize,
-    queue: OnceLock<mpsc::UnboundedSender<Queued<C>>>,
+struct Batcher {
+    path: &'static str,
+    /// That the API takes in one call.
+    most: usize,
+    under_way: Arc<AtomicUsize>,
+    queue: OnceLock<mpsc::UnboundedSender<Queued>>,
 }
 
-impl<C: Batched> Default for Batcher<C> {
-    fn default() -> Self {
-        Self { under_way: AtomicUsize::new(0), queue: OnceLock::new() }
-    }
+/// Counts a call until it is dropped.
+struct Turn<'a> {
+    batcher: &'a Batcher,
+    is_alone: bool,
 }
 
-/// Counts a call for as long as it is awaited.
-struct UnderWay<'a>(&'a AtomicUsize);
-
-impl Drop for UnderWay<'_> {
+impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
+        self.batcher.under_way.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
-impl<C: Batched> Batcher<C> {
-    /// `alone` makes the call by itself. It is boxed, since that is the rare case where size matters.
-    async fn send<F: Future<Output = Result<C::Answer, Status>>>(
+impl Turn<'_> {
+    /// `None` if the call is to be made by itself.
+    async fn share<A: Message + Default>(
         &self,
         to: &Channel,
-        bytes: usize,
-        call: impl FnOnce() -> C,
-        alone: impl FnOnce() -> F,
-    ) -> Result<C::Answer, Status> {
-        let others = self.under_way.fetch_add(1, Ordering::Relaxed);
-        let _counted = UnderWay(&self.under_way);
-        if others >= MOST_ALONE && bytes <= C::LONGEST {
-            let (answer, answered) = oneshot::channel();
-            _ = self.queue.get_or_init(|| start(to.without_batchers())).send((call(), answer));
-            // No answer comes once the runtime that gathers them has ended.
-            if let Some(answer) = answered.await.unwrap_or(Ok(None))? {
-                return Ok(answer);
-            }
-        }
-        Box::pin(alone()).await
+        encode: impl FnOnce() -> Vec<u8>,
+    ) -> Result<Option<A>, Status> {
+        let item = (!self.is_alone).then(encode).filter(|item| item.len() <= BATCH_BYTES / self.batcher.most);
+        let Some(item) = item else { return Ok(None) };
+        let (answer, answered) = oneshot::channel();
+        _ = self.batcher.queue.get_or_init(|| self.batcher.start(to)).send((item.into(), answer));
+        // None comes from a broker of an earlier release, or once the runtime that gathers calls has ended.
+        let Ok(answer) = answered.await else { return Ok(None) };
+        A::decode(&*answer?).map(Some).map_err(|error| Status::internal(error.to_string()))
     }
 }
 
-/// The task ends with its batcher.
-fn start<C: Batched>(to: Channel) -> mpsc::UnboundedSender<Queued<C>> {
-    let (queue, mut queued) = mpsc::unbounded_channel::<Queued<C>>();
-    tokio::spawn(async move {
-        let (turns, mut batch) = (Arc::new(Semaphore::new(BATCHES_UNDER_WAY)), Vec::new());
-        while let Ok(turn) = turns.clone().acquire_owned().await
-            && queued.recv_many(&mut batch, C::MOST).await > 0
-        {
-            let (calls, askers): (Vec<_>, Vec<_>) = batch.drain(..).filter(|it| !it.1.is_closed()).unzip();
-            let sending = C::send_all(to.clone(), calls);
-            tokio::spawn(async move {
-                match sending.await {
-                    Ok(answers) => askers.into_iter().zip(answers).for_each(|(asker, it)| _ = asker.send(it)),
-                    // A broker of an earlier release. The calls then go alone.
-                    Err(status) if status.code() == tonic::Code::Unimplemented => {}
-                    Err(status) => askers.into_iter().for_each(|asker| _ = asker.send(Err(status.clone()))),
-                }
-                drop(turn);
-            });
-        }
-    });
-    queue
+impl Batcher {
+    fn turn(&self) -> Turn<'_> {
+        Turn { batcher: self, is_alone: self.under_way.fetch_add(1, Ordering::Relaxed) < MOST_ALONE }
+    }
+
+    /// The task ends with its batcher.
+    fn start(&self, to: &Channel) -> mpsc::UnboundedSender<Queued> {
+        let (queue, mut queued) = mpsc::unbounded_channel::<Queued>();
+        let (to, path, most, under_way) =
+            (to.without_batchers(), self.path, self.most, self.under_way.clone());
+        let size =
+            move || (under_way.load(Ordering::Relaxed) / BATCHES_UNDER_WAY + 1).clamp(SMALLEST_SPLIT, most);
+        tokio::spawn(async move {
+            let (permits, mut batch) = (Arc::new(Semaphore::new(BATCHES_UNDER_WAY)), Vec::new());
+            while let Ok(permit) = permits.clone().acquire_owned().await
+                && queued.recv_many(&mut batch, size()).await > 0
+            {
+                let (items, askers): (_, Vec<_>) = batch.drain(..).filter(|it| !it.1.is_closed()).unzip();
+                let sending = send(to.clone(), path, Batch { items });
+                tokio::spawn(async move {
+                    match sending.await {
+                        Ok(answers) => {
+                            askers.into_iter().zip(answers.items).for_each(|(to, it)| _ = to.send(Ok(it)))
+                        }
+                        Err(status) if status.code() == Code::Unimplemented => {}
+                        Err(status) => askers.into_iter().for_each(|to| _ = to.send(Err(status.clone()))),
+                    }
+                    drop(permit);
+                });
+            }
+        });
+        queue
+    }
+}
+
+async fn send(to: Channel, path: &'static str, batch: Batch) -> Result<Batch, Status> {
+    let mut grpc = tonic::client::Grpc::new(to).max_decoding_message_size(usize::MAX);
+    grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
+    let (call, codec) = (tonic::Request::new(batch), tonic_prost::ProstCodec::default());
+    Ok(grpc.unary(call, PathAndQuery::from_static(path), codec).await?.into_inner())
+}
+
+fn operation(field: u32, call: &impl Message) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(prost::encoding::message::encoded_len(field, call));
+    prost::encoding::message::encode(field, call, &mut bytes);
+    bytes
 }
 
 fn status(failure: pb::Failure) -> Status {
     allotment_proto::status(failure.code.into(), failure.reason(), failure.message, None)
 }
 
-impl Batched for Call {
-    type Answer = outcome::Result;
-    const MOST: usize = 1024;
-
-    async fn send_all(to: Channel, calls: Vec<Self>) -> Result<Vec<Answer<Self>>, Status> {
-        let operations = calls.into_iter().map(|call| message!(Operation { call: Some(call) })).collect();
-        let mut stub = LauncherServiceClient::new(to).max_decoding_message_size(usize::MAX);
-        let outcomes = stub.batch(message!(PipelineRequest { operations })).await?.into_inner().outcomes;
-        let answer = |outcome: pb::Outcome| match outcome.result {
-            Some(outcome::Result::Failure(failure)) => Err(status(failure)),
-            result => Ok(result),
-        };
-        Ok(outcomes.into_iter().map(answer).collect())
-    }
-}
-
-impl Batched for pb::SubmitRequest {
-    type Answer = pb::SubmitResponse;
-    const MOST: usize = 256;
-
-    async fn send_all(to: Channel, submissions: Vec<Self>) -> Result<Vec<Answer<Self>>, Status> {
-        let mut stub = JobServiceClient::new(to).max_decoding_message_size(usize::MAX);
-        let answers =
-            stub.submit_batch(message!(SubmitBatchRequest { submissions })).await?.into_inner().answers;
-        let answer = |answer: pb::SubmitResponse| match answer.result {
-            Some(submit_response::Result::Failure(failure)) => Err(status(failure)),
-            _ => Ok(Some(answer)),
-        };
-        Ok(answers.into_iter().map(answer).collect())
-    }
-}
-
-/// Each is one attempt at the call of that name.
+/// Each is one attempt at the call of that name. The unary calls are boxed, so that a thousand tasks that share batches do
+/// not each carry their state.
 impl Channel {
     pub(crate) async fn request(
         self,
         call: &pb::RequestResourcesRequest,
     ) -> Result<pb::RequestResourcesResponse, Status> {
-        let alone = async || {
-            let response = LauncherServiceClient::new(self.clone()).request_resources(call.clone()).await?;
-            Ok(outcome::Result::Request(response.into_inner()))
-        };
+        let mut turn = self.batchers.operations.turn();
         // A viewer may make a dry run, but no batch.
-        let bytes = if call.dry_run { usize::MAX } else { call.encoded_len() };
-        match self.batchers.operations.send(&self, bytes, || Call::Request(call.clone()), alone).await? {
-            outcome::Result::Request(response) => Ok(response),
-            _ => Err(mismatch()),
+        turn.is_alone |= call.dry_run;
+        match turn.share::<pb::Outcome>(&self, || operation(REQUEST, call)).await?.and_then(|it| it.result) {
+            Some(outcome::Result::Request(response)) => return Ok(response),
+            Some(outcome::Result::Failure(failure)) => return Err(status(failure)),
+            _ => {}
         }
+        let alone = Box::pin(async {
+            LauncherServiceClient::new(self.clone()).request_resources(call.clone()).await
+        });
+        Ok(alone.await?.into_inner())
     }
 
     pub(crate) async fn release(self, call: &pb::ReleaseRequest) -> Result<pb::ReleaseResponse, Status> {
-        let alone = async || {
-            let response = LauncherServiceClient::new(self.clone()).release(call.clone()).await?;
-            Ok(outcome::Result::Release(response.into_inner()))
-        };
-        match self
-            .batchers
-            .operations
-            .send(&self, call.id.len(), || Call::Release(call.clone()), alone)
-            .await?
-        {
-            outcome::Result::Release(response) => Ok(response),
-            _ => Err(mismatch()),
+        let turn = self.batchers.operations.turn();
+        match turn.share::<pb::Outcome>(&self, || operation(RELEASE, call)).await?.and_then(|it| it.result) {
+            Some(outcome::Result::Release(response)) => return Ok(response),
+            Some(outcome::Result::Failure(failure)) => return Err(status(failure)),
+            _ => {}
         }
+        let alone = Box::pin(async { LauncherServiceClient::new(self.clone()).release(call.clone()).await });
+        Ok(alone.await?.into_inner())
     }
 
     pub(crate) async fn submit(self, call: &pb::SubmitRequest) -> Result<pb::SubmitResponse, Status> {
-        let alone =
-            async || JobServiceClient::new(self.clone()).submit(call.clone()).await.map(Response::into_inner);
-        self.batchers.submissions.send(&self, call.encoded_len(), || call.clone(), alone).await
+        let turn = self.batchers.submissions.turn();
+        if let Some(answer) = turn.share::<pb::SubmitResponse>(&self, || call.encode_to_vec()).await? {
+            return match answer.result {
+                Some(submit_response::Result::Failure(failure)) => Err(status(failure)),
+                _ => Ok(answer),
+            };
+        }
+        let alone = Box::pin(async { JobServiceClient::new(self.clone()).submit(call.clone()).await });
+        Ok(alone.await?.into_inner())
     }
-}
-
-fn mismatch() -> Status {
-    Status::internal("the answer is to another kind of operation")
 }

@@ -1,6 +1,6 @@
 //! Checks a job that is submitted, the work of a job or a step, and how a node says that work has ended.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use allotment_ledger::{Dependency, DependencyKind, Ending, IndexRange, Indexes, JobSpec, JobState, Lines};
 use allotment_proto::jobs::{ANY_USER, ROOT_LABEL, USER_LABEL, environment, is_credential, variables};
@@ -8,6 +8,8 @@ use allotment_resources::limits::{MAX_NAME, MAX_TEXT};
 use allotment_resources::text::{clip, printable};
 use allotment_resources::{Name, Need, Selector};
 use prost::Message;
+use prost::bytes::Bytes;
+use serde_bytes::ByteBuf;
 
 use super::{Checked, Invalid, Within, at_most, each, fingerprint, in_range, known, optional_name};
 use crate::pb;
@@ -47,15 +49,19 @@ pub fn submission(mut call: pb::SubmitRequest) -> Checked<JobSpec> {
         request = super::request(&asked).within("request")?;
     }
     request.need = request.need.only_where(&runs_jobs_of(&request.user));
+    let given = call.work.as_mut().map(|work| std::mem::take(&mut work.environment)).unwrap_or_default();
+    let environment = Environment::check(given).within("work")?;
     let whole = blake3::Hasher::new()
+        .update(environment.hash.as_bytes())
         .update(&call.encode_to_vec())
         .update(&fingerprint(&request).to_le_bytes())
         .finalize();
     let mut alike = request.clone();
     alike.terms_mut().tags = Default::default();
 
-    let mut work = match (call.work.take(), call.interactive) {
+    let work = match (call.work.take(), call.interactive) {
         (Some(given), false) if !given.command.is_empty() || !given.script.is_empty() => {
+            at_most_bytes(given.encoded_len() + environment.given.len()).within("work")?;
             work(given).within("work")?
         }
         (_, false) => return Err(Invalid::new("work", "has neither a command nor a script; give one")),
@@ -73,7 +79,6 @@ pub fn submission(mut call: pb::SubmitRequest) -> Checked<JobSpec> {
             "would come as the command starts; make it less than the walltime",
         ));
     }
-    let environment = pb::Work { environment: std::mem::take(&mut work.environment), ..Default::default() };
     let program =
         work.command.first().filter(|_| work.script.is_empty()).and_then(|it| it.rsplit('/').next());
     let name = match optional_name("name", &call.name)? {
@@ -102,7 +107,7 @@ pub fn submission(mut call: pb::SubmitRequest) -> Checked<JobSpec> {
         begin_unix_ms: call.begin_unix_ms,
         is_interactive: call.interactive,
         work: work.encode_to_vec().into(),
-        environment: Arc::new(environment.encode_to_vec().into()),
+        environment: environment.stored.clone(),
         lines: Lines::new(&call.lines),
         ..JobSpec::default()
     })
@@ -181,12 +186,41 @@ fn too_long(field: &str, at: usize) -> Invalid {
     Invalid::new(format_args!("{field}[{at}]"), problem)
 }
 
-pub fn work(mut work: pb::Work) -> Checked<pb::Work> {
-    if work.encoded_len() > MAX_WORK_BYTES {
+/// A job's, once it is checked.
+struct Environment {
+    given: Box<[u8]>,
+    hash: blake3::Hash,
+    /// An encoded `Work` that has nothing else.
+    stored: Arc<ByteBuf>,
+}
+
+impl Environment {
+    /// A workflow submits thousands of jobs with the same one, so the last few are remembered.
+    fn check(given: Bytes) -> Checked<Arc<Self>> {
+        static RECENT: [Mutex<Option<Arc<Environment>>>; 16] = [const { Mutex::new(None) }; 16];
+        let recent = || RECENT[given.len() % RECENT.len()].lock().unwrap_or_else(PoisonError::into_inner);
+        let known = recent().clone();
+        if let Some(known) = known.filter(|it| *it.given == *given) {
+            return Ok(known);
+        }
+        let stored = work(pb::Work { environment: given.clone(), ..Default::default() })?.encode_to_vec();
+        let checked =
+            Self { given: (*given).into(), hash: blake3::hash(&given), stored: Arc::new(stored.into()) };
+        Ok(recent().insert(Arc::new(checked)).clone())
+    }
+}
+
+fn at_most_bytes(of_work: usize) -> Checked<()> {
+    if of_work > MAX_WORK_BYTES {
         let problem =
             format_args!("and the rest of the work are over {MAX_WORK_BYTES} bytes; put the data in a file");
         return Err(Invalid::new("script", problem));
     }
+    Ok(())
+}
+
+pub fn work(mut work: pb::Work) -> Checked<pb::Work> {
+    at_most_bytes(work.encoded_len())?;
     let is_kept = |variable: &&[u8]| variable[1..].contains(&b'=') && !is_credential(variable);
     let kept = Vec::from_iter(variables(&work.environment).filter(is_kept));
     if let Some(long) = kept.iter().position(|variable| variable.len() > MAX_WORD_BYTES) {

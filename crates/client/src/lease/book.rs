@@ -61,8 +61,9 @@ impl Book {
         }
     }
 
-    pub fn states(&self) -> HashMap<String, watch::Sender<State>> {
-        self.entries().iter().map(|(id, entry)| (id.clone(), entry.state.clone())).collect()
+    /// Guards wait meanwhile, so `look` must be quick.
+    pub fn for_each(&self, mut look: impl FnMut(&State)) {
+        self.entries().values().for_each(|entry| look(&entry.state.borrow()));
     }
 
     fn entries(&self) -> MutexGuard<'_, HashMap<String, Entry>> {

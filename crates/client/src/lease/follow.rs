@@ -37,15 +37,14 @@ pub(super) async fn follow(client: &Client, book: &Arc<Book>) {
     loop {
         book.wake_follower.notified().await;
         // Most leases of a busy launcher are gone again by then, and need no watch.
-        let before = book.states();
+        let (woken, mut unwatched) = (Some(Instant::now()), HashSet::new());
         sleep(GATHER).await;
-        let mut unwatched = book.states();
-        unwatched.retain(|id, _| before.contains_key(id));
+        book.for_each(|state| unwatched.extend((state.since <= woken).then(|| state.allocation.id.clone())));
         cohorts.retain_mut(|cohort| {
-            cohort.ids.retain(|id| unwatched.remove(id).is_some());
+            cohort.ids.retain(|id| unwatched.remove(id));
             !cohort.ids.is_empty()
         });
-        let mut ids: Vec<_> = unwatched.into_keys().collect();
+        let mut ids: Vec<_> = unwatched.into_iter().collect();
         while let Some(mut small) =
             cohorts.pop_if(|last| last.ids.len() <= ids.len() && last.ids.len() < IDS_PER_WATCH)
         {

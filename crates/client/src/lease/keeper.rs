@@ -20,7 +20,7 @@ use tokio::{
     time::{sleep, sleep_until},
 };
 
-use super::{book::Book, follow::follow};
+use super::{book::Book, follow::follow, state::State};
 use crate::{Client, Error, pb, waiting::Lanes};
 
 /// A burst of new guards costs one pass over the book, and one watch.
@@ -145,14 +145,9 @@ impl Drop for WaitOnDrop {
 /// Renews whatever is due, in shared calls.
 async fn renew(client: &Client, book: &Book) {
     loop {
-        let leases: Vec<_> = (book.states().into_iter())
-            .filter_map(|(id, state)| {
-                let state = state.borrow();
-                Some((id, state.renew_at?, state.interval()))
-            })
-            .collect();
-        let now = Instant::now();
-        match leases.iter().map(|&(_, at, _)| at).min() {
+        let (now, mut first) = (Instant::now(), None);
+        book.for_each(|state| first = first.into_iter().chain(state.renew_at).min());
+        match first {
             None => book.wake_renewer.notified().await,
             Some(due) if due > now => tokio::select! {
                 () = sleep_until(due.into()) => {}
@@ -160,8 +155,10 @@ async fn renew(client: &Client, book: &Book) {
             },
             Some(_) => {
                 // One that is half due goes along, so leases of one period soon fall into step.
-                let near = leases.into_iter().filter(|&(_, at, interval)| at <= now + interval / 2);
-                let ids: Vec<_> = near.map(|(id, ..)| id).collect();
+                let is_near =
+                    |state: &State| state.renew_at.is_some_and(|at| at <= now + state.interval() / 2);
+                let mut ids = Vec::new();
+                book.for_each(|state| ids.extend(is_near(state).then(|| state.allocation.id.clone())));
                 match client.renew_timed(&ids, None).await {
                     Ok(renewals) => renewals.iter().for_each(|(sent, renewal)| {
                         book.modify(&renewal.id, |state| state.renewed(renewal, *sent, Instant::now()));

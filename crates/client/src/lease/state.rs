@@ -53,6 +53,8 @@ pub(super) struct State {
     pub stop: Option<Stop>,
     /// Unset if there is nothing to renew or to learn, or if the broker no longer renews it.
     pub renew_at: Option<Instant>,
+    /// When it was asked for.
+    pub since: Option<Instant>,
     lease_ends: Option<Instant>,
     walltime_ends: Option<Instant>,
     /// When a longer walltime was seen, until a later renewal has told what is left of it.
@@ -68,7 +70,7 @@ impl State {
     pub fn new(allocation: pb::Allocation, sent: Instant) -> Self {
         let (ttl_ms, walltime_ms) = (allocation.ttl_ms, allocation.walltime_ms);
         let stop = allocation.revoked.then_some(Stop::Revoked);
-        let mut state = Self { allocation, stop, ..Self::default() };
+        let mut state = Self { allocation, stop, since: Some(sent), ..Self::default() };
         state.count_from(sent, ttl_ms, walltime_ms);
         state
     }

@@ -12,11 +12,13 @@ use std::sync::Arc;
 use allotment_resources::Terms;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use serde_bytes::Bytes;
+use serde_bytes::{ByteBuf, Bytes};
 
 use crate::records::{KeyDigest, Origin};
 use crate::state::{KeyUse, Record, Step};
-use crate::{Allocation, AllocationChange, Change, Event, JobEvent, ReplayError, Time, View};
+use crate::{
+    Allocation, AllocationChange, Change, Event, JobChange, JobEvent, JobSpec, ReplayError, Time, View,
+};
 
 /// Format 1 begins with MessagePack's marker of an array instead.
 const FORMAT: u8 = 2;
@@ -45,6 +47,8 @@ enum Entry<'a> {
     EndedKeys(&'a str, Cow<'a, [(KeyDigest, KeyUse)]>),
     /// The position of a job's terms, and its change.
     Job(u32, &'a Bytes),
+    /// Of the jobs that follow.
+    Environment(&'a Bytes),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -65,13 +69,14 @@ struct Encoder {
     bytes: Vec<u8>,
     /// The positions of terms, by their address. Whoever uses it keeps them, so that no others get that address.
     terms: HashMap<usize, u32>,
+    environment: Arc<ByteBuf>,
 }
 
 impl Encoder {
     fn with_capacity(capacity: usize) -> Self {
         let mut bytes = Vec::with_capacity(capacity);
         bytes.push(FORMAT);
-        Self { bytes, terms: HashMap::default() }
+        Self { bytes, terms: HashMap::default(), environment: Arc::default() }
     }
 
     #[inline]
@@ -87,6 +92,13 @@ impl Encoder {
             self.write(&Entry::Terms(message_pack(terms, scratch)));
         }
         at
+    }
+
+    fn environment(&mut self, spec: &JobSpec) {
+        if self.environment != spec.environment {
+            self.environment = spec.environment.clone();
+            self.write(&Entry::Environment(Bytes::new(&spec.environment)));
+        }
     }
 
     fn store<'a>(&mut self, it: &Allocation, origin: Option<Origin>, scratch: &'a mut Vec<u8>) -> Stored<'a> {
@@ -114,6 +126,9 @@ pub fn encode_some_events(events: &[Event], enough: usize) -> (usize, Vec<u8>) {
             }
             Change::Judged(rule, allocation) => Entry::Judged(*rule, out.store(allocation, origin, scratch)),
             Change::Job(job) => {
+                if let JobChange::Submitted(spec) = &job.change {
+                    out.environment(spec);
+                }
                 Entry::Job(out.terms(&job.terms, scratch), message_pack(&job.change, scratch))
             }
             other => Entry::Other(message_pack(other, scratch)),
@@ -132,6 +147,9 @@ impl View {
             let mut out = Encoder::with_capacity(PIECE_BYTES + PIECE_BYTES / 8);
             let (mut written, scratch) = (Vec::new(), &mut Vec::new());
             while let Some(record) = records.next_if(|_| out.bytes.len() < PIECE_BYTES) {
+                if let Record::Job(spec, _) = &record {
+                    out.environment(spec);
+                }
                 let entry = match &record {
                     Record::Allocation(allocation) => Entry::Live(out.store(allocation, None, scratch)),
                     Record::Packed(it) => {
@@ -154,6 +172,7 @@ impl View {
 struct Context<'a> {
     moment: Moment<'a>,
     terms: Vec<Arc<Terms>>,
+    environment: Arc<ByteBuf>,
 }
 
 impl Context<'_> {
@@ -173,6 +192,11 @@ impl Context<'_> {
             .ok_or_else(garbled)
     }
 
+    fn complete(&self, mut spec: Arc<JobSpec>) -> Arc<JobSpec> {
+        Arc::make_mut(&mut spec).environment = self.environment.clone();
+        spec
+    }
+
     fn change(&self, entry: Entry<'_>) -> Result<Change, ReplayError> {
         let origin = Some((self.moment.time, self.moment.unix_ms));
         Ok(match entry {
@@ -180,7 +204,10 @@ impl Context<'_> {
             Entry::Judged(rule, stored) => Change::Judged(rule, self.live(stored, origin)?),
             Entry::Job(terms, bytes) => Change::Job(Box::new(JobEvent {
                 terms: self.terms.get(terms as usize).ok_or_else(garbled)?.clone(),
-                change: rmp_serde::from_slice(bytes)?,
+                change: match rmp_serde::from_slice(bytes)? {
+                    JobChange::Submitted(spec) => JobChange::Submitted(self.complete(spec)),
+                    change => change,
+                },
             })),
             Entry::Other(bytes) => rmp_serde::from_slice(bytes)?,
             _ => return Err(ReplayError::Decode("a part of a snapshot is among the events".to_owned())),
@@ -211,6 +238,7 @@ fn decode<T>(
         match entry {
             Entry::Moment(moment) => context.moment = moment,
             Entry::Terms(terms) => context.terms.push(rmp_serde::from_slice(terms)?),
+            Entry::Environment(bytes) => context.environment = Arc::new(bytes.to_owned()),
             entry => {
                 items.push(read(&context, entry)?);
                 context.moment.seq = context.moment.seq.wrapping_add(1);
@@ -265,7 +293,10 @@ impl DecodedPiece {
                 Entry::Live(stored) => Record::Allocation(context.live(stored, None)?),
                 Entry::EndedProfiled(stored) => Record::EndedProfiled(context.live(stored, None)?),
                 Entry::EndedKeys(tenant, keys) => Record::EndedKeys(tenant.into(), keys.into()),
-                Entry::Other(bytes) => rmp_serde::from_slice(bytes)?,
+                Entry::Other(bytes) => match rmp_serde::from_slice(bytes)? {
+                    Record::Job(spec, status) => Record::Job(context.complete(spec), status),
+                    record => record,
+                },
                 _ => return Err(ReplayError::Decode("an event is in a snapshot".to_owned())),
             })
         })?;

@@ -34,7 +34,7 @@ impl Environments {
     fn share(&mut self, spec: &Arc<JobSpec>) -> Arc<JobSpec> {
         let known = &mut self.0[usize::from(FixedState::default().hash_one(&spec.environment) as u8)];
         // A copy of an array's lines would cost more than it saves.
-        if *known == spec.environment && !spec.is_array {
+        if !Arc::ptr_eq(known, &spec.environment) && *known == spec.environment && !spec.is_array {
             return Arc::new(JobSpec { environment: known.clone(), ..JobSpec::clone(spec) });
         }
         known.clone_from(&spec.environment);

@@ -43,8 +43,10 @@ pub struct JobSpec {
     pub begin_unix_ms: Option<i64>,
     /// It has no command, and its client starts steps.
     pub is_interactive: bool,
-    /// What nodes are told to run, as they get it. The environment is apart, since many jobs share one.
+    /// What nodes are told to run, as they get it.
     pub work: ByteBuf,
+    /// The rest of that. Many jobs share one, so it is stored apart.
+    #[serde(skip)]
     pub environment: Arc<ByteBuf>,
     pub lines: Lines,
 }
