@@ -74,7 +74,15 @@ def _take(names: list[str], args: argparse.Namespace, results: Results) -> list[
     peers = Peers(WORK / "peers")
     peers.unpack()
     if args.allot is None:
-        build = ["cargo", "build", "--profile=dist", "--locked", "--workspace", "--bin=allot", "--example=measure"]
+        build = [
+            "cargo",
+            "build",
+            "--profile=dist",
+            "--locked",
+            "--workspace",
+            "--bin=allot",
+            "--example=measure",
+        ]
         subprocess.run(build, cwd=ROOT, check=True)
     allot = args.allot or TARGET / "dist/allot"
     measure = args.measure or TARGET / "dist/examples/measure"

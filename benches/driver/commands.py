@@ -46,6 +46,11 @@ class System:
         return seconds
 
 
+def install(allot: Path, directory: Path) -> Path:
+    """A copy starts sooner than the linker's own file, which is cached in smaller pieces."""
+    return Path(shutil.copy(allot, directory))
+
+
 def start_both(
     peers: Peers, allot: Path, directory: Path, nodes: int, cpus: int, settings: str, *, accounts: bool
 ) -> dict[str, System]:
@@ -53,8 +58,7 @@ def start_both(
     slurm.start_cluster(peers, directory, nodes, cpus, settings, accounts=accounts, gangs=nodes > 1)
     os.environ["ALLOT_BROKER"] = address = f"127.0.0.1:{BROKER_PORT}"
     ours = System(directory / "commands")
-    # As it is installed. The linker's own file is cached in smaller pieces, which take longer to map at each start.
-    allot = Path(shutil.copy(allot, directory))
+    allot = install(allot, directory)
     output([allot, "slurm", "install", ours.commands])
     subprocess.Popen([allot, "serve", f"--listen={address}", "--data-dir=broker"], stdout=sys.stderr)
     slurm.wait_for("the broker", partial(slurm.is_listening, BROKER_PORT))

@@ -11,6 +11,7 @@ from .results import Missing, Results
 from .targets import (
     CYCLES,
     FGD,
+    INTERFACES,
     KINDS,
     LONGEST,
     ONE_TASK,
@@ -162,6 +163,64 @@ def _slurm_commands(results: Results) -> str:
     return _table(["Measure", "Allotment", "Slurm"], rows)
 
 
+def _acquire(results: Results) -> str:
+    pairs = [
+        ("Rust's `Client`, from 1,000 tasks", "rust", "The stream", "stream"),
+        ("Python's `Client`, one at a time", "python_one", "Unary, one in flight", "unary_one"),
+        ("Python's `AsyncClient`, from 200 tasks", "python_many", "Unary, 200 in flight", "unary_many"),
+    ]
+
+    def rate(side: str) -> str:
+        return f"{results.median('acquire', side, CYCLES):,.0f}"
+
+    rows = [[client, rate(ours), bench, rate(theirs)] for client, ours, bench, theirs in pairs]
+    return _table(["Client", "Cycles/s", "`allot bench` beside it", "Cycles/s"], rows)
+
+
+def _interfaces(results: Results) -> str:
+    taken = results["interfaces"]
+    clusters = taken["clusters"]
+
+    def cell(time: Figures) -> str:
+        if "ms" in time:
+            return f"{time['ms']:,.{1 if time['ms'] < 10 else 0}f}"
+        return "**failed**" if "error" in time else f"**over {1000 * time['over_seconds']:,}**"
+
+    rows = [
+        [
+            f"`{rows[0]['call']}`",
+            *("; ".join(cell(it[way]) for it in rows if way in it) for way in INTERFACES),
+        ]
+        for rows in zip(*(cluster["rows"] for cluster in clusters), strict=True)
+    ]
+    sizes = "; then on ".join(
+        "{nodes:,} nodes with {allocations:,} allocations".format(**it) for it in clusters
+    )
+    legend = (
+        f"Milliseconds on {sizes}.\nOn each, {taken['waiting']:,} requests and {taken['jobs']:,} jobs wait."
+    )
+    return f"{legend}\n\n" + _table(["Call", *INTERFACES.values()], rows)
+
+
+def _autoscale(results: Results) -> str:
+    taken = results["autoscale"]
+    rows = [
+        [
+            label,
+            f"{taken[fleet]['machine_hours']:.1f}",
+            *(f"{taken[fleet][f'{it}_wait_seconds']:,.0f} s" for it in ("mean", "median", "max")),
+        ]
+        for fleet, label in [("scaled", "Under `allot autoscale`"), ("fixed", "Fixed at its peak")]
+    ]
+    legend = (
+        "{jobs} jobs, for which the scaler's peak is {peak[cpu]} CPU and {peak[gpu]} GPU machines.\n"
+        "Times are those of the replay, which runs {speed} times as fast as the clock."
+    ).format(**taken, **taken["scaled"])
+    return f"{legend}\n\n" + _table(
+        ["Fleet", "Machine-hours", "Mean wait", "Median wait", "Longest wait"], rows
+    )
+
+
 def _sizes(results: Results) -> str:
     clusters = results["sizes"]["clusters"]
     rows = [
@@ -256,9 +315,12 @@ def _waits(results: Results) -> str:
 PARTS: list[tuple[str, Callable[[Results], str], plots.Plot | None]] = [
     ("Beside the peers", _peers, plots.throughput),
     ("Targets", targets, None),
+    ("Leases through a client library", _acquire, None),
+    ("Everyday calls", _interfaces, None),
     ("Jobs on two slots", _tasks, None),
     ("Jobs on made-up nodes", _many_tasks, None),
     ("Slurm's commands", _slurm_commands, None),
+    ("Autoscaling", _autoscale, None),
     ("Constraints and cluster size", _sizes, plots.sizes),
     ("p99 of a grant at half the peak", _tails, None),
     ("Ten minutes at the peak", _soak, plots.soak),

@@ -3,15 +3,16 @@
 import json
 import os
 import re
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-from . import commands, hyperqueue, slurm
+from . import autoscale, commands, hyperqueue, slurm
 from .peers import Peers
-from .process import PATIENCE_SECONDS, Failure, Figures, figures, output
+from .process import PATIENCE_SECONDS, ROOT, Failure, Figures, figures, output
 
 # The defaults of `allot bench`, which the floor is given too.
 IN_FLIGHT = {"stream": 4096, "unary": 256}
@@ -34,6 +35,10 @@ ASSUMED_WALLTIME = "3x"
 SLOTS = 2
 # Before each single task. HyperQueue's scheduler rests for 20 ms after a decision, which must not count.
 IDLE_SECONDS = 0.1
+PYTHON_CLIENT = ROOT / "clients/python"
+# How many tasks share one client.
+RUST_TASKS, PYTHON_TASKS = 1_000, 200
+SMALL_CLUSTER = 100
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Sizes:
     short_tasks: int = 12
     submissions: int = 200
     listed_jobs: int = 10_000
+    pending_jobs: int = 1_000
+    replay_speed: int = 120
 
 
 TRIAL = Sizes(
@@ -87,6 +94,8 @@ TRIAL = Sizes(
     short_tasks=4,
     submissions=10,
     listed_jobs=50,
+    pending_jobs=20,
+    replay_speed=600,
 )
 
 
@@ -129,6 +138,37 @@ class Bench:
         return self._in_turns(
             plain=lambda: self._allot("stream"), tls=lambda: self._bench({"nodes": self.sizes.nodes}, "--tls")
         )
+
+    def acquire(self) -> Figures:
+        seconds, python = self.sizes.seconds, _python_with_client()
+        rust = partial(self._scale, "acquire", nodes=self.sizes.nodes, duration=_duration(seconds))
+
+        def from_python(tasks: int) -> Figures:
+            script = [
+                python,
+                PYTHON_CLIENT / "benchmarks/acquire.py",
+                f"--tasks={tasks}",
+                f"--seconds={seconds}",
+            ]
+            return rust(["sh", "-c", 'exec "$@" "$ALLOT_BROKER"', "sh", *script])
+
+        return self._in_turns(
+            stream=lambda: self._allot("stream"),
+            rust=lambda: rust(tasks=RUST_TASKS),
+            unary_one=lambda: self._allot("unary", 1),
+            python_one=lambda: from_python(1),
+            unary_many=lambda: self._allot("unary", PYTHON_TASKS),
+            python_many=lambda: from_python(PYTHON_TASKS),
+        )
+
+    def interfaces(self) -> Figures:
+        queue = {"waiting": FEW_WAITING, "jobs": self.sizes.pending_jobs}
+        installed = commands.install(self.allot, self.data_dir)
+        timer = [_python_with_client(), "-m", "driver.interfaces", installed, *queue.values()]
+        counts = [SMALL_CLUSTER, self.sizes.many_nodes]
+        return queue | {
+            "clusters": [{"nodes": it} | self._scale("acquire", timer, nodes=it) for it in counts]
+        }
 
     def queue(self) -> Figures:
         def side(queue: str, waiting: int) -> Callable[[], Figures]:
@@ -189,6 +229,9 @@ class Bench:
         sizes, take = self.sizes, partial(commands.measure, self.peers, self.allot, self.data_dir)
         submissions = take("submissions", sizes.rounds, SLOTS, sizes.submissions, sizes.short_tasks)
         return submissions | take("listings", sizes.rounds, sizes.listed_jobs)
+
+    def autoscale(self) -> Figures:
+        return autoscale.measure(self.allot, self.data_dir, self.sizes.replay_speed)
 
     def constraints(self) -> Figures:
         counts = [self.sizes.nodes, self.sizes.some_nodes, self.sizes.many_nodes]
@@ -271,8 +314,8 @@ class Bench:
         output(["xargs", f"--arg-file={lines}", "--max-args=1", f"--max-procs={SLOTS}", "/bin/true"])
         return {"tasks": tasks, "tasks_per_second": tasks / (time.perf_counter() - start)}
 
-    def _scale(self, name: str, **flags: object) -> Figures:
-        command = [self.measure, name, *self._flags({"allot": self.allot, **flags})]
+    def _scale(self, name: str, client: Sequence[object] = (), /, **flags: object) -> Figures:
+        command = [self.measure, name, *self._flags({"allot": self.allot, **flags}), "--", *client]
         return figures(command, timeout=PATIENCE_SECONDS + (self.sizes.soak_seconds if name == "soak" else 0))
 
     def _simulate(self, nodes: Path, pods: Path, policy: str) -> Figures:
@@ -300,6 +343,13 @@ def logs_in(folder: Path) -> list[Path]:
     return sorted([*folder.glob("*.swf"), *folder.glob("*.swf.gz")])
 
 
+@cache
+def _python_with_client() -> str:
+    """The client is installed anew for each run, since it is what is measured."""
+    output([sys.executable, "-m", "pip", "install", "--disable-pip-version-check", PYTHON_CLIENT])
+    return sys.executable
+
+
 def _duration(seconds: float) -> str:
     return f"{round(1000 * seconds)}ms"
 
@@ -309,6 +359,8 @@ SECTIONS: dict[str, Callable[[Bench], Figures]] = {
     "unary": Bench.unary,
     "latency": Bench.latency,
     "tls": Bench.tls,
+    "acquire": Bench.acquire,
+    "interfaces": Bench.interfaces,
     "queue": Bench.queue,
     "stalls": Bench.stalls,
     "waits": Bench.waits,
@@ -316,6 +368,7 @@ SECTIONS: dict[str, Callable[[Bench], Figures]] = {
     "slurm": Bench.slurm,
     "jobs": Bench.jobs,
     "slurm-commands": Bench.slurm_commands,
+    "autoscale": Bench.autoscale,
     "sizes": Bench.constraints,
     "large": Bench.large,
     "tails": Bench.tails,

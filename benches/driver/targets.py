@@ -27,6 +27,7 @@ KINDS = {
     "gang": "Gang",
     "gang_within_rack": "Gang within a rack",
 }
+INTERFACES = {"command": "Command", "python": "Python", "http": "HTTP"}
 STALL_CASES = {
     "sets": "Waiting sets",
     "listing": "Listing waiting gangs",
@@ -253,6 +254,20 @@ def _beside_slurm(command: str, least: float, results: Results) -> Verdict:
     return _sides("slurm-commands", theirs, ours, "seconds", lambda ratio: ratio >= least)(results)
 
 
+def _slowest_call(results: Results) -> Verdict:
+    rows = [row for row in results["interfaces"]["clusters"][-1]["rows"] if not row["grows"]]
+    times = [(row[way].get("ms"), row["call"]) for row in rows for way in INTERFACES if way in row]
+    if unanswered := sum(ms is None for ms, _ in times):
+        return Verdict(f"{unanswered} of {len(times)} calls failed or were cut off", False)
+    ms, call = max(times)
+    return Verdict(f"{ms:,.0f} ms, for `{call}`", ms <= 100)
+
+
+def _machine_hours(results: Results) -> Verdict:
+    scaled, fixed = ([results["autoscale"][fleet]["machine_hours"]] for fleet in ("scaled", "fixed"))
+    return _ratio(scaled, fixed, lambda ratio: ratio < 1)
+
+
 TARGETS: list[tuple[str, str, Judge]] = [
     (
         "Cycles/s on the stream, 1,000 nodes",
@@ -289,6 +304,22 @@ TARGETS: list[tuple[str, str, Judge]] = [
         "≥ 0.7 times that without",
         _sides("tls", "tls", "plain", CYCLES, lambda ratio: ratio >= 0.7),
     ),
+    (
+        "Cycles/s by Rust's `acquire`, from 1,000 tasks",
+        "≥ 0.5 times the stream",
+        _sides("acquire", "rust", "stream", CYCLES, lambda ratio: ratio >= 0.5),
+    ),
+    (
+        "Cycles/s by Python's `acquire`, one at a time",
+        "≥ 0.7 times unary calls, one at a time",
+        _sides("acquire", "python_one", "unary_one", CYCLES, lambda ratio: ratio >= 0.7),
+    ),
+    (
+        "The same, from 200 tasks",
+        "≥ 0.3 times 200 unary calls in flight",
+        _sides("acquire", "python_many", "unary_many", CYCLES, lambda ratio: ratio >= 0.3),
+    ),
+    ("The slowest everyday call on 100,000 nodes, but for full listings", "≤ 100 ms", _slowest_call),
     (
         "Cycles/s through a queue of 100",
         "≥ 0.4 times that with none",
@@ -340,6 +371,11 @@ TARGETS: list[tuple[str, str, Judge]] = [
     ("The speed of an array of short tasks", "≥ 20 times Slurm", partial(_beside_slurm, "array", 20)),
     ("The speed of `squeue` over 10,000 jobs", "≥ that of Slurm", partial(_beside_slurm, "squeue", 1)),
     ("The speed of `sacct` over 10,000 jobs", "≥ that of Slurm", partial(_beside_slurm, "sacct", 1)),
+    (
+        "Machine-hours of bursts under `allot autoscale`",
+        "fewer than a fleet fixed at the peak",
+        _machine_hours,
+    ),
     ("An explained rejection, 100,000 full nodes", "≤ 2 times a grant on that cluster", _rejection),
     ("The same", "≤ 2 times a grant on 1,000 nodes", _rejection_beside_small),
     ("p99 at half the peak, during a snapshot", "≤ 2 times the quiet p99", partial(_tail, "snapshot_p99_ms")),
