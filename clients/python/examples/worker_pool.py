@@ -2,22 +2,15 @@
 
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-from allotment import Client, Lease, NotNow
-
-
-def acquire(client: Client) -> Lease:
-    while True:
-        try:
-            return client.acquire(cpus=1, memory="256M", walltime="10m", tags={"launcher": "worker-pool"})
-        except NotNow:
-            time.sleep(0.1)
+from allotment import Client
 
 
 def work(client: Client, number: int) -> str:
-    with acquire(client) as lease:
+    tags = {"launcher": "worker-pool"}
+    # While the cluster is full, the request waits in the broker's queue.
+    with client.acquire(cpus=1, memory="256M", walltime="10m", tags=tags, wait=True) as lease:
         placement = lease.allocation.placements[0]
         # A real launcher starts this at `placement.address`, through ssh or a worker of its own.
         command = [sys.executable, "-c", f"print({number} ** 2)"]

@@ -165,6 +165,8 @@ class Relay(grpc.GenericRpcHandler):
 
     def __init__(self, broker):
         self.calls, self.tokens = [], []
+        # The calls that a broker of an earlier release would not have.
+        self.unknown = set()
         self.on_reply = lambda name, context: None
         self.upstream = grpc.insecure_channel(broker.address, [("grpc.enable_http_proxy", 0)])
         self.server = grpc.server(ThreadPoolExecutor(16), [self])
@@ -176,6 +178,8 @@ class Relay(grpc.GenericRpcHandler):
 
         def unary(request, context):
             self.calls.append((name, request))
+            if name in self.unknown:
+                context.abort(grpc.StatusCode.UNIMPLEMENTED, "")
             self.tokens += [value for key, value in details.invocation_metadata if key == "authorization"]
             reply = self.upstream.unary_unary(details.method)(request)
             self.on_reply(name, context)

@@ -1,5 +1,6 @@
 """Functions as jobs, on a real agent. Those that are sent are local, so they are pickled by value."""
 
+import asyncio
 import base64
 import os
 import pickle
@@ -14,6 +15,7 @@ import pytest
 
 import allotment
 from allotment import JobExecutor, JobFailed, _calls, _remote, _watch, pb
+from allotment._tracker import Tracker
 from harness import PATIENCE
 
 
@@ -186,6 +188,23 @@ def test_a_job_may_end_before_its_submission_is_answered(relay, client, executor
     relay.on_reply = lambda name, context: name == "Submit" and (client.wait_for_job(1), time.sleep(0.2))
     with allotment.Client(relay.address) as relayed:
         assert executors(relayed).submit(int, "5").result(PATIENCE) == 5
+
+
+def test_a_future_waits_for_the_node_that_has_its_result(runner, executors, monkeypatch):
+    scan, refusals = Tracker._scan, []
+
+    async def scan_without_the_agent(*args):
+        if not refusals:
+            runner.kill()
+        try:
+            return await scan(*args)
+        except allotment.NodeAway as error:
+            refusals.append(error)
+            await asyncio.to_thread(runner.start)
+            raise
+
+    monkeypatch.setattr(Tracker, "_scan", scan_without_the_agent)
+    assert (executors().submit(int, "5").result(PATIENCE), len(refusals)) == (5, 1)
 
 
 def test_futures_outlast_the_broker_and_the_agent(broker, runner, client, executors, tmp_path):

@@ -171,6 +171,16 @@ async def test_waits_and_logs_outlast_the_broker_and_the_agent(runner, broker, c
         assert (await waiting, await reading) == ("SUCCEEDED", b"two\n")
 
 
+async def test_a_node_that_is_away_is_not_taken_for_the_broker(runner, broker, connect, refusing, caplog):
+    client = connect([broker.address, refusing], timeout=1)
+    job = await client.submit_job(script="echo one")
+    await ended(client, job)
+    runner.kill()
+    with caplog.at_level("DEBUG", "allotment"), pytest.raises(allotment.NodeAway, match="n1"):
+        await printed(client, job)
+    assert refusing not in caplog.text
+
+
 async def test_a_log_keeps_to_its_attempt(runner, client):
     job = await client.submit_job(script="echo attempt $ALLOT_ATTEMPT; exit 1")
     await ended(client, job)

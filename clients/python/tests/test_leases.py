@@ -80,6 +80,66 @@ def test_ctrl_c_adds_back(agent, spawn, program, lines):
         assert client.allocations() == []
 
 
+IN_FLIGHT = """
+import allotment, signal, sys
+client = allotment.Client(sys.argv[1])
+signal.signal(signal.SIGINT, {handler})
+client.status()
+with client, client.acquire(ttl=None):
+    pass
+"""
+
+
+@pytest.mark.parametrize("during", ["RequestResources", "Release"])
+async def test_ctrl_c_in_a_blocking_call_leaves_no_grant(agent, relay, spawn, during):
+    arrived, ended = threading.Event(), threading.Event()
+
+    def hold(name, context):
+        if name == during and not arrived.is_set():
+            context.add_callback(ended.set)
+            arrived.set()
+            ended.wait(PATIENCE)
+
+    relay.on_reply = hold
+    holder = spawn("-c", IN_FLIGHT.format(handler="signal.default_int_handler"), relay.address)
+    await until(arrived.is_set)
+    holder.send_signal(signal.SIGINT)
+    assert holder.communicate(timeout=PATIENCE)[1].endswith("KeyboardInterrupt\n")
+    # The interrupted call may not have arrived, so it is sent again.
+    assert [name for name, _ in relay.calls].count(during) == 2
+    with allotment.Client() as client:
+        assert client.allocations() == []
+
+
+async def test_a_signal_handler_may_close_the_client_in_a_blocking_call(agent, relay, spawn):
+    ended = threading.Event()
+    relay.on_reply = lambda name, context: name == "RequestResources" and ended.wait(PATIENCE)
+    holder = spawn("-c", IN_FLIGHT.format(handler="lambda *_: client.close()"), relay.address)
+    await until(lambda: relay.sent("RequestResources", pb.RequestResourcesRequest))
+    holder.send_signal(signal.SIGINT)
+    try:
+        assert holder.communicate(timeout=PATIENCE)[1].endswith("the client is closed\n")
+    finally:
+        ended.set()
+
+
+async def test_an_add_back_wakes_whoever_waits_on_the_lease(client, agent):
+    await (await client.acquire()).release()
+    lease = await client.acquire()
+    waiting = asyncio.ensure_future(lease.wait())
+    await asyncio.sleep(0.01)
+    await lease.release()
+    assert (await asyncio.wait_for(waiting, PATIENCE)).kind is NewsKind.RELEASED
+
+
+async def test_a_later_lease_is_watched_though_nobody_waits_on_it(client, agent):
+    await client.acquire(ttl="1h")
+    await asyncio.sleep(0.1)
+    lease = await client.acquire(ttl="1h")
+    await client.revoke(lease.id)
+    assert (await until(lambda: lease.must_stop)).kind is NewsKind.REVOKED
+
+
 @pytest.mark.serve("--notice 0s")
 async def test_leases_outlive_their_period_in_shared_calls(connect, agent, relay):
     client = connect(relay.address)

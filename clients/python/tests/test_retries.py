@@ -1,6 +1,7 @@
 """Lost replies, dead addresses and outages."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -19,6 +20,25 @@ async def test_a_retry_reuses_the_key(connect, agent, relay):
     [outcome] = await client.pipeline([{}])
     assert outcome.request.repeated
     assert await client.allocations() == [grant, outcome.request.allocation]
+
+
+async def test_a_lease_is_taken_and_added_back_through_lost_replies(connect, agent, relay):
+    client = connect(relay.address)
+    await client.status()
+    relay.lose_first_reply()
+    async with client.acquire(ttl=None) as lease:
+        assert [grant.id for grant in await client.allocations()] == [lease.id]
+        relay.lose_first_reply()
+    assert len(relay.sent("Release", pb.ReleaseRequest)) == 2
+
+
+async def test_a_first_attempt_that_may_have_arrived_is_remembered(connect, agent, relay):
+    client = connect(relay.address, timeout=0.5)
+    await client.status()
+    relay.on_reply = lambda name, context: relay.server.stop(0) and time.sleep(0.2)
+    with pytest.raises(allotment.Unreachable) as caught:
+        await client.acquire(key="k")
+    assert (caught.value.outcome_unknown, caught.value.key) == (True, "k")
 
 
 async def test_requests_through_a_killed_broker_are_granted_once_each(client, agent, broker):

@@ -55,6 +55,16 @@ async def test_a_wait_ends_in_a_lease_that_counts_from_its_collection(client, op
     assert not operator.allocation(lease.id).allocation.uncollected
 
 
+async def test_demand_sums_what_waits_by_shape(client, operator, full):
+    tasks = [asyncio.ensure_future(client.request(cpus=2, selector="name=n1", wait=True)) for _ in range(2)]
+    await until(lambda: len(operator.queue()) == 2)
+    [demand] = (await client.demand()).demand
+    assert (demand.count, demand.shape.amounts.cpu_millis) == (2, 2000)
+    assert [waiting.shape for waiting in await client.queue()] == [demand.shape] * 2
+    operator.release(full)
+    await result(asyncio.gather(*tasks))
+
+
 async def test_a_timeout_is_a_kind_of_not_now(client, operator, full):
     with pytest.raises(allotment.TimedOut) as caught:
         await client.request(wait="300ms")

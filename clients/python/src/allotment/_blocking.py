@@ -1,23 +1,31 @@
-"""The blocking flavour. It has no logic: each method runs its asyncio twin, whose signature it takes."""
+"""The blocking flavour. Each method runs its asyncio twin, whose signature it takes.
+
+Taking a lease and adding it back make their first attempt on the caller's thread, because the hops to the
+loop would take longer than the broker does. If that gets no answer, the twin goes on from there.
+"""
 
 import functools
 import threading
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from typing_extensions import Self, Unpack
 
 from allotment import pb
 from allotment._client import AsyncClient
+from allotment._connection import Missed
+from allotment._errors import AllotmentError
 from allotment._heartbeats import AsyncHeartbeats
 from allotment._lease import AsyncLease
 from allotment._logs import AsyncLog
 from allotment._news import News
 from allotment._requests import Filter
-from allotment._retry import FIRST_CONTACT_TIMEOUT, TIMEOUT
+from allotment._retry import FIRST_CONTACT_TIMEOUT, SILENCE, TIMEOUT
 from allotment._runner import Runner
 from allotment._settings import Credentials
 from allotment._units import Duration
+from allotment._waiting import Wait
 from allotment._watch import AsyncWatcher, Position
 
 _P = ParamSpec("_P")
@@ -77,6 +85,31 @@ def _opening(
     return call
 
 
+def _acquiring(
+    method: Callable[Concatenate[AsyncClient, _P], Awaitable[AsyncLease]],
+) -> "Callable[Concatenate[_Blocking[AsyncClient], _P], Lease]":
+    @functools.wraps(method)
+    def call(self: _Blocking[AsyncClient], /, *args: Any, **kwargs: Any) -> Lease:
+        twin, runner = self._twin, self._runner
+        runner.check_process()
+        _move_callbacks(kwargs)
+        plan, tried = twin._plan(*args, **kwargs), None
+        if not isinstance(plan, Wait):
+            try:
+                tried = twin._connection.blocking_attempt(plan, pb.RequestResourcesResponse)
+                if isinstance(tried, tuple):
+                    return Lease(twin._lease(*tried), runner)
+            except AllotmentError:
+                raise
+            except BaseException:
+                runner.run(lambda: twin._abandon(plan, tried if isinstance(tried, tuple) else None))
+                raise
+        missed = tried if isinstance(tried, Missed) else None
+        return Lease(runner.run(lambda: twin._acquire(plan, missed), AsyncLease._abandon), runner)
+
+    return call
+
+
 class Lease(_Blocking[AsyncLease]):
     """An allocation that the client renews and watches. Leaving its `with` block adds it back."""
 
@@ -115,9 +148,35 @@ class Lease(_Blocking[AsyncLease]):
 
         self._runner.run(listen)
 
+    def release(self) -> None:
+        """Adds it back. Call it once the work has stopped, also after a revocation."""
+        self._add_back(None)
+
+    def __exit__(self, kind: Any = None, *_: object) -> None:
+        twin = self._twin
+        self._runner.check_process()
+        if not twin._let_go:
+            with twin._exiting(kind) as total:
+                self._add_back(total)
+
+    def _add_back(self, total: float | None) -> None:
+        twin, runner = self._twin, self._runner
+        runner.check_process()
+        message = twin._release_call()
+        try:
+            twin._leave_released()
+            tried = twin._connection.blocking_attempt(message, pb.ReleaseResponse)
+        except AllotmentError:
+            raise
+        except BaseException:
+            with suppress(AllotmentError):
+                runner.run(lambda: twin._release(SILENCE, message))
+            raise
+        if not isinstance(tried, tuple):
+            runner.run(lambda: twin._release(total, message, tried))
+
     wait = _blocking(AsyncLease.wait)
     resize = _blocking(AsyncLease.resize)
-    release = _blocking(AsyncLease.release)
     detach = _blocking(AsyncLease.detach)
 
     def __repr__(self) -> str:
@@ -215,7 +274,7 @@ class Client(_Blocking[AsyncClient]):
 
     close = _blocking(AsyncClient.close)
     caller = _blocking(AsyncClient.caller)
-    acquire = _opening(AsyncClient.acquire, Lease, AsyncLease._abandon)
+    acquire = _acquiring(AsyncClient.acquire)
     adopt = _opening(AsyncClient.adopt, Lease, AsyncLease.detach)
     watch = _opening(AsyncClient.watch, Watcher, AsyncWatcher.close)
     heartbeats = _opening(AsyncClient.heartbeats, Heartbeats, AsyncHeartbeats.close)
@@ -250,6 +309,7 @@ class Client(_Blocking[AsyncClient]):
     allocations = _blocking(AsyncClient.allocations)
     pools = _blocking(AsyncClient.pools)
     queue = _blocking(AsyncClient.queue)
+    demand = _blocking(AsyncClient.demand)
     bookings = _blocking(AsyncClient.bookings)
     tenants = _blocking(AsyncClient.tenants)
     usage = _blocking(AsyncClient.usage)

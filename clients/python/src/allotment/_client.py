@@ -14,7 +14,7 @@ from allotment import _bookings, _jobs, _pipeline, _settings, _submissions, pb
 from allotment import _requests as requests
 from allotment import _units as units
 from allotment._bookings import Start
-from allotment._connection import Connection
+from allotment._connection import Connection, Missed
 from allotment._errors import AllotmentError, Invalid, UnknownAllocation, Unreachable, booked, granted
 from allotment._heartbeats import AsyncHeartbeats
 from allotment._jobs import States
@@ -116,12 +116,8 @@ class AsyncClient:
         with the waiting request when it joins, and when its reason changes. An interrupt takes it out of
         the queue. If its `booking` ends meanwhile, it raises `UnknownBooking`.
         """
-        request.setdefault("ttl", requests.DEFAULT_TTL)
-        if seconds := patience(wait, wait_for_nodes):
-            return Opening(
-                self._acquire_in_turn(Wait(self._waiters, request, seconds, wait_for_nodes, on_wait))
-            )
-        return Opening(self._acquire(requests.request(request)))
+        plan = self._plan(wait=wait, wait_for_nodes=wait_for_nodes, on_wait=on_wait, **request)
+        return Opening(self._acquire(plan))
 
     def adopt(self, id: str) -> Opening[AsyncLease]:
         """Takes on a live allocation, as after your own restart, and renews it at once."""
@@ -133,18 +129,42 @@ class AsyncClient:
             raise Invalid("adopt_all needs a filter, such as tags=…; without one it would take everyone's")
         return await self._keep(await self._list(where))
 
-    async def _acquire(self, message: pb.RequestResourcesRequest) -> AsyncLease:
+    def _plan(
+        self,
+        *,
+        wait: bool | Duration | None = None,
+        wait_for_nodes: bool = False,
+        on_wait: OnWait | None = None,
+        **request: Unpack[Request],
+    ) -> Wait | pb.RequestResourcesRequest:
+        """Reads the arguments of `acquire`."""
+        request.setdefault("ttl", requests.DEFAULT_TTL)
+        if seconds := patience(wait, wait_for_nodes):
+            return Wait(self._waiters, request, seconds, wait_for_nodes, on_wait)
+        return requests.request(request)
+
+    async def _acquire(
+        self, plan: Wait | pb.RequestResourcesRequest, missed: Missed | None = None
+    ) -> AsyncLease:
+        if isinstance(plan, Wait):
+            return self._lease(*await plan.run())
+
         async def take() -> AsyncLease:
-            return self._lease(*await self._ask(message))
+            return self._lease(*await self._ask(plan, missed))
 
         return await seen_through(take(), undo=AsyncLease._abandon)
 
-    async def _acquire_in_turn(self, wait: Wait) -> AsyncLease:
-        return self._lease(*await wait.run())
+    async def _abandon(self, message: pb.RequestResourcesRequest, answer: Answer | None) -> None:
+        """For a request whose caller was interrupted. A repeat of its key finds any grant that it made."""
+        with suppress(AllotmentError):
+            call = self._connection.timed_call
+            answer = answer or await call(lambda: message, pb.RequestResourcesResponse, SILENCE)
+            await self._lease(*answer)._abandon()
 
     def _lease(self, response: pb.RequestResourcesResponse, sent: float) -> AsyncLease:
         allocation = granted(response)
         if response.HasField("renewal"):
+            check_renewed(response.renewal)
             return self._keeper.keep(allocation, response.renewal, sent)
         renewal = pb.Renewal(status=pb.RENEWAL_STATUS_RENEWED)
         if allocation.HasField("ttl_ms"):
@@ -290,9 +310,11 @@ class AsyncClient:
         """
         return await _pipeline.run(self._connection, operations)
 
-    async def _ask(self, message: pb.RequestResourcesRequest) -> Answer:
+    async def _ask(self, message: pb.RequestResourcesRequest, missed: Missed | None = None) -> Answer:
         try:
-            response, sent = await self._connection.timed_call(lambda: message, pb.RequestResourcesResponse)
+            response, sent = await self._connection.timed_call(
+                lambda: message, pb.RequestResourcesResponse, None, missed
+            )
         except Unreachable as error:
             error.key = message.request.key or None
             raise
@@ -448,9 +470,16 @@ class AsyncClient:
         return list((await self._call(pb.ListPoolsRequest(), pb.ListPoolsResponse)).pools)
 
     async def queue(self, **filter: Unpack[Filter]) -> list[pb.WaitingRequest]:
-        """The waiting requests that pass the filter, in the order in which they are served."""
+        """The waiting requests that pass the filter, in the order in which they are served.
+
+        The `shape` of each is all that it asks of nodes.
+        """
         pages = self._pages(pb.ListQueueRequest(filter=requests.where(filter)), pb.ListQueueResponse)
         return [waiting async for page in pages for waiting in page.requests]
+
+    async def demand(self) -> pb.GetDemandResponse:
+        """What more nodes could serve, by shape: waiting requests, and the pending tasks of jobs."""
+        return await self._call(pb.GetDemandRequest(), pb.GetDemandResponse)
 
     async def bookings(self, **filter: Unpack[Filter]) -> list[pb.Booking]:
         """The bookings and scheduled drains that pass the filter and have not ended, by name."""

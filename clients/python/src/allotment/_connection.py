@@ -4,6 +4,7 @@ import asyncio
 import time
 import weakref
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -11,15 +12,27 @@ from google.protobuf.message import Message
 from allotment import pb
 from allotment._brokers import Address
 from allotment._credentials import Loaded
-from allotment._errors import AllotmentError, Closed, RateLimited, Unreachable, Untrusted
-from allotment._retry import Busy, Miss, Schedule, Unproven
+from allotment._errors import AllotmentError, Closed, NodeAway, RateLimited, Unreachable, Untrusted
+from allotment._retry import SILENCE, Away, Busy, Miss, Schedule, Unproven
 from allotment._tasks import log
 from allotment._transport import NO_TLS, UNKNOWN_AUTHORITY, Channel, R
 
 _T = TypeVar("_T")
 
 
+@dataclass
+class Missed:
+    """A call's first attempt, which a blocking caller has made."""
+
+    channel: Channel
+    miss: Miss
+    sent: float
+
+
 class Connection:
+    loop: asyncio.AbstractEventLoop
+    """The client's, from its first call on."""
+
     def __init__(
         self,
         addresses: tuple[Address, ...],
@@ -37,12 +50,19 @@ class Connection:
         self._turn = 0
         self._channel: Channel | None = None
         self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+        self._has_blocking_attempt = False
 
-    async def call(self, request: Message, response: type[R], total: float | None = None) -> R:
-        return (await self.timed_call(lambda: request, response, total))[0]
+    async def call(
+        self, request: Message, response: type[R], total: float | None = None, missed: Missed | None = None
+    ) -> R:
+        return (await self.timed_call(lambda: request, response, total, missed))[0]
 
     async def timed_call(
-        self, request: Callable[[], Message], response: type[R], total: float | None = None
+        self,
+        request: Callable[[], Message],
+        response: type[R],
+        total: float | None = None,
+        missed: Missed | None = None,
     ) -> tuple[R, float]:
         """The response, and when the attempt that got it was sent. Each attempt makes its request anew."""
 
@@ -50,17 +70,40 @@ class Connection:
             sent = time.monotonic()
             return await channel.unary(request(), response, patience), sent
 
-        return await self.retry(attempt, total)
+        return await self.retry(attempt, total, missed)
+
+    def blocking_attempt(self, request: Message, response: type[R]) -> tuple[R, float] | Missed | None:
+        """A call's first attempt on the caller's own thread, which saves the hops to the loop and back.
+
+        If the result is no answer, pass it to `timed_call`. Connecting is left to the loop, and so are the
+        calls that other threads make meanwhile, which can share a batch there.
+        """
+        channel, sent = self._channel, time.monotonic()
+        if not channel or channel.is_scout or not self._answered or self._has_blocking_attempt:
+            return None
+        try:
+            self._has_blocking_attempt = True
+            return channel.blocking_unary(request, response, min(SILENCE, self.timeout)), sent
+        except Miss as miss:
+            return Missed(channel, miss, sent)
+        finally:
+            self._has_blocking_attempt = False
 
     async def retry(
-        self, attempt: Callable[[Channel, float], Awaitable[_T]], total: float | None = None
+        self,
+        attempt: Callable[[Channel, float], Awaitable[_T]],
+        total: float | None = None,
+        missed: Missed | None = None,
     ) -> _T:
         """Runs `attempt`, with a channel and its patience, until a broker answers."""
         total = self.timeout if total is None else total
         schedule = Schedule(
             total, total if self._answered else self._first_contact_timeout, len(self.addresses)
         )
-        began = time.monotonic()
+        self.loop = asyncio.get_running_loop()
+        began = missed.sent if missed else time.monotonic()
+        if missed:
+            await self._back_off(missed.channel, missed.miss, schedule, began)
         while True:
             channel, patience = self._route(), schedule.patience(time.monotonic() - began)
             try:
@@ -69,19 +112,13 @@ class Connection:
                     continue
                 result = await attempt(channel, patience)
             except Miss as miss:
-                log.debug("%s: %s", channel.address, miss)
-                if not isinstance(miss, Busy):
-                    self._move_on(channel)
-                pause = schedule.after(miss, time.monotonic() - began)
-                if pause is None:
-                    raise self._giving_up(miss, schedule.may_have_arrived) from None
+                await self._back_off(channel, miss, schedule, began)
             except AllotmentError:
                 self._answered = True
                 raise
             else:
                 self._answered = True
                 return result
-            await asyncio.sleep(pause)
 
     def check_open(self) -> None:
         if self._closed:
@@ -91,6 +128,15 @@ class Connection:
         self._closed = True
         for channel in self._channels:
             channel.close()
+
+    async def _back_off(self, channel: Channel, miss: Miss, schedule: Schedule, began: float) -> None:
+        """Waits for the next attempt, or gives up."""
+        log.debug("%s: %s", channel.address, miss)
+        if not isinstance(miss, Busy):
+            self._move_on(channel)
+        if (pause := schedule.after(miss, time.monotonic() - began)) is None:
+            raise self._giving_up(miss, schedule.may_have_arrived) from None
+        await asyncio.sleep(pause)
 
     async def _scout(self, channel: Channel, patience: float) -> None:
         """Finds the authority that the token names, so that the next channel can be one with TLS."""
@@ -110,6 +156,8 @@ class Connection:
 
     def _giving_up(self, miss: Miss, may_have_arrived: bool) -> AllotmentError:
         brokers = ",".join(map(str, self.addresses))
+        if isinstance(miss, Away):
+            return NodeAway(str(miss))
         if isinstance(miss, Busy) and not may_have_arrived:
             return RateLimited(str(miss))
         if isinstance(miss, Unproven) and not may_have_arrived:

@@ -1,6 +1,7 @@
 """Why a call failed. Each exception can be pickled, so that it can leave a worker process."""
 
 from datetime import datetime, timedelta, timezone
+from typing import NamedTuple
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
@@ -239,7 +240,7 @@ _BY_REASON: dict[str, type[AllotmentError]] = {
 }
 
 
-def reason_of(status: grpc.RpcError) -> str:
+def _reason_of(status: grpc.RpcError) -> str:
     """Empty unless a broker gave one."""
     info = error_details_pb2.ErrorInfo()
     for trailer in status.trailing_metadata() or ():
@@ -249,13 +250,29 @@ def reason_of(status: grpc.RpcError) -> str:
     return str(info.reason)
 
 
-def from_status(status: grpc.RpcError) -> AllotmentError:
+class Status(NamedTuple):
+    """Why a call failed, or one operation of a batch."""
+
+    code: grpc.StatusCode
+    reason: str
+    details: str
+
+
+def status_of(failure: grpc.RpcError | pb.Failure) -> Status:
+    if isinstance(failure, grpc.RpcError):
+        return Status(failure.code(), _reason_of(failure), failure.details() or "")
+    code = next((it for it in grpc.StatusCode if it.value[0] == failure.code), grpc.StatusCode.UNKNOWN)
+    reason = pb.ErrorReason.DESCRIPTOR.values_by_number.get(failure.reason)
+    return Status(code, reason.name.removeprefix("ERROR_REASON_") if reason else "", failure.message)
+
+
+def from_status(status: Status) -> AllotmentError:
     """Reads a status that a broker sent."""
-    if (reason := reason_of(status)) in _BY_REASON:
-        return _BY_REASON[reason](status.details())
-    if status.code() == grpc.StatusCode.INVALID_ARGUMENT:
-        return Invalid(status.details())
-    return AllotmentError(f"unexpected answer from the broker: {status.code().name} {status.details()}")
+    if status.reason in _BY_REASON:
+        return _BY_REASON[status.reason](status.details)
+    if status.code == grpc.StatusCode.INVALID_ARGUMENT:
+        return Invalid(status.details)
+    return AllotmentError(f"unexpected answer from the broker: {status.code.name} {status.details}")
 
 
 def granted(response: pb.RequestResourcesResponse | pb.ResizeResponse) -> pb.Allocation:

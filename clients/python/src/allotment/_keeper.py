@@ -1,9 +1,15 @@
-"""Looks after all of a client's leases: one task renews them in shared calls, and one watches them."""
+"""Looks after all of a client's leases: one task renews them in shared calls, and one watches them.
+
+A lease that is added back within a moment costs no timer and no watch. `keep` and `_forget` may run on a
+blocking caller's thread, so the loop walks only copies of the leases.
+"""
 
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from allotment import pb
@@ -11,7 +17,7 @@ from allotment._connection import Connection
 from allotment._errors import AllotmentError
 from allotment._lease import AsyncLease
 from allotment._retry import LONGEST_PAUSE, TIMEOUT, jittered
-from allotment._tasks import log, stop, wait_for
+from allotment._tasks import log, on_loop, stop, wait_for
 from allotment._watch import AsyncWatcher
 
 _T = TypeVar("_T")
@@ -22,6 +28,11 @@ _IDS_PER_CALL = 10_000
 # them share it, and it grows with the snapshot so that reading snapshots stays a small part of the time.
 _REWATCH_PAUSE = 0.05
 _REWATCH_PAUSE_PER_LEASE = 0.0002
+# A new lease gets its timer and its watch after one or two of these pauses, in seconds. The watch starts from
+# a snapshot, so it misses nothing.
+_ADMISSION_PAUSE = 0.025
+# A lease that needs a renewal or ends within this many seconds gets them at once.
+_URGENT = 1.0
 
 
 def chunks(items: Sequence[_T], size: int = _IDS_PER_CALL) -> Iterator[Sequence[_T]]:
@@ -32,6 +43,9 @@ class Keeper:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._leases: dict[str, AsyncLease] = {}
+        self._new: deque[AsyncLease] = deque()
+        self._arrived = asyncio.Event()
+        self._is_watching = self._is_closed = False
         self._reschedule = asyncio.Event()
         self._rewatch = asyncio.Event()
         self._wake_at = math.inf
@@ -40,38 +54,64 @@ class Keeper:
     def keep(self, allocation: pb.Allocation, renewal: pb.Renewal, sent: float) -> AsyncLease:
         """Takes on an allocation, with the answer to a renewal of it that was sent at `sent`."""
         self._connection.check_open()
-        if not self._tasks:
-            self._tasks = [asyncio.ensure_future(self._renew()), asyncio.ensure_future(self._watch())]
-        lease = self._leases.get(allocation.id)
-        if lease is None:
-            lease = AsyncLease(self._connection, allocation, self._forget, self._reschedule.set)
-            self._leases[allocation.id] = lease
+        new = AsyncLease(self._connection, allocation, self._forget, self._reschedule.set)
+        lease = self._leases.setdefault(allocation.id, new)
+        if lease is new:
             lease._update(allocation)
-            self._rewatch.set()
         lease._renewed(renewal, sent)
-        if lease._due < self._wake_at:
-            self._reschedule.set()
+        if not self._tasks or self._is_closed or min(lease._due, lease._walltime_end) < sent + _URGENT:
+            on_loop(self._connection.loop, partial(self._admit, lease))
+        else:
+            self._new.append(lease)
+            if not self._arrived.is_set():
+                on_loop(self._connection.loop, self._arrived.set)
         return lease
 
     async def close(self) -> None:
-        for lease in list(self._leases.values()):
-            await lease.detach()
+        self._is_closed = True
+        for lease in self._leases.copy().values():
+            lease._detach()
         await stop(*self._tasks)
 
     def _forget(self, id: str) -> None:
-        del self._leases[id]
-        if not self._leases:
-            self._rewatch.set()
+        self._leases.pop(id, None)
+        if self._is_watching and not self._leases:
+            on_loop(self._connection.loop, self._rewatch.set)
+
+    def _admit(self, lease: AsyncLease) -> None:
+        if self._is_closed:
+            lease._detach()
+        if lease._stop:
+            return
+        if not self._tasks:
+            self._tasks = [
+                asyncio.ensure_future(work()) for work in (self._admit_new, self._renew, self._watch)
+            ]
+        lease._start_timer()
+        self._rewatch.set()
+        if lease._due < self._wake_at:
+            self._reschedule.set()
+
+    async def _admit_new(self) -> None:
+        while True:
+            await self._arrived.wait()
+            count = len(self._new)
+            await asyncio.sleep(_ADMISSION_PAUSE)
+            self._arrived.clear()
+            for _ in range(count):
+                self._admit(self._new.popleft())
+            if self._new:
+                self._arrived.set()
 
     async def _renew(self) -> None:
         while True:
             self._reschedule.clear()
-            self._wake_at = min((lease._due for lease in self._leases.values()), default=math.inf)
+            self._wake_at = min((lease._due for lease in self._leases.copy().values()), default=math.inf)
             if await wait_for(self._reschedule, self._wake_at - time.monotonic()):
                 continue
             # Those that are halfway there go along, so that leases of one period come to share a call.
             now = time.monotonic()
-            due = [lease for lease in self._leases.values() if lease._due - lease._interval / 2 <= now]
+            due = [lease for lease in self._leases.copy().values() if lease._due - lease._interval / 2 <= now]
             try:
                 for leases in chunks(due):
                     await self._renew_some(leases)
@@ -105,7 +145,10 @@ class Keeper:
                 await self._rewatch.wait()
                 await stop(*followers)
                 self._rewatch.clear()
-                groups = [(ids, asyncio.Event()) for ids in chunks(list(self._leases))]
+                # Set first, so that it is not missed if the last lease leaves meanwhile.
+                self._is_watching = True
+                groups = [(ids, asyncio.Event()) for ids in chunks(list(self._leases.copy()))]
+                self._is_watching = bool(groups)
                 followers = [asyncio.ensure_future(self._follow(*group)) for group in groups]
                 # A steady flow of new leases must not cut every snapshot short.
                 for _, caught_up in groups:

@@ -1,11 +1,15 @@
-"""One allocation in a client's care: its deadline, what its holder is told, and its add-back."""
+"""One allocation in a client's care: its deadline, what its holder is told, and its add-back.
+
+A blocking caller makes a lease and leaves it on its own thread. So the loop's objects are touched only in
+`_sync`, and not at all for a lease that the loop has never had to look at.
+"""
 
 import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 
 from typing_extensions import Self, Unpack
@@ -13,11 +17,11 @@ from typing_extensions import Self, Unpack
 from allotment import _requests as requests
 from allotment import _units as units
 from allotment import pb
-from allotment._connection import Connection
+from allotment._connection import Connection, Missed
 from allotment._errors import AllotmentError, MustStop, granted
 from allotment._news import News, NewsKind, standing
 from allotment._retry import SILENCE
-from allotment._tasks import log, seen_through, wait_for
+from allotment._tasks import log, on_loop, seen_through, wait_for
 
 # Two renewals in a row can fail before a lease runs out.
 _RENEWALS_PER_PERIOD = 3
@@ -76,6 +80,7 @@ class AsyncLease:
         self._interval = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._let_go = False
+        self._is_on_loop = False
 
     @property
     def id(self) -> str:
@@ -109,6 +114,7 @@ class AsyncLease:
         """The next news, or None after `timeout`. Once the work must stop, always the news of that."""
         with requests.reading("timeout", timeout):
             end = time.monotonic() + units.seconds(timeout)
+        self._is_on_loop = True
         while not self.must_stop and not self._unread:
             self._told.clear()
             if not await wait_for(self._told, end - time.monotonic()):
@@ -141,27 +147,19 @@ class AsyncLease:
 
     async def release(self) -> None:
         """Adds it back. Call it once the work has stopped, also after a revocation."""
-        await self._release(None)
+        await self._release(None, self._release_call())
 
     async def detach(self) -> None:
         """Stops renewing and adds nothing back, so that another process can adopt it within its lease."""
-        self._leave(NewsKind.DETACHED, "it is detached from its client")
+        self._detach()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._let_go:
-            return
-        leased = self._allocation.HasField("ttl_ms")
-        interrupted = kind is not None and not issubclass(kind, Exception)
-        try:
-            # Whoever interrupts wants a prompt end, and a lease returns by itself.
-            await self._release(SILENCE if interrupted and leased else None)
-        except AllotmentError as error:
-            if kind is None and not leased:
-                raise
-            log.warning("allocation %s is not added back: %s", self.id, error)
+        if not self._let_go:
+            with self._exiting(kind) as total:
+                await self._release(total, self._release_call())
 
     def __repr__(self) -> str:
         return f"<lease {self.id}: {self.must_stop.kind.value if self.must_stop else 'held'}>"
@@ -170,16 +168,41 @@ class AsyncLease:
         """For a grant whose caller was interrupted before it got it."""
         await self.__aexit__(asyncio.CancelledError)
 
-    async def _release(self, total: float | None) -> None:
+    @contextmanager
+    def _exiting(self, kind: type[BaseException] | None) -> Iterator[float | None]:
+        """Surrounds the add-back at the end of a block, and gives its time limit."""
+        leased = self._allocation.HasField("ttl_ms")
+        interrupted = kind is not None and not issubclass(kind, Exception)
+        try:
+            # Whoever interrupts wants a prompt end, and a lease returns by itself.
+            yield SILENCE if interrupted and leased else None
+        except AllotmentError as error:
+            if kind is None and not leased:
+                raise
+            log.warning("allocation %s is not added back: %s", self.id, error)
+
+    def _release_call(self) -> pb.ReleaseRequest:
         stop = self.must_stop
-        release = pb.ReleaseRequest(id=self.id, end_reason=_END_REASONS.get(stop.kind) if stop else None)
+        return pb.ReleaseRequest(id=self.id, end_reason=_END_REASONS.get(stop.kind) if stop else None)
+
+    async def _release(
+        self, total: float | None, call: pb.ReleaseRequest, missed: Missed | None = None
+    ) -> None:
+        self._leave_released()
+        await seen_through(self._connection.call(call, pb.ReleaseResponse, total, missed))
+
+    def _leave_released(self) -> None:
         self._leave(NewsKind.RELEASED, "it is added back")
-        await seen_through(self._connection.call(release, pb.ReleaseResponse, total))
+
+    def _detach(self) -> None:
+        self._leave(NewsKind.DETACHED, "it is detached from its client")
 
     def _leave(self, kind: NewsKind, message: str) -> None:
         self._let_go = True
         self._callbacks.clear()
         self._lose(kind, message)
+        # Ctrl-C may have cut an earlier call short.
+        self._changed()
 
     def _renewed(self, renewal: pb.Renewal, sent: float) -> None:
         if self._stop:
@@ -199,11 +222,25 @@ class AsyncLease:
                 self._walltime_end = max(known, sent + renewal.walltime_left_ms / 1000)
             if sent < self._extended:
                 self._due = self._extended
-            if self._timer:
-                self._timer.cancel()
-            if deadline := self.deadline:
-                loop = asyncio.get_running_loop()
-                self._timer = loop.call_later(deadline - time.monotonic(), self._lose, *self._nearest_end())
+            self._changed()
+
+    def _start_timer(self) -> None:
+        self._is_on_loop = True
+        self._sync()
+
+    def _changed(self) -> None:
+        if self._is_on_loop:
+            on_loop(self._connection.loop, self._sync)
+
+    def _sync(self) -> None:
+        """Brings the timer and those who wait up to date."""
+        if self._timer:
+            self._timer.cancel()
+        if self._stop or self._unread:
+            self._told.set()
+        if not self._stop and (deadline := self.deadline):
+            loop = self._connection.loop
+            self._timer = loop.call_later(deadline - time.monotonic(), self._lose, *self._nearest_end())
 
     def _update(self, allocation: pb.Allocation) -> None:
         # The answer to a resize can overtake the watch.
@@ -241,16 +278,14 @@ class AsyncLease:
 
     def _lose(self, kind: NewsKind, message: str) -> None:
         if self._stop is None:
-            self._stop = self._news(kind, message)
-            if self._timer:
-                self._timer.cancel()
             self._forget(self.id)
+            self._stop = self._news(kind, message)
             self._tell(self._stop)
 
     def _tell(self, news: News) -> None:
-        self._told.set()
+        self._changed()
         # A holder that does not listen would otherwise never find out.
         if not self._let_go:
             log.warning("%s", news)
-        for callback in self._callbacks:
-            asyncio.get_running_loop().call_soon(callback, news)
+            for callback in self._callbacks:
+                self._connection.loop.call_soon_threadsafe(callback, news)

@@ -8,11 +8,10 @@ import getpass
 import operator
 import os
 import sys
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date
-from functools import reduce
+from functools import cache, lru_cache, reduce
 from typing import Any, Literal, TypedDict, TypeVar
 
 from google.protobuf.descriptor import EnumDescriptor
@@ -276,10 +275,13 @@ def _gpus(request: pb.ResourceRequest, value: Amount) -> None:
 
 
 def _part(keywords: Mapping[str, object], setters: Mapping[str, _Setter]) -> pb.ResourceRequest:
-    request = _build(pb.ResourceRequest(), setters, keywords)
+    return _consistent(_build(pb.ResourceRequest(), setters, keywords), keywords)
+
+
+def _consistent(request: pb.ResourceRequest, keywords: Mapping[str, object]) -> pb.ResourceRequest:
     given = {keyword for keyword, value in dict(keywords).items() if value is not None}
     for total in ("processes", "walltime"):
-        if {total, f"{total}_per_directory"} <= given:
+        if total in given and f"{total}_per_directory" in given:
             raise Invalid(f"{total} does not go with {total}_per_directory; drop one")
     if "gpus" in given and request.gpu.memory_bytes and not (request.gpu.count or request.gpu.millis):
         raise Invalid("gpu_memory contradicts gpus=0; drop one")
@@ -416,7 +418,7 @@ _FILTER: dict[str, _Setter] = {
 
 
 def new_key() -> str:
-    return uuid.uuid4().hex
+    return os.urandom(16).hex()
 
 
 def _login() -> str:
@@ -425,20 +427,35 @@ def _login() -> str:
         with suppress(KeyError, OSError):
             return getpass.getuser()
         return ""
-    with suppress(KeyError):
-        return pwd.getpwuid(os.geteuid()).pw_name
-    return str(os.geteuid())
+    return _name_of(os.geteuid())
+
+
+if sys.platform != "win32":
+
+    @cache
+    def _name_of(uid: int) -> str:
+        with suppress(KeyError):
+            return pwd.getpwuid(uid).pw_name
+        return str(uid)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _encoded(**keywords: object) -> bytes:
+    """A launcher asks for the same amounts again and again, and exact arithmetic is slow."""
+    return _build(pb.ResourceRequest(), _REQUEST, keywords).SerializeToString()
 
 
 def request(keywords: Request, dry_run: bool = False) -> pb.RequestResourcesRequest:
-    message = _part(keywords, _REQUEST)
+    plain = {name: it for name, it in keywords.items() if type(it) in (str, int, float) and name != "key"}
+    rest = {name: it for name, it in keywords.items() if name not in plain}
+    message = _consistent(_build(pb.ResourceRequest.FromString(_encoded(**plain)), _REQUEST, rest), keywords)
     if not message.key and not dry_run:
         message.key = new_key()
     if message.preemptible and "ttl" not in keywords:
         message.ttl_ms = units.millis(DEFAULT_TTL)
     message.user = message.user or _login()
     total = message.job.walltime.per_directory_ms * max(message.directories, 1)
-    if len(message.job.ListFields()) == 1 and not message.parts and 0 < total < 1 << 63:
+    if 0 < total < 1 << 63 and len(message.job.ListFields()) == 1 and not message.parts:
         # A walltime alone makes no job, which would take a node beside pools, and not go with a claim.
         message.walltime_ms, message.directories = total, 0
         message.ClearField("job")

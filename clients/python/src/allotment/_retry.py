@@ -42,6 +42,10 @@ class Busy(Miss):
     may_have_arrived = False
 
 
+class Away(Busy):
+    """The broker answers, but is not in touch with the node that has what the call asks for."""
+
+
 class Standby(Miss):
     """The broker does not lead, and the call did nothing."""
 

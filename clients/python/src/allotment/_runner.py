@@ -27,6 +27,12 @@ class Runner:
         self._pid = os.getpid()
         self._loop = _loop_of(self._pid)
 
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise Closed(
+                "a client does not survive a fork; use the start method 'spawn', and a client in each process"
+            )
+
     def post(self, callback: Callable[[], object]) -> None:
         """Has the loop call it soon."""
         self._loop.call_soon_threadsafe(callback)
@@ -38,10 +44,7 @@ class Runner:
 
         A result that came just too late to be cancelled goes to `undo`.
         """
-        if os.getpid() != self._pid:
-            raise Closed(
-                "a client does not survive a fork; use the start method 'spawn', and a client in each process"
-            )
+        self.check_process()
         outcome: Future[asyncio.Task[_T]] = Future()
         tasks: list[asyncio.Task[_T]] = []
 

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from allotment._errors import AllotmentError
@@ -27,6 +28,20 @@ async def wait_for(event: asyncio.Event, timeout: float) -> bool:
     return event.is_set()
 
 
+def settle(future: asyncio.Future[_T], result: _T) -> None:
+    """Unless whoever awaited it has been cancelled."""
+    if not future.done():
+        future.set_result(result)
+
+
+def on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    """Calls it on the loop's thread: at once if this is that thread, and otherwise soon."""
+    if asyncio._get_running_loop() is loop:
+        callback()
+    else:
+        loop.call_soon_threadsafe(callback)
+
+
 async def stop(*tasks: asyncio.Task[Any]) -> None:
     for task in tasks:
         task.cancel()
@@ -37,9 +52,12 @@ async def seen_through(
     work: Coroutine[Any, Any, _T], undo: Callable[[_T], Awaitable[object]] | None = None
 ) -> _T:
     """Awaits `work`. A cancellation gives it a moment more, and hands its result to `undo`."""
-    task = asyncio.ensure_future(work)
+    loop = asyncio.get_running_loop()
+    # Every grant and release comes this way, and `asyncio.wait` costs several times as much.
+    task, ended = loop.create_task(work), loop.create_future()
+    task.add_done_callback(partial(settle, ended))
     try:
-        await asyncio.wait([task])
+        await ended
     except asyncio.CancelledError:
         try:
             await asyncio.wait([task], timeout=SILENCE)

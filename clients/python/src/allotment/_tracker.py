@@ -10,7 +10,7 @@ from typing import Any
 
 from allotment import _calls, _jobs, pb
 from allotment._client import AsyncClient
-from allotment._errors import AllotmentError, RateLimited, SeqGone, UnknownJob, Unreachable
+from allotment._errors import AllotmentError, NodeAway, RateLimited, SeqGone, UnknownJob, Unreachable
 from allotment._logs import AsyncLog
 from allotment._retry import SILENCE, jittered
 from allotment._tasks import log, stop, wait_for
@@ -134,7 +134,7 @@ class Tracker:
                 try:
                     if has_ended:
                         return partial(_calls.result, job.id, task, await self._scan(job, task))
-                except (Unreachable, RateLimited):
+                except (NodeAway, Unreachable, RateLimited):
                     give_up = min(give_up, time.monotonic() + _NODE_PATIENCE)
                     if time.monotonic() >= give_up:
                         raise

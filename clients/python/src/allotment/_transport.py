@@ -9,16 +9,19 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
+from allotment import _batcher, pb
+from allotment._batcher import Batcher, Ending
 from allotment._brokers import Address
 from allotment._credentials import Loaded
-from allotment._errors import Closed, RateLimited, from_status, reason_of
-from allotment._retry import SILENCE, Busy, Miss, Refused, Silent, Standby, Unproven
-from allotment._tasks import wait_for
+from allotment._errors import Closed, from_status, status_of
+from allotment._retry import SILENCE, Away, Busy, Miss, Refused, Silent, Standby, Unproven
+from allotment._tasks import settle, wait_for
 from allotment.pb import access_pb2, agent_pb2, jobs_pb2, launcher_pb2, operator_pb2
 
 R = TypeVar("R", bound=Message)
@@ -29,6 +32,8 @@ _OPTIONS = [
     # Channels that share connections also share gRPC's reconnect back-off, which grows to two minutes.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
+    # The answer to a batch may be larger than gRPC's 4 MiB, and its grants must not be lost for that.
+    ("grpc.max_receive_message_length", -1),
     ("grpc.service_config_disable_resolution", 1),
     # Pings find a dead broker under a quiet stream, which has no call to time out.
     ("grpc.keepalive_time_ms", int(SILENCE * 1000)),
@@ -66,18 +71,35 @@ _PATHS = {
 }
 
 
-def _failure(status: grpc.RpcError) -> Exception:
+_MISSES = {"RATE_LIMITED": Busy, "NODE_AWAY": Away, "NOT_LEADER": Standby}
+
+
+def _failure(failure: grpc.RpcError | pb.Failure) -> Exception:
     """A `Miss` if another attempt can help, and otherwise the broker's answer."""
-    if status.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-        answer = from_status(status)
-        return Busy(str(answer)) if isinstance(answer, RateLimited) else answer
-    details = status.details() or "the connection broke"
-    if reason_of(status) == "NOT_LEADER":
-        return Standby(details)
+    status = status_of(failure)
+    if status.reason in _MISSES:
+        return _MISSES[status.reason](status.details)
+    if status.code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return Silent()
+    if status.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return from_status(status)
+    details = status.details or "the connection broke"
     if not details.startswith(_NOT_SENT):
         return Miss(details)
     cause = next((cause for words, cause in _HANDSHAKES.items() if words in details), None)
     return Unproven(cause) if cause else Refused(details.split("last error: ")[-1])
+
+
+def _unpack(share: _batcher.Share) -> bytes | None:
+    """The response that a batch gave to one operation, or None if that must go as a call of its own."""
+    if isinstance(share, pb.Outcome):
+        if (kind := share.WhichOneof("result")) == "failure":
+            raise _failure(share.failure)
+        # Encoded, because a part of a message keeps the whole of it in memory.
+        return getattr(share, kind).SerializeToString() if kind else None
+    if share is not None and isinstance(miss := _failure(share), Miss):
+        raise miss
+    return None
 
 
 def _poster() -> Callable[..., None]:
@@ -111,21 +133,36 @@ class Channel:
             self._grpc = grpc.insecure_channel(address.target, [*_OPTIONS, *host])
         self._calls = 0
         self._retired = False
+        self._batcher = Batcher(self._send_batch)
 
     async def unary(self, request: Message, response: type[R], patience: float) -> R:
-        done, post = asyncio.Event(), _poster()
-        method = self._method(self._grpc.unary_unary, type(request))
-        call = method.future(request.SerializeToString(), metadata=self._metadata)
+        """One attempt, which may share a batch with others."""
+        call = None
         self._calls += 1
         try:
-            call.add_done_callback(lambda _: post(done.set))
-            if not await wait_for(done, patience):
-                raise Silent
-            if status := call.exception():
-                raise _failure(status)
-            return response.FromString(call.result())
+            operation = _batcher.operation(request)
+            if operation and (answer := _unpack(await self._batcher.share(operation, patience))) is not None:
+                return response.FromString(answer)
+            ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+            call = self._send(request, patience, partial(settle, ended))
+            if isinstance(ending := await ended, bytes):
+                return response.FromString(ending)
+            raise _failure(ending)
         finally:
             self._end(call)
+
+    def blocking_unary(self, request: Message, response: type[R], patience: float) -> R:
+        """One attempt, from any thread. It does not keep a retired channel open."""
+        encoded = request.SerializeToString()
+        try:
+            method = self._method(self._grpc.unary_unary, type(request))
+            return response.FromString(method(encoded, timeout=patience, metadata=self._metadata))
+        except grpc.RpcError as status:
+            raise _failure(status) from None
+        except (Closed, ValueError):
+            if self.closed:
+                raise Refused("the connection is closed") from None
+            raise
 
     def server_stream(self, request: Message, response: type[R]) -> "Stream[R]":
         method = self._method(self._grpc.unary_stream, type(request))
@@ -152,12 +189,25 @@ class Channel:
             raise Closed("the client is closed")
         return kind(_PATHS[known_by.DESCRIPTOR.full_name])
 
+    def _send(self, request: Message, patience: float, on_end: Callable[[Ending], object]) -> Any:
+        post, method = _poster(), self._method(self._grpc.unary_unary, type(request))
+        call = method.future(request.SerializeToString(), timeout=patience, metadata=self._metadata)
+        call.add_done_callback(lambda it: it.cancelled() or post(on_end, it.exception() or it.result()))
+        return call
+
+    def _send_batch(self, batch: Message, patience: float, on_end: Callable[[Ending], None]) -> None:
+        if self.closed:
+            on_end(b"")
+        else:
+            self._send(batch, patience, on_end)
+
     def _stream(self, call: Any, response: type[R]) -> "Stream[R]":
         self._calls += 1
         return Stream(call, response, lambda: self._end(call))
 
     def _end(self, call: Any) -> None:
-        call.cancel()
+        if call is not None:
+            call.cancel()
         self._calls -= 1
         if self._retired:
             self.retire()

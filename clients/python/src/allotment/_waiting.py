@@ -42,11 +42,13 @@ _LATE = 1.0
 
 def patience(wait: bool | units.Duration | None, for_nodes: bool) -> float:
     """How many seconds the caller will wait."""
+    if wait is None:
+        return math.inf if for_nodes else 0.0
     with requests.reading("wait", wait):
         seconds = 0.0 if wait is False else units.seconds(None if wait is True else wait)
     if for_nodes and not seconds:
         raise Invalid(f"wait_for_nodes contradicts wait={wait!r}; drop one")
-    return 0.0 if wait is None and not for_nodes else seconds
+    return seconds
 
 
 class Waiters:
