@@ -21,6 +21,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         // Thousands of jobs may share these kilobytes.
         .bytes(".allot.v1.Work.environment")
+        // So that an answer which may hold a waiting request stays small.
+        .boxed(".allot.v1.WaitingRequest.shape")
         .type_attribute(".", r#"#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]"#)
         .compile_fds_with_config(descriptors, config)?;
     Ok(())

@@ -13,7 +13,7 @@ def test_a_restart_is_announced_and_then_resumed_with_no_gap(agent, client, brok
     broker.kill()
     expect(dashboard.locator("#lost")).to_contain_text("Lost the broker")
     expect(dashboard.locator("#link")).to_have_text("Disconnected")
-    with dashboard.expect_response(lambda response: "api/events?ledger_id" in response.url):
+    with dashboard.expect_response(lambda it: it.url.endswith("/Watch") and "ledger_id" in it.request.post_data):
         broker.start()
     after = client.request()
     expect(dashboard.locator("#lost")).to_be_hidden()
@@ -30,11 +30,11 @@ def test_a_broker_that_hangs_in_silence_is_noticed(broker, dashboard):
 
 
 def test_a_flood_is_followed_by_snapshots_until_it_ends(agent, client, broker, page):
-    # The broker's word for a flood, whose coming would otherwise depend on the machine's speed.
+    # An answer from far behind, whose coming would otherwise depend on the machine's speed.
     def flood(route):
-        route.fulfill(body='{"type":"flood"}\n')
+        route.fulfill(body='{"nextSeq":"2","events":[{"seq":"1"}],"beat":{"lastSeq":"1000000"}}\n')
 
-    page.route(lambda url: "api/events" in url, flood, times=1)
+    page.route(lambda url: url.endswith("/Watch"), flood, times=1)
     held = client.request()
     page.goto(f"http://{broker.address}/")
     expect(page.locator("#notice")).to_contain_text("snapshots")

@@ -1,4 +1,4 @@
-"""Types the commands of the README and of the tutorial, as their reader would, and compares the output.
+"""Types the commands of the README, the tutorial and the page on HTTP, as their reader would, and compares the output.
 
 In a `console` block, `MACHINE$ ` or `$ ` starts a command, and the lines after it are all that it prints.
 There `…` stands for any text, and on a line by itself for any lines. A comment on the command can say
@@ -108,7 +108,7 @@ class Reader:
         return re.compile("".join(map(line, shown))), examples
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/launchers/http.md"])
 def test_the_commands_work_and_print_what_the_page_shows(page, tmp_path):
     with Network(tmp_path) as network:
         reader = Reader(network)

@@ -244,3 +244,25 @@ async fn a_key_of_the_command_line_is_repeated_however_the_request_is_spelled() 
         assert!(matches!(other, Err(Error::KeyConflict(_))), "{flags}: {other:?}");
     }
 }
+
+#[tokio::test]
+async fn calls_at_the_same_time_share_batches_and_each_gets_its_own_answer() {
+    let (broker, client) = cluster().await;
+    let ask = async |n: usize| {
+        let request = Request::new().ttl(LONG).tag("n", n.to_string());
+        client.acquire(&if n == 77 { request.selector("zone=(") } else { request }).await
+    };
+    let mut leases = Vec::new();
+    for (n, answer) in join_all((0..501).map(ask)).await.into_iter().enumerate() {
+        match answer {
+            Ok(Granted(lease)) => {
+                assert_eq!(lease.allocation().tags["n"], n.to_string());
+                leases.push(lease);
+            }
+            other => assert_eq!(matches!(other, Err(Error::Invalid(_))), n == 77, "{n}"),
+        }
+    }
+    assert_eq!((leases.len(), broker.status().await.allocations), (400, 400));
+    join_all(leases.into_iter().map(Lease::release)).await.into_iter().for_each(Result::unwrap);
+    assert_eq!(broker.status().await.allocations, 0);
+}

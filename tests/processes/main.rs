@@ -2,6 +2,7 @@
 
 mod access;
 mod agent;
+mod autoscale;
 mod backup;
 mod bulk;
 mod client;
@@ -11,6 +12,7 @@ mod confined;
 mod dashboard;
 mod data_dir;
 mod day;
+mod demand;
 mod deploy;
 mod details;
 mod etcd;
@@ -19,6 +21,7 @@ mod gangs;
 mod gangs_files;
 mod gangs_invalid;
 mod gpus;
+mod http;
 mod invalid;
 mod jobs;
 mod metrics;

@@ -82,7 +82,12 @@ impl Filter {
         let order = |id: &AllocationId| (id.number, id.ledger);
         (self.nodes.is_empty() || nodes.any(|node| self.has_node(node)))
             && self.ids().is_none_or(|ids| ids.binary_search_by_key(&order(&allocation.id), order).is_ok())
-            && self.passes_owner(&allocation.tenant, &allocation.user, &allocation.tags)
+            && self.passes_owner_of(&allocation.terms)
+    }
+
+    /// Whether an allocation with these terms can pass.
+    pub fn passes_owner_of(&self, terms: &Terms) -> bool {
+        self.passes_owner(&terms.tenant, &terms.user, &terms.tags)
     }
 
     fn passes_owner(&self, tenant: &Name, user: &Name, tags: &NameMap<Name>) -> bool {
@@ -98,9 +103,7 @@ impl Filter {
 
     /// For what has no node yet: a waiting request, or a job.
     pub fn passes_terms(&self, terms: &Terms) -> bool {
-        self.nodes.is_empty()
-            && self.ids.is_none()
-            && self.passes_owner(&terms.tenant, &terms.user, &terms.tags)
+        self.nodes.is_empty() && self.ids.is_none() && self.passes_owner_of(terms)
     }
 
     pub fn passes_booking(&self, booking: &Booking) -> bool {

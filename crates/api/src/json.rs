@@ -43,6 +43,12 @@ impl<T: ToJson> ToJson for BTreeMap<String, T> {
     }
 }
 
+impl ToJson for Box<pb::Shape> {
+    fn write<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        pb::Shape::write(self, out)
+    }
+}
+
 impl<T: ToJson> ToJson for Option<T> {
     fn write<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         self.as_ref().map(Json).serialize(out)

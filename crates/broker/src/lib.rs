@@ -8,6 +8,7 @@
 mod access;
 mod calls;
 mod config;
+mod connect;
 mod connection_slots;
 mod counters;
 mod dashboard;
@@ -15,6 +16,7 @@ mod dashboard;
 mod error;
 mod follower;
 mod health;
+mod history;
 mod job_waiters;
 mod joiners;
 mod listeners;

@@ -1,8 +1,8 @@
-//! What the broker answers: the gRPC services, health, reflection, metrics and the dashboard.
+//! What the broker answers: the services over gRPC and Connect, health, reflection, metrics and the dashboard.
 
 use std::convert::Infallible;
-use std::future::ready;
 use std::sync::Arc;
+use std::time::Duration;
 
 use allotment_api::Failure;
 use allotment_api::pb::access_service_server::AccessServiceServer;
@@ -13,17 +13,19 @@ use allotment_api::raw_messages::operator_service_server::OperatorServiceServer;
 use allotment_api::raw_messages::runner_service_server::RunnerServiceServer;
 use axum::Router;
 use axum::response::IntoResponse;
-use futures_util::TryFutureExt;
+use futures_util::{FutureExt, TryFutureExt};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use hyper::header::{RETRY_AFTER, WWW_AUTHENTICATE};
-use hyper::{HeaderMap, Request, Response, StatusCode};
+use hyper::http::request::Parts;
+use hyper::{Request, Response, StatusCode};
+use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service};
-use tonic::{Code, Status};
 use tonic_health::server::{HealthReporter, HealthService};
 
 use crate::access::table::{self, Need};
 use crate::access::{Checked, Peer, is_grpc};
+use crate::connect::{self, Refusal};
 use crate::services::Services;
 use crate::{dashboard, health, metrics, standby};
 
@@ -35,7 +37,7 @@ const LARGEST_SUBMISSION: usize = 2 * allotment_api::check::MAX_LINES_BYTES;
 #[derive(Clone)]
 pub(crate) struct Routes {
     services: Arc<Services>,
-    /// Apart from the router, whose work for a call is as much as the ledger's.
+    /// For gRPC, apart from the router, whose work for a call is as much as the ledger's.
     launcher: LauncherServiceServer<Services>,
     others: Router,
 }
@@ -53,6 +55,7 @@ impl Routes {
         };
         let health = HealthService::from_health_reporter(reporter.clone());
         let others = tonic::service::Routes::new(AgentServiceServer::from_arc(services.clone()))
+            .add_service(LauncherServiceServer::from_arc(services.clone()))
             .add_service(OperatorServiceServer::from_arc(services.clone()))
             .add_service(
                 JobServiceServer::from_arc(services.clone()).max_decoding_message_size(LARGEST_SUBMISSION),
@@ -70,7 +73,7 @@ impl Routes {
             .into_axum_router()
             .merge(health::router(services.engine.clone()))
             .merge(metrics::router(services))
-            .merge(dashboard::router(services))
+            .merge(dashboard::router())
             // This prepares the handlers once, and not for each call.
             .with_state(());
         Self {
@@ -94,24 +97,47 @@ impl hyper::service::Service<Request<Incoming>> for Guarded {
     fn call(&self, request: Request<Incoming>) -> Self::Future {
         let (Self(Routes { services, launcher, others }, peer), (mut head, body)) =
             (self, request.into_parts());
-        let answer = |response| -> Self::Future { Box::pin(ready(Ok(response))) };
+        let is_grpc_call = is_grpc(&head.headers);
+        let answer = |response, body| -> Self::Future {
+            Box::pin(async move {
+                if !is_grpc_call {
+                    discard(body).await;
+                }
+                Ok(response)
+            })
+        };
         let Some(need) = need(head.uri.path()) else {
-            return answer((StatusCode::NOT_FOUND, "not found\n").into_response().map(Body::new));
+            let why = Status::unimplemented(
+                "there is no such call; a path looks like /allot.v1.OperatorService/GetStatus",
+            );
+            let (refusal, is_call) =
+                (Refusal::with(StatusCode::NOT_FOUND, why), connect::is_call(head.uri.path()));
+            return answer(
+                if is_call { refusal.into_response() } else { refusal.with_body("not found\n") }
+                    .map(Body::new),
+                body,
+            );
         };
         let admitted = services.gate.admit(peer, &head, need);
         // Whatever the gate said, since a standby learns of a new token a moment late.
         if services.engine.defers() && !standby::serves(head.uri.path(), need) {
-            return answer(refusal(&head.headers, standby::refusal(&services.engine, admitted.is_ok())));
+            return answer(refusal(&head, standby::refusal(&services.engine, admitted.is_ok())), body);
         }
         let caller = match admitted {
             Ok(caller) => caller,
             Err(failure) => {
                 services.counters.turned_away(failure.code());
-                return answer(refusal(&head.headers, failure));
+                return answer(refusal(&head, failure), body);
             }
         };
         head.extensions.insert(caller.clone());
-        let request = Request::from_parts(head, Checked::new(body, caller));
+        let body = Checked::new(body, caller);
+        if !is_grpc_call && connect::is_call(head.uri.path()) {
+            return Box::pin(
+                connect::serve(services.clone(), others.clone(), head, body).map(|it| Ok(it.map(Body::new))),
+            );
+        }
+        let request = Request::from_parts(head, body);
         if request.uri().path().split('/').nth(1) == Some(launcher_service_server::SERVICE_NAME) {
             launcher.clone().call(request)
         } else {
@@ -133,18 +159,23 @@ fn need(path: &str) -> Option<Need> {
     rows().find(|(known, _)| *known == path).map(|&(_, need)| need)
 }
 
-fn refusal(headers: &HeaderMap, failure: Failure) -> Response<Body> {
-    if is_grpc(headers) {
-        return Status::from(failure).into_http();
+/// HTTP/1 closes a connection whose body is unread, and a client that still writes then never reads the refusal.
+async fn discard(body: Incoming) {
+    const PATIENCE: Duration = Duration::from_secs(1);
+    let mut body = Limited::new(body, SMALL_MESSAGE);
+    _ = tokio::time::timeout(PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+}
+
+/// In the form that the caller speaks.
+fn refusal(head: &Parts, failure: Failure) -> Response<Body> {
+    let (text, status) = (format!("{failure}\n"), Status::from(failure));
+    if is_grpc(&head.headers) {
+        return status.into_http();
     }
-    let text = format!("{failure}\n");
-    let response = match failure.code() {
-        Code::Unauthenticated => {
-            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], text).into_response()
-        }
-        Code::PermissionDenied => (StatusCode::FORBIDDEN, text).into_response(),
-        Code::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, text).into_response(),
-        _ => (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "1")], text).into_response(),
-    };
-    response.map(Body::new)
+    if connect::is_call(head.uri.path()) {
+        connect::refuse(head, status)
+    } else {
+        Refusal::from(status).with_body(text)
+    }
+    .map(Body::new)
 }

@@ -70,6 +70,7 @@ pub(crate) async fn serve(listeners: Listeners, services: Arc<Services>, stoppin
     tokio::select! {
         biased;
         never = health::report(&services.engine, &reporter) => match never {},
+        () = services.history.clone().keep(services.clone()) => {}
         () = serving => {}
     }
 }

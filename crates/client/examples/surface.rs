@@ -191,6 +191,8 @@ async fn wait(client: &Client) -> Done {
     let mut ticket: Ticket<Grant> = client.submit(&request)?;
     let waiting: WaitingRequest = ticket.queued().await.ok_or("it does not wait")?;
     assert_eq!(client.queue(&Filter::new()).await?[0].id, waiting.id);
+    assert_eq!(client.demand().await?.demand[0].shape, waiting.shape.as_deref().cloned());
+    assert_eq!(client.plan_machines(&Default::default()).await?.demand[0].unserved, 1);
     assert_eq!(ticket.waiting().as_ref(), Some(&waiting));
     assert!(!client.cancel(&waiting.id).await?.already_left);
     assert!(matches!(ticket.answer().await, Err(Error::Cancelled(_))));

@@ -96,6 +96,20 @@ impl Client {
         Ok((page.requests, page.next_page_token))
     }
 
+    /// What waits for nodes, by shape: requests, and the pending tasks of jobs. It leaves out what more nodes would not help.
+    pub async fn demand(&self) -> Result<pb::GetDemandResponse, Error> {
+        self.unary(pb::GetDemandRequest::default(), async |to, m| Stub::new(to).get_demand(m).await).await
+    }
+
+    /// The cheapest machines of these groups that would serve the [`demand`](Self::demand). It stores nothing.
+    pub async fn plan_machines(
+        &self,
+        offer: &pb::PlanMachinesRequest,
+    ) -> Result<pb::PlanMachinesResponse, Error> {
+        call!(self, plan_machines, PlanMachinesRequest { groups: offer.groups.clone(), expect: offer.expect })
+            .await
+    }
+
     /// Every pool, by name.
     pub async fn pools(&self) -> Result<Vec<pb::Pool>, Error> {
         let message = pb::ListPoolsRequest::default();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allotment_ledger::{
     Allocation, Decision, Ending, Error, Job, JobChange, JobId, JobSpec, JobState, Ledger, Rejection,
-    RejectionKind, RequestKey, Wait,
+    RequestKey, Wait,
 };
 use allotment_resources::{Name, ResourceRequest};
 
@@ -56,8 +56,7 @@ fn why_never(
         Ok(_) | Err(Error::TooManyAllocations(_)) => return Ok(None),
         Err(error) => return Err(error),
     };
-    let may_get_nodes = wait.for_nodes && rejection.quota.is_none() && rejection.booked.is_none();
-    Ok(Some(rejection).filter(|it| it.kind == RejectionKind::Never && !may_get_nodes))
+    Ok(Some(rejection).filter(|it| !ledger.may_wait(request, wait, it)))
 }
 
 impl Dispatcher {

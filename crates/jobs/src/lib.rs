@@ -37,7 +37,7 @@ use foldhash::HashMap;
 use nodes::Nodes;
 pub use nodes::{Order, SessionId, Stop};
 use queueing::Line;
-pub use readiness::{Obstacle, obstacle, skipped_for};
+pub use readiness::{Obstacle, demand, obstacle, skipped_for};
 use smallvec::SmallVec;
 
 /// Jobs looked at, and requests made, in one turn: about a millisecond's work. The rest is left to ticks.

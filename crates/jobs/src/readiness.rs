@@ -1,6 +1,6 @@
 //! Whether a job, or one of its tasks, may start. It reads only what is stored, so listings give the same reasons.
 
-use allotment_ledger::{Dependency, DependencyKind, Job, JobId, JobState, Jobs};
+use allotment_ledger::{Dependency, DependencyKind, Job, JobId, JobState, Jobs, View, Wanted};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Met {
@@ -80,4 +80,21 @@ pub fn obstacle(jobs: &Jobs, job: &Job, unix_ms: i64) -> Option<Obstacle> {
     own_obstacle(job, unix_ms)
         .or_else(|| job.spec.dependencies.iter().find(holds_back).map(|&it| Obstacle::Dependency(it)))
         .or((room(job) == 0).then_some(Obstacle::MostRunning(job.spec.most_running)))
+}
+
+/// What waits for nodes, with the tasks that wait for nothing else.
+pub fn demand(view: &View, unix_ms: i64, sees_tenant: impl Fn(&str) -> bool) -> Vec<Wanted> {
+    let startable = |job: &Job| {
+        let pending = job.count(JobState::Pending);
+        if pending == 0 || obstacle(&view.jobs, job, unix_ms).is_some() {
+            return 0;
+        }
+        // Each task of the other job that has yet to end holds one of these back.
+        let each = job.spec.dependencies.iter().filter(|it| it.kind == DependencyKind::Each);
+        let unended = each
+            .filter_map(|it| view.jobs.get(it.job))
+            .map(|it| it.count(JobState::Pending) + it.count(JobState::Running));
+        pending.saturating_sub(unended.max().unwrap_or(0)).min(room(job))
+    };
+    view.demand(startable, sees_tenant)
 }

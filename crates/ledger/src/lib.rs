@@ -14,10 +14,13 @@
 //! | `schedule` | The queue's order and reservations, and the timelines of what is booked, which are not stored |
 //! | `planner` | Reads all of those, and says what a request would get |
 //! | `commands` | The [`Ledger`]: asks the planner, and emits events |
+//! | `demand`, `machines` | What waits for nodes, and which machines would serve it. Both read a [`View`]. |
 
 mod commands;
+mod demand;
 mod error;
 mod format;
+mod machines;
 mod planner;
 mod records;
 mod rejection;
@@ -29,8 +32,10 @@ mod timers;
 pub use commands::{
     Cancelled, Ledger, Listed, Listing, QueueSnapshot, RESTORED, Released, Replay, Revocation,
 };
+pub use demand::Wanted;
 pub use error::{Error, Refusal, ReplayError};
 pub use format::{DecodedBatch, DecodedPiece, decode_events, encode_some_events, is_format_1};
+pub use machines::{MachineGroup, MachinePlan, PlannedDemand};
 pub use planner::{BookingDecision, BookingSearch, Decision, PlacementChange, Renewal, Resize};
 pub use records::{
     AgentIdentity, Alert, AlertKind, Allocation, AllocationChange, AllocationDetails, AllocationId, Booking,

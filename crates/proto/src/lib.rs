@@ -6,6 +6,7 @@
 
 mod amounts;
 pub mod check;
+mod display;
 pub mod jobs;
 mod status;
 

@@ -186,6 +186,15 @@ impl Demand {
         Self { amounts, ..Self::default() }
     }
 
+    /// About how many bytes its texts take.
+    pub fn weight(&self) -> usize {
+        let names =
+            self.gpu.iter().flat_map(|gpu| &gpu.models).chain(&self.preferred_nodes).chain(&self.image);
+        names.map(|name| name.len() + 4).sum::<usize>()
+            + self.resources.weight(|_| 0)
+            + self.selector.as_ref().map_or(0, Selector::weight)
+    }
+
     /// The top of its CPU range.
     pub fn most_cpu(&self) -> u64 {
         self.amounts[Cpu].saturating_add(self.more_cpu)

@@ -1,5 +1,6 @@
 //! Label selectors: their meaning and their syntax.
 
+use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -28,6 +29,16 @@ impl Selector {
             Self::Not(inner) => !inner.matches(node),
             Self::And(all) => all.iter().all(|inner| inner.matches(node)),
             Self::Or(any) => any.iter().any(|inner| inner.matches(node)),
+        }
+    }
+
+    /// About how many bytes its text takes.
+    pub fn weight(&self) -> usize {
+        8 + match self {
+            Self::Has(key) => key.len(),
+            Self::In(key, values) => key.len() + values.iter().map(|value| value.len() + 4).sum::<usize>(),
+            Self::Not(inner) => inner.weight(),
+            Self::And(terms) | Self::Or(terms) => terms.iter().map(Self::weight).sum(),
         }
     }
 
@@ -69,6 +80,38 @@ impl Selector {
                 }
             }
         }
+    }
+}
+
+/// It parses as a selector that means the same.
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let word = |text: &Name| {
+            let is_keyword =
+                ["and", "or", "not", "in", "notin"].iter().any(|it| it.eq_ignore_ascii_case(text));
+            match text.is_empty() || is_keyword || text.contains(ends_word) {
+                true => format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"")),
+                false => text.to_string(),
+            }
+        };
+        let grouped = |term: &Self| match term {
+            Self::And(_) | Self::Or(_) if std::mem::discriminant(term) != std::mem::discriminant(self) => {
+                format!("({term})")
+            }
+            _ => term.to_string(),
+        };
+        let test = |key, values: &[Name], [one, many]: [&str; 2]| match values {
+            [value] => format!("{}{one}{}", word(key), word(value)),
+            _ => format!("{} {many} ({})", word(key), Vec::from_iter(values.iter().map(word)).join(", ")),
+        };
+        f.write_str(&match self {
+            Self::Has(key) => word(key),
+            Self::In(key, values) => test(key, values, ["=", "in"]),
+            Self::Not(inner) if let Self::In(key, values) = &**inner => test(key, values, ["!=", "notin"]),
+            Self::Not(inner) => format!("not {}", grouped(inner)),
+            Self::And(terms) => Vec::from_iter(terms.iter().map(grouped)).join(" and "),
+            Self::Or(terms) => Vec::from_iter(terms.iter().map(grouped)).join(" or "),
+        })
     }
 }
 
@@ -290,6 +333,7 @@ mod tests {
                 let node = NodeCapacity { labels: labels.collect(), ..NodeCapacity::default() };
                 prop_assert_eq!(normal.matches(&node), selector.matches(&node), "{:?} on {:?}", normal, values);
             }
+            prop_assert_eq!(selector.to_string().parse(), Ok(normal.clone()));
             prop_assert_eq!(normal.clone().normalized(), normal);
         }
     }
@@ -315,6 +359,12 @@ mod tests {
         ] {
             assert_eq!(text.parse::<Selector>().unwrap().matches(&node), expected, "{text}");
         }
+    }
+
+    #[test]
+    fn odd_words_are_written_in_quotes() {
+        let text = r#""not"="a \"b\" \\" and zone notin ("", "(")"#;
+        assert_eq!(text.parse::<Selector>().unwrap().to_string(), text);
     }
 
     #[test]

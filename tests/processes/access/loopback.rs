@@ -91,20 +91,22 @@ async fn the_dashboard_and_the_metrics_know_them_too() {
     let (broker, _process) = shared("--wait-grace 1h").await;
     let id = broker.grant(cores(2)).await.id;
     let waiting = broker.enqueue("k", pb::ResourceRequest { user: ANN.to_string(), ..cores(1) }).await.id;
-    let post = async |uid, path, id: &str| {
-        let body = format!(r#"{{"id": "{id}"}}"#);
-        curl_as(&broker, uid, path, &["--header", "content-type: application/json", "--data", &body]).await
+    let post = async |uid, call: &str, body: &str, interface| {
+        let flags = ["--header", "content-type: application/json", "--data", body, "--interface", interface];
+        curl_as(&broker, uid, &format!("/allot.v1.{call}"), &flags).await
     };
-    curl_as(&broker, BOB, "/api/caller", &[]).await.prints(&["unix:54322", "launcher"]);
-    curl_as(&broker, BOB, "/api/events?no_follow=true", &[]).await.prints(&[&id]);
+    let (own, held, waiting) =
+        ("127.0.0.1", format!(r#"{{"id": "{id}"}}"#), format!(r#"{{"id": "{waiting}"}}"#));
+    post(BOB, "AccessService/GetCaller", "{}", own).await.prints(&["unix:54322", "LAUNCHER"]);
+    post(BOB, "OperatorService/Watch", r#"{"snapshot": true, "noFollow": true}"#, own).await.prints(&[&id]);
     curl_as(&broker, BOB, "/metrics", &[]).await.prints(&["allot_allocations 1", "status 200"]);
-    post(BOB, "/api/revoke", &id).await.prints(&["status 403"]);
-    post(BOB, "/api/cancel", &waiting).await.prints(&["status 403"]);
-    post(ANN, "/api/cancel", &waiting).await.prints(&["status 200"]);
-    post(OWNER, "/api/revoke", &id).await.prints(&["status 200"]);
+    post(BOB, "OperatorService/Revoke", &held, own).await.prints(&["status 403"]);
+    post(BOB, "LauncherService/Cancel", &waiting, own).await.prints(&["status 403"]);
+    post(ANN, "LauncherService/Cancel", &waiting, own).await.prints(&["status 200"]);
+    post(OWNER, "OperatorService/Revoke", &held, own).await.prints(&["status 200"]);
 
     // A caller can choose any address of the machine as its own.
-    curl_as(&broker, BOB, "/api/caller", &["--interface", "127.0.0.9"]).await.prints(&["unix:54322"]);
+    post(BOB, "AccessService/GetCaller", "{}", "127.0.0.9").await.prints(&["unix:54322"]);
 }
 
 #[tokio::test]
@@ -142,7 +144,7 @@ async fn a_caller_that_has_closed_its_socket_is_nobody() {
     broker.report([node("n", 2)]).await;
     broker.process().signal(Signal::STOP);
     let mut stream = TcpStream::connect(broker.address()).await.unwrap();
-    let call = "POST /api/drain HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n\
+    let call = "POST /allot.v1.OperatorService/Drain HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n\
                 Content-Length: 12\r\n\r\n{\"node\":\"n\"}";
     stream.write_all(call.as_bytes()).await.unwrap();
     drop(stream);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use allotment_api::raw_messages::{Codec, Encoded};
 use allotment_tests::*;
 use prost::Message;
-use reqwest::{Method, StatusCode};
+use reqwest::StatusCode;
 use tonic::{Code, Request, client::Grpc};
 
 /// Who gets in: an **o**perator, a **v**iewer, a **l**auncher, an **a**gent, a **j**oin token, a **s**tranger.
@@ -22,13 +22,16 @@ const RPCS: &[(&str, &str)] = &[
     ("allot.v1.LauncherService/Resize", "ol"),
     ("allot.v1.LauncherService/Book", "ovl"),
     ("allot.v1.LauncherService/Unbook", "ol"),
+    ("allot.v1.LauncherService/ParseRequest", "ovl"),
     ("allot.v1.LauncherService/FindNodes", "ovl"),
     ("allot.v1.LauncherService/GetAllocation", "ovl"),
     ("allot.v1.LauncherService/GetPass", "ol"),
     ("allot.v1.LauncherService/PushSamples", "ol"),
     ("allot.v1.LauncherService/GetReport", "ovl"),
     ("allot.v1.LauncherService/Pipeline", "ol"),
+    ("allot.v1.LauncherService/Batch", "ol"),
     ("allot.v1.JobService/Submit", "ol"),
+    ("allot.v1.JobService/SubmitBatch", "ol"),
     ("allot.v1.JobService/GetJob", "ovl"),
     ("allot.v1.JobService/ListJobs", "ovl"),
     ("allot.v1.JobService/WaitJob", "ovl"),
@@ -40,6 +43,9 @@ const RPCS: &[(&str, &str)] = &[
     ("allot.v1.RunnerService/Relay", "oa"),
     ("allot.v1.RunnerService/AttachInside", "oa"),
     ("allot.v1.OperatorService/GetStatus", "ovl"),
+    ("allot.v1.OperatorService/GetHistory", "ovl"),
+    ("allot.v1.OperatorService/GetDemand", "ovl"),
+    ("allot.v1.OperatorService/PlanMachines", "o"),
     ("allot.v1.OperatorService/GetNode", "ovl"),
     ("allot.v1.OperatorService/ListNodes", "ovl"),
     ("allot.v1.OperatorService/ListAllocations", "ovl"),
@@ -72,33 +78,16 @@ const RPCS: &[(&str, &str)] = &[
     ("grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", "ovlaj"),
 ];
 
-const ROUTES: &[(Method, &str, &str)] = &[
-    (Method::GET, "/healthz", "ovlajs"),
-    (Method::GET, "/metrics", "ov"),
-    (Method::GET, "/", "ovlajs"),
-    (Method::GET, "/api/caller", "ovlaj"),
-    (Method::GET, "/api/status", "ovl"),
-    (Method::GET, "/api/history", "ovl"),
-    (Method::GET, "/api/events", "ovl"),
-    (Method::GET, "/api/allocations", "ovl"),
-    (Method::GET, "/api/report", "ovl"),
-    (Method::GET, "/api/queue", "ovl"),
-    (Method::GET, "/api/tenants", "ovl"),
-    (Method::POST, "/api/fit", "ovl"),
-    (Method::POST, "/api/cancel", "ol"),
-    (Method::POST, "/api/drain", "o"),
-    (Method::POST, "/api/undrain", "o"),
-    (Method::POST, "/api/revoke", "o"),
-];
+const ROUTES: &[(&str, &str)] = &[("/healthz", "ovlajs"), ("/metrics", "ov"), ("/", "ovlajs")];
 
 /// With a row for each of the dashboard's files, which hold nothing of the cluster.
-fn routes() -> Vec<(Method, &'static str, &'static str)> {
+fn routes() -> Vec<(&'static str, &'static str)> {
     let is_file = |path: &&str| {
         path.starts_with("/dashboard/")
             && [".js", ".css", ".svg", ".html"].iter().any(|kind| path.ends_with(kind))
     };
-    let files = allotment_broker::paths().filter(is_file).map(|path| (Method::GET, path, "ovlajs"));
-    ROUTES.iter().cloned().chain(files).collect()
+    let files = allotment_broker::paths().filter(is_file).map(|path| (path, "ovlajs"));
+    ROUTES.iter().copied().chain(files).collect()
 }
 
 #[test]
@@ -120,7 +109,7 @@ fn every_rpc_and_route_has_a_row() {
     }
     assert_eq!(rpcs, defined);
     // The broker serves no path beside these.
-    let rows: BTreeSet<_> = rpcs.iter().map(String::as_str).chain(routes().iter().map(|row| row.1)).collect();
+    let rows: BTreeSet<_> = rpcs.iter().map(String::as_str).chain(routes().iter().map(|row| row.0)).collect();
     assert_eq!(rows, allotment_broker::paths().collect());
 }
 
@@ -170,19 +159,24 @@ async fn each_role_gets_in_exactly_where_its_row_says() {
     for (letter, scheme, token) in
         tokens.chain([('s', "https", None), ('s', "http", Some(&broker.operator_token))])
     {
-        for (method, path, allowed) in &routes() {
-            let request = web.request(method.clone(), format!("{scheme}://{}{path}", broker.address()));
+        let url = |path: &str| format!("{scheme}://{}{path}", broker.address());
+        let gets = routes().into_iter().map(|(path, allowed)| (path, allowed, web.get(url(path))));
+        let post =
+            |name| web.post(url(&format!("/{name}"))).header("content-type", "application/json").body("{}");
+        for (path, allowed, request) in
+            gets.chain(RPCS.iter().map(|&(name, allowed)| (name, allowed, post(name))))
+        {
             let request = token.into_iter().fold(request, reqwest::RequestBuilder::bearer_auth);
-            let request = if method == Method::POST {
-                request.header("content-type", "application/json").body("{}")
-            } else {
-                request
-            };
-            let got = match request.send().await.unwrap().status() {
+            let response = request.send().await.unwrap();
+            let got = match response.status() {
                 StatusCode::UNAUTHORIZED => Code::Unauthenticated,
-                StatusCode::FORBIDDEN => Code::PermissionDenied,
-                StatusCode::OK | StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY => Code::Ok,
-                other => panic!("{path} as {letter}: {other}"),
+                StatusCode::FORBIDDEN => match response.text().await.unwrap().contains("proves no Unix user")
+                {
+                    true => Code::Ok,
+                    false => Code::PermissionDenied,
+                },
+                other if other.is_server_error() => panic!("{path} as {letter}: {other}"),
+                _ => Code::Ok,
             };
             assert_eq!(got, expected(allowed, letter), "{path} as {letter}");
         }

@@ -10,6 +10,7 @@ mod quota;
 mod request;
 mod resize;
 mod submission;
+mod typed;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -28,6 +29,7 @@ pub use quota::quota;
 pub use request::{end_reason, key, request, split_terms, wait};
 pub use resize::resize;
 pub use submission::{MAX_LINES_BYTES, ending, runs_jobs_of, signal, submission, walltime, work};
+pub use typed::typed_request;
 
 /// A number that may be unset.
 fn optional(field: &str, value: Option<impl Into<i64>>, range: RangeInclusive<u64>) -> Checked<Option<u64>> {
@@ -35,7 +37,7 @@ fn optional(field: &str, value: Option<impl Into<i64>>, range: RangeInclusive<u6
 }
 
 /// Checks each entry of a list, which `check` gets with those before it.
-fn each<T, U, C: FromIterator<U>>(
+pub fn each<T, U, C: FromIterator<U>>(
     field: impl Display,
     entries: &[T],
     check: impl Fn(&T, &[T]) -> Checked<U>,

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod booking;
+mod demand;
 mod event;
 mod grant;
 mod job;

@@ -24,12 +24,13 @@ impl FromInternal<&Waiting> for pb::WaitingRequest {
             tags: texts(&request.tags),
             queued_unix_ms: waiting.queued_unix_ms,
             job_id: request.job,
+            shape: Some(Box::new((&request.need).into_proto())),
             ..needs(request, waiting.wait)
         }
     }
 }
 
-/// What a request asks for, and nothing of whose it is.
+/// What a request asks for, in sum, and nothing of whose it is.
 pub fn needs(request: &ResourceRequest, wait: Wait) -> pb::WaitingRequest {
     pb::WaitingRequest {
         priority: request.priority,

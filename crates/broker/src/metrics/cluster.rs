@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use allotment_ledger::{Allocation, Booking, JobState, Node, NodeState, View};
+use allotment_ledger::{Allocation, Booking, JobState, Node, NodeState, View, Wanted};
 use allotment_resources::{
     Amount, Card, GpuDevice, Name, Quantity, ResourceAllocated, ResourceAvailable, Stock,
 };
@@ -40,6 +40,7 @@ pub(super) struct Names {
     named_resources: Labels,
     pools: Labels,
     tenants: Labels,
+    shapes: Labels,
 }
 
 #[derive(Default)]
@@ -71,6 +72,8 @@ pub(super) struct Cluster {
     named_resources: Vec<(Name, Account)>,
     pools: Vec<(Name, Account)>,
     tenants: Vec<(Name, Holding)>,
+    demand: Vec<(Name, f64)>,
+    demanded: Amounts,
 }
 
 impl Cluster {
@@ -101,7 +104,18 @@ impl Cluster {
                 cluster.tasks[at] += f64::from(job.count(state));
             }
         }
+        let mut shapes = names.shapes.sums();
+        for Wanted { need, count, .. } in allotment_jobs::demand(view, crate::unix_ms(), |_| true) {
+            shapes.add(&super::labels::shape(&need), count as f64);
+            for (demand, processes) in need.demands() {
+                let gpu =
+                    demand.gpu.as_ref().and_then(|gpu| gpu.amount.millis()).map_or(0, |millis| millis.0);
+                let each = Amounts::new(gpu as f64, |amount| demand.amounts[amount]);
+                cluster.demanded += Amounts(each.0.map(|amount| amount * processes as f64 * count as f64));
+            }
+        }
         Self {
+            demand: shapes.finish(),
             gpu_models: models.finish(),
             named_resources: named.finish(),
             pools: pools.finish(),
@@ -183,11 +197,14 @@ impl Cluster {
         let by_state = |counts: [f64; 2]| [["pending"], ["running"]].into_iter().zip(counts);
         page.gauges("allot_jobs", ["state"], "Jobs that have not ended.", by_state(self.jobs))?;
         page.gauges("allot_tasks", ["state"], "Tasks of jobs that have not ended.", by_state(self.tasks))?;
+        let counts = self.demand.iter().map(|(shape, count)| ([shape.as_str()], *count));
+        page.gauges("allot_demand", ["shape"], "Requests and tasks that wait for nodes.", counts)?;
         let all = RESOURCES;
         for (name, help, amounts, kinds) in [
             ("allot_capacity", "What all nodes have", self.capacity, all),
             ("allot_granted", "What is granted", self.granted, all),
             ("allot_available", "What is free on nodes that take grants", self.available, all),
+            ("allot_demanded", "What waits for nodes", self.demanded, all),
             ("allot_booked", "What the bookings that have started keep, used or not", self.booked, all),
             ("allot_used", "What the sampled allocations use", self.used, SAMPLED),
             ("allot_sampled", "What is granted to the sampled allocations", self.sampled, SAMPLED),

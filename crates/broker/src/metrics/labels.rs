@@ -2,7 +2,9 @@
 
 use std::ops::AddAssign;
 
-use allotment_resources::Name;
+use allotment_api::{IntoProto, pb};
+use allotment_resources::text::clip;
+use allotment_resources::{Name, Need};
 use foldhash::HashMap;
 
 /// Of each kind. More than a graph can show, and a page of metrics stays under a megabyte.
@@ -50,4 +52,11 @@ impl<T: Default + AddAssign> Sums<'_, T> {
         rows.sort_unstable_by(|a, b| a.0.cmp(&b.0));
         rows
     }
+}
+
+/// As `allot demand` has it.
+pub(super) fn shape(need: &Need) -> Name {
+    const LONGEST: usize = 1024;
+    let shape: pb::Shape = need.into_proto();
+    clip(&shape.to_string(), LONGEST).into()
 }

@@ -123,6 +123,10 @@ impl LauncherService for Services {
         self.cancel_booking(&caller, &call.name).await.map(Response::new)
     }
 
+    async fn parse_request(&self, call: Request<pb::ParseRequestRequest>) -> Reply<pb::ParseRequestResponse> {
+        Ok(Response::new(pb::ParseRequestResponse { request: Some(check::typed_request(call.get_ref())?) }))
+    }
+
     async fn find_nodes(&self, call: Request<pb::FindNodesRequest>) -> Reply<pb::FindNodesResponse> {
         let call = call.into_inner();
         let (boot_id, host) =

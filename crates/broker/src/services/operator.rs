@@ -44,7 +44,12 @@ impl OperatorService for Services {
             policy: self.engine.settings().policy.to_string(),
             waiting: summary.waiting as i64,
             queue_policy: self.engine.settings().queue_policy.to_string(),
+            demo: self.demo,
         }))
+    }
+
+    async fn get_history(&self, call: Request<pb::GetHistoryRequest>) -> Reply<pb::GetHistoryResponse> {
+        Ok(Response::new(pb::GetHistoryResponse { points: self.history.after(call.get_ref().after_unix_ms) }))
     }
 
     async fn get_node(&self, call: Request<pb::GetNodeRequest>) -> Reply<pb::GetNodeResponse> {
@@ -116,6 +121,14 @@ impl OperatorService for Services {
     async fn list_queue(&self, call: Request<pb::ListQueueRequest>) -> Reply<pb::ListQueueResponse> {
         let (caller, call) = Caller::of(call);
         self.queue_page(&caller, call).await.map(Response::new)
+    }
+
+    async fn get_demand(&self, call: Request<pb::GetDemandRequest>) -> Reply<pb::GetDemandResponse> {
+        self.demand(Caller::of(call).0).await.map(Response::new)
+    }
+
+    async fn plan_machines(&self, call: Request<pb::PlanMachinesRequest>) -> Reply<pb::PlanMachinesResponse> {
+        self.plan(call.into_inner()).await.map(Response::new)
     }
 
     async fn list_bookings(&self, call: Request<pb::ListBookingsRequest>) -> Reply<pb::ListBookingsResponse> {

@@ -41,7 +41,14 @@ pub(super) fn allocations(
 ) -> Page<Arc<Allocation>, u64> {
     let show = |one: &Arc<Allocation>| filter.passes_allocation(one).then(|| (one.clone(), one.weight()));
     let number = |one: &Arc<Allocation>| one.id.number;
-    let Some(ids) = filter.ids() else { return fill(view.allocations_after(after), size, show, number) };
+    let Some(ids) = filter.ids() else {
+        return fill(
+            view.allocations_after(after, |terms| filter.passes_owner_of(terms)),
+            size,
+            show,
+            number,
+        );
+    };
     let later = ids.iter().filter(|id| id.number > after);
     fill(later.filter_map(|id| view.allocation(id.number).filter(|live| live.id == *id)), size, show, number)
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use allotment_api::{IntoProto, Invalid, check, pb};
 
-use allotment_ledger::{EVERY_TENANT, Totals, View};
+use allotment_ledger::{EVERY_TENANT, Ledger, Totals, View};
 use allotment_resources::Name;
 use jiff::ToSpan;
 use jiff::civil::{Date, date};
@@ -58,14 +58,13 @@ impl Services {
             return Err(Invalid::new("to", "is before from; both days count").into());
         }
         // What has been shown must not shrink after a crash, so both the use and the time are stored first.
-        let view: View = self
-            .engine
-            .call_and_store_time(|ledger| {
-                self.profiling.record_use(ledger, false);
-                ledger.view()
-            })
-            .await
-            .map_err(unavailable)?;
+        let store = |ledger: &mut Ledger| {
+            self.profiling.record_use(ledger, false);
+            ledger.view()
+        };
+        let view =
+            if call.rough { self.engine.view().await } else { self.engine.call_and_store_time(store).await };
+        let view = view.map_err(unavailable)?;
         let page = move || {
             let sees = |name: &Name| (tenant.is_empty() || *name == tenant) && caller.sees_tenant(name);
             let (records, next_page_token) = if call.by_user || !user.is_empty() {

@@ -142,7 +142,13 @@ impl Services {
             weight += prost::Message::encoded_len(&shown);
             requests.push(shown);
         }
-        Ok(pb::ListQueueResponse { requests, next_page_token, seq: listing.seq })
+        let passing = listing.entries.iter().filter(|it| start == 0 && filter.passes_waiting(&it.waiting));
+        Ok(pb::ListQueueResponse {
+            requests,
+            next_page_token,
+            seq: listing.seq,
+            total: passing.count() as i64,
+        })
     }
 
     async fn listing(&self, goes_on: bool) -> Result<Arc<Listing>, Status> {

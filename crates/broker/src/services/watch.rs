@@ -46,6 +46,8 @@ pub(super) struct Watcher {
     next: u64,
     /// The last event to look at, unless it follows.
     last: u64,
+    beats: bool,
+    without_queue: bool,
 }
 
 impl Watcher {
@@ -99,7 +101,18 @@ impl Watcher {
             (None, nodes) => Some(nodes.iter().cloned().map(Subject::Node).collect()),
         };
         let wakeup = subjects.map(|subjects| engine.feed.wakeup(subjects));
-        Ok(Self { engine, head, filter, wakeup, types, snapshot, next, last })
+        Ok(Self {
+            engine,
+            head,
+            filter,
+            wakeup,
+            types,
+            snapshot,
+            next,
+            last,
+            beats: call.beats,
+            without_queue: call.without_queue,
+        })
     }
 
     pub async fn run(mut self, outlet: Outlet<Encoded>) -> Result<(), Status> {
@@ -113,7 +126,8 @@ impl Watcher {
             let from = self.next;
             let (events, passed) = self.read().await?;
             passed_over += self.next - from - passed;
-            let tell = reported < self.next && (self.next > self.last || Instant::now() >= progress_due);
+            let tell = (reported < self.next || self.beats)
+                && (self.next > self.last || Instant::now() >= progress_due);
             if passed > 0 || tell {
                 outlet.send(self.response(events, self.next, None)).await?;
                 (reported, progress_due) = (self.next, Instant::now() + PROGRESS_EVERY);
@@ -123,7 +137,7 @@ impl Watcher {
                     sleep_until(rested + REST).await;
                     (rested, passed_over) = (Instant::now(), 0);
                 }
-                self.wait((reported < self.next).then_some(progress_due)).await;
+                self.wait((reported < self.next || self.beats).then_some(progress_due)).await;
             }
         }
         Ok(())
@@ -205,6 +219,11 @@ impl Watcher {
             next_seq,
             snapshot,
             events: Vec::new(),
+            beat: self.beats.then(|| pb::Beat {
+                unix_ms: crate::unix_ms(),
+                last_seq: self.head.borrow().last_seq,
+                deciding: self.engine.leads(),
+            }),
         });
         events.into()
     }
@@ -231,7 +250,9 @@ impl Watcher {
             })
             .await?;
         }
-        let mut after = (self.filter.ids().is_none() && self.filter.nodes().is_empty()).then_some(0);
+        let mut after =
+            (self.filter.ids().is_none() && self.filter.nodes().is_empty() && !self.without_queue)
+                .then_some(0);
         while let Some(number) = after {
             let page = pages::waiting(view, number, &self.filter);
             if !page.items.is_empty() {

@@ -82,7 +82,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 pub(super) fn listing(allocations: &[pb::Allocation]) -> String {
-    table::named_columns(&allocations.iter().flat_map(rows).collect::<Vec<_>>())
+    table::named_columns(allocations.iter().flat_map(rows))
 }
 
 type Row = Vec<(&'static str, String)>;
@@ -116,13 +116,13 @@ fn rows(allocation: &pb::Allocation) -> Vec<Row> {
     let (gang, parts) = (human::processes(placements) > 1, human::has_parts(allocation));
     let place =
         |id: &str, node: &str, part| vec![("id", id.to_owned()), ("node", node.to_owned()), ("part", part)];
-    let totals =
-        [place(&allocation.id, &nodes, String::new()), amounts(placements, gang, allocation.used), terms];
+    let mut totals = place(&allocation.id, &nodes, String::new());
+    totals.extend(amounts(placements, gang, allocation.used).into_iter().chain(terms));
     let each = placements.chunks(1).filter(|_| several).map(|one| {
         let part = human::when(parts, &one[0].part.to_string());
         [place("", &one[0].node, part), amounts(one, gang, None)].concat()
     });
-    std::iter::once(totals.concat()).chain(each).collect()
+    std::iter::once(totals).chain(each).collect()
 }
 
 fn amounts(placements: &[pb::ResourceAllocated], gang: bool, used: Option<pb::Used>) -> Row {
@@ -139,7 +139,7 @@ fn amounts(placements: &[pb::ResourceAllocated], gang: bool, used: Option<pb::Us
         ("used gpus", used.gpu_millis.map(human::millis).unwrap_or_default()),
         ("used gpu memory", used.gpu_memory_bytes.map(human::size).unwrap_or_default()),
     ];
-    [&measured[..], &others, &[("resources", human::pairs(&total.resources))]].concat()
+    measured.into_iter().chain(others).chain([("resources", human::pairs(&total.resources))]).collect()
 }
 
 pub(super) fn waste(allocation: &pb::Allocation) -> String {

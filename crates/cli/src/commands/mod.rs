@@ -2,6 +2,7 @@
 
 mod agent;
 mod allocations;
+mod autoscale;
 mod backup;
 mod bench;
 mod book;
@@ -10,6 +11,7 @@ mod cancel;
 mod cert;
 mod change_job;
 mod completions;
+mod demand;
 mod demo;
 mod drain;
 mod each;
@@ -125,6 +127,10 @@ pub enum Command {
     Allocations(allocations::Args),
     /// List waiting requests: their places, why they wait, and when they may start
     Queue(queue::Args),
+    /// Show what waits for nodes, by what it asks of them
+    Demand(demand::Args),
+    /// Start machines for what waits, and stop idle ones
+    Autoscale(autoscale::Args),
     /// Show CPU-hours and GPU-hours, granted and used, by tenant and period
     Usage(usage::Args),
     /// Show what an allocation has used, and what its rules have found
@@ -200,6 +206,8 @@ impl Command {
             Self::Env(args) => env::run(args).await,
             Self::Enter(args) => enter::run(args).await,
             Self::Queue(args) => queue::run(args).await,
+            Self::Demand(args) => demand::run(args).await,
+            Self::Autoscale(args) => autoscale::run(args).await,
             Self::Quota(args) => quota::run(args).await,
             Self::Usage(args) => usage::run(args).await,
             Self::Status(args) => status::run(args).await,

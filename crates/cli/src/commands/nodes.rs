@@ -70,8 +70,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if args.connection.json {
         json::print(&nodes)?;
     } else if !nodes.is_empty() {
-        let rows: Vec<_> = nodes.iter().map(|node| row(node, args.labels)).collect();
-        output::print_line(table::named_columns(&rows))?;
+        output::print_line(table::named_columns(nodes.iter().map(|node| row(node, args.labels))))?;
     } else if filter == NodeFilter::new() {
         let agent = hint::command("agent", &args.connection.brokers);
         output::note(format_args!("There are no nodes. Add one by running this on it: {agent}"));
@@ -114,7 +113,7 @@ pub(super) fn notes(node: &pb::Node, free: &pb::ResourceAvailable) -> String {
         gpu.intruders.iter().map(|intruder| format!("card {} by {}", gpu.index, human::intruder(intruder)))
     });
     let notes = [
-        labelled("deficit", node.deficit.as_ref().map(human::amounts).unwrap_or_default()),
+        labelled("deficit", node.deficit.as_ref().map(ToString::to_string).unwrap_or_default()),
         labelled("unhealthy GPU", human::join(", ", unhealthy)),
         labelled("missing GPU", human::join(", ", missing)),
         labelled(

@@ -19,7 +19,7 @@ use super::{
     serve::{self, BrokerArgs},
 };
 use crate::{
-    print::{hint, human, output, table},
+    print::{hint, output, table},
     process::{
         logging,
         signals::{self, Hangups},
@@ -160,7 +160,7 @@ async fn greet(own: Brokers, WayIn { brokers, dashboard }: WayIn, name: String) 
     if node.drained {
         steps.insert(0, step("  Undrain it first", &format!("undrain {}", hint::quoted(&name))));
     }
-    let capacity = node.capacity.as_ref().map(human::amounts).unwrap_or_default();
+    let capacity = node.capacity.as_ref().map(ToString::to_string).unwrap_or_default();
     // The broker serves whether or not anyone reads this.
     let _ = output::print_line(format_args!(
         "\nAllotment is up. This machine is the node {}, with {}.\nThe dashboard is at {dashboard}\n\nIn another terminal:\n{}\n\nCtrl-C stops it.",

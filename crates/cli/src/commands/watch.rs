@@ -179,12 +179,12 @@ fn print_columns(seq: u64, time: &str, kind: &str, actor: &str, subject: &str) -
 
 fn node(node: &pb::Node) -> String {
     let drained = human::when(node.drained, &human::with_aside("drained", &node.drain_reason));
-    let capacity = node.capacity.as_ref().map(human::amounts).unwrap_or_default();
+    let capacity = node.capacity.as_ref().map(ToString::to_string).unwrap_or_default();
     format!("{}: {}", node.name, human::join("; ", [node.state().word_or_unknown(), drained, capacity]))
 }
 
 fn allocation(allocation: &pb::Allocation, end: pb::EndReason) -> String {
-    let taken = [human::amounts(&human::total(allocation)), human::nodes_of(allocation)];
+    let taken = [human::total(allocation).to_string(), human::nodes_of(allocation)];
     let parts = [
         end.word().unwrap_or_default(),
         human::join(" on ", taken),

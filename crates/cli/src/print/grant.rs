@@ -67,12 +67,12 @@ fn many_nodes(allocation: &pb::Allocation) -> String {
         ]);
         cells
     };
-    table::named_columns(&allocation.placements.iter().map(row).collect::<Vec<_>>())
+    table::named_columns(allocation.placements.iter().map(row))
 }
 
 fn total(allocation: &pb::Allocation) -> String {
     let placements = &allocation.placements;
     let (processes, nodes) =
         (human::processes(placements), human::plural(human::nodes(allocation).len(), "node"));
-    format!("{processes} processes on {nodes}: {}", human::amounts(&human::sum(placements)))
+    format!("{processes} processes on {nodes}: {}", human::sum(placements).to_string())
 }

@@ -119,19 +119,6 @@ pub fn portions(
     })
 }
 
-/// `2 CPUs, 4 GiB memory, fpga=1`, without the amounts that are zero.
-pub fn amounts(amounts: &pb::Amounts) -> String {
-    let counted = amounts.resources.iter().map(|(name, &count)| nonzero(count, |n| format!("{name}={n}")));
-    let parts = held(amounts, nonzero(amounts.gpu_millis, millis)).map(|(flag, text)| match flag {
-        _ if text.is_empty() => text,
-        "cpus" => plural(text, "CPU"),
-        "gpus" => plural(text, "GPU"),
-        "bandwidth" => text,
-        _ => format!("{text} {flag}"),
-    });
-    join(", ", parts.into_iter().chain(counted))
-}
-
 /// What an allocation holds over all of its nodes.
 pub fn total(allocation: &pb::Allocation) -> pb::Amounts {
     sum(&allocation.placements)
@@ -224,7 +211,7 @@ pub fn waited(allocation: &pb::Allocation) -> String {
 
 /// `2 CPUs, pool matlab=1`.
 pub fn amounts_and_pools(of_nodes: Option<&pb::Amounts>, counts: &BTreeMap<String, i64>) -> String {
-    join(", ", [of_nodes.map(amounts).unwrap_or_default(), pools(counts)])
+    join(", ", [of_nodes.map(ToString::to_string).unwrap_or_default(), pools(counts)])
 }
 
 /// `pool matlab=1`, or nothing without any.

@@ -15,13 +15,12 @@ use crate::{
 /// How long Ctrl-C waits for the broker. After that, `wait_grace`, the agent or the lease sees to what is left.
 pub const LAST_CHANCE: Duration = Duration::from_secs(2);
 
-/// `8 CPUs, 1 GPU for 2h`.
+/// `8 CPUs, 1 GPU (A100) for 2h`.
 pub fn asks(request: &pb::WaitingRequest) -> String {
-    let amounts = human::amounts_and_pools(request.asked.as_ref(), &request.pools);
-    let amounts = human::with_aside(&amounts, &human::when(request.exclusive, "exclusive"));
-    let processes = human::when(request.processes > 1, &format!("{} processes", request.processes));
+    let of_nodes = request.shape.as_deref().map(ToString::to_string);
+    let of_nodes = of_nodes.or_else(|| request.asked.as_ref().map(ToString::to_string)).unwrap_or_default();
     let walltime = request.walltime_ms.map(human::duration).unwrap_or_default();
-    human::join(" for ", [human::join(": ", [processes, amounts]), walltime])
+    human::join(" for ", [human::join(", ", [of_nodes, human::pools(&request.pools)]), walltime])
 }
 
 /// The reason's word, and the broker's explanation where it gives one.

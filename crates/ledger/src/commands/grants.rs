@@ -82,10 +82,7 @@ impl Ledger {
                 None => self.planner().explain_miss(&request, miss),
             },
         };
-        match wait.filter(|wait| {
-            rejection.kind == NotNow
-                || (wait.for_nodes && rejection.quota.is_none() && rejection.booked.is_none())
-        }) {
+        match wait.filter(|&wait| self.may_wait(&request, wait, &rejection)) {
             Some(wait) => self.enqueue(request.into_owned(), key.clone(), wait, None),
             None => {
                 if !dry_run {

@@ -31,7 +31,10 @@ impl Ledger {
         match self.state.nodes().find(new.name()) {
             Some(id) => self.report_again(id, new)?,
             None if self.state.nodes().len() >= MAX_NODES => return Err(Refusal::TooManyNodes),
-            None => self.emit_node(NodeChange::Joined, NodeRecord { drained: self.newcomers_drain(), ..new }),
+            None => {
+                self.expected.newcomer = self.expected.any(self.now()).then(|| new.name().clone());
+                self.emit_node(NodeChange::Joined, NodeRecord { drained: self.newcomers_drain(), ..new });
+            }
         }
         Ok(())
     }

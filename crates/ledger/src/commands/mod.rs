@@ -3,6 +3,7 @@
 mod alerts;
 mod bookings;
 mod endings;
+mod expected;
 mod grants;
 mod jobs;
 mod leases;
@@ -33,7 +34,7 @@ const TIMERS_PER_TICK: usize = 1024;
 pub struct Ledger {
     state: State,
     settings: Settings,
-    // These six are not stored.
+    // These seven are not stored.
     leases: Leases,
     silence: Silence,
     schedule: Schedule,
@@ -41,6 +42,7 @@ pub struct Ledger {
     searches: Vec<PlanSearch>,
     reviews: bookings::Reviews,
     mix: Mix,
+    expected: expected::Expected,
     unix_ms: i64,
     actor: Name,
     outbox: Vec<Event>,
@@ -82,6 +84,7 @@ impl Ledger {
             searches: Vec::new(),
             reviews: Default::default(),
             mix,
+            expected: Default::default(),
             unix_ms: 0,
             actor,
             outbox,

@@ -115,6 +115,13 @@ impl Holdings {
             .for_each(|(resource, amount)| *self.named.entry(resource.clone()).or_default() += amount);
     }
 
+    pub(crate) fn times(mut self, count: u64) -> Self {
+        let times = |amount: u128| amount.saturating_mul(count.into());
+        self.combine(&Self::default(), |amount, _| times(amount));
+        self.named.values_mut().for_each(|amount| *amount = times(*amount));
+        self
+    }
+
     fn combine(&mut self, other: &Self, by: impl Fn(u128, u128) -> u128) {
         self.amounts.iter_mut().for_each(|(amount, sum)| *sum = by(*sum, other.amounts[amount]));
         (self.gpu, self.allocations) = (by(self.gpu, other.gpu), by(self.allocations, other.allocations));

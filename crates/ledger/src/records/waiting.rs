@@ -64,7 +64,7 @@ impl Waiting {
             + self.key.len()
             + request.terms.weight()
             + request.pools.weight(|_| 0)
-            + request.need.demands().map(|(demand, _)| demand.resources.weight(|_| 0)).sum::<usize>()
+            + request.need.demands().map(|(demand, _)| demand.weight()).sum::<usize>()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use allotment_resources::Terms;
 use itertools::Itertools;
 
 use super::prefetch::{prefetch, prefetch_at};
@@ -55,8 +56,19 @@ impl Allocations {
 
     /// Oldest first.
     pub fn after(&self, number: u64) -> impl Iterator<Item = Arc<Allocation>> {
-        let packed = self.packed.values_after(number).map(Packed::unpack);
-        self.whole.values_after(number).cloned().merge_by(packed, |a, b| a.id.number < b.id.number)
+        self.after_with(number, |_| true)
+    }
+
+    /// Only those whose terms pass. The others are not unpacked.
+    pub fn after_with(
+        &self,
+        number: u64,
+        passes: impl Fn(&Terms) -> bool + Copy,
+    ) -> impl Iterator<Item = Arc<Allocation>> {
+        let packed =
+            self.packed.values_after(number).filter(move |it| passes(it.terms())).map(Packed::unpack);
+        let whole = self.whole.values_after(number).filter(move |it| passes(&it.terms)).cloned();
+        whole.merge_by(packed, |a, b| a.id.number < b.id.number)
     }
 
     /// Among them are all that have a holder, rules or alerts.

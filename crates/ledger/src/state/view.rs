@@ -102,8 +102,13 @@ impl View {
         self.allocations.after(0)
     }
 
-    pub fn allocations_after(&self, number: u64) -> impl Iterator<Item = Arc<Allocation>> {
-        self.allocations.after(number)
+    /// Only those whose terms pass.
+    pub fn allocations_after(
+        &self,
+        number: u64,
+        passes: impl Fn(&allotment_resources::Terms) -> bool + Copy,
+    ) -> impl Iterator<Item = Arc<Allocation>> {
+        self.allocations.after_with(number, passes)
     }
 
     /// Those that have a holder, rules or alerts, and some others. In a large ledger, that is far quicker than all.

@@ -1,6 +1,6 @@
 // The table of live allocations.
 
-import { get } from "./api.js";
+import { call } from "./api.js";
 import { $, chip, h, matcher, meter, say } from "./dom.js";
 import {
   RESOURCES,
@@ -101,7 +101,8 @@ export class Allocations {
   async measure() {
     const ids = [...this.list.visible(), ...this.detail.allocations].map(({ id }) => id);
     if (!ids.length) return;
-    for (const { id, used } of await get("allocations", { ids: [...new Set(ids)].join() })) {
+    const { allocations } = await call("ListAllocations", { filter: { allocation_ids: [...new Set(ids)] } });
+    for (const { id, used } of allocations) {
       const kept = store.cluster.allocations.get(id);
       if (kept) kept.used = used;
     }

@@ -1,6 +1,6 @@
 // Cluster use over time: a chart for each resource.
 
-import { get } from "./api.js";
+import { call } from "./api.js";
 import { $, fill, h, palette, say, surface } from "./dom.js";
 import { RESOURCES, clock, duration, percent, share } from "./format.js";
 import { store } from "./store.js";
@@ -65,7 +65,7 @@ export class Charts {
   async refresh() {
     const last = this.#points.at(-1)?.unix_ms ?? 0;
     const afresh = this.#points.length > MAX_POINTS || last > store.now() + SHORTEST_SPAN_MS;
-    const more = await get("history", { after_unix_ms: afresh ? 0 : last });
+    const { points: more } = await call("GetHistory", { after_unix_ms: afresh ? 0 : last });
     this.#points = afresh ? more : this.#points.concat(more);
     store.changed();
   }

@@ -1,7 +1,7 @@
 // The drawer that shows one node, allocation or waiting request, with what the caller can do to it.
 
 import { standing, usage } from "./allocations.js";
-import { explain, get, post } from "./api.js";
+import { call, explain } from "./api.js";
 import { $, chip, fill, h, meter, opener, say, table } from "./dom.js";
 import { causes, placementTable } from "./fit.js";
 import * as format from "./format.js";
@@ -249,8 +249,8 @@ export class Detail {
   async refreshReport() {
     const shown = this.#shown;
     if (shown?.kind !== "allocation" || shown.isFinal || shown.last?.verdicts.length === 0) return;
-    const report = await get("report", { id: shown.key }).catch((error) =>
-      error.status === 404 ? null : Promise.reject(error),
+    const report = await call("GetReport", { id: shown.key, with_files: true }).catch((error) =>
+      error.code === "not_found" ? null : Promise.reject(error),
     );
     if (shown !== this.#shown) return;
     shown.isFinal = report?.ended ?? true;
@@ -274,7 +274,7 @@ export class Detail {
       Revoke: { id: key, reason, force: $("force").checked },
     };
     try {
-      const { allocation_id } = await post(action.toLowerCase(), bodies[action]);
+      const { allocation_id } = await call(action, bodies[action]);
       $("action").reset();
       say($("outcome"), allocation_id ? `Too late: it has started, as allocation ${allocation_id}.` : "");
     } catch (error) {

@@ -1,6 +1,6 @@
 // "Would this fit?": a dry run, and why it was rejected.
 
-import { explain, post } from "./api.js";
+import { call, callRaw, explain } from "./api.js";
 import { $, fill, h, opener, table } from "./dom.js";
 import { amounts, count, millis, plural, quotaField, size, words } from "./format.js";
 import { totalOf } from "./store.js";
@@ -65,6 +65,8 @@ function granted({ placements }) {
   return [h("p.verdict.good", `It fits, on ${plural(nodes, "node")}`), ...placementTable(placements)];
 }
 
+const dryRun = async (form) => call("RequestResources", { ...(await callRaw("ParseRequest", form)), dry_run: true });
+
 export function offerFit() {
   let latest = 0;
   $("fit")
@@ -72,7 +74,7 @@ export function offerFit() {
     .addEventListener("submit", async (event) => {
       event.preventDefault();
       const asked = ++latest;
-      const answer = await post("fit", Object.fromEntries(new FormData(event.target))).then(
+      const answer = await dryRun(Object.fromEntries(new FormData(event.target))).then(
         ({ allocation, rejection }) => (allocation ? granted(allocation) : rejected(rejection)),
         (error) => h("p.problem", explain(error)),
       );

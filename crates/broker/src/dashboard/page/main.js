@@ -1,7 +1,7 @@
 // Starts the page: signs in, follows the broker, and redraws when something has changed.
 
 import { Allocations } from "./allocations.js";
-import { get, poll, token } from "./api.js";
+import { call, poll, token } from "./api.js";
 import { Bookings } from "./bookings.js";
 import { Charts } from "./charts.js";
 import { Detail } from "./detail.js";
@@ -49,6 +49,8 @@ function drawLink() {
   $("link").className = `link ${LINK[state][0]}`;
   say($("link"), LINK[state][1]);
   document.body.classList.toggle("stale", state === "lost");
+  document.title = store.isDemo ? "Allotment (demo)" : "Allotment";
+  $("demo").hidden = !store.isDemo;
   const since = heardAt ? ` This is how things stood at ${clock(heardAt)}.` : "";
   banner(
     "lost",
@@ -90,11 +92,9 @@ function applyTheme() {
 }
 
 async function greet() {
-  const { caller, demo } = await get("caller");
+  const caller = await call("GetCaller");
   const { role, tenant } = (store.rights = caller.rights);
   say($("who"), `${caller.name} · ${role}${tenant ? ` of ${tenant}` : ""}`);
-  document.title = demo ? "Allotment (demo)" : "Allotment";
-  $("demo").hidden = !demo;
   $("sign-out").hidden = !token.get();
   if (!main.hidden) return;
   main.hidden = false;
@@ -142,5 +142,6 @@ applyTheme();
 offerFit();
 
 const refusal = await follower.run(greet);
-if (token.get() || (refusal.status === 401 && !main.hidden)) signOut(refusal.message);
-else askForToken(refusal.status === 401 ? sessionStorage.getItem(REFUSED) : refusal.message);
+const isUnknown = refusal.code === "unauthenticated";
+if (token.get() || (isUnknown && !main.hidden)) signOut(refusal.message);
+else askForToken(isUnknown ? sessionStorage.getItem(REFUSED) : refusal.message);

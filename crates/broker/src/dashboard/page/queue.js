@@ -1,6 +1,6 @@
 // The head of the queue. Order and reasons follow from the whole ledger, so the broker is asked for them.
 
-import { get } from "./api.js";
+import { call } from "./api.js";
 import { $, chip, h, matcher, say } from "./dom.js";
 import { asked, count, duration, holder, marks, pairs, plural, waitWords } from "./format.js";
 import { List } from "./list.js";
@@ -8,6 +8,8 @@ import { store } from "./store.js";
 
 /** Without an event it is read this often, since time and other tenants change it too. */
 const QUIET_MS = 3000;
+/** More than anybody scrolls through, and little to send every second. */
+const MAX_LISTED = 200;
 
 export function start({ estimated_start_unix_ms: at }) {
   if (at == null) return "unknown";
@@ -71,13 +73,13 @@ export class Queue {
   async refresh() {
     const read = { seq: this.feed.lastSeq, at: performance.now() };
     if (read.seq === this.#read.seq && read.at - this.#read.at < QUIET_MS) return;
-    const [head, { dequeued }, reserved] = [await get("queue"), this.feed, new Map()];
+    const [head, { dequeued }, reserved] = [await call("ListQueue", { page_size: MAX_LISTED }), this.feed, new Map()];
     // A listing that was costly to make is served again for some seconds.
     const requests = [];
     for (const [at, one] of head.requests.entries()) {
       if (!dequeued.has(one.id)) requests.push({ ...one, place: one.place - (at - requests.length) });
     }
-    const waiting = head.waiting === head.requests.length ? requests.length : head.waiting;
+    const waiting = head.total - (head.requests.length - requests.length);
     for (const { id, reserved_nodes } of requests)
       reserved_nodes.forEach((name) => reserved.has(name) || reserved.set(name, id));
     [store.queue, this.#read] = [{ requests, waiting, reserved }, read];

@@ -134,6 +134,7 @@ export const store = {
   queue: { requests: [], waiting: 0, reserved: new Map() },
   rights: null,
   massSilence: false,
+  isDemo: false,
   /** The broker's clock less the browser's. */
   skewMs: 0,
   now: () => Date.now() + store.skewMs,

@@ -1,9 +1,9 @@
 // Follows the broker's events, and knows whether the page is live.
 
-import { Refusal, get, send, sleep } from "./api.js";
+import { call, sleep, stream } from "./api.js";
 import { Cluster, store } from "./store.js";
 
-/** The broker sends a line at least every two seconds. */
+/** The broker sends a beat every second. */
 const SILENCE_MS = 7000;
 const RETRY_MS = 1000;
 /** Between snapshots, the page rests this many times as long as the last one took. */
@@ -17,28 +17,22 @@ const CALM_MS = 3000;
 const RECALLED = 200;
 /** By the name of the browser's error. */
 const CAUSES = { TypeError: "it cannot be reached", TimeoutError: "it has stopped answering" };
+/** A browser applies this many in a few hundredths of a second. Past it, a snapshot now and then costs both sides less. */
+const MAX_EVENTS_A_SECOND = 2000;
+/** In events: ten seconds of the fastest stream that is followed. */
+const MAX_BEHIND = 10 * MAX_EVENTS_A_SECOND;
 
-async function* lines(query, connection = new AbortController()) {
-  // Only waiting counts, since the page may itself be too busy to read.
-  const patiently = (promise) => {
-    const timer = setTimeout(() => connection.abort(new DOMException("silence", "TimeoutError")), SILENCE_MS);
-    return promise.finally(() => clearTimeout(timer));
+const watch = (request, connection) => stream("Watch", { ...request, beats: true }, connection, SILENCE_MS);
+
+/** Tells of each response whether the page cannot keep up, and would show the past as the present. */
+function floodGauge() {
+  let [second, count] = [0, 0];
+  // By the events' own times, since those that gathered during a snapshot arrive all at once.
+  const isTooFast = ({ unix_ms }) => {
+    [second, count] = [Math.floor(unix_ms / 1000), Math.floor(unix_ms / 1000) === second ? count + 1 : 1];
+    return count > MAX_EVENTS_A_SECOND;
   };
-  try {
-    const response = await patiently(send("events", query, { signal: connection.signal }));
-    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    for (let rest = "", read; !(read = await patiently(reader.read())).done;) {
-      const texts = read.value.split("\n");
-      texts[0] = rest + texts[0];
-      rest = texts.pop();
-      for (const line of texts.map((text) => JSON.parse(text))) {
-        if (line.type === "error") throw new Refusal(line.status, line.message);
-        yield line;
-      }
-    }
-  } finally {
-    connection.abort();
-  }
+  return ({ events, next_seq, beat }) => events.some(isTooFast) || (events.length > 0 && beat.last_seq - next_seq > MAX_BEHIND);
 }
 
 export class Follower {
@@ -67,9 +61,9 @@ export class Follower {
         if (this.state !== "live" && this.state !== "flooded") await greet();
         await this.#follow();
       } catch (error) {
-        if (error.status === 401 || error.status === 403) return error;
+        if (error.code === "unauthenticated" || error.code === "permission_denied") return error;
         // Another ledger, or events that are no longer kept.
-        if (error.status === 409 || error.status === 410) this.#position = null;
+        if (["failed_precondition", "out_of_range", "data_loss"].includes(error.code)) this.#position = null;
         else if (error.name !== "AbortError") this.#become("lost", CAUSES[error.name] ?? error.message);
         await sleep(RETRY_MS);
       }
@@ -78,15 +72,15 @@ export class Follower {
 
   async #follow() {
     this.#connection = new AbortController();
-    const fresh = new Cluster();
+    const [fresh, isFlooded] = [new Cluster(), floodGauge()];
     let began = performance.now();
-    for await (const line of lines(this.#position ?? {}, this.#connection)) {
-      if (line.type === "flood") {
+    for await (const line of watch(this.#position ?? { snapshot: true, without_queue: true }, this.#connection)) {
+      if (isFlooded(line)) {
         this.#position = null;
         this.#become("flooded");
         return sleep(this.#restMs);
       }
-      [store.skewMs, this.heardAt] = [line.unix_ms - Date.now(), line.unix_ms];
+      [store.skewMs, this.heardAt] = [line.beat.unix_ms - Date.now(), line.beat.unix_ms];
       if (line.snapshot) {
         fresh.load(line.snapshot);
         if (!line.snapshot.last) continue;
@@ -94,13 +88,11 @@ export class Follower {
         await this.#adopt(fresh, line);
         began = performance.now();
       }
-      if (line.type === "update") {
-        for (const event of line.events) store.cluster.apply(event);
-        this.feed.add(line.events);
-        this.#position = { ledger_id: line.ledger_id, from_seq: line.next_seq };
-      }
+      for (const event of line.events) store.cluster.apply(event);
+      this.feed.add(line.events);
+      this.#position = { ledger_id: line.ledger_id, from_seq: line.next_seq };
       const age = performance.now() - began;
-      if (line.healthy === false) this.#become("unhealthy");
+      if (!line.beat.deciding) this.#become("unhealthy");
       else this.#become(this.state === "flooded" && age < CALM_MS ? "flooded" : "live");
       const seesAll = store.rights.role !== "launcher" && !store.cluster.isPartial;
       if (!seesAll && age > Math.max(REFRESH_MS, this.#restMs)) {
@@ -112,16 +104,16 @@ export class Follower {
   }
 
   async #adopt(cluster, { ledger_id, next_seq }) {
-    const status = await get("status");
+    const status = await call("GetStatus", { leader_only: true });
     for (const { id, used } of store.cluster.allocations.values()) {
       if (used && cluster.allocations.has(id)) cluster.allocations.get(id).used = used;
     }
-    Object.assign(store, { cluster, massSilence: status.mass_silence });
+    Object.assign(store, { cluster, massSilence: status.mass_silence, isDemo: status.demo });
     if (ledger_id !== this.#ledger) this.feed.clear();
     this.#ledger = ledger_id;
     const from_seq = Math.max(1, status.oldest_seq, next_seq - RECALLED, this.feed.lastSeq + 1);
     if (from_seq >= next_seq) return;
-    for await (const { events = [] } of lines({ ledger_id, from_seq, no_follow: true })) {
+    for await (const { events } of watch({ ledger_id, from_seq, no_follow: true })) {
       this.feed.add(events.filter(({ seq }) => seq < next_seq));
     }
   }

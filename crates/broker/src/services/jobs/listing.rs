@@ -44,7 +44,10 @@ pub(super) fn one(
     };
     let is_trusted = caller.may_see_work(&job.spec.request).is_ok();
     let (tasks, next) = tasks(view, job, runs(job, first, end, call.fold), size, &states, is_trusted);
-    Ok(whole(view, job, tasks, if call.index.is_some() { 0 } else { next }, is_trusted && from == 0))
+    let mut answer =
+        whole(view, job, tasks, if call.index.is_some() { 0 } else { next }, is_trusted && from == 0);
+    answer.request.get_or_insert_default().shape = Some(Box::new((&job.spec.request.need).into_proto()));
+    Ok(answer)
 }
 
 /// Spans of positions, of one task each unless they are folded.

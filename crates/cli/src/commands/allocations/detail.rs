@@ -21,7 +21,7 @@ pub async fn show(id: &str, history: &history::Args, connection: &ClientArgs) ->
         Err(Error::UnknownAllocation(_)) => pb::GetAllocationResponse::default(),
         found => found?,
     };
-    let history = history.read(&client, Watch::new().filter(Filter::new().allocation_id(id))).await?;
+    let history = history.read(&client, Watch::new().filter(Filter::new().allocation_id(id)), true).await?;
     let ending = history.last.as_ref().filter(|last| last.r#type() == EventType::Ended);
     let allocation = match (&live.allocation, history.last.as_ref().and_then(|last| last.subject.as_ref())) {
         (Some(allocation), _) if ending.is_none() => allocation,

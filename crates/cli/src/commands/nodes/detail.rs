@@ -39,7 +39,7 @@ pub async fn show(name: &str, history: &history::Args, connection: &ClientArgs) 
     };
     let held = client.allocations(&filter).await?;
     let watch = OWN_EVENTS.into_iter().fold(Watch::new().filter(filter), Watch::event_type);
-    let history = history.read(&client, watch).await?;
+    let history = history.read(&client, watch, false).await?;
     let removal = history.last.as_ref().filter(|last| last.r#type() == EventType::NodeRemoved);
     let node = match (&registered, history.last.as_ref().and_then(|last| last.subject.as_ref())) {
         (Some(node), _) if removal.is_none() => node,

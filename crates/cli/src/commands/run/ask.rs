@@ -40,7 +40,7 @@ impl Launch {
             Err(error) => Err(error.into()),
             Ok(Answer::Granted(grant)) if wish.dry_run => {
                 let (amounts, nodes) = (human::total(&grant.allocation), human::nodes_of(&grant.allocation));
-                let aside = human::join(" on ", [human::amounts(&amounts), nodes]);
+                let aside = human::join(" on ", [amounts.to_string(), nodes]);
                 Err(wish.would(
                     &human::with_aside("It would be granted", &aside),
                     &grant.allocation,

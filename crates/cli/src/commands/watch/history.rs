@@ -18,6 +18,8 @@ use crate::{
 pub const SUBJECT: &str = "subject";
 /// They are all held in memory. `allot watch` has no limit.
 const MOST_SHOWN: i64 = 10_000;
+/// So many are searched before all are. A million take a second.
+const NEWEST_EVENTS: [u64; 2] = [2_000, 50_000];
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -32,27 +34,38 @@ impl Args {
     /// With the detail above them, they fit a tall window.
     const USUAL: u16 = 20;
 
-    pub async fn read(&self, client: &Client, watch: Watch) -> Result<History, Error> {
+    /// An allocation's history begins once, so the search ends there. A node may have joined several times.
+    pub async fn read(&self, client: &Client, watch: Watch, begins_once: bool) -> Result<History, Error> {
         let most = self.history.unwrap_or(Self::USUAL).into();
         let start = |ledger_id, from| History { ledger_id, from, ..History::default() };
-        fold(client, watch, start, |history, event| history.push(event, most)).await
+        fold(
+            client,
+            watch,
+            start,
+            |history, event| history.push(event, most),
+            |it| begins_once && it.complete,
+        )
+        .await
     }
 }
 
-/// Goes through every kept event that passes `watch`. `start` gets the ledger's id and the first number.
+/// Goes through the kept events that pass `watch`: all of them, unless the newest give what `is_enough`. `start` gets the
+/// ledger's id and the first number.
 pub async fn fold<T>(
     client: &Client,
     watch: Watch,
     start: impl Fn(String, u64) -> T,
     add: impl Fn(&mut T, pb::Event),
+    is_enough: impl Fn(&T) -> bool,
 ) -> Result<T, Error> {
-    let mut misses = 0;
+    let (mut misses, mut newest) = (0, NEWEST_EVENTS.into_iter());
     loop {
         // A busy broker deletes its oldest events while they are being asked for. After a second miss,
         // each try starts further ahead of that.
         let head_start = 2_u64.saturating_pow(misses) / 4;
         let status = client.status().await?;
-        let from = (status.oldest_seq + head_start).min(status.seq + 1);
+        let oldest = (status.oldest_seq + head_start).min(status.seq + 1);
+        let from = newest.next().map_or(oldest, |count| oldest.max(status.seq.saturating_sub(count)));
         let read = async {
             let position = Position::new(&status.ledger_id, from);
             let mut watcher = client.watch(watch.clone().resume(position).follow(false)).await?;
@@ -64,6 +77,7 @@ pub async fn fold<T>(
         };
         match read.await {
             Err(Error::SeqGone(_)) => misses += 1,
+            Ok(some) if from > oldest && !is_enough(&some) => {}
             read => return read,
         }
     }

@@ -82,6 +82,12 @@ impl Ledger {
         }
     }
 
+    /// Those on which room is being kept for a waiting request.
+    pub fn reserved_nodes(&self) -> Vec<Name> {
+        let plans = self.schedule.plans.in_force.iter().filter(|plan| plan.is_active());
+        plans.flat_map(|plan| plan.nodes().cloned()).collect()
+    }
+
     /// Says why the next few of a listing wait, and whether more are left.
     pub fn explain(&mut self, listing: &mut Listing) -> bool {
         self.settle();

@@ -4,11 +4,13 @@
 //! rest, a slice of the budget at a time. So no call pays for the length of the queue or for what its requests cost,
 //! and all that fits is granted in the end.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allotment_resources::Need;
+use allotment_resources::{Name, Need};
 
+use crate::commands::expected::could_take;
 use crate::planner::Miss;
 use crate::schedule::{Blocked, Cause, Cursor, Entry, QueuePosition, Ranking, SLICE, Walk};
 use crate::{Change, DequeueReason, Error, Ledger, QueuePolicy, Waiting};
@@ -46,7 +48,24 @@ impl Ledger {
     #[inline]
     pub fn settle(&mut self) {
         if self.schedule.progress.dirty && !self.state.waitlist().is_empty() {
-            self.pass(SHORT);
+            if let Some(newcomer) = self.expected.newcomer.take() {
+                self.welcome(&newcomer);
+            }
+            self.pass(SHORT, usize::MAX);
+        }
+    }
+
+    /// Offers a machine that an autoscaler has started to the work with the least choice, as the plan did. Or else work that
+    /// could run anywhere would fill the one that was started for its GPUs.
+    #[cold]
+    fn welcome(&mut self, newcomer: &Name) {
+        let Some(id) = self.state.nodes().find(newcomer) else { return };
+        let requests = self.state.waitlist().waiting.values().take(DEEP).map(|it| &it.request);
+        let fitting = requests.filter(|it| could_take(&self.state.nodes()[id].available, it));
+        let choices = BTreeSet::from_iter(fitting.map(|it| self.expected.choice(it)));
+        self.unpark(DEEP);
+        for &choice in choices.iter().rev().skip(1).rev() {
+            self.pass(SHORT, choice);
         }
     }
 
@@ -74,7 +93,7 @@ impl Ledger {
         progress.is_sweeping = false;
         self.schedule.budget.refill();
         if progress.unreviewed || progress.parked.next.is_some() || progress.parked.again {
-            if self.pass(DEEP) && !self.schedule.progress.is_sweeping {
+            if self.pass(DEEP, usize::MAX) && !self.schedule.progress.is_sweeping {
                 self.schedule.progress.sweep = Cursor::default();
             }
             self.schedule.progress.unreviewed =
@@ -101,15 +120,16 @@ impl Ledger {
         })
     }
 
-    /// Says whether it saw every request that is not parked.
-    fn pass(&mut self, depth: usize) -> bool {
+    /// Says whether it saw every request that is not parked. It passes over those that more expected machines could take
+    /// than `most_choice`.
+    fn pass(&mut self, depth: usize, most_choice: usize) -> bool {
         self.unpark(depth);
         self.schedule.plans.start_over(depth > SHORT);
         (self.schedule.progress.cut_at, self.schedule.progress.unfinished) = (None, false);
         self.serve_bookings();
         // The blocked requests that it meets a second time.
         let (mut is_cut, mut walked_again) = (false, Vec::new());
-        let (mut walk, mut borrowers) = (self.walk(), Vec::new());
+        let (mut walk, mut borrowers, mut passed_over) = (self.walk(), Vec::new(), 0);
         let (mut grants, mut is_whole) = (0, !self.schedule.order.has_any_aside());
         let is_strict = self.settings.queue_policy == QueuePolicy::Fifo;
         while let Some(mut rank) = walk.next(&self.schedule.order) {
@@ -123,6 +143,14 @@ impl Ledger {
                 break;
             }
             let waiting = self.schedule.entries[&rank.key.number].waiting.clone();
+            if most_choice < usize::MAX && self.expected.choice(&waiting.request) > most_choice {
+                passed_over += 1;
+                if passed_over > DEEP {
+                    break;
+                }
+                walk.go_on(&self.schedule.order, rank, false);
+                continue;
+            }
             let is_put_off = is_spent && is_costly(&waiting);
             if grants >= MAX_GRANTS || (is_put_off && grants > 0) {
                 self.schedule.progress.cut_at = Some(rank.key.number);

@@ -292,6 +292,21 @@ impl View {
         self.books.quotas.iter().map(|(tenant, quota)| (tenant, &**quota))
     }
 
+    /// The tenant's own over that of every tenant.
+    pub(crate) fn quota_in_force(&self, tenant: &str) -> Quota {
+        let quotas = [tenant, EVERY_TENANT].into_iter().filter_map(|it| self.books.quotas.get(it));
+        quotas.fold(Quota::default(), |own, other| own.or(other))
+    }
+
+    fn account(&self, tenant: &str) -> Option<&Account> {
+        self.books.accounts.get((*self.books.names.get(tenant)?)?)
+    }
+
+    /// What a tenant holds and has not borrowed.
+    pub(crate) fn own(&self, tenant: &str) -> Holdings {
+        self.account(tenant).map(Account::own).unwrap_or_default()
+    }
+
     /// Those that have a quota or an account, by name.
     pub fn tenants(&self) -> Vec<Standing> {
         self.tenants_after(Name::default()).collect()
@@ -299,10 +314,10 @@ impl View {
 
     pub fn tenants_after(&self, name: Name) -> impl Iterator<Item = Standing> {
         let quotas = &self.books.quotas;
-        let (usual, no_account) = (quotas.get(EVERY_TENANT).cloned().unwrap_or_default(), Account::default());
+        let no_account = Account::default();
         let standing = move |(tenant, account): (&Name, Option<&Account>)| {
             let (quota, account) = (quotas.get(tenant).cloned(), account.unwrap_or(&no_account));
-            let in_force = quota.as_ref().map_or_else(|| Quota::clone(&usual), |own| own.or(&usual));
+            let in_force = self.quota_in_force(tenant);
             let share = self.books.share(account, Some(&in_force), self.now, self.nodes.capacity);
             Standing {
                 tenant: tenant.clone(),

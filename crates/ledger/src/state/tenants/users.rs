@@ -175,6 +175,14 @@ impl State {
 }
 
 impl View {
+    /// What a user holds in a tenant and has not borrowed.
+    pub(crate) fn own_of_user(&self, tenant: &Name, user: &Name) -> Holdings {
+        let user = account_name(user);
+        let only = self.account(tenant).filter(|it| !it.has_many_users && it.user == *user);
+        let among_many = || self.users.accounts.get(*self.users.names.get(&(tenant.clone(), user.clone()))?);
+        only.or_else(among_many).map(Account::own).unwrap_or_default()
+    }
+
     /// As [`usage`](Self::usage), by tenant and then by user. No user's name is empty here.
     pub fn usage_by_user(
         &self,

@@ -4,16 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use allotment_api::pb::HistoryPoint as Point;
+use allotment_api::{int, pb};
 use allotment_ledger::{AmountSums, View};
 use allotment_resources::Amount;
-use axum::Extension;
-use axum::extract::Query;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::{Answer, json, unix_ms};
 use crate::profiling::Profiling;
 use crate::services::Services;
+use crate::unix_ms;
 
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
 /// A point walks every node, so the next waits this many times as long: at most 0.5% of a core.
@@ -28,45 +27,23 @@ const OLD_STEP_MS: i64 = 60_000;
 /// Past it, usage is not summed, since the ledger copies the pages that it changes while a view is held.
 const MAX_SUMMED: usize = 50_000;
 
-#[derive(Clone, Copy, Default, Serialize)]
-struct Totals<T> {
-    cpu_millis: T,
-    memory_bytes: T,
-    gpu_millis: T,
-}
-
-impl From<AmountSums> for Totals<u64> {
-    fn from(sums: AmountSums) -> Self {
-        Self {
-            cpu_millis: sums.amounts[Amount::Cpu],
-            memory_bytes: sums.amounts[Amount::Memory],
-            gpu_millis: sums.gpu,
+fn point(view: &View, profiling: &Profiling) -> Point {
+    let (summary, mut used) = (view.summary(), pb::ClusterTotals::default());
+    let add = |sum: Option<i64>, more| sum.into_iter().chain(more).reduce(i64::saturating_add);
+    if summary.allocations <= MAX_SUMMED {
+        for usage in view.allocations().filter_map(|live| profiling.used(live.id.number)) {
+            used.cpu_millis = add(used.cpu_millis, usage.cpu_millis);
+            used.memory_bytes = add(used.memory_bytes, usage.memory_bytes);
+            used.gpu_millis = add(used.gpu_millis, usage.gpu_millis);
         }
     }
-}
-
-#[derive(Clone, Copy, Default, Serialize)]
-struct Point {
-    unix_ms: i64,
-    capacity: Totals<u64>,
-    granted: Totals<u64>,
-    /// By the allocations that are sampled.
-    used: Totals<Option<i64>>,
-}
-
-impl Point {
-    fn of(view: &View, profiling: &Profiling) -> Self {
-        let (summary, mut used) = (view.summary(), Totals::<Option<i64>>::default());
-        let add = |sum: Option<i64>, more| sum.into_iter().chain(more).reduce(i64::saturating_add);
-        if summary.allocations <= MAX_SUMMED {
-            for usage in view.allocations().filter_map(|live| profiling.used(live.id.number)) {
-                used.cpu_millis = add(used.cpu_millis, usage.cpu_millis);
-                used.memory_bytes = add(used.memory_bytes, usage.memory_bytes);
-                used.gpu_millis = add(used.gpu_millis, usage.gpu_millis);
-            }
-        }
-        Self { unix_ms: unix_ms(), capacity: summary.capacity.into(), granted: summary.granted.into(), used }
-    }
+    let totals = |sums: AmountSums| pb::ClusterTotals {
+        cpu_millis: Some(int(sums.amounts[Amount::Cpu])),
+        memory_bytes: Some(int(sums.amounts[Amount::Memory])),
+        gpu_millis: Some(int(sums.gpu)),
+    };
+    let (capacity, granted) = (Some(totals(summary.capacity)), Some(totals(summary.granted)));
+    Point { unix_ms: unix_ms(), capacity, granted, used: Some(used) }
 }
 
 /// Both are oldest first.
@@ -98,23 +75,20 @@ impl Points {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct History(Arc<Mutex<Points>>);
+pub(crate) struct History(Arc<Mutex<Points>>);
 
 impl History {
-    /// It is kept until the broker stops.
-    pub fn start(services: &Arc<Services>) -> Self {
-        let history = Self::default();
-        let keeping = history.clone().keep(services.clone());
-        tokio::spawn(services.stopping.clone().run_until_cancelled_owned(keeping));
-        history
+    pub fn after(&self, unix_ms: i64) -> Vec<Point> {
+        self.0.lock().after(unix_ms)
     }
 
-    async fn keep(self, services: Arc<Services>) {
+    /// It never returns.
+    pub async fn keep(self, services: Arc<Services>) {
         loop {
             let (history, profiling) = (self.clone(), services.profiling.clone());
             let walk = services.read(move |view| {
                 let began = Instant::now();
-                let point = Point::of(view, &profiling);
+                let point = point(view, &profiling);
                 history.0.lock().push(point);
                 began.elapsed()
             });
@@ -124,17 +98,6 @@ impl History {
             .await;
         }
     }
-}
-
-#[derive(Deserialize)]
-pub(super) struct After {
-    #[serde(default)]
-    after_unix_ms: i64,
-}
-
-pub(super) async fn read(Extension(history): Extension<History>, Query(query): Query<After>) -> Answer {
-    let points = history.0.lock().after(query.after_unix_ms);
-    json(points)
 }
 
 #[cfg(test)]
