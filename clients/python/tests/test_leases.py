@@ -126,10 +126,10 @@ async def test_a_signal_handler_may_close_the_client_in_a_blocking_call(agent, r
 async def test_an_add_back_wakes_whoever_waits_on_the_lease(client, agent):
     await (await client.acquire()).release()
     lease = await client.acquire()
-    waiting = asyncio.ensure_future(lease.wait())
+    waiting = asyncio.ensure_future(lease.wait(PATIENCE))
     await asyncio.sleep(0.01)
     await lease.release()
-    assert (await asyncio.wait_for(waiting, PATIENCE)).kind is NewsKind.RELEASED
+    assert (await waiting).kind is NewsKind.RELEASED
 
 
 async def test_a_later_lease_is_watched_though_nobody_waits_on_it(client, agent):

@@ -131,6 +131,7 @@ class Channel:
             # gRPC would name a socket's path as the host, which HTTP/2 does not allow.
             host = [("grpc.default_authority", "localhost")] if address.port is None else []
             self._grpc = grpc.insecure_channel(address.target, [*_OPTIONS, *host])
+        self._methods: dict[type[Message], Any] = {}
         self._calls = 0
         self._retired = False
         self._batcher = Batcher(self._send_batch)
@@ -187,7 +188,9 @@ class Channel:
     def _method(self, kind: Callable[[str], Any], known_by: type[Message]) -> Any:
         if self.closed:
             raise Closed("the client is closed")
-        return kind(_PATHS[known_by.DESCRIPTOR.full_name])
+        if known_by not in self._methods:
+            self._methods[known_by] = kind(_PATHS[known_by.DESCRIPTOR.full_name])
+        return self._methods[known_by]
 
     def _send(self, request: Message, patience: float, on_end: Callable[[Ending], object]) -> Any:
         post, method = _poster(), self._method(self._grpc.unary_unary, type(request))
