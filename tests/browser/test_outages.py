@@ -13,7 +13,9 @@ def test_a_restart_is_announced_and_then_resumed_with_no_gap(agent, client, brok
     broker.kill()
     expect(dashboard.locator("#lost")).to_contain_text("Lost the broker")
     expect(dashboard.locator("#link")).to_have_text("Disconnected")
-    with dashboard.expect_response(lambda it: it.url.endswith("/Watch") and "ledger_id" in it.request.post_data):
+    with dashboard.expect_response(
+        lambda it: it.url.endswith("/Watch") and "ledger_id" in it.request.post_data
+    ):
         broker.start()
     after = client.request()
     expect(dashboard.locator("#lost")).to_be_hidden()

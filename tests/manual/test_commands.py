@@ -1,4 +1,4 @@
-"""Types the commands of the README, the tutorial and the page on HTTP, as their reader would, and compares the output.
+"""Types the commands of some pages, as their reader would, and compares the output.
 
 In a `console` block, `MACHINE$ ` or `$ ` starts a command, and the lines after it are all that it prints.
 There `…` stands for any text, and on a line by itself for any lines. A comment on the command can say

@@ -109,7 +109,15 @@ async fn a_second_copy_and_a_restart_start_nothing_twice_and_stop_only_what_is_e
     first.says("scaling cpu").await;
     let long = site.submit("--cpus 2", HOLD).await;
     site.submit("--cpus 2", "true").await;
-    site.spawn("submit --cpus 3", "true").finish().await.exits(4);
+    site.spawn("submit --cpus 3", "true")
+        .finish()
+        .await
+        .exits(4)
+        .complains(&["no machine that the autoscaler"]);
+    site.run("queue").await.prints(&["waits for a node"]);
+    for pool in ["autoscale", "autoscale.cpu"] {
+        site.run(&format!("request --pool {pool}=1")).await.exits(1).complains(&["is the autoscaler's"]);
+    }
     let mut second = scaler(&site, "");
     second.says("stands by").await;
     machines_come_to(&site, 2).await;
@@ -154,6 +162,7 @@ async fn a_group_keeps_its_least_and_never_passes_its_most_though_list_prints_no
     let site = cloud(&[group("cpu", "cpus = 1", "least = 1\nmost = 3\nlist = 'true'")]).await;
     let mut scaler = scaler(&site, "");
     scaler.says("its group keeps at least 1").await;
+    site.broker.run("quota set * --allocations 3").await.exits(0);
     let job = site.submit("--cpus 1 --array 0-9", HOLD).await;
     scaler.says("cpu is at its most").await;
     site.started("1_2.1").await;
@@ -162,6 +171,20 @@ async fn a_group_keeps_its_least_and_never_passes_its_most_though_list_prints_no
     machines_come_to(&site, 1).await;
     site.broker.comes_to(2, 0).await;
     assert_eq!(started(&site).len(), 3);
+}
+
+#[tokio::test]
+async fn a_group_whose_machine_falls_short_is_tried_again_after_a_rest() {
+    let site = cloud(&[group("cpu", "cpus = 2", "backoff = '100ms'")]).await;
+    site.broker.sandbox.write(
+        "start",
+        format!("ALLOT_AGENT_FLAGS=$(echo $ALLOT_AGENT_FLAGS | sed s/cpus=2/cpus=1/)\n{START}"),
+    );
+    let (job, mut scaler) = (site.submit("--wait-for-nodes --cpus 2", "true").await, scaler(&site, ""));
+    scaler.says("the last of cpu had less").await;
+    site.broker.sandbox.write("start", START);
+    assert_eq!(states(&site.ended(job).await), ["succeeded"]);
+    assert_eq!(started(&site).len(), 2);
 }
 
 #[tokio::test]

@@ -16,6 +16,8 @@ const MAX_MACHINES: u64 = 100_000;
 const LONGEST_NAME: usize = 40;
 /// Each round calls the broker several times, and runs every `list`.
 const SHORTEST_TIME: Duration = Duration::from_millis(100);
+/// The broker forgets the groups after an hour.
+const LONGEST_PERIOD: Duration = Duration::from_mins(30);
 
 pub struct Config {
     /// Between rounds.
@@ -151,6 +153,9 @@ impl Config {
         let entries = file.parse_toml_or_json()?;
         let mut top = Table { file: &file, entries: present(&entries), known: Vec::new() };
         let (period, times) = (top.time("period", Duration::from_secs(5))?, top.times(Times::default())?);
+        if period > LONGEST_PERIOD {
+            return Err(file.unfit("has a `period` over 30m; shorten it"));
+        }
         let all = top.entry("groups group")?;
         top.finish()?;
         let all = match all.map(|entry| &entry.value) {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allotment_client::{Client, Error, pb};
+use allotment_client::{Client, Error, Rejected, pb};
 use allotment_resources::text::{format_duration, printable};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
@@ -36,6 +36,8 @@ pub(crate) struct Group {
     turns: Arc<Semaphore>,
     failures: u32,
     rests_until: Option<Instant>,
+    /// After a machine had less than the configured template.
+    doubted_until: Option<Instant>,
     /// Of those that have been idle for long enough.
     idle: Vec<String>,
 }
@@ -69,6 +71,7 @@ impl Group {
             turns: Arc::new(Semaphore::new(COMMANDS_AT_ONCE)),
             failures: 0,
             rests_until: None,
+            doubted_until: None,
             idle: Vec::new(),
         }
     }
@@ -113,6 +116,10 @@ impl Group {
                 Machine::new(Phase::Up, now, None)
             });
         }
+        // Its image may have been mended, which only a new machine can show.
+        if self.machines.is_empty() && self.doubted_until.take_if(|until| *until <= now).is_some() {
+            self.template = self.shell.group.template.clone();
+        }
         let mut steps = Vec::new();
         for (name, machine) in &mut self.machines {
             let node = nodes.get(name);
@@ -120,6 +127,7 @@ impl Group {
                 info!("{name} has joined");
                 (self.failures, self.rests_until) = (0, None);
                 if let Some(lacks) = self.template.learn(node) {
+                    self.doubted_until = Some(now + times.backoff * (1 << MOST_DOUBLINGS));
                     warn!(
                         "{name} falls short of its group's `node` in {}; planning with what it has",
                         printable(&lacks)
@@ -219,6 +227,10 @@ impl Group {
         }
     }
 
+    pub fn is_doubted(&self) -> bool {
+        self.doubted_until.is_some()
+    }
+
     fn room(&self) -> usize {
         if self.obstacle().is_some() { 0 } else { self.config().most - self.machines.len() }
     }
@@ -247,7 +259,15 @@ impl Group {
 
     pub async fn start(&mut self, client: &Client, count: usize, why: &str) -> anyhow::Result<()> {
         for _ in 0..count.min(self.room()) {
-            let (name, record) = records::add(client, &self.config().name, None).await?;
+            let (name, record) = match records::add(client, &self.config().name, None).await {
+                // The other groups go on.
+                Err(error) if error.is::<Rejected>() => {
+                    warn!("the broker refuses to record another machine of {}: {error}", self.config().name);
+                    self.back_off(Instant::now());
+                    break;
+                }
+                added => added?,
+            };
             info!("starting {name}: {why}");
             self.machines.insert(name.clone(), Machine::new(Phase::Up, Instant::now(), Some(record.id)));
             self.run(name, true);

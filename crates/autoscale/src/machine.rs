@@ -78,12 +78,13 @@ impl Machine {
             (state == Some(NodeState::Ready) && !is_busy).then(|| self.idle_since.unwrap_or(now));
         let stop = |why: &str, is_failure| Step::Stop { why: why.to_owned(), is_failure };
         let within = |words: &str, time: Duration| format!("{words} within {}", format_duration(time));
+        let is_leaving = node.is_some_and(|node| node.drain_reason == DRAIN_REASON);
         let age = now.saturating_duration_since(self.since);
 
         match (&self.phase, state) {
             (Phase::InCommand { .. }, _) => Step::Wait,
             // Its `start` has failed, yet it works.
-            (Phase::StopAt(_), Some(NodeState::Ready)) => {
+            (Phase::StopAt(_), Some(NodeState::Ready)) if !is_leaving => {
                 self.phase = Phase::Up;
                 Step::Wait
             }
@@ -106,7 +107,7 @@ impl Machine {
             }
             (Phase::Stopped(_), _) => Step::Wait,
 
-            (Phase::Up, Some(_)) if node.is_some_and(|node| node.drain_reason == DRAIN_REASON) => {
+            (Phase::Up, Some(_)) if is_leaving => {
                 if is_busy {
                     Step::Undrain
                 } else {
@@ -197,6 +198,15 @@ mod tests {
             (4, None, Some(false)),
         ];
         assert_eq!(steps(Phase::Stopped, &sights), ["Wait", "Wait", "Wait", "Forget"]);
+    }
+
+    #[test]
+    fn a_stop_that_has_failed_is_tried_again_only_at_its_time() {
+        let mut drained = node(NodeState::Ready, 0);
+        drained.drain_reason = DRAIN_REASON.into();
+        let sights = [0, 1, 2].map(|minute| (minute, Some(drained.clone()), Some(true)));
+        let later = |start| Phase::StopAt(start + Duration::from_mins(2));
+        assert_eq!(steps(later, &sights), ["Wait", "Wait", "its last command has failed"]);
     }
 
     #[test]

@@ -7,13 +7,13 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use allotment_client::{Answer, Client, Filter, Lease, QuotaChange, Request, pb};
-use allotment_resources::limits::{MAX_COUNT, MAX_DURATION};
-use anyhow::bail;
+use allotment_resources::limits::{AUTOSCALER_POOL, MAX_COUNT, MAX_DURATION};
+use anyhow::{Context, bail};
 
 use crate::config::GroupConfig;
 
 /// The lock's pool, and the tenant.
-const NAME: &str = "autoscale";
+const NAME: &str = AUTOSCALER_POOL;
 /// With the broker's notice, how long a second copy waits after the first was killed.
 const LOCK_LEASE: Duration = Duration::from_secs(15);
 const MACHINE_TAG: &str = "machine";
@@ -34,15 +34,13 @@ fn request(pool: &str) -> Request {
 
 /// `None` while another copy has it.
 pub(crate) async fn lock(client: &Client) -> anyhow::Result<Option<Lease>> {
-    client.set_pool(NAME, 1).await?;
-    if client.tenants().await?.iter().any(|tenant| tenant.name == "*") {
-        // That quota for all tenants must not limit the records, or end them.
-        let (mut quota, mut each) = (pb::Quota::default(), pb::Limits::default());
-        let (many, long) = (Some(MAX_COUNT as i64), Some(MAX_DURATION.as_millis() as i64));
-        (quota.allocations, each.allocations, quota.max_priority) = (many, many, Some(i32::MAX));
-        (quota.default_walltime_ms, quota.max_walltime_ms, quota.per_user) = (long, long, Some(each));
-        client.set_quota(NAME, &QuotaChange::new().set(quota)).await?;
-    }
+    client.set_pool(NAME, 1).await.context("cannot set up the autoscaler's lock")?;
+    // A quota for all tenants must not limit the records, or end them.
+    let (mut quota, mut each) = (pb::Quota::default(), pb::Limits::default());
+    let (many, long) = (Some(MAX_COUNT as i64), Some(MAX_DURATION.as_millis() as i64));
+    (quota.allocations, each.allocations, quota.max_priority) = (many, many, Some(i32::MAX));
+    (quota.default_walltime_ms, quota.max_walltime_ms, quota.per_user) = (long, long, Some(each));
+    client.set_quota(NAME, &QuotaChange::new().set(quota)).await?;
     match client.acquire(&request(NAME).ttl(LOCK_LEASE)).await? {
         Answer::Granted(lease) => Ok(Some(lease)),
         Answer::Rejected(rejection) if rejection.pools.is_empty() => {

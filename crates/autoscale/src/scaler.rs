@@ -113,7 +113,12 @@ impl<'a> Scaler<'a> {
             if planned.unserved > 0 && planned.start.is_empty() {
                 let able = self.groups.iter().filter(|group| planned.groups.contains(&group.config().name));
                 let cause = match Vec::from_iter(able.filter_map(Group::obstacle)) {
-                    _ if planned.groups.is_empty() => "no group's machines could serve it".to_owned(),
+                    _ if planned.groups.is_empty() => {
+                        let doubted = self.groups.iter().filter(|group| group.is_doubted());
+                        let short = doubted
+                            .map(|it| format!("; the last of {} had less than its `node`", it.config().name));
+                        format!("no group's machines could serve it{}", String::from_iter(short))
+                    }
                     obstacles if obstacles.is_empty() => {
                         "the machines that may be started would not be enough".to_owned()
                     }

@@ -72,7 +72,9 @@ impl Template {
         let runs_jobs = table.switch("run_jobs")?.unwrap_or(true);
         let runs_roots = table.switch("allow_root_jobs")?.unwrap_or(false);
         table.finish()?;
-        let cpus = cpus.ok_or_else(|| file.error(entry, "needs `cpus`, the number that a machine offers"))?;
+        let cpus = cpus
+            .filter(|&it| it > 0)
+            .ok_or_else(|| file.error(entry, "needs `cpus`, the number that a machine offers"))?;
         if sharing.is_some() != clients.is_some() {
             return Err(file.error(entry, "needs both gpu_sharing and max_clients_per_gpu, or neither"));
         }

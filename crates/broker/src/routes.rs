@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use allotment_api::Failure;
 use allotment_api::pb::access_service_server::AccessServiceServer;
@@ -14,7 +13,6 @@ use allotment_api::raw_messages::runner_service_server::RunnerServiceServer;
 use axum::Router;
 use axum::response::IntoResponse;
 use futures_util::{FutureExt, TryFutureExt};
-use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::http::request::Parts;
 use hyper::{Request, Response, StatusCode};
@@ -101,7 +99,7 @@ impl hyper::service::Service<Request<Incoming>> for Guarded {
         let answer = |response, body| -> Self::Future {
             Box::pin(async move {
                 if !is_grpc_call {
-                    discard(body).await;
+                    connect::discard(body, SMALL_MESSAGE).await;
                 }
                 Ok(response)
             })
@@ -157,13 +155,6 @@ pub fn paths() -> impl Iterator<Item = &'static str> {
 
 fn need(path: &str) -> Option<Need> {
     rows().find(|(known, _)| *known == path).map(|&(_, need)| need)
-}
-
-/// HTTP/1 closes a connection whose body is unread, and a client that still writes then never reads the refusal.
-async fn discard(body: Incoming) {
-    const PATIENCE: Duration = Duration::from_secs(1);
-    let mut body = Limited::new(body, SMALL_MESSAGE);
-    _ = tokio::time::timeout(PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
 }
 
 /// In the form that the caller speaks.

@@ -72,3 +72,6 @@ pub const MAX_BOOKING_USERS: usize = 1024;
 
 /// Ten years, for a lease, a walltime, a booking's length and how far ahead it starts.
 pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);
+
+/// Only operators may take from the pool of this name, and from those that have it before a dot.
+pub const AUTOSCALER_POOL: &str = "autoscale";

@@ -57,11 +57,16 @@ pub fn waiting_request(waiting: &Waiting, why: Option<&Rejection>, is_parked: bo
         Some(Rejection { kind: RejectionKind::Never, .. }) => pb::WaitReason::Nodes,
         Some(_) => pb::WaitReason::Resources,
     };
-    pb::WaitingRequest {
-        reason: reason.into(),
-        rejection: why.map(IntoProto::into_proto),
-        ..waiting.into_proto()
+    let mut rejection: Option<pb::Rejection> = why.map(IntoProto::into_proto);
+    // The verdict that it can never fit would read as its end.
+    if let Some(why) = rejection
+        .as_mut()
+        .filter(|it| reason == pb::WaitReason::Nodes && it.kind() == pb::RejectionKind::Never)
+        && let Some((_, causes)) = why.message.split_once(": ")
+    {
+        why.message = format!("it waits for a node that can serve it to join: {causes}");
     }
+    pb::WaitingRequest { reason: reason.into(), rejection, ..waiting.into_proto() }
 }
 
 /// The named resources and the pools.

@@ -8,6 +8,7 @@ use allotment_access::Rights;
 use allotment_access::token::Digest;
 use allotment_api::{Failure, Filter, pb};
 use allotment_ledger::{Allocation, AllocationId, Booking, Ledger};
+use allotment_resources::limits::AUTOSCALER_POOL;
 use allotment_resources::{Name, Terms};
 use jiff::Timestamp;
 
@@ -163,6 +164,7 @@ impl Caller {
             return Err(self.denied("and can make only dry runs"));
         }
         self.check_tenant(&request.tenant)?;
+        self.may_take(request.pools.keys())?;
         if let Some(tenant) = self.own_tenant().filter(|_| request.tenant.is_empty()) {
             request.tenant.push_str(tenant);
         }
@@ -178,7 +180,17 @@ impl Caller {
             bytes.extend_from_slice(name.map_or(&[0xfe], |name| name.as_bytes()));
             bytes.push(0xff);
         }
-        bytes.push(matches!(self.rights, Some(Rights::Viewer)).into());
+        bytes.extend([Rights::Viewer, Rights::Operator].map(|role| u8::from(self.rights == Some(role))));
+    }
+
+    /// Whoever held the autoscaler's pools could keep it from starting machines.
+    pub fn may_take<'a>(&self, mut pools: impl Iterator<Item = &'a String>) -> Result<(), Failure> {
+        match pools.find(|pool| pool.split('.').next() == Some(AUTOSCALER_POOL)) {
+            Some(pool) if self.rights != Some(Rights::Operator) => {
+                Err(self.denied(format_args!("and the pool {pool:?} is the autoscaler's")))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Checks a filter, and keeps other tenants' allocations from passing it.

@@ -7,17 +7,17 @@ mod error;
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use allotment_api::raw_messages::Encoded;
-use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
+use axum::{BoxError, Router};
 pub(crate) use codec::POOL;
 use codec::{Codec, Framing};
 pub(crate) use error::Refusal;
 use futures_util::stream;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::Body as _;
 use hyper::header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
@@ -152,17 +152,24 @@ impl Call {
     }
 }
 
-async fn read(body: Checked) -> Result<Bytes, Refusal> {
+async fn read(mut body: Checked) -> Result<Bytes, Refusal> {
     let too_large = || {
         let why = format!("the body of a call may have {} MiB; shorten its lists", MAX_BODY_BYTES >> 20);
         Refusal::with(StatusCode::PAYLOAD_TOO_LARGE, Status::resource_exhausted(why))
     };
-    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
-        return Err(too_large());
+    match Limited::new(&mut body, MAX_BODY_BYTES).collect().await {
+        Ok(whole) => return Ok(whole.to_bytes()),
+        Err(error) if !error.is::<LengthLimitError>() => return Err(Status::from_error(error).into()),
+        Err(_) => {}
     }
-    match Limited::new(body, MAX_BODY_BYTES).collect().await {
-        Ok(whole) => Ok(whole.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
-        Err(error) => Err(Status::from_error(error).into()),
-    }
+    discard(body, 16 * MAX_BODY_BYTES).await;
+    Err(too_large())
+}
+
+/// A client whose call is cut off while it still writes reports that, and not the refusal.
+pub(crate) async fn discard<B: hyper::body::Body<Error: Into<BoxError>> + Unpin>(body: B, most_bytes: usize) {
+    const PATIENCE: Duration = Duration::from_secs(2);
+    let mut body = Limited::new(body, most_bytes);
+    _ = tokio::time::timeout(PATIENCE, async { while body.frame().await.is_some_and(|it| it.is_ok()) {} })
+        .await;
 }

@@ -87,6 +87,7 @@ impl LauncherService for Services {
 
     async fn resize(&self, call: Request<pb::ResizeRequest>) -> Reply<pb::ResizeResponse> {
         let (caller, call) = Caller::of(call);
+        caller.may_take(call.pools.keys())?;
         let (mut resize, id) = (check::resize(&call)?, allocation_id("id", &call.id)?);
         if !resize.placements.is_empty() {
             resize.memory_in_use = self.confiners.ask(id).await?;

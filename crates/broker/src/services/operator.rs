@@ -90,8 +90,10 @@ impl OperatorService for Services {
             Invalid::new("page_token", "is not one that a listing gave; leave it empty to start")
         })?;
         let profiling = self.profiling.clone();
-        let list = move |view: &View| {
-            let page = pages::allocations(view, after, size, &filter);
+        let look = |ledger: &mut Ledger| (ledger.few_on(filter.nodes()), ledger.view());
+        let (among, view) = self.engine.call(look).await.map_err(unavailable)?;
+        let list = move || {
+            let page = pages::allocations(&view, among.as_deref(), after, size, &filter);
             let mut response = Fields::with_capacity(page.items.len() * GRANT_BYTES);
             for allocation in page.items {
                 response.nested(field::list_allocations_response::ALLOCATIONS, |fields| {
@@ -109,7 +111,7 @@ impl OperatorService for Services {
             });
             response.into()
         };
-        self.read(list).await.map(Response::new)
+        self.threads.read(list).await.map(Response::new)
     }
 
     async fn list_pools(&self, _: Request<pb::ListPoolsRequest>) -> Reply<pb::ListPoolsResponse> {

@@ -33,14 +33,20 @@ pub(super) fn nodes(
     fill(view.nodes_after(after), size, show, |node| node.record.name().clone())
 }
 
+/// `among` are the numbers of all that can pass, if an index has given them.
 pub(super) fn allocations(
     view: &View,
+    among: Option<&[u64]>,
     after: u64,
     size: usize,
     filter: &Filter,
 ) -> Page<Arc<Allocation>, u64> {
     let show = |one: &Arc<Allocation>| filter.passes_allocation(one).then(|| (one.clone(), one.weight()));
     let number = |one: &Arc<Allocation>| one.id.number;
+    if let Some(among) = among {
+        let later = among.iter().filter(|&&number| number > after);
+        return fill(later.filter_map(|&number| view.allocation(number)), size, show, number);
+    }
     let Some(ids) = filter.ids() else {
         return fill(
             view.allocations_after(after, |terms| filter.passes_owner_of(terms)),

@@ -276,7 +276,7 @@ impl Watcher {
         }
         let mut after = Some(0);
         while let Some(number) = after {
-            let page = pages::allocations(view, number, MAX_PAGE, &self.filter);
+            let page = pages::allocations(view, None, number, MAX_PAGE, &self.filter);
             send(pb::SnapshotPart {
                 allocations: page.items.iter().map(|it| it.as_ref().into_proto()).collect(),
                 last: page.next.is_none(),

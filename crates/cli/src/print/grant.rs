@@ -74,5 +74,5 @@ fn total(allocation: &pb::Allocation) -> String {
     let placements = &allocation.placements;
     let (processes, nodes) =
         (human::processes(placements), human::plural(human::nodes(allocation).len(), "node"));
-    format!("{processes} processes on {nodes}: {}", human::sum(placements).to_string())
+    format!("{processes} processes on {nodes}: {}", human::sum(placements))
 }

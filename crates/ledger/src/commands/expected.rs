@@ -38,13 +38,16 @@ impl Ledger {
         self.expected = Expected { machines, until: self.now() + KEPT, newcomer: None };
     }
 
+    /// Whether each of its processes would fit one of them.
+    pub fn expects_machine_for(&self, request: &ResourceRequest) -> bool {
+        let fits = |(demand, _)| self.expected.machines.iter().any(|machine| machine.can_fulfill(demand));
+        self.expected.any(self.now()) && request.need.demands().all(fits)
+    }
+
     /// Whether a request that got this rejection may join the queue.
     pub fn may_wait(&self, request: &ResourceRequest, wait: Wait, rejection: &Rejection) -> bool {
         let is_expected = || {
-            let machines = &self.expected.machines;
-            let fits = |(demand, _)| machines.iter().any(|machine| machine.can_fulfill(demand));
-            self.expected.any(self.now())
-                && request.need.demands().all(fits)
+            self.expects_machine_for(request)
                 && self.pools().shortfalls(&request.pools, RejectionKind::Never).is_empty()
         };
         rejection.kind == RejectionKind::NotNow

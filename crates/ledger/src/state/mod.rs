@@ -134,6 +134,17 @@ impl State {
         holders.map(|number| self.allocations.live(number)).filter(|it| it.is_placed_on(node)).collect()
     }
 
+    /// The numbers of the allocations that have anything on these nodes, in order. `None` if there are no nodes, or if
+    /// finding them would hold other calls up.
+    pub fn few_on(&self, nodes: &[Name]) -> Option<Vec<u64>> {
+        const FEW: usize = 1024;
+        let ids = nodes.iter().filter_map(|node| self.nodes.find(node));
+        let all = ids.take(FEW).flat_map(|id| self.nodes.some_holders(id, 0, FEW)).take(FEW);
+        let numbers =
+            Some(Vec::from_iter(all)).filter(|all| (1..FEW).contains(&nodes.len()) && all.len() < FEW)?;
+        Some(Vec::from_iter(std::collections::BTreeSet::from_iter(numbers)))
+    }
+
     /// Until it has ended.
     pub fn booking(&self, name: &str) -> Option<&Arc<Booking>> {
         self.bookings.get(name)

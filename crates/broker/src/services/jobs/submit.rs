@@ -105,9 +105,18 @@ impl Checked {
 fn explain(ledger: &Ledger, user: &Name, mut rejection: pb::Rejection) -> pb::Rejection {
     let need = Need::Node(Demand::default()).only_where(&check::runs_jobs_of(user));
     let flag = if user == "root" { "--allow-root-jobs" } else { "--run-jobs, as root or as that user" };
-    rejection.message = match ledger.could_serve(&ResourceRequest { need, ..Default::default() }) {
-        true => format!("of the nodes that run your jobs: {}", rejection.message),
-        false => format!(
+    let (request, unscaled) = (
+        ResourceRequest { need, ..Default::default() },
+        "no machine that the autoscaler could start would serve it",
+    );
+    rejection.message = match (ledger.could_serve(&request), ledger.expects_machine_for(&request)) {
+        (_, true) if !rejection.quota.is_empty() || !rejection.pools.is_empty() => return rejection,
+        (true, true) => format!("{unscaled}, and of the nodes that run your jobs: {}", rejection.message),
+        (false, true) => format!(
+            "{unscaled}, and no node runs your jobs now; ask for less, or ask an operator for such a group"
+        ),
+        (true, false) => format!("of the nodes that run your jobs: {}", rejection.message),
+        (false, false) => format!(
             "no node that is ready runs jobs of user {user:?}; start its agent, or `allot up`, with {flag}"
         ),
     };
