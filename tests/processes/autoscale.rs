@@ -162,7 +162,8 @@ async fn a_group_keeps_its_least_and_never_passes_its_most_though_list_prints_no
     let site = cloud(&[group("cpu", "cpus = 1", "least = 1\nmost = 3\nlist = 'true'")]).await;
     let mut scaler = scaler(&site, "");
     scaler.says("its group keeps at least 1").await;
-    site.broker.run("quota set * --allocations 3").await.exits(0);
+    site.broker.run("quota set * --allocations 1").await.exits(0);
+    site.broker.run("quota set default --allocations 99").await.exits(0);
     let job = site.submit("--cpus 1 --array 0-9", HOLD).await;
     scaler.says("cpu is at its most").await;
     site.started("1_2.1").await;

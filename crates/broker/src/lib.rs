@@ -16,7 +16,6 @@ mod dashboard;
 mod error;
 mod follower;
 mod health;
-mod history;
 mod job_waiters;
 mod joiners;
 mod listeners;

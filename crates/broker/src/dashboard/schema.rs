@@ -13,10 +13,12 @@ pub(super) static MODULE: LazyLock<String> = LazyLock::new(|| {
     let services = Vec::from_iter(POOL.services().filter(|it| it.package_name() == "allot.v1"));
     let calls = services.iter().flat_map(|service| {
         let path = |name: &str| format!("{}/{name}", service.full_name());
-        service.methods().map(move |it| (it.name().to_owned(), json!([path(it.name()), it.output().name()])))
+        service
+            .methods()
+            .map(move |it| (it.name().to_owned(), json!([path(it.name()), it.output().full_name()])))
     });
     let messages = POOL.all_messages().filter(|it| it.package_name() == "allot.v1" && !it.is_map_entry());
-    let messages = messages.map(|it| (it.name().to_owned(), Value::from_iter(it.fields().map(field))));
+    let messages = messages.map(|it| (it.full_name().to_owned(), Value::from_iter(it.fields().map(field))));
     let [calls, messages] = [json!(BTreeMap::from_iter(calls)), json!(BTreeMap::from_iter(messages))];
     format!("export const calls = {calls};\nexport const messages = {messages};\n")
 });
@@ -29,7 +31,7 @@ fn field(field: FieldDescriptor) -> Value {
         kind => (if field.supports_presence() { "optional" } else { "one" }, kind),
     };
     let (kind, name) = match &kind {
-        Kind::Message(it) => ("message", it.name()),
+        Kind::Message(it) => ("message", it.full_name()),
         Kind::Enum(it) => ("enum", it.name()),
         Kind::Bool => ("bool", ""),
         Kind::String | Kind::Bytes => ("text", ""),

@@ -7,6 +7,7 @@ mod backup;
 mod bookings;
 mod confine;
 mod demand;
+mod history;
 mod jobs;
 mod launcher;
 mod operator;
@@ -35,7 +36,6 @@ use crate::access::{Caller, Gate};
 use crate::connection_slots::ConnectionSlots;
 use crate::counters::{Commits, Counters};
 use crate::follower::Follower;
-use crate::history::History;
 use crate::job_waiters::JobWaiters;
 use crate::profiling::Profiling;
 use crate::status::unavailable;
@@ -54,7 +54,7 @@ pub(crate) struct Services {
     pub engine: Arc<Engine>,
     pub profiling: Arc<Profiling>,
     pub commits: Arc<Commits>,
-    pub history: History,
+    pub history: history::History,
     pub connection_slots: ConnectionSlots,
     pub counters: Arc<Counters>,
     pub stopping: CancellationToken,
@@ -92,7 +92,7 @@ impl Services {
             engine: engine.clone(),
             profiling,
             commits,
-            history: History::default(),
+            history: Default::default(),
             connection_slots: ConnectionSlots::default(),
             counters: Arc::default(),
             watchers: Arc::default(),

@@ -10,8 +10,9 @@ use allotment_ledger::{AmountSums, View};
 use allotment_resources::Amount;
 use parking_lot::Mutex;
 
+use super::Services;
 use crate::profiling::Profiling;
-use crate::services::Services;
+
 use crate::unix_ms;
 
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
