@@ -104,3 +104,18 @@ async fn events_name_their_actors_and_a_launcher_sees_no_other_tenants() {
     assert_eq!(run(&owner, "watch --from 2 --no-follow --json").await.json_lines()[0]["actor"], "token:ci");
     run(&owner, "backup ledger").await.exits(1).complains(&["operators"]);
 }
+
+#[tokio::test]
+async fn a_history_is_searched_as_far_back_as_it_takes() {
+    let broker = Broker::start("").await;
+    let _agent = FakeAgent::start(&broker, [node("n1", 1200)]).await;
+    let early = broker.grant(pb::ResourceRequest { tenant: "early".into(), ..cores(1) }).await.id;
+    broker.release(&early).await.unwrap();
+    Pipeline::open(&broker).await.cycle(vec![cores(1); 1200]).await;
+    let late = broker.grant(cores(1)).await.id;
+    for (id, is_searched_whole) in [(&early, true), (&late, false)] {
+        let history = &broker.run(&format!("allocations {id} --json")).await.exits(0).json()["history"];
+        assert!(history["complete"] == true && (history["from_seq"] == 1) == is_searched_whole, "{history}");
+    }
+    broker.run("allocations --ended --tenant early").await.exits(0).prints(&[&early]);
+}
