@@ -143,15 +143,28 @@ impl Template {
         ];
         let labels = said.labels.iter().filter(|&(key, value)| real.labels.get(key) != Some(value));
         let mut lacks = Vec::from_iter(is_short.into_iter().filter(|it| it.1).map(|it| it.0.to_owned()));
-        lacks.extend(labels.map(|(key, value)| format!("the label {key}={value}")));
+        lacks.extend(labels.map(|(key, value)| match (&**key, &**value) {
+            label if label == JOB_LABELS[0] => {
+                "jobs of all users, which only an agent of root runs".to_owned()
+            }
+            _ => format!("the label {key}={value}"),
+        }));
+        // Never more than the file says, since the next machine may not have that.
+        let node = &mut self.node;
+        (node.cpu_millis, node.memory_gb) =
+            (node.cpu_millis.min(real.cpu_millis), node.memory_gb.min(real.memory_gb));
+        node.scratch_bytes = node.scratch_bytes.min(real.scratch_bytes);
+        node.network_bandwidth_gbps = node.network_bandwidth_gbps.min(real.network_bandwidth_gbps);
+        node.relative_performance = node.relative_performance.min(real.relative_performance);
+        node.images.retain(|image| real.images.contains(image));
+        node.resources
+            .iter_mut()
+            .for_each(|(name, count)| *count = real.resources.get(name).map_or(0, |it| *it.min(count)));
+        if lacks.iter().any(|it| it == "GPUs") {
+            node.gpus = real.gpus;
+        }
         // A label of its own may keep work off it too, as `not spot` does.
-        self.node = if lacks.is_empty() {
-            let mut node = said.clone();
-            node.labels = real.labels;
-            node
-        } else {
-            real
-        };
+        node.labels = real.labels;
         (!lacks.is_empty()).then(|| lacks.join(", "))
     }
 }
