@@ -48,7 +48,8 @@ class System:
 
 def install(allot: Path, directory: Path) -> Path:
     """A copy starts sooner than the linker's own file, which is cached in smaller pieces."""
-    return Path(shutil.copy(allot, directory))
+    (directory / "installed").mkdir(exist_ok=True)
+    return Path(shutil.copy(allot, directory / "installed"))
 
 
 def start_both(

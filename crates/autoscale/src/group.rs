@@ -239,6 +239,10 @@ impl Group {
         self.machines.iter().filter(|(_, machine)| machine.is_wanted()).map(|(name, _)| name)
     }
 
+    pub fn booting(&self) -> impl Iterator<Item = &String> {
+        self.machines.iter().filter(|(_, machine)| !machine.has_joined).map(|(name, _)| name)
+    }
+
     /// How many it can start towards its `least`.
     pub fn below_least(&self) -> usize {
         self.config().least.saturating_sub(self.wanted().count()).min(self.room())

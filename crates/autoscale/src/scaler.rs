@@ -57,6 +57,16 @@ impl<'a> Scaler<'a> {
         Self { client, groups, said: HashSet::new() }
     }
 
+    /// Those of these machines that are registered.
+    async fn nodes(&self, names: &[String]) -> anyhow::Result<HashMap<String, pb::Node>> {
+        let mut nodes = HashMap::new();
+        for some in names.chunks(NAMES_AT_ONCE) {
+            let filter = NodeFilter::new().selector(format!("name in ({})", some.join(", ")));
+            nodes.extend(self.client.nodes(&filter).await?.into_iter().map(|node| (node.name.clone(), node)));
+        }
+        Ok(nodes)
+    }
+
     /// With each group's position.
     async fn look(&mut self) -> anyhow::Result<Vec<(usize, String, Step)>> {
         let mut records = records::all(self.client).await?;
@@ -70,7 +80,7 @@ impl<'a> Scaler<'a> {
             );
         }
         records.retain(|name, _| !self.said.contains(name));
-        let (mut nodes, mut steps) = (HashMap::new(), Vec::new());
+        let mut steps = Vec::new();
         let names = Vec::from_iter(
             self.groups
                 .iter_mut()
@@ -78,10 +88,7 @@ impl<'a> Scaler<'a> {
                 .chain(records.keys().cloned())
                 .collect::<HashSet<_>>(),
         );
-        for some in names.chunks(NAMES_AT_ONCE) {
-            let filter = NodeFilter::new().selector(format!("name in ({})", some.join(", ")));
-            nodes.extend(self.client.nodes(&filter).await?.into_iter().map(|node| (node.name.clone(), node)));
-        }
+        let nodes = self.nodes(&names).await?;
         for (at, group) in self.groups.iter_mut().enumerate() {
             steps.extend(group.look(&records, &nodes).into_iter().map(|(name, step)| (at, name, step)));
         }
@@ -138,6 +145,11 @@ impl<'a> Scaler<'a> {
             self.groups[at].take(client, name, step).await?;
         }
         let (intents, kept) = self.plan(true).await?;
+        // One that has joined since the look may show that its group's machines are of no use for this.
+        let booting = Vec::from_iter(self.groups.iter().flat_map(Group::booting).cloned());
+        if !self.nodes(&booting).await?.is_empty() {
+            return Ok(());
+        }
         let leaves = |why: &String| intents.contains(&Intent::Leave { why: why.clone() });
         self.said.retain(|it| group_of(it).is_some() || leaves(it));
         for intent in intents {
