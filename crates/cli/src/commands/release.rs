@@ -103,7 +103,7 @@ async fn own_ids(client: &Client) -> anyhow::Result<Vec<String>> {
                 *is_own = Some(event.actor == caller.name);
             }
         },
-        |asked| asked.values().all(Option::is_some),
+        Some(|asked: &HashMap<_, _>| asked.values().all(Option::is_some)),
     )
     .await?;
     let is_own = |id: &&String| {

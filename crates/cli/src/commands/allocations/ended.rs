@@ -26,9 +26,14 @@ pub async fn list(filter: Filter, most: usize, quiet: bool, connection: &ClientA
         }
     };
     let endings = Watch::new().filter(filter).event_type(EventType::Ended);
-    let newest =
-        history::fold(&connection.client(), endings, |_, _| VecDeque::new(), keep, |it| it.len() == most)
-            .await?;
+    let newest = history::fold(
+        &connection.client(),
+        endings,
+        |_, _| VecDeque::new(),
+        keep,
+        Some(|it: &VecDeque<_>| it.len() == most),
+    )
+    .await?;
     let row = |(it, reason, unix_ms): &(pb::Allocation, pb::EndReason, i64)| {
         [
             it.id.clone(),

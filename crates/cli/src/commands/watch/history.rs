@@ -43,7 +43,7 @@ impl Args {
             watch,
             start,
             |history, event| history.push(event, most),
-            |it| begins_once && it.complete,
+            begins_once.then_some(|it: &History| it.complete),
         )
         .await
     }
@@ -56,9 +56,9 @@ pub async fn fold<T>(
     watch: Watch,
     start: impl Fn(String, u64) -> T,
     add: impl Fn(&mut T, pb::Event),
-    is_enough: impl Fn(&T) -> bool,
+    is_enough: Option<impl Fn(&T) -> bool>,
 ) -> Result<T, Error> {
-    let (mut misses, mut newest) = (0, NEWEST_EVENTS.into_iter());
+    let (mut misses, mut newest) = (0, NEWEST_EVENTS.into_iter().filter(|_| is_enough.is_some()));
     loop {
         // A busy broker deletes its oldest events while they are being asked for. After a second miss,
         // each try starts further ahead of that.
@@ -77,7 +77,7 @@ pub async fn fold<T>(
         };
         match read.await {
             Err(Error::SeqGone(_)) => misses += 1,
-            Ok(some) if from > oldest && !is_enough(&some) => {}
+            Ok(some) if from > oldest && !is_enough.as_ref().is_some_and(|it| it(&some)) => {}
             read => return read,
         }
     }
