@@ -63,6 +63,11 @@ async fn the_form_reads_amounts_as_the_command_line_does_and_takes_nothing() {
         (json!({"walltime": "4:00"}), "walltime is invalid: it could mean"),
         (json!({"priority": "high"}), "priority is invalid"),
         (json!({"processes": "many"}), "processes is invalid"),
+        (json!({"processes": "0"}), "\"processes is 0"),
+        (json!({"processes": "2", "gpus": "0.5"}), "\"gpus is a part of a card"),
+        (json!({"cpus": "8-2"}), "\"cpus may be a range only"),
+        (json!({"cpus": "0"}), "\"cpus must be over 0"),
+        (json!({"select": "a and"}), "\"select "),
     ] {
         let (status, text) = post(&broker, "LauncherService/ParseRequest", form).await;
         assert!(status == 400 && text.contains(complaint), "{status} {text}");
@@ -97,6 +102,18 @@ async fn the_demo_is_marked_and_busy_and_leaves_nothing_behind() {
         (0 < used? && used < granted && granted < capacity).then_some(())
     })
     .await;
+
+    rpc.run("jobs").await.exits(0).prints(&["train-llm", "align-reads", "lr-sweep", "publish-dataset"]);
+    rpc.run("bookings").await.exits(0).prints(&["ml-course", "overnight-run", "drain:demo-cpu-03"]);
+    // A visitor's job is simulated too. Its name picks a program that fails soon.
+    let command = format!("--broker {} -- touch {}", rpc.address(), rpc.data_dir().display());
+    let failed = rpc.sandbox.run(&format!("submit --follow --name export-model {command}")).await;
+    failed.exits(1).prints(&["This log is simulated", "FileNotFoundError"]);
+    rpc.sandbox.run(&format!("exec {command}")).await.exits(125).complains(&["this is a demo"]);
+    assert!(!rpc.data_dir().exists());
+    rpc.run("unbook ml-course").await.exits(0);
+    rpc.run("cancel 1").await.exits(0);
+    rpc.run("logs --follow 1").await.exits(0).prints(&["This log is simulated", "Terminated"]);
 
     demo.terminate().await.exits(0).prints(&["simulated", &format!("http://{}/", rpc.address())]);
     assert!(!is_on_disk(), "{:?}", allotment_tests::files_under(&sandbox.path("")));

@@ -16,9 +16,10 @@ use crate::{
 
 /// So that a visitor soon sees the silent node as such.
 const SUSPECT_AFTER: Duration = Duration::from_secs(6);
-/// These two keep the directory small, however long it runs.
+/// These three keep the directory and the memory small, however long it runs.
 const KEEP_EVENTS: u64 = 100_000;
 const KEEP_REPORTS: u64 = 500;
+const KEEP_JOBS: u64 = 1000;
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
     let access = &config.access;
@@ -40,6 +41,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         sample_period: TICK,
         keep_events: config.keep_events.min(KEEP_EVENTS),
         keep_reports: config.keep_reports.min(KEEP_REPORTS),
+        keep_jobs: config.keep_jobs.min(KEEP_JOBS),
         ..config
     };
     let broker = serve::start(&config).await?;
@@ -66,6 +68,7 @@ fn greet(brokers: &Brokers, dashboard: &str) {
     let step = |purpose, arguments| (purpose, hint::command(arguments, brokers));
     let steps = [
         step("  Watch it in a terminal", "top"),
+        step("  List its jobs", "jobs"),
         step("  Ask for a made-up GPU", "request --gpus 1 --ttl 1m"),
     ];
     // The demo runs whether or not anyone reads this.

@@ -1,8 +1,10 @@
 //! The demo's machines. Every name says that it is made up, and no address leads anywhere.
 
+use allotment_api::jobs::{ANY_USER, ROOT_LABEL, USER_LABEL};
 use allotment_api::pb::{self, GpuSharingStrategy};
 
 pub(super) const DRAINED: &str = "demo-a100-07";
+pub(super) const TO_DRAIN: &str = "demo-cpu-03";
 pub(super) const SILENT: &str = "demo-cpu-14";
 const WITH_A_BROKEN_CARD: &str = "demo-h100-04";
 const NODES_PER_RACK: usize = 5;
@@ -18,10 +20,10 @@ struct Class {
 }
 
 const CPU: Class =
-    Class { name: "cpu", nodes: 16, cores: 64, memory_gib: 256, cards: (0, "", 0), sharing: None };
+    Class { name: "cpu", nodes: 20, cores: 64, memory_gib: 256, cards: (0, "", 0), sharing: None };
 const CLASSES: [Class; 6] = [
-    Class { name: "h100", nodes: 10, cores: 112, memory_gib: 1024, cards: (8, "H100", 80), sharing: None },
-    Class { name: "a100", nodes: 10, cores: 64, memory_gib: 512, cards: (4, "A100", 40), sharing: None },
+    Class { name: "h100", nodes: 12, cores: 112, memory_gib: 1024, cards: (8, "H100", 80), sharing: None },
+    Class { name: "a100", nodes: 13, cores: 64, memory_gib: 512, cards: (4, "A100", 40), sharing: None },
     Class {
         name: "l4",
         nodes: 6,
@@ -63,6 +65,9 @@ impl Class {
             ("zone", ["east", "west"][at / NODES_PER_RACK % 2].to_owned()),
             ("demo", "true".to_owned()),
         ];
+        // A job on the silent one would never start.
+        let jobs = [(USER_LABEL, ANY_USER), (ROOT_LABEL, "true")].into_iter().filter(|_| name != SILENT);
+        let labels = labels.into_iter().chain(jobs.map(|(key, value)| (key, value.to_owned())));
         pb::NodeCapacity {
             address: format!("{name}.invalid"),
             cpu_cores: self.cores,
@@ -74,7 +79,7 @@ impl Class {
                 gpu_sharing_strategy: strategy.into(),
                 max_shared_clients_per_gpu: clients,
             }),
-            labels: labels.map(|(key, value)| (key.to_owned(), value)).into(),
+            labels: labels.map(|(key, value)| (key.to_owned(), value)).collect(),
             name,
             ..Default::default()
         }

@@ -1,16 +1,18 @@
-//! What the demo's tenants ask for, and how much of it they use.
+//! What the demo's launchers ask for, and how much of it they use.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use allotment_api::pb;
-use allotment_client::{Job, Request, Rule};
+use allotment_api::pb::{self, launcher_service_client::LauncherServiceClient};
+use allotment_client::{Channel, Job, Request, Rule};
 use allotment_resources::BUILTIN;
+use futures_util::future::join_all;
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 
 use super::TICK;
+use super::bookings::COURSE;
 
 pub(super) const POOL: (&str, i64) = ("solver-licences", 8);
 /// Long beside a tick, so that a busy machine loses no lease.
@@ -20,20 +22,23 @@ const PATIENCE: &str = "8";
 /// So that the queue stays short, also after a visitor has drained every node.
 const WAIT_MS: i64 = 180_000;
 
+/// In ticks.
+const HOUR: u64 = 3600;
+
 /// Each is a little under what its tenant wants at high tide.
 pub(super) fn quotas() -> [(&'static str, pb::Quota); 5] {
     let gpus = |cards: i64| pb::Quota { gpu_millis: Some(cards * 1000), ..Default::default() };
     let cpus = |cores: i64| pb::Quota { cpu_millis: Some(cores * 1000), ..Default::default() };
     [
-        ("language", pb::Quota { weight: Some(2.0), ..gpus(72) }),
-        ("vision", pb::Quota { borrow: Some(true), ..gpus(40) }),
+        ("language", pb::Quota { weight: Some(2.0), ..gpus(88) }),
+        ("vision", pb::Quota { borrow: Some(true), ..gpus(48) }),
         ("research", gpus(4)),
-        ("physics", cpus(640)),
+        ("physics", cpus(800)),
         ("ci", cpus(400)),
     ]
 }
 
-/// One kind of job. Amounts are those of each process.
+/// One kind of allocation. Amounts are those of each process.
 pub(super) struct Kind {
     name: &'static str,
     tenant: &'static str,
@@ -48,8 +53,9 @@ pub(super) struct Kind {
     gpu_millis: &'static [u32],
     /// Unless this is empty, it is a gang of one of these sizes.
     processes: &'static [u64],
-    /// Batch jobs wait, and have a walltime. The others are rejected if there is no room.
+    /// Batch requests wait, and have a walltime. The others are rejected if there is no room.
     is_batch: bool,
+    booking: &'static str,
     preemptible: bool,
     licensed: bool,
     profiled: bool,
@@ -69,6 +75,7 @@ const BUILD: Kind = Kind {
     gpu_millis: &[0],
     processes: &[],
     is_batch: true,
+    booking: "",
     preemptible: false,
     licensed: false,
     profiled: false,
@@ -77,8 +84,50 @@ const BUILD: Kind = Kind {
 
 const TRAINING: Kind = Kind { life: 25..90, gib_per_core: 8, profiled: true, ..BUILD };
 
-/// The largest come first, so that they find room.
-pub(super) const KINDS: [Kind; 8] = [
+/// These give a timeline of hours something to show.
+const LONG: Kind = Kind { usual: 3.0, life: 2 * HOUR..14 * HOUR, ..TRAINING };
+
+/// The longest and the largest come first, so that they find room.
+pub(super) const KINDS: [Kind; 12] = [
+    Kind {
+        name: "embed",
+        tenant: "vision",
+        users: &["indexer", "nightly"],
+        selector: "class=a100",
+        cores: &[16, 24],
+        gpu_millis: &[2000],
+        ..LONG
+    },
+    Kind {
+        name: "climate",
+        tenant: "physics",
+        users: &["forecast"],
+        cores: &[32, 48],
+        gib_per_core: 3,
+        ..LONG
+    },
+    Kind {
+        name: "annotate",
+        tenant: "genomics",
+        users: &["curator"],
+        usual: 2.0,
+        selector: "class=mem",
+        cores: &[16],
+        ..LONG
+    },
+    Kind {
+        name: "exercise",
+        tenant: COURSE.1,
+        users: &["student-1", "student-2", "student-3"],
+        usual: 2.8,
+        life: 40..150,
+        selector: "class=a100",
+        cores: &[8],
+        gib_per_core: 4,
+        gpu_millis: &[1000],
+        booking: COURSE.0,
+        ..BUILD
+    },
     Kind {
         name: "pretrain",
         tenant: "language",
@@ -154,12 +203,12 @@ pub(super) const KINDS: [Kind; 8] = [
 ];
 
 impl Kind {
-    /// For a job that will run for `life` ticks.
+    /// For work that will run for `life` ticks.
     pub fn call(&self, number: u64, life: u64, rng: &mut ChaCha8Rng) -> pb::RequestResourcesRequest {
         let mut request = self.request(number, rng).as_pb().clone();
         if self.is_batch {
             // As people do, it asks for a round time that is well over what it needs.
-            let ticks = (life * 3 / 2).next_multiple_of(15);
+            let ticks = (life * 3 / 2).next_multiple_of(if life < HOUR / 2 { 15 } else { HOUR });
             request.walltime_ms = Some(ticks as i64 * TICK.as_millis() as i64);
             request.key = number.to_string();
         }
@@ -183,11 +232,12 @@ impl Kind {
             let rule = |name| Rule::custom(name, BUILTIN).parameter("patience", PATIENCE);
             request = request.rule(rule("IdleAllocation")).rule(rule("OverRequested"));
         }
-        request = request.selector(self.selector).ttl(LEASE).preemptible(self.preemptible);
-        request.tenant(self.tenant).user(pick(self.users, rng)).tag("job", format!("{}-{number}", self.name))
+        request =
+            request.selector(self.selector).ttl(LEASE).booking(self.booking).preemptible(self.preemptible);
+        request.tenant(self.tenant).user(pick(self.users, rng)).tag("name", format!("{}-{number}", self.name))
     }
 
-    /// The part of its grant that a job keeps busy.
+    /// The part of its grant that its holder keeps busy.
     pub fn effort(&self, rng: &mut ChaCha8Rng) -> f64 {
         if rng.random_bool(self.idle_odds) { 0.0 } else { rng.random_range(0.45..0.92) }
     }
@@ -197,7 +247,28 @@ fn pick<T: Copy>(choices: &[T], rng: &mut ChaCha8Rng) -> T {
     choices[rng.random_range(0..choices.len())]
 }
 
-pub(super) fn sample(placement: &pb::ResourceAllocated, effort: f64, rng: &mut ChaCha8Rng) -> pb::Sample {
+/// One for each placement of each allocation, by its effort. A refusal means only that a visitor has ended or resized it.
+pub(super) async fn send_samples(
+    launcher: &LauncherServiceClient<Channel>,
+    usage: impl Iterator<Item = (&pb::Allocation, f64)>,
+    rng: &mut ChaCha8Rng,
+) {
+    let mut calls = Vec::new();
+    for (allocation, effort) in usage {
+        for placement in &allocation.placements {
+            let call = pb::PushSamplesRequest {
+                id: allocation.id.clone(),
+                node: placement.node.clone(),
+                samples: vec![sample(placement, effort, rng)],
+            };
+            let mut launcher = launcher.clone();
+            calls.push(async move { launcher.push_samples(call).await });
+        }
+    }
+    join_all(calls).await;
+}
+
+fn sample(placement: &pb::ResourceAllocated, effort: f64, rng: &mut ChaCha8Rng) -> pb::Sample {
     let mut busy = |granted: f64| granted * effort * rng.random_range(0.88..1.08);
     // An idle holder keeps its memory.
     let filled = |granted: i64| Some((granted as f64 * (0.3 + effort / 2.0)) as i64);
