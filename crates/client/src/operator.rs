@@ -148,6 +148,18 @@ impl Client {
         .await
     }
 
+    /// A page of the kept events that pass the filter, newest first, of the given types or else of all. The first page's
+    /// token is empty.
+    pub async fn events(
+        &self,
+        filter: &Filter,
+        types: &[pb::EventType],
+        page_token: String,
+    ) -> Result<pb::ListEventsResponse, Error> {
+        let (filter, types) = (Some(filter.0.clone()), types.iter().map(|&it| it.into()).collect());
+        call!(self, list_events, ListEventsRequest { page_token, filter, types }).await
+    }
+
     /// Lets a node get grants again.
     pub async fn undrain(&self, node: &str) -> Result<pb::Node, Error> {
         required(call!(self, undrain, UndrainRequest { node: node.to_owned() }).await?.node, "node")

@@ -55,6 +55,7 @@ const RPCS: &[(&str, &str)] = &[
     ("allot.v1.OperatorService/ListTenants", "ovl"),
     ("allot.v1.OperatorService/GetUsage", "ovl"),
     ("allot.v1.OperatorService/SetQuota", "o"),
+    ("allot.v1.OperatorService/ListEvents", "ovl"),
     ("allot.v1.OperatorService/ListBookings", "ovl"),
     ("allot.v1.OperatorService/Drain", "o"),
     ("allot.v1.OperatorService/ScheduleDrain", "o"),

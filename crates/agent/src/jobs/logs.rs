@@ -33,6 +33,9 @@ impl Runner {
             return self.refuse(dial.ticket, "that is no name of a log".into(), false).await;
         }
         let (path, mut offset) = (Arc::new(dir.join(name)), dial.offset);
+        if dial.last_bytes > 0 {
+            offset = offset.max(fs::metadata(&*path).map_or(0, |it| it.len().saturating_sub(dial.last_bytes)));
+        }
         // A task that has printed nothing has no file either.
         let started = name.rsplit('-').next().and_then(|ms| ms.parse().ok()).map(Duration::from_millis);
         let deleted_up_to = fs::metadata(dir.join(DELETED_UP_TO)).and_then(|it| it.modified()).ok();

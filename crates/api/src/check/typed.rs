@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use allotment_resources::limits::MAX_TEXT;
-use allotment_resources::text::{parse_cpus, parse_duration, parse_gpus, parse_size};
+use allotment_resources::limits::{MAX_BYTES, MAX_CPU_MILLIS, MAX_DURATION, MAX_TEXT};
+use allotment_resources::text::{format_duration, format_millis, format_size, parse_cpus, parse_duration, parse_gpus, parse_size};
 
 use super::Invalid;
 use crate::pb;
@@ -21,7 +21,7 @@ pub fn typed_request(form: &pb::ParseRequestRequest) -> Result<pb::ResourceReque
         "" => 0,
         text => text.parse().map_err(|_| Invalid::new("priority", "is invalid: expected a whole number"))?,
     };
-    Ok(pb::ResourceRequest {
+    let request = pb::ResourceRequest {
         tenant: form.tenant.trim().to_owned(),
         walltime_ms: amount("walltime", &form.walltime, walltime)?,
         priority,
@@ -32,7 +32,25 @@ pub fn typed_request(form: &pb::ParseRequestRequest) -> Result<pb::ResourceReque
         selector: form.select.trim().to_owned(),
         job: processes.map(|count| pb::Resources { processes: Some(count), ..Default::default() }),
         ..Default::default()
-    })
+    };
+    super::request(&request).map_err(in_form)?;
+    Ok(request)
+}
+
+/// The same fault, in the form's names and units.
+fn in_form(Invalid { field, problem }: Invalid) -> Invalid {
+    let (field, problem) = match field.as_str() {
+        "cpu_millis" => ("cpus", format!("must be over 0 and at most {}", format_millis(MAX_CPU_MILLIS))),
+        "max_cpu_millis" => ("cpus", "may be a range only for one process, and from the least to the most".into()),
+        "memory_bytes" => ("memory", format!("must be at most {}", format_size(MAX_BYTES))),
+        "walltime_ms" => ("walltime", format!("must be over 0 and at most {}", format_duration(MAX_DURATION))),
+        "selector" => ("select", problem),
+        "gpu" | "gpu.count" => ("gpus", problem),
+        models if models.starts_with("gpu.") => ("gpu_model", problem),
+        gang if gang.starts_with("job.") => ("processes", problem),
+        same => (same, problem),
+    };
+    Invalid::new(field, problem)
 }
 
 fn gpu(form: &pb::ParseRequestRequest) -> Result<Option<pb::GpuRequest>, Invalid> {

@@ -91,6 +91,7 @@ pub(crate) const PATHS: &[(&str, Need)] = &[
     ("/allot.v1.OperatorService/ListAllocations", Need::Reader),
     ("/allot.v1.OperatorService/ListPools", Need::Reader),
     ("/allot.v1.OperatorService/Watch", Need::Reader),
+    ("/allot.v1.OperatorService/ListEvents", Need::Reader),
     ("/allot.v1.OperatorService/ListQueue", Need::Reader),
     ("/allot.v1.OperatorService/GetDemand", Need::Reader),
     ("/allot.v1.OperatorService/PlanMachines", Need::Operator),

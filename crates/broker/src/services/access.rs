@@ -36,6 +36,7 @@ impl AccessService for Services {
             name: caller.name.to_string(),
             rights: caller.rights.as_ref().map(Into::into),
             expires_unix_ms: caller.expires.map(Timestamp::as_millisecond),
+            unix_user: caller.unix_user().unwrap_or_default().to_string(),
         }))
     }
 

@@ -1,7 +1,7 @@
 //! `OperatorService`.
 
 use allotment_api::raw_messages::{Encoded, operator_service_server::OperatorService};
-use allotment_api::{Failure, Fields, IntoProto, Invalid, check, field, pb};
+use allotment_api::{Failure, Fields, IntoProto, check, field, pb};
 use allotment_ledger::{Error, Ledger, Node, Released, Revocation, View};
 use allotment_resources::Count;
 use allotment_resources::limits::MAX_COUNT;
@@ -85,10 +85,7 @@ impl OperatorService for Services {
     async fn list_allocations(&self, call: Request<pb::ListAllocationsRequest>) -> Reply<Encoded> {
         let (caller, call) = Caller::of(call);
         let (size, filter) = (pages::size(call.page_size)?, caller.filter(call.filter.as_ref())?);
-        let after = if call.page_token.is_empty() { Ok(0) } else { call.page_token.parse() };
-        let after = after.map_err(|_| {
-            Invalid::new("page_token", "is not one that a listing gave; leave it empty to start")
-        })?;
+        let after = pages::number(&call.page_token)?.unwrap_or(0);
         let profiling = self.profiling.clone();
         let look = |ledger: &mut Ledger| (ledger.few_on(filter.nodes()), ledger.view());
         let (among, view) = self.engine.call(look).await.map_err(unavailable)?;
@@ -170,6 +167,11 @@ impl OperatorService for Services {
             let _slot = slot;
             watcher.run(outlet).await
         })
+    }
+
+    async fn list_events(&self, call: Request<pb::ListEventsRequest>) -> Reply<pb::ListEventsResponse> {
+        let (caller, call) = Caller::of(call);
+        self.past_events(&caller, call).await.map(Response::new)
     }
 
     async fn drain(&self, call: Request<pb::DrainRequest>) -> Reply<pb::DrainResponse> {

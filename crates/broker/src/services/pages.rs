@@ -1,5 +1,6 @@
 //! Cuts a view into pages, for listings and for a watcher's snapshot.
 
+use std::str::FromStr;
 use std::sync::Arc;
 
 use allotment_api::{Filter, IntoProto, Invalid, check, pb};
@@ -21,6 +22,12 @@ pub(super) struct Page<T, K> {
 pub(super) fn size(page_size: i32) -> Result<usize, Invalid> {
     let size = check::in_range("page_size", page_size, 0..=i32::MAX as u64)? as usize;
     Ok(if size == 0 { MAX_PAGE } else { size.min(MAX_PAGE) })
+}
+
+/// A page token that is a number.
+pub(super) fn number<T: FromStr>(token: &str) -> Result<Option<T>, Invalid> {
+    let garbled = |_| Invalid::new("page_token", "is not one that a listing gave; leave it empty to start");
+    (!token.is_empty()).then(|| token.parse().map_err(garbled)).transpose()
 }
 
 pub(super) fn nodes(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allotment_api::{Failure, IntoProto, Invalid, check, millis, pb, waiting_request};
+use allotment_api::{Failure, IntoProto, check, millis, pb, waiting_request};
 use allotment_engine::WaiterStream;
 use allotment_ledger::{Cancelled, Error, Ledger, Listed, Listing, WaitingId};
 use nix::time::ClockId;
@@ -121,10 +121,7 @@ impl Services {
         call: pb::ListQueueRequest,
     ) -> Result<pb::ListQueueResponse, Status> {
         let (size, filter) = (pages::size(call.page_size)?, caller.filter(call.filter.as_ref())?);
-        let start: usize =
-            if call.page_token.is_empty() { Ok(0) } else { call.page_token.parse() }.map_err(|_| {
-                Invalid::new("page_token", "is not one that a listing gave; leave it empty to start")
-            })?;
+        let start: usize = pages::number(&call.page_token)?.unwrap_or(0);
         let listing = self.listing(start > 0).await?;
         let (mut requests, mut weight, mut next_page_token) = (Vec::new(), 0, String::new());
         for (at, listed) in listing

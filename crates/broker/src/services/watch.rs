@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allotment_api::pb::{ErrorReason, EventType};
+use allotment_api::pb::ErrorReason;
 use allotment_api::raw_messages::Encoded;
-use allotment_api::{Failure, Fields, Filter, IntoProto, Invalid, check, event_type, field, pb};
+use allotment_api::{Failure, Fields, Filter, IntoProto, Invalid, check, field, pb};
 use allotment_engine::{Engine, ReadError, Subject, Wakeup};
 use allotment_journal::Head;
 use allotment_ledger::{Event, View};
 use allotment_resources::Name;
-use allotment_resources::limits::MAX_ENTRIES;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tonic::{Code, Status};
 
+use super::events::EventTypes;
 use super::pages::{self, MAX_PAGE};
 use super::{Outlet, ledger_id};
 use crate::access::Caller;
@@ -38,7 +38,7 @@ pub(super) struct Watcher {
     engine: Arc<Engine>,
     head: watch::Receiver<Head>,
     filter: Filter,
-    types: Vec<EventType>,
+    types: EventTypes,
     /// For a filter that names nodes or allocations.
     wakeup: Option<Wakeup>,
     snapshot: Option<View>,
@@ -52,13 +52,7 @@ pub(super) struct Watcher {
 
 impl Watcher {
     pub async fn new(engine: Arc<Engine>, caller: &Caller, call: pb::WatchRequest) -> Result<Self, Status> {
-        let filter = caller.filter(call.filter.as_ref())?;
-        check::at_most("types", call.types.len(), MAX_ENTRIES)?;
-        let types: Vec<EventType> =
-            call.types.iter().map(|&number| check::known("types", number)).collect::<Result<_, _>>()?;
-        if types.contains(&EventType::Unspecified) {
-            return Err(Invalid::new("types", "holds the unspecified type; leave it empty for all").into());
-        }
+        let (filter, types) = (caller.filter(call.filter.as_ref())?, EventTypes::new(&call.types)?);
         if call.snapshot && call.from_seq > 0 {
             return Err(
                 Invalid::new("from_seq", "does not go with snapshot, which sets its own start").into()
@@ -209,8 +203,7 @@ impl Watcher {
     }
 
     fn passes(&self, event: &Event) -> bool {
-        (self.types.is_empty() || self.types.contains(&event_type(&event.change)))
-            && self.filter.passes(&event.change)
+        self.types.include(event) && self.filter.passes(&event.change)
     }
 
     fn response(&self, mut events: Fields, next_seq: u64, snapshot: Option<pb::SnapshotPart>) -> Encoded {
@@ -304,7 +297,7 @@ fn replaced(seq: u64, oldest_seq: u64) -> Status {
     Failure::new(Code::FailedPrecondition, ErrorReason::OtherLedger, message).into()
 }
 
-fn unreadable(error: ReadError, seq: u64) -> Status {
+pub(super) fn unreadable(error: ReadError, seq: u64) -> Status {
     use allotment_journal::Error::{Damaged, EtcdLedger, Gone};
     match error {
         ReadError::Journal(Gone { oldest_seq }) => gone(seq, oldest_seq),

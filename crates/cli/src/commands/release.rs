@@ -3,7 +3,7 @@
 use std::{collections::HashMap, process::ExitCode, time::Duration};
 
 use allotment_client::{
-    Client, Error, Filter, LOGIN, Watch,
+    Client, Error, Filter, LOGIN,
     pb::{self, EventType, event::Subject},
 };
 
@@ -89,23 +89,20 @@ async fn own_ids(client: &Client) -> anyhow::Result<Vec<String>> {
         return Ok(named);
     }
     // Many people have the login name `root`, so only the history tells whose credential asked.
-    let mut asked = history::fold(
-        client,
-        Watch::new().filter(filter).event_type(EventType::Granted).event_type(EventType::Queued),
-        |_, _| named.iter().map(|id| (id.as_str(), None)).collect::<HashMap<_, _>>(),
-        |asked, event| {
-            if let Some(
-                Subject::Allocation(pb::Allocation { id, .. })
-                | Subject::Waiting(pb::WaitingRequest { id, .. }),
-            ) = &event.subject
-                && let Some(is_own) = asked.get_mut(id.as_str())
-            {
-                *is_own = Some(event.actor == caller.name);
-            }
-        },
-        Some(|asked: &HashMap<_, _>| asked.values().all(Option::is_some)),
-    )
-    .await?;
+    let mut asked: HashMap<_, _> = named.iter().map(|id| (id.as_str(), None)).collect();
+    let mut unknown = asked.len();
+    let take = |event: pb::Event| {
+        if let Some(
+            Subject::Allocation(pb::Allocation { id, .. }) | Subject::Waiting(pb::WaitingRequest { id, .. }),
+        ) = &event.subject
+            && let Some(is_own) = asked.get_mut(id.as_str())
+        {
+            *is_own = Some(event.actor == caller.name);
+            unknown -= 1;
+        }
+        unknown > 0
+    };
+    history::go_back(client, &filter, &[EventType::Granted, EventType::Queued], take).await?;
     let is_own = |id: &&String| {
         asked.remove(id.as_str()).flatten().unwrap_or_else(|| {
             output::note(format_args!(

@@ -52,6 +52,11 @@ impl Jobs {
         self.by_id.range((Bound::Excluded(id), Bound::Unbounded)).map(|(_, job)| job)
     }
 
+    /// Newest first.
+    pub fn before(&self, id: JobId) -> impl Iterator<Item = &Arc<Job>> {
+        self.by_id.range(..id).rev().map(|(_, job)| job)
+    }
+
     pub fn last_id(&self) -> JobId {
         self.last_id
     }

@@ -10,7 +10,7 @@ use prost::Message;
 use tonic::Status;
 
 use crate::access::Caller;
-use crate::services::pages;
+use crate::services::{pages, search::Search};
 
 /// Of each job in a listing with details. A page of many arrays would otherwise hold a thread for long.
 const FIRST_TASKS: u32 = 64;
@@ -20,11 +20,6 @@ fn states(numbers: &[i32]) -> Result<Vec<pb::JobState>, Invalid> {
     numbers.iter().map(|&state| check::known("states", state)).collect()
 }
 
-fn page_start(token: &str) -> Result<u32, Invalid> {
-    let garbled = |_| Invalid::new("page_token", "is not one that a page has given; start without one");
-    if token.is_empty() { Ok(0) } else { token.parse().map_err(garbled) }
-}
-
 pub(super) fn one(
     view: &View,
     caller: &Caller,
@@ -32,7 +27,7 @@ pub(super) fn one(
     call: &pb::GetJobRequest,
 ) -> Result<pb::GetJobResponse, Failure> {
     let (size, from, states) =
-        (pages::size(call.page_size)?, page_start(&call.page_token)?, states(&call.states)?);
+        (pages::size(call.page_size)?, pages::number(&call.page_token)?.unwrap_or(0), states(&call.states)?);
     let (first, end) = match call.index {
         Some(index) => job
             .spec
@@ -98,7 +93,8 @@ pub(super) fn many(
     caller: Caller,
     call: pb::ListJobsRequest,
 ) -> Result<impl FnOnce(&View) -> pb::ListJobsResponse, Status> {
-    let (size, after) = (pages::size(call.page_size)?, page_start(&call.page_token)?);
+    let (size, reached) = (pages::size(call.page_size)?, pages::number(&call.page_token)?);
+    let search = Search::new(&call.search)?;
     let (task_states, states) = (states(&call.task_states)?, states(&call.states)?);
     check::at_most("ids", call.ids.len(), MAX_IDS)?;
     check::at_most("names", call.names.len(), MAX_IDS)?;
@@ -112,10 +108,15 @@ pub(super) fn many(
                 && (states.is_empty() || states.contains(&job.state().into_proto()))
                 && (names.is_empty() || names.contains(job.spec.name.as_str()))
                 && filter.passes_terms(&job.spec.request)
+                && search.finds_job(job)
         };
-        let jobs: Box<dyn Iterator<Item = &Arc<Job>>> = match ids.is_empty() {
-            true => Box::new(view.jobs.after(after)),
-            false => Box::new(ids.range(after.saturating_add(1)..).filter_map(|&id| view.jobs.get(id))),
+        let (after, before) = (reached.unwrap_or(0), reached.unwrap_or(u32::MAX));
+        let named = |&id: &u32| view.jobs.get(id);
+        let jobs: Box<dyn Iterator<Item = &Arc<Job>>> = match (ids.is_empty(), call.newest_first) {
+            (true, false) => Box::new(view.jobs.after(after)),
+            (true, true) => Box::new(view.jobs.before(before)),
+            (false, false) => Box::new(ids.range(after.saturating_add(1)..).filter_map(named)),
+            (false, true) => Box::new(ids.range(..before).rev().filter_map(named)),
         };
         let (mut answer, now) = (pb::ListJobsResponse::default(), crate::unix_ms());
         let details = |job: &Job| {

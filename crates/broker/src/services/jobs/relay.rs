@@ -135,6 +135,7 @@ impl Services {
                 user: job.spec.request.user.to_string(),
                 log: log_name(call.id, index, number, attempt.started_unix_ms),
                 offset: call.offset,
+                last_bytes: call.last_bytes,
                 follow_allocation_id: live.map(|it| it.allocation.to_string()).unwrap_or_default(),
                 ..Default::default()
             };

@@ -1,7 +1,7 @@
 //! `allot allocations ID`: one allocation in full, with its history.
 
 use allotment_client::{
-    Error, Filter, Watch,
+    Error, Filter,
     pb::{self, EventType, event::Subject},
 };
 use allotment_resources::text::printable;
@@ -21,7 +21,7 @@ pub async fn show(id: &str, history: &history::Args, connection: &ClientArgs) ->
         Err(Error::UnknownAllocation(_)) => pb::GetAllocationResponse::default(),
         found => found?,
     };
-    let history = history.read(&client, Watch::new().filter(Filter::new().allocation_id(id)), true).await?;
+    let history = history.read(&client, &Filter::new().allocation_id(id), &[]).await?;
     let ending = history.last.as_ref().filter(|last| last.r#type() == EventType::Ended);
     let allocation = match (&live.allocation, history.last.as_ref().and_then(|last| last.subject.as_ref())) {
         (Some(allocation), _) if ending.is_none() => allocation,

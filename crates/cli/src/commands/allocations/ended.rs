@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use allotment_client::{
-    Filter, Watch,
+    Filter,
     pb::{self, EventType, event::Subject},
 };
 use allotment_resources::text::printable;
@@ -18,22 +18,15 @@ use crate::{
 const HEADER: [&str; 10] = ["ID", "JOB", "NODE", "HELD", "TENANT", "USER", "ENDED", "AFTER", "WHY", "TAGS"];
 
 pub async fn list(filter: Filter, most: usize, quiet: bool, connection: &ClientArgs) -> anyhow::Result<()> {
-    let keep = |newest: &mut VecDeque<_>, event: pb::Event| {
+    let mut newest = VecDeque::new();
+    let take = |event: pb::Event| {
         let (reason, unix_ms) = (event.end_reason(), event.unix_ms);
-        if let Some(Subject::Allocation(allocation)) = event.subject {
-            newest.push_back((allocation, reason, unix_ms));
-            newest.drain(..newest.len().saturating_sub(most));
+        if let Some(Subject::Allocation(allocation)) = event.subject.filter(|_| newest.len() < most) {
+            newest.push_front((allocation, reason, unix_ms));
         }
+        newest.len() < most
     };
-    let endings = Watch::new().filter(filter).event_type(EventType::Ended);
-    let newest = history::fold(
-        &connection.client(),
-        endings,
-        |_, _| VecDeque::new(),
-        keep,
-        Some(|it: &VecDeque<_>| it.len() == most),
-    )
-    .await?;
+    history::go_back(&connection.client(), &filter, &[EventType::Ended], take).await?;
     let row = |(it, reason, unix_ms): &(pb::Allocation, pb::EndReason, i64)| {
         [
             it.id.clone(),

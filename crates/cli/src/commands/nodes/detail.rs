@@ -1,7 +1,7 @@
 //! `allot nodes NAME`: one node in full, with its history.
 
 use allotment_client::{
-    Error, Filter, Watch,
+    Error, Filter,
     pb::{self, EventType, event::Subject},
 };
 use allotment_resources::text::printable;
@@ -38,8 +38,7 @@ pub async fn show(name: &str, history: &history::Args, connection: &ClientArgs) 
         found => Some(found?),
     };
     let held = client.allocations(&filter).await?;
-    let watch = OWN_EVENTS.into_iter().fold(Watch::new().filter(filter), Watch::event_type);
-    let history = history.read(&client, watch, false).await?;
+    let history = history.read(&client, &filter, &OWN_EVENTS).await?;
     let removal = history.last.as_ref().filter(|last| last.r#type() == EventType::NodeRemoved);
     let node = match (&registered, history.last.as_ref().and_then(|last| last.subject.as_ref())) {
         (Some(node), _) if removal.is_none() => node,

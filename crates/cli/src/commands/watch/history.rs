@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use allotment_client::{
-    Client, Error, Position, Update, Watch,
+    Client, Error, Filter,
     pb::{self, EventType, event::Subject},
 };
 use serde::Serialize;
@@ -18,8 +18,6 @@ use crate::{
 pub const SUBJECT: &str = "subject";
 /// They are all held in memory. `allot watch` has no limit.
 const MOST_SHOWN: i64 = 10_000;
-/// So many are searched before all are. A million take a second.
-const NEWEST_EVENTS: [u64; 2] = [2_000, 50_000];
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -34,51 +32,32 @@ impl Args {
     /// With the detail above them, they fit a tall window.
     const USUAL: u16 = 20;
 
-    /// An allocation's history begins once, so the search ends there. A node may have joined several times.
-    pub async fn read(&self, client: &Client, watch: Watch, begins_once: bool) -> Result<History, Error> {
-        let most = self.history.unwrap_or(Self::USUAL).into();
-        let start = |ledger_id, from| History { ledger_id, from, ..History::default() };
-        fold(
-            client,
-            watch,
-            start,
-            |history, event| history.push(event, most),
-            begins_once.then_some(|it: &History| it.complete),
-        )
-        .await
+    /// An allocation is granted once, so the search ends there. A node may have joined several times.
+    pub async fn read(&self, client: &Client, filter: &Filter, types: &[EventType]) -> Result<History, Error> {
+        let (most, mut history) = (self.history.unwrap_or(Self::USUAL).into(), History::default());
+        let take = |event: pb::Event| {
+            let is_first = event.r#type() == EventType::Granted;
+            history.push_earlier(event, most);
+            !is_first
+        };
+        (history.ledger_id, history.from) = go_back(client, filter, types, take).await?;
+        Ok(history)
     }
 }
 
-/// Goes through the kept events that pass `watch`: all of them, unless the newest give what `is_enough`. `start` gets the
-/// ledger's id and the first number.
-pub async fn fold<T>(
+/// Gives `take` the kept events, newest first, until it returns false. Returns the ledger's id and its oldest kept event.
+pub async fn go_back(
     client: &Client,
-    watch: Watch,
-    start: impl Fn(String, u64) -> T,
-    add: impl Fn(&mut T, pb::Event),
-    is_enough: Option<impl Fn(&T) -> bool>,
-) -> Result<T, Error> {
-    let (mut misses, mut newest) = (0, NEWEST_EVENTS.into_iter().filter(|_| is_enough.is_some()));
+    filter: &Filter,
+    types: &[EventType],
+    mut take: impl FnMut(pb::Event) -> bool,
+) -> Result<(String, u64), Error> {
+    let mut token = String::new();
     loop {
-        // A busy broker deletes its oldest events while they are being asked for. After a second miss,
-        // each try starts further ahead of that.
-        let head_start = 2_u64.saturating_pow(misses) / 4;
-        let status = client.status().await?;
-        let oldest = (status.oldest_seq + head_start).min(status.seq + 1);
-        let from = newest.next().map_or(oldest, |count| oldest.max(status.seq.saturating_sub(count)));
-        let read = async {
-            let position = Position::new(&status.ledger_id, from);
-            let mut watcher = client.watch(watch.clone().resume(position).follow(false)).await?;
-            let mut all = start(status.ledger_id, from);
-            while let Some(Update::Event(event)) = watcher.next().await? {
-                add(&mut all, event);
-            }
-            Ok(all)
-        };
-        match read.await {
-            Err(Error::SeqGone(_)) => misses += 1,
-            Ok(some) if from > oldest && !is_enough.as_ref().is_some_and(|it| it(&some)) => {}
-            read => return read,
+        let page = client.events(filter, types, token).await?;
+        token = page.next_page_token;
+        if !page.events.into_iter().all(&mut take) || token.is_empty() {
+            return Ok((page.ledger_id, page.oldest_seq));
         }
     }
 }
@@ -86,7 +65,7 @@ pub async fn fold<T>(
 #[derive(Default)]
 pub struct History {
     ledger_id: String,
-    /// The first event that was looked at.
+    /// The oldest event that is kept.
     from: u64,
     /// Whether it goes back to the grant or the joining.
     complete: bool,
@@ -105,16 +84,14 @@ pub struct HistoryJson<'a> {
 }
 
 impl History {
-    fn push(&mut self, event: pb::Event, most: usize) {
-        if self.last.is_none() {
-            self.complete = matches!(event.r#type(), EventType::Granted | EventType::NodeJoined);
-        }
+    fn push_earlier(&mut self, event: pb::Event, most: usize) {
         if !matches!(event.subject, Some(Subject::Judgement(_) | Subject::Booking(_))) {
-            self.last = Some(event.clone());
+            self.complete = matches!(event.r#type(), EventType::Granted | EventType::NodeJoined);
+            self.last.get_or_insert_with(|| event.clone());
         }
-        self.newest.push_back(event);
-        if self.newest.len() > most {
-            self.newest.pop_front();
+        if self.newest.len() < most {
+            self.newest.push_front(event);
+        } else {
             self.omitted += 1;
         }
     }
