@@ -16,7 +16,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     connect-src 'self'; frame-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'; \
     require-trusted-types-for 'script'";
 /// The empty frame into which the page writes a profiler's report, which has its styles inline.
-const REPORT_FRAME: &str = "report.html";
+const REPORT_FRAME: &str = "drawer/report.html";
 const REPORT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'self'; \
     base-uri 'none'; form-action 'none'; sandbox allow-same-origin";
 
@@ -39,10 +39,17 @@ macro_rules! files {
 }
 
 files! {
-    "base.css", "panels.css", "icon.svg", "report.html",
-    "allocations.js", "api.js", "bookings.js", "charts.js", "detail.js", "dom.js", "feed.js", "fit.js",
-    "format.js", "layout.js", "list.js", "main.js", "map.js", "queue.js", "store.js", "stream.js",
-    "summary.js", "tenants.js", "tiles.js",
+    "allocations.js", "base.css", "history.js", "icon.svg", "main.js", "pages.css", "phone.css",
+    "core/actions.js", "core/answers.js", "core/api.js", "core/dom.js", "core/events.js", "core/format.js",
+    "core/list.js", "core/query.js", "core/queue.js", "core/quota.js", "core/route.js", "core/store.js",
+    "core/stream.js",
+    "drawer/allocation.js", "drawer/booking.js", "drawer/drawer.js", "drawer/node.js", "drawer/past.js",
+    "drawer/report.html", "drawer/report.js", "drawer/request.js",
+    "jobs/job.js", "jobs/jobs.js", "jobs/log.js", "jobs/rows.js",
+    "overview/charts.js", "overview/feed.js", "overview/fit.js", "overview/layout.js", "overview/map.js",
+    "overview/queue.js", "overview/summary.js", "overview/tiles.js",
+    "timeline/bars.js", "timeline/book.js", "timeline/bookings.js", "timeline/timeline.js",
+    "usage/bars.js", "usage/tenants.js", "usage/usage.js",
 }
 
 fn file(name: &str, content: &'static str) -> Response {

@@ -1,7 +1,7 @@
 // Draws one node. Every state has a mark as well as a colour.
 
-import { palette } from "./dom.js";
-import { RESOURCES } from "./format.js";
+import { palette } from "../core/dom.js";
+import { RESOURCES } from "../core/format.js";
 
 const PAD_PX = 6;
 /** What is free lets the tile show through, so that it stands out on any tint. */
@@ -53,7 +53,6 @@ function dot(pen, x, y, radius) {
   box(pen, palette.flag, x - radius, y - radius, 2 * radius, 2 * radius, radius);
 }
 
-/** Cuts the front off, since the names of a cluster's nodes differ at the end. */
 export function clipped(pen, text, width, fromFront) {
   if (pen.measureText(text).width <= width) return text;
   const cut = (kept) => (fromFront ? `…${text.slice(-kept)}` : `${text.slice(0, kept)}…`);
@@ -120,7 +119,7 @@ export function drawTile(pen, node, x, y, { width, height }, resource, flags) {
   }
   const word = isReady ? node.drained && "drained" : node.state;
   Object.assign(pen, { fillStyle: palette.text, font: `10.5px ${palette.font}` });
-  pen.fillText(clipped(pen, node.name, inner, true), left, y + 15);
+  pen.fillText(clipped(pen, pen.measureText(node.host).width <= inner ? node.host : node.stem, inner, true), left, y + 15);
   if (word) {
     Object.assign(pen, {
       fillStyle: isReady ? palette.soft : silenceColour(node),

@@ -1,7 +1,7 @@
 // Follows the broker's events, and knows whether the page is live.
 
-import { call, sleep, stream } from "./api.js";
-import { Cluster, store } from "./store.js";
+import { call, sleep, stream, untilInView } from "./api.js";
+import { Cluster, lastSeq, store } from "./store.js";
 
 /** The broker sends a beat every second. */
 const SILENCE_MS = 7000;
@@ -13,8 +13,9 @@ const LEAST_REST_MS = 2000;
 const REFRESH_MS = 10_000;
 /** A stream that has lasted this long has seen the end of a flood. */
 const CALM_MS = 3000;
-/** How many earlier events the feed starts with. */
+/** How many earlier events the page starts with, and how many it keeps. */
 const RECALLED = 200;
+const MAX_EVENTS = 2000;
 /** By the name of the browser's error. */
 const CAUSES = { TypeError: "it cannot be reached", TimeoutError: "it has stopped answering" };
 /** A browser applies this many in a few hundredths of a second. Past it, a snapshot now and then costs both sides less. */
@@ -22,7 +23,9 @@ const MAX_EVENTS_A_SECOND = 2000;
 /** In events: ten seconds of the fastest stream that is followed. */
 const MAX_BEHIND = 10 * MAX_EVENTS_A_SECOND;
 
-const watch = (request, connection) => stream("Watch", { ...request, beats: true }, connection, SILENCE_MS);
+function remember(events) {
+  if (events.length) store.events = store.events.concat(events).slice(-MAX_EVENTS);
+}
 
 /** Tells of each response whether the page cannot keep up, and would show the past as the present. */
 function floodGauge() {
@@ -42,21 +45,17 @@ export class Follower {
   heardAt = null;
   /** Where to resume; without one, it takes a snapshot. */
   #position = null;
-  #ledger = null;
   #restMs = LEAST_REST_MS;
   #connection = new AbortController();
 
-  constructor(feed) {
-    this.feed = feed;
-    // A browser has six connections to a host, which tabs out of view must not use up.
+  constructor() {
     document.addEventListener("visibilitychange", () => document.hidden && this.#connection.abort());
   }
 
   /** `greet` runs before each new start. Returns the refusal that only another credential can mend. */
   async run(greet) {
     for (;;) {
-      while (document.hidden)
-        await new Promise((shown) => document.addEventListener("visibilitychange", shown, { once: true }));
+      await untilInView();
       try {
         if (this.state !== "live" && this.state !== "flooded") await greet();
         await this.#follow();
@@ -74,7 +73,8 @@ export class Follower {
     this.#connection = new AbortController();
     const [fresh, isFlooded] = [new Cluster(), floodGauge()];
     let began = performance.now();
-    for await (const line of watch(this.#position ?? { snapshot: true, without_queue: true }, this.#connection)) {
+    const request = { ...(this.#position ?? { snapshot: true, without_queue: true }), beats: true };
+    for await (const line of stream("Watch", request, this.#connection, SILENCE_MS)) {
       if (isFlooded(line)) {
         this.#position = null;
         this.#become("flooded");
@@ -89,12 +89,12 @@ export class Follower {
         began = performance.now();
       }
       for (const event of line.events) store.cluster.apply(event);
-      this.feed.add(line.events);
+      remember(line.events);
       this.#position = { ledger_id: line.ledger_id, from_seq: line.next_seq };
       const age = performance.now() - began;
       if (!line.beat.deciding) this.#become("unhealthy");
       else this.#become(this.state === "flooded" && age < CALM_MS ? "flooded" : "live");
-      const seesAll = store.rights.role !== "launcher" && !store.cluster.isPartial;
+      const seesAll = !store.caller.rights.tenant && !store.cluster.isPartial;
       if (!seesAll && age > Math.max(REFRESH_MS, this.#restMs)) {
         this.#position = null;
         return;
@@ -104,22 +104,19 @@ export class Follower {
   }
 
   async #adopt(cluster, { ledger_id, next_seq }) {
-    const status = await call("GetStatus", { leader_only: true });
+    const [status, earlier] = await Promise.all([call("GetStatus", { leader_only: true }), call("ListEvents", { page_size: RECALLED })]);
     for (const { id, used } of store.cluster.allocations.values()) {
       if (used && cluster.allocations.has(id)) cluster.allocations.get(id).used = used;
     }
-    Object.assign(store, { cluster, massSilence: status.mass_silence, isDemo: status.demo });
-    if (ledger_id !== this.#ledger) this.feed.clear();
-    this.#ledger = ledger_id;
-    const from_seq = Math.max(1, status.oldest_seq, next_seq - RECALLED, this.feed.lastSeq + 1);
-    if (from_seq >= next_seq) return;
-    for await (const { events } of watch({ ledger_id, from_seq, no_follow: true })) {
-      this.feed.add(events.filter(({ seq }) => seq < next_seq));
-    }
+    if (ledger_id !== store.ledger) store.events = [];
+    Object.assign(store, { cluster, ledger: ledger_id, massSilence: status.mass_silence, isDemo: status.demo });
+    remember(earlier.events.filter(({ seq }) => seq > lastSeq() && seq < next_seq).reverse());
   }
 
   #become(state, cause = "") {
+    if (store.isLost && state !== "lost") store.returns++;
     Object.assign(this, { state, cause });
+    store.isLost = state === "lost";
     store.changed();
   }
 }

@@ -1,6 +1,6 @@
 // Calls to the broker. The token lives in this tab's storage and travels only in a header.
 
-import { calls, messages } from "./schema.js";
+import { calls, messages } from "../schema.js";
 
 const TOKEN = "allot-token";
 /** Longer than any call takes, so a broker that hangs ties up no connection for good. */
@@ -17,7 +17,7 @@ export class Refusal extends Error {
   constructor({ code, message, details = [] }) {
     super(message);
     this.code = code;
-    this.reason = details.find(({ debug }) => debug?.reason)?.debug.reason;
+    this.field = details.find(({ debug }) => debug?.fieldViolations)?.debug.fieldViolations[0].field;
   }
 }
 
@@ -60,19 +60,30 @@ async function send(method, request, signal) {
 }
 
 /** The answer as it comes, for passing on to another call. */
-export const callRaw = async (method, request = {}) => (await send(method, request, AbortSignal.timeout(PATIENCE_MS))).json();
-
-export const call = async (method, request) => read(await callRaw(method, request), calls[method][1]);
-
-/** The `items` of a listing's pages, until there are `most`. */
-export async function list(method, request, items, most = Infinity) {
-  let [all, page_token] = [[], ""];
-  do {
-    const page = await call(method, { ...request, page_token });
-    [all, page_token] = [all.concat(page[items]), page.next_page_token];
-  } while (page_token && all.length < most);
-  return all;
+export async function callRaw(method, request = {}, signal = null) {
+  const signals = [AbortSignal.timeout(PATIENCE_MS), signal].filter(Boolean);
+  return (await send(method, request, AbortSignal.any(signals))).json();
 }
+
+export const call = async (method, request, signal) => read(await callRaw(method, request, signal), calls[method][1]);
+
+/** An enum's word as a request spells it. */
+export const constant = (prefix) => (word) => `${prefix}_${word.toUpperCase()}`;
+
+/** Makes a call safe to repeat. */
+export const newKey = () => `${crypto.getRandomValues(new BigUint64Array(1))[0] | 1n}`;
+
+/** The `field` of a listing's pages, until `isEnough` says so of those so far. */
+export async function list(method, request, field, isEnough, signal) {
+  let [items, page_token] = [[], ""];
+  do {
+    const page = await call(method, { ...request, page_token }, signal);
+    [items, page_token] = [items.concat(page[field]), page.next_page_token];
+  } while (page_token && !isEnough(items));
+  return { items, hasMore: page_token !== "" };
+}
+
+export const atLeast = (count) => (items) => items.length >= count;
 
 /** The answers of a stream. It fails if one takes over `silenceMs`. */
 export async function* stream(method, request, connection = new AbortController(), silenceMs = null) {
@@ -98,15 +109,11 @@ export async function* stream(method, request, connection = new AbortController(
   }
 }
 
-export const explain = (error) =>
-  error instanceof Refusal ? error.message : "The broker did not answer; try again.";
+export const explain = (error) => (error instanceof Refusal ? error.message : "The broker did not answer.");
 
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-/** Repeats `work` while the tab is in view. A failure is left to the event stream, which reports the cause. */
-export async function poll(periodMs, work) {
-  for (;;) {
-    if (!document.hidden) await work().catch((error) => console.debug(error));
-    await sleep(periodMs);
-  }
+/** A browser has six connections to a host, which tabs out of view must not use up. */
+export async function untilInView() {
+  while (document.hidden) await new Promise((shown) => document.addEventListener("visibilitychange", shown, { once: true }));
 }

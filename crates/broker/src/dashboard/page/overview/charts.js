@@ -1,15 +1,36 @@
 // Cluster use over time: a chart for each resource.
 
-import { call } from "./api.js";
-import { $, fill, h, palette, say, surface } from "./dom.js";
-import { RESOURCES, clock, duration, percent, share } from "./format.js";
-import { store } from "./store.js";
+import { call } from "../core/api.js";
+import { $, fill, h, palette, say, surface } from "../core/dom.js";
+import { RESOURCES, amount, clock, duration, percent, share } from "../core/format.js";
+import { Query } from "../core/query.js";
+import { store } from "../core/store.js";
 
 /** A young broker's few points fill the chart, but are not stretched further than this. */
 const SHORTEST_SPAN_MS = 10_000;
 /** Twice what the broker keeps. Past it, they are read afresh, thinned. */
 const MAX_POINTS = 4000;
 const AXIS_PX = 17;
+/** A step this many times as long as those beside it is an outage, of which nothing is known. */
+const GAP_FACTOR = 3;
+
+/** Runs of points between the outages. */
+export function unbroken(points) {
+  const step = (at) => points[at]?.unix_ms - points[at - 1]?.unix_ms || 0;
+  const runs = [];
+  points.forEach((point, at) => {
+    if (!at || step(at) > GAP_FACTOR * Math.max(1000, step(at - 1), step(at + 1))) runs.push([]);
+    runs.at(-1).push(point);
+  });
+  return runs;
+}
+
+async function readPoints(_, signal, known = []) {
+  const last = known.at(-1)?.unix_ms ?? 0;
+  const afresh = known.length > MAX_POINTS || last > store.now() + SHORTEST_SPAN_MS;
+  const { points } = await call("GetHistory", { after_unix_ms: afresh ? 0 : last }, signal);
+  return afresh ? points : known.concat(points);
+}
 
 function plot(canvas, points, resource, [from, to], pointed) {
   const { pen, width, height } = surface(canvas);
@@ -20,16 +41,20 @@ function plot(canvas, points, resource, [from, to], pointed) {
   Object.assign(pen, { strokeStyle: palette.line, fillStyle: palette.soft, font: `11px ${palette.font}` });
   for (const level of [3, floor / 2 + 1, floor])
     pen.stroke(new Path2D(`M0 ${Math.round(level) + 0.5}H${width}`));
-  pen.fillText(`${duration(to - from)} ago`, 0, height - 3);
+  pen.fillText(store.isLost ? clock(from) : `${duration(to - from)} ago`, 0, height - 3);
   pen.textAlign = "right";
-  pen.fillText("now", width, height - 3);
+  pen.fillText(store.isLost ? clock(to) : "now", width, height - 3);
   for (const series of ["granted", "used"]) {
     const known = points.filter((point) => point[series][resource] != null && point.capacity[resource]);
     if (!known.length) continue;
-    const [line, last] = [new Path2D(), known.at(-1)];
-    for (const point of known) line.lineTo(x(point), y(point, series));
-    const area = new Path2D(line);
-    for (const point of [last, known[0]]) area.lineTo(x(point), floor);
+    const [line, area, last] = [new Path2D(), new Path2D(), known.at(-1)];
+    for (const run of unbroken(known)) {
+      const part = new Path2D();
+      for (const point of run) part.lineTo(x(point), y(point, series));
+      line.addPath(part);
+      for (const point of [run.at(-1), run[0]]) part.lineTo(x(point), floor);
+      area.addPath(part);
+    }
     Object.assign(pen, { fillStyle: palette[series], strokeStyle: palette[series], globalAlpha: 0.13 });
     pen.fill(area);
     Object.assign(pen, { globalAlpha: 1, lineWidth: 1.75, lineJoin: "round" });
@@ -43,7 +68,7 @@ function plot(canvas, points, resource, [from, to], pointed) {
 }
 
 export class Charts {
-  #points = [];
+  #points = new Query(readPoints, 1000);
   /** How far along a chart the pointer is, from 0 to 1. */
   #pointer = null;
 
@@ -62,23 +87,18 @@ export class Charts {
     });
   }
 
-  async refresh() {
-    const last = this.#points.at(-1)?.unix_ms ?? 0;
-    const afresh = this.#points.length > MAX_POINTS || last > store.now() + SHORTEST_SPAN_MS;
-    const { points: more } = await call("GetHistory", { after_unix_ms: afresh ? 0 : last });
-    this.#points = afresh ? more : this.#points.concat(more);
-    store.changed();
-  }
-
   #point(along) {
     this.#pointer = along;
     store.changed();
   }
 
   draw() {
-    const to = this.#points.at(-1)?.unix_ms;
+    // After an outage another broker may answer, with points of its own.
+    const all = this.#points.get({ returns: store.returns }).value ?? [];
+    const to = all.at(-1)?.unix_ms;
+    $("charts").classList.toggle("unknown", !to);
     if (!to) return;
-    const inSpan = this.#points.filter(({ unix_ms }) => unix_ms >= to - $("span").value);
+    const inSpan = all.filter(({ unix_ms }) => unix_ms >= to - $("span").value);
     // Before the first node there is nothing to plot.
     const points = inSpan.slice(
       Math.max(
@@ -98,7 +118,7 @@ export class Charts {
       say(figure, (pointed ? `${clock(pointed.unix_ms)}  ` : "") + (whole ? percent(part / whole) : "–"));
       fill(
         keys,
-        h("span.key.info", `${share(resource, part, whole)} granted`),
+        h("span.key.info", `${share(amount(resource, part), amount(resource, whole))} granted`),
         measured != null && whole > 0 && h("span.key.good", `${percent(measured / whole)} used`),
       );
       plot(canvas, points, resource, [from, to], pointed);

@@ -1,9 +1,11 @@
 // The map of nodes: a canvas of the part in view, steered by pointer or keyboard.
 
-import { $, fill, h, matcher, palette, say, surface } from "./dom.js";
-import { RESOURCES, count, pairs, percent, states } from "./format.js";
-import { group, layOut, nodeAt, nodeBelow, placeOf } from "./layout.js";
-import { memo, store } from "./store.js";
+import { $, fill, h, matcher, palette, say, surface } from "../core/dom.js";
+import { RESOURCES, count, pairs, percent, states } from "../core/format.js";
+import { readQueue } from "../core/queue.js";
+import { route, subjectUrl } from "../core/route.js";
+import { memo, store } from "../core/store.js";
+import { group, layOut, nodeAt, nodeBelow, placeOf, shorten } from "./layout.js";
 import { clipped, drawDot, drawReserved, drawTile, fullness, isFaulty } from "./tiles.js";
 
 /** More would make the menu useless. */
@@ -14,10 +16,16 @@ function searchText(node) {
   return [node.name, ...states(node), ...pairs(node.labels), ...new Set(cards)].join(" ").toLowerCase();
 }
 
+/** By name, those that have all the typed words. */
+export function matchingNodes(typed) {
+  const [matches, all] = [matcher(typed), store.cluster.sortedNodes];
+  return matches ? all.filter((node) => matches((node.text ??= searchText(node)))) : all;
+}
+
 function describe(node) {
   const had = Object.entries(RESOURCES).filter(([resource]) => node.capacity[resource]);
   const shares = had.map(([resource, name]) => `${name} ${percent(fullness(node, resource))}`);
-  const reserved = store.queue.reserved.has(node.name) ? ["reserved"] : [];
+  const reserved = readQueue().reserved.has(node.name) ? ["reserved"] : [];
   return `${node.name}: ${[...states(node), ...reserved, ...shares].join(", ")}`;
 }
 
@@ -39,9 +47,9 @@ export class NodeMap {
   #current = null;
   #hovered = null;
 
-  constructor(detail) {
+  constructor() {
     const element = $("map");
-    Object.assign(this, { detail, element, canvas: element.querySelector("canvas") });
+    Object.assign(this, { element, canvas: element.querySelector("canvas") });
     const under = ({ offsetX, offsetY }) => nodeAt(this.layout, offsetX, offsetY + element.scrollTop)?.name;
     const hover = (name) => {
       if (name === this.#hovered) return;
@@ -51,10 +59,7 @@ export class NodeMap {
     };
     this.canvas.addEventListener("pointermove", (event) => hover(under(event)));
     this.canvas.addEventListener("pointerleave", () => hover(null));
-    this.canvas.addEventListener(
-      "click",
-      (event) => under(event) && detail.open("node", (this.#current = under(event))),
-    );
+    this.canvas.addEventListener("click", (event) => under(event) && route.go(subjectUrl("node", (this.#current = under(event)))));
     element.addEventListener("keydown", (event) => this.#press(event));
     element.addEventListener("scroll", () => this.draw());
     for (const name of ["focus", "blur"]) element.addEventListener(name, () => this.#drawCursor());
@@ -62,16 +67,16 @@ export class NodeMap {
 
   draw() {
     const { cluster } = store;
-    this.#labelled([cluster, cluster.nodeChanges], () => this.#offerLabels());
+    this.#labelled([cluster, cluster.nodeChanges, route.get("group")], () => this.#offerLabels());
     const { pen, width, height } = surface(this.canvas);
-    const [filter, label, zoom] = [$("node-filter"), $("group").value, $("zoom").value];
-    this.layout = this.#laidOut([cluster, cluster.nodeChanges, filter.value, label, zoom, width], () => {
-      const matches = matcher(filter);
-      const nodes = [...cluster.nodes.values()].filter(
-        (node) => !matches || matches((node.text ??= searchText(node))),
-      );
-      say($("node-count"), (matches ? `${count(nodes.length)} of ` : "") + count(cluster.nodes.size));
-      return layOut(group(nodes, label), width, height, zoom);
+    const [filter, label, zoom] = ["nodes", "group", "size"].map((name) => route.get(name));
+    this.layout = this.#laidOut([cluster, cluster.nodeChanges, filter, label, zoom, width], () => {
+      const nodes = matchingNodes(filter);
+      say($("node-count"), (filter ? `${count(nodes.length)} of ` : "") + count(cluster.nodes.size));
+      const groups = group(nodes, label);
+      const layout = layOut(groups, width, height, zoom);
+      if (layout.cell.isTile) groups.forEach(([, members]) => shorten(members));
+      return layout;
     });
     this.canvas.parentElement.style.height = `${Math.max(height, this.layout.height)}px`;
     if (!this.layout.rows.length) {
@@ -94,15 +99,12 @@ export class NodeMap {
       const text = `${heading.name}  ·  ${count(heading.count)}`;
       pen.fillText(clipped(pen, text, heading.width), heading.x + 1, heading.y + 14);
     }
-    const [draw, resource, flags] = [
-      cell.isTile ? drawTile : drawDot,
-      $("measure").value,
-      flagsOf(store.cluster),
-    ];
+    const [draw, resource] = [cell.isTile ? drawTile : drawDot, $("measure").value];
+    const [flags, { reserved }] = [flagsOf(store.cluster), readQueue()];
     for (const { x, y, nodes } of rows.filter(isInView)) {
       nodes.forEach((node, at) => {
         draw(pen, node, x + at * across, y, cell, resource, flags.get(node.name));
-        if (store.queue.reserved.has(node.name)) drawReserved(pen, x + at * across, y, cell);
+        if (reserved.has(node.name)) drawReserved(pen, x + at * across, y, cell);
       });
     }
   }
@@ -124,16 +126,13 @@ export class NodeMap {
   }
 
   #offerLabels() {
-    const keys = new Set([$("group").value]);
+    const keys = new Set([route.get("group")]);
     for (const { labels } of store.cluster.nodes.values()) {
       for (const key in labels) if (keys.size <= MAX_LABELS && key !== "name") keys.add(key);
     }
-    const [chosen, option] = [
-      $("group").value,
-      (value) => Object.assign(h("option", `By ${value || "hardware"}`), { value }),
-    ];
+    const option = (value) => h("option", { value }, `By ${value || "hardware"}`);
     fill($("group"), [...keys.add("")].sort().map(option));
-    $("group").value = chosen;
+    $("group").value = route.get("group");
   }
 
   #press(event) {
@@ -156,6 +155,6 @@ export class NodeMap {
     const { y } = placeOf(layout, next.name);
     element.scrollTop = Math.min(y - 24, Math.max(element.scrollTop, y + layout.down - element.clientHeight));
     this.#drawCursor();
-    if (event.key === "Enter") this.detail.open("node", next.name);
+    if (event.key === "Enter") route.go(subjectUrl("node", next.name));
   }
 }

@@ -1,6 +1,6 @@
 // The page's copy of the ledger: a snapshot, kept up by events.
 
-import { RESOURCES, troubles } from "./format.js";
+import { RESOURCES, sortKey, troubles } from "./format.js";
 
 /** It bounds the tab's memory. The nodes' totals count the others too. */
 export const MAX_ALLOCATIONS = 200_000;
@@ -25,6 +25,9 @@ export class Cluster {
   nodes = new Map();
   /** By id, oldest first. */
   allocations = new Map();
+  /** By node, the ids of the allocations that have a part of it. */
+  #held = new Map();
+  #sorted = memo();
   /** Those that are revoked, have an alert or have a finding. */
   flagged = new Set();
   pools = new Map();
@@ -35,6 +38,17 @@ export class Cluster {
   nodeChanges = 0;
   allocationChanges = 0;
   bookingChanges = 0;
+
+  get sortedNodes() {
+    const byName = (a, b) => ((a.sortKey ??= sortKey(a.name)) < (b.sortKey ??= sortKey(b.name)) ? -1 : 1);
+    return this.#sorted([this.nodeChanges], () => [...this.nodes.values()].sort(byName));
+  }
+
+  /** Oldest first, each with `here`: what it has of that node. */
+  allocationsOn(name) {
+    const all = [...(this.#held.get(name) ?? [])].map((id) => this.allocations.get(id));
+    return all.map((allocation) => ({ allocation, here: placementsOf(allocation).filter(({ node }) => node === name) }));
+  }
 
   /** Takes a part of a snapshot, whose totals already count every allocation. */
   load({ nodes, pools, allocations, bookings }) {
@@ -69,6 +83,7 @@ export class Cluster {
       const old = this.allocations.get(allocation.id);
       if (type === "ended") {
         this.#count(allocation, -1);
+        this.#unlist(allocation.id);
         this.allocations.delete(allocation.id);
         this.flagged.delete(allocation.id);
         this.allocationChanges++;
@@ -108,10 +123,16 @@ export class Cluster {
       this.isPartial = true;
       return;
     }
+    this.#unlist(allocation.id);
     this.allocations.set(allocation.id, allocation);
+    for (const { node } of placementsOf(allocation)) this.#held.set(node, (this.#held.get(node) ?? new Set()).add(allocation.id));
     if (troubles(allocation).length) this.flagged.add(allocation.id);
     else this.flagged.delete(allocation.id);
     this.allocationChanges++;
+  }
+
+  #unlist(id) {
+    if (this.allocations.has(id)) for (const { node } of placementsOf(this.allocations.get(id))) this.#held.get(node).delete(id);
   }
 
   #count(allocation, sign) {
@@ -130,9 +151,13 @@ export class Cluster {
 
 export const store = {
   cluster: new Cluster(),
-  /** Its first requests, how many there are in all, and by node, the first that reserves it. */
-  queue: { requests: [], waiting: 0, reserved: new Map() },
-  rights: null,
+  ledger: null,
+  /** The newest, oldest first. */
+  events: [],
+  caller: null,
+  /** Whether the broker is out of touch, and how often it has come back. */
+  isLost: false,
+  returns: 0,
   massSilence: false,
   isDemo: false,
   /** The broker's clock less the browser's. */
@@ -142,11 +167,21 @@ export const store = {
   changed: () => {},
 };
 
+export const lastSeq = () => store.events.at(-1)?.seq ?? 0;
+export const isOperator = () => store.caller.rights.role === "operator";
+export const isOwn = ({ user }) => user !== "" && user === store.caller.unix_user;
+
+/** Of an allocation, a request, a booking or a job that the caller can see. */
+export function mayChange(subject) {
+  const { role, user } = store.caller.rights;
+  return isOperator() || (role === "launcher" && (!user || user === subject.user));
+}
+
 /** Remembers a result until one of the values that it depends on changes. */
 export function memo() {
-  let [inputs, result] = [[], null];
+  let [inputs, result] = [null, null];
   return (now, compute) => {
-    if (now.some((input, at) => input !== inputs[at])) [inputs, result] = [now, compute()];
+    if (!inputs || now.some((input, at) => input !== inputs[at])) [inputs, result] = [now, compute()];
     return result;
   };
 }

@@ -18,9 +18,23 @@ function hardware({ gpus }) {
 export function group(nodes, label) {
   const value = ({ labels }) => (Object.hasOwn(labels, label) ? `${label}=${labels[label]}` : `no ${label}`);
   const groups = [...Map.groupBy(nodes, label ? value : hardware)];
-  for (const [, members] of groups) members.sort((a, b) => (a.name < b.name ? -1 : 1));
   const cards = ([, members]) => (label ? 0 : members[0].gpus.length);
   return groups.sort((a, b) => cards(b) - cards(a) || collator.compare(a[0], b[0]));
+}
+
+/** How many characters all the names end in. */
+function commonEnd(names) {
+  let end = names[0];
+  for (const name of names) while (!name.endsWith(end)) end = end.slice(1);
+  return end.length;
+}
+
+/** Gives each node a `host`, which lacks a domain that tells it from no other, and a `stem`, which lacks a common end too. */
+export function shorten(nodes) {
+  const firsts = nodes.map(({ name }) => name.split(".")[0]);
+  const hosts = new Set(firsts).size === nodes.length && !firsts.some((it) => /^\d*$/.test(it)) ? firsts : nodes.map(({ name }) => name);
+  const end = hosts.length > 1 ? commonEnd(hosts) : 0;
+  nodes.forEach((node, at) => Object.assign(node, { host: hosts[at], stem: end ? `${hosts[at].slice(0, -end)}…` : hosts[at] }));
 }
 
 /** Small groups share a line. Each row is a run of cells: { x, y, nodes }. */
