@@ -6,7 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 from waiters import PATIENT
 
 import allotment
-from harness import PATIENCE, Broker, node, reserve_port
+from harness import PATIENCE, Broker, Runner, node, reserve_port
 
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -58,9 +58,22 @@ def agent(client):
 
 
 @pytest.fixture
+def runner(broker, monkeypatch, tmp_path):
+    """A real agent, which runs jobs. They start in the test's directory."""
+    monkeypatch.setenv("ALLOT_BROKER", broker.address)
+    monkeypatch.chdir(tmp_path)
+    runner = Runner(broker)
+    try:
+        runner.start()
+        yield runner
+    finally:
+        runner.kill()
+
+
+@pytest.fixture
 def dashboard(page, broker):
     page.goto(f"http://{broker.address}/")
-    expect(page.locator("#link")).to_have_text("Live")
+    expect(page.locator("main")).to_be_visible()
     # Only a reload would lose it.
     page.evaluate("window.loadedOnce = true")
     yield page

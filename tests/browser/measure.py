@@ -1,6 +1,7 @@
 """measure.py ALLOT [FLAGS]: times the page in Chromium while `allot bench FLAGS` loads its broker.
 
 With `--waiting COUNT` in place of the flags, that many requests wait, and up to ten a second come and go.
+With `--array COUNT`, an array of that many tasks runs, and the pages of jobs are timed.
 """
 
 import json
@@ -32,6 +33,34 @@ OBSERVE = """() => {
 }"""
 
 
+# Each address, and an element that shows that it has loaded.
+CLUSTER_PAGES = {
+    "allocations": "#allocation-list .row",
+    "timeline": "#timeline-rows .lane",
+    "history?of=allocations": "#past-allocations .row",
+    "history?of=events&q=nowhere": "#history-note:has-text('in all')",
+    "usage": "#account-list .row",
+}
+ARRAY_PAGES = {
+    "jobs": "#live-jobs .row",
+    "jobs/1": "#task-list .row",
+    "jobs/1?task=999999": "#attempts :text('It has not started')",
+    "jobs/1?state=running": "#task-list .row:first-child:has-text('running')",
+}
+
+
+def open_each(page, pages):
+    """Milliseconds from a click on a link to the frame that shows its page."""
+    figures = {}
+    for address, loaded in pages.items():
+        began = time.monotonic()
+        page.evaluate("address => location.hash = '#/' + address", address)
+        page.locator(loaded).first.wait_for(timeout=60_000)
+        figures[address] = round(1000 * (time.monotonic() - began))
+        page.wait_for_timeout(1000)
+    return figures
+
+
 def measure(page, address):
     began = time.monotonic()
     page.goto(f"http://{address}/")
@@ -45,13 +74,11 @@ def measure(page, address):
         page.wait_for_timeout(100)
     keys, stalls = sorted(page.evaluate("keys")), page.evaluate("stalls")
     heap = "performance.memory.usedJSHeapSize"
+    counts = {name: page.inner_text(f"#{name}") for name in ["node-count", "queue-count", "link"]}
     figures["heap_with_garbage_mib"] = page.evaluate(heap) >> 20
     page.request_gc()
     return figures | {
-        **{
-            name: page.inner_text(f"#{name}")
-            for name in ["node-count", "allocation-count", "queue-count", "link"]
-        },
+        **counts,
         "key_p50_ms": round(keys[len(keys) // 2]),
         "key_p95_ms": round(keys[len(keys) * 95 // 100]),
         "longest_task_ms": max(stalls, default=None),
@@ -100,12 +127,18 @@ with tempfile.TemporaryDirectory() as directory, sync_playwright() as playwright
         address = log.read_text().split("listening on ")[1].split()[0]
         if sys.argv[2:3] == ["--waiting"]:
             fill_queue(address, int(sys.argv[3]))
+        elif sys.argv[2:3] == ["--array"]:
+            flags = ["--run-jobs", "--allow-root-jobs", "--confine", "off", "--cpus", "8", "--broker", address]
+            processes.append(subprocess.Popen([BINARY, "agent", "--state-dir", f"{directory}/agent", *flags]))
+            array = ["--array", f"1-{sys.argv[3]}", "--wait-for-nodes", "--broker", address]
+            subprocess.run([BINARY, "submit", *array, "--", "sleep", "0.2"], check=True)
         else:
             bench = [BINARY, "bench", "--broker", address, "--duration", "10m", *sys.argv[2:]]
             processes.append(subprocess.Popen(bench))
             wait_until_full(address)
         page = launch(playwright).new_page(viewport={"width": 1440, "height": 1250})
-        print(json.dumps(measure(page, address)))
+        pages = {"--waiting": {}, "--array": ARRAY_PAGES}.get("".join(sys.argv[2:3]), CLUSTER_PAGES)
+        print(json.dumps(measure(page, address) | {"open_ms": open_each(page, pages)}))
     finally:
         for process in processes:
             with process:

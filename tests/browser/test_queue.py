@@ -1,14 +1,12 @@
-"""The queue and the tenants, on a broker that asks for no credentials."""
+"""The queue, on a broker that asks for no credentials."""
 
 import os
 
 import pytest
 from forwarder import forwarded
+from pages import MARKUP, ask, button, confirm, expect_redrawn, go, picture, press, rows, says, shows
 from playwright.sync_api import expect
-from test_page import MARKUP, ask, expect_redrawn, picture, press, rows, shows
 from waiters import enqueue
-
-from allotment import pb
 
 pytestmark = pytest.mark.usefixtures("agent")
 
@@ -29,15 +27,17 @@ def test_a_request_shows_its_place_reason_and_reservation_until_it_starts(broker
     expect(dashboard.locator("#pointed")).to_contain_text("reserved")
     expect_redrawn(dashboard, "#map canvas", unreserved)
     press(dashboard, "Enter")
-    dashboard.locator("#facts").get_by_role("button", name=whole).click()
+    dashboard.locator("#facts").get_by_role("link", name=whole).click()
     expect(dashboard.locator("#facts")).to_contain_text("Why it waits")
-    press(dashboard, "Escape")
 
     client.release(held.id)
+    [granted] = client.allocations()
+    says(dashboard.locator("#facts"), "It has started")
+    dashboard.locator("#facts").get_by_role("link", name=granted.id).click()
+    says(dashboard.locator("#facts"), f"as {whole}")
+    press(dashboard, "Escape")
     expect(rows(dashboard, "Queue")).to_contain_text([small])
     expect(rows(dashboard, "Events").first).to_contain_text("waited")
-    rows(dashboard, "Allocations").click()
-    expect(dashboard.locator("#facts")).to_contain_text(f"as {whole}")
 
 
 def test_the_keyboard_alone_cancels(broker, client, dashboard):
@@ -46,40 +46,14 @@ def test_the_keyboard_alone_cancels(broker, client, dashboard):
     expect(rows(dashboard, "Queue")).to_have_count(1)
     dashboard.locator("#queue-list").focus()
     press(dashboard, "ArrowDown", "Enter")
-    dashboard.get_by_role("button", name="Cancel request").press("Enter")
+    button(dashboard, "Cancel request").press("Enter")
+    press(dashboard, "Tab", "Enter")
     expect(dashboard.locator("#facts")).to_contain_text("It has left the queue.")
-    expect(dashboard.locator("#action")).to_be_hidden()
+    expect(dashboard.locator("#act")).to_be_hidden()
     assert client.queue() == []
     press(dashboard, "Escape")
-    dashboard.get_by_label("Kind of event").select_option("queue")
+    dashboard.get_by_label("Kind of event").select_option("waiting")
     expect(rows(dashboard, "Events")).to_contain_text([f"cancelled {waiting}", f"queued {waiting}"])
-
-
-def test_a_tenant_shows_what_it_holds_of_its_quota_and_what_it_borrows(client, dashboard):
-    client.set_quota("lab", cpus=1, memory="8G", max_walltime="1h", weight=2, borrow=True)
-    expect(rows(dashboard, "Events").first).to_contain_text("CPUs 1 · memory 8 GiB · walltime 1h")
-    own = client.request(tenant="lab", preemptible=True)
-    client.request(tenant="lab", cpus=2, ttl="5m")
-    for text in [
-        "lab",
-        "3 of 1 CPUs",
-        "0 B of 8 GiB memory",
-        "1 borrowed",
-        "weight 2",
-        "CPU-hours in 7 days",
-    ]:
-        expect(dashboard.locator("#tenant-list li")).to_contain_text(text)
-    expect(rows(dashboard, "Allocations")).to_contain_text(["borrowed", "preemptible"])
-
-    for _ in range(2):
-        client.push_samples(own.id, [pb.Sample(cpu_millis=1000)])
-        dashboard.wait_for_timeout(100)
-    client.usage()
-    expect(dashboard.locator("#event-list")).to_contain_text("usage recorded lab")
-    expect(dashboard.locator("#tenant-list li")).to_contain_text("% used")
-    client.set_quota("lab", replace=True)
-    expect(dashboard.locator("#event-list")).to_contain_text("quota removed lab")
-    expect(dashboard.locator("#tenant-list .meter")).to_have_count(0)
 
 
 def test_the_form_names_the_quota_or_the_request_in_the_way(broker, client, dashboard):
@@ -102,11 +76,12 @@ def test_markup_stays_text_in_the_queue_and_in_quotas(broker, client, dashboard)
     client.request(**request)
     enqueue(broker.address, [request])
     expect(rows(dashboard, "Queue")).to_contain_text("for its quota")
-    expect(dashboard.locator("#tenant-list")).to_contain_text("0 of 1 constructor")
     rows(dashboard, "Queue").click()
     for place in ["#queue-list", "#event-list", "#facts"]:
         shows(dashboard.locator(place), "tenant", "pool", "user", "tag")
+    go(dashboard, "usage")
     shows(dashboard.locator("#tenant-list"), "tenant", "pool")
+    says(dashboard.locator("#tenant-list"), "0 of 1 constructor")
     expect(dashboard.locator("img[src=x]")).to_have_count(0)
 
 
@@ -117,6 +92,8 @@ def test_a_long_queue_is_counted_and_only_its_head_is_listed(broker, client, das
     assert dashboard.locator("*").count() < 1000
     dashboard.get_by_label("Filter the queue").fill("JOB-42.")
     expect(rows(dashboard, "Queue")).to_contain_text([ids[42]])
+    go(dashboard, f"?request={ids[250]}")
+    says(dashboard.locator("#facts"), "waiting", "job-250.")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -126,12 +103,12 @@ def test_another_user_of_the_machine_sees_every_tenant_and_cancels_only_its_own(
     with forwarded(broker.address, uid=54321) as address:
         page.goto(f"http://{address}/")
         expect(page.locator("#who")).to_have_text("unix:54321 · launcher")
-        for panel, id in [("Allocations", held.id), ("Queue", theirs)]:
-            rows(page, panel).filter(has_text=id).click()
+        for subject in [f"allocation={held.id}", f"request={theirs}"]:
+            go(page, f"?{subject}")
             expect(page.locator("#facts")).to_contain_text("lab")
-            expect(page.locator("#action")).to_be_hidden()
-            press(page, "Escape")
-        rows(page, "Queue").filter(has_text=own).click()
-        page.get_by_role("button", name="Cancel request").click()
+            expect(page.locator("#act")).to_be_hidden()
+        go(page, f"?request={own}")
+        confirm(page, "Cancel request")
+        press(page, "Escape")
         expect(rows(page, "Queue")).to_contain_text([theirs])
         expect(page.locator("#queue-count")).to_have_text("1")

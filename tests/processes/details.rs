@@ -113,9 +113,39 @@ async fn a_history_is_searched_as_far_back_as_it_takes() {
     broker.release(&early).await.unwrap();
     Pipeline::open(&broker).await.cycle(vec![cores(1); 1200]).await;
     let late = broker.grant(cores(1)).await.id;
-    for (id, is_searched_whole) in [(&early, true), (&late, false)] {
+    for id in [&early, &late] {
         let history = &broker.run(&format!("allocations {id} --json")).await.exits(0).json()["history"];
-        assert!(history["complete"] == true && (history["from_seq"] == 1) == is_searched_whole, "{history}");
+        assert!(history["complete"] == true && history["from_seq"] == 1, "{history}");
     }
     broker.run("allocations --ended --tenant early").await.exits(0).prints(&[&early]);
+}
+
+#[tokio::test]
+async fn past_events_come_newest_first_each_once_and_are_searched() {
+    let mut broker = Broker::start("").await;
+    let agent = FakeAgent::start(&broker, [node("n1", 1200), node("far", 1)]).await;
+    let tags = [("Run".to_owned(), "Ärger".to_owned())].into();
+    let wanted = broker.grant(pb::ResourceRequest { tags, selector: "name=far".into(), ..cores(1) }).await.id;
+    broker.release(&wanted).await.unwrap();
+    Pipeline::open(&broker).await.cycle(vec![cores(1); 1200]).await;
+    // They then come from the journal.
+    drop(agent);
+    broker.kill_and_boot().await;
+    let all = async |page_size, search: &str| {
+        let (mut call, mut events) = (pb::ListEventsRequest { page_size, ..Default::default() }, Vec::new());
+        call.search = search.to_owned();
+        loop {
+            let page = broker.operator().list_events(call.clone()).await?.into_inner();
+            events.extend(page.events.iter().map(|event| event.seq));
+            call.page_token = page.next_page_token;
+            if call.page_token.is_empty() {
+                return Ok::<_, tonic::Status>(events);
+            }
+        }
+    };
+    let seqs = all(700, "").await.unwrap();
+    assert!(seqs[0] > 2400 && seqs.iter().copied().eq((1..=seqs[0]).rev()));
+    assert_eq!(all(1, "run=äRGER far").await.unwrap(), [4, 3]);
+    assert_eq!(all(1, "run=ärger released").await.unwrap(), [4]);
+    assert!(all(1, &"a ".repeat(33)).await.unwrap_err().message().contains("search has 33"));
 }

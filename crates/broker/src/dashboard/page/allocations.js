@@ -1,6 +1,6 @@
 // The page of live allocations.
 
-import { call } from "./core/api.js";
+import { atLeast, list } from "./core/api.js";
 import { $, cell, chip, h, matcher, meter, say } from "./core/dom.js";
 import { RESOURCES, amount, count, duration, holder, joined, marks, measured, nodesOf, pairs, share, troubles, verdictWords } from "./core/format.js";
 import { List } from "./core/list.js";
@@ -11,6 +11,8 @@ import { memo, placementsOf, store, totalOf } from "./core/store.js";
 const HEADS = ["Allocation", "Holder", "Nodes", "Age, lease", "CPUs used", "Memory used", "GPUs used", "Verdict"];
 /** A pause between two batches of work is no news. */
 const IDLE_SHOWN_MS = 5000;
+/** A search for those that are idle reads the usage of this many. */
+const MAX_MEASURED = 20_000;
 /** In the order of sizes, a GPU counts as this many CPUs: about what comes with one. */
 const GPU_OUTWEIGHS = 16;
 
@@ -47,10 +49,11 @@ export function standing(allocation) {
   return shown ? chip(...shown) : h("span.soft", "–");
 }
 
-/** Events carry no usage, so it is asked for, and put in the store. */
+/** Events carry no usage, so it is asked for, and put in the store. Without ids, that of all. */
 export async function readUsage(ids, signal) {
-  if (!ids.length) return [];
-  const { allocations } = await call("ListAllocations", { filter: { allocation_ids: ids } }, signal);
+  if (ids?.length === 0) return [];
+  const request = { filter: { allocation_ids: ids } };
+  const { items: allocations } = await list("ListAllocations", request, "allocations", atLeast(MAX_MEASURED), signal);
   for (const { id, used } of allocations) Object.assign(store.cluster.allocations.get(id) ?? {}, { used });
   return allocations;
 }
@@ -72,22 +75,23 @@ function cells(allocation) {
 export class Allocations {
   #chosen = memo();
   #list = new List($("allocation-list"), { heads: HEADS, key: ({ id }) => id, cells, href: ({ id }) => subjectUrl("allocation", id) });
-  #usage = new Query((_, signal) => readUsage(this.#list.visible().map(({ id }) => id), signal), 1000);
+  #usage = new Query((ofAll, signal) => readUsage(ofAll ? null : this.#list.visible().map(({ id }) => id), signal), 1000);
 
   draw() {
     const [{ cluster }, filter, view] = [store, route.get("q"), $("allocation-view").value];
-    const chosen = this.#chosen([cluster, cluster.allocationChanges, filter, view], () => {
+    const seeksIdle = /\bidle\b/i.test(filter);
+    const chosen = this.#chosen([cluster, cluster.allocationChanges, filter, view, seeksIdle && this.#usage.get(true).value], () => {
       const matches = matcher(filter);
       let all = [...cluster.allocations.values()];
       if (view === "flagged") all = all.filter(({ id }) => cluster.flagged.has(id));
       if (view === "mine") all = all.filter(({ user }) => user === store.caller.unix_user);
-      if (matches) all = all.filter((one) => matches((one.text ??= searchText(one))));
+      if (matches) all = all.filter((one) => matches((one.text ??= searchText(one)) + (isIdle(one) ? " idle" : "")));
       if (view === "oldest") return all;
       return view === "newest" ? all.reverse() : largestFirst(all);
     });
     const { size } = cluster.allocations;
     say($("allocation-count"), (chosen.length === size ? "" : `${count(chosen.length)} of `) + count(size));
     this.#list.show(chosen, size ? "No live allocation matches. The history has those that have ended." : "Nothing is granted.");
-    this.#usage.get();
+    this.#usage.get(seeksIdle);
   }
 }

@@ -100,6 +100,7 @@ store.changed = () => {
 };
 
 route.changed = () => {
+  $("confirm").close();
   const next = PAGES.find(({ path }) => path.test(route.path));
   if (next !== page) {
     page?.panels.forEach((panel) => panel.leave?.());
@@ -157,6 +158,7 @@ $("theme").addEventListener("change", () => {
 });
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", applyTheme);
 for (const name of ["input", "resize"]) addEventListener(name, () => store.changed());
+setInterval(store.changed, 1000);
 applyTheme();
 route.read();
 

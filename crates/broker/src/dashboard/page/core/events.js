@@ -95,9 +95,9 @@ function ofBooking({ type, booking, booking_end }) {
 function ofJob({ type, job }) {
   const { id, index, name, attempt } = job;
   const state = attempt?.ending?.state ?? job.state;
-  const ending = type.endsWith("ended") && { title: `${type.split("_")[0]} ${words(state)}`, tone: JOB_TONES[state] ?? "quiet" };
-  const notes = [name, !ending && state && words(state), index != null && `task ${index}`, attempt && `on ${attempt.node}`, holder(job)];
-  return { ...ending, subject: `${id}`, notes, unshown: [`${id}_${index}`, ...(attempt?.other_nodes ?? [])] };
+  const ending = type.endsWith("ended") && { title: `${type === "attempt_ended" ? "attempt " : ""}${words(state)}`, tone: JOB_TONES[state] ?? "quiet" };
+  const notes = [name, !ending && !attempt && state && words(state), attempt && `on ${attempt.node}`, holder(job)];
+  return { ...ending, subject: `job ${id}${index ? `_${index}` : ""}`, notes, unshown: attempt?.other_nodes };
 }
 
 function ofSubject(event) {

@@ -16,7 +16,7 @@ export const dayAndTime = timeFormat({ dateStyle: "medium", timeStyle: "short" }
 export const moment = timeFormat({ dateStyle: "medium", timeStyle: "medium" });
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const words = (name) => (name ?? "unknown").replaceAll("_", " ");
-export const pairs = (map) => Object.entries(map).map(([key, value]) => `${key}=${value}`);
+export const pairs = (map) => Object.entries(map).map(([key, value]) => `${key}=${value}`).sort();
 /** Leaves out the parts that are empty or false. */
 export const joined = (parts, between = " · ") => parts.filter(Boolean).join(between);
 

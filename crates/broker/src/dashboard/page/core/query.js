@@ -6,6 +6,7 @@ import { store } from "./store.js";
 
 /** It rests this many times as long as the last answer took, so that an open page costs the broker little. */
 const REST_FACTOR = 4;
+const LEAST_REST_MS = 500;
 /** An answer that has not been drawn for this long is dropped, rather than shown as if it were new. */
 const FORGOTTEN_MS = 5000;
 
@@ -19,11 +20,11 @@ export class Query {
 
   /**
    * The last answer to this question, as `value`, and the `error` if the last try failed. Both are unset at first.
-   * A new `version` has it asked again at once.
+   * A new `version` has it asked again soon.
    */
   get(question, version) {
     const [key, now] = [JSON.stringify([store.ledger, question]), performance.now()];
-    if (key !== this.#state.key || (!store.isLost && now - this.#state.drawnAt > FORGOTTEN_MS + this.periodMs)) {
+    if (key !== this.#state.key || (!store.isLost && now - this.#state.drawnAt > FORGOTTEN_MS)) {
       this.#state.asking?.abort();
       this.#state = { key, dueAt: 0 };
     }
@@ -51,9 +52,9 @@ export class Query {
       state.error = error;
     }
     const now = performance.now();
-    const restedAt = now + REST_FACTOR * (now - began);
+    const restedAt = now + Math.max(LEAST_REST_MS, REST_FACTOR * (now - began));
     const periodMs = state.error ? Math.min(this.periodMs, FORGOTTEN_MS) : this.periodMs;
-    // The broker's beat draws the page once a second, so a little early keeps it from missing one.
+    // The page is drawn at least once a second, and a little early keeps it from missing a turn.
     Object.assign(state, { asking: null, restedAt, dueAt: Math.max(restedAt, began + periodMs - 100) });
     store.changed();
   }

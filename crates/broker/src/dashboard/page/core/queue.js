@@ -19,8 +19,7 @@ export const leaver = ({ type, waiting, allocation }) =>
 
 /** Its first `requests`, how many are `waiting` in all, and by node, the first that has `reserved` it. */
 export function readQueue() {
-  const second = Math.floor((store.events.at(-1)?.unix_ms ?? 0) / 1000);
-  const answer = head.get(null, store.now() / 1000 - second < 2 ? second : lastSeq());
+  const answer = head.get(null, lastSeq());
   const { value = { requests: [], total: 0 } } = answer;
   return current([answer.value, answer.error, store.events], () => {
     // A listing that was costly to make is served again for some seconds.

@@ -14,9 +14,10 @@ export function quotaField(field) {
     memory_bytes: ["memory", size],
     scratch_bytes: ["scratch", size],
     bandwidth_mbps: ["Mbit/s", count],
-    max_walltime_ms: ["walltime", duration],
+    max_walltime_ms: ["longest walltime", duration],
     max_booking_ms: ["longest booking", duration],
-    max_priority: ["priority", count],
+    max_priority: ["highest priority", count],
+    waiting: ["waiting requests", count],
     default_walltime_ms: ["default walltime", duration],
     cpu_millis_per_gpu: ["CPUs per GPU", millis],
     memory_bytes_per_gpu: ["memory per GPU", size],
@@ -28,7 +29,7 @@ export function quotaField(field) {
 export function quotaNotes({ resources = {}, pools = {}, per_user, booked, ...fields }) {
   const note = ([field, value]) => {
     const [name, unit] = quotaField(field);
-    return `${words(name)} ${field === "borrow" || field === "weight" ? value : unit(value)}`;
+    return field === "borrow" ? `may ${value ? "" : "not "}borrow` : `${words(name)} ${unit(value)}`;
   };
   const set = Object.entries(fields).filter(([, value]) => value != null);
   const scoped = [

@@ -39,9 +39,15 @@ export class Cluster {
   allocationChanges = 0;
   bookingChanges = 0;
 
+  /** Each has a `host`: its name, less a domain that tells it from no other. */
   get sortedNodes() {
-    const byName = (a, b) => ((a.sortKey ??= sortKey(a.name)) < (b.sortKey ??= sortKey(b.name)) ? -1 : 1);
-    return this.#sorted([this.nodeChanges], () => [...this.nodes.values()].sort(byName));
+    return this.#sorted([this.nodeChanges], () => {
+      const all = [...this.nodes.values()];
+      for (const node of all) [node.host, node.sortKey] = [node.name.split(".")[0], node.sortKey ?? sortKey(node.name)];
+      const areHosts = new Set(all.map(({ host }) => host)).size === all.length && !all.some(({ host }) => /^\d*$/.test(host));
+      if (!areHosts) for (const node of all) node.host = node.name;
+      return all.sort((a, b) => (a.sortKey < b.sortKey ? -1 : 1));
+    });
   }
 
   /** Oldest first, each with `here`: what it has of that node. */

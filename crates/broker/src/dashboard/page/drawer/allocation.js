@@ -49,7 +49,7 @@ function body(allocation, ending, events) {
 }
 
 export function allocationView(id) {
-  const [title, history] = [`Allocation ${id}`, past(id)];
+  const [title, history] = [`Allocation ${id}`, past(id, store.cluster.allocations.has(id))];
   const ending = history.value?.find(({ type }) => type === "ended");
   const listed = ending ? null : listing.get(id).value?.[0];
   const allocation = ending?.allocation ?? store.cluster.allocations.get(id) ?? listed;

@@ -16,7 +16,7 @@ const past = pastOf("booking", "booked", (name) => ({ search: name, types: TYPES
 export const startWords = ({ started, from_unix_ms }) => (started ? "started" : `in ${duration(from_unix_ms - store.now())}`);
 
 export function bookingView(name) {
-  const [live, history] = [store.cluster.bookings.get(name), past(name)];
+  const [live, history] = [store.cluster.bookings.get(name), past(name, store.cluster.bookings.has(name))];
   const [last] = history.value ?? [];
   const booking = live ?? last?.booking;
   if (!booking) return { title: `Booking ${name}`, body: h("p.soft", history.value ? "There is no such booking, as far as you may see." : unanswered(history)) };

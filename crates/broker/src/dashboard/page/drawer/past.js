@@ -10,8 +10,8 @@ import { store } from "../core/store.js";
 const MAX_LISTED = 50;
 
 /**
- * Gives a function from a key to its events, newest first, as a query's answer. `request` makes the ListEvents call for a
- * key, and the search ends at an event of the type `first`.
+ * Gives a function from a key, and whether that is live, to its events, newest first, as a query's answer. `request` makes
+ * the ListEvents call for a key, and the search ends at an event of the type `first`.
  */
 export function pastOf(kind, first, request) {
   const concerns = (key) => (event) =>
@@ -23,11 +23,10 @@ export function pastOf(kind, first, request) {
     const { items } = await list("ListEvents", { ...rest, types: types.map(constant("EVENT_TYPE")) }, "events", hasFirst, signal);
     return items.filter(concerns(key));
   });
-  return (key) => {
+  return (key, isLive) => {
     const recent = store.events.filter(concerns(key)).reverse();
-    if (recent.some(({ type }) => type === first)) return { value: recent };
-    // Asked again whenever it has news, which the page will forget in time.
-    const { value, error } = query.get(key, recent[0]?.seq);
+    // The page forgets recent events in time, and misses some in a flood.
+    const { value, error } = query.get(key, `${recent[0]?.seq} ${isLive}`);
     return { error, value: value && recent.filter(({ seq }) => !(seq <= value[0]?.seq)).concat(value) };
   };
 }

@@ -48,9 +48,10 @@ async function cancel(id) {
 }
 
 export function requestView(id) {
-  const [title, history] = [`Request ${id}`, past(id)];
+  const queued = readQueue().requests.find((it) => it.id === id);
+  const [title, history] = [`Request ${id}`, past(id, Boolean(queued))];
   const leaving = history.value?.find(leaver);
-  const listed = leaving ? null : readQueue().requests.find((it) => it.id === id);
+  const listed = leaving ? null : queued;
   const request = listed ?? history.value?.find(({ waiting }) => waiting)?.waiting;
   if (!request && !leaving) {
     const none = store.caller.rights.tenant ? "It is another tenant's, or no longer in the history." : "The broker's history has no such request.";

@@ -41,7 +41,7 @@ function jobFacts({ job, work, request }) {
     User: holder(job),
     Submitted: moment(job.submitted_unix_ms),
     Begins: job.begin_unix_ms && moment(job.begin_unix_ms),
-    [job.ended_unix_ms == null ? "So far" : "Ended"]: joined([job.ended_unix_ms && moment(job.ended_unix_ms), took(job)], ", "),
+    [job.ended_unix_ms == null ? "Time" : "Ended"]: joined([job.ended_unix_ms && moment(job.ended_unix_ms), took(job)], ", "),
     Depends: job.dependencies.length > 0 && [job.dependencies.slice(0, MAX_DEPENDENCIES).map(dependency), more > 0 && `and ${count(more)} more`],
     [job.ended_unix_ms == null ? "Waits" : "Reason"]: job.reason,
     Tags: chips(pairs(job.tags)),
@@ -148,7 +148,7 @@ export class Job {
     this.#counts = counts;
     const answer = this.#tasks.get({ id, state });
     const [tasks, all] = [answer.value?.items ?? [], counts[state || "total"]];
-    say($("task-count"), (answer.value?.hasMore && listed(tasks) < all ? `the first ${count(listed(tasks))} of ` : "") + count(all));
+    say($("task-count"), (answer.value?.hasMore && listed(tasks) < all ? `${count(listed(tasks))} of ` : "") + count(all));
     this.#list.show(tasks, answer.value ? "No task is in this state." : unanswered(answer));
     const isTyping = document.activeElement === $("task-index");
     if (!route.get("task") && tasks.length && !isTyping) queueMicrotask(() => route.set({ task: tasks[0].index }));

@@ -1,6 +1,6 @@
 // The end of one attempt's log, as it grows.
 
-import { explain, sleep, stream, untilInView } from "../core/api.js";
+import { Refusal, explain, sleep, stream, untilInView } from "../core/api.js";
 import { $, say } from "../core/dom.js";
 import { roughSize } from "../core/format.js";
 import { store } from "../core/store.js";
@@ -51,11 +51,13 @@ export class Log {
       rest = lastWritten(all.slice(end)).slice(-LAST_BYTES);
       open.data = shown(rest);
       let excess = view.textContent.length - 2 * LAST_BYTES;
+      if (excess > 0) view.className = "cut";
       for (; excess > 0 && view.firstChild !== open; view.firstChild.remove()) excess -= view.firstChild.length;
       if (isAtEnd) view.scrollTop = view.scrollHeight;
     };
     const tell = (tone, text) => Object.assign($("log-state"), { className: `toned ${tone}`, textContent: text });
     view.replaceChildren(open);
+    view.className = "";
     tell("quiet", "Loading…");
     while (open.isConnected && this.#key) {
       const connection = (this.#connection = new AbortController());
@@ -72,7 +74,7 @@ export class Log {
         if (taken <= BYTES_BETWEEN_RESTS) return tell("quiet", offset ? "Ended" : "It printed nothing");
       } catch (error) {
         if (error.name !== "AbortError") tell("bad", explain(error));
-        if (error.code && error.code !== "unavailable") return;
+        if (error instanceof Refusal && error.code !== "unavailable") return;
       }
       await sleep(REST_MS);
       await untilInView();

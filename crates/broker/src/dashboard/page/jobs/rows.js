@@ -7,7 +7,7 @@ import { List } from "../core/list.js";
 import { jobUrl } from "../core/route.js";
 import { store } from "../core/store.js";
 
-const HEADS = ["Job", "State", "Tasks", "User", "Time", "Submitted"];
+const HEADS = ["Job", "State", "Tasks, or node", "User", "Time", "Submitted"];
 
 export const STATES = Object.keys(JOB_TONES);
 export const ENDINGS = STATES.filter((state) => state !== "running" && state !== "pending");
@@ -23,12 +23,13 @@ export const progress = (counts) =>
   h("span.progress", tally(counts).map(([state, number]) => h(`i.${JOB_TONES[state]}`, { style: { flexGrow: number / counts.total * 1000 } })));
 
 export function took({ submitted_unix_ms, started_unix_ms, ended_unix_ms }) {
-  if (started_unix_ms != null) return `ran ${duration((ended_unix_ms ?? store.now()) - started_unix_ms)}`;
-  return ended_unix_ms == null ? `waited ${duration(store.now() - submitted_unix_ms)}` : "never ran";
+  if (ended_unix_ms != null) return started_unix_ms == null ? "never ran" : `took ${duration(ended_unix_ms - started_unix_ms)}`;
+  const since = duration(store.now() - (started_unix_ms ?? submitted_unix_ms));
+  return started_unix_ms == null ? `waiting ${since}` : `started ${since} ago`;
 }
 
 function tasksCell({ counts, array, node, reason }) {
-  if (!array.length) return cell(node || "–", reason);
+  if (!array.length) return node ? cell(node, reason) : cell(h("span.soft", reason));
   const text = joined(tally(counts).map(([state, number]) => `${count(number)} ${words(state)}`));
   return h("span", progress(counts), h("small", { title: text }, text));
 }

@@ -22,19 +22,11 @@ export function group(nodes, label) {
   return groups.sort((a, b) => cards(b) - cards(a) || collator.compare(a[0], b[0]));
 }
 
-/** How many characters all the names end in. */
-function commonEnd(names) {
-  let end = names[0];
-  for (const name of names) while (!name.endsWith(end)) end = end.slice(1);
-  return end.length;
-}
-
-/** Gives each node a `host`, which lacks a domain that tells it from no other, and a `stem`, which lacks a common end too. */
+/** Gives each node a `stem`: its host, less the end that they all have in common. */
 export function shorten(nodes) {
-  const firsts = nodes.map(({ name }) => name.split(".")[0]);
-  const hosts = new Set(firsts).size === nodes.length && !firsts.some((it) => /^\d*$/.test(it)) ? firsts : nodes.map(({ name }) => name);
-  const end = hosts.length > 1 ? commonEnd(hosts) : 0;
-  nodes.forEach((node, at) => Object.assign(node, { host: hosts[at], stem: end ? `${hosts[at].slice(0, -end)}…` : hosts[at] }));
+  let end = nodes.length > 1 ? nodes[0].host : "";
+  for (const { host } of nodes) while (!host.endsWith(end)) end = end.slice(1);
+  for (const node of nodes) node.stem = end ? `${node.host.slice(0, -end.length)}…` : node.host;
 }
 
 /** Small groups share a line. Each row is a run of cells: { x, y, nodes }. */

@@ -10,6 +10,8 @@ import { clipped, drawDot, drawReserved, drawTile, fullness, isFaulty } from "./
 
 /** More would make the menu useless. */
 const MAX_LABELS = 30;
+/** The map is as high as its nodes need, within these. */
+const [LEAST_PX, MOST_PX] = [300, 560];
 
 function searchText(node) {
   const cards = node.gpus.flatMap((card) => (isFaulty(card) ? [card.model, "faulty"] : [card.model]));
@@ -68,16 +70,18 @@ export class NodeMap {
   draw() {
     const { cluster } = store;
     this.#labelled([cluster, cluster.nodeChanges, route.get("group")], () => this.#offerLabels());
-    const { pen, width, height } = surface(this.canvas);
+    const width = this.canvas.clientWidth;
     const [filter, label, zoom] = ["nodes", "group", "size"].map((name) => route.get(name));
     this.layout = this.#laidOut([cluster, cluster.nodeChanges, filter, label, zoom, width], () => {
       const nodes = matchingNodes(filter);
       say($("node-count"), (filter ? `${count(nodes.length)} of ` : "") + count(cluster.nodes.size));
       const groups = group(nodes, label);
-      const layout = layOut(groups, width, height, zoom);
+      const layout = layOut(groups, width, MOST_PX, zoom);
       if (layout.cell.isTile) groups.forEach(([, members]) => shorten(members));
       return layout;
     });
+    this.element.style.setProperty("--height", `${Math.max(LEAST_PX, Math.min(MOST_PX, this.layout.height))}px`);
+    const { pen, height } = surface(this.canvas);
     this.canvas.parentElement.style.height = `${Math.max(height, this.layout.height)}px`;
     if (!this.layout.rows.length) {
       Object.assign(pen, { fillStyle: palette.soft, font: `13px ${palette.font}`, textAlign: "center" });

@@ -57,6 +57,8 @@ export class Timeline {
     addEventListener("pointercancel", () => (this.#drag = null));
   }
 
+  leave = () => $("book").close();
+
   draw() {
     const [{ cluster }, filter, span] = [store, route.get("q"), Number($("timeline-span").value)];
     const nodes = this.#nodes([cluster, cluster.nodeChanges, filter], () => [WAITING, ...matchingNodes(filter)]);
@@ -86,7 +88,7 @@ export class Timeline {
     const name = (unixMs) => (hourAndMinute(unixMs) === "00:00" ? day(unixMs) : hourAndMinute(unixMs));
     const now = this.#along(store.now());
     say($("axis-day"), day(this.#view.from));
-    fill($("axis"), times.map((it) => h("span", at(it), name(it))));
+    fill($("axis"), times.filter((it) => this.#along(it) < 0.97).map((it) => h("span", at(it), name(it))));
     fill($("grid"), times.map((it) => h("i", at(it))), now > 0 && now < 1 && h("i.now", at(store.now())));
   }
 
@@ -110,7 +112,7 @@ export class Timeline {
     const bars = barsOf(node, (bookings.get(node.name) ?? []).map(({ booking }) => booking).filter(isInView), requests);
     if (this.#drag?.node === node.name) bars.push({ kind: "booking.drawn", ...this.#dragged(), top: 0, height: 1 });
     const tone = NODE_TONES[states(node)[0]];
-    return lane(link(subjectUrl("node", node.name), { title: node.name }, h(`span.dotted.${tone}`, node.name), h("small", amounts(node.capacity))), bars);
+    return lane(link(subjectUrl("node", node.name), { title: node.name }, h(`span.dotted.${tone}`, h("span", h("bdi", node.host))), h("small", amounts(node.capacity))), bars);
   }
 
   #timeAt({ clientX }) {

@@ -11,6 +11,8 @@ import { DAY_MS, bars, dayText, periodFor } from "./bars.js";
 
 /** Of records. One tenant, or a shorter period, has fewer. */
 const MAX_READ = 20_000;
+/** Each reading has the broker write the latest use to its journal. */
+const PERIOD_MS = 30_000;
 const SUMMED = ["cpu_hours_granted", "cpu_hours_used", "gpu_hours_granted", "gpu_hours_used", "grants"];
 const UNITS = { cpu: "CPU-hours", gpu: "GPU-hours" };
 const HEADS = ["Tenant, user", "CPU-hours", "Used", "GPU-hours", "Used", "Grants"];
@@ -34,11 +36,11 @@ function accounts(records) {
   return tenants.sort(largestFirst).flatMap((tenant) => [tenant, ...tenant.users.toSorted(largestFirst)]);
 }
 
-const reader = (more) => (request, signal) => list("GetUsage", { ...request, ...more(request), rough: true }, "records", atLeast(MAX_READ), signal);
+const reader = (more) => (request, signal) => list("GetUsage", { ...request, ...more(request) }, "records", atLeast(MAX_READ), signal);
 
 export class Usage {
-  #accounts = new Query(reader(() => ({ by_user: true })), 5000);
-  #series = new Query(reader((it) => ({ by_user: it.tenant !== "", period: constant("PERIOD")(periodFor(it)) })), 5000);
+  #accounts = new Query(reader(() => ({ by_user: true })), PERIOD_MS);
+  #series = new Query(reader((it) => ({ by_user: it.tenant !== "", period: constant("PERIOD")(periodFor(it)) })), PERIOD_MS);
   #summed = memo();
   #charted = memo();
   #total = null;
