@@ -13,7 +13,8 @@ mod launch;
 mod look;
 mod scancel;
 mod scontrol;
-mod text;
+#[doc(hidden)]
+pub mod text;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
@@ -23,6 +24,9 @@ use std::sync::OnceLock;
 
 use allotment_client::{Client, Error};
 use anyhow::{Context, bail};
+// These and `text` are public for `fuzz`.
+#[doc(hidden)]
+pub use launch::{Plan, sbatch::directives};
 pub use launch::{Step, Steps};
 
 pub const COMMANDS: [&str; 10] =

@@ -110,6 +110,14 @@ async fn an_array_is_folded_and_its_tasks_are_changed_one_by_one() {
 }
 
 #[tokio::test]
+async fn no_directive_is_passed_over_in_silence() {
+    let slurm = Slurm::start(&["a --cpus 1"]).await;
+    slurm.script("#SBATCH\u{a0}-J pasted\n  #SBATCH -J indented\ntrue");
+    slurm.run("sbatch --hold job.sh").await.exits(0).complains(&["line 3 is passed over"]);
+    assert_eq!(slurm.says("squeue -h -o %j").await, "pasted\n");
+}
+
+#[tokio::test]
 async fn steps_spread_over_the_nodes_and_take_turns_at_cpus_and_gpus() {
     let slurm = Slurm::start(&["a --cpus 2 --gpus 2", "b --cpus 2 --gpus 2"]).await;
     slurm.script(

@@ -20,7 +20,7 @@ pub mod srun;
 
 use allotment_client::{Client, Submission, pb};
 pub use context::{Context, TAG};
-pub use request::GRACE;
+pub use request::{GRACE, Plan};
 
 /// Processes that start together in an allocation.
 pub struct Step {

@@ -65,14 +65,14 @@ fn check(script: &[u8]) -> anyhow::Result<()> {
 }
 
 /// They end at the first line that is neither blank nor a comment.
-fn directives(script: &[u8], given: &Options) -> anyhow::Result<Options> {
+pub fn directives(script: &[u8], given: &Options) -> anyhow::Result<Options> {
     let (script, mut options, mut has_ended) = (String::from_utf8_lossy(script), Options::default(), false);
     for (number, line) in (1..).zip(script.replace("\r\n", "\n").split(['\n', '\r'])) {
         has_ended |= !line.trim().is_empty() && !line.trim().starts_with('#');
         match line
             .strip_prefix("#SBATCH")
             .or(line.strip_prefix("#SLURM"))
-            .filter(|it| it.starts_with([' ', '\t', '-']))
+            .filter(|it| it.starts_with(|it: char| it.is_whitespace() || it == '-'))
         {
             Some(_) if has_ended => {
                 tell(&format!(
@@ -81,7 +81,8 @@ fn directives(script: &[u8], given: &Options) -> anyhow::Result<Options> {
                 break;
             }
             Some(rest) => {
-                let words = shlex::split(rest)
+                // A script that is copied from a web page may have a no-break space there.
+                let words = shlex::split(rest.trim_start())
                     .with_context(|| format!("line {number} of the script: Unmatched quote in {line}"))?;
                 let (more, strays) = TABLE.read(words.into_iter().map(OsString::from).collect(), false)?;
                 match strays.first().map(|it| &**it) {
@@ -101,6 +102,14 @@ fn directives(script: &[u8], given: &Options) -> anyhow::Result<Options> {
                 bail!(
                     "Allotment cannot honour line {number}, {line:?}; write it as an #SBATCH line, or give --ignore-pbs"
                 )
+            }
+            None if !has_ended
+                && line.starts_with(char::is_whitespace)
+                && line.trim_start().starts_with("#SBATCH") =>
+            {
+                tell(&format!(
+                    "warning: line {number} is passed over, as #SBATCH counts only at the start of a line"
+                ));
             }
             None => {}
         }

@@ -28,7 +28,8 @@ pub fn expand(text: &str) -> anyhow::Result<Vec<String>> {
 
 fn expand_one(mut pattern: &str, most: usize) -> Option<Vec<String>> {
     let mut names = vec![String::new()];
-    while let Some((prefix, rest)) = pattern.split_once('[') {
+    // A stray bracket is left for the last line to refuse.
+    while let Some((prefix, rest)) = pattern.split_once('[').filter(|(prefix, _)| !prefix.contains(']')) {
         let (list, mut numbers);
         ((list, pattern), numbers) = (rest.split_once(']')?, Vec::new());
         for range in list.split(',') {
@@ -90,7 +91,9 @@ mod tests {
             assert_eq!(compress(expand(text).unwrap().iter().map(|it| &**it)), text);
         }
         assert_eq!(expand("r[1-2]n[1-2]-ib x").unwrap(), ["r1n1-ib", "r1n2-ib", "r2n1-ib", "r2n2-ib", "x"]);
-        for text in ["n[1-", "n[3-1]", "n]", "n[a]", "n[0-18446744073709551615]", "n[1-999][1-999]"] {
+        for text in
+            ["n[1-", "n[3-1]", "n]", "a],n[1]", "n[a]", "n[0-18446744073709551615]", "n[1-999][1-999]"]
+        {
             assert!(expand(text).is_err(), "{text}");
         }
     }

@@ -209,10 +209,8 @@ fn job_variables(user: &User, start: &Start, share: &Share) -> Variables {
     .into()
 }
 
-/// The file of `--output` or `--error`, in a directory that is made if need be. Unless it `truncates`, a later attempt adds
-/// to it, and so do the tasks of an array that share one.
-pub fn open_output(pattern: &str, truncates: bool, start: &Start) -> anyhow::Result<Option<File>> {
-    let Some(job) = start.assignment.as_ref().filter(|_| !pattern.is_empty()) else { return Ok(None) };
+/// Fills in a pattern such as `out/%j-%4a.txt`.
+pub fn output_path(pattern: &str, job: &pb::Assignment, node: &str) -> String {
     let (mut path, mut rest) = (String::new(), pattern.chars());
     while let Some(next) = rest.next() {
         let digits: String = rest.take_while_ref(|it| next == '%' && it.is_ascii_digit()).collect();
@@ -224,11 +222,19 @@ pub fn open_output(pattern: &str, truncates: bool, start: &Start) -> anyhow::Res
             (_, Some('n')) => padded(job.attempt),
             (_, Some('x')) => job.name.replace('/', "_"),
             (_, Some('u')) => job.user.clone(),
-            (_, Some('N')) => start.node.replace('/', "_"),
+            (_, Some('N')) => node.replace('/', "_"),
             (_, None | Some('%')) => next.to_string(),
             (_, Some(other)) => format!("%{digits}{other}"),
         };
     }
+    path
+}
+
+/// The file of `--output` or `--error`, in a directory that is made if need be. Unless it `truncates`, a later attempt adds
+/// to it, and so do the tasks of an array that share one.
+pub fn open_output(pattern: &str, truncates: bool, start: &Start) -> anyhow::Result<Option<File>> {
+    let Some(job) = start.assignment.as_ref().filter(|_| !pattern.is_empty()) else { return Ok(None) };
+    let path = output_path(pattern, job, &start.node);
     let open = || {
         Path::new(&path).parent().map(fs::create_dir_all).transpose()?;
         let flags = if truncates { OFlags::TRUNC } else { OFlags::empty() };

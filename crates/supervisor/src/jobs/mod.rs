@@ -22,6 +22,7 @@ use std::os::unix::fs::FileExt;
 use allotment_proto::pb;
 pub use conversation::{Conversation, Ends, FRAME_BYTES, Link, pump};
 use futures_util::{Sink, SinkExt, Stream, StreamExt, future::ready};
+pub use launch::output_path;
 use prost::Message;
 use prost::bytes::Bytes;
 use tokio::io::AsyncWriteExt;
