@@ -37,12 +37,14 @@ async fn send_log(channel: Channel, dial: &pb::Dial, requests: &Sender<pb::Relay
     let mut numbers = dial.log.split(['_', '.', '-']).map_while(|it| it.parse().ok());
     let (id, index, number) = (numbers.next()?, numbers.next()?, numbers.next()?);
     let (mut jobs, mut offset) = (JobServiceClient::new(channel), dial.offset as usize);
+    let mut last_bytes = Some(dial.last_bytes as usize).filter(|&it| it > 0);
     loop {
         let call = pb::GetJobRequest { id, index: Some(index), ..Default::default() };
         let found = jobs.get_job(call).await.ok()?.into_inner();
         let attempt = found.tasks.first()?.history.iter().find(|it| it.number == number)?;
         let log = Run::new(&found.job?.name, id, index, number)
             .log(unix_ms() - attempt.started_unix_ms, attempt.ending.as_ref());
+        offset = offset.max(last_bytes.take().map_or(0, |last| log.len().saturating_sub(last)));
         for data in log.as_bytes().get(offset..).unwrap_or_default().chunks(FRAME_BYTES) {
             let frame = pb::Frame { number: offset as u64, data: data.to_vec(), ..Default::default() };
             requests.send(pb::RelayRequest { frame: Some(frame), ..Default::default() }).await.ok()?;
