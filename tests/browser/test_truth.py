@@ -109,7 +109,6 @@ def test_a_phone_shows_every_page_within_its_width(runner, broker, client, dashb
     held = client.request(cpus=4, tenant="a-tenant-with-a-long-name", walltime="1h")
     job = client.submit_job(["true"], array=range(10)).id
     reason = rows(dashboard, "Queue").first.get_by_text("for resources")
-    reason.scroll_into_view_if_needed()
     assert reason.bounding_box()["x"] + reason.bounding_box()["width"] <= 360
     # No word is on two lines, and nothing needs scrolling sideways.
     faults = r"""() => {
@@ -128,7 +127,7 @@ def test_a_phone_shows_every_page_within_its_width(runner, broker, client, dashb
         ("?node=n1", "#facts", held.id),
         (f"allocations?allocation={held.id}", "#facts", "History"),
         ("jobs", "#live-jobs", "10 pending"),
-        (f"jobs/{job}", "#task", "It has not started"),
+        (f"jobs/{job}", "#job-facts", "for resources, at place 1 in the queue, and starts in"),
         ("timeline", "#timeline-rows", "n1"),
         ("history?of=events", "#past-events", held.id),
         ("usage", "#account-list", "a-tenant"),

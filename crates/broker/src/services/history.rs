@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use allotment_api::pb::HistoryPoint as Point;
 use allotment_api::{int, pb};
@@ -16,10 +16,9 @@ use crate::profiling::Profiling;
 use crate::unix_ms;
 
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
-/// A point walks every node, so the next waits this many times as long: at most 0.5% of a core.
-const REST_FACTOR: u32 = 200;
-/// A walk that was held up, as by a pause of the machine, must not stop the charts for long.
-const LONGEST_PERIOD: Duration = Duration::from_secs(30);
+/// A point walks the nodes and some allocations, so the next waits this long for each: under 1% of a core. It does not
+/// go by how long the walk took, since the page takes an uneven step for an outage.
+const REST_FOR_EACH: Duration = Duration::from_micros(40);
 /// Ten minutes, at the shortest period.
 const RECENT_POINTS: usize = 600;
 /// Of the points before those, one a minute is kept, for a day.
@@ -28,7 +27,8 @@ const OLD_STEP_MS: i64 = 60_000;
 /// Past it, usage is not summed, since the ledger copies the pages that it changes while a view is held.
 const MAX_SUMMED: usize = 50_000;
 
-fn point(view: &View, profiling: &Profiling) -> Point {
+/// With about how many records it has walked.
+fn point(view: &View, profiling: &Profiling) -> (Point, usize) {
     let (summary, mut used) = (view.summary(), pb::ClusterTotals::default());
     let add = |sum: Option<i64>, more| sum.into_iter().chain(more).reduce(i64::saturating_add);
     if summary.allocations <= MAX_SUMMED {
@@ -44,7 +44,8 @@ fn point(view: &View, profiling: &Profiling) -> Point {
         gpu_millis: Some(int(sums.gpu)),
     };
     let (capacity, granted) = (Some(totals(summary.capacity)), Some(totals(summary.granted)));
-    Point { unix_ms: unix_ms(), capacity, granted, used: Some(used) }
+    let walked = summary.ready + summary.suspect + summary.lost + summary.allocations.min(MAX_SUMMED);
+    (Point { unix_ms: unix_ms(), capacity, granted, used: Some(used) }, walked)
 }
 
 /// Both are oldest first.
@@ -88,15 +89,11 @@ impl History {
         loop {
             let (history, profiling) = (self.clone(), services.profiling.clone());
             let walk = services.read(move |view| {
-                let began = Instant::now();
-                let point = point(view, &profiling);
+                let (point, walked) = point(view, &profiling);
                 history.0.lock().push(point);
-                began.elapsed()
+                walked as u32
             });
-            tokio::time::sleep(
-                (walk.await.unwrap_or_default() * REST_FACTOR).clamp(SHORTEST_PERIOD, LONGEST_PERIOD),
-            )
-            .await;
+            tokio::time::sleep(SHORTEST_PERIOD.max(REST_FOR_EACH * walk.await.unwrap_or_default())).await;
         }
     }
 }

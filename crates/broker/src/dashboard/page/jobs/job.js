@@ -4,10 +4,11 @@ import { Actions } from "../core/actions.js";
 import { call, constant, list, newKey } from "../core/api.js";
 import { $, cell, chip, chips, facts, fill, h, say, table } from "../core/dom.js";
 import { JOB_TONES } from "../core/events.js";
-import { asked, count, duration, holder, joined, moment, pairs, percent, plural, roughSize, words } from "../core/format.js";
+import { asked, count, duration, holder, joined, moment, pairs, percent, plural, roughSize, waitWords, words } from "../core/format.js";
 import { List } from "../core/list.js";
 import { Query, problem, unanswered } from "../core/query.js";
-import { jobUrl, link, route, subjectLink } from "../core/route.js";
+import { estimatedStart, readQueue } from "../core/queue.js";
+import { jobUrl, link, route, subjectLink, subjectUrl } from "../core/route.js";
 import { isOperator, isOwn, mayChange, store } from "../core/store.js";
 import { Log } from "./log.js";
 import { ENDINGS, STATES, progress, stateChip, tally, took } from "./rows.js";
@@ -28,6 +29,14 @@ function outcome(ending) {
   return reason || (signal != null ? `signal ${signal}` : exit_code != null ? `exit status ${exit_code}` : "");
 }
 
+/** Of one that waits for resources, the queue knows why, if it is that job's turn there. */
+function whyItWaits({ id, waits_for, reason }) {
+  const request = waits_for === "resources" && readQueue().requests.find(({ job_id }) => job_id === id);
+  if (!request) return reason;
+  const start = request.estimated_start_unix_ms == null ? "" : `, and starts ${estimatedStart(request)}`;
+  return link(subjectUrl("request", request.id), `${waitWords(request)[1]}, at place ${count(request.place)} in the queue${start}`);
+}
+
 function jobFacts({ job, work, request }) {
   const dependency = ({ kind, job }) => h("div", `${AFTER[kind]} `, link(jobUrl(job), `job ${job}`));
   const more = job.dependencies.length - MAX_DEPENDENCIES;
@@ -43,7 +52,7 @@ function jobFacts({ job, work, request }) {
     Begins: job.begin_unix_ms && moment(job.begin_unix_ms),
     [job.ended_unix_ms == null ? "Time" : "Ended"]: joined([job.ended_unix_ms && moment(job.ended_unix_ms), took(job)], ", "),
     Depends: job.dependencies.length > 0 && [job.dependencies.slice(0, MAX_DEPENDENCIES).map(dependency), more > 0 && `and ${count(more)} more`],
-    [job.ended_unix_ms == null ? "Waits" : "Reason"]: job.reason,
+    [job.ended_unix_ms == null ? "Waits" : "Reason"]: whyItWaits(job),
     Tags: chips(pairs(job.tags)),
   });
 }
