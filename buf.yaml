@@ -13,6 +13,10 @@ breaking:
   # The strictest: it also keeps the code that users have generated compiling.
   use:
     - FILE
+    - WIRE
+  # Only agents use it, and they need only the wire to stay.
+  ignore_only:
+    FILE: [proto/allot/v1/runner.proto]
   # 0.1.0 named no Go package, so its users gave their own, which still wins.
   except:
     - FILE_SAME_GO_PACKAGE

@@ -48,7 +48,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let outermost = messages().filter(|message| message.parent_message().is_none());
     fs::write(out.join("field.rs"), String::from_iter(outermost.map(field_numbers)))?;
     // An event is printed only with its ledger's id, as an `EventJson`.
-    let printed = messages().filter(|message| !["WatchResponse", "ListEventsResponse"].contains(&message.name()));
+    let printed =
+        messages().filter(|message| !["WatchResponse", "ListEventsResponse"].contains(&message.name()));
     fs::write(out.join("json.rs"), String::from_iter(printed.map(json_object)))?;
     fs::write(out.join("words.rs"), String::from_iter(pool.all_enums().map(words)))?;
 

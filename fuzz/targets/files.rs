@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 
 use allotment_autoscale::Config;
-use allotment_supervisor::jobs::Record;
+use allotment_supervisor::jobs::KeeperFile;
 use tempfile::NamedTempFile;
 
 static FILE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new().unwrap());
@@ -25,5 +25,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut half = bytes.to_vec();
     half.resize(HALF, 0);
     write(&half.repeat(2));
-    Record::read(file);
+    KeeperFile::read(file);
 });

@@ -19,7 +19,7 @@ const TIMES: &str = "period = '100ms'\nidle_after = '500ms'\n";
 /// `lines` replace the usual ones of the same keys.
 fn group(name: &str, node: &str, lines: &str) -> String {
     let usual = [
-        ("most", "5"),
+        ("max", "5"),
         ("start", "'sh start'"),
         ("list", "'ls machines'"),
         ("stop", "'rm -f machines/$ALLOT_MACHINE'"),
@@ -113,8 +113,14 @@ async fn a_second_copy_and_a_restart_start_nothing_twice_and_stop_only_what_is_e
         .finish()
         .await
         .exits(4)
-        .complains(&["no machine that the autoscaler"]);
-    site.run("queue").await.prints(&["waits for a node"]);
+        .complains(&["no machine that the autoscaler", "2 of the 3 CPUs"]);
+    site.broker.set_pool("matlab", 5).await;
+    site.broker.run("book demo --pool matlab=1 --from now --for 1h --whole-tenant").await.exits(0);
+    site.run("submit --booking demo -- true").await.exits(4).complains(&["cannot fit in the booking demo"]);
+    let mut waiting = site.spawn("request --pool matlab=20 --wait --wait-for-nodes", "");
+    waiting.says("it waits for a pool to grow: pool matlab has 5 of the 20 needed").await;
+    waiting.terminate().await;
+    assert!(!site.run("queue").await.prints(&["waits for a node"]).stdout.contains("allot agent"));
     for pool in ["autoscale", "autoscale.cpu"] {
         site.run(&format!("request --pool {pool}=1")).await.exits(1).complains(&["is the autoscaler's"]);
     }
@@ -158,14 +164,14 @@ async fn a_group_that_fails_hangs_or_prints_rubbish_is_named_and_another_serves(
 }
 
 #[tokio::test]
-async fn a_group_keeps_its_least_and_never_passes_its_most_though_list_prints_nothing() {
-    let site = cloud(&[group("cpu", "cpus = 1", "least = 1\nmost = 3\nlist = 'true'")]).await;
+async fn a_group_keeps_its_min_and_never_passes_its_max_though_list_prints_nothing() {
+    let site = cloud(&[group("cpu", "cpus = 1", "min = 1\nmax = 3\nlist = 'true'")]).await;
     let mut scaler = scaler(&site, "");
     scaler.says("its group keeps at least 1").await;
     site.broker.run("quota set * --allocations 1").await.exits(0);
     site.broker.run("quota set default --allocations 99").await.exits(0);
     let job = site.submit("--cpus 1 --array 0-9", HOLD).await;
-    scaler.says("cpu is at its most").await;
+    scaler.says("cpu is at its max").await;
     site.started("1_2.1").await;
     site.release();
     site.ended(job).await;
@@ -189,13 +195,53 @@ async fn a_group_whose_machine_falls_short_is_tried_again_after_a_rest() {
 }
 
 #[tokio::test]
+async fn a_group_is_whole_again_once_its_one_short_machine_has_gone() {
+    let site = cloud(&[group("cpu", "cpus = 2", "min = 2\nbackoff = '100ms'")]).await;
+    let first_is_short = "mkdir once && ALLOT_AGENT_FLAGS=$(echo $ALLOT_AGENT_FLAGS | sed s/cpus=2/cpus=1/)";
+    site.broker.sandbox.write("start", format!("{first_is_short} && echo $ALLOT_MACHINE >short\n{START}"));
+    let mut scaler = scaler(&site, "");
+    scaler.says("falls short").await;
+    fs::remove_file(site.broker.sandbox.path(&format!("machines/{}", site.file("short").await.trim())))
+        .unwrap();
+    site.submit("--wait-for-nodes --cpus 2 --array 0-2", HOLD).await;
+    site.started("1_2.1").await;
+}
+
+#[tokio::test]
+async fn a_machine_that_the_broker_refuses_to_record_stops_no_other_group() {
+    let site = cloud(&[group("odd", "cpus = 1", ""), group("cpu", "cpus = 2", "")]).await;
+    site.broker.sandbox.write("off", "");
+    let mut scaler = scaler(&site, "");
+    scaler.says("scaling odd").await;
+    site.broker.set_pool("autoscale.odd", 0).await;
+    site.broker.sandbox.write("machines/odd-1", "");
+    scaler.says("pool autoscale.odd").await;
+    site.submit("--cpus 2", "true").await;
+    scaler.says("starting cpu-").await;
+}
+
+#[tokio::test]
+async fn a_label_that_differs_between_machines_is_no_shortfall() {
+    let site = cloud(&[group("cpu", "cpus = 1", "min = 2")]).await;
+    site.broker.sandbox.write(
+        "start",
+        format!("ALLOT_AGENT_FLAGS=\"$ALLOT_AGENT_FLAGS --label=own=$ALLOT_MACHINE\"\n{START}"),
+    );
+    let scaler = scaler(&site, "");
+    let has_joined_twice = async || (scaler.stderr().matches("has joined").count() == 2).then_some(());
+    eventually("two machines", has_joined_twice).await;
+    let log = scaler.terminate().await.exits(0).stderr;
+    assert!(!log.contains("falls short"), "{log}");
+}
+
+#[tokio::test]
 async fn a_wrong_file_or_credential_is_named_and_starts_nothing() {
     let site = cloud(&[]).await;
     for (file, complaint) in [
         (String::new(), "groups"),
-        (group("cpu", "cpus = 2", "mots = 3"), "did you mean most?"),
-        (group("cpu", "cpus = 2", "least = 9"), "`least` above its `most`"),
-        (group("cpu", "cpus = 2", "most = -1"), "expected a whole number"),
+        (group("cpu", "cpus = 2", "maxx = 3"), "did you mean max?"),
+        (group("cpu", "cpus = 2", "min = 9"), "`min` above its `max`"),
+        (group("cpu", "cpus = 2", "max = -1"), "expected a whole number"),
         (group("cpu", "cpus = 2", "cost = 0"), "above 0"),
         (group("cpu", "cpus = 2", "stop = ''"), "needs `stop`"),
         (group("cpu", "memory = '2G'", ""), "needs `cpus`"),
@@ -205,7 +251,7 @@ async fn a_wrong_file_or_credential_is_named_and_starts_nothing() {
         site.broker.sandbox.write("scale.toml", file);
         scaler(&site, "").finish().await.exits(2).complains(&["scale.toml", complaint]);
     }
-    site.broker.sandbox.write("scale.toml", group("cpu", "cpus = 2", "least = 1"));
+    site.broker.sandbox.write("scale.toml", group("cpu", "cpus = 2", "min = 1"));
     site.run("autoscale --config scale.toml").await.exits(1).complains(&["operator"]);
     assert!(started(&site).is_empty());
 }

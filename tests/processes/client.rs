@@ -44,7 +44,7 @@ async fn becomes_empty(broker: &Broker) {
 }
 
 #[tokio::test]
-async fn a_guard_takes_a_lease_and_adds_back_on_release_and_on_drop() {
+async fn a_guard_takes_a_lease_and_ends_it_on_release_and_on_drop() {
     let (broker, client) = cluster().await;
     let lease = acquire(&client, Request::new()).await;
     assert_eq!((lease.allocation().ttl_ms, lease.must_stop(), lease.repeated()), (Some(60_000), None, false));
@@ -180,7 +180,7 @@ async fn a_restarted_launcher_adopts_its_allocations_and_no_others() {
 }
 
 #[tokio::test]
-async fn the_example_launcher_adds_back_as_main_returns_and_stops_when_revoked() {
+async fn the_example_launcher_releases_as_main_returns_and_stops_when_revoked() {
     let program = example("launcher");
     let launch = |broker: &Broker, command: &[&str]| {
         Process::spawn(

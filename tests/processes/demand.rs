@@ -57,15 +57,15 @@ async fn demand_has_whole_shapes_and_leaves_out_what_more_nodes_would_not_help()
     assert!(shown(" 100000.0") && shown(" 3.0"), "{metrics}");
 }
 
-fn group(template: pb::NodeCapacity, cost: f64, room: u32) -> pb::MachineGroup {
-    pb::MachineGroup { template: Some(template), cost, room, machines: Vec::new(), usable: true }
+fn group(template: pb::NodeCapacity, cost: f64, max_new: u32) -> pb::MachineGroup {
+    pb::MachineGroup { template: Some(template), cost, max_new, machines: Vec::new(), usable: true }
 }
 
 /// The machines to start, and how many requests get no place.
 async fn plan(broker: &Broker, groups: &[pb::MachineGroup]) -> (Vec<(String, u32)>, i64) {
     let plan = broker
         .operator()
-        .plan_machines(pb::PlanMachinesRequest { groups: groups.to_vec(), expect: false })
+        .plan_machines(pb::PlanMachinesRequest { groups: groups.to_vec(), will_start: false })
         .await;
     let (demand, mut all) = (plan.unwrap().into_inner().demand, BTreeMap::new());
     for (group, count) in demand.iter().flat_map(|it| &it.start) {
@@ -89,7 +89,7 @@ async fn the_plan_takes_the_cheapest_machines_that_serve_and_counts_those_that_b
     assert_eq!(plan(&broker, &groups).await, (start(&[("big", 2), ("small", 1)]), 1));
     groups[2].machines = vec!["big-1".into(), "big-2".into()];
     assert_eq!(plan(&broker, &groups).await, (start(&[("small", 1)]), 1));
-    (groups[1].room, groups[2].room) = (0, 0);
+    (groups[1].max_new, groups[2].max_new) = (0, 0);
     assert_eq!(plan(&broker, &groups).await, (start(&[]), 2));
     assert_eq!(broker.status().await.seq, seq);
 }
@@ -108,7 +108,7 @@ async fn a_new_machine_goes_to_the_work_that_no_other_kind_could_serve() {
     let broker = Broker::start("--wait-grace 1h").await;
     let with_gpus = pb::NodeCapacity { gpus: gpus(2), ..node("gpu", 2) };
     let groups = vec![group(node("cpu", 2), 1.0, 9), group(with_gpus.clone(), 9.0, 9)];
-    broker.operator().plan_machines(pb::PlanMachinesRequest { groups, expect: true }).await.unwrap();
+    broker.operator().plan_machines(pb::PlanMachinesRequest { groups, will_start: true }).await.unwrap();
     for key in 0..42 {
         broker.enqueue(&key.to_string(), if key < 40 { cores(1) } else { cards(1) }).await;
     }
@@ -128,13 +128,13 @@ async fn only_what_an_expected_machine_could_serve_waits_on_an_empty_cluster() {
         let answer = broker.launcher().request_resources(waiting_call(&key, request)).await.unwrap();
         matches!(answer.into_inner().result, Some(pb::request_resources_response::Result::Waiting(_)))
     };
-    for expect in [false, true] {
+    for will_start in [false, true] {
         broker
             .operator()
-            .plan_machines(pb::PlanMachinesRequest { groups: groups.clone(), expect })
+            .plan_machines(pb::PlanMachinesRequest { groups: groups.clone(), will_start })
             .await
             .unwrap();
-        assert_eq!(may_wait(cores(8)).await, expect);
+        assert_eq!(may_wait(cores(8)).await, will_start);
     }
     assert!(!may_wait(cores(9)).await && !may_wait(cards(1)).await);
     assert!(!may_wait(pb::ResourceRequest { pools: entry("licence", 2), ..cores(1) }).await);

@@ -1,4 +1,4 @@
-//! Adding a part of an allocation back, and growing it: atomic, safe to repeat, and durable.
+//! Releasing a part of an allocation, and growing it: atomic, safe to repeat, and durable.
 
 use allotment_tests::*;
 use futures_util::future::join_all;
@@ -12,7 +12,7 @@ async fn resizing(broker: &Broker, flags: &str) -> String {
 }
 
 #[tokio::test]
-async fn what_is_added_back_can_be_granted_and_growth_takes_what_is_free() {
+async fn what_is_released_can_be_granted_and_growth_takes_what_is_free() {
     let broker = unequal_cluster().await;
     broker.set_pool("licence", 3).await;
     let empty = broker.audit().await;
@@ -84,7 +84,7 @@ async fn a_gang_scales_drops_a_node_and_gains_a_part() {
 }
 
 #[tokio::test]
-async fn a_named_card_is_added_back_and_the_other_stays() {
+async fn a_named_card_is_released_and_the_other_stays() {
     let broker = unequal_cluster().await;
     let resize = resizing(&broker, "--gpus 2").await;
     let cards = async |flags: &str| {

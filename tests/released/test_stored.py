@@ -150,7 +150,7 @@ def test_a_watch_gets_whole_events_from_any_kept_number(release, name, tmp_path)
 
 
 @pytest.mark.parametrize("name", [*STORES, "backup"])
-def test_keys_hold_and_everything_can_be_added_back(release, name, tmp_path, capfd):
+def test_keys_hold_and_everything_can_be_released(release, name, tmp_path, capfd):
     calls = read(release, "calls")
     with opened(release, name, tmp_path) as broker:
         assert views.retries(broker, calls["asked"]) == calls["retries"]

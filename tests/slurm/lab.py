@@ -12,6 +12,8 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from key_files import KEYS
+
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("ALLOT_BIN") or ROOT / "target/debug/allot").resolve()
 USER = pwd.getpwuid(os.geteuid()).pw_name
@@ -20,15 +22,6 @@ TENANT = "lab"
 PATIENCE = 240
 # In seconds. After it, the broker and the agents stop even if pytest has been killed.
 LIFETIME = 600
-# The broker's flag for each file of `allot init`.
-KEYS = {
-    "tls-cert": "broker.crt",
-    "tls-key": "broker.key",
-    "tls-ca": "ca.crt",
-    "client-ca": "ca.crt",
-    "client-ca-key": "ca.key",
-    "credentials": "credentials.toml",
-}
 
 
 def recipe(name):

@@ -1,4 +1,4 @@
-"""Measures how many leases a second one client takes and adds back, and prints that as JSON."""
+"""Measures how many leases a second one client takes and releases, and prints that as JSON."""
 
 import argparse
 import asyncio

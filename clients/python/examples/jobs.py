@@ -9,7 +9,9 @@ def square(number: int) -> int:
 
 def main() -> None:
     with Client() as client:
-        sweep = client.submit_job(script='echo "hello, $ALLOT_TASK_LINE"', lines=["ann", "bo"], walltime="1m")
+        sweep = client.submit_job(
+            script='echo "hello, $ALLOT_TASK_LINE"', each_line=["ann", "bo"], walltime="1m"
+        )
         print(client.wait_for_job(sweep).counts.succeeded, "tasks succeeded")
         for task in client.job(sweep).tasks:
             with client.log(sweep, task.index) as log:

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+from key_files import KEYS
 
 import allotment
 from allotment import pb
@@ -23,15 +24,6 @@ USER = pwd.getpwuid(os.geteuid()).pw_name
 GIB = 1 << 30
 # In seconds. Only a test that fails waits this long.
 PATIENCE = 30
-# The broker's flag for each file of `allot init`.
-KEYS = {
-    "tls-cert": "broker.crt",
-    "tls-key": "broker.key",
-    "tls-ca": "ca.crt",
-    "client-ca": "ca.crt",
-    "client-ca-key": "ca.key",
-    "credentials": "credentials.toml",
-}
 
 
 def node(name="n1", **fields):
@@ -166,7 +158,6 @@ class Relay(grpc.GenericRpcHandler):
     def __init__(self, broker):
         self.calls, self.tokens = [], []
         # The calls that a broker of an earlier release would not have.
-        self.unknown = set()
         self.on_reply = lambda name, context: None
         self.upstream = grpc.insecure_channel(broker.address, [("grpc.enable_http_proxy", 0)])
         self.server = grpc.server(ThreadPoolExecutor(16), [self])
@@ -178,8 +169,6 @@ class Relay(grpc.GenericRpcHandler):
 
         def unary(request, context):
             self.calls.append((name, request))
-            if name in self.unknown:
-                context.abort(grpc.StatusCode.UNIMPLEMENTED, "")
             self.tokens += [value for key, value in details.invocation_metadata if key == "authorization"]
             reply = self.upstream.unary_unary(details.method)(request)
             self.on_reply(name, context)

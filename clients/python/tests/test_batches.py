@@ -58,7 +58,7 @@ async def test_more_calls_than_a_batch_takes(client, agent):
     assert await client.allocations() == []
 
 
-async def test_a_cancellation_in_flight_adds_back_only_its_own_grant(agent, relay):
+async def test_a_cancellation_in_flight_releases_only_its_own_grant(agent, relay):
     granted, cancelled = threading.Event(), threading.Event()
     relay.on_reply = lambda name, context: (granted.set(), cancelled.wait(PATIENCE))
     async with allotment.AsyncClient(relay.address) as client:
@@ -80,14 +80,6 @@ async def test_a_lost_batch_is_repeated_with_its_keys(agent, relay):
         leases = await asyncio.gather(*(client.acquire() for _ in range(4)))
         assert names(relay)[0] == "Batch"
         assert [lease.id for lease in leases] == [grant.id for grant in await client.allocations()]
-
-
-async def test_a_broker_without_batches_is_asked_for_one_once(agent, relay):
-    relay.unknown.add("Batch")
-    async with allotment.AsyncClient(relay.address) as client:
-        leases = await asyncio.gather(*(client.acquire() for _ in range(3)))
-        await asyncio.gather(*(lease.release() for lease in leases))
-        assert names(relay) == ["Batch"] + ["RequestResources"] * 3 + ["Release"] * 3
 
 
 @pytest.mark.serve("--rate-limit 20")

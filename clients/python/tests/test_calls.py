@@ -7,7 +7,7 @@ from allotment import pb
 from harness import GIB, node
 
 
-async def test_a_grant_has_what_was_asked_and_is_added_back_once(client):
+async def test_a_grant_has_what_was_asked_and_is_released_once(client):
     card = pb.GpuDevice(id="GPU-a", model="A100", memory_bytes=40 * GIB)
     sharing = pb.GpuSharingConfig(
         gpu_sharing_strategy=pb.GPU_SHARING_STRATEGY_MPS, max_shared_clients_per_gpu=4

@@ -51,9 +51,11 @@ def test_an_array_becomes_few_ranges(array, ranges):
         ({"array": range(0)}, "empty"),
         ({"array": "9-1"}, "empty"),
         ({"array": [-1]}, "negative"),
-        ({"array": "0-9%2", "most_running": 3}, "drop one"),
-        ({"lines": []}, "there are none"),
-        ({"lines": "a\nb"}, "splitlines"),
+        ({"array": "0-9%2", "max_running": 3}, "drop one"),
+        ({"each_line": []}, "there are none"),
+        ({"each_line": "a\nb"}, "splitlines"),
+        ({"user": "bob"}, "drop user"),
+        ({"wait": False}, "always waits"),
         ({"after": "17"}, "whole number"),
         ({"warn": ("NOPE", 5)}, "such as 'USR1'"),
         ({"env": {"A": 1}}, "strings or None"),
@@ -64,6 +66,15 @@ def test_doubtful_submissions_are_refused(keywords, cause):
         built(**keywords)
 
 
+def test_a_deleted_directory_is_not_taken_for_the_home(tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    with pytest.raises(allotment.Invalid, match="give directory"):
+        built()
+    assert built(directory="/").work.directory == "/"
+
+
 def test_keywords_reach_the_message(monkeypatch):
     monkeypatch.setenv("ALLOT_TOKEN", "secret")
     assert b"secret" not in built().SerializeToString()
@@ -72,7 +83,7 @@ def test_keywords_reach_the_message(monkeypatch):
     assert built(preemptible=True, ttl="5m").request.ttl_ms == 300_000
     message = built(
         warn=("usr1", "2m"),
-        queue_timeout=3,
+        wait=3,
         wait_for_nodes=True,
         inherit_env=False,
         env={"A": "1"},
@@ -111,7 +122,7 @@ async def test_a_job_starts_where_and_as_its_submitter_is(runner, client, tmp_pa
 
 
 async def test_arrays_depend_on_each_other_and_are_tried_again(runner, client, tmp_path):
-    first = await client.submit_job(script='[ -e "$ALLOT_TASK_LINE" ]', lines=[".", "late"], retries=1)
+    first = await client.submit_job(script='[ -e "$ALLOT_TASK_LINE" ]', each_line=[".", "late"], retries=1)
     rescue = await client.submit_job(["touch", tmp_path / "late"], after_failure=first)
     assert await ended(client, rescue) == "SUCCEEDED"
     [failed] = (await client.job(first, states="failed")).tasks
@@ -122,18 +133,29 @@ async def test_arrays_depend_on_each_other_and_are_tried_again(runner, client, t
 
 async def test_tasks_come_in_pages(runner, client):
     job = await client.submit_job(["true"], array=range(2500), hold=True)
-    whole = await client.job(job, most_tasks=None)
+    whole = await client.job(job, max_tasks=None)
     assert ([it.index for it in whole.tasks], whole.work.command) == ([*range(2500)], ["true"])
-    first = await client.job(job, most_tasks=1200)
-    rest = await client.job(job, most_tasks=2000, page_token=first.next_page_token)
+    first = await client.job(job, max_tasks=1200)
+    rest = await client.job(job, max_tasks=2000, page_token=first.next_page_token)
     assert (len(first.tasks), [*first.tasks, *rest.tasks], rest.next_page_token) == (1200, whole.tasks, "")
+
+
+async def test_a_job_is_found_given_a_walltime_and_requeued(runner, client):
+    job = await client.submit_job(["true"], name="wanted", hold=True)
+    await client.submit_job(["true"], hold=True)
+    for keywords in [{"ids": [job]}, {"names": "wanted"}, {"search": "WANT"}]:
+        assert await client.jobs(**keywords) == [job]
+    await client.set_job_walltime(job, "1h")
+    assert (await client.job(job)).request.walltime_ms == 3_600_000
+    await client.cancel_job(job)
+    assert (await client.requeue_task(job)).job.state == pb.JOB_STATE_PENDING
 
 
 async def test_a_job_is_held_resumed_signalled_and_cancelled(runner, client):
     script = "trap 'echo got' USR1; echo up; while :; do sleep 0.05; done 2>/dev/null"
     async with client.watch(types=["job_held", "attempt_started", "job_ended"]) as watcher:
         job = await client.submit_job(script=script, cpus=4, hold=True)
-        with pytest.raises(allotment.NoWork):
+        with pytest.raises(allotment.NoLogOrStep):
             await printed(client, job)
         async with client.log(job, follow=True) as log:
             with pytest.raises(TimeoutError):
@@ -208,6 +230,10 @@ async def test_refusals_have_their_classes(runner, broker, client, connect):
     assert (await client.submit_job(["true"], dry_run=True)).id == 0
     with pytest.raises(allotment.Never):
         await client.submit_job(["true"], cpus=5)
+    with pytest.raises(allotment.Never, match="selector"):
+        await client.submit_job(["true"], pin=True)
+    with pytest.raises(allotment.Invalid, match="warning_signal"):
+        await client.submit_job(["true"], warn=("RTMIN", "1m"))
     with pytest.raises(allotment.Invalid, match="neither a command nor a script"):
         await client.submit_job()
     with pytest.raises(allotment.PermissionDenied, match="proves no Unix user"):

@@ -1,4 +1,4 @@
-"""A lease is renewed, is added back however its block ends, and tells its holder of trouble."""
+"""A lease is renewed, is released however its block ends, and tells its holder of trouble."""
 
 import asyncio
 import signal
@@ -12,7 +12,7 @@ from allotment import NewsKind, pb
 from harness import PATIENCE, node, until
 
 
-async def test_a_block_adds_back_also_on_an_exception(client, agent):
+async def test_a_block_releases_also_on_an_exception(client, agent):
     async with client.acquire(cpus=4) as lease:
         assert (lease.allocation.ttl_ms, lease.must_stop, await lease.wait(0)) == (60_000, None, None)
     assert (await lease.wait()).kind is NewsKind.RELEASED
@@ -23,7 +23,7 @@ async def test_a_block_adds_back_also_on_an_exception(client, agent):
     assert await client.allocations() == []
 
 
-async def test_a_cancelled_task_adds_back(agent):
+async def test_a_cancelled_task_releases(agent):
     async def hold():
         async with client.acquire():
             await asyncio.Event().wait()
@@ -37,7 +37,7 @@ async def test_a_cancelled_task_adds_back(agent):
         assert await client.allocations() == []
 
 
-async def test_a_grant_that_is_on_its_way_at_a_cancellation_is_added_back(agent, relay):
+async def test_a_grant_that_is_on_its_way_at_a_cancellation_is_released(agent, relay):
     granted, cancelled = threading.Event(), threading.Event()
     relay.on_reply = lambda name, context: (granted.set(), cancelled.wait(PATIENCE))
     async with allotment.AsyncClient(relay.address) as client:
@@ -69,7 +69,7 @@ asyncio.run(main())
 
 
 @pytest.mark.parametrize(("program", "lines"), [(BLOCKING, 1), (ASYNCIO, 2)], ids=["blocking", "asyncio"])
-def test_ctrl_c_adds_back(agent, spawn, program, lines):
+def test_ctrl_c_releases(agent, spawn, program, lines):
     # A shell's background job inherits SIGINT ignored.
     holder = spawn("-c", f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){program}")
     assert all(holder.stdout.readline() for _ in range(lines))
@@ -123,7 +123,7 @@ async def test_a_signal_handler_may_close_the_client_in_a_blocking_call(agent, r
         ended.set()
 
 
-async def test_an_add_back_wakes_whoever_waits_on_the_lease(client, agent):
+async def test_a_release_wakes_whoever_waits_on_the_lease(client, agent):
     await (await client.acquire()).release()
     lease = await client.acquire()
     waiting = asyncio.ensure_future(lease.wait(PATIENCE))

@@ -9,7 +9,7 @@ from allotment import NewsKind, pb
 from harness import GIB, node
 
 
-async def test_the_holder_hears_of_a_finding_and_the_verdicts_are_final_after_add_back(client):
+async def test_the_holder_hears_of_a_finding_and_the_verdicts_are_final_after_release(client):
     await client.heartbeats(node())
     idle = allotment.Rule(
         rule_configuration_name="dozing", rule_parameters={"rule_to_invoke": "IdleAllocation", "patience": 3}

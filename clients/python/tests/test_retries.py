@@ -22,7 +22,7 @@ async def test_a_retry_reuses_the_key(connect, agent, relay):
     assert await client.allocations() == [grant, outcome.request.allocation]
 
 
-async def test_a_lease_is_taken_and_added_back_through_lost_replies(connect, agent, relay):
+async def test_a_lease_is_taken_and_released_through_lost_replies(connect, agent, relay):
     client = connect(relay.address)
     await client.status()
     relay.lose_first_reply()

@@ -99,7 +99,7 @@ impl HolderMonitor {
     fn open(&self, id: &str, holder: &pb::Holder, grace: Duration) -> Case {
         let Machine { boot_id, pid_namespace, .. } = &self.machine;
         let state = if !boot_id.is_empty() && holder.boot_id != *boot_id {
-            tracing::info!("{} was held before this boot, and is added back", printable(id));
+            tracing::info!("{} was held before this boot, and is released", printable(id));
             State::Ended { killed: true }
         } else if *pid_namespace != 0 && holder.pid_namespace == *pid_namespace {
             State::Unsupervised
@@ -125,7 +125,7 @@ impl HolderMonitor {
             match &passes {
                 Ok(passes) => doubtful.into_iter().for_each(|(id, case)| case.settle(id, passes)),
                 Err(error) if !self.blind => {
-                    tracing::warn!("cannot read this machine's processes, so nothing is added back: {error}");
+                    tracing::warn!("cannot read this machine's processes, so nothing is released: {error}");
                 }
                 Err(_) => {}
             }

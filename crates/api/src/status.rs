@@ -65,6 +65,7 @@ impl From<Error> for Failure {
             Error::TooManyAllocations(_)
             | Error::TooManyBookings
             | Error::TooManyJobs(_)
+            | Error::TooMuchWork
             | Error::TooManyPools
             | Error::TooManyWaiting(_)
             | Error::TooManyTenants

@@ -5,13 +5,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use allotment_input::{Document, Entry, FileError, Value, nearest, present};
+use allotment_resources::limits::{MAX_GROUPS, MAX_MACHINES};
 use allotment_resources::text::parse_duration;
 
 use crate::template::Template;
 
-/// As the broker's plan allows.
-const MAX_GROUPS: usize = 64;
-const MAX_MACHINES: u64 = 100_000;
 /// With a hyphen and a number, it fits a host name.
 const LONGEST_NAME: usize = 40;
 /// Each round calls the broker several times, and runs every `list`.
@@ -28,8 +26,8 @@ pub struct Config {
 #[derive(Clone)]
 pub(crate) struct GroupConfig {
     pub name: String,
-    pub least: usize,
-    pub most: usize,
+    pub min: usize,
+    pub max: usize,
     pub cost: f64,
     pub start: String,
     pub list: String,
@@ -71,30 +69,29 @@ impl<'a> Table<'a> {
         Ok(Self { file, entries: file.table(entry)?, known: Vec::new() })
     }
 
-    /// By any of its spellings, which have spaces between them.
-    pub fn entry(&mut self, keys: &'static str) -> Result<Option<&'a Entry>, FileError> {
-        self.known.extend(keys.split(' '));
-        let mut found = self.entries.iter().filter(|entry| keys.split(' ').any(|key| entry.is(key)));
+    pub fn entry(&mut self, key: &'static str) -> Result<Option<&'a Entry>, FileError> {
+        self.known.push(key);
+        let mut found = self.entries.iter().filter(|entry| entry.is(key));
         match (found.next(), found.next()) {
             (Some(first), Some(second)) => Err(self.file.twice(first, second)),
             (first, _) => Ok(first.copied()),
         }
     }
 
-    pub fn text(&mut self, keys: &'static str) -> Result<Option<String>, FileError> {
-        self.entry(keys)?.map(|entry| self.file.text(entry).map(|text| text.trim().to_owned())).transpose()
+    pub fn text(&mut self, key: &'static str) -> Result<Option<String>, FileError> {
+        self.entry(key)?.map(|entry| self.file.text(entry).map(|text| text.trim().to_owned())).transpose()
     }
 
-    pub fn switch(&mut self, keys: &'static str) -> Result<Option<bool>, FileError> {
-        self.entry(keys)?.map(|entry| self.file.switch(entry)).transpose()
+    pub fn switch(&mut self, key: &'static str) -> Result<Option<bool>, FileError> {
+        self.entry(key)?.map(|entry| self.file.switch(entry)).transpose()
     }
 
     pub fn parsed<T, E: Display>(
         &mut self,
-        keys: &'static str,
+        key: &'static str,
         parse: impl Fn(&str) -> Result<T, E>,
     ) -> Result<Option<T>, FileError> {
-        let Some(entry) = self.entry(keys)? else { return Ok(None) };
+        let Some(entry) = self.entry(key)? else { return Ok(None) };
         let text = self.file.number(entry)?;
         parse(&text).map(Some).map_err(|cause| self.file.refuse(entry, &text, cause))
     }
@@ -156,7 +153,7 @@ impl Config {
         if period > LONGEST_PERIOD {
             return Err(file.unfit("has a `period` over 30m; shorten it"));
         }
-        let all = top.entry("groups group")?;
+        let all = top.entry("groups")?;
         top.finish()?;
         let all = match all.map(|entry| &entry.value) {
             Some(Value::Table(all) | Value::List(all)) if (1..=MAX_GROUPS).contains(&all.len()) => all,
@@ -174,10 +171,8 @@ impl Config {
             }
             groups.push(group);
         }
-        if groups.iter().map(|group| group.most as u64).sum::<u64>() > MAX_MACHINES {
-            return Err(
-                file.unfit(format_args!("allows over {MAX_MACHINES} machines in all; lower a `most`"))
-            );
+        if groups.iter().map(|group| group.max).sum::<usize>() > MAX_MACHINES {
+            return Err(file.unfit(format_args!("allows over {MAX_MACHINES} machines in all; lower a `max`")));
         }
         Ok(Self { period, groups })
     }
@@ -187,10 +182,12 @@ impl GroupConfig {
     fn read(file: &Document, entry: &Entry, times: Times) -> Result<Self, FileError> {
         let mut table = Table::of(file, entry)?;
         let name = table.text("name")?.map_or_else(|| file.key(entry).map(str::to_owned), Ok)?.to_lowercase();
-        let (least, most) =
-            (table.parsed("least min", whole(MAX_MACHINES))?, table.parsed("most max", whole(MAX_MACHINES))?);
+        let (min, max) = (
+            table.parsed("min", whole(MAX_MACHINES as u64))?,
+            table.parsed("max", whole(MAX_MACHINES as u64))?,
+        );
         let (cost, times, node) =
-            (table.parsed("cost", above_zero)?, table.times(times)?, table.entry("node template")?);
+            (table.parsed("cost", above_zero)?, table.times(times)?, table.entry("node")?);
         let [start, list, stop] = [table.text("start")?, table.text("list")?, table.text("stop")?];
         table.finish()?;
 
@@ -205,15 +202,15 @@ impl GroupConfig {
         let lacks = |what: &str| file.error(entry, format_args!("needs {what}"));
         let command =
             |given: Option<String>, what| given.filter(|it| !it.is_empty()).ok_or_else(|| lacks(what));
-        let most = most.ok_or_else(|| lacks("`most`, the number of machines that it may never exceed"))?;
-        if least > Some(most) {
-            return Err(file.error(entry, "has a `least` above its `most`; swap them"));
+        let max = max.ok_or_else(|| lacks("`max`, the number of machines that it may never exceed"))?;
+        if min > Some(max) {
+            return Err(file.error(entry, "has a `min` above its `max`; swap them"));
         }
         let node =
             node.ok_or_else(|| lacks("a table `node` that says what a machine has, such as cpus = 16"))?;
         Ok(Self {
-            least: least.unwrap_or(0) as usize,
-            most: most as usize,
+            min: min.unwrap_or(0) as usize,
+            max: max as usize,
             cost: cost.unwrap_or(1.0),
             start: command(start, "`start`, a command that starts the machine $ALLOT_MACHINE")?,
             list: command(list, "`list`, a command that prints the names of the group's machines")?,

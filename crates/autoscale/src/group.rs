@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
 use crate::config::{GroupConfig, group_of};
-use crate::machine::{DRAIN_REASON, Machine, Phase, Sight, Step};
+use crate::machine::{Action, DRAIN_REASON, Machine, Observation, Phase};
 use crate::records::{self, Record};
 use crate::shell::Shell;
 use crate::template::Template;
@@ -96,7 +96,7 @@ impl Group {
         &mut self,
         records: &BTreeMap<String, Record>,
         nodes: &HashMap<String, pb::Node>,
-    ) -> Vec<(String, Step)> {
+    ) -> Vec<(String, Action)> {
         let (now, times) = (Instant::now(), self.config().times);
         while let Some(Ok((name, result))) = self.commands.try_join_next() {
             self.note_command(&name, result, now);
@@ -116,28 +116,31 @@ impl Group {
                 Machine::new(Phase::Up, now, None)
             });
         }
-        // Its image may have been mended, which only a new machine can show.
-        if self.machines.is_empty() && self.doubted_until.take_if(|until| *until <= now).is_some() {
+        // The machine that fell short may be gone, or its image mended. Those that are left are learnt again.
+        let starts_over = self.doubted_until.take_if(|until| *until <= now).is_some();
+        if starts_over {
             self.template = self.shell.group.template.clone();
         }
         let mut steps = Vec::new();
         for (name, machine) in &mut self.machines {
             let node = nodes.get(name);
-            if let Some(node) = node.filter(|_| !machine.has_joined) {
+            let is_new = node.is_some() && !machine.has_joined;
+            if is_new {
                 info!("{name} has joined");
                 (self.failures, self.rests_until) = (0, None);
-                if let Some(lacks) = self.template.learn(node) {
-                    self.doubted_until = Some(now + times.backoff * (1 << MOST_DOUBLINGS));
-                    warn!(
-                        "{name} falls short of its group's `node` in {}; planning with what it has",
-                        printable(&lacks)
-                    );
-                }
+            }
+            if let Some(lacks) = node.filter(|_| is_new || starts_over).and_then(|it| self.template.learn(it))
+            {
+                self.doubted_until = Some(now + times.backoff * (1 << MOST_DOUBLINGS));
+                warn!(
+                    "{name} falls short of its group's `node` in {}; planning with what it has",
+                    printable(&lacks)
+                );
             }
             let listed = self.listing.as_ref().map(|(began, names)| (names.contains(name), *began));
-            steps.push((name.clone(), machine.next(Sight { node, listed }, times, now)));
+            steps.push((name.clone(), machine.next(Observation { node, listed }, times, now)));
         }
-        self.idle = steps.iter().filter(|it| it.1 == Step::Idle).map(|it| it.0.clone()).collect();
+        self.idle = steps.iter().filter(|it| it.1 == Action::Idle).map(|it| it.0.clone()).collect();
         steps
     }
 
@@ -168,40 +171,63 @@ impl Group {
         }
     }
 
-    pub async fn take(&mut self, client: &Client, name: String, step: Step) -> anyhow::Result<()> {
+    pub async fn take(&mut self, client: &Client, name: String, step: Action) -> anyhow::Result<()> {
         match step {
-            Step::Stop { why, is_failure } => {
+            Action::Stop { why, is_failure } => {
                 info!("stopping {name}: {why}");
                 if is_failure {
                     self.back_off(Instant::now());
                 }
                 self.run(name, false);
             }
-            Step::Undrain => {
+            Action::Undrain => {
                 info!("keeping {name}: it got work just before it was drained");
                 client.undrain(&name).await?;
             }
-            Step::Forget => {
+            Action::Forget => {
                 match client.force_remove_node(&name).await {
                     Ok(_) | Err(Error::UnknownNode(_)) => info!("{name} is gone"),
                     Err(error) => return Err(error.into()),
                 }
-                if let Some(record) = self.machines.remove(&name).and_then(|machine| machine.record) {
-                    client.release(&record).await?;
+                // First, since a record without a machine would pass for one that has failed to boot.
+                if let Some(record) = self.machines.get(&name).and_then(|machine| machine.record.as_ref()) {
+                    client.release(record).await?;
                 }
+                self.machines.remove(&name);
             }
-            Step::Wait | Step::Idle => {
-                // One past the `most` gets no record, and counts all the same.
+            Action::Wait | Action::Idle => {
+                // One past the `max` gets no record, and counts all the same.
                 let recorded = self.machines.get(&name).is_none_or(|machine| machine.record.is_some());
                 if !recorded
-                    && self.machines.values().filter(|it| it.record.is_some()).count() < self.config().most
+                    && !self.is_resting()
+                    && self.machines.values().filter(|it| it.record.is_some()).count() < self.config().max
                 {
-                    let (_, record) = records::add(client, &self.config().name, Some(&name)).await?;
-                    self.machines.entry(name).and_modify(|machine| machine.record = Some(record.id));
+                    let record = self.record(client, Some(&name)).await?.map(|(_, record)| record.id);
+                    self.machines.entry(name).and_modify(|machine| machine.record = record);
                 }
             }
         }
         Ok(())
+    }
+
+    /// `None` if the broker refuses. The group then rests, and the others go on.
+    async fn record(
+        &mut self,
+        client: &Client,
+        found: Option<&str>,
+    ) -> anyhow::Result<Option<(String, Record)>> {
+        match records::add(client, &self.config().name, found).await {
+            Err(error) if error.is::<Rejected>() => {
+                warn!("the broker refuses to record another machine of {}: {error}", self.config().name);
+                self.back_off(Instant::now());
+                Ok(None)
+            }
+            added => added.map(Some),
+        }
+    }
+
+    fn is_resting(&self) -> bool {
+        self.rests_until.is_some_and(|until| Instant::now() < until)
     }
 
     fn run(&mut self, name: String, is_start: bool) {
@@ -219,10 +245,8 @@ impl Group {
         let name = &self.config().name;
         match () {
             () if self.listing.is_none() => Some(format!("{name} cannot be listed")),
-            () if self.rests_until.is_some_and(|until| Instant::now() < until) => {
-                Some(format!("{name} rests after a failure"))
-            }
-            () if self.machines.len() >= self.config().most => Some(format!("{name} is at its most")),
+            () if self.is_resting() => Some(format!("{name} rests after a failure")),
+            () if self.machines.len() >= self.config().max => Some(format!("{name} is at its max")),
             () => None,
         }
     }
@@ -232,7 +256,7 @@ impl Group {
     }
 
     fn room(&self) -> usize {
-        if self.obstacle().is_some() { 0 } else { self.config().most - self.machines.len() }
+        if self.obstacle().is_some() { 0 } else { self.config().max - self.machines.len() }
     }
 
     fn wanted(&self) -> impl Iterator<Item = &String> {
@@ -243,16 +267,16 @@ impl Group {
         self.machines.iter().filter(|(_, machine)| !machine.has_joined).map(|(name, _)| name)
     }
 
-    /// How many it can start towards its `least`.
-    pub fn below_least(&self) -> usize {
-        self.config().least.saturating_sub(self.wanted().count()).min(self.room())
+    /// How many it can start towards its `min`.
+    pub fn below_min(&self) -> usize {
+        self.config().min.saturating_sub(self.wanted().count()).min(self.room())
     }
 
-    /// For the broker's plan, as if it had started those below its `least`.
+    /// For the broker's plan, as if it had started those below its `min`.
     pub fn offer(&self) -> pb::MachineGroup {
-        let (mut offer, more) = (pb::MachineGroup::default(), self.below_least());
+        let (mut offer, more) = (pb::MachineGroup::default(), self.below_min());
         (offer.template, offer.cost) = (Some(self.template.node.clone()), self.config().cost);
-        (offer.room, offer.usable) = ((self.room() - more) as u32, self.config().most > 0);
+        (offer.max_new, offer.usable) = ((self.room() - more) as u32, self.config().max > 0);
         offer.machines = self
             .wanted()
             .cloned()
@@ -263,15 +287,7 @@ impl Group {
 
     pub async fn start(&mut self, client: &Client, count: usize, why: &str) -> anyhow::Result<()> {
         for _ in 0..count.min(self.room()) {
-            let (name, record) = match records::add(client, &self.config().name, None).await {
-                // The other groups go on.
-                Err(error) if error.is::<Rejected>() => {
-                    warn!("the broker refuses to record another machine of {}: {error}", self.config().name);
-                    self.back_off(Instant::now());
-                    break;
-                }
-                added => added?,
-            };
+            let Some((name, record)) = self.record(client, None).await? else { break };
             info!("starting {name}: {why}");
             self.machines.insert(name.clone(), Machine::new(Phase::Up, Instant::now(), Some(record.id)));
             self.run(name, true);
@@ -279,18 +295,22 @@ impl Group {
         Ok(())
     }
 
-    /// The idle ones that are not to be `kept`, down to its `least`.
+    /// The idle ones that are not to be `kept`, down to its `min`.
     pub fn spare(&self, kept: &HashSet<String>) -> Vec<String> {
-        let above_least = self.wanted().count().saturating_sub(self.config().least);
-        self.idle.iter().filter(|&name| !kept.contains(name)).take(above_least).cloned().collect()
+        let above_min = self.wanted().count().saturating_sub(self.config().min);
+        self.idle.iter().filter(|&name| !kept.contains(name)).take(above_min).cloned().collect()
     }
 
     /// The drain's answer says whether the node is empty, and no grant can follow it.
     pub async fn retire(&mut self, client: &Client, name: String) -> anyhow::Result<()> {
         let is_empty = client.drain(&name, DRAIN_REASON).await?.allocations == 0;
         let why = format!("it has been idle for {}", format_duration(self.config().times.idle_after));
-        self.take(client, name, if is_empty { Step::Stop { why, is_failure: false } } else { Step::Undrain })
-            .await
+        self.take(
+            client,
+            name,
+            if is_empty { Action::Stop { why, is_failure: false } } else { Action::Undrain },
+        )
+        .await
     }
 
     /// Until the commands that have begun have ended.

@@ -1,7 +1,7 @@
 //! What the autoscaler keeps in the ledger, so that no restart and no second copy starts a machine twice.
 //!
 //! Only the holder of the pool `autoscale` acts. Each machine holds one of its group's pool, from before it is started until
-//! it is gone. That pool is as large as the group's `most`, so the broker itself refuses one too many.
+//! it is gone. That pool is as large as the group's `max`, so the broker itself refuses one too many.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -50,8 +50,8 @@ pub(crate) async fn lock(client: &Client) -> anyhow::Result<Option<Lease>> {
     }
 }
 
-pub(crate) async fn set_most(client: &Client, group: &GroupConfig) -> anyhow::Result<()> {
-    client.set_pool(&pool(&group.name), group.most as u64).await?;
+pub(crate) async fn set_max(client: &Client, group: &GroupConfig) -> anyhow::Result<()> {
+    client.set_pool(&pool(&group.name), group.max as u64).await?;
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use crate::config::{Config, group_of};
 use crate::group::Group;
-use crate::machine::Step;
+use crate::machine::Action;
 use crate::records;
 use crate::shell::Shell;
 
@@ -43,6 +43,8 @@ struct Scaler<'a> {
     groups: Vec<Group>,
     /// Why demand was left in the last round, so that each reason is logged once.
     said: HashSet<String>,
+    /// The recorded machines of groups that the file lacks.
+    strays: HashSet<String>,
 }
 
 impl<'a> Scaler<'a> {
@@ -54,7 +56,7 @@ impl<'a> Scaler<'a> {
             names: names.clone(),
         };
         let groups = config.groups.iter().map(|group| Group::new(shell(group), config.period)).collect();
-        Self { client, groups, said: HashSet::new() }
+        Self { client, groups, said: HashSet::new(), strays: HashSet::new() }
     }
 
     /// Those of these machines that are registered.
@@ -68,18 +70,18 @@ impl<'a> Scaler<'a> {
     }
 
     /// With each group's position.
-    async fn look(&mut self) -> anyhow::Result<Vec<(usize, String, Step)>> {
+    async fn look(&mut self) -> anyhow::Result<Vec<(usize, String, Action)>> {
         let mut records = records::all(self.client).await?;
         let strays = records
             .keys()
             .filter(|name| !self.groups.iter().any(|it| group_of(name) == Some(&it.config().name)));
-        for name in strays.filter(|&name| self.said.insert(name.clone())) {
+        for name in strays.filter(|&name| self.strays.insert(name.clone())) {
             warn!(
-                "{} is of a group that the file lacks; put that back with most = 0 to have it stopped",
+                "{} is of a group that the file lacks; put that back with max = 0 to have it stopped",
                 printable(name)
             );
         }
-        records.retain(|name, _| !self.said.contains(name));
+        records.retain(|name, _| !self.strays.contains(name));
         let mut steps = Vec::new();
         let names = Vec::from_iter(
             self.groups
@@ -98,15 +100,14 @@ impl<'a> Scaler<'a> {
     /// With the machines that must stay, idle or not.
     async fn plan(&self, will_act: bool) -> anyhow::Result<(Vec<Intent>, HashSet<String>)> {
         let mut call = pb::PlanMachinesRequest::default();
-        (call.groups, call.expect) = (self.groups.iter().map(Group::offer).collect(), will_act);
+        (call.groups, call.will_start) = (self.groups.iter().map(Group::offer).collect(), will_act);
         let plan = self.client.plan_machines(&call).await?;
-        let below_least =
-            self.groups.iter().filter(|group| group.below_least() > 0).map(|group| Intent::Start {
-                group: group.config().name.clone(),
-                count: group.below_least(),
-                why: format!("its group keeps at least {}", group.config().least),
-            });
-        let mut intents = Vec::from_iter(below_least);
+        let below_min = self.groups.iter().filter(|group| group.below_min() > 0).map(|group| Intent::Start {
+            group: group.config().name.clone(),
+            count: group.below_min(),
+            why: format!("its group keeps at least {}", group.config().min),
+        });
+        let mut intents = Vec::from_iter(below_min);
         for planned in plan.demand {
             let demand = planned.demand.unwrap_or_default();
             let shape = printable(&demand.shape.unwrap_or_default().to_string()).into_owned();
@@ -151,7 +152,7 @@ impl<'a> Scaler<'a> {
             return Ok(());
         }
         let leaves = |why: &String| intents.contains(&Intent::Leave { why: why.clone() });
-        self.said.retain(|it| group_of(it).is_some() || leaves(it));
+        self.said.retain(leaves);
         for intent in intents {
             match intent {
                 Intent::Start { group, count, why } => {
@@ -174,7 +175,7 @@ impl<'a> Scaler<'a> {
     /// Returns at `shutdown`, or with an error that time will not mend.
     async fn lead(&mut self, period: Duration, shutdown: &CancellationToken) -> anyhow::Result<()> {
         for group in &self.groups {
-            records::set_most(self.client, group.config()).await?;
+            records::set_max(self.client, group.config()).await?;
         }
         // From here on, the broker accepts work for these machines.
         self.plan(true).await?;
@@ -189,7 +190,7 @@ impl<'a> Scaler<'a> {
         )
         .await;
         while !shutdown.is_cancelled() {
-            self.round().await.or_else(outlast)?;
+            self.round().await.or_else(log_unless_fatal)?;
             shutdown.run_until_cancelled(sleep(period)).await;
         }
         Ok(())
@@ -197,7 +198,7 @@ impl<'a> Scaler<'a> {
 }
 
 /// Logs an error after which it can go on.
-fn outlast(error: anyhow::Error) -> anyhow::Result<()> {
+fn log_unless_fatal(error: anyhow::Error) -> anyhow::Result<()> {
     match error.downcast_ref() {
         Some(
             Error::Unauthenticated(_)
@@ -227,13 +228,13 @@ pub async fn run(client: &Client, config: &Config, shutdown: CancellationToken) 
                 // A command that is cut off could leave half a machine.
                 join_all(scaler.groups.into_iter().map(Group::finish)).await;
                 has_told = false;
-                led.or_else(outlast)?;
+                led.or_else(log_unless_fatal)?;
             }
             Ok(None) if !std::mem::replace(&mut has_told, true) => {
                 info!("another autoscaler is at work, so this one stands by")
             }
             Ok(None) => {}
-            Err(error) => outlast(error)?,
+            Err(error) => log_unless_fatal(error)?,
         }
         shutdown.run_until_cancelled(sleep(config.period)).await;
     }
@@ -246,7 +247,7 @@ pub async fn dry_run(client: &Client, config: &Config) -> anyhow::Result<Vec<Int
     let listed = join_all(scaler.groups.iter_mut().map(Group::has_listed)).await;
     ensure!(listed.into_iter().all(|has_listed| has_listed), "a group cannot be listed");
     let stop = |(_, machine, step)| {
-        if let Step::Stop { why, .. } = step { Some(Intent::Stop { machine, why }) } else { None }
+        if let Action::Stop { why, .. } = step { Some(Intent::Stop { machine, why }) } else { None }
     };
     let stops = Vec::from_iter(scaler.look().await?.into_iter().filter_map(stop));
     Ok([stops, scaler.plan(false).await?.0].concat())

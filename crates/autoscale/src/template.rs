@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use allotment_client::pb::{self, GpuSharingStrategy};
+use allotment_client::{ANY_USER, ROOT_LABEL, USER_LABEL};
 use allotment_input::{Document, Entry, FileError, Value};
 use allotment_resources::limits::{MAX_CLIENTS_PER_GPU, MAX_COUNT, MAX_GPUS};
 use allotment_resources::text::{format_millis, parse_bandwidth, parse_cpus, parse_size};
@@ -11,13 +12,16 @@ use crate::config::{Table, above_zero, whole};
 
 const GIB: f64 = (1u64 << 30) as f64;
 /// By which the broker knows that a node runs every user's jobs, and root's.
-const JOB_LABELS: [(&str, &str); 2] = [("jobs.user", "*"), ("jobs.root", "yes")];
+const JOB_LABELS: [(&str, &str); 2] = [(USER_LABEL, ANY_USER), (ROOT_LABEL, "yes")];
 
 #[derive(Clone)]
 pub(crate) struct Template {
     pub node: pb::NodeCapacity,
     /// Those with which `allot agent` reports just that.
     pub flags: Vec<String>,
+    /// The file's, of which `node` lacks those that a machine has lacked.
+    labels: BTreeMap<String, String>,
+    has_learnt: bool,
 }
 
 fn signed(amount: u64) -> i64 {
@@ -26,10 +30,10 @@ fn signed(amount: u64) -> i64 {
 
 fn pairs<T>(
     table: &mut Table,
-    keys: &'static str,
+    key: &'static str,
     value: impl Fn(&Entry) -> Result<T, FileError>,
 ) -> Result<BTreeMap<String, T>, FileError> {
-    let entries = table.entry(keys)?.map(|entry| table.file.table(entry)).transpose()?;
+    let entries = table.entry(key)?.map(|entry| table.file.table(entry)).transpose()?;
     entries
         .into_iter()
         .flatten()
@@ -57,13 +61,13 @@ impl Template {
             (table.parsed("gpu_memory", parse_size)?, table.parsed("performance", above_zero)?);
         let sharing = table.parsed("gpu_sharing", strategy)?;
         let clients = table.parsed("max_clients_per_gpu", whole(MAX_CLIENTS_PER_GPU))?;
-        let labels = pairs(&mut table, "labels label", |it| file.text(it).map(str::to_owned))?;
+        let labels = pairs(&mut table, "labels", |it| file.text(it).map(str::to_owned))?;
         let count = |it: &Entry| {
             let text = file.number(it)?;
             whole(MAX_COUNT)(&text).map(signed).map_err(|cause| file.refuse(it, &text, cause))
         };
-        let resources = pairs(&mut table, "resources resource", count)?;
-        let images = match table.entry("images image")? {
+        let resources = pairs(&mut table, "resources", count)?;
+        let images = match table.entry("images")? {
             Some(Entry { value: Value::List(all), .. }) => all.iter().collect(),
             one => Vec::from_iter(one),
         };
@@ -119,7 +123,7 @@ impl Template {
             (vec![card; gpus.unwrap_or(0) as usize], performance.unwrap_or(1.0));
         let of_jobs = JOB_LABELS.into_iter().zip([runs_jobs, runs_roots]).filter(|it| it.1);
         node.labels.extend(of_jobs.map(|((key, value), _)| (key.to_owned(), value.to_owned())));
-        Ok(Self { node: report(group, &node), flags })
+        Ok(Self { node: report(group, &node), flags, labels: node.labels, has_learnt: false })
     }
 
     /// Takes on what a machine really has, or else the group would go on starting machines for work that they cannot
@@ -141,7 +145,9 @@ impl Template {
             ("images", !said.images.iter().all(|image| real.images.contains(image))),
             ("resources", said.resources.iter().any(|(name, count)| real.resources.get(name) < Some(count))),
         ];
-        let labels = said.labels.iter().filter(|&(key, value)| real.labels.get(key) != Some(value));
+        let labels = self.labels.iter().filter(|&(key, value)| {
+            said.labels.get(key) == Some(value) && real.labels.get(key) != Some(value)
+        });
         let mut lacks = Vec::from_iter(is_short.into_iter().filter(|it| it.1).map(|it| it.0.to_owned()));
         lacks.extend(labels.map(|(key, value)| match (&**key, &**value) {
             label if label == JOB_LABELS[0] => {
@@ -163,8 +169,12 @@ impl Template {
         if lacks.iter().any(|it| it == "GPUs") {
             node.gpus = real.gpus;
         }
-        // A label of its own may keep work off it too, as `not spot` does.
-        node.labels = real.labels;
+        // A label of its own may keep work off it too, as `not spot` does. One that varies says nothing.
+        if std::mem::replace(&mut self.has_learnt, true) {
+            node.labels.retain(|key, value| real.labels.get(key) == Some(value));
+        } else {
+            node.labels = real.labels;
+        }
         (!lacks.is_empty()).then(|| lacks.join(", "))
     }
 }

@@ -7,8 +7,9 @@ use allotment_ledger::{Change, Event, JobChange, JobId};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+/// With how many wait. A receiver outlives its `drop`, so the sender's own count would be too high.
 #[derive(Default)]
-pub(crate) struct JobWaiters(Mutex<HashMap<JobId, watch::Sender<()>>>);
+pub(crate) struct JobWaiters(Mutex<HashMap<JobId, (usize, watch::Sender<()>)>>);
 
 pub(crate) struct Changes {
     waiters: Arc<JobWaiters>,
@@ -18,7 +19,10 @@ pub(crate) struct Changes {
 
 impl JobWaiters {
     pub(crate) fn subscribe(self: &Arc<Self>, id: JobId) -> Changes {
-        Changes { waiters: self.clone(), id, receiver: self.0.lock().entry(id).or_default().subscribe() }
+        let mut waiters = self.0.lock();
+        let (count, sender) = waiters.entry(id).or_default();
+        *count += 1;
+        Changes { waiters: self.clone(), id, receiver: sender.subscribe() }
     }
 
     /// With events that are committed.
@@ -30,7 +34,7 @@ impl JobWaiters {
                 JobChange::Started(live) => live.index == 0,
                 change => matches!(change, JobChange::Ended(_)),
             };
-            waiters.get(&job.terms.job).filter(|_| is_news).inspect(|it| it.send_replace(()));
+            waiters.get(&job.terms.job).filter(|_| is_news).inspect(|it| it.1.send_replace(()));
         }
     }
 }
@@ -44,8 +48,18 @@ impl Changes {
 impl Drop for Changes {
     fn drop(&mut self) {
         let mut waiters = self.waiters.0.lock();
-        if waiters.get(&self.id).is_some_and(|it| it.receiver_count() == 1) {
+        waiters.entry(self.id).and_modify(|(count, _)| *count -= 1);
+        if waiters.get(&self.id).is_some_and(|(count, _)| *count == 0) {
             waiters.remove(&self.id);
         }
     }
+}
+
+#[test]
+fn waiters_that_end_together_leave_nothing() {
+    let waiters = Arc::<JobWaiters>::default();
+    let both = [waiters.subscribe(1), waiters.subscribe(1)];
+    let _not_yet_dropped = both[0].receiver.clone();
+    drop(both);
+    assert!(waiters.0.lock().is_empty());
 }

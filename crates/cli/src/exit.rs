@@ -38,7 +38,8 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     if error.is::<ClosedPipe>() {
         return ExitCode::SUCCESS;
     }
-    let message = format!("error: {error:#}");
+    // The one limit of a request that only the broker knows.
+    let message = format!("error: {error:#}").replacen("request.grace_ms ", "--grace ", 1);
     let client_error = error.downcast_ref::<ClientError>();
     match client_error {
         // A broker's message may quote a user's text, line breaks and all.

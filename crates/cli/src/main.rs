@@ -24,11 +24,11 @@ Examples:
   allot submit --follow -- hostname   Have a node run a command
   allot request --cpus 2 --memory 1G  Ask for resources
   allot watch                         Follow every change
-  allot release ID                    Add the resources back
+  allot release ID                    Release the resources
 
 Exit status: 0 done, 1 failure, 2 bad input, 3 rejected for now, 4 rejected for good.";
 
-/// A cluster resource broker: agents report what nodes have, launchers ask and add back, operators watch.
+/// A cluster resource broker: agents report what nodes have, launchers ask and release, operators watch.
 #[derive(Parser)]
 #[command(name = "allot", version, after_help = EXAMPLES, max_term_width = 110)]
 struct Cli {

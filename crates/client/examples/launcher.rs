@@ -20,7 +20,7 @@ async fn main() -> Result<ExitCode, Box<dyn Error>> {
     settings.broker = Some(brokers.parse()?);
     let client = Client::new(settings.resolve()?);
     let request = Request::new().cpus(1).tag("launcher", "example");
-    // The guard renews the lease, and adds back on each way out of this function.
+    // The guard renews the lease, and releases on each way out of this function.
     let lease = match client.acquire(&request).await?.into_result() {
         Ok(lease) => lease,
         Err(rejected) => {

@@ -274,16 +274,17 @@ async fn watch(client: &Client) -> Done {
 async fn book(client: &Client) -> Done {
     use std::time::SystemTime;
 
-    use allotment_client::Book;
     use allotment_client::pb::{Booking, BookingEnd};
+    use allotment_client::{Book, Booked};
 
     fn value<T: Clone + Debug + PartialEq + Send + Sync + 'static>() {}
-    value::<(Book, Booking, BookingEnd)>();
+    value::<(Book, Booked, Booking, BookingEnd)>();
 
     let later = SystemTime::now() + HOUR;
-    let book = Book::new("demo", Request::new(), HOUR).user("ada").whole_tenant(false).unused_after(HOUR);
-    assert!(!client.book(&book.clone().starting(later).dry_run(true)).await?.into_result()?.started);
-    let booking: Booking = client.book(&book).await?.into_result()?;
+    let book = Book::new("demo", Request::new(), HOUR).users(["ada"]).whole_tenant(false).unused_after(HOUR);
+    assert!(!client.book(&book.clone().start(later).dry_run(true)).await?.into_result()?.booking.started);
+    let Booked { booking, repeated, .. } = client.book(&book).await?.into_result()?;
+    assert!(!repeated);
     let drain: Booking = client.schedule_drain("a", "why", Some(later + HOUR), Some(HOUR)).await?;
     assert_eq!(client.bookings(&Filter::new()).await?, [booking, drain.clone()]);
     let snapshot = client.watch(Watch::new().snapshot(true)).await?.next().await?;
@@ -301,46 +302,38 @@ async fn jobs(client: &Client) -> Done {
     use std::time::SystemTime;
 
     use allotment_client::pb::{DependencyKind, JobState, JobWait, SignalTarget};
-    use allotment_client::{Interactive, JobAction, JobFilter, Log, Submission};
+    use allotment_client::{JobAction, JobFilter, Log, Submission, Submitted, TaskFilter};
 
     let script = Submission::script("true").arg("a").env("K", "V").directory("/").output("o").error("e");
     assert!(matches!(client.submit_job(&script).await?.into_result(), Err(Rejected::Never(_))));
     let sweep =
         Submission::command(["true"]).request(Request::new().wait_for_nodes()).name("sweep").warn(10, HOUR);
-    let sweep = sweep.each_line(["a", "b", "c"]).array(0..=2, 2).most_running(1).retries(1).no_requeue(true);
-    let job = client.submit_job(&sweep.clone().hold(true).begin(SystemTime::now())).await?.into_result()?;
-    assert_eq!(job.waits_for(), JobWait::Hold);
+    let sweep = sweep.each_line(["a", "b", "c"]).array(0..=2, 2).max_running(1).retries(1).no_requeue(true);
+    let held = sweep.clone().hold(true).begin(SystemTime::now()).truncate(true).umask(0o077).pin(true);
+    let Submitted { job, repeated, .. } = client.submit_job(&held).await?.into_result()?;
+    assert_eq!((job.waits_for(), repeated), (JobWait::Hold, false));
     let dependent = sweep.after(job.id, DependencyKind::Each).dry_run(true);
-    assert_eq!(client.submit_job(&dependent).await?.into_result()?.id, 0);
+    assert_eq!(client.submit_job(&dependent).await?.into_result()?.job.id, 0);
 
     let filter =
         JobFilter::new().all(true).since(SystemTime::now()).tenant("default").user(&job.user).own(true);
     assert_eq!(client.jobs(&filter.state(JobState::Pending)).await?, std::slice::from_ref(&job));
-    let details =
-        client.job_details(&JobFilter::new().id(job.id).name(&job.name), &[JobState::Pending]).await?;
-    assert_eq!(details[0].tasks[0].alike, 1);
-    for action in
-        [JobAction::Resume, JobAction::Hold, JobAction::Signal(1), JobAction::Retry, JobAction::Cancel]
+    assert_eq!(client.jobs(&JobFilter::new().id(job.id).name(&job.name)).await?.len(), 1);
+    let (signal, walltime) =
+        (JobAction::Signal(1, SignalTarget::Command), JobAction::Walltime(Some(2 * HOUR)));
+    for action in [JobAction::Resume, JobAction::Hold, signal, walltime, JobAction::Retry, JobAction::Cancel]
     {
         client.change_job(job.id, None, action).await?;
     }
     assert_eq!(client.wait_for_job(job.id, |_| {}).await?.state(), JobState::Cancelled);
-    assert_eq!(client.job(job.id, &[JobState::Cancelled], 10).await?.tasks.len(), 2);
-    assert_eq!(client.task(job.id, 2).await?.tasks[0].line, "c");
-    let mut log: Log = client.log(job.id, 0, None, false);
-    assert!(matches!(log.next().await, Err(Error::NoWork(_))));
+    let first = TaskFilter::new().state(JobState::Cancelled).max_tasks(1);
+    let token = client.job(job.id, &first).await?.next_page_token;
+    assert_eq!(client.job(job.id, &first.page_token(token)).await?.tasks[0].index, 2);
+    assert_eq!(client.task(job.id, 2).await?.line, "c");
+    let mut log: Log = client.log(job.id, 0).attempt(1).offset(0).follow(true);
+    assert!(matches!(log.next().await, Err(Error::NoLogOrStep(_))));
     assert!(matches!(client.task(job.id + 1, 0).await, Err(Error::UnknownJob(_))));
-    let wrapped =
-        Submission::command(["true"]).wrapper(["env"]).retain_env(|name| name == b"PATH").truncate(true);
-    let wrapped = wrapped.warning_target(SignalTarget::Steps).request(Request::new().wait_for_nodes());
-    let held: Interactive = client.submit_interactive(&wrapped).await?.into_result()?;
-    for action in [JobAction::Walltime(Some(HOUR)), JobAction::SignalTo(1, SignalTarget::Command)] {
-        client.change_job(held.id(), None, action).await?;
-    }
-    assert!(client.change_job(held.id(), Some(0), JobAction::Requeue).await.is_err());
-    assert!(held.grant(async |_| held.cancel().await).await?.is_err());
-    held.keep().await;
-    held.end(Default::default()).await;
+    assert!(client.change_job(job.id, None, JobAction::Requeue).await.is_err());
     Ok(())
 }
 

@@ -14,8 +14,8 @@ use allotment_proto::pb::{
 use prost::Message;
 use prost::bytes::Bytes;
 use tokio::sync::{Semaphore, mpsc, oneshot};
+use tonic::Status;
 use tonic::codegen::http::uri::PathAndQuery;
-use tonic::{Code, Status};
 
 use crate::Channel;
 
@@ -89,7 +89,7 @@ impl Turn<'_> {
         let Some(item) = item else { return Ok(None) };
         let (answer, answered) = oneshot::channel();
         _ = self.batcher.queue.get_or_init(|| self.batcher.start(to)).send((item.into(), answer));
-        // None comes from a broker of an earlier release, or once the runtime that gathers calls has ended.
+        // None comes once the runtime that gathers calls has ended.
         let Ok(answer) = answered.await else { return Ok(None) };
         A::decode(&*answer?).map(Some).map_err(|error| Status::internal(error.to_string()))
     }
@@ -119,7 +119,6 @@ impl Batcher {
                         Ok(answers) => {
                             askers.into_iter().zip(answers.items).for_each(|(to, it)| _ = to.send(Ok(it)))
                         }
-                        Err(status) if status.code() == Code::Unimplemented => {}
                         Err(status) => askers.into_iter().for_each(|to| _ = to.send(Err(status.clone()))),
                     }
                     drop(permit);

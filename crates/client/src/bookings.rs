@@ -18,7 +18,7 @@ use crate::{Answer, Client, Error, Request};
 /// use allotment_client::{Book, Request};
 ///
 /// const HOUR: Duration = Duration::from_secs(3600);
-/// let book = Book::new("demo", Request::new().gpus(8), 4 * HOUR).starting(SystemTime::now() + 24 * HOUR).user("ada");
+/// let book = Book::new("demo", Request::new().gpus(8), 4 * HOUR).start(SystemTime::now() + 24 * HOUR).users(["ada"]);
 /// // Once it has started:
 /// let request = Request::new().gpus(2).booking("demo");
 /// ```
@@ -35,7 +35,7 @@ impl Book {
 
     setters! {
         /// Starts then, and not now.
-        pub fn starting(from: SystemTime) => from_unix_ms through unix_ms;
+        pub fn start(from: SystemTime) => from_unix_ms through unix_ms;
         /// Lets every user of the tenant use it.
         pub fn whole_tenant(whole_tenant: bool) => whole_tenant;
         /// Gives it up if nothing has been granted out of it this long after its start. That is 30 minutes by default.
@@ -44,11 +44,21 @@ impl Book {
         pub fn dry_run(dry_run: bool) => dry_run;
     }
 
-    /// Adds a user of the tenant who may use it.
-    pub fn user(mut self, user: impl Into<String>) -> Self {
-        self.0.users.push(user.into());
+    /// Who of the tenant may use it, beside its owner.
+    pub fn users(mut self, users: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.0.users = users.into_iter().map(Into::into).collect();
         self
     }
+}
+
+/// A booking that is made.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Booked {
+    /// What is kept, and when.
+    pub booking: pb::Booking,
+    /// The broker knew the key that you gave, so this is the booking that it made earlier.
+    pub repeated: bool,
 }
 
 /// Any time before 1970 is as much in the past.
@@ -58,10 +68,13 @@ pub(crate) fn unix_ms(time: SystemTime) -> i64 {
 
 impl Client {
     /// Makes a booking. A rejection has the `earliest_unix_ms` at which it would fit, if one is sure.
-    pub async fn book(&self, Book(call, request): &Book) -> Result<Answer<pb::Booking>, Error> {
-        let request = request.clone().into_call(call.dry_run).request;
-        match required(call!(self, book, BookRequest { request, ..call.clone() }).await?.result, "result")? {
-            Response::Booking(booking) => Ok(Answer::Granted(booking)),
+    pub async fn book(&self, Book(call, request): &Book) -> Result<Answer<Booked>, Error> {
+        let (has_key, request) = (!request.0.key.is_empty(), request.clone().into_call(call.dry_run).request);
+        let answer = call!(self, book, BookRequest { request, ..call.clone() }).await?;
+        // A retry of this call is no repeat to its caller.
+        let repeated = answer.repeated && has_key;
+        match required(answer.result, "result")? {
+            Response::Booking(booking) => Ok(Answer::Granted(Booked { booking, repeated })),
             Response::Rejection(rejection) => Ok(Answer::Rejected(rejection)),
             #[allow(unreachable_patterns, reason = "the enum may grow")]
             _ => Err(Error::lacks("booking")),

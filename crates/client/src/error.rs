@@ -97,7 +97,7 @@ pub enum Error {
     /// There is no such job or task, or the job has been forgotten.
     UnknownJob(Details),
     /// The work cannot be reached: it has not started, its node has deleted its log, or it is ending.
-    NoWork(Details),
+    NoLogOrStep(Details),
     /// The agent of the work's node is not in touch. Try again when it is back.
     NodeAway(Details),
     /// The node or pool has grants, or another machine has the name that was to join.
@@ -146,7 +146,7 @@ impl Error {
             ErrorReason::UnknownPool => Self::UnknownPool(message),
             ErrorReason::UnknownBooking => Self::UnknownBooking(message),
             ErrorReason::UnknownJob => Self::UnknownJob(message),
-            ErrorReason::NoWork => Self::NoWork(message),
+            ErrorReason::NoLogOrStep => Self::NoLogOrStep(message),
             ErrorReason::NodeAway => Self::NodeAway(message),
             ErrorReason::InUse => Self::InUse(message),
             ErrorReason::LimitReached => Self::LimitReached(message),

@@ -1,4 +1,4 @@
-//! The builders for a job's shape, and for how its processes lie on the nodes.
+//! The builders for a gang's shape, and for how its processes lie on the nodes.
 
 use std::time::Duration;
 
@@ -6,7 +6,9 @@ use allotment_proto::pb::{self, processes::Count, walltime::Length};
 
 use crate::message::{message, millis, setters, signed, small};
 
-/// A job's shape, for [`Request::job`](crate::Request::job): one process with one thread by default.
+/// A gang's shape, for [`Request::job`](crate::Request::job), and not a submitted [`pb::Job`](crate::pb::Job).
+///
+/// By default it is one process with one thread.
 ///
 /// ```
 /// use allotment_client::{Gang, Job, Request};
@@ -45,7 +47,7 @@ impl Job {
         pub fn memory_per_gpu_mb(mib: u64) => memory_per_gpu_mb through signed;
     }
 
-    /// How long the job may take in all.
+    /// How long the gang may take in all.
     pub fn walltime(self, walltime: Duration) -> Self {
         self.length(Length::PerSubmissionMs(millis(walltime)))
     }
@@ -66,7 +68,7 @@ impl Job {
     }
 }
 
-/// Where a job's processes lie, for [`Request::gang`](crate::Request::gang): on few nodes by default.
+/// Where a gang's processes lie, for [`Request::gang`](crate::Request::gang): on few nodes by default.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[must_use]
 pub struct Gang(pub(crate) pb::Gang);

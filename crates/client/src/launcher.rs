@@ -1,4 +1,4 @@
-//! The calls that a launcher makes: ask, renew and add back.
+//! The calls that a launcher makes: ask, renew and release.
 
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,7 @@ const RENEWALS_PER_CALL: usize = 10_000;
 /// What a broker says to a request.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
-#[must_use = "a grant holds its resources until it is added back"]
+#[must_use = "a grant holds its resources until it is released"]
 #[allow(clippy::large_enum_variant, reason = "the larger variant is the usual one")]
 pub enum Answer<G = Grant> {
     /// The resources are yours.
@@ -92,13 +92,13 @@ impl Client {
         self.retry(total, async |to| Ok((Instant::now(), to.request(&call).await?))).await
     }
 
-    /// Takes a request out of the queue, by the id that it has there, and adds back a grant that its client
+    /// Takes a request out of the queue, by the id that it has there, and releases a grant that its client
     /// has not collected. One that is collected stands, and the answer names it. Repeating it changes nothing.
     pub async fn cancel(&self, waiting_id: &str) -> Result<pb::CancelResponse, Error> {
         call!(self, cancel, CancelRequest { id: waiting_id.to_owned() }).await
     }
 
-    /// Adds an allocation back. Repeating it changes nothing.
+    /// Releases an allocation. Repeating it changes nothing.
     ///
     /// The work in a [supervised](Request::supervised) one, such as that of `allot run`, is told to stop first,
     /// and the answer is then `stopping`.
@@ -106,7 +106,7 @@ impl Client {
         self.finish(id, pb::EndReason::Unspecified).await
     }
 
-    /// Adds an allocation back at once, and records why its work ended: `Released` if by itself, else
+    /// Releases an allocation at once, and records why its work ended: `Released` if by itself, else
     /// `WalltimeOver`, `LeaseExpired` or `Revoked`. With `Forced`, the work may still run.
     pub async fn finish(&self, id: &str, reason: pb::EndReason) -> Result<pb::ReleaseResponse, Error> {
         let call = message!(ReleaseRequest { id: id.to_owned(), end_reason: reason.into() });

@@ -1,4 +1,4 @@
-//! Ask an Allotment broker for resources, add them back, and watch its ledger.
+//! Ask an Allotment broker for resources, release them, and watch its ledger.
 //!
 //! ```no_run
 //! use allotment_client::{Client, Request};
@@ -85,7 +85,12 @@ mod verify;
 mod waiting;
 mod watch;
 
-pub use bookings::Book;
+// For the autoscaler and Slurm's commands, which must agree with the broker.
+#[doc(hidden)]
+pub use allotment_proto::jobs::{ANY_USER, ROOT_LABEL, USER_LABEL};
+#[doc(hidden)]
+pub use allotment_resources::{limits::FIRST_TASK_NUMBER, text::steers};
+pub use bookings::{Book, Booked};
 pub use brokers::{Brokers, BrokersError};
 #[doc(hidden)]
 pub use channel::{Channel, Endpoint};
@@ -94,7 +99,9 @@ pub use credentials::{Credentials, SettingsError};
 pub use error::{Details, Error, Rejected};
 pub use filter::{Filter, NodeFilter};
 pub use job::{Gang, Job};
-pub use jobs::{Interactive, JobAction, JobFilter, Log, Submission};
+#[doc(hidden)]
+pub use jobs::Interactive;
+pub use jobs::{JobAction, JobFilter, Log, Submission, Submitted, TaskFilter};
 #[doc(hidden)]
 pub use join_stream::JoinStream;
 pub use launcher::{Answer, Grant};

@@ -106,8 +106,12 @@ impl Client {
         &self,
         offer: &pb::PlanMachinesRequest,
     ) -> Result<pb::PlanMachinesResponse, Error> {
-        call!(self, plan_machines, PlanMachinesRequest { groups: offer.groups.clone(), expect: offer.expect })
-            .await
+        call!(
+            self,
+            plan_machines,
+            PlanMachinesRequest { groups: offer.groups.clone(), will_start: offer.will_start }
+        )
+        .await
     }
 
     /// Every pool, by name.
@@ -179,7 +183,7 @@ impl Client {
         call!(self, remove_node, RemoveNodeRequest { node: node.to_owned(), force }).await
     }
 
-    /// Tells the holder to stop, and refuses its renewals. The resources return at add-back, or when
+    /// Tells the holder to stop, and refuses its renewals. The resources return on release, or when
     /// the lease or walltime runs out. The reason may be empty.
     pub async fn revoke(&self, id: &str, reason: &str) -> Result<pb::RevokeResponse, Error> {
         self.send_revocation(id, reason, false).await

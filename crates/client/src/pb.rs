@@ -17,6 +17,6 @@ pub use allotment_proto::pb::{
     PlanMachinesResponse, PlannedDemand, Pool, ProfilerRuleConfiguration, Quota, Rejection, RejectionKind,
     ReleaseResponse, RemoveNodeResponse, RenewResponse, Renewal, RenewalStatus, RequestResourcesResponse,
     ResourceAllocated, ResourceAvailable, RevokeResponse, Rights, RuleStatus, Sample, Shape, Shortfall,
-    SignalTarget, Task, TaskCounts, Tenant, Token, UsageRecord, UsageSummary, Used, Verdict, Wait,
-    WaitReason, WaitingRequest, Work, event, outcome, request_resources_response,
+    SignalTarget, Task, TaskCounts, TaskRequest, Tenant, Token, UsageRecord, UsageSummary, Used, Verdict,
+    Wait, WaitReason, WaitingRequest, Work, event, outcome, request_resources_response,
 };

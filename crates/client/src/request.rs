@@ -102,7 +102,7 @@ impl Request {
         pub fn min_performance(performance: f64) => min_performance;
         /// Takes the whole of a node that has no grants. The amounts are then the least it must have.
         pub fn exclusive(exclusive: bool) => exclusive;
-        /// What the job's amounts for each directory multiply by. It defaults to 1.
+        /// What the gang's amounts for each directory multiply by. It defaults to 1.
         pub fn directories(count: u64) => directories through signed;
         /// Within a tenant, the same key gives the same allocation. Without one, each call of
         /// [`Client::request`](crate::Client::request) makes up its own, which covers its retries. Give
@@ -110,7 +110,7 @@ impl Request {
         pub fn key(key: impl Into<String>) => key;
         /// Takes a lease, which ends unless [`Client::renew`](crate::Client::renew) is called within each
         /// period. A [`Lease`](crate::Lease) does that for you. Without one, a grant from
-        /// [`Client::request`](crate::Client::request) holds until it is added back or its walltime is over.
+        /// [`Client::request`](crate::Client::request) holds until it is released or its walltime is over.
         pub fn ttl(period: Duration) => ttl_ms through millis;
         /// How long the grant may last, whatever its renewals.
         pub fn walltime(walltime: Duration) => walltime_ms through millis;
@@ -153,7 +153,7 @@ impl Request {
         self
     }
 
-    /// How the job's processes lie on the nodes. Beside parts, only [`Gang::within`] may be set.
+    /// How the gang's processes lie on the nodes. Beside parts, only [`Gang::within`] may be set.
     pub fn gang(mut self, gang: Gang) -> Self {
         self.0.gang = Some(gang.0);
         self

@@ -1,4 +1,4 @@
-//! Adding a part of an allocation back, or growing it.
+//! Releasing a part of an allocation, or growing it.
 
 use std::time::Duration;
 
@@ -82,7 +82,7 @@ impl PlacementChange {
         pub fn gpu_millis(millis: u64) => gpu_millis through signed;
     }
 
-    /// Adds all of it back. It goes with no amount.
+    /// Releases all of it. It goes with no amount.
     pub fn release(mut self) -> Self {
         self.0.release = true;
         self
@@ -100,7 +100,7 @@ impl PlacementChange {
         self.gpu_millis(u64::from(count) * 1000)
     }
 
-    /// Adds this card back. It does not go with an amount of GPU.
+    /// Releases this card. It does not go with an amount of GPU.
     pub fn release_gpu(mut self, id: impl Into<String>) -> Self {
         self.0.release_gpus.push(id.into());
         self

@@ -1,4 +1,4 @@
-//! The events that an operator would want in the log. Grants and add-backs are too many for it.
+//! The events that an operator would want in the log. Grants and releases are too many for it.
 
 use allotment_ledger::{AllocationChange, BookingChange, Change, EndReason, Event, NodeChange};
 use tracing::{info, warn};

@@ -101,13 +101,13 @@ impl Dispatcher {
             _ => Ending::because(JobState::Cancelled, "its allocation was ended"),
         };
         self.stop(ledger, number, stop);
-        self.bereft.insert(number);
+        self.without_allocation.insert(number);
         self.end_if_clear(ledger, number);
     }
 
     pub(crate) fn end_if_clear(&mut self, ledger: &mut Ledger, number: u64) {
         let is_given_up = |node: &Name| ledger.node(node).is_none_or(|it| it.record.state == NodeState::Lost);
-        let is_bereft = self.bereft.contains(&number);
+        let is_bereft = self.without_allocation.contains(&number);
         if self.nodes.occupied(number).iter().all(|node| is_bereft && is_given_up(node)) {
             self.end(ledger, number, None);
         }

@@ -70,7 +70,7 @@ impl Dispatcher {
             && job.count(JobState::Succeeded) > 0
             && !streaks.has_drained
         {
-            // Others see this, and the cause may quote the job's command.
+            // Others see this, and after a quote or a colon the keeper's words may be the job's.
             let what = why.split(['"', ':']).next().unwrap_or_default().trim();
             let reason = format!("tasks of job {id} run elsewhere, and fail to start here: {what}");
             _ = ledger.schedule_drain(node, &reason.into(), None, Some(A_WHILE));

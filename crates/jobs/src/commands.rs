@@ -9,6 +9,7 @@ use allotment_ledger::{
 };
 use allotment_resources::{Name, ResourceRequest};
 
+use crate::history::MAX_WORK_BYTES;
 use crate::queueing::cancelled_by;
 use crate::readiness::forgotten_dependency;
 use crate::{Dispatcher, key_of};
@@ -16,6 +17,8 @@ use crate::{Dispatcher, key_of};
 pub enum Submitted {
     /// In a dry run, its id is 0.
     Job(Arc<Job>),
+    /// Its key is known.
+    Repeated(Arc<Job>),
     /// It could never run.
     Rejected(Box<Rejection>),
 }
@@ -72,7 +75,7 @@ impl Dispatcher {
             let job = known(ledger, id)?.clone();
             let is_same = job.spec.fingerprint == spec.fingerprint;
             return if is_same {
-                Ok(Submitted::Job(job))
+                Ok(Submitted::Repeated(job))
             } else {
                 Err(Error::KeyOfJob { key: spec.key, id })
             };
@@ -81,6 +84,9 @@ impl Dispatcher {
         let most = ledger.settings().max_jobs;
         let id = ledger.jobs().last_id().checked_add(1).filter(|_| (self.active.len() as u64) < most);
         let id = id.ok_or(Error::TooManyJobs(most))?;
+        if self.work_bytes.total > 2 * MAX_WORK_BYTES {
+            return Err(Error::TooMuchWork);
+        }
         if let Some(rejection) = why_never(ledger, &spec.request, spec.wait)? {
             return Ok(Submitted::Rejected(rejection));
         }
@@ -108,17 +114,27 @@ impl Dispatcher {
         key: u64,
         actor: &Name,
     ) -> Result<u32, Error> {
+        let has_key = key != 0 && matches!(action, Action::Retry | Action::Requeue | Action::Signal(_));
+        if has_key && self.last_keys.get(&id) == Some(&key) {
+            return Ok(0);
+        }
+        let tasks = self.act(ledger, (id, index), action, actor)?;
+        self.last_keys.extend(has_key.then_some((id, key)));
+        Ok(tasks)
+    }
+
+    fn act(
+        &mut self,
+        ledger: &mut Ledger,
+        (id, index): (JobId, Option<u32>),
+        action: Action,
+        actor: &Name,
+    ) -> Result<u32, Error> {
         let job = known(ledger, id)?;
         let task =
             index.map(|it| job.task_state(it).map(|state| (it, state)).ok_or(Error::UnknownTask(id, it)));
         let (task, spec) = (task.transpose()?, job.spec.clone());
         let unfit = |problem: &str| Err(Error::Unfit { field: "action".into(), problem: problem.into() });
-        if matches!(action, Action::Retry | Action::Requeue | Action::Signal(_))
-            && key != 0
-            && self.last_keys.insert(id, key) == Some(key)
-        {
-            return Ok(0);
-        }
         let live = self.active.get(&id).into_iter().flat_map(|active| &active.live);
         let mut live = live
             .filter_map(|&it| ledger.jobs().attempt(it))
@@ -193,15 +209,17 @@ impl Dispatcher {
                 self.stop(ledger, number, Ending::because(JobState::Pending, format!("requeued by {actor}")));
                 (None, 1)
             }
-            (Action::Requeue, Some((index, _))) => (Some(JobChange::TaskSet(index, JobState::Pending)), 1),
             (Action::Retry, _) if !job.has_rounds_left() => {
                 return unfit("cannot retry the job any more; submit it anew");
             }
-            (Action::Retry, _) if let Some(other) = forgotten_dependency(ledger.jobs(), job) => {
+            (Action::Retry | Action::Requeue, _)
+                if let Some(other) = forgotten_dependency(ledger.jobs(), job) =>
+            {
                 return unfit(&format!(
                     "cannot retry a job that depends on job {other}, whose outcome is forgotten; submit it anew"
                 ));
             }
+            (Action::Requeue, Some((index, _))) => (Some(JobChange::TaskSet(index, JobState::Pending)), 1),
             (Action::Retry, None) => {
                 let failed: u32 = JobState::FAILURES.into_iter().map(|state| job.count(state)).sum();
                 ((failed > 0).then_some(JobChange::Retried), failed)
@@ -217,13 +235,13 @@ impl Dispatcher {
     }
 
     /// The client of an interactive job is there, and may say how its command has ended. This gives the job's grant.
-    pub fn attend(
+    pub fn keep(
         &mut self,
         ledger: &mut Ledger,
         id: JobId,
         ending: Option<Ending>,
     ) -> Option<Arc<Allocation>> {
-        *self.attended.get_mut(&id)? = ledger.now();
+        *self.client_heard_at.get_mut(&id)? = ledger.now();
         let number = *self.active.get(&id)?.live.first()?;
         if ending.is_some() {
             self.amend(ledger, number, |live| live.ending = live.ending.take().or(ending));
@@ -234,7 +252,7 @@ impl Dispatcher {
     pub(crate) fn cancel_unattended(&mut self, ledger: &mut Ledger) {
         let (grace, now) = (ledger.settings().session_grace(), ledger.now());
         let gone: Vec<_> =
-            self.attended.extract_if(.., |_, heard| *heard + grace < now).map(|(id, _)| id).collect();
+            self.client_heard_at.extract_if(.., |_, heard| *heard + grace < now).map(|(id, _)| id).collect();
         for id in gone {
             let Some(spec) =
                 ledger.jobs().get(id).filter(|job| job.closure.is_none()).map(|job| job.spec.clone())

@@ -3,7 +3,8 @@
 //! Internal to Allotment: any release may change it. Use the `allotment` binary or `allotment-client`.
 //!
 //! The [`Dispatcher`] asks the ledger for resources as any launcher would, and has it store what becomes of each task.
-//! It does no I/O and reads no clock, and all that it keeps itself follows from the ledger's state.
+//! It does no I/O and reads no clock, and stores nothing itself. A new leader builds it from the ledger's state, and
+//! loses only its timers and the keys of the last changes.
 //!
 //! | Module | Its job |
 //! |---|---|
@@ -22,6 +23,8 @@ mod history;
 mod nodes;
 mod queueing;
 mod readiness;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -34,9 +37,10 @@ use allotment_resources::Name;
 use black_holes::Streaks;
 pub use commands::{Action, Signal, Submitted};
 use foldhash::HashMap;
+use history::WorkBytes;
 use nodes::Nodes;
 pub use nodes::{Order, SessionId, Stop};
-use queueing::Line;
+use queueing::ShapeQueue;
 pub use readiness::{Obstacle, demand, obstacle, skipped_for};
 use smallvec::SmallVec;
 
@@ -56,22 +60,25 @@ pub struct Dispatcher {
     active: HashMap<JobId, Active>,
     to_review: BTreeSet<JobId>,
     /// By the shape of their jobs.
-    lines: HashMap<u64, Line>,
+    lines: HashMap<u64, ShapeQueue>,
     to_feed: BTreeSet<u64>,
     /// Jobs to review at a time of day.
-    alarms: BTreeSet<(i64, JobId)>,
-    /// Jobs to review after a rest, which a step of the wall clock must not lengthen.
-    resting: VecDeque<(Time, JobId)>,
+    begin_times: BTreeSet<(i64, JobId)>,
+    /// Jobs to review when they have waited for their timeout.
+    timeouts: BTreeSet<(Time, JobId)>,
+    /// Lines to feed after a rest, which a step of the wall clock must not lengthen.
+    resting: VecDeque<(Time, u64)>,
     /// Of each job, the active ones that depend on it, each after whether it does so task by task.
     dependents: HashMap<JobId, BTreeSet<(bool, JobId)>>,
     /// Of the remembered jobs, by tenant, user and key.
     keys: HashMap<[Name; 3], JobId>,
+    work_bytes: WorkBytes,
     /// The ended jobs, by when.
     history: BTreeSet<(i64, JobId)>,
     /// When the client of each interactive job was last heard.
-    attended: std::collections::BTreeMap<JobId, Time>,
+    client_heard_at: std::collections::BTreeMap<JobId, Time>,
     /// The live attempts whose allocation has ended.
-    bereft: BTreeSet<u64>,
+    without_allocation: BTreeSet<u64>,
     /// The key of each job's last retry or signal.
     last_keys: HashMap<JobId, u64>,
     nodes: Nodes,
@@ -97,6 +104,8 @@ struct Active {
     ready: BTreeSet<u32>,
     /// Its requests in the ledger's queue.
     waiting: SmallVec<[WaitingId; 2]>,
+    /// Its entry in `timeouts`. The ledger cannot time a job that stands behind others of its line.
+    times_out_at: Option<Time>,
     /// The numbers of its live attempts' allocations, and of those that are yet to be told that it is cancelled.
     live: BTreeSet<u64>,
     to_stop: Vec<u64>,
@@ -116,7 +125,7 @@ impl Dispatcher {
     pub fn new(ledger: &Ledger) -> Self {
         let mut dispatcher = Self { seen: ledger.seq(), ..Self::default() };
         for job in ledger.jobs().after(0) {
-            dispatcher.remember_key(&job.spec);
+            dispatcher.remember(&job.spec);
             match job.ended_unix_ms {
                 Some(at) => _ = dispatcher.history.insert((at, job.id())),
                 None => dispatcher.activate(job, ledger.now()),
@@ -131,7 +140,7 @@ impl Dispatcher {
             active.to_stop.push(number);
             dispatcher.nodes.occupy(live.allocation, live.hosts.iter().map(|host| &host.node));
             if ledger.allocation(live.allocation).is_none() {
-                dispatcher.bereft.insert(number);
+                dispatcher.without_allocation.insert(number);
             }
         }
         dispatcher
@@ -160,7 +169,7 @@ impl Dispatcher {
                 match news {
                     News::Granted(allocation) => self.start(ledger, &allocation),
                     News::Ended(allocation, reason) => self.lose_allocation(ledger, &allocation, reason),
-                    News::Dequeued(waiting, why, actor) => self.lose_place(ledger, &waiting, why, &actor),
+                    News::Dequeued(waiting, why, actor) => self.on_dequeued(ledger, &waiting, why, &actor),
                 }
             } else if let Some(id) = (steps > 0).then(|| self.to_review.pop_first()).flatten() {
                 steps = steps.saturating_sub(self.review(ledger, id));
@@ -178,7 +187,7 @@ impl Dispatcher {
 
     /// Gives each interactive job's client a fresh grace, after a time in which nobody could be heard.
     pub fn resume(&mut self, now: Time) {
-        self.attended.values_mut().for_each(|heard| *heard = now);
+        self.client_heard_at.values_mut().for_each(|heard| *heard = now);
     }
 
     /// Whether the last turn has left work for a tick.
@@ -189,16 +198,16 @@ impl Dispatcher {
     /// Sees to what time brings about.
     pub fn tick(&mut self, ledger: &mut Ledger) {
         self.settle(ledger);
-        while let Some(&(at, id)) = self.alarms.first()
+        while let Some(&(at, id)) = self.begin_times.first()
             && at <= ledger.unix_ms()
         {
-            self.alarms.pop_first();
+            self.begin_times.pop_first();
             self.to_review.insert(id);
         }
-        while let Some((_, id)) = self.resting.pop_front_if(|(until, _)| *until <= ledger.now()) {
-            self.to_review.insert(id);
-        }
-        for number in self.bereft.clone() {
+        self.to_review
+            .extend(self.timeouts.extract_if(..=(ledger.now(), JobId::MAX), |_| true).map(|it| it.1));
+        self.end_rests(ledger.now());
+        for number in self.without_allocation.clone() {
             self.end_if_clear(ledger, number);
         }
         self.cancel_unattended(ledger);
@@ -247,10 +256,13 @@ impl Dispatcher {
         if job.ended_unix_ms.is_none() {
             self.activate(job, now);
         }
+        if matches!(change, JobChange::Started(_) | JobChange::Closed(..) | JobChange::Ended(_)) {
+            self.clear_timeout(id);
+        }
         let Some(active) = self.active.get_mut(&id) else { return };
         self.to_review.insert(id);
         match change {
-            JobChange::Submitted(spec) => self.remember_key(spec),
+            JobChange::Submitted(_) => self.remember(&job.spec),
             JobChange::Held(_) | JobChange::Forgotten => {}
             JobChange::Walltime(_, shape) => active.shape = *shape,
             JobChange::Closed(..) | JobChange::Retried => {
@@ -275,7 +287,7 @@ impl Dispatcher {
                 }
                 if let JobChange::AttemptEnded { allocation, .. } = change {
                     active.live.remove(&allocation.number);
-                    self.bereft.remove(&allocation.number);
+                    self.without_allocation.remove(&allocation.number);
                     self.nodes.vacate_all(allocation.number);
                 }
                 self.tell_dependents(job, Some(index));
@@ -283,7 +295,8 @@ impl Dispatcher {
         }
     }
 
-    fn remember_key(&mut self, spec: &JobSpec) {
+    fn remember(&mut self, spec: &JobSpec) {
+        self.work_bytes.add(spec);
         self.keys.extend(key_of(spec).map(|key| (key, spec.request.job)));
     }
 
@@ -299,7 +312,7 @@ impl Dispatcher {
             self.dependents.entry(dependency.job).or_default().insert((is_each, id));
         }
         if job.spec.is_interactive {
-            self.attended.insert(id, now);
+            self.client_heard_at.insert(id, now);
         }
     }
 
@@ -307,7 +320,8 @@ impl Dispatcher {
         let id = job.id();
         self.leave_line(job.spec.shape, id);
         self.active.remove(&id);
-        self.attended.remove(&id);
+        self.client_heard_at.remove(&id);
+        job.spec.begin_unix_ms.inspect(|&at| _ = self.begin_times.remove(&(at, id)));
         self.to_review.remove(&id);
         self.history.extend(job.ended_unix_ms.map(|at| (at, id)));
         for dependency in &job.spec.dependencies {

@@ -44,12 +44,12 @@ pub struct Order {
     pub walltime_end: Option<Time>,
     pub lease_end: Option<Time>,
     pub signal: Signal,
-    pub task_id: u32,
+    pub task_number: u32,
 }
 
 /// What a node has yet to be told of an allocation.
 #[derive(Default)]
-struct Untold {
+struct PendingOrder {
     starts: bool,
     is_whole: bool,
     signal: Signal,
@@ -57,7 +57,7 @@ struct Untold {
 
 struct Session {
     nodes: Vec<Name>,
-    untold: BTreeMap<(u64, Name), Untold>,
+    untold: BTreeMap<(u64, Name), PendingOrder>,
     wake: Box<dyn Fn() + Send>,
     /// Another has taken one of its nodes.
     is_replaced: bool,
@@ -70,7 +70,7 @@ pub(crate) struct Nodes {
     /// The same, by node.
     numbers: HashMap<Name, BTreeSet<u64>>,
     /// The session of each node that has one, and which machine is at its other end.
-    speakers: HashMap<Name, (SessionId, Host)>,
+    session_of_node: HashMap<Name, (SessionId, Host)>,
     sessions: HashMap<SessionId, Session>,
 }
 
@@ -130,8 +130,9 @@ impl Nodes {
         self.tell(number, node, |untold| untold.signal = signal)
     }
 
-    fn tell(&mut self, number: u64, node: &Name, what: impl FnOnce(&mut Untold)) -> bool {
-        let Some(session) = self.speakers.get(node).and_then(|(id, _)| self.sessions.get_mut(id)) else {
+    fn tell(&mut self, number: u64, node: &Name, what: impl FnOnce(&mut PendingOrder)) -> bool {
+        let Some(session) = self.session_of_node.get(node).and_then(|(id, _)| self.sessions.get_mut(id))
+        else {
             return false;
         };
         if session.untold.is_empty() {
@@ -142,7 +143,7 @@ impl Nodes {
     }
 
     fn speaks_for(&self, session: SessionId, node: &Name) -> bool {
-        self.speakers.get(node).is_some_and(|(id, _)| *id == session)
+        self.session_of_node.get(node).is_some_and(|(id, _)| *id == session)
     }
 }
 
@@ -158,7 +159,7 @@ impl Dispatcher {
         wake: Box<dyn Fn() + Send>,
     ) {
         for (node, known) in nodes.iter().filter_map(|node| Some((node, ledger.node(node)?))) {
-            let earlier = self.nodes.speakers.insert(node.clone(), (session, host(&known.record)));
+            let earlier = self.nodes.session_of_node.insert(node.clone(), (session, host(&known.record)));
             if let Some(earlier) = earlier.and_then(|(id, _)| self.nodes.sessions.get_mut(&id)) {
                 earlier.is_replaced = true;
                 (earlier.wake)();
@@ -186,7 +187,7 @@ impl Dispatcher {
     fn take_up(&mut self, ledger: &mut Ledger, number: u64, node: &Name, is_held: bool) {
         let live = ledger.jobs().attempt(number);
         let then = live.and_then(|live| live.hosts.iter().find(|host| host.node == *node));
-        let lost = match (live.zip(then), self.nodes.speakers.get(node)) {
+        let lost = match (live.zip(then), self.nodes.session_of_node.get(node)) {
             _ if is_held => None,
             (Some((_, then)), Some((_, now))) if then.machine != now.machine => return,
             (Some((_, then)), Some((_, now))) if then.boot != now.boot => {
@@ -213,7 +214,7 @@ impl Dispatcher {
     pub fn close_session(&mut self, session: SessionId) {
         for node in self.nodes.sessions.remove(&session).into_iter().flat_map(|closed| closed.nodes) {
             if self.nodes.speaks_for(session, &node) {
-                self.nodes.speakers.remove(&node);
+                self.nodes.session_of_node.remove(&node);
             }
         }
     }
@@ -255,7 +256,7 @@ impl Dispatcher {
 
     /// Whether the machine that speaks for the node is the one on which the attempt was started.
     fn is_host(&self, live: &LiveAttempt, node: &Name) -> bool {
-        let now = self.nodes.speakers.get(node).map(|(_, now)| now.machine);
+        let now = self.nodes.session_of_node.get(node).map(|(_, now)| now.machine);
         live.hosts.iter().any(|then| then.node == *node && Some(then.machine) == now)
     }
 
@@ -299,7 +300,7 @@ impl Dispatcher {
         )
     }
 
-    fn order(&self, ledger: &Ledger, number: u64, node: Name, untold: Untold) -> Option<Order> {
+    fn order(&self, ledger: &Ledger, number: u64, node: Name, untold: PendingOrder) -> Option<Order> {
         let &(id, _) = self.nodes.occupied.get(&number).filter(|(_, nodes)| nodes.contains(&node))?;
         let (allocation, live) = (ledger.allocation(id), ledger.jobs().attempt(number));
         if live.is_some_and(|live| !self.is_host(live, &node)) {
@@ -316,7 +317,8 @@ impl Dispatcher {
             Some(revocation) => revocation.map(|_| Stop::Now),
         };
         let is_its_own = |(live, spec): &(Arc<LiveAttempt>, Arc<JobSpec>)| {
-            !spec.is_interactive && Some(&live.hosts[0]) == self.nodes.speakers.get(&node).map(|(_, now)| now)
+            !spec.is_interactive
+                && Some(&live.hosts[0]) == self.nodes.session_of_node.get(&node).map(|(_, now)| now)
         };
         Some(Order {
             starts: untold.starts && stop.is_none() && attempt.as_ref().is_some_and(is_its_own),
@@ -324,7 +326,7 @@ impl Dispatcher {
             walltime_end: allocation.as_ref().and_then(|it| Some(it.granted_at + it.walltime?)),
             lease_end: allocation.as_ref().and_then(|it| ledger.lease_end(it)),
             signal: untold.signal,
-            task_id: job.map_or(0, |(live, job)| job.task_id(live.index)),
+            task_number: job.map_or(0, |(live, job)| job.task_number(live.index)),
             node,
             id,
             allocation,

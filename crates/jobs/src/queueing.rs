@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use allotment_ledger::{
     Decision, Dependency, DependencyKind, DequeueReason, Ending, Error, Job, JobChange, JobId, JobState,
-    Ledger, RejectionKind, RequestKey, Wait, Waiting, WaitingId,
+    Ledger, RejectionKind, RequestKey, Time, Wait, Waiting, WaitingId,
 };
 use allotment_resources::Name;
 
@@ -21,15 +21,17 @@ const IN_QUEUE: usize = 4;
 const LOOKS_PER_STEP: usize = 32;
 /// In one review.
 const MAX_LOOKS: usize = 64 * LOOKS_PER_STEP;
-/// Before a request that met a full queue is made again.
+/// Before a line that met a full queue asks again, unless one of its requests leaves.
 const REST: Duration = Duration::from_secs(1);
+const TIMED_OUT: &str = "it waited in the queue until its timeout";
 
 #[derive(Default)]
-pub(crate) struct Line {
+pub(crate) struct ShapeQueue {
     /// How many requests it has in the queue.
     waiting: usize,
     /// The jobs that have more tasks ready than requests.
     wanting: BTreeSet<JobId>,
+    rests_until: Option<Time>,
 }
 
 impl Dispatcher {
@@ -46,7 +48,8 @@ impl Dispatcher {
             return false;
         };
         active.waiting.retain(|it| *it != left);
-        self.lines.entry(active.shape).or_default().waiting -= 1;
+        let line = self.lines.entry(active.shape).or_default();
+        (line.waiting, line.rests_until) = (line.waiting - 1, None);
         self.to_feed.insert(active.shape);
         true
     }
@@ -54,6 +57,21 @@ impl Dispatcher {
     pub(crate) fn leave_line(&mut self, shape: u64, id: JobId) {
         if self.lines.get_mut(&shape).is_some_and(|line| line.wanting.remove(&id)) {
             self.to_feed.insert(shape);
+        }
+    }
+
+    pub(crate) fn end_rests(&mut self, now: Time) {
+        while let Some((_, shape)) = self.resting.pop_front_if(|(until, _)| *until <= now) {
+            let line = self.lines.get_mut(&shape);
+            if line.and_then(|line| line.rests_until.take_if(|until| *until <= now)).is_some() {
+                self.to_feed.insert(shape);
+            }
+        }
+    }
+
+    pub(crate) fn clear_timeout(&mut self, id: JobId) {
+        if let Some(at) = self.active.get_mut(&id).and_then(|active| active.times_out_at.take()) {
+            self.timeouts.remove(&(at, id));
         }
     }
 
@@ -92,6 +110,18 @@ impl Dispatcher {
                 return 1 + looks / LOOKS_PER_STEP;
             }
         };
+        if let Some((timeout, active)) =
+            spec.wait.timeout.filter(|_| wanted > 0).zip(self.active.get_mut(&id))
+        {
+            let at = *active.times_out_at.get_or_insert(ledger.now() + timeout);
+            if at <= ledger.now() {
+                self.record(ledger, &spec, JobChange::Closed(JobState::Failed, TIMED_OUT.into()));
+                return 1 + looks / LOOKS_PER_STEP;
+            }
+            self.timeouts.insert((at, id));
+        } else {
+            self.clear_timeout(id);
+        }
         self.withdraw(ledger, id, wanted);
         if wanted > self.active[&id].waiting.len() {
             self.lines.entry(spec.shape).or_default().wanting.insert(id);
@@ -134,7 +164,7 @@ impl Dispatcher {
         }
         if let Some(obstacle) = readiness::own_obstacle(job, ledger.unix_ms()) {
             if let Obstacle::Begin(at) = obstacle {
-                self.alarms.insert((at, id));
+                self.begin_times.insert((at, id));
             }
             return Ok(0);
         }
@@ -170,7 +200,8 @@ impl Dispatcher {
             self.lines.remove(&shape);
             return;
         }
-        let Some(id) = (line.waiting < IN_QUEUE).then(|| line.wanting.pop_first()).flatten() else { return };
+        let has_room = line.waiting < IN_QUEUE && line.rests_until.is_none();
+        let Some(id) = has_room.then(|| line.wanting.pop_first()).flatten() else { return };
         self.to_feed.insert(shape);
         let Some(spec) = ledger.jobs().get(id).map(|job| job.spec.clone()) else { return };
         let narrowed = self.away_from_black_holes(ledger, &spec);
@@ -184,7 +215,10 @@ impl Dispatcher {
             }
             Ok(Decision::Rejected(_))
             | Err(Error::TooManyWaiting(_) | Error::TooManyAllocations(_) | Error::TooManyTenants) => {
-                self.resting.push_back((ledger.now() + REST, id));
+                let (line, until) = (self.lines.entry(shape).or_default(), ledger.now() + REST);
+                line.wanting.insert(id);
+                line.rests_until = Some(until);
+                self.resting.push_back((until, shape));
                 return;
             }
             Ok(_) => {
@@ -197,7 +231,7 @@ impl Dispatcher {
     }
 
     /// One of a job's requests has left the queue, and not at the job's wish.
-    pub(crate) fn lose_place(
+    pub(crate) fn on_dequeued(
         &mut self,
         ledger: &mut Ledger,
         waiting: &Waiting,
@@ -208,7 +242,7 @@ impl Dispatcher {
         let Some(spec) = job.map(|job| job.spec.clone()) else { return };
         let (state, reason) = match why {
             DequeueReason::Cancelled | DequeueReason::Abandoned => (JobState::Cancelled, cancelled_by(actor)),
-            DequeueReason::TimedOut => (JobState::Failed, "it waited in the queue until its timeout".into()),
+            DequeueReason::TimedOut => (JobState::Failed, TIMED_OUT.into()),
             DequeueReason::BookingEnded => {
                 (JobState::Failed, format!("the booking {:?} has ended", waiting.request.booking).into())
             }

@@ -15,7 +15,7 @@ pub enum Obstacle {
     Hold,
     Begin(i64),
     Dependency(Dependency),
-    MostRunning(u32),
+    MaxRunning(u32),
 }
 
 fn by_state(state: JobState, kind: DependencyKind) -> Met {
@@ -57,7 +57,7 @@ pub fn skipped_for(jobs: &Jobs, job: &Job, index: u32) -> Option<JobId> {
 
 /// How many more of its tasks may run at once.
 pub(crate) fn room(job: &Job) -> u32 {
-    match job.spec.most_running {
+    match job.spec.max_running {
         0 => u32::MAX,
         most => most.saturating_sub(job.count(JobState::Running)),
     }
@@ -79,7 +79,7 @@ pub fn obstacle(jobs: &Jobs, job: &Job, unix_ms: i64) -> Option<Obstacle> {
     };
     own_obstacle(job, unix_ms)
         .or_else(|| job.spec.dependencies.iter().find(holds_back).map(|&it| Obstacle::Dependency(it)))
-        .or((room(job) == 0).then_some(Obstacle::MostRunning(job.spec.most_running)))
+        .or((room(job) == 0).then_some(Obstacle::MaxRunning(job.spec.max_running)))
 }
 
 /// What waits for nodes, with the tasks that wait for nothing else.

@@ -28,9 +28,9 @@ pub enum Error {
         "node {node:?} has {allocations} live allocation(s); drain it and wait, or force the removal to end them"
     )]
     NodeInUse { node: Name, allocations: usize },
-    #[error("pool {pool:?} has {granted} granted; set it to 0 and remove it once they are added back")]
+    #[error("pool {pool:?} has {granted} granted; set it to 0 and remove it once they are released")]
     PoolInUse { pool: Name, granted: u64 },
-    #[error("there are {0} live allocations, the most allowed; add some back, or raise `max_allocations`")]
+    #[error("there are {0} live allocations, the most allowed; release some, or raise `max_allocations`")]
     TooManyAllocations(u64),
     #[error("there are {MAX_POOLS} pools, the most allowed; remove one first")]
     TooManyPools,
@@ -88,6 +88,10 @@ pub enum Error {
     KeyOfJob { key: Name, id: JobId },
     #[error("{0} jobs have yet to end, the most allowed; use arrays, wait for some, or raise `max_jobs`")]
     TooManyJobs(u64),
+    #[error(
+        "the jobs' scripts, lines and environments fill the broker's room for them; wait for some to end"
+    )]
+    TooMuchWork,
     /// A field that does not fit the allocation or the cluster that it is for.
     #[error("{field} {problem}")]
     Unfit { field: String, problem: String },

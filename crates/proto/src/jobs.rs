@@ -7,6 +7,8 @@ pub const USER_LABEL: &str = "jobs.user";
 pub const ANY_USER: &str = "*";
 /// Set on a node that runs root's jobs.
 pub const ROOT_LABEL: &str = "jobs.root";
+/// Set on a node that can give work cores of its own.
+pub const PIN_LABEL: &str = "confine.pin";
 
 /// Whether a `NAME=VALUE` would let a job act as its submitter.
 pub fn is_credential(variable: &[u8]) -> bool {

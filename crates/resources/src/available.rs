@@ -15,7 +15,7 @@ use crate::{
 pub enum ArithmeticError {
     #[error("the node does not have that much free")]
     NotAvailable,
-    #[error("the node has not granted that much, so adding it back would invent capacity")]
+    #[error("the node has not granted that much, so releasing it would invent capacity")]
     NotGranted,
 }
 

@@ -75,3 +75,9 @@ pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);
 
 /// Only operators may take from the pool of this name, and from those that have it before a dot.
 pub const AUTOSCALER_POOL: &str = "autoscale";
+/// In one plan of machines.
+pub const MAX_GROUPS: usize = 64;
+pub const MAX_MACHINES: usize = 100_000;
+
+/// Of the tasks of arrays, far above the jobs' ids. Twice this still fits a signed 32-bit number.
+pub const FIRST_TASK_NUMBER: u32 = 1_000_000_000;

@@ -139,7 +139,7 @@ impl Need {
     }
 }
 
-/// Processes that a node's agent can see, and at whose end it adds the allocation back.
+/// Processes that a node's agent can see, and at whose end it releases the allocation.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Holder {
     pub node: Name,

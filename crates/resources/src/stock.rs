@@ -3,7 +3,7 @@
 use crate::Quantity;
 
 /// Keeping both numbers, and not their difference, is what lets capacity shrink under live grants
-/// and lets an add-back be checked.
+/// and lets a release be checked.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Stock<Q> {
     pub capacity: Q,

@@ -50,7 +50,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
         .transpose()?;
     let action = signal
         .filter(|&it| it != Signal::SIGKILL as i32)
-        .map_or(JobAction::Cancel, |it| JobAction::SignalTo(it, target));
+        .map_or(JobAction::Cancel, |it| JobAction::Signal(it, target));
 
     let client = client()?;
     let tasks = if !is_filtered && targets.iter().all(Target::is_whole_job) {
@@ -62,7 +62,13 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
         users.extend(
             (users.is_empty() && targets.is_empty() && !nix::unistd::getuid().is_root()).then(look::login),
         );
-        let states = rows::states(&options, "state")?.unwrap_or(vec![JobState::Pending, JobState::Running]);
+        let mut states = vec![JobState::Pending, JobState::Running];
+        if let Some(asked) = rows::states(&options, "state")? {
+            states.retain(|it| asked.contains(it));
+        }
+        if states.is_empty() {
+            return Ok(0);
+        }
         let jobs = rows::fetch(&client, rows::filter(&options, &users), &targets, &states)
             .await
             .map_err(|it| anyhow!(explain(&it)))?;

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::time::{Duration, SystemTime};
 
 use allotment_client::pb::JobState;
-use allotment_client::{Client, JobAction, JobFilter, Resize};
+use allotment_client::{Client, JobAction, JobFilter, Resize, TaskFilter};
 use anyhow::{Context, anyhow, bail, ensure};
 use itertools::Itertools;
 
@@ -62,7 +62,11 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
         }
         ("write", ["batch_script", id, path @ ..]) => {
             let id = Target::read(id)?.id;
-            let work = client()?.job(id, &[], 0).await.map_err(load_failure("job script retrieval"))?.work;
+            let work = client()?
+                .job(id, &TaskFilter::new().max_tasks(1))
+                .await
+                .map_err(load_failure("job script retrieval"))?
+                .work;
             let script = work
                 .map(|it| it.script)
                 .filter(|it| !it.is_empty())

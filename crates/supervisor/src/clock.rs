@@ -59,3 +59,8 @@ impl Sub<Duration> for Moment {
         Self(self.0.saturating_sub(time))
     }
 }
+
+/// Up to twice the pause, so that callers who were cut off together do not return together.
+pub fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(rand::random_range(1.0..2.0))
+}

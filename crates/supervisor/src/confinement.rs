@@ -70,7 +70,7 @@ pub struct Run {
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Wishes {
+pub struct OpenOptions {
     pub pin: bool,
     /// Its cgroup goes inside the one that the caller is in.
     pub is_inner: bool,
@@ -85,7 +85,7 @@ pub enum Call {
     Open {
         run: Run,
         proof: Vec<u8>,
-        wishes: Wishes,
+        wishes: OpenOptions,
     },
     /// Asks about the cgroup that the caller is in.
     Look,

@@ -1,5 +1,5 @@
 //! The keeper: the command's parent. It ends the tree at its deadline, when it is told to, or when the
-//! wrapper dies, and in the last case it also adds the resources back.
+//! wrapper dies, and in the last case it also releases the resources.
 
 use std::{
     env,
@@ -25,7 +25,7 @@ use rustix::process::{self, Pid, getppid, kill_process, kill_process_group, sets
 
 use crate::{
     ContainerError, Mark, Moment,
-    grant::{AddBack, Cause},
+    grant::{Cause, Release},
     link::{Link, Order, Plan, Report},
     signals::{self, FORWARDED},
     sys,
@@ -102,7 +102,7 @@ struct Keeper {
 impl Keeper {
     /// `mask` is the wrapper's. After an error there is no command.
     fn start(&mut self, mut mask: SigSet) -> io::Result<()> {
-        let Plan { work, signals: changes, add_back, .. } = &self.plan;
+        let Plan { work, signals: changes, release, .. } = &self.plan;
         let mut command = Command::new(&work.program);
         command.args(&work.arguments);
         for (name, value) in &work.variables {
@@ -118,7 +118,7 @@ impl Keeper {
             ignored: signals::named(&changes.were_ignored).collect(),
             work_of: work.mark,
             // With no agent behind them, this is all that is left if all supervisors are killed.
-            on_parent_death: (!add_back.as_ref().is_some_and(AddBack::is_held)).then_some(Signal::SIGTERM),
+            on_parent_death: (!release.as_ref().is_some_and(Release::is_held)).then_some(Signal::SIGTERM),
             confinement: work.confinement.clone(),
         };
         sys::prepare(&mut command, birth);
@@ -209,7 +209,7 @@ impl Keeper {
         let _ = signals::take(&self.children);
     }
 
-    /// Stays until the wrapper has added back, to do it in its place if it dies.
+    /// Stays until the wrapper has released, to do it in its place if it dies.
     fn finish(mut self, over: Result<(), ContainerError>) -> io::Result<()> {
         self.wrapper.link.send(&Report::Over(over.clone(), self.cut_off));
         self.wrapper.wake();
@@ -222,11 +222,11 @@ impl Keeper {
             }
         }
         let removed = self.plan.work.temporary.iter().try_for_each(fs::remove_file);
-        if let (Some(add_back), Ok(())) = (self.plan.add_back, over) {
+        if let (Some(release), Ok(())) = (self.plan.release, over) {
             // A signal to the whole group may end the command a moment before the wrapper.
             let with_wrapper =
                 self.tree.status.and_then(|status| status.signal()).map(|_| Cause::SupervisorDied);
-            add_back.send_over(self.plan.connection, self.cut_off.or(with_wrapper))?;
+            release.send_over(self.plan.connection, self.cut_off.or(with_wrapper))?;
         }
         removed
     }

@@ -40,7 +40,7 @@ mod wrapper;
 
 use std::{env, io, process::ExitCode};
 
-pub use clock::Moment;
+pub use clock::{Moment, jittered};
 pub use connection::Connection;
 pub use containers::{ALLOCATION_LABEL, ContainerError, Containers, call_runtime, runtime_program};
 pub use grant::Grant;

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     Connection, ContainerError, Containers, Mark,
     confinement::Confinement,
-    grant::{AddBack, Cause, Deadline},
+    grant::{Cause, Deadline, Release},
     signals::Changes,
 };
 
@@ -57,7 +57,7 @@ pub struct Plan {
     pub deadline: Option<Deadline>,
     /// From SIGTERM to SIGKILL.
     pub grace: Duration,
-    pub add_back: Option<AddBack>,
+    pub release: Option<Release>,
     pub connection: Connection,
 }
 
@@ -73,7 +73,7 @@ pub enum Order {
         cancels: bool,
     },
     Stop(Cause),
-    /// The wrapper has seen to the add-back.
+    /// The wrapper has seen to the release.
     Dismissed,
 }
 

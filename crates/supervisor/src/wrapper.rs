@@ -74,31 +74,31 @@ impl Wrapper {
         }
     }
 
-    /// Adds back a grant that this process owns, and in which nothing runs. A signal cuts the wait short.
-    pub async fn add_back(&self, grant: &Grant) {
+    /// Releases a grant that this process owns, and in which nothing runs. A signal cuts the wait short.
+    pub async fn release(&self, grant: &Grant) {
         self.finish(grant, grant.refused).await;
     }
 
     async fn finish(&self, grant: &Grant, cause: Option<Cause>) {
-        let Some(add_back) = grant.add_back() else { return };
-        let mut sending = pin!(add_back.send(&grant.client, cause));
+        let Some(release) = grant.release() else { return };
+        let mut sending = pin!(release.send(&grant.client, cause));
         let sent = match self.unless_signalled(&mut sending).await {
             Ok(sent) => sent,
             // It may be the very signal that ended the command, so a broker that is up still gets its moment.
             Err(_) => tokio::time::timeout(LINGERING / 2, sending).await.unwrap_or(Err("interrupted".into())),
         };
         if let Err(cause) = sent {
-            (self.warn)(&add_back.failure_message(&cause));
+            (self.warn)(&release.failure_message(&cause));
         }
     }
 
-    /// Runs `work` until its whole tree has ended, and then adds back, also after an error.
+    /// Runs `work` until its whole tree has ended, and then releases, also after an error.
     pub async fn run(&self, work: Work, grant: Grant) -> Result<Exit, Error> {
         let (program, confinement) = (work.program.to_string_lossy().into_owned(), work.confinement.clone());
         let (mut run, tree) = match Run::start(self, work, grant.clone()) {
             Ok(started) => started,
             Err(error) => {
-                self.add_back(&grant).await;
+                self.release(&grant).await;
                 return Err(error.into());
             }
         };
@@ -115,9 +115,9 @@ impl Wrapper {
             (self.warn)(&format!("{} was killed, {words}", grant.allocation().id));
             run.cut_off = Some(Cause::OutOfMemory);
         }
-        match (over, grant.add_back()) {
+        match (over, grant.release()) {
             (Ok(()), _) => self.finish(&grant, run.cut_off).await,
-            (Err(error), Some(add_back)) => (self.warn)(&add_back.failure_message(&error.to_string())),
+            (Err(error), Some(release)) => (self.warn)(&release.failure_message(&error.to_string())),
             (Err(error), None) => (self.warn)(&format!("containers may be left: {error}")),
         }
         run.link.send(&Order::Dismissed);
@@ -177,9 +177,9 @@ impl<'a> Run<'a> {
         let (stop_leftovers, warning) = (work.stop_leftovers, work.warning);
         let link = Link::new(ours);
         let reported = sys::readiness(&link)?;
-        let (signals, add_back) = (wrapper.signals.changes.clone(), grant.add_back());
+        let (signals, release) = (wrapper.signals.changes.clone(), grant.release());
         let (deadline, grace, connection) = (grant.deadline(), grant.grace(), wrapper.connection.clone());
-        link.send(&Plan { work, signals, deadline, grace, add_back, connection });
+        link.send(&Plan { work, signals, deadline, grace, release, connection });
         link.stop_blocking().expect("an open socket can be made non-blocking");
         let run = Self {
             wrapper,

@@ -37,7 +37,7 @@ const RPCS: &[(&str, &str)] = &[
     ("allot.v1.JobService/WaitJob", "ovl"),
     ("allot.v1.JobService/ChangeJob", "ol"),
     ("allot.v1.JobService/ReadLog", "ol"),
-    ("allot.v1.JobService/AttendJob", "ol"),
+    ("allot.v1.JobService/KeepJob", "ol"),
     ("allot.v1.JobService/Attach", "ol"),
     ("allot.v1.RunnerService/RunJobs", "oa"),
     ("allot.v1.RunnerService/Relay", "oa"),

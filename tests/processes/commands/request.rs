@@ -52,7 +52,7 @@ async fn under_nohup_a_hangup_changes_nothing() {
 }
 
 #[tokio::test]
-async fn a_grant_whose_id_cannot_be_printed_is_added_back() {
+async fn a_grant_whose_id_cannot_be_printed_is_released() {
     let broker = Broker::start("").await;
     broker.report([node("a", 2)]).await;
     let redirected = async |flags: &str, to: &str| {
@@ -60,10 +60,10 @@ async fn a_grant_whose_id_cannot_be_printed_is_added_back() {
             in_shell(&broker.command(&format!("request {flags}")), &format!(r#"exec "$@" {to}"#));
         Process::spawn(&mut command).finish().await
     };
-    redirected("", ">/dev/full").await.exits(1).complains(&["No space", "added back"]);
+    redirected("", ">/dev/full").await.exits(1).complains(&["No space", "released"]);
     redirected("--json", ">&-").await.exits(1).complains(&["closed"]);
     let unread = Process::spawn_into_closed_pipe(&mut broker.command("request --quiet")).finish().await;
-    unread.exits(1).complains(&["closed", "added back"]);
+    unread.exits(1).complains(&["closed", "released"]);
     assert_eq!(broker.status().await.allocations, 0);
 
     // A reader that has stopped blocks the write, and a signal must still end the command.

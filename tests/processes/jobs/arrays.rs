@@ -13,7 +13,7 @@ async fn each_line_is_a_task_and_the_cap_holds() {
     let job = site.job(id).await;
     assert_eq!(
         (states(&job), &job["waits_for"]),
-        (vec!["running", "running", "pending"], &"most_running".into())
+        (vec!["running", "running", "pending"], &"max_running".into())
     );
     site.run("jobs").await.prints(&["1 pending, 2 running", "may run only 2 at once"]);
     site.release();

@@ -42,7 +42,8 @@ async fn what_a_command_leaves_is_stopped_and_being_killed_is_not_being_out_of_m
     site.submit("", "head -c 150M /dev/zero | tail >/dev/null").await;
     let ending = &site.ended(2).await["tasks"][0]["history"][0]["ending"];
     assert!(
-        ending["peak_memory_bytes"].as_i64().unwrap() > 150 << 20 && ending["cpu_ms"].as_i64().unwrap() > 0
+        ending["peak_memory_bytes"].as_i64().unwrap() > 150 << 20
+            && ending["cpu_time_ms"].as_i64().unwrap() > 0
     );
 }
 
@@ -86,4 +87,14 @@ async fn a_keeper_that_its_user_has_stopped_does_not_keep_a_task_from_being_canc
     send(keeper, Signal::STOP);
     site.run("cancel 1").await.exits(0);
     assert_eq!((&site.ended(1).await["state"], is_alive(shell)), (&"cancelled".into(), false));
+}
+
+#[tokio::test]
+async fn a_killed_keeper_leaves_no_script_behind() {
+    let site = Site::start("", &["a"]).await;
+    site.broker.sandbox.write("job.sh", format!("echo $0 >path; {HOLD}"));
+    site.submit("--no-requeue job.sh", "").await;
+    send(site.started("1_0.1").await[0], Signal::KILL);
+    assert_eq!(site.ended(1).await["state"], "node_failed");
+    assert!(!fs::exists(site.file("path").await.trim()).unwrap());
 }

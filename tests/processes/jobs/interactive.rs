@@ -18,6 +18,7 @@ async fn input_both_outputs_and_the_status_pass_through() {
     site.run("exec -- no-such-program").await.exits(127);
     site.run("exec -- ./hold").await.exits(126);
     site.run("exec --cpus 3 -- true").await.exits(4);
+    site.run("exec --key k -- true").await.exits(2).complains(&["drop --key"]);
     site.spawn("exec --walltime 1s", "trap 'exit 0' TERM; sleep 60 & wait")
         .finish()
         .await
@@ -61,14 +62,18 @@ async fn a_terminal_has_its_size_and_its_keys() {
 #[tokio::test]
 async fn signals_reach_the_command_and_it_stops_when_its_client_is_gone() {
     let site = Site::start("--wait-grace 1s", &["a --cpus 1"]).await;
-    let mut exec = site.spawn("exec", &format!("trap 'echo got >signal' USR1; {HOLD}"));
+    let mut exec =
+        site.spawn("exec", &format!("trap 'echo got >signal' USR1; trap 'echo got >other' USR2; {HOLD}"));
     let [_, shell] = site.started("1_0.1").await;
     exec.signal(Signal::USR1);
     site.file("signal").await;
+    site.run("cancel 1 --signal USR2").await.exits(0);
+    site.file("other").await;
     let mut waiting = site.spawn("exec", "true");
     waiting.says("waiting as job 2").await;
     waiting.terminate().await.exits(143);
     assert_eq!(site.job(2).await["state"], "cancelled");
+    site.run("exec --json --wait=100ms -- true").await.exits(3).complains(&[r#"{"job":{"#]);
     drop(exec);
     assert_eq!((&site.ended(1).await["state"], is_alive(shell)), (&"cancelled".into(), false));
 }

@@ -69,6 +69,7 @@ async fn what_cannot_be_honoured_is_refused_by_name_and_advice_gets_one_warning(
         ("-N 2", "Requested node configuration is not available"),
         ("-L matlab:1", "matlab"),
         ("-t 1h", "Invalid --time"),
+        ("--signal B:35@60", "signal"),
         ("-a 5-1", "Invalid job array"),
         ("--mem 1 --mem-per-cpu 1", "mutually exclusive"),
     ] {
@@ -179,5 +180,25 @@ async fn a_listing_fails_while_the_broker_is_away_and_no_program_is_replaced() {
     for command in ["squeue -h", "sacct -n", "sinfo -h", "scontrol show job"] {
         let output = slurm.run(&format!("unset ALLOT_TOKEN; ALLOT_BROKER=unix:$PWD/absent {command}")).await;
         assert_eq!(output.exits(1).complains(&["Unable to contact slurm controller"]).stdout, "");
+    }
+}
+
+#[tokio::test]
+async fn a_filter_that_matches_ended_tasks_cancels_no_others() {
+    let slurm = Slurm::start(&["a"]).await;
+    slurm.script(&format!("[ $SLURM_ARRAY_TASK_ID = 0 ] && exit 1; {HOLD}"));
+    slurm.says("sbatch -a 0-1 job.sh").await;
+    slurm.0.run("wait 1_0").await.exits(1);
+    slurm.says("scancel -t FAILED 1; scancel -t all 1_0").await;
+    slurm.0.release();
+    assert_eq!(states(&slurm.0.ended(1).await), ["failed", "succeeded"]);
+}
+
+#[tokio::test]
+async fn a_deleted_directory_is_not_taken_for_the_home() {
+    let slurm = Slurm::start(&["a"]).await;
+    for command in ["sbatch --wrap true", "srun true"] {
+        let output = slurm.run(&format!("mkdir gone; cd gone; rmdir ../gone; ! {command}")).await;
+        output.exits(0).complains(&["current directory"]);
     }
 }

@@ -72,6 +72,9 @@ async fn bad_input_is_refused_with_its_cause_and_submits_nothing() {
         ("--retries 101 -- true", 2, "retries"),
         ("--begin 03/04/2031 -- true", 2, "--begin"),
         ("--walltime 1m --signal USR1@2m -- true", 2, "shorter than the walltime"),
+        ("--user bob -- true", 2, "drop --user"),
+        ("--grace 30d -- true", 2, "error: --grace is longer"),
+        ("--pin -- true", 4, "need a node that confines"),
         ("hostname", 2, "allot submit -- hostname"),
         ("blank", 2, "is empty"),
         ("--cpus 8 -- true", 4, "nodes that run your jobs"),
@@ -81,6 +84,7 @@ async fn bad_input_is_refused_with_its_cause_and_submits_nothing() {
         site.run(&format!("submit {args}")).await.exits(status).complains(&[cause]);
     }
     site.run("submit --dry-run -- true").await.exits(0);
+    assert_eq!(site.run("submit --cpus 8 --json -- true").await.exits(4).json()["dry_run"], false);
     assert_eq!(site.run("jobs --all --json").await.json(), serde_json::json!([]));
     site.run("logs 1").await.exits(1).complains(&["no job 1"]);
 }
@@ -140,7 +144,7 @@ async fn jobs_stand_in_the_one_queue_which_says_why_each_waits() {
     let last = site.submit("--begin +1s", "true").await;
     site.release();
     site.run(&format!("wait 1 2 {last}")).await.exits(0);
-    site.run("cancel --all").await.exits(0).prints(&["Cancelled 3"]);
+    site.run("cancel --mine").await.exits(0).prints(&["Cancelled 3"]);
     assert!(site.run("usage --by user --json").await.json()[0]["cpu_hours_granted"].as_f64().unwrap() > 0.0);
 }
 
@@ -181,4 +185,49 @@ async fn an_absent_node_hides_only_its_own_logs() {
     site.kill_agent(&first[3..4]);
     let logs = site.run("logs 1").await.exits(1).complains(&["1_0: the agent of"]);
     assert!(logs.stdout.starts_with("on ") && logs.stdout != first && logs.stderr.lines().count() < 9);
+}
+
+#[tokio::test]
+async fn a_key_gives_its_job_again_to_a_shell_with_another_environment() {
+    let site = Site::start("", &["a"]).await;
+    for (shell, repeated) in [("one", false), ("other", true)] {
+        let mut submit = site.command("submit --key k --json", "true");
+        let answer = Process::spawn(submit.env("OLDPWD", shell)).finish().await.exits(0).json();
+        assert_eq!((&answer["job"]["id"], &answer["repeated"]), (&1.into(), &repeated.into()));
+    }
+    let waited = site.run("wait 1 1_0 --json").await.exits(0).json();
+    assert!(waited[0]["id"] == 1 && waited[1]["id"] == 1 && waited[1]["tasks"][0]["index"] == 0, "{waited}");
+    assert_eq!(site.run("jobs --mine -q").await.stdout, "1\n");
+    site.run("hold 1_0").await.exits(2).complains(&["leave out _0"]);
+    site.broker.run("drain a --from +1d").await.exits(0);
+    site.run("request --node a").await.exits(3).prints(&["node a is to be drained in "]);
+    site.run("release 1").await.exits(1).complains(&["allot cancel 1"]);
+    site.run("logs 1 --attempt 5").await.exits(1).complains(&["job 1 has no attempt 5"]);
+}
+
+#[tokio::test]
+async fn a_log_as_json_keeps_the_characters_that_lie_across_its_pieces() {
+    let site = Site::start("", &["a"]).await;
+    let text = "節".repeat(100_000);
+    site.broker.sandbox.write("text", &text);
+    site.ended(site.submit("", "cat text").await).await;
+    let pieces = site.logs("1 --json").await;
+    let pieces = pieces.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    assert!(String::from_iter(pieces.map(|it| it["text"].as_str().unwrap().to_owned())) == text);
+}
+
+#[tokio::test]
+async fn following_an_array_goes_on_past_a_log_that_is_gone() {
+    let mut site = Site::start("", &["a --cpus 1", "b --cpus 1"]).await;
+    site.submit("--array 0-1", &format!("echo task $ALLOT_TASK_INDEX; {HOLD}")).await;
+    site.started("1_1.1").await;
+    site.run("cancel 1_0").await.exits(0);
+    site.run("wait 1_0").await.exits(1);
+    let node = site.job(1).await["tasks"][0]["node"].as_str().unwrap().to_owned();
+    site.kill_agent(&node);
+    site.broker.run(&format!("remove {node} --force")).await.exits(0);
+    let mut following = site.spawn("logs --follow 1", "");
+    following.says("task 1").await;
+    site.release();
+    following.finish().await.exits(1).complains(&["1_0: "]);
 }

@@ -49,7 +49,7 @@ pub(super) async fn story(rpc: &Rpc, id: &str) -> Vec<String> {
 }
 
 #[tokio::test]
-async fn a_verdict_is_an_event_and_all_are_final_and_stored_before_the_add_back() {
+async fn a_verdict_is_an_event_and_all_are_final_and_stored_before_the_release() {
     let broker = one_node("").await;
     let id = broker.grant(watched()).await.id;
     let filter = Some(pb::Filter { allocation_ids: vec![id.clone()], ..Default::default() });
@@ -118,7 +118,7 @@ async fn every_ending_makes_the_verdicts_final_and_stores_the_report() {
 }
 
 #[tokio::test]
-async fn releases_at_once_all_succeed_and_one_of_them_adds_back() {
+async fn releases_at_once_all_succeed_and_one_of_them_ends_it() {
     let broker = one_node("").await;
     let id = broker.grant(watched()).await.id;
     push(&broker, &id, vec![using(1900); 3]).await;

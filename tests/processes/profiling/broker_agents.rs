@@ -165,7 +165,7 @@ async fn a_release_waits_for_the_evaluator_whose_word_counts_only_from_its_own_n
     work.next().await.unwrap();
     assert_eq!(statuses(&broker, &id).await, [Stopping, NoIssuesFound]);
     judge.say(&id, IssuesFound, true);
-    eventually("the add-back", async || broker.allocation(&id).await.is_none().then_some(())).await;
+    eventually("the release", async || broker.allocation(&id).await.is_none().then_some(())).await;
     assert_eq!(stored_statuses(&broker, &id).unwrap(), ["IssuesFound", "NoIssuesFound"]);
     assert_eq!(
         story(&broker, &id).await,

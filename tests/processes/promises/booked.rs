@@ -159,7 +159,14 @@ async fn only_its_users_use_it_only_its_owner_cancels_it_and_other_tenants_do_no
 async fn bad_input_names_its_cause_and_changes_nothing() {
     let broker = Broker::start("").await;
     broker.report([node("a", 4)]).await;
-    broker.run("book taken --from +1d --for 1h").await.exits(0);
+    for repeated in [false, true] {
+        let booked =
+            broker.run("book taken --key k --tenant t --from +1d --for 1h --json").await.exits(0).json();
+        assert_eq!(
+            (&booked["repeated"], &booked["booking"]["whole_tenant"]),
+            (&json!(repeated), &json!(false))
+        );
+    }
     let seq = broker.status().await.seq;
     for (line, code, cause) in [
         (
@@ -173,6 +180,8 @@ async fn bad_input_names_its_cause_and_changes_nothing() {
         ("book b --from +1h --for 4000d", 2, "at most ten years"),
         ("book b --from +1h", 2, "--for"),
         ("book taken --from +2d --for 1h", 2, "belongs to another booking"),
+        ("book taken --key k --tenant t --cpus 2 --from +1d --for 1h", 2, "belongs to another booking"),
+        ("book b --from 04/03/2031 --for 1h", 2, "'2031-03-04' or '2031-04-03';"),
         ("book drain:a --from +1h --for 1h", 2, "only drains"),
         ("book b --from 2035-03-25T02:30 --for 1h", 2, "does not exist"),
         ("drain a --from 2035-10-28T02:30", 2, "2035-10-28T02:30:00+02:00 or 2035-10-28T02:30:00+01:00"),

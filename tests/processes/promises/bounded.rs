@@ -356,7 +356,7 @@ async fn replies_about_the_largest_records_fit_a_default_client() {
 }
 
 #[tokio::test]
-async fn live_allocations_have_a_limit_that_spares_retries_and_add_backs() {
+async fn live_allocations_have_a_limit_that_spares_retries_and_releases() {
     let broker = Broker::start("--max-allocations 2").await;
     broker.report([node("a", 8)]).await;
     let first = broker.grant(keyed("first")).await;

@@ -19,7 +19,7 @@ async fn one_of_many_racing_clients_gets_the_last_core() {
         assert_eq!(winners.len(), 1);
         assert_eq!(broker.audit().await.allocations.len(), 2);
 
-        // They race to add it back too, which must not make more than the one core.
+        // They race to release it too, which must not make more than the one core.
         let releases = join_all(clients.iter().map(|client| client.release(&winners[0].id))).await;
         assert_eq!(
             releases.into_iter().filter(|release| !release.as_ref().unwrap().already_ended).count(),
@@ -81,7 +81,7 @@ async fn every_kind_of_resource_is_taken_and_returned_exactly() {
 }
 
 #[tokio::test]
-async fn add_backs_pay_off_a_deficit_first() {
+async fn releases_pay_off_a_deficit_first() {
     let broker = Broker::start("").await;
     let mut agent = broker.report([node("a", 8)]).await;
     let held = Pipeline::open(&broker).await.grant_all(vec![cores(2); 4]).await;

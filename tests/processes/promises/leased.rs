@@ -1,4 +1,4 @@
-//! Leased: resources return only by add-back, by a lease or walltime and its notice, or by force.
+//! Leased: resources return only by release, by a lease or walltime and its notice, or by force.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! Once: a key gives one allocation, and an add-back counts once.
+//! Once: a key gives one allocation, and a release counts once.
 
 use allotment_tests::{pb::ErrorReason, *};
 use futures_util::future::join_all;
@@ -65,7 +65,7 @@ async fn a_key_belongs_to_its_tenant_and_a_rejection_does_not_use_it_up() {
 }
 
 #[tokio::test]
-async fn a_late_second_add_back_does_not_free_the_next_holder() {
+async fn a_late_second_release_does_not_free_the_next_holder() {
     let broker = Broker::start("").await;
     broker.report([node("a", 1)]).await;
     let first = broker.grant(cores(1)).await;

@@ -8,13 +8,13 @@ use crate::jobs::{HOLD, Site, me};
 #[tokio::test]
 async fn a_credential_without_a_unix_user_cannot_submit_whatever_name_it_claims() {
     let site = Site::start("", &["a"]).await;
-    let claim = format!("--user {} -- true", me());
+    // The command line claims its login name.
     for token in [shared_token("operator"), &site.token("ci --role launcher").await] {
-        site.run_with(token, &format!("submit {claim}"))
+        site.run_with(token, "submit -- true")
             .await
             .exits(1)
             .complains(&["proves no Unix user", "--user USER"]);
-        site.run_with(token, &format!("exec {claim}")).await.exits(125);
+        site.run_with(token, "exec -- true").await.exits(125);
         let id = site.run_with(token, &format!("request -q --user {}", me())).await.exits(0).stdout;
         site.run_with(token, &format!("exec --allocation {id} -- true"))
             .await
@@ -106,7 +106,7 @@ async fn a_node_gets_only_the_jobs_that_its_agent_was_told_to_run() {
         "look",
         "id -un; ls /proc/$PPID/fd || ls state/*.jobs || ls home/.local/state/*/*/*.jobs || echo shut",
     );
-    site.run_with(&nobody, "submit --follow --user root look").await.exits(0).prints(&["nobody\n", "shut"]);
+    site.run_with(&nobody, "submit --follow look").await.exits(0).prints(&["nobody\n", "shut"]);
 }
 
 #[tokio::test]

@@ -101,7 +101,7 @@ async fn a_client_that_was_away_when_its_turn_came_asks_again() {
 }
 
 #[tokio::test]
-async fn a_cancellation_adds_back_a_grant_unless_it_has_been_collected() {
+async fn a_cancellation_releases_a_grant_unless_it_has_been_collected() {
     let (broker, holder) = full(PATIENT).await;
     let (first, second) = (broker.enqueue("1", cores(1)).await.id, broker.enqueue("2", cores(1)).await.id);
     broker.release(&holder).await.unwrap();

@@ -58,7 +58,7 @@ async fn a_container_gets_the_grant_and_is_waited_for() {
 }
 
 #[tokio::test]
-async fn containers_are_stopped_before_the_add_back_whoever_is_left_to_do_it() {
+async fn containers_are_stopped_before_the_release_whoever_is_left_to_do_it() {
     for keeper_lives in [true, false] {
         let site = with_engine().await;
         site.sandbox.write("containers/other", "--label=allot.allocation=another\n");

@@ -3,7 +3,7 @@
 use super::*;
 
 #[tokio::test]
-async fn every_kind_of_credential_adds_back_from_the_wrapper_and_from_the_keeper() {
+async fn every_kind_of_credential_releases_from_the_wrapper_and_from_the_keeper() {
     let broker = Secured::start("--socket socket --notice 1s").await;
     let (operator, sandbox) = (broker.as_operator(), &broker.sandbox);
     operator.set_pool("licence", 1).await;
@@ -42,6 +42,6 @@ async fn every_kind_of_credential_adds_back_from_the_wrapper_and_from_the_keeper
         drop(wrapper);
         let is_empty =
             async || operator.allocation_pages(Default::default()).await.concat().is_empty().then_some(());
-        eventually(&format!("the keeper of `{run}` to add back"), is_empty).await;
+        eventually(&format!("the keeper of `{run}` to release"), is_empty).await;
     }
 }

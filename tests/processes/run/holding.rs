@@ -40,7 +40,7 @@ async fn a_command_that_ends_in_an_outage_exits_and_the_agent_adds_it_back() {
     site.pid("command").await;
     site.broker.kill();
     site.let_go();
-    wrapper.finish().await.exits(5).complains(&["the node's agent will add it back"]);
+    wrapper.finish().await.exits(5).complains(&["the node's agent will release it"]);
     site.broker.boot().await;
     assert_eq!(site.ending().await, EndReason::ProcessesEnded);
 }

@@ -53,7 +53,7 @@ async fn twenty_runs_on_two_cpus_never_overlap_by_more_and_leave_nothing() {
 }
 
 #[tokio::test]
-async fn a_killed_wrapper_takes_the_tree_with_it_and_adds_back_with_no_agent() {
+async fn a_killed_wrapper_takes_the_tree_with_it_and_releases_with_no_agent() {
     let site = Site::bare("--notice 2s").await;
     site.set_pool("licence", 1).await;
     let (wrapper, family) = launch_family(&site, "--pool licence=1 --ttl 1h").await;
@@ -232,7 +232,7 @@ async fn the_agent_ends_a_leased_tree_too_and_a_child_that_has_lost_the_mark() {
 }
 
 #[tokio::test]
-async fn an_owner_that_ends_stops_a_command_that_joined_it_before_it_adds_back() {
+async fn an_owner_that_ends_stops_a_command_that_joined_it_before_it_releases() {
     let site = Site::start("2s").await;
     let _owner = site.launch("", "say owner; until [ -e joiner ]; do sleep 0.05; done");
     site.hear("owner").await;

@@ -111,7 +111,7 @@ impl Submitter {
             work: Some(work),
             name,
             array: ranges.iter().map(|&(first, last, step)| pb::IndexRange { first, last, step }).collect(),
-            most_running: dice.random_range(0..4),
+            max_running: dice.random_range(0..4),
             retries: dice.random_range(0..3),
             no_requeue: dice.random_ratio(1, 6),
             hold: dice.random_ratio(1, 10),

@@ -79,11 +79,8 @@ pub async fn measure_memory(Args { place, tasks }: Args) -> Result<Value> {
         *bytes = usage.resident_bytes()?;
     }
     for id in ids {
-        let kept = cluster.client.task(id, tasks).await?.tasks;
-        ensure!(
-            kept.iter().any(|task| !task.history.is_empty()),
-            "the broker has forgotten job {id}'s attempts"
-        );
+        let kept = cluster.client.task(id, tasks).await?;
+        ensure!(!kept.history.is_empty(), "the broker has forgotten job {id}'s attempts");
     }
     cluster.stop().await?;
     Ok(json!({

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 
 /// Returns the job's id.
 async fn submit(client: &Client, submission: &Submission) -> Result<u32> {
-    Ok(client.submit_job(submission).await?.into_result()?.id)
+    Ok(client.submit_job(submission).await?.into_result()?.job.id)
 }
 
 /// Waits for the job's end, and fails unless all of its tasks have succeeded.

@@ -142,7 +142,7 @@ impl Runner {
 
 /// The report that answers an order to start or to stop.
 fn ending(order: pb::Order) -> Option<pb::NodeAllocation> {
-    let ending = if order.limits?.stop() != pb::Stop::Unspecified {
+    let ending = if order.deadlines?.stop() != pb::Stop::Unspecified {
         pb::Ending { state: pb::JobState::Cancelled.into(), ..Default::default() }
     } else if order.work.is_empty() {
         return None;
@@ -152,7 +152,7 @@ fn ending(order: pb::Order) -> Option<pb::NodeAllocation> {
             state: pb::JobState::Succeeded.into(),
             exit_code: Some(0),
             took_ms: rand::random_range(1..60_000),
-            cpu_ms: rand::random_range(1..60_000),
+            cpu_time_ms: rand::random_range(1..60_000),
             peak_memory_bytes: rand::random_range(1 << 25..1 << 32),
             ..Default::default()
         }

@@ -1,4 +1,4 @@
-"""Ask an Allotment broker for resources, add them back, run jobs, and watch its ledger.
+"""Ask an Allotment broker for resources, release them, run jobs, and watch its ledger.
 
     with allotment.Client() as client, client.acquire(cpus=4, memory="16G") as lease:
         print("run on", lease.allocation.placements[0].address)
@@ -30,11 +30,11 @@ from allotment._errors import (
     Never,
     NodeAway,
     NodeRefused,
+    NoLogOrStep,
     NoReport,
     NotConfigured,
     NotNow,
     NotWaiting,
-    NoWork,
     OtherLedger,
     PermissionDenied,
     RateLimited,
@@ -92,8 +92,8 @@ __all__ = [
     "Never",
     "News",
     "NewsKind",
+    "NoLogOrStep",
     "NoReport",
-    "NoWork",
     "NodeAway",
     "NodeRefused",
     "NotConfigured",

@@ -43,7 +43,6 @@ class Batcher:
         self._send = send
         # By patience, in tenths of a second, since a batch has one deadline.
         self._gathering: dict[int, list[_Member]] = {}
-        self._is_unknown_to_broker = False
 
     def share(self, operation: pb.Operation, patience: float) -> asyncio.Future[Share]:
         loop, tenths = asyncio.get_running_loop(), round(patience * 10)
@@ -58,7 +57,7 @@ class Batcher:
         members = [member for member in self._gathering.pop(tenths) if not member[1].cancelled()]
         for start in range(0, len(members), _MOST_OPERATIONS):
             operations, shares = zip(*members[start : start + _MOST_OPERATIONS], strict=True)
-            if len(shares) == 1 or self._is_unknown_to_broker:
+            if len(shares) == 1:
                 self._deliver(shares, b"")
             else:
                 self._send(
@@ -69,7 +68,5 @@ class Batcher:
         """An operation for which `ending` has no outcome goes by itself."""
         outcomes = iter(pb.PipelineResponse.FromString(ending).outcomes if isinstance(ending, bytes) else ())
         status = None if isinstance(ending, bytes) else ending
-        if status and status.code() == grpc.StatusCode.UNIMPLEMENTED:
-            self._is_unknown_to_broker = True
         for share in shares:
             settle(share, next(outcomes, status))

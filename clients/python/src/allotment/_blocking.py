@@ -1,6 +1,6 @@
 """The blocking flavour. Each method runs its asyncio twin, whose signature it takes.
 
-Taking a lease and adding it back make their first attempt on the caller's thread, because the hops to the
+Taking a lease and releasing it make their first attempt on the caller's thread, because the hops to the
 loop would take longer than the broker does. If that gets no answer, the twin goes on from there.
 """
 
@@ -111,7 +111,7 @@ def _acquiring(
 
 
 class Lease(_Blocking[AsyncLease]):
-    """An allocation that the client renews and watches. Leaving its `with` block adds it back."""
+    """An allocation that the client renews and watches. Leaving its `with` block releases it."""
 
     @property
     def id(self) -> str:
@@ -149,17 +149,17 @@ class Lease(_Blocking[AsyncLease]):
         self._runner.run(listen)
 
     def release(self) -> None:
-        """Adds it back. Call it once the work has stopped, also after a revocation."""
-        self._add_back(None)
+        """Releases it. Call it once the work has stopped, also after a revocation."""
+        self._release_within(None)
 
     def __exit__(self, kind: Any = None, *_: object) -> None:
         twin = self._twin
         self._runner.check_process()
         if not twin._let_go:
             with twin._exiting(kind) as total:
-                self._add_back(total)
+                self._release_within(total)
 
-    def _add_back(self, total: float | None) -> None:
+    def _release_within(self, total: float | None) -> None:
         twin, runner = self._twin, self._runner
         runner.check_process()
         message = twin._release_call()
@@ -301,6 +301,8 @@ class Client(_Blocking[AsyncClient]):
     hold_job = _blocking(AsyncClient.hold_job)
     resume_job = _blocking(AsyncClient.resume_job)
     retry_job = _blocking(AsyncClient.retry_job)
+    requeue_task = _blocking(AsyncClient.requeue_task)
+    set_job_walltime = _blocking(AsyncClient.set_job_walltime)
     signal_job = _blocking(AsyncClient.signal_job)
     log = _opening(AsyncClient.log, Log, AsyncLog.close)
     status = _blocking(AsyncClient.status)

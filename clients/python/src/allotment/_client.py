@@ -196,7 +196,7 @@ class AsyncClient:
         on_wait: OnWait | None = None,
         **request: Unpack[Request],
     ) -> pb.Allocation:
-        """Takes resources, which are yours to renew and add back. Raises `NotNow` or `Never`.
+        """Takes resources, which are yours to renew and release. Raises `NotNow` or `Never`.
 
         However often it is sent, it takes them at most once. There is no lease unless `ttl` or `preemptible`
         is given. It waits as `acquire` does.
@@ -214,7 +214,7 @@ class AsyncClient:
         return await self._call(pb.CancelRequest(id=id), pb.CancelResponse)
 
     async def release(self, id: str, *, force: bool = False) -> pb.ReleaseResponse:
-        """Adds an allocation back. Repeating it changes nothing.
+        """Releases an allocation. Repeating it changes nothing.
 
         A command under `allot run` is told to stop first, and the answer is then `stopping`. `force` frees
         its resources at once.
@@ -233,7 +233,7 @@ class AsyncClient:
         return [renewal for renewal, _ in await self._renew(requests.names(ids), ttl_ms)]
 
     async def resize(self, allocation: pb.Allocation | str, **changes: Unpack[Resize]) -> pb.Allocation:
-        """Adds a part of an allocation back, grows it or extends it: all of the change or none.
+        """Releases a part of an allocation, grows it or extends it: all of the change or none.
 
         Pass the allocation as you last saw it, or its id to change it as it is now. Raises `NotNow`,
         `Never` or `StaleRevision`.
@@ -291,7 +291,7 @@ class AsyncClient:
             await self._call(pb.PushSamplesRequest(id=id, node=node, samples=some), pb.PushSamplesResponse)
 
     async def report(self, id: str, *, with_files: bool = False) -> pb.GetReportResponse:
-        """The usage of an allocation that has rules, and its verdicts, which add-back makes final.
+        """The usage of an allocation that has rules, and its verdicts, which its release makes final.
 
         `with_files` adds the report as JSON and as a page. Raises `NoReport`.
         """
@@ -304,7 +304,7 @@ class AsyncClient:
         )
 
     async def pipeline(self, operations: Iterable[_pipeline.Operation]) -> list[pb.Outcome]:
-        """Decides many requests, add-backs and renewals in order, without a round trip each.
+        """Decides many requests, releases and renewals in order, without a round trip each.
 
         Each gets one outcome, tagged with its index. Rejections and failures are outcomes too.
         """
@@ -363,27 +363,36 @@ class AsyncClient:
         tenant: str = "",
         user: str = "",
         own: bool = False,
+        ids: Iterable[JobId] = (),
+        names: str | Iterable[str] = (),
+        search: str = "",
     ) -> list[pb.Job]:
         """The jobs that have not ended, oldest first. `own` keeps to those of the credential's Unix user.
 
         `all` adds those that have ended, and `since` those that have ended since then, or in that last
         stretch of time. `states`, such as "failed", chooses among them all.
+
+        `ids` and `names` keep to those. Each word of `search` must occur in a job's id, name, tenant, user
+        or tags.
         """
         message = pb.ListJobsRequest(all=all, tenant=tenant, user=user, own=own, states=_jobs.states(states))
+        message.ids.extend(map(job_id, ids))
+        message.names.extend([names] if isinstance(names, str) else names)
+        message.search = search
         if (since_unix_ms := _jobs.since_unix_ms(since)) is not None:
             message.since_unix_ms = since_unix_ms
         return [job async for page in self._pages(message, pb.ListJobsResponse) for job in page.jobs]
 
     async def job(
-        self, job: JobId, *, states: States = (), most_tasks: int | None = 1000, page_token: str = ""
+        self, job: JobId, *, states: States = (), max_tasks: int | None = 1000, page_token: str = ""
     ) -> pb.GetJobResponse:
-        """A job, its work, and its first tasks in any of `states`, or with `most_tasks=None` all of them.
+        """A job, its work, and its first tasks in any of `states`, or with `max_tasks=None` all of them.
 
         If there may be more, pass the answer's `next_page_token` as `page_token`. Raises `UnknownJob`.
         """
         message = pb.GetJobRequest(id=job_id(job), states=_jobs.states(states), page_token=page_token)
-        with reading("most_tasks", most_tasks):
-            most = math.inf if most_tasks is None else requests._positive(most_tasks)
+        with reading("max_tasks", max_tasks):
+            most = math.inf if max_tasks is None else requests._positive(max_tasks)
         return await _jobs.look_up(self._connection, message, most)
 
     async def task(self, job: JobId, index: int = 0) -> pb.Task:
@@ -415,6 +424,14 @@ class AsyncClient:
         """Runs the tasks that have ended without success again, or one of them."""
         return await _jobs.change(self._connection, job, pb.JOB_ACTION_RETRY, index)
 
+    async def requeue_task(self, job: JobId, index: int = 0) -> pb.ChangeJobResponse:
+        """Runs one task again, however it ends or has ended. If it runs, it is stopped."""
+        return await _jobs.change(self._connection, job, pb.JOB_ACTION_REQUEUE, index)
+
+    async def set_job_walltime(self, job: JobId, walltime: Duration | None) -> pb.ChangeJobResponse:
+        """Sets the walltime of the attempts that have yet to start. `resize` extends one that runs."""
+        return await _jobs.change(self._connection, job, pb.JOB_ACTION_SET_WALLTIME, walltime=walltime)
+
     async def signal_job(
         self, job: JobId, index: int | None = None, *, signal: int | str
     ) -> pb.ChangeJobResponse:
@@ -429,7 +446,7 @@ class AsyncClient:
         """Opens what a task has printed to standard output and error, in its last attempt or in that one.
 
         With `follow` it waits for a pending task to start, and goes on until the attempt has ended. To resume
-        an earlier log, pass its `attempt` and `offset`. Reading raises `NoWork` if there is no such log.
+        an earlier log, pass its `attempt` and `offset`. Reading raises `NoLogOrStep` if there is no such log.
         """
         message = pb.ReadLogRequest(id=job_id(job), index=number("index", index), follow=follow)
         with reading("attempt", attempt):

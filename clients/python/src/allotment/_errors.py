@@ -144,7 +144,7 @@ class UnknownJob(AllotmentError):
     """There is no such job or task, or the job has been forgotten."""
 
 
-class NoWork(AllotmentError):
+class NoLogOrStep(AllotmentError):
     """A log cannot be had: its attempt has not started, or the log is gone."""
 
 
@@ -219,7 +219,7 @@ _BY_REASON: dict[str, type[AllotmentError]] = {
     "UNKNOWN_POOL": UnknownPool,
     "UNKNOWN_BOOKING": UnknownBooking,
     "UNKNOWN_JOB": UnknownJob,
-    "NO_WORK": NoWork,
+    "NO_LOG_OR_STEP": NoLogOrStep,
     "NODE_AWAY": NodeAway,
     "IN_USE": InUse,
     "LIMIT_REACHED": LimitReached,

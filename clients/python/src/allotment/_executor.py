@@ -22,7 +22,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 # Each call is a new job, of one task.
-_UNFIT = ("array", "lines", "most_running", "key", "dry_run")
+_UNFIT = ("array", "each_line", "max_running", "key", "dry_run")
 # Well within the broker's limit, in any alphabet.
 _LONGEST_NAME = 32
 

@@ -17,6 +17,7 @@ from allotment._requests import reading
 from allotment._retry import SILENCE
 from allotment._submissions import JobId, job_id, number
 from allotment._tasks import stop
+from allotment._units import Duration
 
 States: TypeAlias = "str | pb.JobState | Iterable[str | pb.JobState]"
 
@@ -66,7 +67,7 @@ async def task(connection: Connection, id: int, index: int, total: float | None 
 async def wait(connection: Connection, id: int, timeout: float) -> pb.Job:
     async def until_ended() -> pb.Job:
         while True:
-            job = await connection.call(pb.WaitJobRequest(id=id), pb.Job, math.inf)
+            job = (await connection.call(pb.WaitJobRequest(id=id), pb.WaitJobResponse, math.inf)).job
             if job.HasField("ended_unix_ms"):
                 return job
 
@@ -88,11 +89,19 @@ async def wait(connection: Connection, id: int, timeout: float) -> pb.Job:
 
 
 async def change(
-    connection: Connection, job: JobId, action: pb.JobAction, index: int | None = None, signal: int = 0
+    connection: Connection,
+    job: JobId,
+    action: pb.JobAction,
+    index: int | None = None,
+    signal: int = 0,
+    walltime: Duration | None = None,
 ) -> pb.ChangeJobResponse:
     message = pb.ChangeJobRequest(id=job_id(job), action=action, key=secrets.randbits(64) | 1)
     if index is not None:
         message.index = number("index", index)
     with reading("signal", signal):
         message.signal = signal
+    if walltime is not None:
+        with reading("walltime", walltime):
+            message.walltime_ms = units.millis(walltime)
     return await connection.call(message, pb.ChangeJobResponse)

@@ -1,6 +1,6 @@
 """Looks after all of a client's leases: one task renews them in shared calls, and one watches them.
 
-A lease that is added back within a moment costs no timer and no watch. `keep` and `_forget` may run on a
+A lease that is released within a moment costs no timer and no watch. `keep` and `_forget` may run on a
 blocking caller's thread, so the loop walks only copies of the leases.
 """
 

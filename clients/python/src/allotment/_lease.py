@@ -1,4 +1,4 @@
-"""One allocation in a client's care: its deadline, what its holder is told, and its add-back.
+"""One allocation in a client's care: its deadline, what its holder is told, and its release.
 
 A blocking caller makes a lease and leaves it on its own thread. So the loop's objects are touched only in
 `_sync`, and not at all for a lease that the loop has never had to look at.
@@ -34,7 +34,7 @@ _WALLTIME_OVER = (NewsKind.WALLTIME_OVER, "its walltime is over")
 _ENDED = (NewsKind.ENDED, "it has ended")
 _BY_STATUS = {pb.RENEWAL_STATUS_REVOKED: _REVOKED, pb.RENEWAL_STATUS_WALLTIME_OVER: _WALLTIME_OVER}
 _BY_END_REASON = {
-    pb.END_REASON_RELEASED: (NewsKind.ENDED, "someone else added it back"),
+    pb.END_REASON_RELEASED: (NewsKind.ENDED, "someone else released it"),
     pb.END_REASON_LEASE_EXPIRED: _EXPIRED,
     pb.END_REASON_WALLTIME_OVER: _WALLTIME_OVER,
     pb.END_REASON_FORCED: (NewsKind.ENDED, "it was ended by force"),
@@ -56,7 +56,7 @@ def check_renewed(renewal: pb.Renewal) -> None:
 
 
 class AsyncLease:
-    """An allocation that the client renews and watches. Leaving its `async with` block adds it back."""
+    """An allocation that the client renews and watches. Leaving its `async with` block releases it."""
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class AsyncLease:
                 asyncio.get_running_loop().call_soon(callback, news)
 
     async def resize(self, **changes: Unpack[requests.Resize]) -> pb.Allocation:
-        """Adds a part back, grows it or extends it. If it cannot, it raises `NotNow` or `Never` and stays."""
+        """Releases a part, grows it or extends it. If it cannot, it raises `NotNow` or `Never` and stays."""
         message = requests.resize(self._allocation, changes)
         allocation = granted(await self._connection.call(message, pb.ResizeResponse))
         if allocation.revision > self._allocation.revision:
@@ -146,11 +146,11 @@ class AsyncLease:
         return allocation
 
     async def release(self) -> None:
-        """Adds it back. Call it once the work has stopped, also after a revocation."""
+        """Releases it. Call it once the work has stopped, also after a revocation."""
         await self._release(None, self._release_call())
 
     async def detach(self) -> None:
-        """Stops renewing and adds nothing back, so that another process can adopt it within its lease."""
+        """Stops renewing and releases nothing, so that another process can adopt it within its lease."""
         self._detach()
 
     async def __aenter__(self) -> Self:
@@ -170,7 +170,7 @@ class AsyncLease:
 
     @contextmanager
     def _exiting(self, kind: type[BaseException] | None) -> Iterator[float | None]:
-        """Surrounds the add-back at the end of a block, and gives its time limit."""
+        """Surrounds the release at the end of a block, and gives its time limit."""
         leased = self._allocation.HasField("ttl_ms")
         interrupted = kind is not None and not issubclass(kind, Exception)
         try:
@@ -179,7 +179,7 @@ class AsyncLease:
         except AllotmentError as error:
             if kind is None and not leased:
                 raise
-            log.warning("allocation %s is not added back: %s", self.id, error)
+            log.warning("allocation %s is not released: %s", self.id, error)
 
     def _release_call(self) -> pb.ReleaseRequest:
         stop = self.must_stop
@@ -192,7 +192,7 @@ class AsyncLease:
         await seen_through(self._connection.call(call, pb.ReleaseResponse, total, missed))
 
     def _leave_released(self) -> None:
-        self._leave(NewsKind.RELEASED, "it is added back")
+        self._leave(NewsKind.RELEASED, "it is released")
 
     def _detach(self) -> None:
         self._leave(NewsKind.DETACHED, "it is detached from its client")

@@ -17,7 +17,7 @@ class NewsKind(Enum):
     ENDED = "ended"
     """The allocation is over, and its resources may be someone else's already."""
     RELEASED = "released"
-    """You added it back."""
+    """You released it."""
     DETACHED = "detached"
     """You detached it or closed its client, so nothing renews it."""
     NODE_LOST = "node_lost"

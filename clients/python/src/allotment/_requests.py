@@ -30,7 +30,7 @@ DEFAULT_TTL = 60
 
 
 class Part(TypedDict, total=False):
-    """What to take on one node or, with a job's keywords, for each process. None means "left out"."""
+    """What to take on one node or, with a gang's keywords, for each process. None means "left out"."""
 
     cpus: Amount | tuple[Amount, Amount] | None
     """2, 0.5, "500m", or a range: (2, 8) or "2-8". One by default."""

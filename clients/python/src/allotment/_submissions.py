@@ -34,9 +34,9 @@ class Submission(Request, total=False):
     """What listings call it, in place of its program's name."""
     array: str | range | Iterable[int | range] | None
     """A task for each index, which it finds in ALLOT_TASK_INDEX: `range(100)`, `[1, 5]` or "0-99:10%4"."""
-    lines: Iterable[str] | None
+    each_line: Iterable[str] | None
     """A task for each line, which it finds in ALLOT_TASK_LINE. With `array`, the index picks the line."""
-    most_running: int | None
+    max_running: int | None
     after: JobId | Iterable[JobId] | None
     """It starts once every task of these jobs has succeeded."""
     after_any: JobId | Iterable[JobId] | None
@@ -50,8 +50,8 @@ class Submission(Request, total=False):
     begin: Start
     """No task starts before this datetime, or this timedelta from now."""
     hold: bool | None
-    queue_timeout: Duration | None
-    """After so long in the queue, its pending tasks fail."""
+    wait: bool | Duration | None
+    """After so long in the queue, its pending tasks fail. Otherwise they wait for as long as it takes."""
     wait_for_nodes: bool | None
     """It is accepted although no registered node could serve it."""
     dry_run: bool | None
@@ -68,7 +68,7 @@ class Submission(Request, total=False):
     error: Word | None
     """The same, for standard error alone."""
     pin: bool | None
-    """Gives each task whole cores of its own."""
+    """Gives each task whole cores of its own, on a node that can pin. Its CPUs are rounded up."""
     warn: tuple[int | str, Duration] | None
     """A signal, and how long before the walltime ends or a preemption it is sent: ("USR1", "2m")."""
 
@@ -113,7 +113,7 @@ def _array(message: pb.SubmitRequest, value: Any) -> None:
     if isinstance(value, str):
         listed, has_most, most = value.partition("%")
         if has_most:
-            _most_running(message, int(most))
+            _max_running(message, int(most))
         value = [_written_range(text) for text in listed.split(",")]
     elif isinstance(value, int):
         raise ValueError(f"write range({value}) for so many tasks, or [{value}] for that one index")
@@ -130,10 +130,10 @@ def _array(message: pb.SubmitRequest, value: Any) -> None:
             message.array.add(first=_uint32(first), last=_uint32(last), step=step)
 
 
-def _most_running(message: pb.SubmitRequest, value: int) -> None:
-    if message.most_running:
-        raise Invalid("most_running does not go with an array that has %; drop one")
-    message.most_running = requests._positive(value)
+def _max_running(message: pb.SubmitRequest, value: int) -> None:
+    if message.max_running:
+        raise Invalid("max_running does not go with an array that has %; drop one")
+    message.max_running = requests._positive(value)
 
 
 def _lines(value: Iterable[str]) -> list[str]:
@@ -158,6 +158,13 @@ def _warn(message: pb.SubmitRequest, value: tuple[int | str, Duration]) -> None:
     message.work.warning_signal, message.work.warning_ahead_ms = signal_number(which), units.millis(ahead)
 
 
+def _wait(message: pb.SubmitRequest, value: bool | Duration) -> None:
+    if value is False:
+        raise ValueError("a job always waits; give a time, such as '1s'")
+    if value is not True:
+        message.wait.timeout_ms = units.millis(value)
+
+
 def _directory(value: Word) -> str:
     return os.path.abspath(value) if os.fspath(value) else ""
 
@@ -172,8 +179,7 @@ def _environment(changes: Mapping[str, str | None], inherits: bool) -> bytes:
         if "\0" in f"{name}{value}":
             raise Invalid(f"invalid env: {name!r} has a zero byte, so no program could get it; use a file")
     variables = {**(os.environ if inherits else {}), **changes}
-    # Sorted, so that another process can repeat the submission with its key.
-    kept = sorted(it for it in variables if variables[it] is not None and it not in _CREDENTIALS)
+    kept = [it for it in variables if variables[it] is not None and it not in _CREDENTIALS]
     return os.fsencode("".join(f"{name}={variables[name]}\0" for name in kept))
 
 
@@ -197,15 +203,15 @@ def _replacing(name: str, convert: Callable[[Any], object]) -> _Setter:
 _SUBMISSION: dict[str, _Setter] = {
     **{name: _field(name) for name in ("name", "no_requeue", "hold", "dry_run")},
     "array": _array,
-    "lines": _field("lines", _lines),
-    "most_running": _most_running,
+    "each_line": _field("lines", _lines),
+    "max_running": _max_running,
     "after": _after(pb.DEPENDENCY_KIND_SUCCESS),
     "after_any": _after(pb.DEPENDENCY_KIND_ANY),
     "after_failure": _after(pb.DEPENDENCY_KIND_FAILURE),
     "after_each": _after(pb.DEPENDENCY_KIND_EACH),
     "retries": _field("retries", units.count),
     "begin": _field("begin_unix_ms", _bookings._unix_ms),
-    "queue_timeout": _field("wait.timeout_ms", units.millis),
+    "wait": _wait,
     "wait_for_nodes": _field("wait.for_nodes"),
     "directory": _replacing("directory", _directory),
     "umask": _replacing("umask", units.count),
@@ -220,6 +226,10 @@ _SUBMISSION: dict[str, _Setter] = {
 
 def submission(command: Iterable[Word], script: str | bytes | None, keywords: Submission) -> pb.SubmitRequest:
     message = requests._build(pb.SubmitRequest(work=_own_place()), _SUBMISSION, keywords)
+    if keywords.get("user") is not None:
+        raise Invalid("a job runs as the Unix user that your credential proves; drop user")
+    if not message.work.directory and keywords.get("directory") is None:
+        raise Invalid("the current directory is deleted, or its name is not UTF-8; give directory")
     asked = {keyword: value for keyword, value in keywords.items() if keyword in Request.__annotations__}
     # The broker chooses a preemptible job's lease, which its node keeps.
     message.request.CopyFrom(requests.request(cast(Request, {"ttl": None, **asked}), message.dry_run).request)

@@ -223,4 +223,4 @@ class Wait:
         try:
             await self._connection.call(pb.ReleaseRequest(id=id), pb.ReleaseResponse, SILENCE)
         except AllotmentError as error:
-            log.warning("allocation %s is not added back: %s", id, error)
+            log.warning("allocation %s is not released: %s", id, error)

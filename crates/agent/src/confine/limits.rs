@@ -50,7 +50,7 @@ impl Grant {
 /// All that an agent must know of an allocation's cgroup after a restart.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Record {
+pub struct CgroupNote {
     pub grant: Grant,
     /// Empty unless it is pinned.
     pub cpus: Cpus,
@@ -71,7 +71,7 @@ pub struct Node {
 pub type Limit = (Cgroup, &'static str, String);
 
 pub fn limits(
-    records: &BTreeMap<&Cgroup, &Record>,
+    records: &BTreeMap<&Cgroup, &CgroupNote>,
     work: &Cgroup,
     shared: &Cgroup,
     node: &Node,
@@ -81,7 +81,7 @@ pub fn limits(
     };
     // With those of the runs inside it, and for `shared`.
     let mut totals = BTreeMap::<&Cgroup, [u64; 2]>::new();
-    for (&cgroup, Record { grant, .. }) in records {
+    for (&cgroup, CgroupNote { grant, .. }) in records {
         let line = std::iter::successors(Some(cgroup), |it| Some(outer(it)?.0));
         for at in line.chain(shared.contains(cgroup).then_some(shared)) {
             let [cpu, memory] = totals.entry(at).or_default();
@@ -144,7 +144,10 @@ mod tests {
     fn value(all: &[(&str, u64, u64, &[usize])], path: &str, file: &str) -> Option<String> {
         let record = |&(path, cpu_millis, memory, cpus): &(&str, u64, u64, &[usize])| {
             let grant = Grant { cpu_millis, memory: memory * GIB, ..Grant::default() };
-            (Cgroup::at(path), Record { grant, cpus: cpus.iter().copied().collect(), ..Record::default() })
+            (
+                Cgroup::at(path),
+                CgroupNote { grant, cpus: cpus.iter().copied().collect(), ..CgroupNote::default() },
+            )
         };
         let records: Vec<_> = all.iter().map(record).collect();
         let node = Node { cpu_millis: 4000, memory: 16 * GIB, cpus: (0..4).collect(), tasks: 80_000 };

@@ -6,7 +6,7 @@ mod counters;
 mod delegation;
 mod devices;
 mod limits;
-mod scratch;
+pub(crate) mod scratch;
 mod socket;
 mod stream;
 mod tree;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use allotment_api::pb;
-use allotment_supervisor::confinement::{self, Call, Opened, Reply, Run, Wishes};
+use allotment_supervisor::confinement::{self, Call, OpenOptions, Opened, Reply, Run};
 use anyhow::{Context, ensure};
 use rustix::process::geteuid;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -68,8 +68,10 @@ impl Confinement {
         uid: u32,
         pin: bool,
     ) -> anyhow::Result<(confinement::Confinement, Opened)> {
-        let (caller, wishes) =
-            (Caller { confinement: self.clone(), uid, pid: 0 }, Wishes { pin, ..Wishes::default() });
+        let (caller, wishes) = (
+            Caller { confinement: self.clone(), uid, pid: 0 },
+            OpenOptions { pin, ..OpenOptions::default() },
+        );
         loop {
             if let Reply::Opened(opened) = caller.clone().open(run.clone(), None, wishes).await? {
                 return Ok((
@@ -138,7 +140,7 @@ impl Caller {
     }
 
     /// Only the agent itself does without the `proof` of a pass.
-    async fn open(self, run: Run, proof: Option<Vec<u8>>, wishes: Wishes) -> anyhow::Result<Reply> {
+    async fn open(self, run: Run, proof: Option<Vec<u8>>, wishes: OpenOptions) -> anyhow::Result<Reply> {
         let (Self { confinement, uid, pid }, run) = (self, checked(run)?);
         let stream =
             match Stream::open(&confinement, &run.allocation, proof.map(|proof| pb::Pass { uid, proof }))

@@ -11,6 +11,7 @@ use std::time::Duration;
 use allotment_api::int;
 use allotment_api::pb::{self, agent_service_client::AgentServiceClient};
 use allotment_supervisor::confinement::ENTERED;
+use allotment_supervisor::jittered;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{Interest, unix::AsyncFd};
 use tokio::sync::mpsc;
@@ -96,7 +97,7 @@ impl Follower {
             if status.code() == Code::NotFound {
                 return;
             }
-            sleep(PAUSE.mul_f64(rand::random_range(1.0..2.0))).await;
+            sleep(jittered(PAUSE)).await;
         }
     }
 

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::cgroup::Cgroup;
 use super::cores::{self, Cores, Cpus};
 use super::devices::{self, Rule};
-use super::limits::{self, Grant, Record};
+use super::limits::{self, CgroupNote, Grant};
 use super::scratch::Scratch;
 use crate::detect::{self, parse_list};
 use crate::gpu::Wiring;
@@ -25,7 +25,7 @@ const MAX_BENEATH: &str = "4096";
 #[derive(Default)]
 pub struct Member {
     pub cgroup: Cgroup,
-    pub record: Record,
+    pub record: CgroupNote,
     /// Cancelled when it leaves the tree.
     pub gone: CancellationToken,
     /// As its follower last saw it.
@@ -112,7 +112,7 @@ impl Tree {
         Ok(&self.members[id])
     }
 
-    pub fn change(&mut self, id: &str, change: impl FnOnce(&mut Record)) -> io::Result<()> {
+    pub fn change(&mut self, id: &str, change: impl FnOnce(&mut CgroupNote)) -> io::Result<()> {
         let member = self.members.get_mut(id).ok_or(io::ErrorKind::NotFound)?;
         change(&mut member.record);
         member.cgroup.set_note(&serde_json::to_vec(&member.record)?)
@@ -137,7 +137,7 @@ impl Tree {
             self.can_pin(),
             "this node's agent has no cpuset controller, which systemd gives only to system services"
         );
-        let Member { cgroup, record: Record { grant, cpus: had, .. }, .. } = &self.members[id];
+        let Member { cgroup, record: CgroupNote { grant, cpus: had, .. }, .. } = &self.members[id];
         ensure!(
             self.around(cgroup).count() == 1,
             "a run inside a run has the outer one's CPUs; give --pin to that"

@@ -3,8 +3,6 @@
 //! A caller sends `AttachRequest`s. The answers are `RelayRequest`s, with frames or a refusal. To a step with no id, the
 //! answer is one frame whose data is the allocation.
 
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,14 +21,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Runner {
     pub(super) async fn serve_steps(self: &Arc<Self>) {
-        let bind = || {
-            let listener = std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(
-                &self.step_socket,
-            )?)?;
-            listener.set_nonblocking(true).and_then(|()| UnixListener::from_std(listener))
-        };
         let listener = loop {
-            match bind() {
+            match UnixListener::bind(format!("\0{}", self.step_socket)) {
                 Ok(listener) => break listener,
                 Err(error) => tracing::warn!(
                     "jobs cannot start steps, as @{} cannot be bound: {error}",
@@ -55,9 +47,10 @@ impl Runner {
     async fn serve_step(&self, socket: UnixStream, uid: u32) -> Option<()> {
         let (mut answers, mut calls) = messages::<pb::RelayRequest, pb::AttachRequest>(socket);
         let step = timeout(PATIENCE, calls.next()).await.ok()??.step?;
-        let known =
-            |place: &super::places::Place| Some((place.allocation.clone()?, place.assignment.clone()?.user));
-        let known = self.places.lock().by_id.get(&step.allocation_id).and_then(known);
+        let known = |local: &super::allocations::NodeAllocation| {
+            Some((local.allocation.clone()?, local.assignment.clone()?.user))
+        };
+        let known = self.allocations.lock().by_id.get(&step.allocation_id).and_then(known);
         let mut answer = async |message: pb::RelayRequest| answers.send(message).await.ok();
         let refusal = |refusal, retry| pb::RelayRequest { refusal, retry, ..Default::default() };
         let allocation = match known {

@@ -12,12 +12,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allotment_api::pb::{self, JobState, Stop};
-use allotment_supervisor::jobs::{KEEPER_NAME, Note, Record, ending, messages};
+use allotment_supervisor::jobs::{KEEPER_NAME, KeeperFile, Note, ending, files_left_by, messages};
 use allotment_supervisor::{Census, Mark, Moment, Sweep};
 use futures_util::{FutureExt, Sink, SinkExt, StreamExt, stream::BoxStream};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::sync::mpsc::UnboundedReceiver;
+
+use crate::confine::scratch;
 
 /// How long a keeper takes new tasks. It has the groups that its user had when it started.
 const LIFETIME: Duration = Duration::from_secs(60);
@@ -45,15 +47,15 @@ pub struct Keepers {
     boot_id: String,
     allows_root: bool,
     /// By user.
-    idle: Mutex<HashMap<String, Vec<Keeper>>>,
+    idle: Mutex<HashMap<String, Vec<KeeperHandle>>>,
 }
 
 /// Dropping it leaves the process and its files to a later agent.
-pub struct Keeper {
+pub struct KeeperHandle {
     dir: Arc<Dir>,
     name: String,
     file: File,
-    pub record: Record,
+    pub record: KeeperFile,
     /// `None` if it is gone.
     connection: Option<Connection>,
     /// Unless it is adopted, its user and when it started.
@@ -88,7 +90,7 @@ impl Keepers {
     }
 
     /// Those that an earlier agent has started, alive or not.
-    pub fn left(&self) -> io::Result<Vec<Keeper>> {
+    pub fn left(&self) -> io::Result<Vec<KeeperHandle>> {
         let mut left = Vec::new();
         for entry in fs::read_dir(&self.dir.path)? {
             let path = entry?.path();
@@ -97,8 +99,8 @@ impl Keepers {
                 continue;
             };
             let file = File::open(&path)?;
-            let record = Record::read(&file).unwrap_or_default().0;
-            let keeper = Keeper {
+            let record = KeeperFile::read(&file).unwrap_or_default().0;
+            let keeper = KeeperHandle {
                 is_of_this_boot: record.boot_id == self.boot_id,
                 connection: connection(&self.dir.socket(name)).ok(),
                 dir: self.dir.clone(),
@@ -113,7 +115,7 @@ impl Keepers {
     }
 
     /// One for the user's command in an allocation, or for a `step` there, whose file says so.
-    pub fn take(&self, user: &str, allocation_id: &str, step: u64, log: &str) -> io::Result<Keeper> {
+    pub fn take(&self, user: &str, allocation_id: &str, step: u64, log: &str) -> io::Result<KeeperHandle> {
         let mut keeper = loop {
             let Some(mut idle) = self.idle.lock().get_mut(user).filter(|_| step == 0).and_then(Vec::pop)
             else {
@@ -140,12 +142,14 @@ impl Keepers {
         }
     }
 
-    fn spawn(&self, user: &str, name: String) -> io::Result<Keeper> {
+    fn spawn(&self, user: &str, name: String) -> io::Result<KeeperHandle> {
         let file = File::options().read(true).write(true).create_new(true).open(self.dir.path.join(&name))?;
-        let record = Record { boot_id: self.boot_id.clone(), mark: Mark::random().0, ..Record::default() };
+        let record =
+            KeeperFile { boot_id: self.boot_id.clone(), mark: Mark::random().0, ..KeeperFile::default() };
         let (dir, origin, socket) =
             (self.dir.clone(), Some((user.to_owned(), Instant::now())), self.dir.socket(&name));
-        let mut keeper = Keeper { dir, name, file, record, connection: None, origin, is_of_this_boot: true };
+        let mut keeper =
+            KeeperHandle { dir, name, file, record, connection: None, origin, is_of_this_boot: true };
         let mut start = || {
             let mut command = tokio::process::Command::new("/proc/self/exe");
             command.arg0(KEEPER_NAME).args([user, &keeper.record.mark.to_string()]).arg(self.logs.join(user));
@@ -169,7 +173,7 @@ impl Keepers {
     }
 
     /// Once the broker has its command's ending on disk. One whose command never ran may be at fault itself.
-    pub fn give_back(&self, keeper: Keeper, has_run: bool) {
+    pub fn give_back(&self, keeper: KeeperHandle, has_run: bool) {
         match keeper.origin.as_ref().filter(|_| has_run && keeper.connection.is_some()) {
             Some((user, _)) => self.idle.lock().entry(user.clone()).or_default().push(keeper),
             None => keeper.retire(),
@@ -180,7 +184,7 @@ impl Keepers {
         loop {
             tokio::time::sleep(LIFETIME / 4).await;
             self.idle.lock().retain(|_, idle| {
-                idle.extract_if(.., |keeper| !keeper.is_fit()).for_each(Keeper::retire);
+                idle.extract_if(.., |keeper| !keeper.is_fit()).for_each(KeeperHandle::retire);
                 !idle.is_empty()
             });
         }
@@ -198,7 +202,7 @@ impl Keepers {
     }
 }
 
-impl Keeper {
+impl KeeperHandle {
     fn is_fit(&mut self) -> bool {
         let is_young = self.origin.as_ref().is_some_and(|(_, since)| since.elapsed() < LIFETIME);
         is_young
@@ -237,19 +241,22 @@ impl Keeper {
     }
 
     /// Passes notes on, from `first`, until the command and all of its descendants have ended.
-    pub async fn ending(&mut self, first: Note, mut notes: UnboundedReceiver<Note>) -> pb::Ending {
-        let (mut next, mut limits, mut kill_at) = (Some(first), pb::order::Limits::default(), None);
+    pub async fn ending(&mut self, mut first: Note, mut notes: UnboundedReceiver<Note>) -> pb::Ending {
+        first.start.iter_mut().for_each(|start| start.mark = self.record.mark);
+        let (mut next, mut deadlines, mut kill_at) = (Some(first), pb::order::Deadlines::default(), None);
         let mut stopped_at = None;
         while let Some((sink, endings)) = &mut self.connection {
             if let Some(note) = next.take() {
-                limits = note.limits.unwrap_or(limits);
-                if matches!(limits.stop(), Stop::Now | Stop::Gone) {
+                deadlines = note.deadlines.unwrap_or(deadlines);
+                if matches!(deadlines.stop(), Stop::Now | Stop::Gone) {
                     stopped_at.get_or_insert(Moment::now());
                 }
-                let deadlines =
-                    [limits.walltime_end_ms, limits.lease_end_ms].into_iter().flatten().map(Moment::from_ms);
-                let grace = Duration::from_millis(limits.grace_ms.unsigned_abs());
-                kill_at = deadlines.chain(stopped_at).min().map(|at| at + grace + SLACK);
+                let ends = [deadlines.walltime_end_ms, deadlines.lease_end_ms]
+                    .into_iter()
+                    .flatten()
+                    .map(Moment::from_ms);
+                let grace = Duration::from_millis(deadlines.grace_ms.unsigned_abs());
+                kill_at = ends.chain(stopped_at).min().map(|at| at + grace + SLACK);
                 // If that fails, the next read does too. One that is stopped reads nothing, and is killed below.
                 _ = tokio::time::timeout(SLACK, sink.send(note)).await;
             }
@@ -267,15 +274,19 @@ impl Keeper {
                 }
             }
         }
-        if let Some((_, Some(ending))) = Record::read(&self.file) {
+        if let Some((_, Some(ending))) = KeeperFile::read(&self.file) {
             return ending;
         }
-        if !self.is_of_this_boot {
+        let (mark, is_of_this_boot) = (Mark(self.record.mark), self.is_of_this_boot);
+        let clear = move || {
+            is_of_this_boot.then(|| kill_all(mark));
+            files_left_by(mark).for_each(|dir| scratch::remove(&dir));
+        };
+        _ = tokio::task::spawn_blocking(clear).await;
+        if !is_of_this_boot {
             return ending(JobState::NodeFailed, "its node rebooted");
         }
-        let mark = Mark(self.record.mark);
-        _ = tokio::task::spawn_blocking(move || kill_all(mark)).await;
-        let is_late = limits.walltime_end_ms.is_some_and(|at| Moment::from_ms(at).has_passed());
+        let is_late = deadlines.walltime_end_ms.is_some_and(|at| Moment::from_ms(at).has_passed());
         match stopped_at {
             _ if is_late => ending(JobState::TimedOut, "its walltime ran out"),
             Some(_) => ending(JobState::Cancelled, ""),

@@ -34,7 +34,8 @@ impl Runner {
         }
         let (path, mut offset) = (Arc::new(dir.join(name)), dial.offset);
         if dial.last_bytes > 0 {
-            offset = offset.max(fs::metadata(&*path).map_or(0, |it| it.len().saturating_sub(dial.last_bytes)));
+            offset =
+                offset.max(fs::metadata(&*path).map_or(0, |it| it.len().saturating_sub(dial.last_bytes)));
         }
         // A task that has printed nothing has no file either.
         let started = name.rsplit('-').next().and_then(|ms| ms.parse().ok()).map(Duration::from_millis);
@@ -77,7 +78,7 @@ impl Runner {
 
     pub(super) async fn tidy_logs(&self, most_bytes: Option<u64>) {
         loop {
-            let live = self.places.lock().by_id.values().filter_map(|place| place.log.clone()).collect();
+            let live = self.allocations.lock().by_id.values().filter_map(|local| local.log.clone()).collect();
             let (logs, began) = (self.logs.clone(), Instant::now());
             _ = spawn_blocking(move || tidy(&logs, &live, most_bytes.unwrap_or(USUAL_BYTES))).await;
             sleep(TIDY_EVERY.max(began.elapsed() * 100)).await;

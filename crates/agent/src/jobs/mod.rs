@@ -1,9 +1,9 @@
 //! Runs the node's jobs and steps. The agent starts no command itself: it passes each to a keeper, which outlives it.
 
+mod allocations;
 mod inside;
 mod keepers;
 mod logs;
-mod places;
 mod relay;
 mod stream;
 
@@ -20,8 +20,8 @@ use nix::unistd::{Uid, User};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use self::allocations::NodeAllocations;
 use self::keepers::Keepers;
-use self::places::Places;
 use crate::Error;
 use crate::confine::Confinement;
 
@@ -94,7 +94,7 @@ pub struct Runner {
     step_socket: String,
     program: String,
     keepers: Keepers,
-    places: Mutex<Places>,
+    allocations: Mutex<NodeAllocations>,
 }
 
 impl Runner {
@@ -125,7 +125,7 @@ impl Runner {
             program: std::env::current_exe()
                 .map_or_else(|_| "allot".to_owned(), |path| path.display().to_string()),
             keepers,
-            places: Mutex::default(),
+            allocations: Mutex::default(),
         });
         runner.keepers.left().map_err(unusable)?.into_iter().for_each(|keeper| runner.adopt(keeper));
         Ok(runner)

@@ -9,16 +9,17 @@ use tokio::sync::mpsc::Sender;
 use tonic::Streaming;
 
 use super::Runner;
-use super::places::Places;
+use super::allocations::NodeAllocations;
 
 pub type Callback = (Sender<pb::RelayRequest>, Streaming<pb::Frame>);
 
 impl Runner {
-    pub(super) fn answer(self: &Arc<Self>, places: &mut Places, dial: pb::Dial) {
+    pub(super) fn answer(self: &Arc<Self>, allocations: &mut NodeAllocations, dial: pb::Dial) {
         let allowed = self.policy.check(&dial.user).map_err(|why| (why, false));
-        let started = allowed
-            .and_then(|()| dial.step.as_ref().map_or(Ok(()), |step| self.start_step(places, &dial, step)));
-        let running = places.by_id.get(&dial.follow_allocation_id).map(|place| place.vacated.clone());
+        let started = allowed.and_then(|()| {
+            dial.step.as_ref().map_or(Ok(()), |step| self.start_step(allocations, &dial, step))
+        });
+        let running = allocations.by_id.get(&dial.follow_allocation_id).map(|local| local.vacated.clone());
         let this = self.clone();
         tokio::spawn(async move {
             match (started, &dial.step) {

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use allotment_api::pb::{self, runner_service_client::RunnerServiceClient};
 use allotment_client::Channel;
-use allotment_supervisor::Moment;
+use allotment_supervisor::{Moment, jittered};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_stream::{StreamExt, wrappers::UnboundedReceiverStream};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::Runner;
 
@@ -23,17 +23,13 @@ const LONGEST_RESPONSE: usize = 16 << 20;
 
 impl Runner {
     pub(super) async fn converse(self: &Arc<Self>, mut connections: watch::Receiver<Option<Channel>>) {
-        let mut has_warned = false;
         while let Some(channel) = connections.wait_for(Option::is_some).await.ok().and_then(|it| it.clone()) {
             tokio::select! {
-                Err(status) = self.over(channel) => {
-                    if status.code() == Code::Unimplemented && !std::mem::replace(&mut has_warned, true) {
-                        tracing::warn!("the broker knows nothing of jobs; upgrade it");
-                    }
-                    self.places.lock().lose_broker();
-                    _ = timeout(PAUSE.mul_f64(rand::random_range(1.0..2.0)), connections.changed()).await;
+                _ = self.over(channel) => {
+                    self.allocations.lock().lose_broker();
+                    _ = timeout(jittered(PAUSE), connections.changed()).await;
                 }
-                _ = connections.changed() => self.places.lock().lose_broker(),
+                _ = connections.changed() => self.allocations.lock().lose_broker(),
             }
         }
     }
@@ -56,14 +52,14 @@ impl Runner {
             tokio::select! {
                 response = responses.message() => {
                     let response = response?.ok_or_else(|| Status::unavailable("the broker ended the stream"))?;
-                    let lease_ends = response.orders.iter().filter_map(|order| order.limits?.lease_end_ms);
+                    let lease_ends = response.orders.iter().filter_map(|order| order.deadlines?.lease_end_ms);
                     let left = lease_ends.map(|end| end - Moment::now().ms()).filter(|&left| left > 0).min();
                     // Several tries fit in what is left of the shortest lease.
                     let renewal = left.map(|left| Instant::now() + Duration::from_millis((left as u64 / 4).max(20)));
                     if let Some(sooner) = renewal.filter(|&it| it < due.deadline()) {
                         due.as_mut().reset(sooner);
                     }
-                    self.heed(response);
+                    self.on_response(response);
                 }
                 () = &mut due => {
                     _ = reports.send(Vec::new());
@@ -74,12 +70,13 @@ impl Runner {
     }
 
     fn greeting(&self, reports: mpsc::UnboundedSender<Vec<pb::NodeAllocation>>) -> pb::RunJobsRequest {
-        let (places, node) = (&mut *self.places.lock(), self.node());
-        places.by_id.retain(|_, place| place.is_held());
-        places.reports = Some(reports);
+        let (allocations, node) = (&mut *self.allocations.lock(), self.node());
+        allocations.by_id.retain(|_, local| local.is_held());
+        allocations.reports = Some(reports);
         let listed = |is_vacated| {
-            let some = places.by_id.iter().filter(|(_, place)| place.vacated.is_cancelled() == is_vacated);
-            some.map(|(id, place)| place.report(&node, id)).collect()
+            let some =
+                allocations.by_id.iter().filter(|(_, local)| local.vacated.is_cancelled() == is_vacated);
+            some.map(|(id, local)| local.report(&node, id)).collect()
         };
         pb::RunJobsRequest {
             occupied: listed(false),

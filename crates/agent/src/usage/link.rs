@@ -10,6 +10,7 @@ use std::time::Duration;
 use allotment_api::pb::{self, agent_service_client::AgentServiceClient};
 use allotment_client::Channel;
 use allotment_resources::text::printable;
+use allotment_supervisor::jittered;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -41,10 +42,10 @@ impl Link {
         loop {
             let connection = connections.borrow_and_update().clone();
             let use_it = async {
-                if let Some(channel) = connection {
-                    self.keep_calling(channel).await;
+                match connection {
+                    Some(channel) => self.keep_calling(channel).await,
+                    None => std::future::pending().await,
                 }
-                std::future::pending::<Infallible>().await
             };
             tokio::select! {
                 changed = connections.changed() => if changed.is_err() { return },
@@ -53,20 +54,18 @@ impl Link {
         }
     }
 
-    /// Returns if this broker has no such call.
-    async fn keep_calling(&mut self, channel: Channel) {
+    async fn keep_calling(&mut self, channel: Channel) -> Infallible {
         let mut warned = false;
         loop {
             let Err(status) = self.converse(channel.clone()).await;
             let cause = printable(status.message());
             match status.code() {
-                Code::Unimplemented => return,
                 Code::InvalidArgument if !std::mem::replace(&mut warned, true) => {
                     tracing::warn!("the broker refuses this node's usage: {cause}");
                 }
                 _ => tracing::debug!("the stream of usage has ended: {cause}"),
             }
-            sleep(PAUSE.mul_f64(rand::random_range(1.0..2.0))).await;
+            sleep(jittered(PAUSE)).await;
         }
     }
 

@@ -7,7 +7,7 @@ use allotment_resources::Name;
 use allotment_resources::limits::{MAX_BOOKING_USERS, MAX_NAME};
 
 use super::request::terms_set;
-use super::{Checked, Invalid, Within, duration, name, names, optional_name, request, required};
+use super::{Checked, Invalid, Within, duration, fingerprint, name, names, optional_name, request, required};
 use crate::pb;
 
 /// Long enough for somebody who is late, and short beside a booking of some hours.
@@ -35,9 +35,18 @@ pub fn booking(call: &pb::BookRequest) -> Checked<(Booking, Duration)> {
     let mut users = names("users", &call.users, MAX_BOOKING_USERS)?;
     users.sort_unstable();
     users.dedup();
+    let request = request(asked).within("request")?;
+    // Without the start, since a repeat of "in two hours" gives another.
+    let whole = blake3::Hasher::new()
+        .update(&fingerprint(&request).to_le_bytes())
+        .update(&call.length_ms.to_le_bytes())
+        .update(&[call.whole_tenant.into()])
+        .update(users.join("\n").as_bytes())
+        .finalize();
     let booking = Booking {
         name,
-        request: request(asked).within("request")?,
+        request,
+        fingerprint: u64::from_le_bytes(whole.as_bytes().as_chunks().0[0]),
         users: users.into(),
         whole_tenant: call.whole_tenant,
         unused_after: duration("unused_after_ms", call.unused_after_ms)?.unwrap_or(UNUSED_AFTER),

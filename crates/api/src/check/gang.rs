@@ -42,7 +42,7 @@ pub(super) fn set(request: &pb::ResourceRequest) -> Checked<Need> {
     if sets_amounts || request.job.is_some() || request.directories != 0 {
         return Err(Invalid::new(
             "parts",
-            "does not go with amounts, a choice of node or a job; put those in a part",
+            "does not go with amounts, a choice of node or a gang; put those in a part",
         ));
     }
     let gang = request.gang.clone().unwrap_or_default();
@@ -85,7 +85,7 @@ fn part(request: &pb::ResourceRequest, set_within: Option<&Name>) -> Checked<(Pa
     let too_large = |field, most: &dyn std::fmt::Display| {
         Invalid::new(
             field,
-            format_args!("comes to more than {most} for {directories} directories; split the job"),
+            format_args!("comes to more than {most} for {directories} directories; split the gang"),
         )
     };
     let processes = job.total_processes(directories).ok().filter(|&total| total <= MAX_PROCESSES);

@@ -28,7 +28,9 @@ pub use profile::{rule, rules, samples, verdict};
 pub use quota::quota;
 pub use request::{end_reason, key, request, split_terms, wait};
 pub use resize::resize;
-pub use submission::{MAX_LINES_BYTES, ending, runs_jobs_of, signal, submission, walltime, work};
+pub use submission::{
+    MAX_LINES_BYTES, ending, round_up_to_cores, runs_jobs_of, signal, submission, walltime, work,
+};
 pub use typed::typed_request;
 
 /// A number that may be unset.

@@ -137,7 +137,7 @@ fn claim_pid(request: &pb::ResourceRequest, need: &Need) -> Checked<Option<u32>>
         (pid, Need::Node(Demand { gpu: None, exclusive: false, .. })) => Ok(Some(pid)),
         _ => Err(Invalid::new(
             "claim_pid",
-            "takes the cards of one process, so it does not go with other GPUs, a whole node, a job or parts",
+            "takes the cards of one process, so it does not go with other GPUs, a whole node, a gang or parts",
         )),
     }
 }

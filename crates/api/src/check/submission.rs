@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allotment_ledger::{Dependency, DependencyKind, Ending, IndexRange, Indexes, JobSpec, JobState, Lines};
-use allotment_proto::jobs::{ANY_USER, ROOT_LABEL, USER_LABEL, environment, is_credential, variables};
+use allotment_proto::jobs::{
+    ANY_USER, PIN_LABEL, ROOT_LABEL, USER_LABEL, environment, is_credential, variables,
+};
 use allotment_resources::limits::{MAX_NAME, MAX_TEXT};
 use allotment_resources::text::{clip, printable};
 use allotment_resources::{Name, Need, Selector};
@@ -26,7 +28,8 @@ pub const MAX_LINES_BYTES: usize = 16 << 20;
 const MAX_WORD_BYTES: usize = 127 << 10;
 /// Of a preemptible job that names none. Its tasks stop if the broker is away for this long.
 const USUAL_LEASE_MS: i64 = 120_000;
-const MAX_SIGNAL: u64 = 64;
+/// A keeper sends no real-time signals.
+const MAX_SIGNAL: u64 = 31;
 
 /// Its request has been signed, and has the user that it runs as. The spec still lacks its id, time and actor.
 pub fn submission(mut call: pb::SubmitRequest) -> Checked<JobSpec> {
@@ -48,11 +51,16 @@ pub fn submission(mut call: pb::SubmitRequest) -> Checked<JobSpec> {
         asked.cpu_millis = Some(1000);
         request = super::request(&asked).within("request")?;
     }
+    if call.work.as_ref().is_some_and(|work| work.pin) {
+        round_up_to_cores(&mut asked, 1);
+        request = super::request(&asked).within("request")?;
+        request.need = request.need.only_where(&Selector::Has(PIN_LABEL.into()));
+    }
     request.need = request.need.only_where(&runs_jobs_of(&request.user));
     let given = call.work.as_mut().map(|work| std::mem::take(&mut work.environment)).unwrap_or_default();
     let environment = Environment::check(given).within("work")?;
+    // Without the environment, which differs from shell to shell.
     let whole = blake3::Hasher::new()
-        .update(environment.hash.as_bytes())
         .update(&call.encode_to_vec())
         .update(&fingerprint(&request).to_le_bytes())
         .finalize();
@@ -100,7 +108,7 @@ pub fn submission(mut call: pb::SubmitRequest) -> Checked<JobSpec> {
         fingerprint: u64::from_le_bytes(whole.as_bytes().as_chunks().0[0]),
         indexes: indexes(&call.array, &call.lines)?,
         is_array: !call.array.is_empty() || !call.lines.is_empty(),
-        most_running: call.most_running,
+        max_running: call.max_running,
         dependencies: dependencies.into(),
         retries: in_range("retries", call.retries, 0..=MAX_RETRIES)? as u8,
         requeues: !call.no_requeue && !call.interactive,
@@ -111,6 +119,18 @@ pub fn submission(mut call: pb::SubmitRequest) -> Checked<JobSpec> {
         lines: Lines::new(&call.lines),
         ..JobSpec::default()
     })
+}
+
+/// Rounds a request's CPUs up to whole cores of so many `threads`, as pinned work pays for those.
+pub fn round_up_to_cores(request: &mut pb::ResourceRequest, threads: u16) {
+    request.parts.iter_mut().for_each(|part| round_up_to_cores(part, threads));
+    if request.job.is_none() && request.parts.is_empty() {
+        let whole = |millis: i64| {
+            millis.unsigned_abs().next_multiple_of(1000 * u64::from(threads.max(1))).cast_signed()
+        };
+        request.cpu_millis = Some(whole(request.cpu_millis.unwrap_or(1000).max(1)));
+        request.max_cpu_millis = request.max_cpu_millis.map(whole);
+    }
 }
 
 /// The nodes whose agents run that user's jobs.
@@ -189,7 +209,6 @@ fn too_long(field: &str, at: usize) -> Invalid {
 /// A job's, once it is checked.
 struct Environment {
     given: Box<[u8]>,
-    hash: blake3::Hash,
     /// An encoded `Work` that has nothing else.
     stored: Arc<ByteBuf>,
 }
@@ -204,8 +223,7 @@ impl Environment {
             return Ok(known);
         }
         let stored = work(pb::Work { environment: given.clone(), ..Default::default() })?.encode_to_vec();
-        let checked =
-            Self { given: (*given).into(), hash: blake3::hash(&given), stored: Arc::new(stored.into()) };
+        let checked = Self { given: (*given).into(), stored: Arc::new(stored.into()) };
         Ok(recent().insert(Arc::new(checked)).clone())
     }
 }
@@ -285,7 +303,7 @@ pub fn ending(ending: &pb::Ending) -> Ending {
         signal: ending.signal() as u8,
         peak_memory_kib: (ending.peak_memory_bytes.max(0) >> 10).try_into().unwrap_or(u32::MAX),
         took_ms: ending.took_ms.try_into().unwrap_or(0),
-        cpu_ms: ending.cpu_ms.try_into().unwrap_or(0),
+        cpu_ms: ending.cpu_time_ms.try_into().unwrap_or(0),
         reason: (!ending.reason.is_empty()).then(|| Arc::new(clip(&ending.reason, MAX_TEXT).to_string())),
     }
 }

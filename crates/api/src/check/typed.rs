@@ -3,7 +3,9 @@
 use std::fmt::Display;
 
 use allotment_resources::limits::{MAX_BYTES, MAX_CPU_MILLIS, MAX_DURATION, MAX_TEXT};
-use allotment_resources::text::{format_duration, format_millis, format_size, parse_cpus, parse_duration, parse_gpus, parse_size};
+use allotment_resources::text::{
+    format_duration, format_millis, format_size, parse_cpus, parse_duration, parse_gpus, parse_size,
+};
 
 use super::Invalid;
 use crate::pb;
@@ -41,9 +43,13 @@ pub fn typed_request(form: &pb::ParseRequestRequest) -> Result<pb::ResourceReque
 fn in_form(Invalid { field, problem }: Invalid) -> Invalid {
     let (field, problem) = match field.as_str() {
         "cpu_millis" => ("cpus", format!("must be over 0 and at most {}", format_millis(MAX_CPU_MILLIS))),
-        "max_cpu_millis" => ("cpus", "may be a range only for one process, and from the least to the most".into()),
+        "max_cpu_millis" => {
+            ("cpus", "may be a range only for one process, and from the least to the most".into())
+        }
         "memory_bytes" => ("memory", format!("must be at most {}", format_size(MAX_BYTES))),
-        "walltime_ms" => ("walltime", format!("must be over 0 and at most {}", format_duration(MAX_DURATION))),
+        "walltime_ms" => {
+            ("walltime", format!("must be over 0 and at most {}", format_duration(MAX_DURATION)))
+        }
         "selector" => ("select", problem),
         "gpu" | "gpu.count" => ("gpus", problem),
         models if models.starts_with("gpu.") => ("gpu_model", problem),

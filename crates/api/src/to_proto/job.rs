@@ -28,8 +28,8 @@ pub fn job(jobs: &Jobs, job: &Job, unix_ms: i64, whole: bool) -> pb::Job {
         Some(None) => (pb::JobWait::Resources, "waits for resources".to_owned()),
         Some(Some(Obstacle::Hold)) => (pb::JobWait::Hold, "held".to_owned()),
         Some(Some(Obstacle::Begin(at))) => (pb::JobWait::Begin, format!("begins at {}", format_time(at))),
-        Some(Some(Obstacle::MostRunning(most))) => {
-            (pb::JobWait::MostRunning, format!("may run only {most} at once"))
+        Some(Some(Obstacle::MaxRunning(most))) => {
+            (pb::JobWait::MaxRunning, format!("may run only {most} at once"))
         }
         Some(Some(Obstacle::Dependency(it))) => {
             (pb::JobWait::Dependency, format!("waits for job {}", it.job))
@@ -65,7 +65,7 @@ pub fn job(jobs: &Jobs, job: &Job, unix_ms: i64, whole: bool) -> pb::Job {
         started_unix_ms: job.started_unix_ms,
         ended_unix_ms: job.ended_unix_ms,
         array: ranges.map(|it| pb::IndexRange { first: it.first, last: it.last, step: it.step }).collect(),
-        most_running: spec.most_running,
+        max_running: spec.max_running,
         dependencies: spec.dependencies.iter().take(most).map(dependency).collect(),
         retries: spec.retries.into(),
         begin_unix_ms: spec.begin_unix_ms,
@@ -96,7 +96,7 @@ pub fn task(view: &View, job: &Job, index: u32, is_trusted: bool) -> pb::Task {
     };
     pb::Task {
         index,
-        id: job.task_id(index),
+        number: job.task_number(index),
         alike: 0,
         state: state(now),
         exit_code: last.and_then(|last| last.ending.exit_code).map(i32::from),
@@ -115,7 +115,7 @@ fn attempt(number: u32, id: Option<AllocationId>, attempt: &Attempt, is_trusted:
         number,
         allocation_id: id.map(|id| id.to_string()).unwrap_or_default(),
         node: attempt.node().to_owned(),
-        cpu_millis: attempt.cpu_millis().map(int),
+        granted_cpu_millis: attempt.cpu_millis().map(int),
         other_nodes: attempt.nodes().skip(1).map(str::to_owned).collect(),
         started_unix_ms: attempt.started_unix_ms,
         ending: its_state.has_ended().then(|| pb::Ending {
@@ -124,7 +124,7 @@ fn attempt(number: u32, id: Option<AllocationId>, attempt: &Attempt, is_trusted:
             signal: Some(i32::from(*signal)).filter(|&signal| signal != 0),
             reason: reason.as_deref().filter(|_| is_trusted).cloned().unwrap_or_default(),
             took_ms: int(*took_ms),
-            cpu_ms: int(*cpu_ms),
+            cpu_time_ms: int(*cpu_ms),
             peak_memory_bytes: i64::from(*peak_memory_kib) << 10,
         }),
         ..Default::default()
@@ -137,7 +137,7 @@ impl FromInternal<&LiveAttempt> for pb::Attempt {
             number: live.number,
             allocation_id: live.allocation.to_string(),
             node: string(&live.hosts[0].node),
-            cpu_millis: live.cpu_millis.map(int),
+            granted_cpu_millis: live.cpu_millis.map(int),
             other_nodes: live.hosts[1..].iter().map(|host| string(&host.node)).collect(),
             started_unix_ms: live.started_unix_ms,
             ..Self::default()
@@ -150,7 +150,7 @@ pub(super) fn event_type(change: &JobChange) -> EventType {
         JobChange::Submitted(_) => EventType::JobSubmitted,
         JobChange::Held(true) => EventType::JobHeld,
         JobChange::Held(false) => EventType::JobResumed,
-        JobChange::Walltime(..) => EventType::JobChanged,
+        JobChange::Walltime(..) => EventType::JobWalltimeSet,
         JobChange::Closed(..) => EventType::JobClosed,
         JobChange::Retried => EventType::JobRetried,
         JobChange::Ended(_) => EventType::JobEnded,

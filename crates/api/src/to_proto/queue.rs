@@ -16,6 +16,7 @@ const PER_HOUR: f64 = 1000.0 * 3600.0 * 1000.0;
 impl FromInternal<&Waiting> for pb::WaitingRequest {
     fn from_internal(waiting: &Waiting) -> Self {
         let request = &waiting.request;
+        let needs = needs(request, waiting.wait);
         Self {
             id: waiting.id.to_string(),
             key: string(&waiting.key),
@@ -25,14 +26,23 @@ impl FromInternal<&Waiting> for pb::WaitingRequest {
             queued_unix_ms: waiting.queued_unix_ms,
             job_id: request.job,
             shape: Some(Box::new((&request.need).into_proto())),
-            ..needs(request, waiting.wait)
+            priority: needs.priority,
+            wait: needs.wait,
+            walltime_ms: needs.walltime_ms,
+            preemptible: needs.preemptible,
+            asked: needs.asked,
+            exclusive: needs.exclusive,
+            pools: needs.pools,
+            booking: needs.booking,
+            processes: needs.processes,
+            ..Default::default()
         }
     }
 }
 
 /// What a request asks for, in sum, and nothing of whose it is.
-pub fn needs(request: &ResourceRequest, wait: Wait) -> pb::WaitingRequest {
-    pb::WaitingRequest {
+pub fn needs(request: &ResourceRequest, wait: Wait) -> pb::TaskRequest {
+    pb::TaskRequest {
         priority: request.priority,
         wait: Some(pb::Wait { timeout_ms: wait.timeout.map(millis), for_nodes: wait.for_nodes }),
         walltime_ms: request.walltime.map(millis),
@@ -42,7 +52,7 @@ pub fn needs(request: &ResourceRequest, wait: Wait) -> pb::WaitingRequest {
         pools: counts(&request.pools),
         booking: string(&request.booking),
         processes: int(request.need.demands().map(|(_, processes)| processes).sum::<u64>()),
-        ..Default::default()
+        shape: None,
     }
 }
 
@@ -57,15 +67,17 @@ pub fn waiting_request(waiting: &Waiting, why: Option<&Rejection>, is_parked: bo
         Some(Rejection { kind: RejectionKind::Never, .. }) => pb::WaitReason::Nodes,
         Some(_) => pb::WaitReason::Resources,
     };
-    let mut rejection: Option<pb::Rejection> = why.map(IntoProto::into_proto);
-    // The verdict that it can never fit would read as its end.
-    if let Some(why) = rejection
-        .as_mut()
-        .filter(|it| reason == pb::WaitReason::Nodes && it.kind() == pb::RejectionKind::Never)
-        && let Some((_, causes)) = why.message.split_once(": ")
-    {
-        why.message = format!("it waits for a node that can serve it to join: {causes}");
-    }
+    let explain = |why: &Rejection| {
+        let mut rejection: pb::Rejection = why.into_proto();
+        // The verdict that it can never fit would read as its end.
+        if reason == pb::WaitReason::Nodes && why.kind == RejectionKind::Never && why.quota.is_none() {
+            let awaited =
+                if why.pools.is_empty() { "a node that can serve it to join" } else { "a pool to grow" };
+            rejection.message = format!("it waits for {awaited}: {}", why.causes());
+        }
+        rejection
+    };
+    let rejection = why.map(explain);
     pb::WaitingRequest { reason: reason.into(), rejection, ..waiting.into_proto() }
 }
 

@@ -79,7 +79,7 @@ pub(crate) const PATHS: &[(&str, Need)] = &[
     ("/allot.v1.JobService/ListJobs", Need::Reader),
     ("/allot.v1.JobService/ChangeJob", Need::Launcher),
     ("/allot.v1.JobService/ReadLog", Need::Launcher),
-    ("/allot.v1.JobService/AttendJob", Need::Launcher),
+    ("/allot.v1.JobService/KeepJob", Need::Launcher),
     ("/allot.v1.JobService/Attach", Need::Launcher),
     ("/allot.v1.RunnerService/RunJobs", Need::Agent),
     ("/allot.v1.RunnerService/Relay", Need::Agent),

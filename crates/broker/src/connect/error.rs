@@ -36,14 +36,14 @@ fn name_and_status(code: Code) -> (&'static str, u16) {
 
 /// In the order in which a person wants them.
 #[derive(serde::Serialize)]
-pub(super) struct Failure<'a> {
+pub(super) struct ErrorBody<'a> {
     code: &'static str,
     message: &'a str,
     details: Vec<Value>,
 }
 
 /// Each detail is there twice: encoded for generated clients, and as `debug` for those who read the JSON.
-pub(super) fn json(status: &Status) -> Failure<'_> {
+pub(super) fn json(status: &Status) -> ErrorBody<'_> {
     let details = tonic_types::pb::Status::decode(status.details()).unwrap_or_default().details;
     let details = details.iter().map(|detail| {
         let kind = detail.type_url.rsplit('/').next().unwrap_or_default();
@@ -51,7 +51,11 @@ pub(super) fn json(status: &Status) -> Failure<'_> {
             POOL.get_message_by_name(kind).and_then(|kind| DynamicMessage::decode(kind, &*detail.value).ok());
         json!({ "type": kind, "value": BASE64_STANDARD_NO_PAD.encode(&detail.value), "debug": debug })
     });
-    Failure { code: name_and_status(status.code()).0, message: status.message(), details: details.collect() }
+    ErrorBody {
+        code: name_and_status(status.code()).0,
+        message: status.message(),
+        details: details.collect(),
+    }
 }
 
 impl Refusal {

@@ -1,4 +1,4 @@
-//! The add-back of an allocation that has rules, which makes its verdicts final first.
+//! The release of an allocation that has rules, which makes its verdicts final first.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;

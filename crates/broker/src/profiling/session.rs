@@ -19,7 +19,8 @@ use super::unix_ms;
 const RESTARTED: &str =
     "The broker restarted before this rule had judged, and samples are kept only in memory.";
 const CUT_SHORT: &str = "The allocation ended before the evaluator had answered.";
-const ADD_BACK: &str = "Add it back with `allot release` or the Release call, which wait for evaluators.";
+const HOW_TO_RELEASE: &str =
+    "Release it with `allot release` or the Release call, which wait for evaluators.";
 
 pub(super) struct Session {
     pub id: AllocationId,
@@ -211,7 +212,7 @@ impl State {
     pub fn end(&mut self, unix_ms: i64) {
         self.ended = true;
         self.ended_unix_ms.get_or_insert(unix_ms);
-        self.dismiss_evaluators(RuleStatus::Stopped, |_| CUT_SHORT.to_owned(), ADD_BACK);
+        self.dismiss_evaluators(RuleStatus::Stopped, |_| CUT_SHORT.to_owned(), HOW_TO_RELEASE);
     }
 
     /// The allocation ended under an earlier broker, which took its samples along.

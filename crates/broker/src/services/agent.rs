@@ -112,7 +112,7 @@ impl Stream {
         let ended = beat.ended.iter().map(|id| (id, false)).chain(beat.killed.iter().map(|id| (id, true)));
         let ended: Vec<_> = ended.filter_map(|(id, killed)| Some((id.parse().ok()?, killed))).collect();
         for some in ended.chunks(TURN) {
-            let add_back = |ledger: &mut Ledger| {
+            let release = |ledger: &mut Ledger| {
                 ledger.act_for(&actor);
                 for &(id, killed) in some {
                     if let Some(reason) = ledger.seen_to_end(id, killed, speaks_for)
@@ -122,7 +122,7 @@ impl Stream {
                     }
                 }
             };
-            tickets.push(engine.decide(Permit::default(), add_back).await.map_err(unavailable)?.1);
+            tickets.push(engine.decide(Permit::default(), release).await.map_err(unavailable)?.1);
         }
         for some in beat.leaving.chunks(TURN) {
             let ours = some.iter().filter(|name| engine.liveness.speaks_for(name, &self.session));

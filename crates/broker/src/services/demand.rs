@@ -6,6 +6,7 @@ use allotment_api::check::{self, Within};
 use allotment_api::{IntoProto, Invalid, int, pb};
 use allotment_ledger::{Ledger, MachineGroup, View};
 use allotment_resources::ResourceAvailable;
+use allotment_resources::limits::{MAX_GROUPS, MAX_MACHINES};
 use prost::Message;
 use tonic::Status;
 
@@ -13,10 +14,6 @@ use super::pages::MAX_PAGE;
 use super::{MESSAGE_WEIGHT, Services};
 use crate::access::Caller;
 use crate::status::unavailable;
-
-const MAX_GROUPS: usize = 64;
-/// Of all groups: the largest cluster that is measured.
-const MAX_MACHINES: usize = 100_000;
 
 /// As many as fit one message.
 fn first<M: Message>(all: impl Iterator<Item = M>) -> Vec<M> {
@@ -42,7 +39,7 @@ impl Services {
         &self,
         call: pb::PlanMachinesRequest,
     ) -> Result<pb::PlanMachinesResponse, Status> {
-        let (expect, usable) = (call.expect, Vec::from_iter(call.groups.iter().map(|it| it.usable)));
+        let (expect, usable) = (call.will_start, Vec::from_iter(call.groups.iter().map(|it| it.usable)));
         let groups = self.threads.read(move || groups(&call.groups)).await??;
         let expected = groups.iter().zip(usable).filter(|it| it.1);
         let expected = Vec::from_iter(expected.map(|(it, _)| ResourceAvailable::new(it.template.clone())));
@@ -83,7 +80,7 @@ fn groups(groups: &[pb::MachineGroup]) -> Result<Vec<MachineGroup>, Invalid> {
             card.id = format!("{}+", card.id).into();
         }
         let machines = check::names("machines", &group.machines, MAX_MACHINES)?;
-        Ok(MachineGroup { template, cost: group.cost, room: group.room as usize, machines })
+        Ok(MachineGroup { template, cost: group.cost, room: group.max_new as usize, machines })
     };
     check::each("groups", groups, one)
 }

@@ -31,7 +31,9 @@ fn subject_text(subject: &Subject) -> String {
                 .map(String::as_str)
                 .join(" ")
         }
-        Subject::Waiting(it) => format!("{} {} {} {} {}", it.id, it.tenant, it.user, it.booking, tags(&it.tags)),
+        Subject::Waiting(it) => {
+            format!("{} {} {} {} {}", it.id, it.tenant, it.user, it.booking, tags(&it.tags))
+        }
         Subject::Booking(it) => {
             let (tags, nodes) = (tags(&it.tags), nodes(&it.placements));
             format!("{} {} {} {} {tags} {nodes}", it.name, it.tenant, it.user, it.drain_reason)
@@ -69,7 +71,14 @@ impl Search {
     pub fn finds_job(&self, job: &Job) -> bool {
         let terms = &job.spec.request;
         self.finds(|| {
-            format!("{} {} {} {} {}", job.id(), job.spec.name, terms.tenant, terms.user, tags(terms.tags.iter()))
+            format!(
+                "{} {} {} {} {}",
+                job.id(),
+                job.spec.name,
+                terms.tenant,
+                terms.user,
+                tags(terms.tags.iter())
+            )
         })
     }
 

@@ -10,7 +10,7 @@ use anyhow::Context;
 
 pub use self::tasks::{Array, Target, array, job_id};
 use super::{connect::BROKER_VARIABLE, flags};
-use crate::{commands::run::confine, exit::bad_input};
+use crate::exit::bad_input;
 
 /// How a command is to run on its node.
 #[derive(clap::Args)]
@@ -25,7 +25,7 @@ pub struct WorkArgs {
 
     /// Give it whole cores of its own, near its GPUs. Its CPUs are rounded up to whole ones
     #[arg(long)]
-    pin: bool,
+    pub pin: bool,
 
     /// Warn the command with a signal, this long before its walltime ends or it is preempted, as in USR1@2m
     #[arg(long, value_name = "SIG@DURATION", value_parser = flags::warning)]
@@ -36,7 +36,7 @@ impl WorkArgs {
     pub fn apply(
         &self,
         mut submission: Submission,
-        mut request: Request,
+        request: Request,
         brokers: String,
     ) -> anyhow::Result<Submission> {
         let directory = std::path::absolute(self.chdir.clone().unwrap_or_else(|| ".".into()));
@@ -50,10 +50,6 @@ impl WorkArgs {
             flags::check_warning(warning, request.as_pb())?;
             submission = submission.warn(warning.signal, warning.ahead);
         }
-        if self.pin {
-            submission.work().pin = true;
-            confine::ask_for_cores(request.as_pb_mut(), None);
-        }
-        Ok(submission.request(request))
+        Ok(submission.pin(self.pin).request(request))
     }
 }

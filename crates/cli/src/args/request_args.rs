@@ -32,6 +32,22 @@ pub const NOT_OF_BOOKINGS: [&str; 10] = [
     "grace",
 ];
 
+/// Some flags mean something else for a job, or nothing.
+pub fn help_of_jobs(arg: clap::Arg) -> clap::Arg {
+    match arg.get_id().as_str() {
+        "claim" | "user" => arg.hide(true),
+        "key" => arg.help("Make the command safe to repeat: the same key gives the same job"),
+        "ttl" => {
+            arg.help("Have a node stop the work once it has been out of touch for this long, such as 60s")
+        }
+        "wait" => arg.help("Give up after so long in the queue, as in --wait=10m [default: never]"),
+        "preemptible" => {
+            arg.help("Let it be stopped, with notice, for a waiting request of a higher priority")
+        }
+        _ => arg,
+    }
+}
+
 #[derive(clap::Args)]
 pub struct RequestArgs {
     #[command(flatten)]
@@ -41,7 +57,7 @@ pub struct RequestArgs {
     #[arg(long, value_name = "FILE", help_heading = FILES)]
     file: Option<PathBuf>,
 
-    /// Read the job from a row workflow.toml, or from the one in this directory
+    /// Read the gang from a row workflow.toml, or from the one in this directory
     #[arg(long, value_name = "FILE", help_heading = FILES)]
     workflow: Option<PathBuf>,
 
@@ -78,9 +94,8 @@ impl RequestArgs {
         self.spec.ttl = self.spec.ttl.or(self.spec.preemptible.then_some(ttl));
     }
 
-    /// What a booking is to hold, and whether a tenant and no user were named. A file's other terms are left out, so that
-    /// one file serves a booking and its requests.
-    pub fn into_booked(mut self) -> anyhow::Result<(Request, bool)> {
+    /// What a booking is to hold. A file's other terms are left out, so that one file serves a booking and its requests.
+    pub fn into_booked(mut self) -> anyhow::Result<Request> {
         let given = self.spec.take_terms();
         if let Some((field, _)) = NOT_OF_BOOKINGS.iter().zip(given).find(|(_, is_given)| *is_given) {
             let flag = self.spec.name(field);
@@ -90,13 +105,18 @@ impl RequestArgs {
         }
         self.load()?;
         self.spec.take_terms();
-        let names_only_tenant = self.spec.tenant.is_some() && self.spec.user.is_none();
-        Ok((self.into_request()?, names_only_tenant))
+        self.into_request()
     }
 
     /// For a job, whose node keeps the lease that a preemptible one needs.
     pub fn into_job_request(mut self) -> anyhow::Result<Request> {
         self.load()?;
+        if self.spec.user.is_some() {
+            let flag = self.spec.name("user");
+            return Err(bad_input(format_args!(
+                "a job runs as the Unix user that your credential proves; drop {flag}"
+            )));
+        }
         let has_ttl = self.spec.ttl.is_some();
         self.lease_if_preemptible(Duration::from_secs(1));
         let mut request = self.into_request()?;

@@ -16,7 +16,7 @@ It needs an operator's credential, and runs until it is stopped. Its log says wh
 stands by. The file has a table for each group of machines:
 
   [groups.cpu]
-  most = 20
+  max = 20
   cost = 0.35
   start = 'cloud create \"$ALLOT_MACHINE\" --run \"allot agent $ALLOT_AGENT_FLAGS\"'
   list = 'cloud list --prefix \"$ALLOT_GROUP-\"'

@@ -2,7 +2,7 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use allotment_client::{Answer, Book, Brokers, Error, pb};
+use allotment_client::{Answer, Book, Booked, Brokers, Error, pb};
 use allotment_resources::text::printable;
 use serde_json::json;
 
@@ -18,7 +18,7 @@ use crate::{
 
 const EXAMPLES: &str = "\
 Until it starts, its hardware serves work that ends in time or is preemptible. A request takes from it with
---booking NAME. It is for you alone, unless you name --users; with --tenant and no user, it is for that tenant.
+--booking NAME. It is for you alone, unless you give --users or --whole-tenant.
 
 Examples:
   allot book demo --gpus 8 --cpus 32 --from '2031-03-06 09:00' --for 4h
@@ -74,16 +74,15 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Args { name, from, length, users, whole_tenant, unused_after, dry_run, request, connection } = args;
-    let (request, names_only_tenant) = request.into_booked()?;
-    let whole_tenant = whole_tenant || (names_only_tenant && users.is_empty());
-    let mut book = Book::new(name, request, length).whole_tenant(whole_tenant).dry_run(dry_run);
-    book = users.iter().map(|user| user.trim()).fold(book, Book::user);
-    book = from.0.into_iter().fold(book, Book::starting);
+    let mut book =
+        Book::new(name, request.into_booked()?, length).whole_tenant(whole_tenant).dry_run(dry_run);
+    book = book.users(users.iter().map(|user| user.trim()));
+    book = from.0.into_iter().fold(book, Book::start);
     book = unused_after.into_iter().fold(book, Book::unused_after);
     match connection.client().book(&book).await {
-        Ok(Answer::Granted(booking)) => {
-            let json = json!({ "booking": Json(&booking), "dry_run": dry_run });
-            connection.print(&json, describe(&booking, dry_run, &connection.brokers))?;
+        Ok(Answer::Granted(Booked { booking, repeated, .. })) => {
+            let json = json!({ "booking": Json(&booking), "repeated": repeated, "dry_run": dry_run });
+            connection.print(&json, describe(&booking, repeated, dry_run, &connection.brokers))?;
             Ok(ExitCode::SUCCESS)
         }
         Ok(Answer::Rejected(rejection)) => {
@@ -100,7 +99,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn describe(booked: &pb::Booking, dry_run: bool, brokers: &Brokers) -> String {
+fn describe(booked: &pb::Booking, repeated: bool, dry_run: bool, brokers: &Brokers) -> String {
     let fields = table::fields(&[
         ("from", human::zoned_time(booked.from_unix_ms)),
         ("until", booking::until(booked)),
@@ -117,5 +116,6 @@ fn describe(booked: &pb::Booking, dry_run: bool, brokers: &Brokers) -> String {
         ("Use it with:", command("request --booking")),
         ("Cancel it with:", command("unbook")),
     ]);
-    format!("{}\n{steps}", human::section(&format!("Booked {}", printable(&booked.name)), &fields))
+    let verb = if repeated { "Already booked" } else { "Booked" };
+    format!("{}\n{steps}", human::section(&format!("{verb} {}", printable(&booked.name)), &fields))
 }

@@ -19,12 +19,12 @@ use crate::{
 const EXAMPLES: &str = "\
 A job's pending tasks never start. Its running ones get SIGTERM, and SIGKILL after their grace.
 
-A grant that a waiting request's client has not collected is added back. One that it has collected stands, since its
-work may be running. It tries every id, and exits with 1 if any failed or came too late.
+A grant that a waiting request's client has not collected is released. One that it has collected stands, since its
+work may be running. It tries every id, and exits with 1 if any failed, or its grant was already collected.
 
 Examples:
   allot cancel 17 18_3
-  allot cancel --all
+  allot cancel --mine
   allot cancel 17 --signal USR1
   allot cancel 3fa9c1-q42
   allot queue --user ada --quiet | xargs -r allot cancel";
@@ -33,12 +33,12 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// Jobs, tasks such as 17_3, or waiting requests as `allot queue` shows them
-    #[arg(value_name = "ID", required_unless_present = "all", value_parser = flags::text)]
+    #[arg(value_name = "ID", required_unless_present = "mine", value_parser = flags::text)]
     ids: Vec<String>,
 
     /// All of your own jobs that have not ended
     #[arg(long, conflicts_with = "ids")]
-    all: bool,
+    mine: bool,
 
     /// Only send this signal to the running tasks, as in USR1
     #[arg(long, value_name = "SIG", value_parser = flags::signal)]
@@ -59,13 +59,15 @@ struct Either {
     #[serde(flatten)]
     request: Cancelled,
     #[serde(flatten)]
-    job: Option<change_job::Changed>,
+    job: change_job::Changed,
 }
 
-pub async fn run(Args { mut ids, all, signal, connection }: Args) -> anyhow::Result<ExitCode> {
-    let (client, action) =
-        (connection.client(), signal.map_or(JobAction::Cancel, |it| JobAction::Signal(it as i32)));
-    if all {
+pub async fn run(Args { mut ids, mine, signal, connection }: Args) -> anyhow::Result<ExitCode> {
+    let (client, action) = (
+        connection.client(),
+        signal.map_or(JobAction::Cancel, |it| JobAction::Signal(it as i32, pb::SignalTarget::Unspecified)),
+    );
+    if mine {
         let own = client.jobs(&JobFilter::new().own(true)).await?;
         let concerned = own.iter().filter(|job| signal.is_none() || job.state() == pb::JobState::Running);
         // The newest first, or a job that waits for an older one's ending would start.
@@ -76,11 +78,9 @@ pub async fn run(Args { mut ids, all, signal, connection }: Args) -> anyhow::Res
     }
     let cancel = async |id: &str| {
         if id.parse::<Target>().is_ok() || signal.is_some() {
-            Ok(change_job::one(&client, id, action)
-                .await?
-                .map(|job| Either { job: Some(job), ..Either::default() }))
+            Ok(change_job::one(&client, id, action).await?.map(|job| Either { job, ..Either::default() }))
         } else {
-            Ok(one(&client, id).await?.map(|request| Either { request, job: None }))
+            Ok(one(&client, id).await?.map(|request| Either { request, ..Either::default() }))
         }
     };
     each::run(&ids, connection.json, cancel).await

@@ -30,7 +30,7 @@ Examples:
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The jobs; `retry` also takes single tasks, such as 17_3
+    /// The jobs
     #[arg(value_name = "ID", required = true, value_parser = flags::text)]
     ids: Vec<String>,
 
@@ -56,6 +56,10 @@ pub async fn run(Args { ids, connection }: Args, action: JobAction) -> anyhow::R
 
 pub async fn one(client: &Client, id: &str, action: JobAction) -> Result<Report<Changed>, Error> {
     let target: Target = id.parse().map_err(|problem: &str| Error::Invalid(problem.to_owned().into()))?;
+    if let (Some(index), JobAction::Hold | JobAction::Resume) = (target.index, action) {
+        let verb = if action == JobAction::Hold { "hold" } else { "resume" };
+        return Err(Error::Invalid(format!("{verb} is for a whole job; leave out _{index}").into()));
+    }
     let changed = client.change_job(target.id, target.index, action).await?;
     let (it, tasks) = (changed.job.unwrap_or_default(), changed.tasks);
     let counted = human::when(
@@ -63,10 +67,10 @@ pub async fn one(client: &Client, id: &str, action: JobAction) -> Result<Report<
         &format!(": {}", human::plural(tasks, "task")),
     );
     let (status, outcome) = match action {
-        JobAction::Signal(_) if tasks == 0 => {
+        JobAction::Signal(..) if tasks == 0 => {
             ("not_running", Err(format!("{id} has no running task whose node is in touch")))
         }
-        JobAction::Signal(_) => ("signalled", Ok(format!("Signalled {id}{counted}"))),
+        JobAction::Signal(..) => ("signalled", Ok(format!("Signalled {id}{counted}"))),
         JobAction::Retry if tasks == 0 => {
             ("unchanged", Ok(format!("{id} has no task that ended without success")))
         }

@@ -2,7 +2,7 @@
 
 use allotment_supervisor::{
     Machine,
-    confinement::{Call, ENTERED, Reply, Run, Wishes},
+    confinement::{Call, ENTERED, OpenOptions, Reply, Run},
 };
 use anyhow::Context;
 
@@ -41,7 +41,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (client, machine) = (args.share.connection.client(), Machine::this());
     let (share, here) = (args.share.find(&client, &machine).await?, Here::find(&client, &machine).await?);
     let run = Run { allocation: share.allocation.id.clone(), name: ENTERED.to_owned() };
-    let wishes = Wishes { pin: args.pin, ..Wishes::default() };
+    let wishes = OpenOptions { pin: args.pin, ..OpenOptions::default() };
     let (confinement, opened) =
         confine::open(&client, &here, share.node(), run, wishes, false).await?.unzip();
     if let Some(it) = confinement {

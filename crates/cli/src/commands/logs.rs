@@ -2,12 +2,13 @@
 
 use std::{
     collections::HashSet,
+    fmt::Display,
     io::{IsTerminal, stdout},
     time::Duration,
 };
 
 use allotment_client::{
-    Client, Error, JobFilter, LOGIN,
+    Client, Error, JobFilter, LOGIN, TaskFilter,
     pb::{self, JobState},
 };
 use allotment_resources::text::printable;
@@ -54,34 +55,59 @@ pub struct Args {
 pub async fn run(Args { target, follow, attempt, connection }: Args) -> anyhow::Result<()> {
     let client = connection.client();
     tokio::select! {
-        printed = print(&client, target, attempt, follow, connection.json) => printed,
+        printed = print(&client, target, attempt, follow, connection.json) => {
+            anyhow::ensure!(printed?, "some logs cannot be read");
+            Ok(())
+        }
         () = output::closed() => Ok(()),
     }
 }
 
+/// Says whether it could read the log of each task of an array.
 pub async fn print(
     client: &Client,
     target: Target,
     attempt: Option<u32>,
     follow: bool,
     json: bool,
-) -> anyhow::Result<()> {
-    let it = client.job(target.id, &[], 0).await?.job.context("the broker's answer has no job")?;
+) -> anyhow::Result<bool> {
+    let it = client
+        .job(target.id, &TaskFilter::new().max_tasks(1))
+        .await?
+        .job
+        .context("the broker's answer has no job")?;
     let is_many = target.index.is_none() && job::is_array(&it);
     let printer = Printer { client, job: &it, json, follow, is_many };
     if !is_many {
-        return printer.task(target.index.unwrap_or(0), attempt).await.map(drop);
+        return printer.task(target.index.unwrap_or(0), attempt).await.map(|_| true);
     }
     // While it runs, each task is awaited in turn. The rest of a large array then has nothing to show.
     let (mut next, mut away, mut is_whole) = (0, HashSet::new(), true);
+    let mut skip = |index, problem: &dyn Display| {
+        output::tell(&format!("{}: {problem}", job::task_id(&it, index)));
+        is_whole = false;
+    };
+    // One log that cannot be had keeps no other back.
+    let is_of_one = |error: &anyhow::Error| {
+        matches!(error.downcast_ref(), Some(Error::NodeAway(_) | Error::NoLogOrStep(_)))
+    };
     let all =
         it.array.iter().flat_map(|range| (range.first..=range.last).step_by(range.step.max(1) as usize));
     for index in all.take_while(|_| follow && it.ended_unix_ms.is_none()) {
         next = u64::from(index) + 1;
-        if printer.task(index, attempt).await? == JobState::Cancelled
-            && client.task(it.id, index).await?.job.is_some_and(|now| now.ended_unix_ms.is_some())
-        {
-            break;
+        match printer.task(index, attempt).await {
+            Ok(JobState::Cancelled) => {
+                if client
+                    .job_with_task(it.id, index)
+                    .await?
+                    .job
+                    .is_some_and(|now| now.ended_unix_ms.is_some())
+                {
+                    break;
+                }
+            }
+            Err(error) if is_of_one(&error) => skip(index, &error),
+            printed => _ = printed?,
         }
     }
     let details = client.job_details(&JobFilter::new().id(it.id).all(true), &[]).await?;
@@ -90,28 +116,19 @@ pub async fn print(
         output::tell(&format!("job {} is {}", it.id, job::standing(&it)));
     }
     for task in started.into_iter().filter(|task| u64::from(task.index) >= next) {
-        let id = job::task_id(&it, task.index);
-        let problem = if away.contains(&task.node) {
-            format!("its node {} is away", printable(&task.node))
-        } else {
-            match printer.task(task.index, attempt).await {
-                // One node that is away keeps no other's logs back.
-                Err(error) if matches!(error.downcast_ref(), Some(Error::NodeAway(_))) => {
-                    away.insert(&task.node);
-                    error.to_string()
-                }
-                Err(error) if matches!(error.downcast_ref(), Some(Error::NoWork(_))) => error.to_string(),
-                printed => {
-                    printed?;
-                    continue;
-                }
+        if away.contains(&task.node) {
+            skip(task.index, &format!("its node {} is away", printable(&task.node)));
+            continue;
+        }
+        match printer.task(task.index, attempt).await {
+            Err(error) if is_of_one(&error) => {
+                away.extend(matches!(error.downcast_ref(), Some(Error::NodeAway(_))).then_some(&task.node));
+                skip(task.index, &error);
             }
-        };
-        output::tell(&format!("{id}: {problem}"));
-        is_whole = false;
+            printed => _ = printed?,
+        }
     }
-    anyhow::ensure!(is_whole, "some logs cannot be read");
-    Ok(())
+    Ok(is_whole)
 }
 
 struct Printer<'a> {
@@ -128,7 +145,7 @@ impl Printer<'_> {
         loop {
             let task = match self.client.task(self.job.id, index).await {
                 Err(Error::Unreachable { .. }) if self.follow => continue,
-                found => found?.tasks.pop().context("the broker's answer has no task")?,
+                found => found?,
             };
             let next = attempt.unwrap_or(printed.map_or(task.attempts.max(1), |last| last + 1));
             let has_ended = !matches!(task.state(), JobState::Pending | JobState::Running);
@@ -155,33 +172,53 @@ impl Printer<'_> {
     }
 
     async fn attempt(&self, index: u32, attempt: u32, id: &str) -> anyhow::Result<()> {
-        let (mut log, mut end) = (self.client.log(self.job.id, index, Some(attempt), self.follow), 0);
+        let (mut log, mut end) =
+            (self.client.log(self.job.id, index).attempt(attempt).follow(self.follow), 0);
         // An operator's terminal is not for another user's output to steer.
         let is_foreign = stdout().is_terminal() && self.job.user != *LOGIN;
-        while let Some(pb::LogPiece { offset, mut data }) = log.next().await? {
+        let print = |end: u64, data: Vec<u8>| {
+            let text = || String::from_utf8_lossy(&data);
+            match () {
+                () if data.is_empty() => Ok(()),
+                () if self.json => {
+                    let offset = end - data.len() as u64;
+                    output::print_json(
+                        &json!({ "index": index, "attempt": attempt, "offset": offset, "text": text() }),
+                    )
+                }
+                () if is_foreign => {
+                    let steers = |it: char| it.is_control() && !matches!(it, '\n' | '\r' | '\t');
+                    output::print_bytes(text().replace(steers, "\u{fffd}").as_bytes())
+                }
+                () => output::print_bytes(&data),
+            }
+        };
+        // A piece may end within a character.
+        let mut held = Vec::new();
+        while let Some(pb::LogPiece { offset, data }) = log.next().await? {
             if self.is_many && end == 0 && !self.json {
                 output::note(format_args!("==> {id} <=="));
             }
             if offset > end {
+                print(end, std::mem::take(&mut held))?;
                 output::tell(&format!(
                     "{} of the log are left out here",
                     human::size((offset - end).cast_signed())
                 ));
             }
             end = offset + data.len() as u64;
-            if self.json {
-                let text = String::from_utf8_lossy(&data);
-                output::print_json(
-                    &json!({ "index": index, "attempt": attempt, "offset": offset, "text": text }),
-                )?;
-                continue;
-            }
-            if is_foreign {
-                let steers = |it: char| it.is_control() && !matches!(it, '\n' | '\r' | '\t');
-                data = String::from_utf8_lossy(&data).replace(steers, "\u{fffd}").into();
-            }
-            output::print_bytes(&data)?;
+            let mut data = [held, data].concat();
+            held = data.split_off(data.len() - unfinished_character(&data));
+            print(end - held.len() as u64, data)?;
         }
-        Ok(())
+        print(end, held)
     }
+}
+
+/// How many of the last bytes start a character and do not end it.
+fn unfinished_character(data: &[u8]) -> usize {
+    let is_unfinished = |&length: &usize| {
+        str::from_utf8(&data[data.len() - length..]).is_err_and(|error| error.error_len().is_none())
+    };
+    (1..=data.len().min(3)).find(is_unfinished).unwrap_or(0)
 }

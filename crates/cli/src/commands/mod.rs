@@ -84,6 +84,7 @@ pub enum Command {
     Resume(change_job::Args),
     /// Run a job's tasks again that have ended without success
     #[command(after_help = change_job::RETRY)]
+    #[command(mut_arg("ids", |arg| arg.value_name("ID[_INDEX]").help("Jobs, or single tasks")))]
     Retry(change_job::Args),
     /// Run a command on whichever nodes are granted, with its input and output here
     Exec(exec::Args),
@@ -94,7 +95,7 @@ pub enum Command {
     Rsh(exec::RemoteShellArgs),
     /// Install sbatch, squeue and the other commands of Slurm, which then speak to Allotment
     Slurm(slurm::Args),
-    /// Run a command on this machine, in resources that are added back when it has ended
+    /// Run a command on this machine, in resources that are released when it has ended
     Run(run::Args),
     /// Print the variables that describe this node's share of an allocation
     Env(env::Args),
@@ -102,14 +103,14 @@ pub enum Command {
     Enter(enter::Args),
     /// Ask for resources
     Request(request::Args),
-    /// Add allocations back
-    #[command(visible_alias = "add-back")]
+    /// Release allocations
+    #[command(alias = "add-back")]
     Release(release::Args),
     /// Cancel or signal jobs, or take requests out of the queue
     Cancel(cancel::Args),
     /// Renew leases
     Renew(renew::Args),
-    /// Add a part of an allocation back, grow it, or extend its walltime
+    /// Release a part of an allocation, grow it, or extend its walltime
     Resize(resize::Args),
     /// Keep resources for a span of time
     Book(book::Args),
@@ -161,7 +162,7 @@ pub enum Command {
     Restore(restore::Args),
     /// Replay a trace through the real ledger, or through a live broker
     Simulate(simulate::Args),
-    /// Measure how many durable grants and add-backs a broker does
+    /// Measure how many durable grants and releases a broker does
     Bench(bench::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),

@@ -85,11 +85,7 @@ async fn outside(
 ) -> Result<Vec<pb::Job>, Error> {
     let (filter, queued) =
         (filter.as_pb(), HashSet::<_>::from_iter(queue.iter().map(|request| request.job_id)));
-    let mut jobs = match client.jobs(&JobFilter::new().tenant(&filter.tenant).user(&filter.user)).await {
-        // A broker from before jobs.
-        Err(Error::Unexpected(_)) => Vec::new(),
-        listed => listed?,
-    };
+    let mut jobs = client.jobs(&JobFilter::new().tenant(&filter.tenant).user(&filter.user)).await?;
     let has_tags = |job: &pb::Job| filter.tags.iter().all(|(key, value)| job.tags.get(key) == Some(value));
     jobs.retain(|job| {
         job.waits_for() != pb::JobWait::Unspecified && !queued.contains(&job.id) && has_tags(job)

@@ -1,4 +1,4 @@
-//! `allot release`: add allocations back.
+//! `allot release`: end allocations, so that their resources return.
 
 use std::{collections::HashMap, process::ExitCode, time::Duration};
 
@@ -13,6 +13,7 @@ use super::{
     watch::history,
 };
 use crate::{
+    args::job::Target,
     args::{connect::ClientArgs, flags},
     print::{hint, output},
 };
@@ -25,7 +26,7 @@ The id of a waiting request is cancelled, as by `allot cancel`.
 Examples:
   allot release ID
   allot release --mine
-  allot add-back ID1 ID2 --json
+  allot release ID1 ID2 --json
   allot allocations --tag job=build-17 --quiet | xargs -r allot release";
 
 /// Beyond the notice: an agent hears of a holder at its next heartbeat, and evaluators have a last word.
@@ -115,8 +116,14 @@ async fn own_ids(client: &Client) -> anyhow::Result<Vec<String>> {
 }
 
 async fn one(client: &Client, id: &str, force: bool) -> Result<Report<Released>, Error> {
-    let pb::ReleaseResponse { already_ended, stopping } =
-        if force { client.finish(id, pb::EndReason::Forced).await } else { client.release(id).await }?;
+    let answer =
+        if force { client.finish(id, pb::EndReason::Forced).await } else { client.release(id).await };
+    let pb::ReleaseResponse { already_ended, stopping } = answer.map_err(|mut error| {
+        if let (Error::UnknownAllocation(details), Ok(job)) = (&mut error, id.parse::<Target>()) {
+            details.message += &format!("; to stop job {job}, use `allot cancel {job}`");
+        }
+        error
+    })?;
     let (status, outcome) = if already_ended {
         ("already_ended", Ok(format!("{id} has already ended")))
     } else if !stopping {

@@ -1,6 +1,6 @@
 //! `allot request`: ask for resources, and show the grant or the rejection.
 //!
-//! A grant may have no lease, so however the command ends, it has printed the id or added the grant back.
+//! A grant may have no lease, so however the command ends, it has printed the id or released the grant.
 
 use std::{pin::pin, process::ExitCode};
 
@@ -31,7 +31,7 @@ Examples:
   allot request --gpus 0.25 --dry-run         # would it fit?
 
 Exit status: 0 granted, 1 failure, 2 bad input, 3 rejected for now or timed out, 4 rejected for good,
-128 plus its number after a signal. A grant whose id could not be printed is added back.";
+128 plus its number after a signal. A grant whose id could not be printed is released.";
 
 const UNKNOWN: &str = "the request may or may not be granted (`allot allocations` will tell)";
 const ENDLESS: &str = "only when released: it has no lease (--ttl) or --walltime";
@@ -91,7 +91,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             biased;
             code = &mut signal => {
                 match see_through(asking).await {
-                    Some(Ok(Answer::Granted(grant))) => output::tell(&add_back(&client, &grant).await),
+                    Some(Ok(Answer::Granted(grant))) => output::tell(&release(&client, &grant).await),
                     None | Some(Err(Error::Unreachable { outcome_unknown: true, .. })) => {
                         output::tell(UNKNOWN);
                     }
@@ -123,12 +123,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 biased;
                 printed = printing => match printed? {
                     // Anew, since a closed pipe would otherwise pass for success.
-                    Err(error) if !dry_run => return Err(anyhow!("{error:#}; {}", add_back(&client, &grant).await)),
+                    Err(error) if !dry_run => return Err(anyhow!("{error:#}; {}", release(&client, &grant).await)),
                     printed => printed?,
                 },
                 code = &mut signal => {
                     if !dry_run {
-                        output::tell(&add_back(&client, &grant).await);
+                        output::tell(&release(&client, &grant).await);
                     }
                     return Ok(code);
                 }
@@ -176,16 +176,16 @@ async fn see_through<T>(call: impl Future<Output = T>) -> Option<T> {
 }
 
 /// For a grant that nobody has been told of. It says what became of it.
-async fn add_back(client: &Client, Grant { allocation, repeated, .. }: &Grant) -> String {
+async fn release(client: &Client, Grant { allocation, repeated, .. }: &Grant) -> String {
     let id = &allocation.id;
     if *repeated {
         return format!("the key belongs to {id}, which stands");
     }
     match see_through(client.release(id)).await {
-        Some(Ok(_)) => format!("{id} was granted, and is added back"),
+        Some(Ok(_)) => format!("{id} was granted, and is released"),
         _ => {
             let release = hint::command(&format!("release {}", hint::quoted(id)), client.brokers());
-            format!("{id} is granted, and could not be added back; do that with: {release}")
+            format!("{id} is granted, and could not be released; do that with: {release}")
         }
     }
 }
@@ -205,7 +205,7 @@ fn describe(grant: &Grant, dry_run: bool, brokers: &Brokers) -> String {
     let renewable = allocation.ttl_ms.is_some() && !allocation.revoked;
     let steps = table::fields(&[
         ("Renew it with:", human::when(renewable, &next("renew"))),
-        ("Add it back with:", next("release")),
+        ("Release it with:", next("release")),
     ]);
     let endless = human::when(is_endless(allocation), &format!("It ends {ENDLESS}.\n"));
     format!("Granted {id}{earlier}\n{details}\n{endless}{steps}")

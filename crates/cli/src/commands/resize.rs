@@ -1,4 +1,4 @@
-//! `allot resize`: add a part of an allocation back, grow it, or extend its walltime.
+//! `allot resize`: release a part of an allocation, grow it, or extend its walltime.
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
@@ -52,7 +52,7 @@ pub struct Args {
     #[command(flatten)]
     amounts: Amounts,
 
-    /// Add back all that is held on this node, or by --part there; repeatable
+    /// Release all that is held on this node, or by --part there; repeatable
     #[arg(long, value_name = "NAME", value_parser = flags::text, help_heading = WHOLE)]
     release_node: Vec<String>,
 
@@ -104,7 +104,7 @@ struct Amounts {
     #[arg(long, value_name = "N", value_parser = parse_gpus, allow_hyphen_values = true)]
     gpus: Option<u64>,
 
-    /// Add this card back, by its id; repeatable
+    /// Release this card, by its id; repeatable
     #[arg(long, value_name = "ID", value_parser = flags::text, conflicts_with = "gpus")]
     release_gpu: Vec<String>,
 

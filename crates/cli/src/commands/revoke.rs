@@ -8,7 +8,7 @@ use crate::{
 };
 
 const EXAMPLES: &str = "\
-Revoking refuses the holder's renewals. The resources return when it adds them back, or when its lease or \
+Revoking refuses the holder's renewals. The resources return when it releases them, or when its lease or \
 walltime runs out.
 
 Examples:
@@ -55,7 +55,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
                 "" => "it has no lease or walltime, so nothing else but --force ends it".to_owned(),
                 limits => format!("failing that, when its {limits} runs out"),
             };
-            output::print_line(format_args!("Revoked {id}. Its resources return at add-back; {otherwise}."))
+            output::print_line(format_args!("Revoked {id}. Its resources return on release; {otherwise}."))
         }
     }
 }

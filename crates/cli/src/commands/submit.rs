@@ -8,17 +8,17 @@ use std::{
 };
 
 use allotment_api::check::MAX_LINES_BYTES;
-use allotment_client::{Error, Rejected, Submission, pb::DependencyKind};
+use allotment_client::{Error, Rejected, Submission, Submitted, pb::DependencyKind};
 use allotment_input::text;
 use serde_json::json;
 
-use super::{logs, wait};
+use super::{logs, run::confine, wait};
 use crate::{
     args::{
         connect::ClientArgs,
         flags::{self, Start},
         job::{self, Array, Target, WorkArgs},
-        request_args::RequestArgs,
+        request_args::{RequestArgs, help_of_jobs},
     },
     exit::{self, bad_input},
     print::{grant, hint, human, job::is_array, json::Json, output},
@@ -43,7 +43,7 @@ const ORDER: &str = "When it runs";
 const MAX_SCRIPT_MIB: u64 = 1;
 
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, mut_args(help_of_jobs))]
 pub struct Args {
     /// A script, which is read now, and its arguments; - reads it from standard input
     #[arg(value_name = "SCRIPT", required_unless_present = "command")]
@@ -137,7 +137,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             Some(Path::new(path).file_name()?.to_str()?.trim().to_owned()).filter(|it| it != "-")
         });
     }
-    let Array { ranges, most_running } = args.array.clone().unwrap_or_default();
+    let Array { ranges, max_running } = args.array.clone().unwrap_or_default();
     match &args.each_line {
         Some(path) => submission = submission.each_line(lines(path)?),
         None if args.array.is_some() && ranges.is_empty() => {
@@ -159,7 +159,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let submission = submission
         .name(name.unwrap_or_default())
-        .most_running(most_running.unwrap_or(0))
+        .max_running(max_running.unwrap_or(0))
         .output(at_home(args.output))
         .error(at_home(args.error))
         .retries(args.retries)
@@ -167,27 +167,39 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         .hold(args.hold)
         .dry_run(args.dry_run);
     let connection = args.connection;
-    let submission =
-        args.work.apply(submission, args.request.into_job_request()?, connection.brokers.to_string())?;
+    let request = args.request.into_job_request()?;
+    let is_confined = args.work.pin || confine::insists(request.as_pb());
+    let submission = args.work.apply(submission, request, connection.brokers.to_string())?;
     let client = connection.client();
-    let job = match client.submit_job(&submission).await.map_err(blame_input)?.into_result() {
-        Ok(job) => job,
-        Err(rejection) => return rejected(&rejection, connection.json, output::print_line),
-    };
+    let Submitted { job, repeated, .. } =
+        match client.submit_job(&submission).await.map_err(blame_input)?.into_result() {
+            Ok(submitted) => submitted,
+            Err(rejection) => {
+                return rejected(
+                    &rejection,
+                    is_confined,
+                    connection.json.then_some(output::print_line),
+                    args.dry_run,
+                );
+            }
+        };
 
     let tasks = human::when(
         is_array(&job),
         &format!(", of {}", human::plural(job.counts.unwrap_or_default().total, "task")),
     );
+    if repeated && !connection.json && !args.quiet {
+        output::tell(&format!("that --key has already made job {}, so nothing new is submitted", job.id));
+    }
     if connection.json {
-        output::print_json(&json!({ "job": Json(&job), "dry_run": args.dry_run }))?;
+        output::print_json(&json!({ "job": Json(&job), "repeated": repeated, "dry_run": args.dry_run }))?;
     } else if args.dry_run {
         output::print_line(format_args!("It would be accepted{tasks}."))?;
     } else if args.follow {
-        output::tell(&format!("submitted job {}{tasks}", job.id));
+        output::tell(&format!("{} job {}{tasks}", if repeated { "following" } else { "submitted" }, job.id));
     } else {
         output::print_line(job.id)?;
-        if !args.quiet {
+        if !args.quiet && !repeated {
             let logs = hint::command(&format!("logs --follow {}", job.id), &connection.brokers);
             output::note(format_args!("Submitted job {}{tasks}. See its output with: {logs}", job.id));
         }
@@ -196,20 +208,25 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let target = Target { id: job.id, index: None };
-    output::even_if_closed(logs::print(&client, target, None, true, connection.json).await)?;
+    output::even_if_closed(logs::print(&client, target, None, true, connection.json).await.map(drop))?;
     Ok(wait::status([&client.wait_for_job(job.id, |_| {}).await?.state()]))
 }
 
-/// `print` takes the JSON, if that is wanted.
 pub fn rejected(
     rejected: &Rejected,
-    json: bool,
-    print: fn(serde_json::Value) -> anyhow::Result<()>,
+    is_confined: bool,
+    print_json: Option<impl FnOnce(serde_json::Value) -> anyhow::Result<()>>,
+    dry_run: bool,
 ) -> anyhow::Result<ExitCode> {
     let Rejected::Never(rejection) = rejected else { return Err(rejected.clone().into()) };
-    match json {
-        true => print(json!({ "rejection": Json(&**rejection) }))?,
-        false => output::note(grant::rejected(rejection)),
+    if let Some(print) = print_json {
+        print(json!({ "rejection": Json(&**rejection), "dry_run": dry_run }))?;
+    } else {
+        output::note(grant::rejected(rejection));
+        if is_confined && rejection.constraints.iter().any(|it| it.name == "selector" && it.nodes_failing > 0)
+        {
+            output::note("--pin and --confined need a node that confines; see `allot nodes NAME`.");
+        }
     }
     Ok(exit::of_rejection(rejection))
 }

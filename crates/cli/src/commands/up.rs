@@ -152,7 +152,7 @@ async fn greet(own: Brokers, WayIn { brokers, dashboard }: WayIn, name: String) 
         step("  Ask for resources", "request --cpus 1 --memory 256MiB"),
         step("  See what is free", "nodes"),
         step("  Follow each change", "watch --from 1"),
-        step("  Add a grant back", "release ID"),
+        step("  Release a grant", "release ID"),
     ];
     if node.labels.contains_key(allotment_api::jobs::USER_LABEL) {
         steps.push(("  Run a job", hint::command("submit --follow", &brokers) + " -- hostname"));

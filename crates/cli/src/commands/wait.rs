@@ -3,7 +3,7 @@
 use std::{process::ExitCode, time::Duration};
 
 use allotment_client::{
-    Client,
+    Client, TaskFilter,
     pb::{self, JobState},
 };
 use allotment_resources::text::printable;
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     args::{connect::ClientArgs, job::Target},
-    print::{hint, human, job, json::Json, output},
+    print::{hint, job, json::Json, output},
 };
 
 const EXAMPLES: &str = "\
@@ -43,7 +43,7 @@ pub async fn run(Args { targets, connection }: Args) -> anyhow::Result<ExitCode>
     let client = connection.client();
     // A mistyped id is told now, and not after the hours that those before it take.
     for target in &targets[1..] {
-        client.job(target.id, &[], 0).await?;
+        client.job(target.id, &TaskFilter::new().max_tasks(1)).await?;
     }
     let (mut states, mut all) = (Vec::new(), Vec::new());
     for target in targets {
@@ -88,7 +88,7 @@ async fn whole(client: &Client, id: u32) -> anyhow::Result<(JobState, String, Va
         _ if job::is_array(&it) => {
             format!("{}; see {}", job::standing(&it), hint::command(&format!("jobs {id}"), client.brokers()))
         }
-        _ => human::join("", client.task(id, 0).await?.tasks.iter().map(job::task)),
+        _ => job::task(&client.task(id, 0).await?),
     };
     Ok((it.state(), words, json!(Json(&it))))
 }
@@ -96,12 +96,15 @@ async fn whole(client: &Client, id: u32) -> anyhow::Result<(JobState, String, Va
 async fn task(client: &Client, target: Target, index: u32) -> anyhow::Result<(JobState, String, Value)> {
     let mut has_answered = false;
     loop {
-        match client.task(target.id, index).await {
+        match client.job_with_task(target.id, index).await {
             Err(allotment_client::Error::Unreachable { .. }) if has_answered => {}
             found => {
-                let task = found?.tasks.pop().context("the broker's answer has no task")?;
+                let pb::GetJobResponse { job: it, tasks, .. } = found?;
+                let task = tasks.first().context("the broker's answer has no task")?;
                 if !matches!(task.state(), JobState::Pending | JobState::Running) {
-                    return Ok((task.state(), job::task(&task), json!(Json(&task))));
+                    let mut json = json!(Json(&it));
+                    json["tasks"] = json!(Json(&tasks));
+                    return Ok((task.state(), job::task(task), json));
                 }
             }
         }

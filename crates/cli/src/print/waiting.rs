@@ -2,7 +2,7 @@
 
 mod holders;
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use allotment_client::{Client, Error, Request, Ticket, pb};
 use jiff::Timestamp;
@@ -17,10 +17,18 @@ pub const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 /// `8 CPUs, 1 GPU (A100) for 2h`.
 pub fn asks(request: &pb::WaitingRequest) -> String {
-    let of_nodes = request.shape.as_deref().map(ToString::to_string);
-    let of_nodes = of_nodes.or_else(|| request.asked.as_ref().map(ToString::to_string)).unwrap_or_default();
-    let walltime = request.walltime_ms.map(human::duration).unwrap_or_default();
-    human::join(" for ", [human::join(", ", [of_nodes, human::pools(&request.pools)]), walltime])
+    in_words(request.shape.as_deref(), &request.asked, &request.pools, request.walltime_ms)
+}
+
+pub fn in_words(
+    shape: Option<&pb::Shape>,
+    asked: &Option<pb::Amounts>,
+    pools: &BTreeMap<String, i64>,
+    walltime_ms: Option<i64>,
+) -> String {
+    let of_nodes = shape.map(ToString::to_string).or_else(|| asked.as_ref().map(ToString::to_string));
+    let walltime = walltime_ms.map(human::duration).unwrap_or_default();
+    human::join(" for ", [human::join(", ", [of_nodes.unwrap_or_default(), human::pools(pools)]), walltime])
 }
 
 /// The reason's word, and the broker's explanation where it gives one.

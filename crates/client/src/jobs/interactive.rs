@@ -1,11 +1,11 @@
-//! A job with no command, which holds a grant for as long as its client attends it.
+//! A job with no command, which holds a grant for as long as its client keeps it.
 
 use std::time::Duration;
 
 use allotment_proto::pb::{self, JobState, job_service_client::JobServiceClient as Stub};
 
 use crate::message::{call, message};
-use crate::{Answer, Client, Error, JobAction, Submission};
+use crate::{Answer, Client, Error, JobAction, Submission, Submitted};
 
 /// For its nodes to report that nothing is left, so that the next command finds the resources free.
 const LAST_WAIT: Duration = Duration::from_secs(2);
@@ -20,11 +20,14 @@ pub struct Interactive {
 
 impl Client {
     /// Submits a job without its command. A rejection says why it could never run.
+    #[doc(hidden)]
     pub async fn submit_interactive(&self, submission: &Submission) -> Result<Answer<Interactive>, Error> {
         let mut submission = submission.clone();
         (submission.as_pb_mut().work, submission.as_pb_mut().interactive) = (None, true);
         Ok(match self.submit_job(&submission).await? {
-            Answer::Granted(job) => Answer::Granted(Interactive { client: self.clone(), id: job.id }),
+            Answer::Granted(Submitted { job, .. }) => {
+                Answer::Granted(Interactive { client: self.clone(), id: job.id })
+            }
             Answer::Rejected(rejection) => Answer::Rejected(rejection),
         })
     }
@@ -36,12 +39,12 @@ impl Interactive {
         self.id
     }
 
-    async fn attend(
+    async fn report(
         &self,
         known: JobState,
         ending: Option<pb::Ending>,
-    ) -> Result<pb::AttendJobResponse, Error> {
-        call!(self.client, attend_job, AttendJobRequest { id: self.id, known: known.into(), ending }).await
+    ) -> Result<pb::KeepJobResponse, Error> {
+        call!(self.client, keep_job, KeepJobRequest { id: self.id, known: known.into(), ending }).await
     }
 
     /// Waits for the grant, or else gives the job, which has ended without one. If there is none at once, `waits` sees the job.
@@ -52,7 +55,7 @@ impl Interactive {
         let mut waits = Some(waits);
         loop {
             let known = if waits.is_some() { JobState::Unspecified } else { JobState::Pending };
-            let answer = match self.attend(known, None).await {
+            let answer = match self.report(known, None).await {
                 Err(Error::Unreachable { .. }) => continue,
                 answer => answer?,
             };
@@ -71,7 +74,7 @@ impl Interactive {
     /// Keeps the grant, through any outage of the broker, and returns when it has ended.
     pub async fn keep(&self) {
         loop {
-            match self.attend(JobState::Running, None).await {
+            match self.report(JobState::Running, None).await {
                 Ok(answer) if answer.allocation.is_some() => {}
                 Err(Error::Unreachable { .. }) => {}
                 _ => return,
@@ -102,12 +105,12 @@ impl Interactive {
     /// Ends it in this way. It gives the ending as the broker has it, which knows why work was stopped.
     pub async fn end(&self, ending: pb::Ending) -> pb::Ending {
         let ending_it = async {
-            while self.attend(JobState::Running, Some(ending.clone())).await.ok()?.job?.state()
+            while self.report(JobState::Running, Some(ending.clone())).await.ok()?.job?.state()
                 == JobState::Running
             {}
             let is_unexplained = ending.state() == JobState::Cancelled && ending.reason.is_empty();
             is_unexplained.then_some(())?;
-            self.client.task(self.id, 0).await.ok()?.tasks.pop()?.history.pop()?.ending
+            self.client.task(self.id, 0).await.ok()?.history.pop()?.ending
         };
         tokio::time::timeout(LAST_WAIT, ending_it).await.ok().flatten().unwrap_or(ending)
     }

@@ -42,7 +42,8 @@ impl JobFilter {
         pub fn user(user: impl Into<String>) => user;
         /// Only those of the Unix user that the credential proves.
         pub fn own(own: bool) => own;
-        /// Has [`Client::job_details`] give each job's work too, less its script.
+        /// Has `job_details` give each job's work too, less its script.
+        #[doc(hidden)]
         pub fn with_work(with_work: bool) => with_work;
     }
 
@@ -65,6 +66,44 @@ impl JobFilter {
     }
 }
 
+/// Which tasks of a job to get. By default, its first 1,000.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[must_use]
+pub struct TaskFilter(pb::GetJobRequest, Option<usize>);
+
+impl TaskFilter {
+    /// One that passes the first 1,000.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Goes on from an earlier answer's `next_page_token`.
+        pub fn page_token(token: impl Into<String>) => page_token;
+    }
+
+    /// Only those in this state, or in another that is added.
+    pub fn state(mut self, state: pb::JobState) -> Self {
+        self.0.states.push(state.into());
+        self
+    }
+
+    /// Up to so many, and at least 1.
+    pub fn max_tasks(self, tasks: usize) -> Self {
+        Self(self.0, Some(tasks))
+    }
+}
+
+/// A job that is accepted.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Submitted {
+    /// As it stands.
+    pub job: pb::Job,
+    /// The broker knew the key that you gave, so this is the job that it made earlier.
+    pub repeated: bool,
+}
+
 /// What to do with a job or a task.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -79,16 +118,15 @@ pub enum JobAction {
     Retry,
     /// One task is stopped if it runs, and runs again.
     Requeue,
-    /// Sends the signal of this number to the running tasks.
-    Signal(i32),
-    /// The same, to some of their processes.
-    SignalTo(i32, pb::SignalTarget),
+    /// Sends the signal of this number to those processes of the running tasks.
+    Signal(i32, pb::SignalTarget),
     /// Sets the walltime of the attempts that have yet to start. It is for a whole job.
     Walltime(Option<Duration>),
 }
 
 /// What an attempt has printed, as it arrives.
 #[derive(Debug)]
+#[must_use]
 pub struct Log {
     client: Client,
     call: pb::ReadLogRequest,
@@ -96,21 +134,48 @@ pub struct Log {
 }
 
 impl Log {
+    /// That of this attempt, from 1, and not of the last.
+    pub fn attempt(mut self, attempt: u32) -> Self {
+        self.call.attempt = attempt;
+        self
+    }
+
+    /// Waits for a pending task to start, and goes on until the attempt has ended.
+    pub fn follow(mut self, follow: bool) -> Self {
+        self.call.follow = follow;
+        self
+    }
+
+    /// Starts at this byte.
+    pub fn offset(mut self, offset: u64) -> Self {
+        self.call.offset = offset;
+        self
+    }
+
+    /// Settles on an attempt, or else a retry that starts meanwhile would be taken for the rest of this one.
+    async fn find_attempt(&mut self) -> Result<(), Error> {
+        let pb::ReadLogRequest { id, index, attempt, follow, .. } = self.call;
+        loop {
+            let task = match self.client.task(id, index).await {
+                Err(Error::Unreachable { .. }) if follow => continue,
+                found => found?,
+            };
+            if !follow || task.state() != pb::JobState::Pending || (1..=task.attempts).contains(&attempt) {
+                self.call.attempt = if attempt == 0 { task.attempts } else { attempt };
+                return Ok(());
+            }
+            tokio::time::sleep(reopen_pause()).await;
+        }
+    }
+
     /// The next piece, or `None` at the end. A piece whose offset is past the end of the last follows output that the node
     /// has dropped. It resumes where it was when the broker or the agent restarts.
     pub async fn next(&mut self) -> Result<Option<pb::LogPiece>, Error> {
         // One that follows waits for as long as the task may run on.
         let mut patience =
             if self.call.follow { Duration::MAX } else { self.client.timeout().min(LOG_PATIENCE) };
-        // Or else a retry that starts meanwhile would be taken for the rest of this one.
-        if self.call.attempt == 0 {
-            self.call.attempt = self
-                .client
-                .task(self.call.id, self.call.index)
-                .await?
-                .tasks
-                .pop()
-                .map_or(0, |it| it.attempts);
+        if self.stream.is_none() && (self.call.attempt == 0 || self.call.follow) {
+            self.find_attempt().await?;
         }
         loop {
             let open = async |to| match Stub::new(to).read_log(self.call).await {
@@ -155,11 +220,13 @@ const LOG_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Client {
     /// Submits a job, which is on disk when this returns. A rejection says why it could never run.
-    pub async fn submit_job(&self, submission: &Submission) -> Result<Answer<pb::Job>, Error> {
+    pub async fn submit_job(&self, submission: &Submission) -> Result<Answer<Submitted>, Error> {
         let call = submission.to_call()?;
         let answer = self.retry(self.timeout(), |to| to.submit(&call)).await?;
+        // A retry of this call is no repeat to its caller.
+        let repeated = answer.repeated && submission.has_key();
         match required(answer.result, "result")? {
-            Response::Job(job) => Ok(Answer::Granted(job)),
+            Response::Job(job) => Ok(Answer::Granted(Submitted { job, repeated })),
             Response::Rejection(rejection) => Ok(Answer::Rejected(rejection)),
             _ => Err(Error::lacks("job")),
         }
@@ -180,6 +247,7 @@ impl Client {
 
     /// The same, each with its request and its tasks in any of `task_states`, or in all if there
     /// are none. Of a run of tasks that have never started it has the first, which counts the others as `alike`.
+    #[doc(hidden)]
     pub async fn job_details(
         &self,
         JobFilter(filter): &JobFilter,
@@ -213,20 +281,19 @@ impl Client {
         }
     }
 
-    /// A job with its first tasks in any of `states`, or in all if there are none, up to `most`. Its `next_page_token` is
-    /// empty unless there may be more.
+    /// A job with the tasks that pass the filter. Its `next_page_token` is empty unless there may be more.
     pub async fn job(
         &self,
         id: u32,
-        states: &[pb::JobState],
-        most: usize,
+        TaskFilter(filter, most): &TaskFilter,
     ) -> Result<pb::GetJobResponse, Error> {
+        const PAGE: usize = 1000;
         let page = |page_token, left: usize| {
-            let (states, page_size) =
-                (states.iter().map(|&it| it.into()).collect(), left.clamp(1, 1000) as i32);
-            call!(self, get_job, GetJobRequest { id, states, page_size, page_token })
+            let page_size = left.clamp(1, PAGE) as i32;
+            call!(self, get_job, GetJobRequest { id, page_size, page_token, ..filter.clone() })
         };
-        let mut whole = page(String::new(), most).await?;
+        let most = most.unwrap_or(PAGE);
+        let mut whole = page(filter.page_token.clone(), most).await?;
         while whole.tasks.len() < most && !whole.next_page_token.is_empty() {
             let next = page(whole.next_page_token, most - whole.tasks.len()).await?;
             whole.tasks.extend(next.tasks);
@@ -235,8 +302,13 @@ impl Client {
         Ok(whole)
     }
 
-    /// A job with one of its tasks.
-    pub async fn task(&self, id: u32, index: u32) -> Result<pb::GetJobResponse, Error> {
+    /// One task, with its attempts. A job that is no array has only the index 0.
+    pub async fn task(&self, id: u32, index: u32) -> Result<pb::Task, Error> {
+        required(self.job_with_task(id, index).await?.tasks.pop(), "task")
+    }
+
+    #[doc(hidden)]
+    pub async fn job_with_task(&self, id: u32, index: u32) -> Result<pb::GetJobResponse, Error> {
         call!(self, get_job, GetJobRequest { id, index: Some(index) }).await
     }
 
@@ -245,7 +317,7 @@ impl Client {
         loop {
             let wait =
                 async |to| Ok(Stub::new(to).wait_job(message!(WaitJobRequest { id })).await?.into_inner());
-            let job = self.retry(Duration::MAX, wait).await?;
+            let job = required(self.retry(Duration::MAX, wait).await?.job, "job")?;
             if job.ended_unix_ms.is_some() {
                 return Ok(job);
             }
@@ -267,11 +339,7 @@ impl Client {
             JobAction::Resume => pb::JobAction::Resume,
             JobAction::Retry => pb::JobAction::Retry,
             JobAction::Requeue => pb::JobAction::Requeue,
-            JobAction::Signal(signal) => {
-                call.signal = signal;
-                pb::JobAction::Signal
-            }
-            JobAction::SignalTo(signal, target) => {
+            JobAction::Signal(signal, target) => {
                 (call.signal, call.target) = (signal, target.into());
                 pb::JobAction::Signal
             }
@@ -283,10 +351,9 @@ impl Client {
         call!(self, change_job, ChangeJobRequest { action: kind.into(), ..call }).await
     }
 
-    /// The log of a task's `attempt`, which counts from 1, or of its last. With `follow` it goes on until that has ended.
-    pub fn log(&self, id: u32, index: u32, attempt: Option<u32>, follow: bool) -> Log {
-        let call = message!(ReadLogRequest { id, index, attempt: attempt.unwrap_or(0), follow });
-        Log { client: self.clone(), call, stream: None }
+    /// What a task has printed to standard output and error, in its last attempt.
+    pub fn log(&self, id: u32, index: u32) -> Log {
+        Log { client: self.clone(), call: message!(ReadLogRequest { id, index }), stream: None }
     }
 
     /// Opens a stream in both directions, whose first message is `first`.

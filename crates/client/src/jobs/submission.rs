@@ -23,20 +23,28 @@ use crate::{Error, Request};
 /// ```
 #[derive(Debug, Clone, PartialEq)]
 #[must_use]
-pub struct Submission(pb::SubmitRequest, Request, Option<Error>);
+pub struct Submission(pb::SubmitRequest, Request, Faults);
+
+/// What keeps a submission from being sent.
+#[derive(Debug, Clone, PartialEq)]
+struct Faults {
+    lacks_directory: bool,
+    variable: Option<Error>,
+}
 
 impl Submission {
     /// Runs a program with its arguments. No shell reads them.
     pub fn command(words: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let own = std::env::vars_os().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
         let directory = std::env::current_dir().ok().and_then(|dir| dir.into_os_string().into_string().ok());
+        let faults = Faults { lacks_directory: directory.is_none(), variable: None };
         let work = message!(Work {
             command: words.into_iter().map(Into::into).collect(),
             environment: environment(own.filter(|variable| !is_credential(variable))),
             directory: directory.unwrap_or_default(),
             umask: own_umask(),
         });
-        Self(message!(SubmitRequest { work: Some(work) }), Request::new(), None)
+        Self(message!(SubmitRequest { work: Some(work) }), Request::new(), faults)
     }
 
     /// Runs the text of a script, by its `#!` line or else with `/bin/sh`.
@@ -46,7 +54,8 @@ impl Submission {
         submission
     }
 
-    /// What each task gets. Its key makes the submission safe to repeat from another process.
+    /// What each task gets. Its key makes the submission safe to repeat, also from a process with another environment.
+    /// Its user does not count: a job runs as the Unix user that the credential proves.
     pub fn request(self, request: Request) -> Self {
         Self(self.0, request, self.2)
     }
@@ -55,7 +64,7 @@ impl Submission {
         /// What listings call it, in place of its program's name.
         pub fn name(name: impl Into<String>) => name;
         /// Runs at most this many of its tasks at once.
-        pub fn most_running(tasks: u32) => most_running;
+        pub fn max_running(tasks: u32) => max_running;
         /// Tries a task again this often, if it fails, times out or runs out of memory.
         pub fn retries(retries: u32) => retries;
         /// Ends a task that is preempted or whose node fails, which otherwise runs again.
@@ -100,12 +109,13 @@ impl Submission {
         if variable.contains('\0') {
             let problem =
                 format!("the variable {name:?} has a zero byte, so no program could get it; use a file");
-            self.2 = Some(Error::Invalid(problem.into()));
+            self.2.variable = Some(Error::Invalid(problem.into()));
         }
         self
     }
 
     /// Leaves out the variables so far whose names do not pass.
+    #[doc(hidden)]
     pub fn retain_env(mut self, passes: impl Fn(&[u8]) -> bool) -> Self {
         let is_kept = |variable: &&[u8]| variable.split(|&byte| byte == b'=').next().is_some_and(&passes);
         self.work().environment = environment(variables(&self.work().environment).filter(is_kept));
@@ -113,6 +123,7 @@ impl Submission {
     }
 
     /// Has another program start the command or the script, which it gets as further arguments.
+    #[doc(hidden)]
     pub fn wrapper(mut self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.work().wrapper = words.into_iter().map(Into::into).collect();
         self
@@ -120,7 +131,19 @@ impl Submission {
 
     /// Starts in this directory, which is absolute.
     pub fn directory(mut self, path: impl Into<String>) -> Self {
-        self.work().directory = path.into();
+        (self.work().directory, self.2.lacks_directory) = (path.into(), false);
+        self
+    }
+
+    /// Starts with this umask, and not with this process's.
+    pub fn umask(mut self, umask: u32) -> Self {
+        self.work().umask = Some(umask);
+        self
+    }
+
+    /// Gives each task whole cores of its own, on a node that can pin. Its CPUs are rounded up to whole ones.
+    pub fn pin(mut self, pin: bool) -> Self {
+        self.work().pin = pin;
         self
     }
 
@@ -137,12 +160,13 @@ impl Submission {
     }
 
     /// Has each attempt empty those files, to which it otherwise adds.
-    pub fn truncate(mut self, truncates: bool) -> Self {
-        self.work().truncates = truncates;
+    pub fn truncate(mut self, truncate: bool) -> Self {
+        self.work().truncate = truncate;
         self
     }
 
     /// Which processes get the [warning](Self::warn).
+    #[doc(hidden)]
     pub fn warning_target(mut self, target: pb::SignalTarget) -> Self {
         self.work().set_warning_target(target);
         self
@@ -164,8 +188,17 @@ impl Submission {
         self.0.work.get_or_insert_default()
     }
 
+    pub(super) fn has_key(&self) -> bool {
+        !self.1.0.key.is_empty()
+    }
+
     pub(super) fn to_call(&self) -> Result<pb::SubmitRequest, Error> {
-        self.2.clone().map_or(Ok(()), Err)?;
+        self.2.variable.clone().map_or(Ok(()), Err)?;
+        if self.2.lacks_directory && !self.0.interactive {
+            let problem =
+                "the current directory is deleted, or its name is not UTF-8; name the job's directory";
+            return Err(Error::Invalid(problem.to_owned().into()));
+        }
         let pb::RequestResourcesRequest { mut request, wait, .. } = self.1.clone().into_call(self.0.dry_run);
         // The broker chooses a preemptible job's lease, which its node keeps.
         request.iter_mut().for_each(|request| request.ttl_ms = self.1.0.ttl_ms);

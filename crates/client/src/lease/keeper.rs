@@ -1,7 +1,7 @@
-//! The thread that renews a client's leases, adds them back, and stands in the queue for it.
+//! The thread that renews a client's leases, releases them, and stands in the queue for it.
 //!
 //! It has a runtime and a connection of its own, so a launcher that blocks its runtime loses no lease,
-//! and one whose runtime is shutting down can still add back.
+//! and one whose runtime is shutting down can still release.
 
 use std::{
     io,
@@ -27,7 +27,7 @@ use crate::{Client, Error, pb, waiting::Lanes};
 pub(super) const GATHER: Duration = Duration::from_millis(20);
 /// After a call that failed despite the client's own retries.
 pub(super) const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
-/// How long an add-back may hold up the end of a program. Past it, the lease runs out by itself.
+/// How long a release may hold up the end of a program. Past it, the lease runs out by itself.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The thread ends when this is dropped.
@@ -37,7 +37,7 @@ pub(crate) struct Keeper {
     pub(crate) client: Client,
     pub(crate) lanes: Lanes,
     pub(crate) runtime: Handle,
-    /// A wait for an add-back has run out, and none has succeeded since. So many guards wait only once.
+    /// A wait for a release has run out, and none has succeeded since. So many guards wait only once.
     stalled: AtomicBool,
     _alive: oneshot::Sender<()>,
 }
@@ -82,7 +82,7 @@ impl Keeper {
         })
     }
 
-    /// Begins to add back.
+    /// Begins to release.
     pub(super) fn release(self: &Arc<Self>, id: String, reason: pb::EndReason) {
         let client = self.client.clone();
         drop(self.see_through(format!("release {id}"), async move { client.finish(&id, reason).await }));

@@ -1,4 +1,4 @@
-//! The guard that renews an allocation, tells its holder when to stop, and adds it back.
+//! The guard that renews an allocation, tells its holder when to stop, and releases it.
 
 mod book;
 mod follow;
@@ -14,17 +14,17 @@ use tokio::{sync::watch, time::sleep_until};
 
 use crate::{Answer, Client, Error, Filter, Grant, Request, Resize, error::required, pb};
 
-/// Holds an allocation: it is renewed at a third of its period, and added back on
+/// Holds an allocation: it is renewed at a third of its period, and released on
 /// [`release`](Self::release) or on drop.
 ///
 /// One thread serves all the guards of a [`Client`] and its clones, so a blocked runtime loses no lease.
 /// A drop does not block a running runtime. The runtime's shutdown, as when `main` returns, waits up to
-/// 2 s for the add-back, and so does a drop outside any runtime. After [`std::process::exit`] or a crash,
+/// 2 s for the release, and so does a drop outside any runtime. After [`std::process::exit`] or a crash,
 /// the lease runs out by itself.
 ///
 /// Several guards of one client may hold the same allocation. The last to go decides what becomes of it.
 #[derive(Debug)]
-#[must_use = "dropping the guard adds the resources back"]
+#[must_use = "dropping the guard releases the resources"]
 pub struct Lease {
     id: String,
     repeated: bool,
@@ -89,7 +89,7 @@ impl Client {
     }
 
     /// [Adopts](Self::adopt) every live allocation that passes the filter, oldest first. An empty filter
-    /// is refused, since dropping the guards would add back the grants of the whole cluster.
+    /// is refused, since dropping the guards would release the grants of the whole cluster.
     pub async fn adopt_all(&self, filter: &Filter) -> Result<Vec<Lease>, Error> {
         if *filter == Filter::new() {
             return Err(Error::Invalid(
@@ -102,7 +102,7 @@ impl Client {
         Ok(live.map(|state| self.guard(&keeper, state, true)).collect())
     }
 
-    /// The guards are made after the last wait, so an adoption that is cancelled adds nothing back.
+    /// The guards are made after the last wait, so an adoption that is cancelled releases nothing.
     async fn take_up(&self, allocations: Vec<pb::Allocation>) -> Result<Vec<State>, Error> {
         let ids: Vec<_> = allocations.iter().map(|allocation| allocation.id.clone()).collect();
         let renewals = self.renew_timed(&ids, None).await?;
@@ -205,7 +205,7 @@ impl Lease {
         Ok(answer)
     }
 
-    /// Adds the resources back, whatever other guards they have, and waits for the broker's answer.
+    /// Releases the resources, whatever other guards they have, and waits for the broker's answer.
     /// After an error nothing renews the lease, so it runs out.
     pub async fn release(mut self) -> Result<(), Error> {
         self.on_drop = OnDrop::Release;
@@ -218,7 +218,7 @@ impl Lease {
         self.must_stop().map(|stop| stop.end_reason()).unwrap_or_default()
     }
 
-    /// Stops renewing and adds nothing back. Have someone [`adopt`](Client::adopt) the allocation before
+    /// Stops renewing and releases nothing. Have someone [`adopt`](Client::adopt) the allocation before
     /// its lease runs out.
     pub fn detach(mut self) -> pb::Allocation {
         self.on_drop = OnDrop::Nothing;

@@ -1,7 +1,7 @@
 //! The connections of a client's waiting requests.
 //!
 //! Each holds a stream open, and a broker takes 4,096 on one connection. So they have connections of their
-//! own, where they cannot hold up a renewal or an add-back.
+//! own, where they cannot hold up a renewal or a release.
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 

@@ -36,7 +36,7 @@ pub struct Ticket<G: Send + 'static = Grant> {
     /// Unset once the answer has been taken, or the request cancelled.
     open: Option<Open<G>>,
     keeper: Arc<Keeper>,
-    /// Lets go of a grant that nobody has seen, without adding it back. It gives the allocation's id, and
+    /// Lets go of a grant that nobody has seen, without releasing it. It gives the allocation's id, and
     /// whether that is an earlier grant.
     forget: fn(G) -> (String, bool),
 }
@@ -113,7 +113,7 @@ impl<G: Send + 'static> Ticket<G> {
         }
     }
 
-    /// Leaves the queue, or adds back the grant if there is one by now.
+    /// Leaves the queue, or releases the grant if there is one by now.
     ///
     /// A grant that its [key](Request::key) has given to another call stands, since its work may be running.
     /// This then gives its id.

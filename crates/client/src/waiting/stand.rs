@@ -114,7 +114,7 @@ impl Stand {
         }
     }
 
-    /// A call that may bring a grant is seen through after the caller has left, so that it can be added back.
+    /// A call that may bring a grant is seen through after the caller has left, so that it can be released.
     async fn finish<T>(&self, call: impl Future<Output = T>) -> Option<T> {
         let mut call = pin!(call);
         tokio::select! {

@@ -23,7 +23,7 @@ pub enum Revocation {
 }
 
 impl Ledger {
-    /// Adds an allocation back, unless supervised work may run in it: that is told to stop first.
+    /// Releases an allocation, unless supervised work may run in it: that is told to stop first.
     pub fn release(&mut self, id: AllocationId) -> Result<Released, Error> {
         let Some(live) = self.allocation(id) else { return self.not_live(id) };
         if live.is_supervised() {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use allotment_resources::{Name, ResourceAvailable, ResourceRequest};
+use allotment_resources::{Name, Need, ResourceAvailable, ResourceRequest};
 
-use crate::{Ledger, Rejection, RejectionKind, Time, Wait};
+use crate::{Decision, Ledger, NodeReport, Rejection, RejectionKind, RequestKey, Settings, Time, Wait};
 
 /// An autoscaler repeats them every few seconds. After this, it is gone for good.
 const KEPT: Duration = Duration::from_hours(1);
@@ -42,6 +42,21 @@ impl Ledger {
     pub fn expects_machine_for(&self, request: &ResourceRequest) -> bool {
         let fits = |(demand, _)| self.expected.machines.iter().any(|machine| machine.can_fulfill(demand));
         self.expected.any(self.now()) && request.need.demands().all(fits)
+    }
+
+    /// What they lack for its first process that fits none, as nodes that are named after their groups.
+    pub fn why_no_machine_for(&self, request: &ResourceRequest) -> Option<Box<Rejection>> {
+        let (machines, mut ledger) = (&self.expected.machines, Self::new(1, Settings::default()));
+        let (demand, _) =
+            request.need.demands().find(|it| !machines.iter().any(|of| of.can_fulfill(it.0)))?;
+        for machine in machines {
+            _ = ledger.report(NodeReport { capacity: machine.capacity().clone(), ..NodeReport::default() });
+        }
+        let request = ResourceRequest { need: Need::Node(demand.clone()), ..Default::default() };
+        match ledger.request(&request, &RequestKey::default(), true) {
+            Ok(Decision::Rejected(rejection)) => Some(rejection),
+            _ => None,
+        }
     }
 
     /// Whether a request that got this rejection may join the queue.

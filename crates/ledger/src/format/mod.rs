@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteBuf, Bytes};
 
 use crate::records::{KeyDigest, Origin};
-use crate::state::{KeyUse, Record, Step};
+use crate::state::{KeyUse, Record, ReplayEntry};
 use crate::{
     Allocation, AllocationChange, Change, Event, JobChange, JobEvent, JobSpec, ReplayError, Time, View,
 };
@@ -256,7 +256,7 @@ pub fn decode_events(bytes: &[u8]) -> Result<Vec<Event>, ReplayError> {
 
 /// Events as a [`Replay`](crate::Replay) takes them. Decoding is apart from that so that it can run on another thread.
 pub struct DecodedBatch {
-    pub(crate) steps: Vec<Step>,
+    pub(crate) steps: Vec<ReplayEntry>,
     pub(crate) is_format_1: bool,
 }
 
@@ -264,10 +264,10 @@ impl DecodedBatch {
     pub fn decode(bytes: &[u8]) -> Result<Self, ReplayError> {
         let steps = decode(bytes, |context, entry| {
             let Entry::Changed(AllocationChange::Ended(reason), (_, bytes)) = entry else {
-                return Ok(Step::Whole(context.event(context.change(entry)?)));
+                return Ok(ReplayEntry::Whole(context.event(context.change(entry)?)));
             };
             let Moment { seq, time, unix_ms, .. } = context.moment;
-            Ok(Step::Ending {
+            Ok(ReplayEntry::Ending {
                 seq,
                 time,
                 unix_ms,
@@ -275,7 +275,7 @@ impl DecodedBatch {
                 reason,
             })
         })?;
-        let old = || v1::events(bytes).map(|events| events.into_iter().map(Step::Whole).collect());
+        let old = || v1::events(bytes).map(|events| events.into_iter().map(ReplayEntry::Whole).collect());
         Ok(Self { steps: steps.map_or_else(old, Ok)?, is_format_1: is_format_1(bytes) })
     }
 }

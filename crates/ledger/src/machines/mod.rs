@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use allotment_resources::{Demand, Name, Need, NodeCapacity, Part, Parts, ResourceAvailable, Selector};
 
-use self::scratch::Scratch;
+use self::scratch::ScratchLedger;
 use crate::{View, Wanted};
 
 /// Each is compared with every node.
@@ -50,7 +50,7 @@ struct Search<'a> {
     empty: Vec<ResourceAvailable>,
     room: Vec<usize>,
     new_left: usize,
-    scratch: Scratch,
+    scratch: ScratchLedger,
 }
 
 impl View {
@@ -67,7 +67,7 @@ impl View {
             empty: groups.iter().map(|it| ResourceAvailable::new(it.template.clone())).collect(),
             room: groups.iter().map(|it| it.room).collect(),
             new_left: MAX_NEW,
-            scratch: Scratch::new(self, &demand, groups),
+            scratch: ScratchLedger::new(self, &demand, groups),
         };
         let mut demand = Vec::from_iter(demand.into_iter().map(|wanted| {
             let is_able =

@@ -11,7 +11,7 @@ use crate::{Allocation, Decision, Ledger, NodeReport, NodeState, RequestKey, Set
 /// Grants and added nodes: about a second's work. After it nothing more fits, so nothing more is started.
 const MAX_STEPS: u64 = 500_000;
 
-pub(super) struct Scratch {
+pub(super) struct ScratchLedger {
     ledger: Ledger,
     steps: u64,
     added: Vec<Name>,
@@ -22,7 +22,7 @@ pub(super) struct Scratch {
 #[derive(Clone, Copy)]
 pub(super) struct Mark(usize, usize);
 
-impl Scratch {
+impl ScratchLedger {
     /// With the room that the demand could use on real nodes, and the machines that are booting.
     pub fn new(view: &View, demand: &[Wanted], groups: &[MachineGroup]) -> Self {
         let ledger = Ledger::new(1, Settings::default());

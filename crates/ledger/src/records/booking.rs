@@ -27,6 +27,8 @@ pub struct Booking {
     pub unused_after: Duration,
     /// Tells a retry from another booking of the same name.
     pub key: Name,
+    /// Of what was asked for, which a retry must ask for too.
+    pub fingerprint: u64,
     /// By node.
     pub placements: Box<[ResourceAllocated]>,
     /// Older allocations that name it belong to an earlier booking of the same name.

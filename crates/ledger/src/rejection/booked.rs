@@ -6,6 +6,8 @@ use std::time::Duration;
 use allotment_resources::Name;
 use allotment_resources::text::{format_duration, format_time, printable};
 
+use crate::DRAIN_PREFIX;
+
 /// As many as a person reads in a message.
 const NODES_NAMED: usize = 4;
 
@@ -52,10 +54,14 @@ impl fmt::Display for Booked {
         let name = printable(&self.name);
         match &self.cause {
             BookedCause::InTheWay { starts_in, ends_in, longest_walltime } => {
-                write!(f, "what the request needs is kept for the booking {name}, which ")?;
-                match (*starts_in, ends_in) {
-                    (Duration::ZERO, Some(ends_in)) => write!(f, "ends in {}", about(*ends_in)),
-                    _ => write!(f, "starts in {}", about(*starts_in)),
+                // A drain's name has its node, and after that a time with two colons.
+                let drained = name.strip_prefix(DRAIN_PREFIX).and_then(|rest| rest.rsplitn(4, ':').nth(3));
+                let kept = format_args!("what the request needs is kept for the booking {name}, which");
+                match (drained, *starts_in, ends_in) {
+                    (Some(node), Duration::ZERO, _) => write!(f, "node {node} is drained"),
+                    (Some(node), ..) => write!(f, "node {node} is to be drained in {}", about(*starts_in)),
+                    (None, Duration::ZERO, Some(ends_in)) => write!(f, "{kept} ends in {}", about(*ends_in)),
+                    (None, ..) => write!(f, "{kept} starts in {}", about(*starts_in)),
                 }?;
                 longest_walltime.iter().try_for_each(|&longest| {
                     write!(f, "; the longest walltime that would fit is {}", format_duration(longest))

@@ -338,6 +338,34 @@ impl fmt::Display for Rejection {
         if let Some(booked) = &self.booked {
             return booked.fmt(f);
         }
+        let verdict = match (self.kind, self.named_nodes()) {
+            (RejectionKind::NotNow, _) => "does not fit now",
+            (RejectionKind::Never, None) => "cannot fit in this cluster, even when it is empty",
+            (RejectionKind::Never, Some(0)) => "cannot fit in this cluster",
+            (RejectionKind::Never, Some(1)) => "cannot fit on its node, even when that is empty",
+            (RejectionKind::Never, Some(_)) => "cannot fit on its nodes, even when they are empty",
+        };
+        write!(f, "the request {verdict}: ")?;
+        self.write_causes(f, " (start one with `allot agent`)")
+    }
+}
+
+impl Rejection {
+    /// What the pools and the nodes lack, without a verdict or advice.
+    pub fn causes(&self) -> impl fmt::Display {
+        fmt::from_fn(|f| self.write_causes(f, ""))
+    }
+
+    fn is_of_nodes(&self) -> bool {
+        self.near_miss.is_some() || self.set.is_some()
+    }
+
+    /// How many of the nodes that the request names are known.
+    fn named_nodes(&self) -> Option<usize> {
+        self.named().filter(|_| self.is_of_nodes()).map(|named| named.known)
+    }
+
+    fn write_causes(&self, f: &mut fmt::Formatter<'_>, without_nodes: &str) -> fmt::Result {
         let pool_in_words = |Shortfall { of, need, offered }: &Shortfall<Name>| match (self.kind, offered) {
             (RejectionKind::Never, 0) => {
                 format!("pool {of} is empty or not set (`allot pool set` creates it)")
@@ -350,12 +378,11 @@ impl fmt::Display for Rejection {
         }
         causes.extend(self.set.iter().map(ToString::to_string));
         causes.extend(self.companions.iter().map(ToString::to_string));
-        let is_of_nodes = self.near_miss.is_some() || self.set.is_some();
-        let named = self.named().filter(|_| is_of_nodes).map(|named| named.known);
+        let (is_of_nodes, named) = (self.is_of_nodes(), self.named_nodes());
         let mut near_miss = self.near_miss.as_ref();
         causes.extend(self.unknown_in_words().filter(|_| is_of_nodes));
         if self.nodes == 0 && !self.constraints.is_empty() {
-            causes.push("no node is registered (start one with `allot agent`)".to_owned());
+            causes.push(format!("no node is registered{without_nodes}"));
         } else if near_miss.is_some() && self.constraints.is_empty() {
             causes.push("its node cannot add that much".to_owned());
         } else if named == Some(0) {
@@ -365,17 +392,10 @@ impl fmt::Display for Rejection {
         } else if is_of_nodes {
             causes.extend(self.counts_in_words());
         }
-        let verdict = match (self.kind, named) {
-            (RejectionKind::NotNow, _) => "does not fit now",
-            (RejectionKind::Never, None) => "cannot fit in this cluster, even when it is empty",
-            (RejectionKind::Never, Some(0)) => "cannot fit in this cluster",
-            (RejectionKind::Never, Some(1)) => "cannot fit on its node, even when that is empty",
-            (RejectionKind::Never, Some(_)) => "cannot fit on its nodes, even when they are empty",
-        };
         if causes.is_empty() {
             causes.push("others were served first".to_owned());
         }
-        write!(f, "the request {verdict}: {}", causes.join("; "))?;
+        f.write_str(&causes.join("; "))?;
         if let Some(miss @ NearMiss { node, shortfalls }) = near_miss {
             // Where some of a gang's processes fit, the near miss is of all of them on one node.
             let whole = shortfalls.iter().any(|short| {

@@ -8,8 +8,7 @@ use foldhash::fast::FixedState;
 use serde_bytes::ByteBuf;
 
 use super::Record;
-use crate::records::Page;
-use crate::{Job, JobChange, JobEvent, JobId, JobSpec, JobStatus, LiveAttempt, ReplayError};
+use crate::{Job, JobChange, JobEvent, JobId, JobSpec, JobStatus, LiveAttempt, ReplayError, Task};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Jobs {
@@ -125,16 +124,15 @@ impl Jobs {
         self.live.insert(live.allocation.number, live);
     }
 
-    pub(super) fn restore_page(&mut self, id: JobId, number: u32, page: Page) -> Result<(), ReplayError> {
+    pub(super) fn restore_tasks(&mut self, id: JobId, tasks: &[Task]) -> Result<(), ReplayError> {
         let job = self.by_id.get_mut(&id).ok_or(ReplayError::UnknownJob(id))?;
-        Arc::make_mut(job).restore_page(number, page);
-        Ok(())
+        Arc::make_mut(job).restore_tasks(tasks).ok_or(ReplayError::UnknownJob(id))
     }
 
     pub(super) fn into_records(self) -> impl Iterator<Item = Record> {
         let jobs = self.by_id.into_iter().flat_map(|(id, job)| {
             let (spec, status, pages) = Arc::unwrap_or_clone(job).into_parts();
-            let pages = pages.map(move |(number, page)| Record::Tasks(id, number, page));
+            let pages = pages.map(move |page| Record::Tasks(id, page));
             std::iter::once(Record::Job(spec, Box::new(status))).chain(pages)
         });
         let last = (self.last_id > 0).then_some(Record::LastJob(self.last_id));

@@ -67,12 +67,12 @@ pub struct State {
 }
 
 /// An event as a replay needs it. Of an ending, that is not the allocation, which the state has.
-pub(crate) enum Step {
+pub(crate) enum ReplayEntry {
     Whole(Event),
     Ending { seq: u64, time: Time, unix_ms: i64, id: AllocationId, reason: EndReason },
 }
 
-impl Step {
+impl ReplayEntry {
     pub fn seq(&self) -> u64 {
         let (Self::Whole(Event { seq, .. }) | Self::Ending { seq, .. }) = self;
         *seq
@@ -230,11 +230,11 @@ impl State {
         })
     }
 
-    pub(crate) fn replay(&mut self, steps: &[Step]) -> Result<(), ReplayError> {
+    pub(crate) fn replay(&mut self, steps: &[ReplayEntry]) -> Result<(), ReplayError> {
         for some in steps.chunks(prefetch::TOGETHER) {
-            let ending = |step: &Step| match step {
-                Step::Ending { id, .. } => Some(id.number),
-                Step::Whole(event) => {
+            let ending = |step: &ReplayEntry| match step {
+                ReplayEntry::Ending { id, .. } => Some(id.number),
+                ReplayEntry::Whole(event) => {
                     // Another thread has decoded it.
                     event.allocation().inspect(|allocation| prefetch(&***allocation));
                     None
@@ -242,8 +242,8 @@ impl State {
             };
             self.prefetch_allocations(&some.iter().filter_map(ending).collect::<Vec<_>>());
             some.iter().try_for_each(|step| match *step {
-                Step::Whole(ref event) => self.apply(event),
-                Step::Ending { seq, time, unix_ms, id, reason } => {
+                ReplayEntry::Whole(ref event) => self.apply(event),
+                ReplayEntry::Ending { seq, time, unix_ms, id, reason } => {
                     self.begin(seq, time, unix_ms).and_then(|()| self.end(id, reason))
                 }
             })?;

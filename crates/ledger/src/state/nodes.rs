@@ -56,7 +56,7 @@ impl NodeTable {
 pub(crate) struct Nodes {
     table: NodeTable,
     index: Index,
-    /// Each grant and add-back looks a name up, so this is small: a part of the name's hash, and the id.
+    /// Each grant and release looks a name up, so this is small: a part of the name's hash, and the id.
     ids: HashTable<(u32, NodeId)>,
     hasher: foldhash::fast::RandomState,
     names: Vec<Name>,

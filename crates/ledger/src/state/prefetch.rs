@@ -60,7 +60,7 @@ impl State {
         self.tenants.prefetch(tenants);
     }
 
-    /// For tenants that are about to be granted something, or to add it back.
+    /// For tenants that are about to be granted something, or to release it.
     pub fn prefetch_tenants<'a>(&self, tenants: impl Iterator<Item = &'a Name>) {
         self.tenants.prefetch(tenants);
     }

@@ -51,7 +51,7 @@ pub(crate) enum Record {
     EndedProfiled(Arc<Allocation>),
     Booking(Arc<Booking>),
     Job(Arc<JobSpec>, Box<JobStatus>),
-    Tasks(JobId, u32, Page),
+    Tasks(JobId, Page),
     LiveAttempt(Arc<LiveAttempt>),
     /// The last id that was given, whose job may be forgotten.
     LastJob(JobId),
@@ -143,7 +143,7 @@ impl State {
                 Record::EndedProfiled(ended) => self.ended_profiled.push(ended),
                 Record::Booking(booking) => _ = self.bookings.insert(booking.name.clone(), booking),
                 Record::Job(spec, status) => self.jobs.insert(&spec, Some(*status), &mut self.environments),
-                Record::Tasks(job, number, page) => self.jobs.restore_page(job, number, page)?,
+                Record::Tasks(job, tasks) => self.jobs.restore_tasks(job, &tasks)?,
                 Record::LiveAttempt(live) => self.jobs.insert_attempt(live),
                 Record::LastJob(id) => self.jobs.note_id(id),
             }

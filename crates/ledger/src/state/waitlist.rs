@@ -67,7 +67,7 @@ impl Waitlist {
         self.per_tenant.get(tenant).copied().unwrap_or(0)
     }
 
-    /// Whether its grant was lately added back by a cancellation.
+    /// Whether its grant was lately released by a cancellation.
     pub fn was_cancelled(&self, id: WaitingId) -> bool {
         self.cancelled_grants.contains(&id)
     }

@@ -60,7 +60,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 }
 
 /// Control characters, Unicode's line and paragraph separators, and its `Bidi_Control` set.
-fn steers(c: char) -> bool {
+pub fn steers(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{061c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

@@ -56,7 +56,8 @@ pub fn parse_time(text: &str, now: Timestamp, zone: &TimeZone) -> Result<Option<
         [date] if time.is_empty() => return Err(TimeError::NoTimeOfDay(date)),
         [date] => format!("{date}T{}", time.replace("utc", "z").replace(' ', "")),
         [one, other] => {
-            return Err(TimeError::Ambiguous(format!("'{one} {time}'"), format!("'{other} {time}'")));
+            let reading = |date| format!("'{}'", format!("{date} {time}").trim_end());
+            return Err(TimeError::Ambiguous(reading(one), reading(other)));
         }
         _ => return Err(TimeError::Malformed),
     };

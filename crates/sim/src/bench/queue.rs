@@ -153,7 +153,7 @@ impl<'a> Clients<'a> {
         self.lengths.push(status.waiting as usize);
         drop(self.watch);
         let broker = self.broker;
-        // This also adds back the grants that were not collected.
+        // This also releases the grants that were not collected.
         let cancel = |id| async move { launcher(broker).cancel(pb::CancelRequest { id }).await.map(drop) };
         stream::iter(self.waiting)
             .map(cancel)

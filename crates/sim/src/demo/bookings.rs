@@ -40,13 +40,13 @@ pub(super) async fn renew(client: &Client) -> Result<(), Error> {
         }
         let book = Book::new(name, request.tenant(tenant), Duration::from_mins(length));
         let book = book.whole_tenant(true).unused_after(UNUSED_AFTER);
-        let book = if from > 0 { book.starting(ahead(from)) } else { book };
+        let book = if from > 0 { book.start(ahead(from)) } else { book };
         // A busy cluster seldom has a whole node free at once.
         if let Answer::Rejected(rejection) = client.book(&book).await?
             && let Some(earliest) = rejection.earliest_unix_ms
         {
             _ = client
-                .book(&book.starting(SystemTime::UNIX_EPOCH + Duration::from_millis(earliest as u64)))
+                .book(&book.start(SystemTime::UNIX_EPOCH + Duration::from_millis(earliest as u64)))
                 .await?;
         }
     }

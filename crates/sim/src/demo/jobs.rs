@@ -127,7 +127,7 @@ impl Kind {
                 last: tasks - 1,
                 step: 1,
             })),
-            most_running: self.array.map_or(0, |(_, most)| most),
+            max_running: self.array.map_or(0, |(_, most)| most),
             retries: self.retries,
             hold: self.hold,
             ..Default::default()

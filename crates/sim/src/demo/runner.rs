@@ -72,8 +72,8 @@ async fn serve(channel: &Channel, nodes: Vec<String>) -> Result<(), Status> {
 impl Attempts {
     /// With the report, if the order leaves no work on its node.
     fn obey(&mut self, order: pb::Order) -> Option<pb::NodeAllocation> {
-        let pb::Order { node, allocation_id, limits, allocation, assignment, work, signal, .. } = order;
-        let limits @ pb::order::Limits { walltime_end_ms, .. } = limits?;
+        let pb::Order { node, allocation_id, deadlines, allocation, assignment, work, signal, .. } = order;
+        let deadlines @ pb::order::Deadlines { walltime_end_ms, .. } = deadlines?;
         let is_no_jobs = allocation.is_some() && assignment.is_none();
         if let Some((allocation, it)) = allocation.zip(assignment).filter(|_| !work.is_empty()) {
             let run = Run::new(&it.name, it.job, it.index, it.attempt);
@@ -84,7 +84,7 @@ impl Attempts {
         }
         // A gang's other nodes, and an interactive job's, have no command.
         let attempt = self.0.get_mut(&allocation_id).filter(|it| it.node == node);
-        let is_stopped = limits.stop() != pb::Stop::Unspecified;
+        let is_stopped = deadlines.stop() != pb::Stop::Unspecified;
         let ending = match attempt {
             Some(_) if is_stopped => killed(JobState::Cancelled, SIGTERM),
             Some(_) if [SIGINT, SIGKILL, SIGTERM].contains(&signal) => killed(JobState::Failed, signal),
@@ -126,7 +126,7 @@ impl Attempt {
         let filled = if ending.state() == JobState::OutOfMemory { 1.0 } else { run.effort };
         let ending = pb::Ending {
             took_ms,
-            cpu_ms: ((took_ms * granted.cpu_millis / 1000) as f64 * run.effort) as i64,
+            cpu_time_ms: ((took_ms * granted.cpu_millis / 1000) as f64 * run.effort) as i64,
             peak_memory_bytes: (granted.memory_bytes as f64 * filled) as i64,
             ..ending
         };

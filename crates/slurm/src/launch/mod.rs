@@ -18,9 +18,17 @@ pub mod shim;
 mod slots;
 pub mod srun;
 
+use std::io::Read;
+
 use allotment_client::{Client, Submission, pb};
+use anyhow::{Context as _, ensure};
 pub use context::{Context, TAG};
 pub use request::{GRACE, Plan};
+
+use crate::text::options::Options;
+
+/// With the environment, it must fit a job's 2 MiB.
+const LONGEST_FILE: u64 = 3 << 19;
 
 /// Processes that start together in an allocation.
 pub struct Step {
@@ -68,4 +76,28 @@ const VARIABLES: &str = "ACCOUNT:account CLUSTERS:clusters CONSTRAINT:constraint
 fn variables(prefix: &str, own: &str) -> String {
     let all = [VARIABLES, own].into_iter().flat_map(str::split_ascii_whitespace);
     all.map(|pair| format!("{prefix}_{pair} ")).collect()
+}
+
+fn read(path: &str) -> anyhow::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut read = |source: &mut dyn Read| source.take(LONGEST_FILE + 1).read_to_end(&mut bytes);
+    // Its standard input may be a socket, which cannot be opened again.
+    let result = if path == "/dev/stdin" {
+        read(&mut std::io::stdin())
+    } else {
+        std::fs::File::open(path).and_then(|mut it| read(&mut it))
+    };
+    result.with_context(|| format!("Unable to open file {path}"))?;
+    ensure!(
+        bytes.len() as u64 <= LONGEST_FILE,
+        "{path} is over {LONGEST_FILE} bytes; keep data in another file"
+    );
+    Ok(bytes)
+}
+
+/// Where work starts.
+fn directory(options: &Options) -> anyhow::Result<String> {
+    let absolute = |path: &str| std::path::absolute(path).ok()?.into_os_string().into_string().ok();
+    let directory = options.read("chdir", absolute)?.or_else(|| absolute("."));
+    directory.context("the current directory is deleted, or its name is not UTF-8; give --chdir")
 }

@@ -12,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::context::Context;
 use super::request::Plan;
-use super::{ADVISORY, HONOURED, REFUSED, sbatch, variables};
+use super::{ADVISORY, HONOURED, REFUSED, directory, variables};
 use crate::text::options::{Options, Table};
 use crate::text::values;
 use crate::{Exit, client, explain, tell};
@@ -84,7 +84,11 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
         .extend(command.is_empty().then(|| std::env::var("SHELL").unwrap_or_else(|_| "/bin/sh".to_owned())));
     let (client, slots) = (client()?, tempfile::NamedTempFile::with_prefix("allot-steps-")?);
     let mut child = tokio::process::Command::new(&command[0]);
-    child.args(&command[1..]).current_dir(sbatch::directory(&options)?.unwrap_or_else(|| ".".to_owned()));
+    child.args(&command[1..]).current_dir(if options.has("chdir") {
+        directory(&options)?
+    } else {
+        ".".to_owned()
+    });
 
     let Held { job, mut context } =
         acquire(&client, &options, "interactive", "Job submit/allocate failed").await?;

@@ -1,18 +1,16 @@
 //! `sbatch`: submit a script.
 
 use std::ffi::OsString;
-use std::io::Read;
-use std::path::Path;
 use std::time::Duration;
 
 use allotment_client::pb::{self, JobState, SignalTarget};
-use allotment_client::{Client, JobFilter, Submission};
+use allotment_client::{Client, JobFilter, Submission, Submitted};
 use anyhow::{Context as _, bail, ensure};
 
 use super::context::{Context, named, text};
 use super::request::Plan;
 use super::shim::Script;
-use super::{ADVISORY, HONOURED, REFUSED, export, variables};
+use super::{ADVISORY, HONOURED, REFUSED, directory, export, read, variables};
 use crate::text::options::{Options, Table, unreadable, warn_of};
 use crate::text::{pattern, values};
 use crate::{client, print, tell};
@@ -30,25 +28,6 @@ const TABLE: Table = Table {
 };
 const VARIABLES: &str = "ARRAY_INX:array BATCH:batch ERROR:error EXPORT:export GET_USER_ENV:get-user-env IGNORE_PBS:ignore-pbs INPUT:input
     NO_REQUEUE:no-requeue OPEN_MODE:open-mode OUTPUT:output REQUEUE:requeue WAIT:wait";
-/// With the environment, it must fit a job's 2 MiB.
-const LONGEST_FILE: u64 = 3 << 19;
-
-pub fn read(path: &str) -> anyhow::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let mut read = |source: &mut dyn Read| source.take(LONGEST_FILE + 1).read_to_end(&mut bytes);
-    // Its standard input may be a socket, which cannot be opened again.
-    let result = if path == "/dev/stdin" {
-        read(&mut std::io::stdin())
-    } else {
-        std::fs::File::open(path).and_then(|mut it| read(&mut it))
-    };
-    result.with_context(|| format!("Unable to open file {path}"))?;
-    ensure!(
-        bytes.len() as u64 <= LONGEST_FILE,
-        "{path} is over {LONGEST_FILE} bytes; keep data in another file"
-    );
-    Ok(bytes)
-}
 
 fn check(script: &[u8]) -> anyhow::Result<()> {
     ensure!(!script.is_empty(), "Batch script is empty!");
@@ -165,7 +144,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
             || options.list("export").iter().any(|it| *it == "PATH" || it.starts_with("PATH=")),
         context: Context::default(),
     };
-    let (ranges, most_running) = options.get("array").map(values::array).transpose()?.unwrap_or_default();
+    let (ranges, max_running) = options.get("array").map(values::array).transpose()?.unwrap_or_default();
     if let Some((first, last)) = ranges.first().zip(ranges.last()) {
         let count: u64 = ranges.iter().map(|(first, last, step)| u64::from((last - first) / step) + 1).sum();
         let step = if ranges.len() == 1 { first.2 } else { 1 };
@@ -180,7 +159,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
     job = ranges
         .iter()
         .fold(job, |job, &(first, last, step)| job.array(first..=last, step))
-        .most_running(most_running);
+        .max_running(max_running);
     job = files(&options, job, !ranges.is_empty())?
         .no_requeue(options.has("no-requeue"))
         .dry_run(options.has("test-only"));
@@ -193,7 +172,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
         let context = Context { variables, index: ranges.first().map(|it| it.0), ..context.clone() };
         client.submit_job(&job.wrapper(Script { context, ..shim.clone() }.words())).await
     };
-    let (job, _) = plan.submit(&client, job, "Batch job submission failed", send).await?;
+    let (Submitted { job, .. }, _) = plan.submit(&client, job, "Batch job submission failed", send).await?;
     match () {
         () if options.has("test-only") => tell("The job would be accepted"),
         () if options.has("parsable") => print(&format!("{}\n", job.id))?,
@@ -203,7 +182,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<u8> {
     if options.has("wait") && job.id != 0 { wait(&client, job.id).await } else { Ok(0) }
 }
 
-fn files(options: &Options, mut job: Submission, is_array: bool) -> anyhow::Result<Submission> {
+fn files(options: &Options, job: Submission, is_array: bool) -> anyhow::Result<Submission> {
     let appends = options.read("open-mode", |it| {
         ["truncate", "append"].iter().position(|mode| !it.is_empty() && mode.starts_with(&it.to_lowercase()))
     })?;
@@ -215,17 +194,11 @@ fn files(options: &Options, mut job: Submission, is_array: bool) -> anyhow::Resu
     };
     let output = pattern("output")
         .unwrap_or_else(|| if is_array { "slurm-%j_%a.out" } else { "slurm-%j.out" }.to_owned());
-    if let Some(directory) = directory(options)? {
-        job = job.directory(directory);
-    }
     Ok(job
+        .directory(directory(options)?)
         .error(pattern("error").filter(|it| *it != output).unwrap_or_default())
         .output(output)
         .truncate(appends != Some(1)))
-}
-
-pub fn directory(options: &Options) -> anyhow::Result<Option<String>> {
-    options.read("chdir", |it| std::path::absolute(Path::new(it)).ok()?.into_os_string().into_string().ok())
 }
 
 /// The highest exit code of its tasks, which is 1 for one that has failed without any.

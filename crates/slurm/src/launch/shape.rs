@@ -221,7 +221,7 @@ impl Counts {
 pub fn node_names(options: &Options, option: &str) -> anyhow::Result<Vec<String>> {
     let text = match options.get(option).unwrap_or_default() {
         path if path.contains('/') || option == "nodefile" => {
-            String::from_utf8_lossy(&super::sbatch::read(path)?).trim_start_matches('\u{feff}').to_owned()
+            String::from_utf8_lossy(&super::read(path)?).trim_start_matches('\u{feff}').to_owned()
         }
         list => list.to_owned(),
     };

@@ -143,7 +143,7 @@ fn script(
         numbers("ALLOT_GPUS_PER_NODE")
     );
     context.place(amounts.map(|(name, cpus, processes, gpus)| Node(name, cpus, processes, gpus)).collect());
-    (context.job, context.id) = (number("ALLOT_JOB")?, number("ALLOT_TASK_ID")?);
+    (context.job, context.id) = (number("ALLOT_JOB")?, number("ALLOT_TASK_NUMBER")?);
     context.index = context.index.and(Some(number("ALLOT_TASK_INDEX")?));
     (context.allocation, context.slots) = (var("ALLOT_ALLOCATION")?, own_file("steps").display().to_string());
 

@@ -28,17 +28,17 @@ pub struct Free {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Book {
+struct SlotFile {
     next_step: u32,
     /// By process.
     held: Vec<(i32, Vec<Share>)>,
 }
 
-fn edit<T>(path: &str, change: impl FnOnce(&mut Book) -> T) -> io::Result<T> {
+fn edit<T>(path: &str, change: impl FnOnce(&mut SlotFile) -> T) -> io::Result<T> {
     let mut file =
         File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
     file.lock()?;
-    let mut book: Book = serde_json::from_str(&io::read_to_string(&file)?).unwrap_or_default();
+    let mut book: SlotFile = serde_json::from_str(&io::read_to_string(&file)?).unwrap_or_default();
     let is_alive = |pid| nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None).is_ok();
     book.held.retain(|&(pid, _)| pid != std::process::id() as i32 && is_alive(pid));
     let result = change(&mut book);

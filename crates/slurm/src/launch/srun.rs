@@ -16,7 +16,7 @@ use super::salloc::{Held, acquire};
 use super::shape::Counts;
 use super::shim::{Task, file_name};
 use super::slots::{self, Share};
-use super::{ADVISORY, HONOURED, REFUSED, Step, Steps, export, request, sbatch, variables};
+use super::{ADVISORY, HONOURED, REFUSED, Step, Steps, directory, export, request, variables};
 use crate::look::rows::{self, Target};
 use crate::text::options::{Options, Table, warn_of};
 use crate::text::{hostlist, time, values};
@@ -85,20 +85,14 @@ pub async fn run(words: Vec<OsString>, steps: &impl Steps) -> anyhow::Result<u8>
                 .map(|it| format!("--{it} for a step"))
                 .join(", "),
         );
-        if let Some(seconds) = options.read("time", time::limit)?.flatten() {
-            tokio::spawn(async move {
-                tokio::time::sleep(Duration::from_secs(seconds)).await;
-                tell("error: the step is cancelled DUE TO TIME LIMIT");
-                _ = raise(Signal::SIGTERM);
-            });
-        }
-        return run.step(context, Counts::of(&options)?, steps).await.map(|it| it.0);
+        let limit = options.read("time", time::limit)?.flatten().map(Duration::from_secs);
+        return run.step(context, Counts::of(&options)?, limit, steps).await.map(|it| it.0);
     }
 
     let Held { job, mut context } = acquire(&client, &options, name, "Unable to allocate resources").await?;
     run.variables = context.take_variables();
     // The job was made to measure.
-    Ok(job.run(run.step(context, Counts::default(), steps)).await?.0)
+    Ok(job.run(run.step(context, Counts::default(), None, steps)).await?.0)
 }
 
 fn failure_status(ending: &pb::Ending) -> u8 {
@@ -118,7 +112,7 @@ async fn join(client: &Client, id: &str) -> anyhow::Result<Context> {
         .script()
         .map(|it| it.context)
         .unwrap_or_else(|| Context { is_by_task: true, ..Context::default() });
-    (context.job, context.id, context.index) = (row.job.id, row.task.id, row.index());
+    (context.job, context.id, context.index) = (row.job.id, row.task.number, row.index());
     let allocation = client
         .allocation(&row.attempt().map(|it| it.allocation_id.clone()).unwrap_or_default())
         .await?
@@ -142,6 +136,7 @@ impl Run<'_> {
         &self,
         context: Context,
         counts: Counts,
+        limit: Option<Duration>,
         steps: &impl Steps,
     ) -> anyhow::Result<(u8, pb::Ending)> {
         /// Each is a stream, and a process of its node's agent.
@@ -173,6 +168,13 @@ impl Run<'_> {
             tokio::time::sleep(pause).await;
             pause = PAUSES.1.min(pause * 2);
         };
+        if let Some(limit) = limit {
+            tokio::spawn(async move {
+                tokio::time::sleep(limit).await;
+                tell("error: the step is cancelled DUE TO TIME LIMIT");
+                _ = raise(Signal::SIGTERM);
+            });
+        }
         let ranks = self.ranks(&context, &counts, &need, number, &shares)?;
         let nodes = ranks.iter().map(|it| it.0.clone()).collect_vec();
         let (mut status, kills) = (0, options.get("kill-on-bad-exit").is_some_and(|it| it != "0"));
@@ -218,7 +220,7 @@ impl Run<'_> {
     ) -> anyhow::Result<Vec<(String, Submission)>> {
         let options = self.options;
         let (mut base, _) = export::apply(options, self.client, Submission::command(self.command), true)?;
-        base = sbatch::directory(options)?.into_iter().fold(base, Submission::directory);
+        base = base.directory(directory(options)?);
         if let Some(it) = request::warning(options, None)?.or(context.warning).filter(|it| !it.is_for_script)
         {
             base = base.warn(it.signal, Duration::from_secs(it.seconds));

@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use anyhow::{bail, ensure};
 use itertools::Itertools;
 
-use super::sacct::render;
 use crate::text::options::Table;
+use crate::text::table::render;
 use crate::{CLUSTER, client, explain, name, print};
 
 const TABLE: Table = Table {

@@ -34,7 +34,7 @@ pub fn reason(row: &Row) -> &'static str {
         (JobState::Pending, JobWait::Hold, _) => "JobHeldUser",
         (JobState::Pending, JobWait::Begin, _) => "BeginTime",
         (JobState::Pending, JobWait::Dependency, _) => "Dependency",
-        (JobState::Pending, JobWait::MostRunning, _) => "JobArrayTaskLimit",
+        (JobState::Pending, JobWait::MaxRunning, _) => "JobArrayTaskLimit",
         (JobState::Pending, _, Some((_, true))) => "Licenses",
         (JobState::Pending, _, Some((WaitReason::Resources, _))) => "Resources",
         (JobState::Pending, _, Some((WaitReason::Quota, _))) => "AssociationResourceLimit",
@@ -260,7 +260,7 @@ pub fn record(row: &Row) -> String {
     let known = |list: &str| {
         Some(pairs(list)).filter(|it| !it.ends_with(NULL) && !it.ends_with(NONE) && !it.ends_with('='))
     };
-    let ([uid, gid, group], throttle) = (owner(row), row.job.most_running);
+    let ([uid, gid, group], throttle) = (owner(row), row.job.max_running);
     let throttle = if throttle > 0 { format!(" ArrayTaskThrottle={throttle}") } else { String::new() };
     let array = if row.indexes.is_empty() {
         String::new()

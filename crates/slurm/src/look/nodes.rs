@@ -1,7 +1,7 @@
 //! Slurm's view of nodes and partitions.
 
 use allotment_client::pb::{self, NodeState};
-use allotment_client::{Client, Error, NodeFilter};
+use allotment_client::{Client, Error, NodeFilter, ROOT_LABEL, USER_LABEL};
 use itertools::Itertools;
 
 use crate::text::table::{Field, printable};
@@ -25,7 +25,7 @@ pub struct Cluster {
 impl Cluster {
     /// Of the nodes that run jobs.
     pub async fn load(client: &Client) -> Result<Self, Error> {
-        let filter = NodeFilter::new().selector("jobs.user or jobs.root");
+        let filter = NodeFilter::new().selector(format!("{USER_LABEL} or {ROOT_LABEL}"));
         let (mut nodes, caller, tenants) =
             tokio::try_join!(client.nodes(&filter), client.caller(), client.tenants())?;
         nodes.sort_by(|one, other| hostlist::key(&one.name).cmp(&hostlist::key(&other.name)));

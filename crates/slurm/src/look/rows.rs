@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use allotment_client::pb::{self, JobState};
-use allotment_client::{Client, Error, JobFilter};
+use allotment_client::{Client, Error, FIRST_TASK_NUMBER, JobFilter};
 use anyhow::Context as _;
 use itertools::Itertools;
 
@@ -13,9 +13,6 @@ use crate::launch::{Context, TAG};
 use crate::text::options::Options;
 use crate::text::values::{self, Range};
 use crate::text::{hostlist, time};
-
-/// From here up, an id is that of an array's task.
-const FIRST_TASK_ID: u32 = 1_000_000_000;
 
 const STATES: [(JobState, &str, &str); 9] = [
     (JobState::Pending, "PENDING", "PD"),
@@ -68,7 +65,7 @@ impl Target {
         let (id, indexes) =
             id.parse().ok().zip(indexes).with_context(|| format!("Invalid job id: {text}"))?;
         // Finding a task by its own id otherwise takes a look at every job.
-        Ok(match (id >= FIRST_TASK_ID).then(Context::enclosing).flatten().filter(|own| own.id == id) {
+        Ok(match (id >= FIRST_TASK_NUMBER).then(Context::enclosing).flatten().filter(|own| own.id == id) {
             Some(own) => Self { id: own.job, indexes: own.index.map(|it| vec![(it, it, 1)]), step },
             None => Self { id, indexes, step },
         })
@@ -80,7 +77,7 @@ impl Target {
     }
 
     pub fn is_whole_job(&self) -> bool {
-        self.id < FIRST_TASK_ID && self.indexes.is_none()
+        self.id < FIRST_TASK_NUMBER && self.indexes.is_none()
     }
 }
 
@@ -94,14 +91,14 @@ pub async fn fetch(
     /// That the broker takes in one call.
     const MOST_IDS: usize = 10_000;
     let ids = targets.iter().map(|it| it.id).unique().collect_vec();
-    let is_narrow = ids.len() <= MOST_IDS && ids.iter().all(|&id| id < FIRST_TASK_ID);
+    let is_narrow = ids.len() <= MOST_IDS && ids.iter().all(|&id| id < FIRST_TASK_NUMBER);
     client.job_details(&ids.into_iter().filter(|_| is_narrow).fold(filter, JobFilter::id), states).await
 }
 
 #[derive(Clone)]
 pub struct Row<'a> {
     pub job: &'a pb::Job,
-    pub request: &'a pb::WaitingRequest,
+    pub request: &'a pb::TaskRequest,
     pub work: Option<&'a pb::Work>,
     pub task: &'a pb::Task,
     /// The tasks of an array that it stands for.
@@ -145,7 +142,7 @@ pub fn of<'a>(jobs: &'a [pb::GetJobResponse], targets: &[Target], unfolds: bool)
             let (indexes, work) = (span(&job.array, task.index, task.alike + 1), details.work.as_ref());
             let row =
                 Row { job, request, work, task, indexes, is_folded: false, queued: None, is_step: false };
-            if job.array.is_empty() || (task.attempts > 0 && (is_whole || by_id.contains_key(&task.id))) {
+            if job.array.is_empty() || (task.attempts > 0 && (is_whole || by_id.contains_key(&task.number))) {
                 rows.extend((is_whole || !job.array.is_empty()).then_some(row));
             } else if is_whole && !unfolds {
                 match folded.iter_mut().find(|it| it.task.state == task.state) {
@@ -171,7 +168,7 @@ impl Row<'_> {
 
     pub fn index_text(&self) -> String {
         let shows_limit = self.is_folded && self.is(JobState::Pending);
-        values::show_array(&self.indexes, if shows_limit { self.job.most_running } else { 0 })
+        values::show_array(&self.indexes, if shows_limit { self.job.max_running } else { 0 })
     }
 
     pub fn id(&self) -> String {
@@ -183,7 +180,7 @@ impl Row<'_> {
     }
 
     pub fn raw_id(&self) -> u32 {
-        if self.task.id == 0 { self.job.id } else { self.task.id }
+        if self.task.number == 0 { self.job.id } else { self.task.number }
     }
 
     /// In full, and in short.
@@ -248,7 +245,7 @@ impl Row<'_> {
     }
 
     pub fn cpus(&self) -> i64 {
-        let held = self.attempt().and_then(|it| Some(it.cpu_millis? / self.parts()));
+        let held = self.attempt().and_then(|it| Some(it.granted_cpu_millis? / self.parts()));
         (held.unwrap_or_else(|| self.amount(|it| it.cpu_millis)) + 999) / 1000
     }
 

@@ -1,16 +1,15 @@
 //! `sacct`: the jobs that ran, and what they used.
 
 use std::ffi::OsString;
-use std::fmt::Write;
 
-use allotment_client::pb::JobState;
+use allotment_client::{TaskFilter, pb::JobState};
 use anyhow::{Context, bail};
 use itertools::Itertools;
 
 use super::fields::{self, tag};
 use super::rows::{self, Row, Target};
 use crate::text::options::{Options, Table};
-use crate::text::table::{WIDEST, printable};
+use crate::text::table::{WIDEST, render};
 use crate::text::{hostlist, time, values};
 use crate::{CLUSTER, client, explain, print};
 
@@ -48,7 +47,7 @@ fn allocated_cpus(row: &Row) -> u64 {
 }
 
 fn cpu_used(row: &Row) -> String {
-    match row.ending().map_or(0, |it| it.cpu_ms.unsigned_abs()) {
+    match row.ending().map_or(0, |it| it.cpu_time_ms.unsigned_abs()) {
         ms @ (0 | 3_600_000..) => time::long(ms / 1000),
         ms => format!("{:02}:{:02}.{:03}", ms / 60_000, ms / 1000 % 60, ms % 1000),
     }
@@ -79,7 +78,7 @@ static FIELDS: &[Field] = &[
     Field("AllocCPUS", 10, On::Both, |row, _| allocated_cpus(row).to_string()),
     Field("AllocNodes", 10, On::Both, |row, _| row.nodes().count().to_string()),
     Field("AllocTRES", 10, On::Both, |row, _| row.attempt().map(|_| tres(row)).unwrap_or_default()),
-    Field("AveCPU", 10, On::Steps, |row, _| time::long(row.ending().map_or(0, |it| it.cpu_ms.unsigned_abs() / 1000))),
+    Field("AveCPU", 10, On::Steps, |row, _| time::long(row.ending().map_or(0, |it| it.cpu_time_ms.unsigned_abs() / 1000))),
     Field("AveRSS", 10, On::Steps, peak),
     Field("Cluster", 10, On::Both, |_, _| CLUSTER.into()),
     Field("Comment", 14, On::Jobs, |row, _| tag(row, "comment", "")),
@@ -174,42 +173,6 @@ fn columns(options: &Options) -> anyhow::Result<Vec<Field>> {
     items.map(column).collect()
 }
 
-/// As `sacct`, `sacctmgr` and `sshare` print. Each column has a header and a width.
-pub fn render(
-    options: &Options,
-    columns: &[(&str, isize)],
-    rows: impl Iterator<Item = Vec<String>>,
-) -> String {
-    let (is_parsable, delimiter) =
-        (options.has("parsable") || options.has("parsable2"), options.get("delimiter").unwrap_or("|"));
-    let headers = columns.iter().map(|it| {
-        it.0.chars().take(if is_parsable || it.1 == 0 { usize::MAX } else { it.1.unsigned_abs() }).collect()
-    });
-    let dashes = (!is_parsable).then(|| columns.iter().map(|it| "-".repeat(it.1.unsigned_abs())).collect());
-    let mut text = String::new();
-    for cells in [Some(headers.collect()), dashes]
-        .into_iter()
-        .flatten()
-        .filter(|_| !options.has("noheader"))
-        .chain(rows)
-    {
-        for (cell, &(_, signed)) in cells.iter().map(|it: &String| printable(it)).zip(columns) {
-            let width = signed.unsigned_abs();
-            _ = match () {
-                () if is_parsable => write!(text, "{cell}{delimiter}"),
-                () if width > 0 && cell.chars().count() > width => write!(text, "{cell:.*}+ ", width - 1),
-                () if signed < 0 => write!(text, "{cell:width$} "),
-                () => write!(text, "{cell:>width$} "),
-            };
-        }
-        if options.has("parsable2") && !columns.is_empty() {
-            text.truncate(text.len() - delimiter.len());
-        }
-        text.push('\n');
-    }
-    text
-}
-
 pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
     let (options, operands) = TABLE.read_all("", words)?;
     if let Some(stray) = operands.first() {
@@ -230,7 +193,13 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
     let fail = |error| anyhow::anyhow!(explain(&error));
     if options.has("batch-script") {
         let id = targets.first().context("--batch-script needs --jobs")?.id;
-        let script = client.job(id, &[], 0).await.map_err(fail)?.work.unwrap_or_default().script;
+        let script = client
+            .job(id, &TaskFilter::new().max_tasks(1))
+            .await
+            .map_err(fail)?
+            .work
+            .unwrap_or_default()
+            .script;
         return print(&format!(
             "Batch Script for {id}\n{}\n{}\n",
             "-".repeat(80),

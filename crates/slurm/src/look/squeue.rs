@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::time::{Duration, SystemTime};
 
 use allotment_client::pb::{self, JobState, JobWait};
-use allotment_client::{Client, Error, Filter};
+use allotment_client::{Client, Error, Filter, TaskFilter};
 use anyhow::bail;
 
 use super::fields::{FIELDS, OF_WORK, Value};
@@ -71,7 +71,7 @@ pub async fn run(words: Vec<OsString>) -> anyhow::Result<()> {
         let jobs =
             rows::fetch(&client, filter.with_work(shows_work), &targets, &states).await.map_err(&failure)?;
         if let ([only], true) = (&targets[..], jobs.is_empty())
-            && let Err(Error::UnknownJob(_)) = client.job(only.id, &[], 0).await
+            && let Err(Error::UnknownJob(_)) = client.job(only.id, &TaskFilter::new().max_tasks(1)).await
         {
             return Err(Exit("slurm_load_jobs error: Invalid job id specified".to_owned(), 1).into());
         }

@@ -1,8 +1,9 @@
-//! The tables of `squeue` and `sinfo`, whose columns the user chooses.
+//! The tables of the commands that list, whose columns the user chooses.
 
 use std::borrow::Cow;
 use std::fmt::Write;
 
+use allotment_client::steers;
 use anyhow::Context;
 
 use super::options::Options;
@@ -36,7 +37,7 @@ pub struct Layout<V: 'static> {
 
 /// Users' text must not steer a terminal, or pass for another row.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    if text.contains(char::is_control) { text.replace(char::is_control, "?").into() } else { text.into() }
+    if text.contains(steers) { text.replace(steers, "?").into() } else { text.into() }
 }
 
 impl<V> Layout<V> {
@@ -110,6 +111,42 @@ impl<V> Layout<V> {
         }
         text
     }
+}
+
+/// As `sacct`, `sacctmgr` and `sshare` print. Each column has a header and a width.
+pub fn render(
+    options: &Options,
+    columns: &[(&str, isize)],
+    rows: impl Iterator<Item = Vec<String>>,
+) -> String {
+    let (is_parsable, delimiter) =
+        (options.has("parsable") || options.has("parsable2"), options.get("delimiter").unwrap_or("|"));
+    let headers = columns.iter().map(|it| {
+        it.0.chars().take(if is_parsable || it.1 == 0 { usize::MAX } else { it.1.unsigned_abs() }).collect()
+    });
+    let dashes = (!is_parsable).then(|| columns.iter().map(|it| "-".repeat(it.1.unsigned_abs())).collect());
+    let mut text = String::new();
+    for cells in [Some(headers.collect()), dashes]
+        .into_iter()
+        .flatten()
+        .filter(|_| !options.has("noheader"))
+        .chain(rows)
+    {
+        for (cell, &(_, signed)) in cells.iter().map(|it: &String| printable(it)).zip(columns) {
+            let width = signed.unsigned_abs();
+            _ = match () {
+                () if is_parsable => write!(text, "{cell}{delimiter}"),
+                () if width > 0 && cell.chars().count() > width => write!(text, "{cell:.*}+ ", width - 1),
+                () if signed < 0 => write!(text, "{cell:width$} "),
+                () => write!(text, "{cell:>width$} "),
+            };
+        }
+        if options.has("parsable2") && !columns.is_empty() {
+            text.truncate(text.len() - delimiter.len());
+        }
+        text.push('\n');
+    }
+    text
 }
 
 /// By `--sort`: letters between commas, each after `-` if it is to descend.

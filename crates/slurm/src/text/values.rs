@@ -30,7 +30,7 @@ pub fn show_size(bytes: i64, least: char, only: Option<char>) -> String {
 
 pub fn signal(text: &str) -> Option<i32> {
     let named = || format!("SIG{}", text.to_uppercase().trim_start_matches("SIG")).parse::<Signal>().ok();
-    text.parse().ok().filter(|number| (1..=64).contains(number)).or_else(|| named().map(|it| it as i32))
+    text.parse().ok().filter(|number| (1..=31).contains(number)).or_else(|| named().map(|it| it as i32))
 }
 
 /// One `NAME[:TYPE][:COUNT]`.
@@ -107,13 +107,13 @@ fn joined(ranges: impl IntoIterator<Item = Range>) -> impl Iterator<Item = Range
     })
 }
 
-pub fn show_array(ranges: &[Range], most_running: u32) -> String {
+pub fn show_array(ranges: &[Range], max_running: u32) -> String {
     let show = |range: Range| match range {
         (first, last, _) if first == last => first.to_string(),
         (first, last, 1) => format!("{first}-{last}"),
         (first, last, step) => format!("{first}-{last}:{step}"),
     };
-    let most = if most_running > 0 { format!("%{most_running}") } else { String::new() };
+    let most = if max_running > 0 { format!("%{max_running}") } else { String::new() };
     joined(ranges.iter().copied()).map(show).join(",") + &most
 }
 

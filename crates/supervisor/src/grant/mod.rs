@@ -1,7 +1,7 @@
 //! The broker's side of a run: how long the grant is good for.
 
-mod add_back;
 mod news;
+mod release;
 
 use std::{
     collections::HashSet,
@@ -15,7 +15,7 @@ use allotment_client::{
 };
 use serde::{Deserialize, Serialize};
 
-pub use self::{add_back::AddBack, news::News};
+pub use self::{news::News, release::Release};
 use crate::{Error, Moment};
 
 /// Two renewals can then fail before the lease does.
@@ -97,7 +97,7 @@ fn duration(ms: i64) -> Duration {
 }
 
 impl Grant {
-    /// One that this process asked for at `sent`, and adds back.
+    /// One that this process asked for at `sent`, and releases.
     pub fn owned(client: Client, allocation: pb::Allocation, sent: Moment) -> Self {
         let lease = allocation.ttl_ms.map(|ms| Lease { sent, period: duration(ms) });
         let walltime_ends = allocation.walltime_ms.map(|ms| sent + duration(ms));

@@ -112,7 +112,7 @@ fn standing(update: Update) -> Result<Option<pb::Allocation>, News> {
         Update::Snapshot(mut snapshot) => snapshot.allocations.pop().ok_or(Cause::Ended)?,
         Update::Event(event) if event.r#type() == EventType::Ended => {
             let words = match event.end_reason() {
-                EndReason::Released => "it has been added back",
+                EndReason::Released => "it has been released",
                 EndReason::LeaseExpired => "its lease has run out",
                 EndReason::WalltimeOver => Cause::Walltime.words(),
                 EndReason::Revoked => "it has been revoked",

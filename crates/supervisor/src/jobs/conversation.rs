@@ -118,7 +118,7 @@ impl Conversation {
 }
 
 /// Sends all that `source` gives, until either end closes. It blocks.
-pub fn pump(mut source: impl Read, is_error: bool, outgoing: &Sender<Frame>) {
+pub fn pump(mut source: impl Read, is_stderr: bool, outgoing: &Sender<Frame>) {
     let mut buffer = vec![0; FRAME_BYTES];
     loop {
         let data = match source.read(&mut buffer) {
@@ -127,7 +127,7 @@ pub fn pump(mut source: impl Read, is_error: bool, outgoing: &Sender<Frame>) {
             Ok(0) | Err(_) => return,
             Ok(length) => buffer[..length].to_vec(),
         };
-        if outgoing.blocking_send(Frame { data, is_error, ..Default::default() }).is_err() {
+        if outgoing.blocking_send(Frame { data, is_stderr, ..Default::default() }).is_err() {
             return;
         }
     }

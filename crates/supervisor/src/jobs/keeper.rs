@@ -55,7 +55,7 @@ struct Keeper {
 struct Run {
     /// Until its ending is in the file.
     is_live: bool,
-    limits: pb::order::Limits,
+    deadlines: pb::order::Deadlines,
     tree: Tree,
     step: Option<Step>,
     /// A thread is started for one only when it has something to copy.
@@ -192,7 +192,7 @@ impl Keeper {
         if note.start.is_some() {
             (self.next, self.run) = (note.start, Run { is_live: true, ..Run::default() });
         }
-        self.run.limits = note.limits.unwrap_or(self.run.limits);
+        self.run.deadlines = note.deadlines.unwrap_or(self.run.deadlines);
         self.run.signal(note.signal, note.spares_children);
     }
 
@@ -252,7 +252,7 @@ impl Keeper {
             exit_code: status.and_then(|it| it.code()),
             signal: status.and_then(|it| it.signal()),
             took_ms: began.elapsed().as_millis().max(1) as i64,
-            cpu_ms: usage.cpu.as_millis() as i64,
+            cpu_time_ms: usage.cpu.as_millis() as i64,
             peak_memory_bytes: peak.or_else(|| self.beyond_own_memory(usage.peak_memory_bytes)).unwrap_or(0),
             ..ending
         }
@@ -330,13 +330,13 @@ impl Keeper {
     fn due(&mut self, work: &pb::Work) -> (Option<(Cause, Moment)>, Duration) {
         let (run, now) = (&mut self.run, Moment::now());
         let [walltime, lease] =
-            [run.limits.walltime_end_ms, run.limits.lease_end_ms].map(|it| it.map(Moment::from_ms));
+            [run.deadlines.walltime_end_ms, run.deadlines.lease_end_ms].map(|it| it.map(Moment::from_ms));
         let ahead = Duration::from_millis(if work.warning_signal == 0 {
             0
         } else {
             work.warning_ahead_ms.unsigned_abs()
         });
-        let (stop, as_ordered) = (run.limits.stop(), (JobState::Cancelled, ""));
+        let (stop, as_ordered) = (run.deadlines.stop(), (JobState::Cancelled, ""));
         if stop == Stop::Preempted {
             run.preempted.get_or_insert(now + ahead);
         }
@@ -382,7 +382,7 @@ impl Run {
             let name = start.assignment.as_ref().map(|it| it.log.clone()).unwrap_or_default();
             self.log = Some(Arc::new(Mutex::new(Log::new(user.logs.clone(), name))));
             let mut add_pipe = |pattern: &str| -> anyhow::Result<_> {
-                let (own, (reader, writer)) = (launch::open_output(pattern, work.truncates, start)?, pipe()?);
+                let (own, (reader, writer)) = (launch::open_output(pattern, work.truncate, start)?, pipe()?);
                 self.error_file = own.as_ref().map(File::try_clone).transpose()?;
                 self.quiet_pipes.push((reader, own));
                 Ok(writer)
@@ -406,7 +406,7 @@ impl Run {
         }
         let child = command
             .spawn()
-            .with_context(|| format!("cannot start the program {:?}", command.get_program()))?;
+            .with_context(|| format!("{} {:?}", super::CANNOT_START, command.get_program()))?;
         self.tree = Tree::of_command(Pid::from_raw(child.id() as i32), confinement);
         Ok(())
     }
@@ -448,6 +448,6 @@ impl Run {
             self.signal(Signal::HUP.as_raw(), false);
         }
         std::mem::take(&mut self.quiet_pipes).into_iter().for_each(|pipe| self.copy(pipe));
-        _ = self.tree.end(since + Duration::from_millis(self.limits.grace_ms.unsigned_abs()), drop, drop);
+        _ = self.tree.end(since + Duration::from_millis(self.deadlines.grace_ms.unsigned_abs()), drop, drop);
     }
 }

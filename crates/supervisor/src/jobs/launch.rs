@@ -16,7 +16,8 @@ use rustix::fs::{Access, Mode, OFlags, access};
 use tempfile::TempDir;
 
 use super::user::User;
-use super::{STEP_SOCKET_VARIABLE, Start};
+use super::{CANNOT_FIND, STEP_SOCKET_VARIABLE, Start};
+use crate::Mark;
 use crate::confinement::Opened;
 use crate::share::{Share, processes};
 use crate::variables::{self, Environment, SCOPE_VARIABLE, SCRATCH_VARIABLE, Surroundings, Variables};
@@ -26,18 +27,34 @@ const USUAL_UMASK: u32 = 0o022;
 
 /// A command's temporary files, in a directory that is made for the first and goes when this is dropped.
 #[derive(Default)]
-pub struct Files(Option<TempDir>);
+pub struct Files {
+    keeper: u64,
+    dir: Option<TempDir>,
+}
+
+/// A keeper has no `TMPDIR`.
+const TEMPORARY: &str = "/tmp";
+
+fn prefix(keeper: u64) -> String {
+    format!("allot-job-{keeper:016x}-")
+}
+
+/// The directories of a keeper that was killed.
+pub fn files_left_by(keeper: Mark) -> impl Iterator<Item = PathBuf> {
+    let (all, prefix) = (fs::read_dir(TEMPORARY).into_iter().flatten().flatten(), prefix(keeper.0));
+    all.filter(move |it| it.file_name().as_bytes().starts_with(prefix.as_bytes())).map(|it| it.path())
+}
 
 impl Files {
     fn add(&mut self, name: &str, content: &[u8]) -> anyhow::Result<PathBuf> {
         let mut write = || {
-            let dir = match &mut self.0 {
+            let dir = match &mut self.dir {
                 Some(dir) => dir,
                 none => none.insert(
                     tempfile::Builder::new()
-                        .prefix("allot-job-")
+                        .prefix(&prefix(self.keeper))
                         .permissions(Permissions::from_mode(0o700))
-                        .tempdir()?,
+                        .tempdir_in(TEMPORARY)?,
                 ),
             };
             let path = dir.path().join(name);
@@ -66,7 +83,7 @@ pub fn prepare(
     })?;
     rustix::process::umask(Mode::from_raw_mode(work.umask.unwrap_or(USUAL_UMASK)));
 
-    let mut files = Files::default();
+    let mut files = Files { keeper: start.mark, dir: None };
     let mut environment = environment(user, start, work, cgroup, &mut files)?;
     environment.0.insert("PWD".into(), directory.into());
     let mut words: Vec<OsString> = work.command.iter().map(OsString::from).collect();
@@ -109,14 +126,14 @@ fn find(program: &OsStr, environment: &Environment) -> anyhow::Result<PathBuf> {
     if program.as_bytes().contains(&b'/') {
         anyhow::ensure!(
             Path::new(program).try_exists().unwrap_or(true),
-            "cannot find the program {program:?} on the node"
+            "{CANNOT_FIND} {program:?} on the node"
         );
         return Ok(program.into());
     }
     let dirs = std::env::split_paths(&environment.0[OsStr::new("PATH")]);
     let runs = |path: &PathBuf| access(path, Access::EXEC_OK).is_ok() && path.is_file();
     let found = dirs.map(|dir| Path::new(".").join(dir).join(program)).find(runs);
-    found.with_context(|| format!("cannot find the program {program:?} in the PATH on the node"))
+    found.with_context(|| format!("{CANNOT_FIND} {program:?} in the PATH on the node"))
 }
 
 fn environment(
@@ -196,7 +213,7 @@ fn job_variables(user: &User, start: &Start, share: &Share) -> Variables {
         (STEP_SOCKET_VARIABLE, job.map(|_| start.step_socket.clone())),
         ("ALLOT_JOB", number(job.map(|it| it.job.into()))),
         ("ALLOT_TASK_INDEX", number(job.map(|it| it.index.into()))),
-        ("ALLOT_TASK_ID", number(job.map(|it| it.task_id.into()))),
+        ("ALLOT_TASK_NUMBER", number(job.map(|it| it.task_number.into()))),
         ("ALLOT_TASK_LINE", job.and_then(|it| it.line.clone())),
         ("ALLOT_ATTEMPT", number(job.map(|it| it.attempt.into()))),
         ("ALLOT_RANK", number(rank)),
@@ -218,7 +235,7 @@ pub fn output_path(pattern: &str, job: &pb::Assignment, node: &str) -> String {
         path += &match (next, (next == '%').then(|| rest.next()).flatten()) {
             (_, Some('j' | 'A')) => padded(job.job),
             (_, Some('a')) => padded(job.index),
-            (_, Some('i')) => padded(job.task_id),
+            (_, Some('i')) => padded(job.task_number),
             (_, Some('n')) => padded(job.attempt),
             (_, Some('x')) => job.name.replace('/', "_"),
             (_, Some('u')) => job.user.clone(),
@@ -230,8 +247,8 @@ pub fn output_path(pattern: &str, job: &pb::Assignment, node: &str) -> String {
     path
 }
 
-/// The file of `--output` or `--error`, in a directory that is made if need be. Unless it `truncates`, a later attempt adds
-/// to it, and so do the tasks of an array that share one.
+/// The file of `--output` or `--error`, in a directory that is made if need be. Unless it `truncates`, a later
+/// attempt adds to it, and so do the tasks of an array that share one.
 pub fn open_output(pattern: &str, truncates: bool, start: &Start) -> anyhow::Result<Option<File>> {
     let Some(job) = start.assignment.as_ref().filter(|_| !pattern.is_empty()) else { return Ok(None) };
     let path = output_path(pattern, job, &start.node);

@@ -22,7 +22,7 @@ use std::os::unix::fs::FileExt;
 use allotment_proto::pb;
 pub use conversation::{Conversation, Ends, FRAME_BYTES, Link, pump};
 use futures_util::{Sink, SinkExt, Stream, StreamExt, future::ready};
-pub use launch::output_path;
+pub use launch::{files_left_by, output_path};
 use prost::Message;
 use prost::bytes::Bytes;
 use tokio::io::AsyncWriteExt;
@@ -33,6 +33,10 @@ use tokio_util::codec::LengthDelimitedCodec;
 pub const KEEPER_NAME: &str = "allot-job-keeper";
 /// Names the abstract socket on which a job's processes ask their agent for steps.
 pub const STEP_SOCKET_VARIABLE: &str = "ALLOT_STEP_SOCKET";
+/// How the reason of an ending begins, by which `allot exec` chooses its status. In any reason, the job's own text comes
+/// only after a quote or a colon: a node that fails every task is drained with what stands before those.
+pub const CANNOT_FIND: &str = "cannot find the program";
+pub const CANNOT_START: &str = "cannot start the program";
 
 /// Holds the largest work with the largest allocation.
 const LONGEST_MESSAGE: usize = 16 << 20;
@@ -45,7 +49,7 @@ pub struct Note {
     #[prost(message, optional, boxed, tag = 1)]
     pub start: Option<Box<Start>>,
     #[prost(message, optional)]
-    pub limits: Option<pb::order::Limits>,
+    pub deadlines: Option<pb::order::Deadlines>,
     #[prost(int32)]
     pub signal: i32,
     /// From here on, this connection carries the frames of the step's client.
@@ -82,12 +86,15 @@ pub struct Start {
     /// Where `allot` is.
     #[prost(string)]
     pub program: String,
+    /// The keeper's, after which it names its temporary files.
+    #[prost(uint64)]
+    pub mark: u64,
 }
 
 /// The first half of a keeper's file. The agent writes it before the keeper is told to start anything, so no later agent
 /// starts the same again. The second half is for the ending.
 #[derive(Clone, Message)]
-pub struct Record {
+pub struct KeeperFile {
     #[prost(string, tag = 1)]
     pub allocation_id: String,
     /// 0 for the command of a task.
@@ -103,7 +110,7 @@ pub struct Record {
     pub log: String,
 }
 
-impl Record {
+impl KeeperFile {
     /// It fills both halves, so that a full disk cannot keep the ending out.
     pub fn write(&self, file: &File) -> io::Result<()> {
         let mut bytes = self.encode_length_delimited_to_vec();

@@ -108,12 +108,12 @@ impl Step {
     fn read(
         &mut self,
         source: impl Read + Send + 'static,
-        is_error: bool,
+        is_stderr: bool,
         then: impl FnOnce() + Send + 'static,
     ) -> io::Result<()> {
         let outgoing = self.outgoing.clone().expect("it has not ended");
         let reading = move || {
-            pump(source, is_error, &outgoing);
+            pump(source, is_stderr, &outgoing);
             then();
         };
         thread::Builder::new().spawn(reading).map(|reader| self.readers.push(reader))

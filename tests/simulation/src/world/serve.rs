@@ -110,7 +110,8 @@ fn usage(view: &View) -> Answer {
         days.for_each(|(_, totals)| sum += totals);
         pb::UsageRecord { user: user.into(), ..(tenant, sum).into_proto() }
     }
-    let users = view.usage_by_user().map(|((tenant, user), days)| record(tenant, user, days));
+    let users =
+        view.usage_by_user_after(Default::default()).map(|((tenant, user), days)| record(tenant, user, days));
     Answer::Usage(view.usage().map(|(tenant, days)| record(tenant, "", days)).chain(users).collect())
 }
 

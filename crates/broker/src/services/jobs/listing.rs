@@ -41,7 +41,7 @@ pub(super) fn one(
     let (tasks, next) = tasks(view, job, runs(job, first, end, call.fold), size, &states, is_trusted);
     let mut answer =
         whole(view, job, tasks, if call.index.is_some() { 0 } else { next }, is_trusted && from == 0);
-    answer.request.get_or_insert_default().shape = Some(Box::new((&job.spec.request.need).into_proto()));
+    answer.request.get_or_insert_default().shape = Some((&job.spec.request.need).into_proto());
     Ok(answer)
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use allotment_api::raw_messages::job_service_server::JobService;
 use allotment_api::{Failure, IntoProto, Invalid, check, pb};
 use allotment_jobs::{Action, Dispatcher, Signal};
-use allotment_ledger::{Error, Job, JobId, Jobs, Ledger, View};
+use allotment_ledger::{Error, Job, JobId, JobSpec, Jobs, Ledger, View};
 pub(super) use relay::Relays;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -70,15 +70,16 @@ impl Services {
 impl JobService for Services {
     async fn submit(&self, call: Request<pb::SubmitRequest>) -> Reply<pb::SubmitResponse> {
         let (caller, call) = Caller::of(call);
-        let result = self.submit_all(&caller, vec![call]).await?.pop().transpose()?;
-        Ok(Response::new(pb::SubmitResponse { result }))
+        Ok(Response::new(self.submit_all(&caller, vec![call]).await?.remove(0)?))
     }
 
     async fn submit_batch(&self, call: Request<pb::SubmitBatchRequest>) -> Reply<pb::SubmitBatchResponse> {
         let (caller, call) = Caller::of(call);
-        let answer = |result: Result<_, Failure>| pb::SubmitResponse {
-            result: Some(result.unwrap_or_else(|it| pb::submit_response::Result::Failure(it.into()))),
+        let failed = |it: Failure| pb::SubmitResponse {
+            result: Some(pb::submit_response::Result::Failure(it.into())),
+            repeated: false,
         };
+        let answer = |result: Result<_, _>| result.unwrap_or_else(failed);
         let answers = self.submit_all(&caller, call.submissions).await?.into_iter().map(answer).collect();
         Ok(Response::new(pb::SubmitBatchResponse { answers }))
     }
@@ -95,11 +96,11 @@ impl JobService for Services {
         self.read(listing::many(caller, call)?).await.map(Response::new)
     }
 
-    async fn wait_job(&self, call: Request<pb::WaitJobRequest>) -> Reply<pb::Job> {
+    async fn wait_job(&self, call: Request<pb::WaitJobRequest>) -> Reply<pb::WaitJobResponse> {
         let (caller, pb::WaitJobRequest { id }) = Caller::of(call);
         let look = |ledger: &mut Ledger, _: &mut Dispatcher| {
             let job = visible(ledger.jobs(), &caller, id)?;
-            Ok((summary(ledger, job), job.ended_unix_ms.is_some()))
+            Ok((pb::WaitJobResponse { job: Some(summary(ledger, job)) }, job.ended_unix_ms.is_some()))
         };
         self.poll(&caller, id, look).await
     }
@@ -122,11 +123,24 @@ impl JobService for Services {
             pb::JobAction::SetWalltime => Action::Walltime(check::walltime(call.walltime_ms)?),
         };
         let change = |ledger: &mut Ledger, jobs: &mut Dispatcher| {
-            let request = &visible(ledger.jobs(), &caller, call.id)?.spec.request;
+            let JobSpec { request, is_interactive, .. } = &*visible(ledger.jobs(), &caller, call.id)?.spec;
             caller.may_change_as(format_args!("job {}", call.id), &request.tenant, &request.user)?;
             if !matches!(action, Action::Cancel | Action::Hold) {
                 caller.may_see_work(request)?;
             }
+            let action = match action {
+                // It has no command.
+                Action::Signal(signal)
+                    if *is_interactive && call.target() == pb::SignalTarget::Unspecified =>
+                {
+                    Action::Signal(Signal {
+                        target: pb::SignalTarget::Steps.into(),
+                        goes_to_all_nodes: true,
+                        ..signal
+                    })
+                }
+                action => action,
+            };
             let tasks = jobs.change(ledger, (call.id, call.index), action, call.key, &caller.name)?;
             Ok(pb::ChangeJobResponse {
                 job: Some(summary(ledger, visible(ledger.jobs(), &caller, call.id)?)),
@@ -136,15 +150,15 @@ impl JobService for Services {
         self.dispatch(&caller, change).await.map(Response::new)
     }
 
-    async fn attend_job(&self, call: Request<pb::AttendJobRequest>) -> Reply<pb::AttendJobResponse> {
+    async fn keep_job(&self, call: Request<pb::KeepJobRequest>) -> Reply<pb::KeepJobResponse> {
         let (caller, call) = Caller::of(call);
         let look = |ledger: &mut Ledger, jobs: &mut Dispatcher| {
             caller.may_see_work(&visible(ledger.jobs(), &caller, call.id)?.spec.request)?;
-            let allocation = jobs.attend(ledger, call.id, call.ending.as_ref().map(check::ending));
+            let allocation = jobs.keep(ledger, call.id, call.ending.as_ref().map(check::ending));
             let job = summary(ledger, visible(ledger.jobs(), &caller, call.id)?);
             let (is_news, allocation) =
                 (job.state != call.known, allocation.map(|it| it.as_ref().into_proto()));
-            Ok((pb::AttendJobResponse { job: Some(job), allocation }, is_news))
+            Ok((pb::KeepJobResponse { job: Some(job), allocation }, is_news))
         };
         self.poll(&caller, call.id, look).await
     }

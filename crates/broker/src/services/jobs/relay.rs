@@ -47,7 +47,7 @@ fn away(node: &str) -> Status {
 }
 
 fn refused(message: String) -> Failure {
-    Failure::new(Code::FailedPrecondition, pb::ErrorReason::NoWork, message)
+    Failure::new(Code::FailedPrecondition, pb::ErrorReason::NoLogOrStep, message)
 }
 
 impl Relays {
@@ -122,7 +122,15 @@ impl Services {
                 .filter(|(number, _)| call.attempt == 0 || call.attempt == *number)
                 .last()
                 .ok_or_else(|| {
-                    refused(format!("that attempt of job {} has not started, so it has no log", call.id))
+                    let task = if job.spec.is_array {
+                        format!("{}_{index}", call.id)
+                    } else {
+                        format!("job {}", call.id)
+                    };
+                    refused(match call.attempt {
+                        0 => format!("{task} has not started, so it has no log"),
+                        number => format!("{task} has no attempt {number}"),
+                    })
                 })?;
             let live = ledger.jobs().attempt(attempt.allocation).filter(|_| call.follow);
             if ledger.node(attempt.node()).is_none() {

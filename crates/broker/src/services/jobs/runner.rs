@@ -45,7 +45,7 @@ impl RunnerService for Services {
             woken: Arc::default(),
             offset_ms: 0,
             told_offset_ms: 0,
-            guests: HashMap::new(),
+            joiners_of_steps: HashMap::new(),
         };
         self.stream(caller, |outlet| stream.run(incoming, outlet))
     }
@@ -87,7 +87,7 @@ struct Stream {
     offset_ms: i64,
     told_offset_ms: i64,
     /// Steps run in these allocations, which are no job's, so their release must wait.
-    guests: HashMap<(Name, AllocationId), Joiner>,
+    joiners_of_steps: HashMap<(Name, AllocationId), Joiner>,
 }
 
 fn parsed(list: &[pb::NodeAllocation]) -> impl Iterator<Item = (Name, AllocationId, &pb::NodeAllocation)> {
@@ -187,7 +187,7 @@ impl Stream {
             let orders = jobs.take_orders(ledger, self.session)?;
             for order in orders.iter().filter(|it| it.attempt.is_none() && it.allocation.is_some()) {
                 let join = || self.joiners.join(&engine, order.id);
-                self.guests.entry((order.node.clone(), order.id)).or_insert_with(join);
+                self.joiners_of_steps.entry((order.node.clone(), order.id)).or_insert_with(join);
             }
             // They have all been taken.
             _ = self.woken.notified().now_or_never();
@@ -220,7 +220,7 @@ impl Stream {
         ledger.act_for(&self.caller.name);
         for (node, id, report) in parsed(vacated) {
             jobs.vacated(ledger, self.session, &node, id, report.ending.as_ref().map(check::ending));
-            self.guests.remove(&(node, id));
+            self.joiners_of_steps.remove(&(node, id));
         }
     }
 
@@ -238,7 +238,7 @@ impl Stream {
         pb::Order {
             node: order.node.to_string(),
             allocation_id: order.id.to_string(),
-            limits: Some(pb::order::Limits {
+            deadlines: Some(pb::order::Deadlines {
                 stop: stop.into(),
                 walltime_end_ms: order.walltime_end.map(on_agents_clock),
                 lease_end_ms: order.lease_end.map(on_agents_clock),
@@ -248,7 +248,7 @@ impl Stream {
             assignment: attempt.map(|(live, spec)| pb::Assignment {
                 job: live.job,
                 index: live.index,
-                task_id: order.task_id,
+                task_number: order.task_number,
                 attempt: live.number,
                 user: spec.request.user.to_string(),
                 name: spec.name.to_string(),
@@ -270,11 +270,11 @@ impl Drop for Stream {
     fn drop(&mut self) {
         self.relays.disconnect(self.session, &self.nodes);
         let (engine, session) = (self.engine.clone(), self.session);
-        let guests = std::mem::take(&mut self.guests);
+        let joiners_of_steps = std::mem::take(&mut self.joiners_of_steps);
         tokio::spawn(async move {
             _ = engine.dispatch(Permit::default(), |_, jobs| jobs.close_session(session)).await;
             // Their steps run on, and an agent that restarts is back by then.
-            if !guests.is_empty() {
+            if !joiners_of_steps.is_empty() {
                 tokio::time::sleep(engine.settings().suspect_after).await;
             }
         });

@@ -7,8 +7,8 @@ use allotment_api::check::{self, Within};
 use allotment_api::pb::submit_response::Result as Answer;
 use allotment_api::{Failure, IntoProto, pb};
 use allotment_jobs::{Dispatcher, Submitted};
-use allotment_ledger::{JobSpec, Ledger};
-use allotment_resources::{Demand, Name, Need, ResourceRequest};
+use allotment_ledger::{JobSpec, Ledger, Rejection};
+use allotment_resources::{Demand, Need, ResourceRequest};
 use prost::Message;
 use tonic::Status;
 
@@ -38,7 +38,7 @@ impl Services {
         &self,
         caller: &Caller,
         calls: Vec<pb::SubmitRequest>,
-    ) -> Result<Vec<Result<Answer, Failure>>, Status> {
+    ) -> Result<Vec<Result<pb::SubmitResponse, Failure>>, Status> {
         check::at_most("submissions", calls.len(), MAX_BATCH)?;
         let is_long = calls.iter().map(Message::encoded_len).sum::<usize>() > LONG;
         let (signer, profiling) = (caller.clone(), self.profiling.clone());
@@ -88,37 +88,45 @@ impl Checked {
         Ok(Self { spec, is_held, dry_run, has_long_request })
     }
 
-    fn submit(self, ledger: &mut Ledger, jobs: &mut Dispatcher, caller: &Caller) -> Result<Answer, Failure> {
+    fn submit(
+        self,
+        ledger: &mut Ledger,
+        jobs: &mut Dispatcher,
+        caller: &Caller,
+    ) -> Result<pb::SubmitResponse, Failure> {
         let Self { spec, is_held, dry_run, .. } = self;
         spec.dependencies.iter().try_for_each(|it| visible(ledger.jobs(), caller, it.job).map(drop))?;
-        let user = spec.request.user.clone();
-        Ok(match jobs.submit(ledger, spec, is_held, dry_run)? {
-            Submitted::Job(job) => Answer::Job(summary(ledger, &job)),
+        let request = spec.request.clone();
+        let (answer, repeated) = match jobs.submit(ledger, spec, is_held, dry_run)? {
+            Submitted::Job(job) => (Answer::Job(summary(ledger, &job)), false),
+            Submitted::Repeated(job) => (Answer::Job(summary(ledger, &job)), true),
             Submitted::Rejected(rejection) => {
-                Answer::Rejection(explain(ledger, &user, (&*rejection).into_proto()))
+                let message = explain(ledger, &request, &rejection);
+                (Answer::Rejection(pb::Rejection { message, ..(&*rejection).into_proto() }), false)
             }
-        })
+        };
+        Ok(pb::SubmitResponse { result: Some(answer), repeated })
     }
 }
 
 /// Where no node at all runs the user's jobs, that is what to say.
-fn explain(ledger: &Ledger, user: &Name, mut rejection: pb::Rejection) -> pb::Rejection {
+fn explain(ledger: &Ledger, request: &ResourceRequest, rejection: &Rejection) -> String {
+    let user = &request.user;
     let need = Need::Node(Demand::default()).only_where(&check::runs_jobs_of(user));
+    let least = ResourceRequest { need, ..Default::default() };
     let flag = if user == "root" { "--allow-root-jobs" } else { "--run-jobs, as root or as that user" };
-    let (request, unscaled) = (
-        ResourceRequest { need, ..Default::default() },
-        "no machine that the autoscaler could start would serve it",
-    );
-    rejection.message = match (ledger.could_serve(&request), ledger.expects_machine_for(&request)) {
-        (_, true) if !rejection.quota.is_empty() || !rejection.pools.is_empty() => return rejection,
-        (true, true) => format!("{unscaled}, and of the nodes that run your jobs: {}", rejection.message),
-        (false, true) => format!(
-            "{unscaled}, and no node runs your jobs now; ask for less, or ask an operator for such a group"
-        ),
-        (true, false) => format!("of the nodes that run your jobs: {}", rejection.message),
+    let unscaled = || {
+        let lacks = ledger.why_no_machine_for(request).map(|why| format!(": {}", why.causes()));
+        format!("no machine that the autoscaler could start would serve it{}", lacks.unwrap_or_default())
+    };
+    match (ledger.could_serve(&least), ledger.expects_machine_for(&least)) {
+        _ if rejection.booked.is_some() => rejection.to_string(),
+        (_, true) if rejection.quota.is_some() || !rejection.pools.is_empty() => rejection.to_string(),
+        (true, true) => format!("{}. Of the nodes that run your jobs: {rejection}", unscaled()),
+        (false, true) => format!("{}. Ask for less, or ask an operator for such a group", unscaled()),
+        (true, false) => format!("of the nodes that run your jobs: {rejection}"),
         (false, false) => format!(
             "no node that is ready runs jobs of user {user:?}; start its agent, or `allot up`, with {flag}"
         ),
-    };
-    rejection
+    }
 }

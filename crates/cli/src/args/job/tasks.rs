@@ -42,7 +42,7 @@ pub fn job_id(text: &str) -> Result<u32, &'static str> {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Array {
     pub ranges: Vec<pb::IndexRange>,
-    pub most_running: Option<u32>,
+    pub max_running: Option<u32>,
 }
 
 pub fn array(text: &str) -> Result<Array, String> {
@@ -64,13 +64,13 @@ pub fn array(text: &str) -> Result<Array, String> {
     };
     let limit =
         |text| number(text).ok().filter(|&it| it > 0).ok_or("after %: expected a whole number, at least 1");
-    let most_running = most.map(limit).transpose()?;
+    let max_running = most.map(limit).transpose()?;
     let ranges = if ranges.is_empty() && most.is_some() {
         Ok(Vec::new())
     } else {
         ranges.split(',').map(range).collect()
     };
-    Ok(Array { ranges: ranges?, most_running })
+    Ok(Array { ranges: ranges?, max_running })
 }
 
 #[cfg(test)]
@@ -81,7 +81,7 @@ mod tests {
     fn arrays_are_read_as_slurm_writes_them() {
         let read = |text| {
             array(text).map(|it| {
-                (Vec::from_iter(it.ranges.iter().map(|it| (it.first, it.last, it.step))), it.most_running)
+                (Vec::from_iter(it.ranges.iter().map(|it| (it.first, it.last, it.step))), it.max_running)
             })
         };
         assert_eq!(read("0-99"), Ok((vec![(0, 99, 1)], None)));

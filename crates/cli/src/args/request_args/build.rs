@@ -178,15 +178,15 @@ impl Spec {
         with(job, self.memory_per_gpu, Job::memory_per_gpu_mb)
     }
 
-    /// Row ignores such a field, and a job that is granted no memory is seldom what was meant.
+    /// Row ignores such a field, and a gang that is granted no memory is seldom what was meant.
     fn warn_of_idle_memory(&self) {
         let per_process = self.gpus_per_process.is_some_and(|gpus| gpus > 0);
         let cards = per_process || matches!(self.gpus, Some(Gpus::Cards(_)));
         let (idle, why) = match (self.memory_per_cpu, self.memory_per_gpu) {
             (Some(_), None) if per_process => {
-                ("memory_per_cpu", "a job with GPUs per process takes its memory per GPU")
+                ("memory_per_cpu", "a gang with GPUs per process takes its memory per GPU")
             }
-            (None, Some(_)) if !cards => ("memory_per_gpu", "the job has no whole GPUs"),
+            (None, Some(_)) if !cards => ("memory_per_gpu", "the gang has no whole GPUs"),
             _ => return,
         };
         output::note(format_args!(

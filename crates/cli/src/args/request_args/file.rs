@@ -25,7 +25,7 @@ const ALIASES: [(&str, &str); 5] = [
     ("preferred_nodes", "prefer"),
 ];
 const NOT_COUNTED: &str =
-    "`resources` holds a job's keys, as in row, and a counted resource goes under [resource]";
+    "`resources` holds a gang's keys, as in row, and a counted resource goes under [resource]";
 
 pub fn request(path: &Path) -> Result<Spec, FileError> {
     read(path, false)

@@ -11,8 +11,8 @@ use allotment_resources::{
 use super::rules;
 use crate::args::flags;
 
-const AMOUNTS: &str = "Amounts (in a job, for each process)";
-const JOB: &str = "Jobs";
+const AMOUNTS: &str = "Amounts (in a gang, for each process)";
+const GANG: &str = "Gangs";
 const PLACE: &str = "Choice of node";
 pub const TERMS: &str = "Terms";
 
@@ -70,42 +70,42 @@ pub struct Spec {
     pub exclusive: bool,
 
     /// Ask for this many whole processes, on one node or many. The amounts are then those of each process
-    #[arg(long, value_name = "N", value_parser = processes, allow_hyphen_values = true, help_heading = JOB)]
+    #[arg(long, value_name = "N", value_parser = processes, allow_hyphen_values = true, help_heading = GANG)]
     pub processes: Option<Scaled<u64>>,
 
     /// Threads of each process; each takes a CPU [default: 1]
     #[arg(long, value_name = "N", value_parser = flags::positive)]
-    #[arg(allow_hyphen_values = true, help_heading = JOB)]
+    #[arg(allow_hyphen_values = true, help_heading = GANG)]
     pub threads_per_process: Option<u64>,
 
     /// Whole GPUs for each process
-    #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true, help_heading = JOB)]
+    #[arg(long, value_name = "N", value_parser = flags::count, allow_hyphen_values = true, help_heading = GANG)]
     pub gpus_per_process: Option<u64>,
 
     /// Memory for each thread, unless --gpus-per-process is given
-    #[arg(long, value_name = "SIZE", value_parser = mebibytes, allow_hyphen_values = true, help_heading = JOB)]
+    #[arg(long, value_name = "SIZE", value_parser = mebibytes, allow_hyphen_values = true, help_heading = GANG)]
     pub memory_per_cpu: Option<u64>,
 
     /// Memory for each GPU
-    #[arg(long, value_name = "SIZE", value_parser = mebibytes, allow_hyphen_values = true, help_heading = JOB)]
+    #[arg(long, value_name = "SIZE", value_parser = mebibytes, allow_hyphen_values = true, help_heading = GANG)]
     pub memory_per_gpu: Option<u64>,
 
     /// Spread the processes evenly over the nodes [default: pack them on few]
-    #[arg(long, help_heading = JOB)]
+    #[arg(long, help_heading = GANG)]
     pub spread: bool,
 
     /// Put this many processes on each node, and the remainder on one more
     #[arg(long, value_name = "N", value_parser = flags::small_positive)]
-    #[arg(allow_hyphen_values = true, help_heading = JOB)]
+    #[arg(allow_hyphen_values = true, help_heading = GANG)]
     pub processes_per_node: Option<u32>,
 
     /// Keep to nodes that have one value of this label, such as rack
-    #[arg(long, value_name = "LABEL", value_parser = flags::text, help_heading = JOB)]
+    #[arg(long, value_name = "LABEL", value_parser = flags::text, help_heading = GANG)]
     pub within: Option<String>,
 
     /// What a file's per_directory amounts multiply by [default: 1]
     #[arg(long, value_name = "N", value_parser = flags::positive)]
-    #[arg(allow_hyphen_values = true, help_heading = JOB)]
+    #[arg(allow_hyphen_values = true, help_heading = GANG)]
     pub directories: Option<u64>,
 
     /// Only nodes whose labels match, such as 'zone=a and not spot'; repeat for all of several

@@ -10,14 +10,22 @@ use std::process::ExitCode;
 use allotment_api::pb::{self, JobState};
 use allotment_client::{Client, Filter, Request, Submission};
 use allotment_resources::text::printable;
+use allotment_supervisor::jobs::{CANNOT_FIND, CANNOT_START};
 use anyhow::Context;
+use serde_json::json;
 
 use self::forward::{Forwards, Ports};
 use self::route::Route;
-use super::submit;
-use crate::args::{connect::ClientArgs, flags, job::WorkArgs, request_args::RequestArgs, words::Word};
+use super::{run::confine, submit};
+use crate::args::{
+    connect::ClientArgs,
+    flags,
+    job::WorkArgs,
+    request_args::{RequestArgs, help_of_jobs},
+    words::Word,
+};
 use crate::exit::{self, NOT_FOUND, NOT_RUNNABLE, NOT_STARTED, bad_input};
-use crate::print::{human, job, output, waiting};
+use crate::print::{human, job, json::Json, output, waiting};
 use crate::process::signals;
 
 const EXEC: &str = "\
@@ -37,7 +45,7 @@ Exit status: the command's, or 128 plus its signal; or 2 bad input, 3 timed out 
 124 it was cut off and exited with 0, 125 exec itself failed, 126 the program cannot run, 127 not found.";
 
 const SHELL: &str = "\
-It is your login shell on the first node. In it, `allot exec` runs on all the nodes. Leaving it adds the grant back.
+It is your login shell on the first node. In it, `allot exec` runs on all the nodes. Leaving it releases the grant.
 
 Examples:
   allot shell --gpus 1 --walltime 2h
@@ -76,7 +84,7 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = SHELL)]
+#[command(after_help = SHELL, mut_arg("name", |arg| arg.help("What listings call its job [default: shell]")))]
 pub struct ShellArgs {
     #[command(flatten)]
     shared: Shared,
@@ -94,8 +102,9 @@ pub struct RemoteShellArgs {
 }
 
 #[derive(clap::Args)]
+#[command(mut_args(help_of_jobs), mut_arg("key", |arg| arg.hide(true)))]
 struct Shared {
-    /// Run inside this allocation of yours, or on those of its nodes that --node names, and add nothing back
+    /// Run inside this allocation of yours, or on those of its nodes that --node names, and release nothing
     #[arg(long, value_name = "ID", value_parser = flags::text)]
     allocation: Option<String>,
 
@@ -163,7 +172,8 @@ pub async fn remote_shell(RemoteShellArgs { host, words }: RemoteShellArgs) -> a
         ..Default::default()
     };
     Ok(status(
-        &step::run(&route, vec![step], step::Manner { has_labels: false, fed: 0..1 }, |_, _| false).await?,
+        &step::run(&route, vec![step], step::StreamOptions { has_labels: false, fed: 0..1 }, |_, _| false)
+            .await?,
     ))
 }
 
@@ -191,8 +201,8 @@ impl allotment_slurm::Steps for SlurmSteps {
                 ..Default::default()
             });
         }
-        let manner = step::Manner { has_labels: step.has_labels, fed: step.fed };
-        step::run(&route, steps, manner, &mut failed).await
+        let options = step::StreamOptions { has_labels: step.has_labels, fed: step.fed };
+        step::run(&route, steps, options, &mut failed).await
     }
 }
 
@@ -212,9 +222,19 @@ async fn start(
 ) -> anyhow::Result<ExitCode> {
     args.request.load()?;
     let (nodes, connection) = (args.request.nodes().to_vec(), args.connection);
-    let request = args.request.into_job_request()?;
+    let mut request = args.request.into_job_request()?;
+    if !request.as_pb().key.is_empty() {
+        return Err(bad_input(
+            "a command that runs here cannot be made safe to repeat; drop --key, or use `allot submit`",
+        ));
+    }
     let asks_nothing = request
         == Request::new().selector(flags::combined_selector(Vec::new(), &nodes)).user(&request.as_pb().user);
+    // The broker does this only for a job that has a command of its own.
+    if args.work.pin {
+        confine::ask_for_cores(request.as_pb_mut(), None);
+    }
+    let is_confined = confine::insists(request.as_pb());
     let name =
         args.name.or_else(|| Some(printable(command.first()?.rsplit('/').next()?.trim()).into_owned()));
     let submission = Submission::command(command).name(name.unwrap_or_else(|| "shell".to_owned()));
@@ -241,10 +261,11 @@ async fn start(
     let hold = match client.submit_interactive(&submission).await?.into_result() {
         Ok(hold) => hold,
         Err(rejected) => {
-            return submit::rejected(&rejected, connection.json, |json| {
+            let note = |json| {
                 output::note(json);
                 Ok(())
-            });
+            };
+            return submit::rejected(&rejected, is_confined, connection.json.then_some(note), false);
         }
     };
     let say_why = async |job: pb::Job| {
@@ -260,7 +281,10 @@ async fn start(
         granted = hold.grant(say_why) => match granted? {
             Ok(allocation) => allocation,
             Err(job) => {
-                output::tell(&format!("job {} got no grant: {}", job.id, job::standing(&job)));
+                match connection.json {
+                    true => output::note(json!({ "job": Json(&job) })),
+                    false => output::tell(&format!("job {} got no grant: {}", job.id, job::standing(&job))),
+                }
                 return Ok(if job.state() == JobState::Failed { exit::NOT_NOW } else { NOT_STARTED }.into());
             }
         },
@@ -300,14 +324,14 @@ impl Plan {
         let first =
             steps.first().cloned().ok_or_else(|| bad_input(format_args!("{id} has no node to run on")))?;
         let is_gang = steps.len() > 1;
-        let manner = step::Manner { has_labels: self.has_labels && is_gang, fed: 0..1 };
+        let options = step::StreamOptions { has_labels: self.has_labels && is_gang, fed: 0..1 };
         let stops_the_others = |rank, _: &pb::Ending| {
             is_gang
                 .then(|| output::tell(&format!("rank {rank} has failed, so the others are stopped")))
                 .is_some()
         };
         tokio::select! {
-            ending = step::run(route, steps, manner, stops_the_others) => ending,
+            ending = step::run(route, steps, options, stops_the_others) => ending,
             never = self.forwards.serve(route, &first) => match never {},
         }
     }
@@ -326,8 +350,8 @@ fn status(ending: &pb::Ending) -> ExitCode {
     ExitCode::from(match ending.signal.map(|signal| SIGNALLED + signal).or(ending.exit_code) {
         Some(0) if !is_own => CUT_OFF,
         Some(code) => code as u8,
-        None if is_of_program("cannot find the program") => NOT_FOUND,
-        None if is_of_program("cannot start the program") => NOT_RUNNABLE,
+        None if is_of_program(CANNOT_FIND) => NOT_FOUND,
+        None if is_of_program(CANNOT_START) => NOT_RUNNABLE,
         None => NOT_STARTED,
     })
 }

@@ -1,15 +1,13 @@
 //! The way to a step's keeper: through the broker or, from inside a job, through the node's agent.
 
 use std::cell::Cell;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use allotment_api::pb::{self, job_service_client::JobServiceClient};
 use allotment_client::{Client, Error};
-use allotment_supervisor::ALLOCATION_VARIABLE;
 use allotment_supervisor::jobs::{Conversation, Link, STEP_SOCKET_VARIABLE, messages};
+use allotment_supervisor::{ALLOCATION_VARIABLE, jittered};
 use anyhow::{Context, anyhow};
 use futures_util::{Sink, SinkExt, Stream, StreamExt, future::ready, stream};
 use prost::Message;
@@ -65,9 +63,7 @@ async fn ask_agent(
     impl Sink<pb::AttachRequest, Error = std::io::Error> + Unpin + use<>,
     impl Stream<Item = pb::RelayRequest> + Unpin + use<>,
 )> {
-    let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    socket.set_nonblocking(true)?;
-    let socket = tokio::net::UnixStream::from_std(socket)?;
+    let socket = tokio::net::UnixStream::connect(format!("\0{name}")).await?;
     // Anyone may take the name while the agent restarts.
     if ![0, geteuid().as_raw()].contains(&socket.peer_cred()?.uid()) {
         return Err(std::io::Error::other("another user has its socket"));
@@ -92,7 +88,7 @@ impl Outage {
             };
             output::tell(&format!("still trying to reach the step: {cause}"));
         }
-        sleep(PAUSE.mul_f64(rand::random_range(1.0..2.0) * if self.1 { 5.0 } else { 1.0 })).await;
+        sleep(jittered(PAUSE * if self.1 { 5 } else { 1 })).await;
         Ok(())
     }
 }

@@ -73,7 +73,7 @@ pub async fn converse(
     }
 }
 
-pub struct Manner {
+pub struct StreamOptions {
     pub has_labels: bool,
     /// The ranks that get standard input.
     pub fed: std::ops::Range<usize>,
@@ -83,7 +83,7 @@ pub struct Manner {
 pub async fn run(
     route: &Route,
     steps: Vec<pb::Step>,
-    Manner { has_labels, fed: fed_ranks }: Manner,
+    StreamOptions { has_labels, fed: fed_ranks }: StreamOptions,
     mut failed: impl FnMut(usize, &pb::Ending) -> bool,
 ) -> anyhow::Result<pb::Ending> {
     let is_raw = steps[0].terminal.is_some() && io::stdin().is_terminal();
@@ -109,13 +109,13 @@ pub async fn run(
         }
         let (label, mut rests) = (has_labels.then(|| format!("{rank:width$}: ")), [Vec::new(), Vec::new()]);
         let take = async move |frame: pb::Frame| {
-            for (rest, is_error) in rests.iter_mut().zip([false, true]) {
-                let data = if is_error == frame.is_error { &frame.data[..] } else { &[] };
+            for (rest, is_stderr) in rests.iter_mut().zip([false, true]) {
+                let data = if is_stderr == frame.is_stderr { &frame.data[..] } else { &[] };
                 // Only the ending has no data.
                 let bytes = label
                     .as_ref()
                     .map_or_else(|| data.to_vec(), |it| labelled(it, rest, data, frame.data.is_empty()));
-                if !bytes.is_empty() && !write(bytes, is_error).await {
+                if !bytes.is_empty() && !write(bytes, is_stderr).await {
                     tell_all(pb::Frame { signal: Signal::SIGPIPE as i32, ..Default::default() });
                 }
             }
@@ -196,10 +196,10 @@ fn labelled(label: &str, rest: &mut Vec<u8>, data: &[u8], is_last: bool) -> Vec<
 }
 
 /// On another thread, since a slow reader must not keep the job from being attended. False if nobody reads.
-async fn write(bytes: Vec<u8>, is_error: bool) -> bool {
+async fn write(bytes: Vec<u8>, is_stderr: bool) -> bool {
     let write = move || {
         let mut out: Box<dyn Write> =
-            if is_error { Box::new(io::stderr().lock()) } else { Box::new(io::stdout().lock()) };
+            if is_stderr { Box::new(io::stderr().lock()) } else { Box::new(io::stdout().lock()) };
         out.write_all(&bytes).and_then(|()| out.flush()).is_ok()
     };
     tokio::task::spawn_blocking(write).await.unwrap_or(false)

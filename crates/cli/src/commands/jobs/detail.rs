@@ -1,5 +1,6 @@
 //! `allot jobs ID`: one job in full, with its tasks' attempts.
 
+use allotment_client::TaskFilter;
 use allotment_client::pb::{self, DependencyKind};
 use allotment_resources::text::printable;
 use serde::Serialize;
@@ -30,7 +31,7 @@ const HEADER: [&str; 12] = [
 struct Printed<'a> {
     #[serde(flatten)]
     job: Json<'a, pb::Job>,
-    request: Json<'a, Option<pb::WaitingRequest>>,
+    request: Json<'a, Option<pb::TaskRequest>>,
     /// These are null for a reader who may not see them.
     command: Option<&'a [String]>,
     script: Option<String>,
@@ -46,8 +47,15 @@ pub async fn show(
 ) -> anyhow::Result<()> {
     let (client, most) = (connection.client(), if all || connection.json { usize::MAX } else { USUAL_TASKS });
     let found = match target.index {
-        Some(index) => client.task(target.id, index).await?,
-        None => client.job(target.id, states, most).await?,
+        Some(index) => client.job_with_task(target.id, index).await?,
+        None => {
+            client
+                .job(
+                    target.id,
+                    &states.iter().copied().fold(TaskFilter::new().max_tasks(most), TaskFilter::state),
+                )
+                .await?
+        }
     };
     let (it, work) = (found.job.unwrap_or_default(), found.work.as_ref());
     let script = work
@@ -78,7 +86,7 @@ pub async fn show(
     output::print_line(human::join("\n\n", sections))
 }
 
-fn fields(it: &pb::Job, work: Option<&pb::Work>, request: Option<&pb::WaitingRequest>) -> String {
+fn fields(it: &pb::Job, work: Option<&pb::Work>, request: Option<&pb::TaskRequest>) -> String {
     let work = work.cloned().unwrap_or_default();
     let range = |range: &pb::IndexRange| match range {
         pb::IndexRange { first, last, .. } if first == last => first.to_string(),
@@ -100,11 +108,16 @@ fn fields(it: &pb::Job, work: Option<&pb::Work>, request: Option<&pb::WaitingReq
         ("directory", work.directory),
         ("output", work.output),
         ("error", work.error),
-        ("asks", request.map(waiting::asks).unwrap_or_default()),
+        (
+            "asks",
+            request
+                .map(|it| waiting::in_words(it.shape.as_ref(), &it.asked, &it.pools, it.walltime_ms))
+                .unwrap_or_default(),
+        ),
         (
             "array",
             human::join(",", it.array.iter().map(range))
-                + &human::nonzero(it.most_running.into(), |most| format!("%{most}")),
+                + &human::nonzero(it.max_running.into(), |most| format!("%{most}")),
         ),
         ("after", after(DependencyKind::Success)),
         ("after any", after(DependencyKind::Any)),
@@ -134,7 +147,7 @@ fn rows(it: &pb::Job, task: &pb::Task) -> Vec<[String; HEADER.len()]> {
             attempt.node.clone(),
             human::time(attempt.started_unix_ms),
             brief(ending.took_ms),
-            human::nonzero(ending.cpu_ms, brief),
+            human::nonzero(ending.cpu_time_ms, brief),
             human::nonzero(ending.peak_memory_bytes, human::size),
             attempt.allocation_id.clone(),
             task.line.clone(),

@@ -36,7 +36,7 @@ const USUAL_SINCE: &str = "24h";
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// Show this job or task in full
-    #[arg(value_name = "ID[_INDEX]", conflicts_with_all = ["quiet", "since", "tenant", "user"])]
+    #[arg(value_name = "ID[_INDEX]", conflicts_with_all = ["quiet", "since", "tenant", "user", "mine"])]
     target: Option<Target>,
 
     /// All that are remembered, however old. With an ID, all of its tasks, and not only the first 50
@@ -55,6 +55,10 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = flags::text, help_heading = "Filters")]
     user: Option<String>,
 
+    /// Only your own
+    #[arg(long, conflicts_with = "user", help_heading = "Filters")]
+    mine: bool,
+
     /// Only jobs, or with an ID tasks, in this state or in any of a list
     #[arg(long, value_parser = words::parser::<pb::JobState>())]
     #[arg(value_delimiter = ',', ignore_case = true, help_heading = "Filters")]
@@ -72,10 +76,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some(target) = args.target {
         return detail::show(target, &args.state, args.all, &args.connection).await;
     }
-    let is_filtered =
-        args.since.is_some() || args.tenant.is_some() || args.user.is_some() || !args.state.is_empty();
+    let is_filtered = args.since.is_some()
+        || args.tenant.is_some()
+        || args.user.is_some()
+        || args.mine
+        || !args.state.is_empty();
     let mut filter = JobFilter::new()
         .all(args.all)
+        .own(args.mine)
         .tenant(args.tenant.unwrap_or_default())
         .user(args.user.unwrap_or_default());
     if let Some(since) = args.since.or(flags::past(USUAL_SINCE).ok()).filter(|_| !args.all) {

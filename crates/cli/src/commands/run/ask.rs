@@ -114,7 +114,7 @@ impl Launch {
         if answer.is_err()
             && let Ok(Ok(Answer::Granted(grant))) = tokio::time::timeout(waiting::LAST_CHANCE, asking).await
         {
-            self.wrapper.add_back(&Grant::owned(self.client.clone(), grant.allocation, sent)).await;
+            self.wrapper.release(&Grant::owned(self.client.clone(), grant.allocation, sent)).await;
         }
         answer
     }

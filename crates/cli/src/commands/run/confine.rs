@@ -2,13 +2,14 @@
 
 use std::{io, path::PathBuf};
 
-use allotment_api::pb;
+use allotment_api::{check, pb};
 use allotment_client::Client;
 use allotment_resources::text::printable;
 use allotment_supervisor::{
     Moment,
     confinement::{
-        Call, Confinement, Enforced, LABEL_PREFIX, Opened, PATIENCE, PAUSE, Reply, Run, SOCKET_LABEL, Wishes,
+        Call, Confinement, Enforced, LABEL_PREFIX, OpenOptions, Opened, PATIENCE, PAUSE, Reply, Run,
+        SOCKET_LABEL,
     },
 };
 use anyhow::{anyhow, bail};
@@ -24,20 +25,17 @@ pub fn insists(request: &pb::ResourceRequest) -> bool {
 
 /// Keeps a request to nodes that can pin, and rounds its CPUs up to whole cores of `node`, which it then pays for.
 pub fn ask_for_cores(request: &mut pb::ResourceRequest, node: Option<&pb::Node>) {
-    request.parts.iter_mut().for_each(|part| ask_for_cores(part, node));
-    if request.parts.is_empty() {
-        let given = Some(std::mem::take(&mut request.selector)).filter(|it| !it.is_empty());
-        request.selector =
-            flags::combined_selector(given.into_iter().chain([Enforced::Pin.label()]).collect(), &[]);
+    fn only_where_pinned(request: &mut pb::ResourceRequest) {
+        request.parts.iter_mut().for_each(only_where_pinned);
+        if request.parts.is_empty() {
+            let given = Some(std::mem::take(&mut request.selector)).filter(|it| !it.is_empty());
+            request.selector =
+                flags::combined_selector(given.into_iter().chain([Enforced::Pin.label()]).collect(), &[]);
+        }
     }
-    let threads = node.and_then(|it| it.labels.get("cpu.threads_per_core")?.parse::<u16>().ok()).unwrap_or(1);
-    if request.job.is_none() && request.parts.is_empty() {
-        let whole = |millis: i64| {
-            millis.unsigned_abs().next_multiple_of(1000 * u64::from(threads.max(1))).cast_signed()
-        };
-        request.cpu_millis = Some(whole(request.cpu_millis.unwrap_or(1000).max(1)));
-        request.max_cpu_millis = request.max_cpu_millis.map(whole);
-    }
+    only_where_pinned(request);
+    let threads = node.and_then(|it| it.labels.get("cpu.threads_per_core")?.parse().ok());
+    check::round_up_to_cores(request, threads.unwrap_or(1));
 }
 
 /// `None` if the command is to run unconfined: on a node that does not confine or, with a warning, out of its agent's reach.
@@ -46,7 +44,7 @@ pub async fn open(
     here: &Here,
     node: Option<&str>,
     run: Run,
-    wishes: Wishes,
+    wishes: OpenOptions,
     insists: bool,
 ) -> anyhow::Result<Option<(Confinement, Opened)>> {
     let (id, name) = (run.allocation.clone(), printable(node.unwrap_or_default()));

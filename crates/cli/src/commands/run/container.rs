@@ -91,7 +91,7 @@ impl Runtime {
         })
     }
 
-    /// All of the allocation's, for the run that adds it back.
+    /// All of the allocation's, for the run that releases it.
     pub fn containers_of_allocation(&self, id: &str) -> Containers {
         Containers::new(&self.program, ALLOCATION_LABEL, id)
     }

@@ -6,7 +6,7 @@ use allotment_api::pb;
 use allotment_client::{Answer, Client, Request};
 use allotment_supervisor::{
     Exit, Grant, Machine, Mark, Moment, Share, Warning, Work, Wrapper,
-    confinement::{Opened, Run, Wishes},
+    confinement::{OpenOptions, Opened, Run},
     variables::{SCOPE_VARIABLE, text_of},
 };
 use anyhow::Context;
@@ -237,7 +237,7 @@ impl Launch {
                 let run = Run { allocation: grant.allocation().id.clone(), name: self.name.clone() };
                 let has_containers =
                     self.runtime.as_ref().is_some_and(|it| it.kind == container::Kind::Podman);
-                let wishes = Wishes { pin: self.pin, is_inner, has_containers };
+                let wishes = OpenOptions { pin: self.pin, is_inner, has_containers };
                 let opening = confine::open(&self.client, here, node, run, wishes, self.insists);
                 self.interruptible(opening).await??.unzip()
             };
@@ -257,7 +257,7 @@ impl Launch {
         let (work, _files) = match prepared.await {
             Ok(prepared) => prepared,
             Err(halt) => {
-                self.wrapper.add_back(&grant).await;
+                self.wrapper.release(&grant).await;
                 return Err(halt);
             }
         };

@@ -1,4 +1,4 @@
-//! `allot run`: take resources, run a command in them, and add them back when its whole tree has ended.
+//! `allot run`: take resources, run a command in them, and release them when its whole tree has ended.
 
 mod ask;
 pub mod confine;
@@ -57,7 +57,7 @@ pub struct Args {
     #[arg(long)]
     any_node: bool,
 
-    /// Run inside this allocation, with this node's share of it, and add nothing back
+    /// Run inside this allocation, with this node's share of it, and release nothing
     #[arg(long, value_name = "ID", value_parser = flags::text, conflicts_with_all = ["any_node", "dry_run"])]
     allocation: Option<String>,
 

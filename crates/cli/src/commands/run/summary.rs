@@ -11,7 +11,7 @@ use crate::{
     print::{output, verdicts},
 };
 
-/// An add-back makes the verdicts final before it answers. After another ending they follow in a moment.
+/// A release makes the verdicts final before it answers. After another ending they follow in a moment.
 const PATIENCE: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 

@@ -33,7 +33,12 @@ impl Args {
     const USUAL: u16 = 20;
 
     /// An allocation is granted once, so the search ends there. A node may have joined several times.
-    pub async fn read(&self, client: &Client, filter: &Filter, types: &[EventType]) -> Result<History, Error> {
+    pub async fn read(
+        &self,
+        client: &Client,
+        filter: &Filter,
+        types: &[EventType],
+    ) -> Result<History, Error> {
         let (most, mut history) = (self.history.unwrap_or(Self::USUAL).into(), History::default());
         let take = |event: pb::Event| {
             let is_first = event.r#type() == EventType::Granted;

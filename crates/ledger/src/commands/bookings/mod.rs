@@ -72,7 +72,9 @@ impl Ledger {
         let draft = &search.booking;
         if let Some(known) = self.booking(&draft.name) {
             let owner = |it: &Booking| (it.request.tenant.clone(), it.request.user.clone(), it.key.clone());
-            let is_retry = !draft.key.is_empty() && owner(known) == owner(draft);
+            let is_retry = !draft.key.is_empty()
+                && owner(known) == owner(draft)
+                && known.fingerprint == draft.fingerprint;
             let repeated = is_retry.then(|| Some(BookingDecision::Repeated(known.clone())));
             return repeated.ok_or_else(|| Error::BookingExists(draft.name.clone()));
         }

@@ -111,7 +111,7 @@ impl Ledger {
         Decision::Waiting(waiting, why)
     }
 
-    /// Takes a request out of the queue. A grant that it has got and not collected is added back.
+    /// Takes a request out of the queue. A grant that it has got and not collected is released.
     pub fn cancel(&mut self, id: WaitingId) -> Result<Cancelled, Error> {
         if let Some(waiting) = self.state.waitlist().get(id).cloned() {
             self.emit(Change::Dequeued(DequeueReason::Cancelled, waiting));

@@ -187,7 +187,7 @@ impl Ledger {
                 outcome @ (Outcome::OverQuota | Outcome::Borrower | Outcome::Parked) => {
                     self.schedule.order.set_aside(&rank.tenant, rank.key);
                     if matches!(outcome, Outcome::Borrower) {
-                        // Anyone's add-back may leave it something.
+                        // Anyone's release may leave it something.
                         self.schedule.order.recall_some(&rank.tenant);
                         borrowers.push(waiting);
                     }

@@ -34,7 +34,7 @@ impl Planner<'_> {
     }
 }
 
-/// All of the placements afterwards. What the change adds back counts towards what it takes.
+/// All of the placements afterwards. What the change releases counts towards what it takes.
 /// For `Never`, the nodes are ready and undrained, and hold nothing but this allocation.
 pub(super) fn grow(
     cluster: &Cluster<'_>,

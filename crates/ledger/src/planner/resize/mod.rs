@@ -1,4 +1,4 @@
-//! Adds a part of an allocation back, or grows it.
+//! Releases a part of an allocation, or grows it.
 
 mod growth;
 mod target;

@@ -105,7 +105,7 @@ fn change_gpus(
             None
         }
         [part] if part.sharing.is_some() && millis > 0 => {
-            return Err(("gpu_millis", "cannot turn a part of a card into whole cards; add it back first"));
+            return Err(("gpu_millis", "cannot turn a part of a card into whole cards; release it first"));
         }
         [] if (1..CARD).contains(&millis) => Some(GpuAmount::Fraction(GpuMillis(millis))),
         _ if !millis.is_multiple_of(CARD) => {

@@ -6,14 +6,13 @@
 use std::sync::Arc;
 
 use allotment_resources::Name;
-use serde::{Deserialize, Serialize};
+use allotment_resources::limits::FIRST_TASK_NUMBER;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Attempt, Ending, JobChange, JobId, JobSpec, JobState, Task};
+use super::{Attempt, Ending, JobChange, JobId, JobSpec, JobState, StoredAttempt, Task};
 
 /// Positions to a page. A frozen view makes a change copy one.
 const PAGE: u32 = 64;
-/// Far above the jobs' ids. Twice this still fits a signed 32-bit number.
-const FIRST_TASK_ID: u32 = 1_000_000_000;
 
 /// Those of its positions that have a record, by index.
 pub(crate) type Page = Arc<Vec<Task>>;
@@ -35,9 +34,16 @@ pub struct JobStatus {
     /// How many tasks have a record.
     pub records: u32,
     /// Of its tasks, by state.
+    #[serde(deserialize_with = "leading")]
     counts: [u32; 9],
     round: u16,
     retried_in: u16,
+}
+
+/// From a list that may be shorter, so that a later release can add a state.
+fn leading<'de, D: Deserializer<'de>, const N: usize>(from: D) -> Result<[u32; N], D::Error> {
+    let counts = Vec::<u32>::deserialize(from)?;
+    Ok(std::array::from_fn(|state| counts.get(state).copied().unwrap_or(0)))
 }
 
 /// Why the tasks that were pending never ran.
@@ -105,10 +111,11 @@ impl Job {
 
     /// One number for a task. In an array it comes from its first grant, so that no ids are set aside for a million
     /// tasks that may never start.
-    pub fn task_id(&self, index: u32) -> u32 {
+    pub fn task_number(&self, index: u32) -> u32 {
         let first = || self.task(index)?.attempts().next();
         match self.spec.is_array {
-            true => first().map_or(0, |it| FIRST_TASK_ID + (it.allocation % u64::from(FIRST_TASK_ID)) as u32),
+            true => first()
+                .map_or(0, |it| FIRST_TASK_NUMBER + (it.allocation % u64::from(FIRST_TASK_NUMBER)) as u32),
             false => self.id(),
         }
     }
@@ -147,12 +154,19 @@ impl Job {
         if task.round < self.retried_in { 0 } else { task.failures }
     }
 
-    pub(crate) fn into_parts(self) -> (Arc<JobSpec>, JobStatus, impl Iterator<Item = (u32, Page)>) {
-        (self.spec, self.status, self.pages.into_iter())
+    pub(crate) fn into_parts(self) -> (Arc<JobSpec>, JobStatus, impl Iterator<Item = Page>) {
+        (self.spec, self.status, self.pages.into_iter().map(|(_, page)| page))
     }
 
-    pub(crate) fn restore_page(&mut self, number: u32, page: Page) {
-        self.pages.insert(number, page);
+    /// They come in order, and their pages may have had another size. `None` if it lacks one of them.
+    pub(crate) fn restore_tasks(&mut self, tasks: &[Task]) -> Option<()> {
+        let number = |task: &Task| Some(self.spec.indexes.position(task.index)? / PAGE);
+        for some in tasks.chunk_by(|one, next| number(one) == number(next)) {
+            let page = Arc::make_mut(self.pages.entry(number(&some[0])?).or_default());
+            page.reserve_exact(some.len());
+            page.extend_from_slice(some);
+        }
+        Some(())
     }
 
     /// `None` if the change is of a task that it does not have.
@@ -189,18 +203,13 @@ impl Job {
                 status.started_unix_ms.get_or_insert(live.started_unix_ms);
                 let failures = self.task(live.index).map_or(0, |task| self.failures(task));
                 let task = self.set(live.index, JobState::Running, failures)?;
-                let attempt = Attempt {
+                let attempt = Attempt::from(StoredAttempt {
                     allocation: live.allocation.number,
-                    nodes: match (&*live.hosts, live.cpu_millis) {
-                        ([only], None) => only.node.clone(),
-                        (all, cpu) => {
-                            let nodes = Vec::from_iter(all.iter().map(|host| &*host.node)).join("\n");
-                            cpu.map_or(nodes.as_str().into(), |millis| format!("{nodes}\t{millis}").into())
-                        }
-                    },
+                    nodes: live.hosts.iter().map(|host| host.node.clone()).collect(),
+                    cpu_millis: live.cpu_millis,
                     started_unix_ms: live.started_unix_ms,
                     ending: Ending { state: JobState::Running, ..Ending::default() },
-                };
+                });
                 if let Some(before) = task.last.replace(attempt) {
                     Arc::make_mut(task.earlier.get_or_insert_default()).push(before);
                 }

@@ -13,6 +13,7 @@ pub(crate) use job::Page;
 pub use job::{Closure, Job, JobStatus};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use smallvec::SmallVec;
 
 use crate::{AllocationId, Wait};
 
@@ -36,7 +37,7 @@ pub struct JobSpec {
     pub indexes: Indexes,
     pub is_array: bool,
     /// 0 for any number.
-    pub most_running: u32,
+    pub max_running: u32,
     pub dependencies: Box<[Dependency]>,
     pub retries: u8,
     pub requeues: bool,
@@ -49,6 +50,13 @@ pub struct JobSpec {
     #[serde(skip)]
     pub environment: Arc<ByteBuf>,
     pub lines: Lines,
+}
+
+impl JobSpec {
+    /// Of its work and its lines, without the environment that it may share.
+    pub fn own_bytes(&self) -> usize {
+        self.work.len() + self.lines.text.len() + size_of_val(&*self.lines.ends)
+    }
 }
 
 /// One for each task of an array, by index.
@@ -137,6 +145,7 @@ impl Ending {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredAttempt", into = "StoredAttempt")]
 pub struct Attempt {
     /// Its number.
     pub allocation: u64,
@@ -145,6 +154,34 @@ pub struct Attempt {
     pub started_unix_ms: i64,
     /// Its state is `Running` until it has ended.
     pub ending: Ending,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredAttempt {
+    allocation: u64,
+    nodes: SmallVec<[Name; 1]>,
+    cpu_millis: Option<u64>,
+    started_unix_ms: i64,
+    ending: Ending,
+}
+
+impl From<StoredAttempt> for Attempt {
+    fn from(StoredAttempt { allocation, nodes, cpu_millis, started_unix_ms, ending }: StoredAttempt) -> Self {
+        let nodes = match (&*nodes, cpu_millis) {
+            ([only], None) => only.clone(),
+            (all, None) => all.join("\n").into(),
+            (all, Some(millis)) => format!("{}\t{millis}", all.join("\n")).into(),
+        };
+        Self { allocation, nodes, started_unix_ms, ending }
+    }
+}
+
+impl From<Attempt> for StoredAttempt {
+    fn from(attempt: Attempt) -> Self {
+        let (nodes, cpu_millis) = (attempt.nodes().map(Name::from).collect(), attempt.cpu_millis());
+        let Attempt { allocation, started_unix_ms, ending, .. } = attempt;
+        Self { allocation, nodes, cpu_millis, started_unix_ms, ending }
+    }
 }
 
 impl Attempt {
@@ -257,9 +294,7 @@ impl JobEvent {
     pub fn weight(&self) -> usize {
         size_of::<Self>()
             + match &self.change {
-                JobChange::Submitted(spec) => {
-                    spec.work.len() + spec.environment.len() + spec.lines.text.len()
-                }
+                JobChange::Submitted(spec) => spec.own_bytes() + spec.environment.len(),
                 JobChange::Started(live) | JobChange::Stopping(live) => size_of_val(&*live.hosts),
                 _ => 0,
             }

@@ -300,7 +300,7 @@ impl Index {
         self.update_flags(id, node);
     }
 
-    /// Follows a grant or an add-back. It leaves alone what `changed` has none of, as each ladder that
+    /// Follows a grant or a release. It leaves alone what `changed` has none of, as each ladder that
     /// it reads costs a cache miss in a large cluster.
     pub fn update_free(&mut self, id: NodeId, node: &Node, changed: &ResourceAllocated) {
         let (free, available) = (&mut self.free, &node.available);
@@ -330,7 +330,7 @@ impl Index {
         }
     }
 
-    /// The next step, for an add-back.
+    /// The next step, for a release.
     pub fn prefetch_rungs(&self, id: NodeId, freed: &ResourceAllocated) {
         /// The rungs of fewer stay in the cache.
         const MANY_NODES: usize = 8192;

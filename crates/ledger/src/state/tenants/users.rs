@@ -184,12 +184,6 @@ impl View {
     }
 
     /// As [`usage`](Self::usage), by tenant and then by user. No user's name is empty here.
-    pub fn usage_by_user(
-        &self,
-    ) -> impl Iterator<Item = ((&Name, &Name), impl Iterator<Item = (i64, Totals)>)> {
-        self.usage_by_user_after(Default::default())
-    }
-
     pub fn usage_by_user_after(
         &self,
         (last_tenant, last_user): (Name, Name),

@@ -98,7 +98,7 @@ fn neither_a_rejection_nor_a_dry_run_uses_up_a_key() {
 }
 
 #[test]
-fn a_repeated_add_back_frees_nothing_of_the_next_holder() {
+fn a_repeated_release_frees_nothing_of_the_next_holder() {
     let mut rig = Rig::new([node("a", 1)]);
     let first = rig.grant(cores(1)).id;
     assert_eq!(rig.release(first), Ok(Released::Now));

@@ -197,7 +197,7 @@ fn removing_a_node_with_grants_needs_force_and_returns_their_pools() {
 }
 
 #[test]
-fn a_node_that_shrinks_shows_a_deficit_that_add_backs_pay_off_first() {
+fn a_node_that_shrinks_shows_a_deficit_that_releases_pay_off_first() {
     let mut rig = Rig::new([node("a", 8)]);
     let [first, second, _] = [3, 3, 2].map(|count| rig.grant(cores(count)).id);
     rig.report(report(node("a", 4))).unwrap();

@@ -1,4 +1,4 @@
-//! Adding a part of an allocation back, and growing it.
+//! Releasing a part of an allocation, and growing it.
 
 use super::*;
 

@@ -337,7 +337,7 @@ impl<'a> Jobs<'a> {
         require!("Own", is_welcome, "{event:?} is on {nodes:?}, which are not for {asked:?}");
 
         let running = job.count(JobState::Running) + 1;
-        let has_room = asked.most_running == 0 || running <= asked.most_running;
+        let has_room = asked.max_running == 0 || running <= asked.max_running;
         require!(
             "Single",
             has_room && !job.is_held,
@@ -359,7 +359,7 @@ impl<'a> Jobs<'a> {
         }
         let traits = [
             ("started on several nodes", nodes.len() > 1),
-            ("started up to a cap", running == asked.most_running),
+            ("started up to a cap", running == asked.max_running),
         ];
         traits.into_iter().filter(|(_, has)| *has).for_each(|(name, _)| count(coverage, name));
         Ok(())

@@ -36,7 +36,7 @@ fn command(ledger: &mut Ledger, jobs: &mut Dispatcher, call: &Call) -> Result<An
     let id = match call {
         Call::Submit(call) => {
             match jobs.submit(ledger, check::submission(*call.clone())?, call.hold, false)? {
-                Submitted::Job(job) => job.id(),
+                Submitted::Job(job) | Submitted::Repeated(job) => job.id(),
                 Submitted::Rejected(_) => return Ok(Answer::NeverFits),
             }
         }

@@ -88,7 +88,7 @@ fn of_user(request: ResourceRequest, user: &str) -> ResourceRequest {
 /// Each user of the only tenant, and each day, with the CPU-hours granted on it. They must sum to the tenant's.
 fn by_user(hall: &Hall) -> Vec<String> {
     let (view, mut sums, mut rows) = (hall.view(), BTreeMap::<i64, Totals>::new(), Vec::new());
-    for ((_, user), days) in view.usage_by_user() {
+    for ((_, user), days) in view.usage_by_user_after(Default::default()) {
         for (day, totals) in days {
             *sums.entry(day).or_default() += totals;
             rows.push(format!("{user}, day {day}: {}", totals.granted.cpu as f64 / UNIT as f64));
@@ -130,8 +130,9 @@ fn measured_use_goes_to_its_user() {
     }
     hall.restart(false);
     let view = hall.view();
-    let used =
-        view.usage_by_user().flat_map(|((_, user), days)| days.map(|(_, it)| (user.as_str(), it.used.cpu)));
+    let used = view
+        .usage_by_user_after(Default::default())
+        .flat_map(|((_, user), days)| days.map(|(_, it)| (user.as_str(), it.used.cpu)));
     assert_eq!(Vec::from_iter(used), [("ada", 3), ("bo", 4)]);
 }
 

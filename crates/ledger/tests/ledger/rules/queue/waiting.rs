@@ -124,7 +124,7 @@ fn a_pause_of_the_broker_costs_no_place_and_no_uncollected_grant() {
 }
 
 #[test]
-fn a_grant_that_races_with_a_cancellation_is_added_back() {
+fn a_grant_that_races_with_a_cancellation_is_released() {
     for restarts in [false, true] {
         let (mut hall, all) = full();
         let [first, second] = [2, 2].map(|count| hall.queue(cores(count)));

@@ -120,7 +120,7 @@ impl QueueAuditor {
 
     pub(super) fn inspect_accounts(&mut self, view: &View) {
         let (mut accounts, mut sums) = (BTreeMap::new(), BTreeMap::<&Name, BTreeMap<i64, Totals>>::new());
-        for ((tenant, user), days) in view.usage_by_user() {
+        for ((tenant, user), days) in view.usage_by_user_after(Default::default()) {
             let sum = sums.entry(tenant).or_default();
             let account = Account::of(days.inspect(|&(day, totals)| *sum.entry(day).or_default() += totals));
             assert!(accounts.insert((tenant.clone(), user.clone()), account).is_none(), "{user} comes twice");

@@ -1,4 +1,4 @@
-//! Adding a grant back, which the wrapper does, or the keeper if the wrapper has died.
+//! Releasing a grant, which the wrapper does, or the keeper if the wrapper has died.
 
 use std::{io, time::Duration};
 
@@ -12,23 +12,23 @@ use crate::Connection;
 /// A credential may be in a named pipe that nobody writes to any more.
 const READING_PATIENCE: Duration = Duration::from_secs(5);
 
-/// How long an add-back is tried when an agent would make up for it, and when only the lease's end would.
+/// How long a release is tried when an agent would make up for it, and when only the lease's end would.
 const HELD_PATIENCE: Duration = Duration::from_secs(2);
 const LEASED_PATIENCE: Duration = Duration::from_secs(10);
-/// Added when the add-back waits for verdicts. A hung evaluator takes 15 s, and the client's tries double.
+/// Added when the release waits for verdicts. A hung evaluator takes 15 s, and the client's tries double.
 const JUDGING_PATIENCE: Duration = Duration::from_secs(20);
 
-/// What to add back, from any process.
+/// What to release, from any process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct AddBack {
+pub struct Release {
     id: String,
     held: bool,
     has_companions: bool,
 }
 
 impl Grant {
-    pub(crate) fn add_back(&self) -> Option<AddBack> {
-        self.owned.then(|| AddBack {
+    pub(crate) fn release(&self) -> Option<Release> {
+        self.owned.then(|| Release {
             id: self.allocation.id.clone(),
             held: self.allocation.holder.is_some(),
             has_companions: !self.allocation.companions.is_empty(),
@@ -36,7 +36,7 @@ impl Grant {
     }
 }
 
-impl AddBack {
+impl Release {
     pub fn is_held(&self) -> bool {
         self.held
     }
@@ -73,7 +73,7 @@ impl AddBack {
 
     /// What to tell the user when it is not done.
     pub fn failure_message(&self, cause: &str) -> String {
-        let then = if self.held { "the node's agent will add it back" } else { "its lease will run out" };
-        format!("{} is not added back ({cause}); {then}", self.id)
+        let then = if self.held { "the node's agent will release it" } else { "its lease will run out" };
+        format!("{} is not released ({cause}); {then}", self.id)
     }
 }

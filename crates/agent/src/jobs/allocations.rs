@@ -12,60 +12,66 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_util::sync::CancellationToken;
 
 use super::Runner;
-use super::keepers::Keeper;
+use super::keepers::KeeperHandle;
 
 /// In one allocation on one node. Each is a process of the agent's making, outside the allocation's cgroup.
 const MAX_STEPS: usize = 2048;
 
 #[derive(Default)]
-pub struct Places {
-    pub by_id: HashMap<String, Place>,
+pub struct NodeAllocations {
+    pub by_id: HashMap<String, NodeAllocation>,
     /// To the broker, while there is a stream.
     pub reports: Option<UnboundedSender<Vec<pb::NodeAllocation>>>,
 }
 
-impl Places {
+impl NodeAllocations {
     /// The stream has ended, and with it whatever the broker had yet to settle.
     pub fn lose_broker(&mut self) {
         if self.reports.take().is_some() {
-            self.by_id.values().filter_map(|place| place.ended.as_ref()?.1.as_ref()).for_each(Keeper::sync);
+            self.by_id
+                .values()
+                .filter_map(|local| local.ended.as_ref()?.1.as_ref())
+                .for_each(KeeperHandle::sync);
         }
     }
 }
 
 #[derive(Default)]
-pub struct Place {
+pub struct NodeAllocation {
     /// Unset in one that is adopted, until the broker speaks of it.
     pub allocation: Option<pb::Allocation>,
     pub assignment: Option<pb::Assignment>,
-    pub limits: pb::order::Limits,
+    pub deadlines: pb::order::Deadlines,
     /// Of those that run, by step. The command's is 0.
     keepers: HashMap<u64, UnboundedSender<Note>>,
     /// Of the command, if this node has taken that on.
     pub log: Option<String>,
     /// How that ended. Its keeper's file holds this until the broker does.
-    ended: Option<(pb::Ending, Option<Keeper>)>,
+    ended: Option<(pb::Ending, Option<KeeperHandle>)>,
     /// Cancelled once no work is left, and none may start.
     pub vacated: CancellationToken,
 }
 
-impl Place {
+impl NodeAllocation {
     /// Whether the broker must be told of it on a new stream. It gives the orders for any other again.
     pub fn is_held(&self) -> bool {
         self.log.is_some() || !self.keepers.is_empty()
     }
 
     fn is_closed(&self) -> bool {
-        self.ended.is_some() || self.limits.stop() != Stop::Unspecified
+        self.ended.is_some() || self.deadlines.stop() != Stop::Unspecified
     }
 
     fn tell_all(&self, signal: i32, target: pb::SignalTarget) {
         // Steps end with the command.
-        let stop =
-            if self.ended.is_some() { self.limits.stop.max(Stop::Now.into()) } else { self.limits.stop };
+        let stop = if self.ended.is_some() {
+            self.deadlines.stop.max(Stop::Now.into())
+        } else {
+            self.deadlines.stop
+        };
         for (&step, keeper) in &self.keepers {
             _ = keeper.send(Note {
-                limits: Some(pb::order::Limits { stop, ..self.limits }),
+                deadlines: Some(pb::order::Deadlines { stop, ..self.deadlines }),
                 signal: if (step != 0) == (target == pb::SignalTarget::Steps) { signal } else { 0 },
                 spares_children: target == pb::SignalTarget::Command,
                 ..Note::default()
@@ -80,36 +86,37 @@ impl Place {
 }
 
 impl Runner {
-    pub(super) fn heed(self: &Arc<Self>, response: pb::RunJobsResponse) {
-        let places = &mut *self.places.lock();
+    pub(super) fn on_response(self: &Arc<Self>, response: pb::RunJobsResponse) {
+        let allocations = &mut *self.allocations.lock();
         for id in &response.settled {
-            if let Some((ending, Some(keeper))) = places.by_id.remove(id).and_then(|place| place.ended) {
+            if let Some((ending, Some(keeper))) = allocations.by_id.remove(id).and_then(|local| local.ended) {
                 self.keepers.give_back(keeper, ending.exit_code.or(ending.signal).is_some());
             }
         }
         let ids: Vec<_> = response.orders.iter().map(|order| order.allocation_id.clone()).collect();
-        response.orders.into_iter().for_each(|order| self.obey(places, order));
-        response.dials.into_iter().for_each(|dial| self.answer(places, dial));
-        ids.iter().for_each(|id| self.vacate_if_done(places, id));
+        response.orders.into_iter().for_each(|order| self.apply_order(allocations, order));
+        response.dials.into_iter().for_each(|dial| self.answer(allocations, dial));
+        ids.iter().for_each(|id| self.vacate_if_done(allocations, id));
     }
 
-    fn obey(self: &Arc<Self>, places: &mut Places, order: pb::Order) {
-        let (target, id, limits) = (order.target(), order.allocation_id, order.limits.unwrap_or_default());
-        let place = match places.by_id.get_mut(&id) {
-            Some(place) => place,
-            None if order.allocation.is_none() && limits.stop() == Stop::Unspecified => return,
-            None => places.by_id.entry(id.clone()).or_default(),
+    fn apply_order(self: &Arc<Self>, allocations: &mut NodeAllocations, order: pb::Order) {
+        let (target, id, deadlines) =
+            (order.target(), order.allocation_id, order.deadlines.unwrap_or_default());
+        let local = match allocations.by_id.get_mut(&id) {
+            Some(local) => local,
+            None if order.allocation.is_none() && deadlines.stop() == Stop::Unspecified => return,
+            None => allocations.by_id.entry(id.clone()).or_default(),
         };
-        place.allocation = order.allocation.or(place.allocation.take());
-        place.assignment = order.assignment.or(place.assignment.take());
-        place.limits = limits;
-        place.tell_all(order.signal, target);
-        let job = place.assignment.clone().filter(|_| !order.work.is_empty() && place.log.is_none());
-        if let Some(job) = job.filter(|_| !place.vacated.is_cancelled()) {
-            place.log = Some(job.log.clone());
+        local.allocation = order.allocation.or(local.allocation.take());
+        local.assignment = order.assignment.or(local.assignment.take());
+        local.deadlines = deadlines;
+        local.tell_all(order.signal, target);
+        let job = local.assignment.clone().filter(|_| !order.work.is_empty() && local.log.is_none());
+        if let Some(job) = job.filter(|_| !local.vacated.is_cancelled()) {
+            local.log = Some(job.log.clone());
             let start = Start { work: order.work, ..Start::default() };
-            if let Err(ending) = self.launch(place, &id, &job.user, start) {
-                place.ended = Some((ending, None));
+            if let Err(ending) = self.launch(local, &id, &job.user, start) {
+                local.ended = Some((ending, None));
             }
         }
     }
@@ -117,23 +124,23 @@ impl Runner {
     /// Starts a step, unless it runs. The error says whether another try may do better.
     pub(super) fn start_step(
         self: &Arc<Self>,
-        places: &mut Places,
+        allocations: &mut NodeAllocations,
         dial: &pb::Dial,
         step: &pb::Step,
     ) -> Result<(), (String, bool)> {
         let id = &step.allocation_id;
-        match places.by_id.get_mut(id) {
+        match allocations.by_id.get_mut(id) {
             _ if step.resumes || self.keepers.has_step(id, step.id) => Ok(()),
-            Some(place) if !place.is_closed() && place.vacated.is_cancelled() => {
+            Some(local) if !local.is_closed() && local.vacated.is_cancelled() => {
                 Err(("its last step is ending".into(), true))
             }
-            Some(place) if place.keepers.len() >= MAX_STEPS => {
+            Some(local) if local.keepers.len() >= MAX_STEPS => {
                 Err((format!("{id} has {MAX_STEPS} steps here; wait for some"), false))
             }
-            Some(place) if !place.is_closed() && place.allocation.is_some() => {
+            Some(local) if !local.is_closed() && local.allocation.is_some() => {
                 let start =
                     Start { step: Some(step.clone()), patience_ms: dial.patience_ms, ..Start::default() };
-                self.launch(place, id, &dial.user, start).map_err(|ending| (ending.reason, false))
+                self.launch(local, id, &dial.user, start).map_err(|ending| (ending.reason, false))
             }
             _ => Err((format!("{id} is ending, so no step may start in it"), false)),
         }
@@ -141,49 +148,55 @@ impl Runner {
 
     fn launch(
         self: &Arc<Self>,
-        place: &mut Place,
+        local: &mut NodeAllocation,
         id: &str,
         user: &str,
         start: Start,
     ) -> Result<(), pb::Ending> {
         self.policy.check(user).map_err(|why| ending(JobState::Failed, &why))?;
         let step = start.step.as_ref().map_or(0, |step| step.id);
-        let log = place.log.as_deref().filter(|_| step == 0).unwrap_or_default();
+        let log = local.log.as_deref().filter(|_| step == 0).unwrap_or_default();
         let keeper = self.keepers.take(user, id, step, log);
         let keeper = keeper.map_err(|error| {
             ending(JobState::NodeFailed, &format!("the agent cannot start a keeper: {error}"))
         })?;
-        let (report, allocation) = (self.report.borrow(), place.allocation.clone().unwrap_or_default());
+        let (report, allocation) = (self.report.borrow(), local.allocation.clone().unwrap_or_default());
         let lists_cards =
             lists_cards_by_bus(&report.labels) && allocation.placements.iter().any(|it| !it.gpus.is_empty());
         let start = Start {
             allocation,
             node: report.name.clone(),
-            assignment: place.assignment.clone(),
+            assignment: local.assignment.clone(),
             cards: if lists_cards { report.gpus.clone() } else { Vec::new() },
             step_socket: self.step_socket.clone(),
             program: self.program.clone(),
             ..start
         };
-        let first = Note { start: Some(start.into()), limits: Some(place.limits), ..Note::default() };
-        self.tend(place, keeper, first, user.to_owned());
+        let first = Note { start: Some(start.into()), deadlines: Some(local.deadlines), ..Note::default() };
+        self.watch_keeper(local, keeper, first, user.to_owned());
         Ok(())
     }
 
-    pub(super) fn adopt(self: &Arc<Self>, keeper: Keeper) {
-        let places = &mut *self.places.lock();
-        let place = places.by_id.entry(keeper.record.allocation_id.clone()).or_default();
+    pub(super) fn adopt(self: &Arc<Self>, keeper: KeeperHandle) {
+        let allocations = &mut *self.allocations.lock();
+        let local = allocations.by_id.entry(keeper.record.allocation_id.clone()).or_default();
         if keeper.record.step == 0 {
-            place.log = Some(keeper.record.log.clone());
+            local.log = Some(keeper.record.log.clone());
         }
-        self.tend(place, keeper, Note::default(), String::new());
+        self.watch_keeper(local, keeper, Note::default(), String::new());
     }
 
     /// Follows a keeper, on a task of its own, until its work has ended.
-    fn tend(self: &Arc<Self>, place: &mut Place, mut keeper: Keeper, mut first: Note, user: String) {
+    fn watch_keeper(
+        self: &Arc<Self>,
+        local: &mut NodeAllocation,
+        mut keeper: KeeperHandle,
+        mut first: Note,
+        user: String,
+    ) {
         let (this, (sender, notes)) = (self.clone(), unbounded_channel());
         let (id, step) = (keeper.record.allocation_id.clone(), keeper.record.step);
-        place.keepers.insert(step, sender);
+        local.keepers.insert(step, sender);
         tokio::spawn(async move {
             let ending = match this.confine(&id, &user, first.start.as_deref_mut()).await {
                 Ok(()) => keeper.ending(first, notes).await,
@@ -195,19 +208,19 @@ impl Runner {
             if let Some(confinement) = this.confinement.as_ref().filter(|_| step == 0 && !keeper.is_alive()) {
                 confinement.clear(&id).await;
             }
-            let places = &mut *this.places.lock();
-            let place = places.by_id.entry(id.clone()).or_default();
-            place.keepers.remove(&step);
+            let allocations = &mut *this.allocations.lock();
+            let local = allocations.by_id.entry(id.clone()).or_default();
+            local.keepers.remove(&step);
             if step == 0 {
-                if places.reports.is_none() {
+                if allocations.reports.is_none() {
                     keeper.sync();
                 }
-                place.ended = Some((ending, Some(keeper)));
-                place.tell_all(0, pb::SignalTarget::Unspecified);
+                local.ended = Some((ending, Some(keeper)));
+                local.tell_all(0, pb::SignalTarget::Unspecified);
             } else {
                 tokio::spawn(keeper.retire_when_gone());
             }
-            this.vacate_if_done(places, &id);
+            this.vacate_if_done(allocations, &id);
         });
     }
 
@@ -226,15 +239,18 @@ impl Runner {
         Ok(())
     }
 
-    fn vacate_if_done(&self, places: &mut Places, id: &str) {
-        let Some(place) =
-            places.by_id.get(id).filter(|it| it.keepers.is_empty() && !it.vacated.is_cancelled())
+    fn vacate_if_done(&self, allocations: &mut NodeAllocations, id: &str) {
+        let Some(local) =
+            allocations.by_id.get(id).filter(|it| it.keepers.is_empty() && !it.vacated.is_cancelled())
         else {
             return;
         };
-        if place.is_closed() || (place.allocation.is_some() && place.assignment.is_none()) {
-            place.vacated.cancel();
-            places.reports.iter().for_each(|reports| _ = reports.send(vec![place.report(&self.node(), id)]));
+        if local.is_closed() || (local.allocation.is_some() && local.assignment.is_none()) {
+            local.vacated.cancel();
+            allocations
+                .reports
+                .iter()
+                .for_each(|reports| _ = reports.send(vec![local.report(&self.node(), id)]));
         }
     }
 }
