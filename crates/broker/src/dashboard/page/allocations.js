@@ -2,7 +2,21 @@
 
 import { atLeast, list } from "./core/api.js";
 import { $, cell, chip, h, matcher, meter, say } from "./core/dom.js";
-import { RESOURCES, amount, count, duration, holder, joined, marks, measured, nodesOf, pairs, share, troubles, verdictWords } from "./core/format.js";
+import {
+  RESOURCES,
+  amount,
+  count,
+  duration,
+  holder,
+  joined,
+  marks,
+  measured,
+  nodesOf,
+  pairs,
+  share,
+  troubles,
+  verdictWords,
+} from "./core/format.js";
 import { List } from "./core/list.js";
 import { Query } from "./core/query.js";
 import { route, subjectUrl } from "./core/route.js";
@@ -19,7 +33,12 @@ const GPU_OUTWEIGHS = 16;
 const isIdle = ({ used }) => used?.idle_ms >= IDLE_SHOWN_MS;
 
 function searchText(allocation) {
-  const parts = [allocation.id, holder(allocation), ...pairs(allocation.tags), ...placementsOf(allocation).map(({ node }) => node)];
+  const parts = [
+    allocation.id,
+    holder(allocation),
+    ...pairs(allocation.tags),
+    ...placementsOf(allocation).map(({ node }) => node),
+  ];
   return [...parts, ...marks(allocation), ...troubles(allocation).map(([, text]) => text)].join(" ").toLowerCase();
 }
 
@@ -39,7 +58,11 @@ export function usage(allocation, resource) {
   const [granted, used] = [totalOf(allocation.placements)[resource], allocation.used?.[resource]];
   if (!granted) return h("span.soft", "–");
   if (used == null) return h("span", h("span.soft", "? of "), amount(resource, granted));
-  return h("span", share(measured(resource, used), amount(resource, granted)), meter(used > granted ? "warn" : "good", used / granted));
+  return h(
+    "span",
+    share(measured(resource, used), amount(resource, granted)),
+    meter(used > granted ? "warn" : "good", used / granted),
+  );
 }
 
 export function standing(allocation) {
@@ -74,24 +97,38 @@ function cells(allocation) {
 
 export class Allocations {
   #chosen = memo();
-  #list = new List($("allocation-list"), { heads: HEADS, key: ({ id }) => id, cells, href: ({ id }) => subjectUrl("allocation", id) });
-  #usage = new Query((ofAll, signal) => readUsage(ofAll ? null : this.#list.visible().map(({ id }) => id), signal), 1000);
+  #list = new List($("allocation-list"), {
+    heads: HEADS,
+    key: ({ id }) => id,
+    cells,
+    href: ({ id }) => subjectUrl("allocation", id),
+  });
+  #usage = new Query(
+    (ofAll, signal) => readUsage(ofAll ? null : this.#list.visible().map(({ id }) => id), signal),
+    1000,
+  );
 
   draw() {
     const [{ cluster }, filter, view] = [store, route.get("q"), $("allocation-view").value];
     const seeksIdle = /\bidle\b/i.test(filter);
-    const chosen = this.#chosen([cluster, cluster.allocationChanges, filter, view, seeksIdle && this.#usage.get(true).value], () => {
-      const matches = matcher(filter);
-      let all = [...cluster.allocations.values()];
-      if (view === "flagged") all = all.filter(({ id }) => cluster.flagged.has(id));
-      if (view === "mine") all = all.filter(({ user }) => user === store.caller.unix_user);
-      if (matches) all = all.filter((one) => matches((one.text ??= searchText(one)) + (isIdle(one) ? " idle" : "")));
-      if (view === "oldest") return all;
-      return view === "newest" ? all.reverse() : largestFirst(all);
-    });
+    const chosen = this.#chosen(
+      [cluster, cluster.allocationChanges, filter, view, seeksIdle && this.#usage.get(true).value],
+      () => {
+        const matches = matcher(filter);
+        let all = [...cluster.allocations.values()];
+        if (view === "flagged") all = all.filter(({ id }) => cluster.flagged.has(id));
+        if (view === "mine") all = all.filter(({ user }) => user === store.caller.unix_user);
+        if (matches) all = all.filter((one) => matches((one.text ??= searchText(one)) + (isIdle(one) ? " idle" : "")));
+        if (view === "oldest") return all;
+        return view === "newest" ? all.reverse() : largestFirst(all);
+      },
+    );
     const { size } = cluster.allocations;
     say($("allocation-count"), (chosen.length === size ? "" : `${count(chosen.length)} of `) + count(size));
-    this.#list.show(chosen, size ? "No live allocation matches. The history has those that have ended." : "Nothing is granted.");
+    this.#list.show(
+      chosen,
+      size ? "No live allocation matches. The history has those that have ended." : "Nothing is granted.",
+    );
     this.#usage.get(seeksIdle);
   }
 }

@@ -39,7 +39,9 @@ export class History {
     jobs: {
       list: jobList($("past-jobs")),
       read: async (request, signal) => {
-        const states = (ENDINGS.includes(route.get("state")) ? [route.get("state")] : ENDINGS).map(constant("JOB_STATE"));
+        const states = (ENDINGS.includes(route.get("state")) ? [route.get("state")] : ENDINGS).map(
+          constant("JOB_STATE"),
+        );
         const page = await call("ListJobs", { ...request, states, newest_first: true }, signal);
         return [page.jobs, page.next_page_token];
       },
@@ -79,14 +81,23 @@ export class History {
     }
     for (const [other, { list }] of Object.entries(this.#kinds)) list.element.parentElement.hidden = other !== name;
     for (const tab of $("history-tabs").children) {
-      Object.assign(tab, { href: route.with({ of: tab.dataset.of, state: null }), ariaCurrent: tab.dataset.of === name });
+      Object.assign(tab, {
+        href: route.with({ of: tab.dataset.of, state: null }),
+        ariaCurrent: tab.dataset.of === name,
+      });
     }
     $("history-state").hidden = name !== "jobs";
     const { items, token, error, at, isWhole, reading } = this.#found;
     list.show(items, error ? "" : isWhole ? `No ${name === "events" ? "" : "ended "}${name} found.` : "Searching…");
     const wantsMore = !isWhole && !error && items.length < MAX_LISTED && list.isNearEnd();
     if (wantsMore && !reading) this.#readOn(this.#found, read, { search, page_size: PAGE_SIZE, page_token: token });
-    const extent = isWhole ? "in all" : wantsMore ? "so far; searching" : items.length < MAX_LISTED ? "so far" : "of more; search closer";
+    const extent = isWhole
+      ? "in all"
+      : wantsMore
+        ? "so far; searching"
+        : items.length < MAX_LISTED
+          ? "so far"
+          : "of more; search closer";
     say($("history-note"), error ? explain(error) : `${count(items.length)} ${extent}, as of ${clock(at)}`);
     $("history-note").className = error ? "problem" : "soft";
   }
@@ -101,7 +112,8 @@ export class History {
     try {
       // Pages of jobs are short work, and most may be empty.
       let [items, token] = await read(request, found.reading.signal);
-      while (token && !items.length) [items, token] = await read({ ...request, page_token: token }, found.reading.signal);
+      while (token && !items.length)
+        [items, token] = await read({ ...request, page_token: token }, found.reading.signal);
       Object.assign(found, { items: found.items.concat(items), token, isWhole: !token });
     } catch (error) {
       found.error = error;

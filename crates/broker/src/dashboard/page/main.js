@@ -44,7 +44,12 @@ const PAGES = [
   { path: /^timeline$/, name: "timeline", panels: [new Timeline(), new Bookings()] },
   { path: /^history$/, name: "history", panels: [new History()] },
   { path: /^usage$/, name: "usage", panels: [new Usage(), new Tenants()] },
-  { path: /^$/, name: "overview", tab: "", panels: [new Charts(), new Summary(), new NodeMap(), new Fit(), new Queue(), new Feed()] },
+  {
+    path: /^$/,
+    name: "overview",
+    tab: "",
+    panels: [new Charts(), new Summary(), new NodeMap(), new Fit(), new Queue(), new Feed()],
+  },
   { path: /^/, name: "unknown", panels: [] },
 ];
 const [main, drawer, follower] = [document.querySelector("main"), new Drawer(), new Follower()];
@@ -85,8 +90,15 @@ function draw() {
   if (main.hidden) return;
   page.panels.forEach((panel) => panel.draw());
   drawer.draw();
-  const place = page.name === "job" ? `Job ${route.path.split("/")[1]}` : document.querySelector("nav [aria-current=true]")?.text;
-  document.title = [$("drawer").open && $("drawer-title").textContent, place, store.isDemo ? "Allotment (demo)" : "Allotment"].filter(Boolean).join(" · ");
+  const place =
+    page.name === "job" ? `Job ${route.path.split("/")[1]}` : document.querySelector("nav [aria-current=true]")?.text;
+  document.title = [
+    $("drawer").open && $("drawer-title").textContent,
+    place,
+    store.isDemo ? "Allotment (demo)" : "Allotment",
+  ]
+    .filter(Boolean)
+    .join(" · ");
   restUntil = performance.now() + Math.max(LEAST_REST_MS, REST_FACTOR * (performance.now() - began));
 }
 

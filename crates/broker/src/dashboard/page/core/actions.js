@@ -11,7 +11,9 @@ function confirmed(question, label) {
   say($("confirm-yes"), label);
   $("confirm").returnValue = "";
   $("confirm").showModal();
-  return new Promise((answer) => $("confirm").addEventListener("close", () => answer($("confirm").returnValue), { once: true }));
+  return new Promise((answer) =>
+    $("confirm").addEventListener("close", () => answer($("confirm").returnValue), { once: true }),
+  );
 }
 
 $("confirm").addEventListener("click", (event) => {
@@ -50,7 +52,8 @@ export class Actions {
     fill(this.element, this.#shown.actions.map(button), outcome);
   }
 
-  #situation = () => JSON.stringify([this.#shown.subject, store.returns, this.#shown.actions.map(({ applies }) => applies)]);
+  #situation = () =>
+    JSON.stringify([this.#shown.subject, store.returns, this.#shown.actions.map(({ applies }) => applies)]);
   #redraw = () => this.show(this.#shown.subject, this.#shown.actions);
 
   async #run({ label, question, run }) {

@@ -11,7 +11,13 @@ import { totalOf } from "./store.js";
 const MAX_PLACEMENTS = 50;
 /** The other constraints only hold or do not. */
 const UNITS = { cpu: millis, gpu_millis: millis, gpus: count, memory: size, gpu_memory: size, gpu_card_memory: size };
-const NAMES = { cpu: "CPUs", gpus: "whole GPUs", gpu_millis: "part of a GPU", selector: "labels", not_held: "not held whole" };
+const NAMES = {
+  cpu: "CPUs",
+  gpus: "whole GPUs",
+  gpu_millis: "part of a GPU",
+  selector: "labels",
+  not_held: "not held whole",
+};
 
 export function placementTable(placements) {
   const cards = ({ gpus }) => (gpus.length ? ` (card ${gpus.map(({ index }) => index).join(", ")})` : "");

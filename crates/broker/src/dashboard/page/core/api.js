@@ -43,7 +43,9 @@ function read(json, type) {
     const value = json[key];
     if (count === "list") message[field] = value ? value.map((it) => readValue(it, kind, name)) : [];
     else if (count === "map")
-      message[field] = value ? Object.fromEntries(Object.entries(value).map(([at, it]) => [at, readValue(it, kind, name)])) : {};
+      message[field] = value
+        ? Object.fromEntries(Object.entries(value).map(([at, it]) => [at, readValue(it, kind, name)]))
+        : {};
     else if (value === undefined) message[field] = count === "one" ? (DEFAULTS[kind] ?? null) : null;
     else message[field] = readValue(value, kind, name);
   }
@@ -55,7 +57,8 @@ async function send(method, request, signal) {
   if (token.get()) headers.Authorization = `Bearer ${token.get()}`;
   const response = await fetch(calls[method][0], { method: "POST", headers, body: JSON.stringify(request), signal });
   // What is no JSON comes from a proxy.
-  if (!response.ok) throw new Refusal(await response.json().catch(() => ({ message: `HTTP status ${response.status}` })));
+  if (!response.ok)
+    throw new Refusal(await response.json().catch(() => ({ message: `HTTP status ${response.status}` })));
   return response;
 }
 
@@ -89,13 +92,14 @@ export const atLeast = (count) => (items) => items.length >= count;
 export async function* stream(method, request, connection = new AbortController(), silenceMs = null) {
   // Only waiting counts, since the page may itself be too busy to read.
   const patiently = (promise) => {
-    const timer = silenceMs && setTimeout(() => connection.abort(new DOMException("silence", "TimeoutError")), silenceMs);
+    const timer =
+      silenceMs && setTimeout(() => connection.abort(new DOMException("silence", "TimeoutError")), silenceMs);
     return promise.finally(() => clearTimeout(timer));
   };
   try {
     const response = await patiently(send(method, request, connection.signal));
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    for (let rest = "", chunk; !(chunk = await patiently(reader.read())).done; ) {
+    for (let rest = "", chunk; !(chunk = await patiently(reader.read())).done;) {
       const texts = chunk.value.split("\n");
       texts[0] = rest + texts[0];
       rest = texts.pop();
@@ -115,5 +119,6 @@ export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** A browser has six connections to a host, which tabs out of view must not use up. */
 export async function untilInView() {
-  while (document.hidden) await new Promise((shown) => document.addEventListener("visibilitychange", shown, { once: true }));
+  while (document.hidden)
+    await new Promise((shown) => document.addEventListener("visibilitychange", shown, { once: true }));
 }

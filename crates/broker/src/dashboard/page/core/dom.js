@@ -25,24 +25,47 @@ export function h(spec, ...children) {
 
 export const chip = (tone, text) => h(`span.chip.${tone}`, text);
 
-export const chips = (texts) => texts.length > 0 && h("span.chips", texts.map((text) => chip("quiet", text)));
+export const chips = (texts) =>
+  texts.length > 0 &&
+  h(
+    "span.chips",
+    texts.map((text) => chip("quiet", text)),
+  );
 
 export const cssPercent = (fraction) => `${(100 * fraction).toFixed(2)}%`;
 
-export const meter = (tone, fraction) => h(`span.meter.${tone}`, h("i", { style: { width: cssPercent(Math.min(1, fraction || 0)) } }));
+export const meter = (tone, fraction) =>
+  h(`span.meter.${tone}`, h("i", { style: { width: cssPercent(Math.min(1, fraction || 0)) } }));
 
 /** A cell of a list, with a line of small print. What is cut off shows under the pointer. */
 export const cell = (text, small = "") =>
   h("span", h("span", text, typeof text === "string" && { title: text }), small && h("small", { title: small }, small));
 
 export function table(heads, rows) {
-  const row = (tag, cells) => h("tr", cells.map((it) => h(tag, it)));
-  return h("div.scroll", h("table", h("thead", row("th", heads)), h("tbody", rows.map((cells) => row("td", cells)))));
+  const row = (tag, cells) =>
+    h(
+      "tr",
+      cells.map((it) => h(tag, it)),
+    );
+  return h(
+    "div.scroll",
+    h(
+      "table",
+      h("thead", row("th", heads)),
+      h(
+        "tbody",
+        rows.map((cells) => row("td", cells)),
+      ),
+    ),
+  );
 }
 
 /** Names with their values, less those that have none. */
 export const facts = (entries) =>
-  h("dl", Object.entries(entries).map(([name, value]) => Boolean(value) && [h("dt", name), h("dd", value)]));
+  h(
+    "dl",
+    Object.entries(entries).map(([name, value]) => Boolean(value) && [h("dt", name), h("dd", value)]),
+  );
 
 function copyAttributes(old, fresh) {
   for (const { name } of [...old.attributes]) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
@@ -97,8 +120,7 @@ export function readPalette() {
 export function surface(canvas) {
   const { clientWidth: width, clientHeight: height } = canvas;
   const [across, down] = [width, height].map((length) => Math.round(length * devicePixelRatio));
-  if (canvas.width !== across || canvas.height !== down)
-    Object.assign(canvas, { width: across, height: down });
+  if (canvas.width !== across || canvas.height !== down) Object.assign(canvas, { width: across, height: down });
   const pen = canvas.getContext("2d");
   pen.reset();
   pen.scale(devicePixelRatio, devicePixelRatio);

@@ -1,7 +1,21 @@
 // Events, in words.
 
 import { h } from "./dom.js";
-import { amounts, asked, dayAndTime, duration, endTone, holder, joined, marks, nodesOf, pairs, rough, verdictWords, words } from "./format.js";
+import {
+  amounts,
+  asked,
+  dayAndTime,
+  duration,
+  endTone,
+  holder,
+  joined,
+  marks,
+  nodesOf,
+  pairs,
+  rough,
+  verdictWords,
+  words,
+} from "./format.js";
 import { quotaNotes } from "./quota.js";
 import { jobUrl, subjectUrl } from "./route.js";
 import { placementsOf, totalOf } from "./store.js";
@@ -95,7 +109,10 @@ function ofBooking({ type, booking, booking_end }) {
 function ofJob({ type, job }) {
   const { id, index, name, attempt } = job;
   const state = attempt?.ending?.state ?? job.state;
-  const ending = type.endsWith("ended") && { title: `${type === "attempt_ended" ? "attempt " : ""}${words(state)}`, tone: JOB_TONES[state] ?? "quiet" };
+  const ending = type.endsWith("ended") && {
+    title: `${type === "attempt_ended" ? "attempt " : ""}${words(state)}`,
+    tone: JOB_TONES[state] ?? "quiet",
+  };
   const notes = [name, !ending && !attempt && state && words(state), attempt && `on ${attempt.node}`, holder(job)];
   return { ...ending, subject: `job ${id}${index ? `_${index}` : ""}`, notes, unshown: attempt?.other_nodes };
 }

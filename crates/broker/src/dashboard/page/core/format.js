@@ -2,7 +2,11 @@
 
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const EXACT = new Intl.NumberFormat("en", { maximumFractionDigits: 3 });
-const ROUGH = new Intl.NumberFormat("en", { maximumFractionDigits: 0, maximumSignificantDigits: 3, roundingPriority: "morePrecision" });
+const ROUGH = new Intl.NumberFormat("en", {
+  maximumFractionDigits: 0,
+  maximumSignificantDigits: 3,
+  roundingPriority: "morePrecision",
+});
 const timeFormat = (options) => new Intl.DateTimeFormat("en", { ...options, hourCycle: "h23" }).format;
 
 export const count = EXACT.format;
@@ -16,7 +20,10 @@ export const dayAndTime = timeFormat({ dateStyle: "medium", timeStyle: "short" }
 export const moment = timeFormat({ dateStyle: "medium", timeStyle: "medium" });
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const words = (name) => (name ?? "unknown").replaceAll("_", " ");
-export const pairs = (map) => Object.entries(map).map(([key, value]) => `${key}=${value}`).sort();
+export const pairs = (map) =>
+  Object.entries(map)
+    .map(([key, value]) => `${key}=${value}`)
+    .sort();
 /** Leaves out the parts that are empty or false. */
 export const joined = (parts, between = " · ") => parts.filter(Boolean).join(between);
 
@@ -80,7 +87,8 @@ export function nodesOf({ placements }) {
 
 export const NODE_TONES = { ready: "good", suspect: "warn", lost: "bad", drained: "quiet" };
 /** A drained node is not ready for work, though its agent is heard. */
-export const states = ({ state, drained }) => (!drained ? [state] : state === "ready" ? ["drained"] : [state, "drained"]);
+export const states = ({ state, drained }) =>
+  !drained ? [state] : state === "ready" ? ["drained"] : [state, "drained"];
 
 export const VERDICTS = {
   InProgress: ["quiet", "watching"],
@@ -104,7 +112,15 @@ export function troubles({ revoked, alerts, verdicts }) {
 }
 
 export const asked = (request) =>
-  joined([amounts(request.asked), ...pairs(request.asked.resources), ...pairs(request.pools), request.exclusive && "exclusive"], ", ");
+  joined(
+    [
+      amounts(request.asked),
+      ...pairs(request.asked.resources),
+      ...pairs(request.pools),
+      request.exclusive && "exclusive",
+    ],
+    ", ",
+  );
 
 const WAIT_REASONS = {
   resources: ["info", "for resources"],
@@ -118,4 +134,9 @@ export const waitWords = ({ reason }) => WAIT_REASONS[reason] ?? ["quiet", words
 
 /** The terms on which an allocation is held, or a request asks. */
 export const marks = ({ borrowed, preemptible, booking, job_id }) =>
-  [borrowed && "borrowed", preemptible && "preemptible", booking && `booking ${booking}`, job_id && `job ${job_id}`].filter(Boolean);
+  [
+    borrowed && "borrowed",
+    preemptible && "preemptible",
+    booking && `booking ${booking}`,
+    job_id && `job ${job_id}`,
+  ].filter(Boolean);

@@ -57,11 +57,24 @@ export class List extends Rows {
       const [address, isCurrent] = [href(item), key(item) === this.#current];
       const properties = { role: "option", tabIndex: -1, draggable: false, ariaSelected: isCurrent };
       const tag = isChosen?.(item) ? "a.row.chosen" : "a.row";
-      return h(tag, properties, address ? { href: address } : null, isCurrent && { id: `${element.id}-current` }, cells(item));
+      return h(
+        tag,
+        properties,
+        address ? { href: address } : null,
+        isCurrent && { id: `${element.id}-current` },
+        cells(item),
+      );
     };
     super(element, { key, row });
     this.href = href;
-    if (heads) element.before(h("div.row.head", { ariaHidden: true }, heads.map((name) => h("span", name))));
+    if (heads)
+      element.before(
+        h(
+          "div.row.head",
+          { ariaHidden: true },
+          heads.map((name) => h("span", name)),
+        ),
+      );
     Object.assign(element, { tabIndex: 0, role: "listbox" });
     element.setAttribute("aria-activedescendant", `${element.id}-current`);
     element.addEventListener("keydown", (event) => this.#press(event));

@@ -29,7 +29,11 @@ export class Query {
       this.#state = { key, dueAt: 0 };
     }
     const state = Object.assign(this.#state, { drawnAt: now });
-    if (!state.asking && !store.isLost && (now >= state.dueAt || (version !== state.version && now >= state.restedAt))) {
+    if (
+      !state.asking &&
+      !store.isLost &&
+      (now >= state.dueAt || (version !== state.version && now >= state.restedAt))
+    ) {
       state.version = version;
       this.#ask(state, question);
     }

@@ -27,7 +27,8 @@ export function readQueue() {
     for (const [at, one] of value.requests.entries()) {
       if (!left.has(one.id)) requests.push({ ...one, place: one.place - (at - requests.length) });
     }
-    for (const { id, reserved_nodes } of requests.toReversed()) reserved_nodes.forEach((name) => reserved.set(name, id));
+    for (const { id, reserved_nodes } of requests.toReversed())
+      reserved_nodes.forEach((name) => reserved.set(name, id));
     return { answer, requests, reserved, waiting: value.total - (value.requests.length - requests.length) };
   });
 }

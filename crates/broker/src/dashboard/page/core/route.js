@@ -40,7 +40,8 @@ export const route = {
 };
 
 /** Without a kind, it closes the drawer. */
-export const subjectUrl = (kind, key) => route.with(Object.fromEntries(SUBJECTS.map((it) => [it, it === kind ? key : null])));
+export const subjectUrl = (kind, key) =>
+  route.with(Object.fromEntries(SUBJECTS.map((it) => [it, it === kind ? key : null])));
 
 export const link = (href, ...children) => h("a", { href, dataset: { key: href } }, ...children);
 
@@ -60,6 +61,7 @@ export function showParameters(page) {
 }
 
 addEventListener("input", ({ target }) => {
-  if (target.dataset.param) route.set({ [target.dataset.param]: target.value === fallback(target) ? null : target.value });
+  if (target.dataset.param)
+    route.set({ [target.dataset.param]: target.value === fallback(target) ? null : target.value });
 });
 addEventListener("popstate", route.read);

@@ -44,7 +44,8 @@ export class Cluster {
     return this.#sorted([this.nodeChanges], () => {
       const all = [...this.nodes.values()];
       for (const node of all) [node.host, node.sortKey] = [node.name.split(".")[0], node.sortKey ?? sortKey(node.name)];
-      const areHosts = new Set(all.map(({ host }) => host)).size === all.length && !all.some(({ host }) => /^\d*$/.test(host));
+      const areHosts =
+        new Set(all.map(({ host }) => host)).size === all.length && !all.some(({ host }) => /^\d*$/.test(host));
       if (!areHosts) for (const node of all) node.host = node.name;
       return all.sort((a, b) => (a.sortKey < b.sortKey ? -1 : 1));
     });
@@ -53,7 +54,10 @@ export class Cluster {
   /** Oldest first, each with `here`: what it has of that node. */
   allocationsOn(name) {
     const all = [...(this.#held.get(name) ?? [])].map((id) => this.allocations.get(id));
-    return all.map((allocation) => ({ allocation, here: placementsOf(allocation).filter(({ node }) => node === name) }));
+    return all.map((allocation) => ({
+      allocation,
+      here: placementsOf(allocation).filter(({ node }) => node === name),
+    }));
   }
 
   /** Takes a part of a snapshot, whose totals already count every allocation. */
@@ -131,14 +135,16 @@ export class Cluster {
     }
     this.#unlist(allocation.id);
     this.allocations.set(allocation.id, allocation);
-    for (const { node } of placementsOf(allocation)) this.#held.set(node, (this.#held.get(node) ?? new Set()).add(allocation.id));
+    for (const { node } of placementsOf(allocation))
+      this.#held.set(node, (this.#held.get(node) ?? new Set()).add(allocation.id));
     if (troubles(allocation).length) this.flagged.add(allocation.id);
     else this.flagged.delete(allocation.id);
     this.allocationChanges++;
   }
 
   #unlist(id) {
-    if (this.allocations.has(id)) for (const { node } of placementsOf(this.allocations.get(id))) this.#held.get(node).delete(id);
+    if (this.allocations.has(id))
+      for (const { node } of placementsOf(this.allocations.get(id))) this.#held.get(node).delete(id);
   }
 
   #count(allocation, sign) {
@@ -146,8 +152,7 @@ export class Cluster {
       const node = this.nodes.get(placement.node);
       if (!node) continue;
       totalOf([placement], node.granted, sign);
-      for (const { id, millis } of placement.gpus)
-        node.cards.set(id, (node.cards.get(id) ?? 0) + sign * millis);
+      for (const { id, millis } of placement.gpus) node.cards.set(id, (node.cards.get(id) ?? 0) + sign * millis);
     }
     for (const [name, count] of Object.entries(allocation.pools)) {
       if (this.pools.has(name)) this.pools.get(name).granted += sign * count;

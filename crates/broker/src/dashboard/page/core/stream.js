@@ -35,7 +35,8 @@ function floodGauge() {
     [second, count] = [Math.floor(unix_ms / 1000), Math.floor(unix_ms / 1000) === second ? count + 1 : 1];
     return count > MAX_EVENTS_A_SECOND;
   };
-  return ({ events, next_seq, beat }) => events.some(isTooFast) || (events.length > 0 && beat.last_seq - next_seq > MAX_BEHIND);
+  return ({ events, next_seq, beat }) =>
+    events.some(isTooFast) || (events.length > 0 && beat.last_seq - next_seq > MAX_BEHIND);
 }
 
 export class Follower {
@@ -104,7 +105,10 @@ export class Follower {
   }
 
   async #adopt(cluster, { ledger_id, next_seq }) {
-    const [status, earlier] = await Promise.all([call("GetStatus", { leader_only: true }), call("ListEvents", { page_size: RECALLED })]);
+    const [status, earlier] = await Promise.all([
+      call("GetStatus", { leader_only: true }),
+      call("ListEvents", { page_size: RECALLED }),
+    ]);
     for (const { id, used } of store.cluster.allocations.values()) {
       if (used && cluster.allocations.has(id)) cluster.allocations.get(id).used = used;
     }

@@ -4,7 +4,18 @@ import { readUsage, usage } from "../allocations.js";
 import { placementTable } from "../core/answers.js";
 import { call } from "../core/api.js";
 import { $, chip, chips, facts, h, table } from "../core/dom.js";
-import { RESOURCES, duration, endTone, holder, marks, moment, pairs, troubles, verdictWords, words } from "../core/format.js";
+import {
+  RESOURCES,
+  duration,
+  endTone,
+  holder,
+  marks,
+  moment,
+  pairs,
+  troubles,
+  verdictWords,
+  words,
+} from "../core/format.js";
 import { Query, unanswered } from "../core/query.js";
 import { jobUrl, link } from "../core/route.js";
 import { isOperator, store } from "../core/store.js";
@@ -17,7 +28,8 @@ const listing = new Query((id, signal) => readUsage([id], signal), 1000);
 function body(allocation, ending, events) {
   const { granted_unix_ms, ttl_ms, walltime_ms, job_id } = allocation;
   // A rule may judge after the ending.
-  const latest = (verdict) => events?.find(({ judgement }) => judgement?.verdict.name === verdict.name)?.judgement.verdict ?? verdict;
+  const latest = (verdict) =>
+    events?.find(({ judgement }) => judgement?.verdict.name === verdict.name)?.judgement.verdict ?? verdict;
   const verdicts = allocation.verdicts.map(latest);
   const verdictRow = (it) => [it.name, chip(...verdictWords(it)), h("span.prose", `${it.message} ${it.advice}`)];
   const held = duration((ending?.unix_ms ?? store.now()) - granted_unix_ms);
@@ -38,7 +50,9 @@ function body(allocation, ending, events) {
       Waited: allocation.waiting_id && `${duration(allocation.waited_ms)}, as ${allocation.waiting_id}`,
       Lease: ttl_ms ? duration(ttl_ms) : "none",
       Walltime: walltime_ms && duration(walltime_ms),
-      ...Object.fromEntries(Object.entries(RESOURCES).map(([it, name]) => [`${name} used`, !ending && usage(allocation, it)])),
+      ...Object.fromEntries(
+        Object.entries(RESOURCES).map(([it, name]) => [`${name} used`, !ending && usage(allocation, it)]),
+      ),
       Pools: chips(pairs(allocation.pools)),
       Tags: chips(pairs(allocation.tags)),
     }),
@@ -61,7 +75,9 @@ export function allocationView(id) {
     label: "Revoke",
     pending: "Revoking…",
     applies: !allocation.revoked || $("force").checked,
-    question: $("force").checked ? `Free ${id} at once? Its resources go to others, whether or not its work has stopped.` : `Revoke ${id}? Its holder is told to stop the work.`,
+    question: $("force").checked
+      ? `Free ${id} at once? Its resources go to others, whether or not its work has stopped.`
+      : `Revoke ${id}? Its holder is told to stop the work.`,
     run: () => call("Revoke", { id, reason: $("reason").value, force: $("force").checked }),
   };
   return {

@@ -13,16 +13,27 @@ const TYPES = ["booked", "booking_started", "booking_moved", "booking_warned", "
 
 const past = pastOf("booking", "booked", (name) => ({ search: name, types: TYPES }));
 
-export const startWords = ({ started, from_unix_ms }) => (started ? "started" : `in ${duration(from_unix_ms - store.now())}`);
+export const startWords = ({ started, from_unix_ms }) =>
+  started ? "started" : `in ${duration(from_unix_ms - store.now())}`;
 
 export function bookingView(name) {
   const [live, history] = [store.cluster.bookings.get(name), past(name, store.cluster.bookings.has(name))];
   const [last] = history.value ?? [];
   const booking = live ?? last?.booking;
-  if (!booking) return { title: `Booking ${name}`, body: h("p.soft", history.value ? "There is no such booking, as far as you may see." : unanswered(history)) };
+  if (!booking)
+    return {
+      title: `Booking ${name}`,
+      body: h("p.soft", history.value ? "There is no such booking, as far as you may see." : unanswered(history)),
+    };
   const { drain, from_unix_ms, until_unix_ms, unused_after_ms, warning } = booking;
   const label = drain ? "Cancel drain" : "Unbook";
-  const unbook = { label, pending: "Cancelling…", applies: true, question: `Give up ${name}?`, run: () => call("Unbook", { name }) };
+  const unbook = {
+    label,
+    pending: "Cancelling…",
+    applies: true,
+    question: `Give up ${name}?`,
+    run: () => call("Unbook", { name }),
+  };
   return {
     title: drain ? "Scheduled drain" : `Booking ${name}`,
     body: [
@@ -33,7 +44,10 @@ export function bookingView(name) {
         For: !drain && bookedFor(booking),
         Keeps: !drain && holdings(booking),
         From: moment(from_unix_ms),
-        Until: until_unix_ms == null ? "it is undrained" : `${moment(until_unix_ms)}, after ${duration(until_unix_ms - from_unix_ms)}`,
+        Until:
+          until_unix_ms == null
+            ? "it is undrained"
+            : `${moment(until_unix_ms)}, after ${duration(until_unix_ms - from_unix_ms)}`,
         "Given up": unused_after_ms && `if unused ${duration(unused_after_ms)} after its start`,
         "To use it": live && !drain && h("code", `allot submit --booking ${name} …`),
         Tags: chips(pairs(booking.tags)),

@@ -3,7 +3,21 @@
 import { standing } from "../allocations.js";
 import { call } from "../core/api.js";
 import { $, chip, chips, facts, h, meter, table } from "../core/dom.js";
-import { NODE_TONES, RESOURCES, amount, count, duration, holder, millis, pairs, plural, share, size, states, words } from "../core/format.js";
+import {
+  NODE_TONES,
+  RESOURCES,
+  amount,
+  count,
+  duration,
+  holder,
+  millis,
+  pairs,
+  plural,
+  share,
+  size,
+  states,
+  words,
+} from "../core/format.js";
 import { readQueue } from "../core/queue.js";
 import { link, subjectLink, url } from "../core/route.js";
 import { isOperator, store, totalOf } from "../core/store.js";
@@ -18,7 +32,12 @@ function cardRow(node, { id, index, model, memory_bytes, unhealthy, intruders, s
     intruders.map(({ pid, user, command }) => chip("bad", `no grant: ${command} ${user} pid ${pid}`)),
     sharing && chip("quiet", `${words(sharing.gpu_sharing_strategy)}, ${sharing.max_shared_clients_per_gpu} clients`),
   ];
-  return [`${index}`, `${model} ${memory_bytes ? size(memory_bytes) : ""}`, [millis(granted), meter("info", granted / 1000)], h("span.chips", notes)];
+  return [
+    `${index}`,
+    `${model} ${memory_bytes ? size(memory_bytes) : ""}`,
+    [millis(granted), meter("info", granted / 1000)],
+    h("span.chips", notes),
+  ];
 }
 
 function heldTable(node, had) {
@@ -39,7 +58,8 @@ function heldTable(node, had) {
   return [
     h("h3", plural(held.length, "allocation"), tenant && ` of ${tenant}`),
     held.length > 0 && table(heads, held.slice(0, MAX_LISTED).map(row)),
-    held.length > MAX_LISTED && h("p", `These are the first ${MAX_LISTED}. `, link(url("allocations", { q: node.name }), "See all")),
+    held.length > MAX_LISTED &&
+      h("p", `These are the first ${MAX_LISTED}. `, link(url("allocations", { q: node.name }), "See all")),
   ];
 }
 
@@ -51,7 +71,10 @@ function body(node) {
     meter(part > whole ? "bad" : "info", part / whole),
   ];
   return [
-    h("div.chips", states(node).map((state) => chip(NODE_TONES[state], state))),
+    h(
+      "div.chips",
+      states(node).map((state) => chip(NODE_TONES[state], state)),
+    ),
     facts({
       "Drained for": node.drain_reason,
       "Reserved for": reservedFor && subjectLink("request", reservedFor),
@@ -60,9 +83,19 @@ function body(node) {
       Address: node.address,
       Labels: chips(pairs(node.labels)),
       Images: chips(node.images),
-      "See also": [link(url("timeline", { q: node.name }), "Timeline"), " · ", link(url("history", { of: "events", q: node.name }), "History")],
+      "See also": [
+        link(url("timeline", { q: node.name }), "Timeline"),
+        " · ",
+        link(url("history", { of: "events", q: node.name }), "History"),
+      ],
     }),
-    node.gpus.length > 0 && [h("h3", "GPUs"), table(["Card", "Model", "Granted", ""], node.gpus.map((card) => cardRow(node, card)))],
+    node.gpus.length > 0 && [
+      h("h3", "GPUs"),
+      table(
+        ["Card", "Model", "Granted", ""],
+        node.gpus.map((card) => cardRow(node, card)),
+      ),
+    ],
     heldTable(node, had),
   ];
 }
@@ -71,7 +104,12 @@ export function nodeView(name) {
   const node = store.cluster.nodes.get(name);
   if (!node) return { title: name, body: h("p.soft", "The broker has no such node.") };
   const actions = [
-    { label: "Drain", pending: "Draining…", applies: !node.drained, run: () => call("Drain", { node: name, reason: $("reason").value }) },
+    {
+      label: "Drain",
+      pending: "Draining…",
+      applies: !node.drained,
+      run: () => call("Drain", { node: name, reason: $("reason").value }),
+    },
     { label: "Undrain", pending: "Undraining…", applies: node.drained, run: () => call("Undrain", { node: name }) },
   ];
   return { title: name, body: body(node), fields: ["reason"], actions: isOperator() ? actions : [] };

@@ -20,7 +20,13 @@ export function pastOf(kind, first, request) {
   const query = new Query(async (key, signal) => {
     const hasFirst = (events) => events.some((it) => it.type === first && concerns(key)(it));
     const { types = [], ...rest } = request(key);
-    const { items } = await list("ListEvents", { ...rest, types: types.map(constant("EVENT_TYPE")) }, "events", hasFirst, signal);
+    const { items } = await list(
+      "ListEvents",
+      { ...rest, types: types.map(constant("EVENT_TYPE")) },
+      "events",
+      hasFirst,
+      signal,
+    );
     return items.filter(concerns(key));
   });
   return (key, isLive) => {
@@ -32,7 +38,11 @@ export function pastOf(kind, first, request) {
 }
 
 export function pastTable(events = []) {
-  const row = (event) => [moment(event.unix_ms), eventTitle(event), event.judgement?.verdict.name ?? `by ${event.actor}`];
+  const row = (event) => [
+    moment(event.unix_ms),
+    eventTitle(event),
+    event.judgement?.verdict.name ?? `by ${event.actor}`,
+  ];
   return (
     events.length > 0 && [
       h("h3", events.length > MAX_LISTED ? `The last ${MAX_LISTED} of ${events.length} events` : "History"),

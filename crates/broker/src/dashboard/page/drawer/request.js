@@ -15,8 +15,16 @@ const MAX_RESERVED = 40;
 const past = pastOf("request", "queued", (id) => ({ search: id, types: ["queued", "dequeued", "granted"] }));
 
 function standing(listed, leaving) {
-  if (leaving?.allocation) return h("p", chip("good", "granted"), " It has started, as allocation ", subjectLink("allocation", leaving.allocation.id), ".");
-  if (leaving) return h("p", chip(endTone(leaving.dequeue_reason), words(leaving.dequeue_reason)), " It has left the queue.");
+  if (leaving?.allocation)
+    return h(
+      "p",
+      chip("good", "granted"),
+      " It has started, as allocation ",
+      subjectLink("allocation", leaving.allocation.id),
+      ".",
+    );
+  if (leaving)
+    return h("p", chip(endTone(leaving.dequeue_reason), words(leaving.dequeue_reason)), " It has left the queue.");
   return h("div.chips", chip("good", "waiting"), listed && chip(...waitWords(listed)));
 }
 
@@ -54,10 +62,14 @@ export function requestView(id) {
   const listed = leaving ? null : queued;
   const request = listed ?? history.value?.find(({ waiting }) => waiting)?.waiting;
   if (!request && !leaving) {
-    const none = store.caller.rights.tenant ? "It is another tenant's, or no longer in the history." : "The broker's history has no such request.";
+    const none = store.caller.rights.tenant
+      ? "It is another tenant's, or no longer in the history."
+      : "The broker's history has no such request.";
     return { title, body: h("p.soft", history.value ? none : unanswered(history)) };
   }
-  const question = request?.job_id ? `Cancel request ${id}, and with it all of job ${request.job_id}?` : `Cancel request ${id}?`;
+  const question = request?.job_id
+    ? `Cancel request ${id}, and with it all of job ${request.job_id}?`
+    : `Cancel request ${id}?`;
   return {
     title,
     body: [
@@ -66,6 +78,9 @@ export function requestView(id) {
       listed?.rejection && [h("h3", "Why it waits"), causes(listed.rejection)],
       pastTable(history.value),
     ],
-    actions: !leaving && mayChange(request) ? [{ label: "Cancel request", pending: "Cancelling…", applies: true, question, run: () => cancel(id) }] : [],
+    actions:
+      !leaving && mayChange(request)
+        ? [{ label: "Cancel request", pending: "Cancelling…", applies: true, question, run: () => cancel(id) }]
+        : [],
   };
 }

@@ -4,7 +4,20 @@ import { Actions } from "../core/actions.js";
 import { call, constant, list, newKey } from "../core/api.js";
 import { $, cell, chip, chips, facts, fill, h, say, table } from "../core/dom.js";
 import { JOB_TONES } from "../core/events.js";
-import { asked, count, duration, holder, joined, moment, pairs, percent, plural, roughSize, waitWords, words } from "../core/format.js";
+import {
+  asked,
+  count,
+  duration,
+  holder,
+  joined,
+  moment,
+  pairs,
+  percent,
+  plural,
+  roughSize,
+  waitWords,
+  words,
+} from "../core/format.js";
 import { List } from "../core/list.js";
 import { Query, problem, unanswered } from "../core/query.js";
 import { estimatedStart, readQueue } from "../core/queue.js";
@@ -34,24 +47,47 @@ function whyItWaits({ id, waits_for, reason }) {
   const request = waits_for === "resources" && readQueue().requests.find(({ job_id }) => job_id === id);
   if (!request) return reason;
   const start = request.estimated_start_unix_ms == null ? "" : `, and starts ${estimatedStart(request)}`;
-  return link(subjectUrl("request", request.id), `${waitWords(request)[1]}, at place ${count(request.place)} in the queue${start}`);
+  return link(
+    subjectUrl("request", request.id),
+    `${waitWords(request)[1]}, at place ${count(request.place)} in the queue${start}`,
+  );
 }
 
 function jobFacts({ job, work, request }) {
   const dependency = ({ kind, job }) => h("div", `${AFTER[kind]} `, link(jobUrl(job), `job ${job}`));
   const more = job.dependencies.length - MAX_DEPENDENCIES;
-  const terms = [asked(request), request.processes > 1 && `${count(request.processes)} processes`, request.walltime_ms && `for ${duration(request.walltime_ms)}`];
+  const terms = [
+    asked(request),
+    request.processes > 1 && `${count(request.processes)} processes`,
+    request.walltime_ms && `for ${duration(request.walltime_ms)}`,
+  ];
   return facts({
-    Command: work && h("code", joined([work.script && "(a script)", ...work.command.map(quoted)], " ") || "(interactive)"),
+    Command:
+      work && h("code", joined([work.script && "(a script)", ...work.command.map(quoted)], " ") || "(interactive)"),
     Directory: work?.directory && h("code", work.directory),
     Output: work?.output && h("code", work.output),
-    [job.array.length ? "Each task" : "Asks for"]: joined([...terms, request.booking && `booking ${request.booking}`], ", "),
-    Limits: joined([job.most_running && `${count(job.most_running)} at once`, job.retries && `${count(job.retries)} ${job.retries === 1 ? "retry" : "retries"}`], ", "),
+    [job.array.length ? "Each task" : "Asks for"]: joined(
+      [...terms, request.booking && `booking ${request.booking}`],
+      ", ",
+    ),
+    Limits: joined(
+      [
+        job.max_running && `${count(job.max_running)} at once`,
+        job.retries && `${count(job.retries)} ${job.retries === 1 ? "retry" : "retries"}`,
+      ],
+      ", ",
+    ),
     User: holder(job),
     Submitted: moment(job.submitted_unix_ms),
     Begins: job.begin_unix_ms && moment(job.begin_unix_ms),
-    [job.ended_unix_ms == null ? "Time" : "Ended"]: joined([job.ended_unix_ms && moment(job.ended_unix_ms), took(job)], ", "),
-    Depends: job.dependencies.length > 0 && [job.dependencies.slice(0, MAX_DEPENDENCIES).map(dependency), more > 0 && `and ${count(more)} more`],
+    [job.ended_unix_ms == null ? "Time" : "Ended"]: joined(
+      [job.ended_unix_ms && moment(job.ended_unix_ms), took(job)],
+      ", ",
+    ),
+    Depends: job.dependencies.length > 0 && [
+      job.dependencies.slice(0, MAX_DEPENDENCIES).map(dependency),
+      more > 0 && `and ${count(more)} more`,
+    ],
     [job.ended_unix_ms == null ? "Waits" : "Reason"]: whyItWaits(job),
     Tags: chips(pairs(job.tags)),
   });
@@ -60,9 +96,17 @@ function jobFacts({ job, work, request }) {
 /** Each state is a link that filters the tasks. */
 function arrayProgress({ counts }) {
   const ended = counts.total - counts.running - counts.pending;
-  const state = ([name, number]) => link(route.with({ state: name, task: null, attempt: null }), chip(JOB_TONES[name], `${count(number)} ${words(name)}`));
+  const state = ([name, number]) =>
+    link(
+      route.with({ state: name, task: null, attempt: null }),
+      chip(JOB_TONES[name], `${count(number)} ${words(name)}`),
+    );
   return [
-    h("p", h("strong", percent(ended / counts.total)), h("span.soft", ` ${count(ended)} of ${plural(counts.total, "task")} ended`)),
+    h(
+      "p",
+      h("strong", percent(ended / counts.total)),
+      h("span.soft", ` ${count(ended)} of ${plural(counts.total, "task")} ended`),
+    ),
     progress(counts),
     h("div.chips", tally(counts).map(state)),
   ];
@@ -87,7 +131,13 @@ function attemptRow(attempt, shown) {
     subjectLink("allocation", allocation_id),
     moment(started_unix_ms),
     duration(ending?.took_ms ?? store.now() - started_unix_ms),
-    joined([ending?.cpu_ms && `${duration(ending.cpu_ms)} of CPU`, ending?.peak_memory_bytes && roughSize(ending.peak_memory_bytes)], ", "),
+    joined(
+      [
+        ending?.cpu_time_ms && `${duration(ending.cpu_time_ms)} of CPU`,
+        ending?.peak_memory_bytes && roughSize(ending.peak_memory_bytes),
+      ],
+      ", ",
+    ),
   ];
 }
 
@@ -147,7 +197,12 @@ export class Job {
     return [
       { label: "Hold", pending: "Holding…", applies: !held && counts.pending > 0, run: change("hold") },
       maySeeWork(job) && { label: "Resume", pending: "Resuming…", applies: held && left > 0, run: change("resume") },
-      maySeeWork(job) && { label: "Retry", pending: "Retrying…", applies: !job.interactive && RETRIED.some((it) => counts[it]), run: change("retry") },
+      maySeeWork(job) && {
+        label: "Retry",
+        pending: "Retrying…",
+        applies: !job.interactive && RETRIED.some((it) => counts[it]),
+        run: change("retry"),
+      },
       { label: "Cancel job", pending: "Cancelling…", applies: left > 0, question, run: change("cancel") },
     ];
   }
@@ -157,7 +212,10 @@ export class Job {
     this.#counts = counts;
     const answer = this.#tasks.get({ id, state });
     const [tasks, all] = [answer.value?.items ?? [], counts[state || "total"]];
-    say($("task-count"), (answer.value?.hasMore && listed(tasks) < all ? `${count(listed(tasks))} of ` : "") + count(all));
+    say(
+      $("task-count"),
+      (answer.value?.hasMore && listed(tasks) < all ? `${count(listed(tasks))} of ` : "") + count(all),
+    );
     this.#list.show(tasks, answer.value ? "No task is in this state." : unanswered(answer));
     const isTyping = document.activeElement === $("task-index");
     if (!route.get("task") && tasks.length && !isTyping) queueMicrotask(() => route.set({ task: tasks[0].index }));
@@ -166,7 +224,8 @@ export class Job {
   #drawTask(job, index) {
     const answer = /^\d{1,9}$/.test(index) ? this.#task.get({ id: job.id, index: Number(index) }) : null;
     const task = answer?.error?.code === "not_found" ? null : answer?.value?.tasks[0];
-    const attempt = task && (task.history.find(({ number }) => `${number}` === route.get("attempt")) ?? task.history.at(-1));
+    const attempt =
+      task && (task.history.find(({ number }) => `${number}` === route.get("attempt")) ?? task.history.at(-1));
     const isArray = job.array.length > 0;
     fill($("task-title"), isArray && task ? [`Task ${index} `, stateChip(task)] : "Attempts");
     const heads = ["Attempt", "Outcome", "Node", "Allocation", "Started", "Took", "Used"];
@@ -174,7 +233,13 @@ export class Job {
       $("attempts"),
       task ? problem(answer) : h("p.soft", answer ? unanswered(answer) : "Choose a task, or type its index."),
       task?.line ? facts({ Line: h("code", task.line) }) : null,
-      task && (attempt ? table(heads, task.history.map((it) => attemptRow(it, attempt.number))) : h("p.soft", joined(["It has not started", task.reason], ": "))),
+      task &&
+        (attempt
+          ? table(
+              heads,
+              task.history.map((it) => attemptRow(it, attempt.number)),
+            )
+          : h("p.soft", joined(["It has not started", task.reason], ": "))),
     );
     const change = (action) => this.#change(job.id, task.index, action);
     const question = `Cancel task ${index} of job ${job.id}?`;
@@ -182,13 +247,27 @@ export class Job {
       [job.id, index],
       isArray && task && mayChange(job)
         ? [
-            maySeeWork(job) && { label: "Retry task", pending: "Retrying…", applies: RETRIED.includes(task.state), run: change("retry") },
-            { label: "Cancel task", pending: "Cancelling…", applies: !ENDINGS.includes(task.state), question, run: change("cancel") },
+            maySeeWork(job) && {
+              label: "Retry task",
+              pending: "Retrying…",
+              applies: RETRIED.includes(task.state),
+              run: change("retry"),
+            },
+            {
+              label: "Cancel task",
+              pending: "Cancelling…",
+              applies: !ENDINGS.includes(task.state),
+              question,
+              run: change("cancel"),
+            },
           ]
         : [],
     );
     const hasLog = attempt && !job.interactive;
     $("log-private").hidden = !hasLog || maySeeWork(job);
-    this.#log.show(hasLog && maySeeWork(job) ? { id: job.id, index: task.index, attempt: attempt.number } : null, isArray);
+    this.#log.show(
+      hasLog && maySeeWork(job) ? { id: job.id, index: task.index, attempt: attempt.number } : null,
+      isArray,
+    );
   }
 }

@@ -13,7 +13,11 @@ const MAX_LIVE = 500;
 const MAX_ENDED = 50;
 
 const newest = (most, states = []) =>
-  new Query((request, signal) => list("ListJobs", { ...request, states, newest_first: true, page_size: most }, "jobs", atLeast(most), signal), 1000);
+  new Query(
+    (request, signal) =>
+      list("ListJobs", { ...request, states, newest_first: true, page_size: most }, "jobs", atLeast(most), signal),
+    1000,
+  );
 
 export class Jobs {
   #live = { query: newest(MAX_LIVE), list: jobList($("live-jobs")) };

@@ -15,7 +15,12 @@ const ESCAPES = /\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))/g;
 
 /** A progress bar writes its line again after each carriage return. */
 const lastWritten = (line) => line.slice(line.lastIndexOf("\r", line.replace(/\r$/, "").length - 1) + 1);
-const shown = (text) => text.split("\n").map((line) => lastWritten(line).replace("\r", "")).join("\n").replace(ESCAPES, "");
+const shown = (text) =>
+  text
+    .split("\n")
+    .map((line) => lastWritten(line).replace("\r", ""))
+    .join("\n")
+    .replace(ESCAPES, "");
 
 export class Log {
   #key = null;
@@ -64,7 +69,11 @@ export class Log {
       try {
         let taken = 0;
         tell("info", "Following");
-        for await (const piece of stream("ReadLog", { ...attempt, offset, follow: true, last_bytes: LAST_BYTES }, connection)) {
+        for await (const piece of stream(
+          "ReadLog",
+          { ...attempt, offset, follow: true, last_bytes: LAST_BYTES },
+          connection,
+        )) {
           const bytes = Uint8Array.from(atob(piece.data), (it) => it.charCodeAt(0));
           if (piece.offset > offset) add(`${rest && "\n"}[${roughSize(piece.offset - offset)} left out]\n`);
           add(decoder.decode(bytes, { stream: true }));

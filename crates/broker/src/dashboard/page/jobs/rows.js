@@ -20,10 +20,16 @@ export const tally = (counts) => STATES.filter((state) => counts[state]).map((st
 
 /** A state that has one task in a million still shows. */
 export const progress = (counts) =>
-  h("span.progress", tally(counts).map(([state, number]) => h(`i.${JOB_TONES[state]}`, { style: { flexGrow: number / counts.total * 1000 } })));
+  h(
+    "span.progress",
+    tally(counts).map(([state, number]) =>
+      h(`i.${JOB_TONES[state]}`, { style: { flexGrow: (number / counts.total) * 1000 } }),
+    ),
+  );
 
 export function took({ submitted_unix_ms, started_unix_ms, ended_unix_ms }) {
-  if (ended_unix_ms != null) return started_unix_ms == null ? "never ran" : `took ${duration(ended_unix_ms - started_unix_ms)}`;
+  if (ended_unix_ms != null)
+    return started_unix_ms == null ? "never ran" : `took ${duration(ended_unix_ms - started_unix_ms)}`;
   const since = duration(store.now() - (started_unix_ms ?? submitted_unix_ms));
   return started_unix_ms == null ? `waiting ${since}` : `started ${since} ago`;
 }
@@ -46,4 +52,5 @@ function cells(job) {
   ];
 }
 
-export const jobList = (element) => new List(element, { heads: HEADS, key: ({ id }) => id, cells, href: ({ id }) => jobUrl(id) });
+export const jobList = (element) =>
+  new List(element, { heads: HEADS, key: ({ id }) => id, cells, href: ({ id }) => jobUrl(id) });

@@ -39,8 +39,7 @@ function plot(canvas, points, resource, [from, to], pointed) {
   const y = (point, series) =>
     floor - Math.min(1, point[series][resource] / point.capacity[resource] || 0) * (floor - 3);
   Object.assign(pen, { strokeStyle: palette.line, fillStyle: palette.soft, font: `11px ${palette.font}` });
-  for (const level of [3, floor / 2 + 1, floor])
-    pen.stroke(new Path2D(`M0 ${Math.round(level) + 0.5}H${width}`));
+  for (const level of [3, floor / 2 + 1, floor]) pen.stroke(new Path2D(`M0 ${Math.round(level) + 0.5}H${width}`));
   pen.fillText(store.isLost ? clock(from) : `${duration(to - from)} ago`, 0, height - 3);
   pen.textAlign = "right";
   pen.fillText(store.isLost ? clock(to) : "now", width, height - 3);
@@ -108,9 +107,7 @@ export class Charts {
     );
     const from = Math.min(points[0].unix_ms, to - SHORTEST_SPAN_MS);
     const pointed =
-      this.#pointer == null
-        ? null
-        : points.find(({ unix_ms }) => unix_ms >= from + this.#pointer * (to - from));
+      this.#pointer == null ? null : points.find(({ unix_ms }) => unix_ms >= from + this.#pointer * (to - from));
     for (const { resource, card, figure, keys, canvas } of this.charts) {
       const { capacity, granted, used } = pointed ?? points.at(-1);
       const [whole, part, measured] = [capacity[resource], granted[resource], used[resource]];

@@ -9,7 +9,11 @@ import { memo, store } from "../core/store.js";
 
 function cells(event) {
   const { subject, note } = describe(event);
-  return [h("span", eventTitle(event), " ", h("code", subject)), h("small", clock(event.unix_ms)), h("small", { title: note }, note)];
+  return [
+    h("span", eventTitle(event), " ", h("code", subject)),
+    h("small", clock(event.unix_ms)),
+    h("small", { title: note }, note),
+  ];
 }
 
 function isOfKind(event, kind) {

@@ -50,7 +50,11 @@ export class Fit {
     this.form.elements.tenant.placeholder = store.caller.rights.tenant || "default";
     const { value, error } = this.#asked ? this.#answer.get(this.#asked) : {};
     const complaint = blame(this.form, error);
-    if (!this.#asked) fill($("answer"), HINTS.map((hint) => h("p.soft", hint)));
+    if (!this.#asked)
+      fill(
+        $("answer"),
+        HINTS.map((hint) => h("p.soft", hint)),
+      );
     else if (complaint || !value) fill($("answer"), complaint ? h("p.problem", complaint) : h("p.soft", "Checking…"));
     else fill($("answer"), value.allocation ? granted(value.allocation) : rejected(value.rejection));
   }

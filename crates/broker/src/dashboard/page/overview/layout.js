@@ -32,10 +32,7 @@ export function shorten(nodes) {
 /** Small groups share a line. Each row is a run of cells: { x, y, nodes }. */
 function arrange(groups, width, cell) {
   const columns = Math.max(1, Math.floor((width + cell.gap) / (cell.width + cell.gap)));
-  const [across, down] = [
-    cell.isTile ? (width + cell.gap) / columns : cell.width + cell.gap,
-    cell.height + cell.gap,
-  ];
+  const [across, down] = [cell.isTile ? (width + cell.gap) / columns : cell.width + cell.gap, cell.height + cell.gap];
   // A heading needs room, and so does the space between two groups of compact cells.
   const [least, between] = [Math.ceil(150 / across), cell.isTile ? 0 : Math.ceil(14 / across)];
   const [headings, rows] = [[], []];
@@ -71,9 +68,7 @@ export function layOut(groups, width, height, zoom) {
 }
 
 export function nodeAt({ rows, across, down }, x, y) {
-  const row = rows.find(
-    (row) => y >= row.y && y < row.y + down && x >= row.x && x < row.x + row.nodes.length * across,
-  );
+  const row = rows.find((row) => y >= row.y && y < row.y + down && x >= row.x && x < row.x + row.nodes.length * across);
   return row?.nodes[Math.floor((x - row.x) / across)];
 }
 

@@ -61,7 +61,10 @@ export class NodeMap {
     };
     this.canvas.addEventListener("pointermove", (event) => hover(under(event)));
     this.canvas.addEventListener("pointerleave", () => hover(null));
-    this.canvas.addEventListener("click", (event) => under(event) && route.go(subjectUrl("node", (this.#current = under(event)))));
+    this.canvas.addEventListener(
+      "click",
+      (event) => under(event) && route.go(subjectUrl("node", (this.#current = under(event)))),
+    );
     element.addEventListener("keydown", (event) => this.#press(event));
     element.addEventListener("scroll", () => this.draw());
     for (const name of ["focus", "blur"]) element.addEventListener(name, () => this.#drawCursor());
@@ -85,9 +88,7 @@ export class NodeMap {
     this.canvas.parentElement.style.height = `${Math.max(height, this.layout.height)}px`;
     if (!this.layout.rows.length) {
       Object.assign(pen, { fillStyle: palette.soft, font: `13px ${palette.font}`, textAlign: "center" });
-      const text = cluster.nodes.size
-        ? "No node matches."
-        : "No node has joined. Start one with: allot agent";
+      const text = cluster.nodes.size ? "No node matches." : "No node has joined. Start one with: allot agent";
       pen.fillText(text, width / 2, height / 2);
     }
     pen.translate(0, -this.element.scrollTop);

@@ -41,7 +41,12 @@ function cells(request) {
 }
 
 export class Queue {
-  #list = new List($("queue-list"), { heads: HEADS, key: ({ id }) => id, cells, href: ({ id }) => subjectUrl("request", id) });
+  #list = new List($("queue-list"), {
+    heads: HEADS,
+    key: ({ id }) => id,
+    cells,
+    href: ({ id }) => subjectUrl("request", id),
+  });
 
   draw() {
     const [{ answer, requests, waiting }, matches] = [readQueue(), matcher(route.get("queue"))];
@@ -50,6 +55,9 @@ export class Queue {
     say($("queue-count"), (matches || isCut ? `${count(chosen.length)} of ` : "") + count(waiting));
     const note = isCut ? `Only the first ${count(requests.length)}; allot queue has the rest` : "";
     say($("queue-rest"), answer.error && !store.isLost ? unanswered(answer) : note);
-    this.#list.show(chosen, !answer.value ? unanswered(answer) : waiting ? "No request here matches." : "Nothing is waiting.");
+    this.#list.show(
+      chosen,
+      !answer.value ? unanswered(answer) : waiting ? "No request here matches." : "Nothing is waiting.",
+    );
   }
 }

@@ -17,7 +17,8 @@ export class Summary {
       return Object.entries(counts).filter(([, number]) => number);
     });
     const figure = (number, name) => [h("strong", count(number)), h("span.soft", name)];
-    const state = ([name, number]) => link(route.with({ nodes: name }), chip(NODE_TONES[name], `${count(number)} ${name}`));
+    const state = ([name, number]) =>
+      link(route.with({ nodes: name }), chip(NODE_TONES[name], `${count(number)} ${name}`));
     const pool = ([name, { granted, capacity }]) =>
       h("div", name, h("span.soft", ` ${count(granted)} of ${count(capacity)}`), meter("info", granted / capacity));
     fill(

@@ -11,8 +11,7 @@ const CARDS_IN_LINE = 16;
 
 /** The part that is granted of a resource, or without one, of the fullest. */
 export function fullness(node, resource) {
-  if (resource)
-    return Math.min(1, node.capacity[resource] ? node.granted[resource] / node.capacity[resource] : 0);
+  if (resource) return Math.min(1, node.capacity[resource] ? node.granted[resource] / node.capacity[resource] : 0);
   let most = 0;
   for (const name in RESOURCES) most = Math.max(most, fullness(node, name));
   return most;
@@ -37,9 +36,7 @@ function box(pen, colour, x, y, width, height, radius, alpha = 1) {
 function strike(pen, colour, x, y, width, height, { down, up }) {
   Object.assign(pen, { strokeStyle: colour, lineWidth: width > 7 ? 1.5 : 1 });
   pen.stroke(
-    new Path2D(
-      (down ? `M${x} ${y}l${width} ${height}` : "") + (up ? `M${x} ${y + height}l${width} ${-height}` : ""),
-    ),
+    new Path2D((down ? `M${x} ${y}l${width} ${height}` : "") + (up ? `M${x} ${y + height}l${width} ${-height}` : "")),
   );
 }
 
@@ -107,19 +104,21 @@ export function drawTile(pen, node, x, y, { width, height }, resource, flags) {
   const [left, inner, isReady] = [x + PAD_PX, width - 2 * PAD_PX, node.state === "ready"];
   box(pen, palette.tile, x, y, width, height, 6);
   if (!isReady) box(pen, silenceColour(node), x, y, width, height, 6, 0.2);
-  else if (!node.drained)
-    box(pen, palette.granted, x, y, width, height, 6, 0.2 * fullness(node, resource) ** 2);
+  else if (!node.drained) box(pen, palette.granted, x, y, width, height, 6, 0.2 * fullness(node, resource) ** 2);
   if (node.drained) {
     pen.save();
     pen.clip();
     Object.assign(pen, { strokeStyle: palette.soft, lineWidth: 1, globalAlpha: 0.35 });
-    for (let at = 0; at < width + height; at += 7)
-      pen.stroke(new Path2D(`M${x + at} ${y}l${-height} ${height}`));
+    for (let at = 0; at < width + height; at += 7) pen.stroke(new Path2D(`M${x + at} ${y}l${-height} ${height}`));
     pen.restore();
   }
   const word = isReady ? node.drained && "drained" : node.state;
   Object.assign(pen, { fillStyle: palette.text, font: `10.5px ${palette.font}` });
-  pen.fillText(clipped(pen, pen.measureText(node.host).width <= inner ? node.host : node.stem, inner, true), left, y + 15);
+  pen.fillText(
+    clipped(pen, pen.measureText(node.host).width <= inner ? node.host : node.stem, inner, true),
+    left,
+    y + 15,
+  );
   if (word) {
     Object.assign(pen, {
       fillStyle: isReady ? palette.soft : silenceColour(node),

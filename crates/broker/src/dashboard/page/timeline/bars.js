@@ -11,8 +11,12 @@ const MAX_BARS = 24;
 const LEAST_HEIGHT = 0.06;
 
 const partOf = ({ capacity }, taken) =>
-  Math.min(1, Math.max(LEAST_HEIGHT, ...Object.keys(RESOURCES).map((it) => (capacity[it] ? taken[it] / capacity[it] : 0))));
-const heightOf = (node, placements) => (placements.some(({ exclusive }) => exclusive) ? 1 : partOf(node, totalOf(placements)));
+  Math.min(
+    1,
+    Math.max(LEAST_HEIGHT, ...Object.keys(RESOURCES).map((it) => (capacity[it] ? taken[it] / capacity[it] : 0))),
+  );
+const heightOf = (node, placements) =>
+  placements.some(({ exclusive }) => exclusive) ? 1 : partOf(node, totalOf(placements));
 const endWords = (until) => (until === Infinity ? "with no walltime" : `until ${dayAndTime(until)}`);
 
 /** Those that end last lie lowest, so the space above them shows when the node comes free. */
@@ -32,11 +36,27 @@ function running(node) {
     title: joined([id, holder(allocation), amounts(totalOf(here)), ...marks(allocation), endWords(bar.until)]),
   }));
   if (rest.length) {
-    const [from, height] = [rest.reduce((least, it) => Math.min(least, it.from), Infinity), heightOf(node, rest.flatMap(({ here }) => here))];
-    shown.push({ kind: "running", from, until: rest[0].until, height, href: subjectUrl("node", node.name), title: `${count(rest.length)} more` });
+    const [from, height] = [
+      rest.reduce((least, it) => Math.min(least, it.from), Infinity),
+      heightOf(
+        node,
+        rest.flatMap(({ here }) => here),
+      ),
+    ];
+    shown.push({
+      kind: "running",
+      from,
+      until: rest[0].until,
+      height,
+      href: subjectUrl("node", node.name),
+      title: `${count(rest.length)} more`,
+    });
   }
   // They may each take most of another resource.
-  const scale = Math.max(1, shown.reduce((sum, { height }) => sum + height, 0));
+  const scale = Math.max(
+    1,
+    shown.reduce((sum, { height }) => sum + height, 0),
+  );
   let top = 1;
   return shown.map((bar) => ({ ...bar, height: bar.height / scale, top: (top -= bar.height / scale) }));
 }
@@ -46,8 +66,14 @@ function booked(node, bookings) {
   const bars = [];
   for (const booking of bookings.slice(0, 10 * MAX_BARS)) {
     const [from, until] = [booking.from_unix_ms, booking.until_unix_ms ?? Infinity];
-    const height = heightOf(node, booking.placements.filter((it) => it.node === node.name));
-    const below = Math.max(0, ...bars.filter((it) => it.from < until && from < it.until).map((it) => it.top + it.height));
+    const height = heightOf(
+      node,
+      booking.placements.filter((it) => it.node === node.name),
+    );
+    const below = Math.max(
+      0,
+      ...bars.filter((it) => it.from < until && from < it.until).map((it) => it.top + it.height),
+    );
     bars.push({
       kind: booking.drain ? "drain" : "booking",
       from,
@@ -65,20 +91,45 @@ function booked(node, bookings) {
 export function estimateBar(request, top, height) {
   const from = Math.max(store.now(), request.estimated_start_unix_ms);
   const until = request.walltime_ms == null ? Infinity : from + request.walltime_ms;
-  const title = joined([request.id, holder(request), asked(request), `from about ${dayAndTime(from)}`, endWords(until)]);
-  return { kind: "estimate", from, until, top, height, href: subjectUrl("request", request.id), label: holder(request), title };
+  const title = joined([
+    request.id,
+    holder(request),
+    asked(request),
+    `from about ${dayAndTime(from)}`,
+    endWords(until),
+  ]);
+  return {
+    kind: "estimate",
+    from,
+    until,
+    top,
+    height,
+    href: subjectUrl("request", request.id),
+    label: holder(request),
+    title,
+  };
 }
 
 function estimated(node, request) {
   // The broker names the nodes that it reserves, and not what it keeps on each.
-  const each = Object.fromEntries(Object.keys(RESOURCES).map((it) => [it, request.asked[it] / request.reserved_nodes.length]));
+  const each = Object.fromEntries(
+    Object.keys(RESOURCES).map((it) => [it, request.asked[it] / request.reserved_nodes.length]),
+  );
   return estimateBar(request, 0, request.exclusive ? 1 : partOf(node, each));
 }
 
 function unavailable(node, bookings) {
   const isScheduled = bookings.some(({ drain, started }) => drain && started);
-  const label = node.state !== "ready" ? node.state : node.drained && !isScheduled && joined(["drained", node.drain_reason], ": ");
-  const bar = { kind: "drain", from: store.now(), until: Infinity, top: 0, height: 1, href: subjectUrl("node", node.name) };
+  const label =
+    node.state !== "ready" ? node.state : node.drained && !isScheduled && joined(["drained", node.drain_reason], ": ");
+  const bar = {
+    kind: "drain",
+    from: store.now(),
+    until: Infinity,
+    top: 0,
+    height: 1,
+    href: subjectUrl("node", node.name),
+  };
   return label ? [{ ...bar, label, title: label }] : [];
 }
 

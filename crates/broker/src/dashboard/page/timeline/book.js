@@ -22,10 +22,24 @@ function localText(unixMs) {
 
 async function book({ name, from_unix_ms, exclusive, whole_tenant, ...fields }, more, signal) {
   // The broker reads a length as it reads a walltime.
-  const { walltimeMs, ...request } = await parseRequest({ ...fields, walltime: fields.walltime.trim() || "1h" }, signal);
+  const { walltimeMs, ...request } = await parseRequest(
+    { ...fields, walltime: fields.walltime.trim() || "1h" },
+    signal,
+  );
   Object.assign(request, { exclusive: Boolean(exclusive), user: store.caller.unix_user, key: more.key });
   const from = from_unix_ms ? new Date(from_unix_ms).getTime() : null;
-  return call("Book", { name: name.trim() || more.name, request, from_unix_ms: from, length_ms: walltimeMs, whole_tenant: Boolean(whole_tenant), dry_run: more.dry_run }, signal);
+  return call(
+    "Book",
+    {
+      name: name.trim() || more.name,
+      request,
+      from_unix_ms: from,
+      length_ms: walltimeMs,
+      whole_tenant: Boolean(whole_tenant),
+      dry_run: more.dry_run,
+    },
+    signal,
+  );
 }
 
 export class BookForm {
@@ -81,14 +95,34 @@ export class BookForm {
     fill(
       $("book-answer"),
       complaint ? h("p.problem", complaint) : !value && h("p.soft", "Checking…"),
-      booking && [h("p.verdict.good", isNamed ? "It can be booked" : "It can be booked, once it has a name"), h("p", bookedWhen(booking)), placementTable(booking.placements)],
+      booking && [
+        h("p.verdict.good", isNamed ? "It can be booked" : "It can be booked, once it has a name"),
+        h("p", bookedWhen(booking)),
+        placementTable(booking.placements),
+      ],
       rejection && [
         h("p.verdict.warn", "It cannot be booked for then"),
-        earliest && h("p", h("button", { type: "button", dataset: { earliest } }, `Try from ${dayAndTime(Math.ceil(earliest / MINUTE_MS) * MINUTE_MS)}`)),
+        earliest &&
+          h(
+            "p",
+            h(
+              "button",
+              { type: "button", dataset: { earliest } },
+              `Try from ${dayAndTime(Math.ceil(earliest / MINUTE_MS) * MINUTE_MS)}`,
+            ),
+          ),
         causes(rejection),
       ],
     );
-    this.#actions.show(this.#asked, [{ label: "Book", pending: "Booking…", isPrimary: true, applies: Boolean(booking) && isNamed, run: () => this.#book() }]);
+    this.#actions.show(this.#asked, [
+      {
+        label: "Book",
+        pending: "Booking…",
+        isPrimary: true,
+        applies: Boolean(booking) && isNamed,
+        run: () => this.#book(),
+      },
+    ]);
   }
 
   async #book() {

@@ -26,7 +26,9 @@ export class Bookings {
 
   draw() {
     const { bookings, bookingChanges } = store.cluster;
-    const all = this.#soonest([bookings, bookingChanges], () => [...bookings.values()].sort((a, b) => a.from_unix_ms - b.from_unix_ms));
+    const all = this.#soonest([bookings, bookingChanges], () =>
+      [...bookings.values()].sort((a, b) => a.from_unix_ms - b.from_unix_ms),
+    );
     say($("booking-count"), count(all.length));
     this.#list.show(all, "Nothing is booked.");
   }

@@ -31,7 +31,8 @@ const stepFor = (ms) => MINUTE_MS * (STEPS.find((minutes) => minutes * MINUTE_MS
 function ticks({ from, span }, step) {
   const local = (unixMs) => unixMs - new Date(unixMs).getTimezoneOffset() * MINUTE_MS;
   const all = [];
-  for (let at = Math.ceil(local(from) / step) * step; at < local(from + span); at += step) all.push(at + (at - local(at)));
+  for (let at = Math.ceil(local(from) / step) * step; at < local(from + span); at += step)
+    all.push(at + (at - local(at)));
   return all;
 }
 
@@ -46,8 +47,13 @@ export class Timeline {
   #drag = null;
 
   constructor() {
-    const move = (by) => route.set({ from: by && Math.round(this.#view.from + by * this.#view.span) || null });
-    for (const [id, by] of [["earlier", -0.5], ["now", 0], ["later", 0.5]]) $(id).addEventListener("click", () => move(by));
+    const move = (by) => route.set({ from: (by && Math.round(this.#view.from + by * this.#view.span)) || null });
+    for (const [id, by] of [
+      ["earlier", -0.5],
+      ["now", 0],
+      ["later", 0.5],
+    ])
+      $(id).addEventListener("click", () => move(by));
     $("book-open").addEventListener("click", () => this.#form.open({}));
     const { element } = this.#rows;
     element.addEventListener("pointerdown", (event) => this.#begin(event));
@@ -64,16 +70,22 @@ export class Timeline {
     const nodes = this.#nodes([cluster, cluster.nodeChanges, filter], () => [WAITING, ...matchingNodes(filter)]);
     const bookings = this.#booked([cluster.bookings, cluster.bookingChanges], () => {
       const all = [...cluster.bookings.values()].sort((a, b) => a.from_unix_ms - b.from_unix_ms);
-      const pairs = all.flatMap((booking) => [...new Set(booking.placements.map(({ node }) => node))].map((node) => ({ node, booking })));
+      const pairs = all.flatMap((booking) =>
+        [...new Set(booking.placements.map(({ node }) => node))].map((node) => ({ node, booking })),
+      );
       return Map.groupBy(pairs, ({ node }) => node);
     });
     const asked = Number(route.get("from"));
-    const from = asked > 0 && asked < 1e14 ? asked : Math.floor((store.now() - PAST * span) / (GRAIN * span)) * GRAIN * span;
+    const from =
+      asked > 0 && asked < 1e14 ? asked : Math.floor((store.now() - PAST * span) / (GRAIN * span)) * GRAIN * span;
     const requests = readQueue().requests.filter(({ estimated_start_unix_ms: at }) => at != null);
     this.#view = { from, span, bookings, requests };
     const { role, tenant } = store.caller.rights;
     say($("timeline-count"), (filter ? `${count(nodes.length - 1)} of ` : "") + count(cluster.nodes.size));
-    say($("timeline-note"), `${role === "viewer" ? "" : "Drag along a node to book it. "}${tenant ? `Only what ${tenant} holds is shown.` : ""}`);
+    say(
+      $("timeline-note"),
+      `${role === "viewer" ? "" : "Drag along a node to book it. "}${tenant ? `Only what ${tenant} holds is shown.` : ""}`,
+    );
     $("book-open").hidden = role === "viewer";
     this.#drawAxis();
     this.#rows.show(nodes, "");
@@ -88,31 +100,67 @@ export class Timeline {
     const name = (unixMs) => (hourAndMinute(unixMs) === "00:00" ? day(unixMs) : hourAndMinute(unixMs));
     const now = this.#along(store.now());
     say($("axis-day"), day(this.#view.from));
-    fill($("axis"), times.filter((it) => this.#along(it) < 0.97).map((it) => h("span", at(it), name(it))));
-    fill($("grid"), times.map((it) => h("i", at(it))), now > 0 && now < 1 && h("i.now", at(store.now())));
+    fill(
+      $("axis"),
+      times.filter((it) => this.#along(it) < 0.97).map((it) => h("span", at(it), name(it))),
+    );
+    fill(
+      $("grid"),
+      times.map((it) => h("i", at(it))),
+      now > 0 && now < 1 && h("i.now", at(store.now())),
+    );
   }
 
   #bar({ kind, from, until, top, height, href, label, title }) {
     const [left, right] = [from, until].map(this.#along);
     if (right === left) return null;
-    const style = { left: cssPercent(left), width: cssPercent(right - left), top: cssPercent(top), height: cssPercent(height) };
+    const style = {
+      left: cssPercent(left),
+      width: cssPercent(right - left),
+      top: cssPercent(top),
+      height: cssPercent(height),
+    };
     const properties = { style, tabIndex: -1, draggable: false, ...(href && { href, title, dataset: { key: href } }) };
     return h(`a.bar.${kind}${until === Infinity ? ".open" : ""}`, properties, height >= LABELLED_HEIGHT && label);
   }
 
   #row(node) {
     const { from, span, requests, bookings } = this.#view;
-    const lane = (name, bars) => h("div.lane", name, h("div.track", { dataset: { node: node.name } }, bars.map((it) => this.#bar(it))));
+    const lane = (name, bars) =>
+      h(
+        "div.lane",
+        name,
+        h(
+          "div.track",
+          { dataset: { node: node.name } },
+          bars.map((it) => this.#bar(it)),
+        ),
+      );
     if (node.isWaiting) {
       const first = requests.slice(0, MAX_ESTIMATES);
-      const name = h("span", h("b", "Queue"), h("small", `${count(first.length)} of ${count(readQueue().waiting)} estimated`));
-      return lane(name, first.map((it, at) => estimateBar(it, at / Math.max(3, first.length), 1 / Math.max(3, first.length))));
+      const name = h(
+        "span",
+        h("b", "Queue"),
+        h("small", `${count(first.length)} of ${count(readQueue().waiting)} estimated`),
+      );
+      return lane(
+        name,
+        first.map((it, at) => estimateBar(it, at / Math.max(3, first.length), 1 / Math.max(3, first.length))),
+      );
     }
     const isInView = (it) => it.from_unix_ms < from + span && (it.until_unix_ms ?? Infinity) > from;
     const bars = barsOf(node, (bookings.get(node.name) ?? []).map(({ booking }) => booking).filter(isInView), requests);
     if (this.#drag?.node === node.name) bars.push({ kind: "booking.drawn", ...this.#dragged(), top: 0, height: 1 });
     const tone = NODE_TONES[states(node)[0]];
-    return lane(link(subjectUrl("node", node.name), { title: node.name }, h(`span.dotted.${tone}`, h("span", h("bdi", node.host))), h("small", amounts(node.capacity))), bars);
+    return lane(
+      link(
+        subjectUrl("node", node.name),
+        { title: node.name },
+        h(`span.dotted.${tone}`, h("span", h("bdi", node.host))),
+        h("small", amounts(node.capacity)),
+      ),
+      bars,
+    );
   }
 
   #timeAt({ clientX }) {
@@ -129,7 +177,8 @@ export class Timeline {
 
   #begin(event) {
     const node = event.target.closest(".track")?.dataset.node;
-    if (node && event.button === 0 && !$("book-open").hidden) this.#drag = { aimed: node, x: event.clientX, began: this.#timeAt(event) };
+    if (node && event.button === 0 && !$("book-open").hidden)
+      this.#drag = { aimed: node, x: event.clientX, began: this.#timeAt(event) };
   }
 
   #move(event) {

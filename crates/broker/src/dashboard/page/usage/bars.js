@@ -34,7 +34,10 @@ function starts(range) {
 /** `accounts` are the rows of the table, whose order gives the colours, so that both charts have the same. */
 export function bars(records, field, request, accounts) {
   const nameOf = (it) => (request.tenant ? it.user : it.tenant);
-  const names = accounts.filter(({ users }) => Boolean(users) !== Boolean(request.tenant)).slice(0, MAX_NAMED).map(nameOf);
+  const names = accounts
+    .filter(({ users }) => Boolean(users) !== Boolean(request.tenant))
+    .slice(0, MAX_NAMED)
+    .map(nameOf);
   const [periods, others] = [new Map(starts(request).map((day) => [day, Array(MAX_NAMED + 1).fill(0)])), MAX_NAMED];
   for (const record of records) {
     const [parts, at] = [periods.get(record.period), names.indexOf(nameOf(record))];
@@ -47,12 +50,25 @@ export function bars(records, field, request, accounts) {
     h(
       "div",
       { title: `${day}: ${rough(total(parts))}` },
-      parts.map((hours, at) => hours > 0 && h(`i.series-${at}`, { title: `${day}, ${label(at)}: ${rough(hours)}`, style: { height: cssPercent(hours / most) } })),
+      parts.map(
+        (hours, at) =>
+          hours > 0 &&
+          h(`i.series-${at}`, {
+            title: `${day}, ${label(at)}: ${rough(hours)}`,
+            style: { height: cssPercent(hours / most) },
+          }),
+      ),
     );
   const used = [...Array(MAX_NAMED + 1).keys()].filter((at) => [...periods.values()].some((parts) => parts[at]));
   return [
-    h("p.soft", used.map((at) => h(`span.dotted.series-${at}`, label(at)))),
+    h(
+      "p.soft",
+      used.map((at) => h(`span.dotted.series-${at}`, label(at))),
+    ),
     h("div.bars", { dataset: { most: most ? `${rough(most)} a ${periodFor(request)}` : "" } }, [...periods].map(bar)),
-    h("p.soft.ends", [days[0], days.at(-1)].map((day) => h("span", LABELS.format(new Date(day))))),
+    h(
+      "p.soft.ends",
+      [days[0], days.at(-1)].map((day) => h("span", LABELS.format(new Date(day)))),
+    ),
   ];
 }

@@ -16,7 +16,12 @@ const AMOUNTS = ["cpu_millis", "memory_bytes", "gpu_millis", "scratch_bytes", "b
 /** A line for each thing that it holds or has a limit on. */
 function holdings(quota, { amounts, pools, allocations }) {
   const own = (map, name) => (Object.hasOwn(map, name) ? map[name] : null);
-  const named = (kind, held) => Object.keys({ ...quota[kind], ...held }).map((name) => [`${kind}.${name}`, own(quota[kind], name), own(held, name) ?? 0]);
+  const named = (kind, held) =>
+    Object.keys({ ...quota[kind], ...held }).map((name) => [
+      `${kind}.${name}`,
+      own(quota[kind], name),
+      own(held, name) ?? 0,
+    ]);
   const all = [
     ...AMOUNTS.map((field) => [field, quota[field], amounts[field]]),
     ...named("resources", amounts.resources),
@@ -58,7 +63,10 @@ export class Tenants {
       const chosen = all.filter(({ name }) => [name, ""].includes(route.get("tenant")));
       const largest = chosen.sort((a, b) => b.share - a.share).slice(0, MAX_LISTED);
       const isCut = largest.length < all.length;
-      say($("tenant-count"), `${isCut ? `${count(largest.length)} of ` : ""}${answer.value?.hasMore ? "over " : ""}${count(all.length)}`);
+      say(
+        $("tenant-count"),
+        `${isCut ? `${count(largest.length)} of ` : ""}${answer.value?.hasMore ? "over " : ""}${count(all.length)}`,
+      );
       const empty = h("li.empty", answer.value ? "No tenant has a quota or has had a grant." : unanswered(answer));
       fill($("tenant-list"), answer.value && problem(answer), largest.length ? largest.map(entry) : empty);
     });
