@@ -9,4 +9,4 @@ images:
   # Build deploy/Dockerfile, push it where the cluster can pull it, and name it here.
   - name: allotment
     newName: registry.example.org/allotment
-    newTag: 0.1.0
+    newTag: 0.2.0

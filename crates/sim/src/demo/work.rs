@@ -55,6 +55,8 @@ pub(super) struct Kind {
     processes: &'static [u64],
     /// Batch requests wait, and have a walltime. The others are rejected if there is no room.
     is_batch: bool,
+    /// Unless this is empty, its walltime is one of these, however soon it will end.
+    hours: &'static [u64],
     booking: &'static str,
     preemptible: bool,
     licensed: bool,
@@ -75,6 +77,7 @@ const BUILD: Kind = Kind {
     gpu_millis: &[0],
     processes: &[],
     is_batch: true,
+    hours: &[],
     booking: "",
     preemptible: false,
     licensed: false,
@@ -137,6 +140,7 @@ pub(super) const KINDS: [Kind; 12] = [
         cores: &[12],
         gpu_millis: &[1000],
         processes: &[16, 24],
+        hours: &[2, 3],
         ..TRAINING
     },
     Kind {
@@ -147,6 +151,7 @@ pub(super) const KINDS: [Kind; 12] = [
         selector: "class in (a100, h100)",
         cores: &[8, 16, 24],
         gpu_millis: &[1000, 2000, 2000, 4000],
+        hours: &[1, 2, 3, 4],
         idle_odds: 0.12,
         ..TRAINING
     },
@@ -209,6 +214,7 @@ impl Kind {
         if self.is_batch {
             // As people do, it asks for a round time that is well over what it needs.
             let ticks = (life * 3 / 2).next_multiple_of(if life < HOUR / 2 { 15 } else { HOUR });
+            let ticks = self.hours.choose(rng).map_or(ticks, |hours| hours * HOUR);
             request.walltime_ms = Some(ticks as i64 * TICK.as_millis() as i64);
             request.key = number.to_string();
         }
