@@ -15,5 +15,7 @@ def usage(*command):
     subcommands = re.findall(r"^  ([a-z-]+)", listing, re.MULTILINE) + re.findall(
         r"alias: ([a-z-]+)", listing
     )
+    # Release 0.1.0 showed this name, which the help now hides.
+    subcommands += [] if command else ["add-back"]
     flags = re.findall(r"(?:^ {2}-\w, |^ {6}|alias:\s+)(--[a-z0-9-]+)", text, re.MULTILINE)
     return subcommands, flags + re.findall(r"^  (-\w), ", text, re.MULTILINE)
