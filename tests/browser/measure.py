@@ -128,7 +128,16 @@ with tempfile.TemporaryDirectory() as directory, sync_playwright() as playwright
         if sys.argv[2:3] == ["--waiting"]:
             fill_queue(address, int(sys.argv[3]))
         elif sys.argv[2:3] == ["--array"]:
-            flags = ["--run-jobs", "--allow-root-jobs", "--confine", "off", "--cpus", "8", "--broker", address]
+            flags = [
+                "--run-jobs",
+                "--allow-root-jobs",
+                "--confine",
+                "off",
+                "--cpus",
+                "8",
+                "--broker",
+                address,
+            ]
             processes.append(subprocess.Popen([BINARY, "agent", "--state-dir", f"{directory}/agent", *flags]))
             array = ["--array", f"1-{sys.argv[3]}", "--wait-for-nodes", "--broker", address]
             subprocess.run([BINARY, "submit", *array, "--", "sleep", "0.2"], check=True)

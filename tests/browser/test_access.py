@@ -150,7 +150,9 @@ def test_a_shared_link_to_a_job_shows_its_command_and_log_only_to_its_user(secur
     with allotment.Client(secured.address, token=own) as client:
         job = client.submit_job(["sh", "-c", "echo secret$((6 * 7)); exit 1"], name="report").id
         client.wait_for_job(job)
-    secured.sign_in(page, secured.token("colleague", "launcher --tenant lab --user colleague"), f"#/jobs/{job}")
+    secured.sign_in(
+        page, secured.token("colleague", "launcher --tenant lab --user colleague"), f"#/jobs/{job}"
+    )
     says(page.locator("#job-page"), "report", "exit status 1")
     expect(page.locator("#log-private")).to_be_visible()
     expect(page.locator("#job-page").get_by_role("button")).to_have_count(0)

@@ -3,7 +3,21 @@
 import re
 
 import pytest
-from pages import MARKUP, QUIET, ask, button, cards, confirm, expect_redrawn, go, picture, press, rows, says, shows
+from pages import (
+    MARKUP,
+    QUIET,
+    ask,
+    button,
+    cards,
+    confirm,
+    expect_redrawn,
+    go,
+    picture,
+    press,
+    rows,
+    says,
+    shows,
+)
 from playwright.sync_api import expect
 
 from allotment import pb
@@ -46,7 +60,11 @@ def test_an_address_holds_the_page_its_filters_and_the_drawer(agent, client, bro
     expect(rows(page, "Allocations")).to_contain_text([wanted.id])
     page.go_back()
     expect(page.locator("#map")).to_be_visible()
-    for address, answer in [("nowhere", "no such page"), ("jobs/7", "no job 7"), ("?node=n9", "no such node")]:
+    for address, answer in [
+        ("nowhere", "no such page"),
+        ("jobs/7", "no job 7"),
+        ("?node=n9", "no such node"),
+    ]:
         go(page, address)
         expect(page.get_by_text(answer)).to_be_visible()
 
@@ -145,7 +163,9 @@ def test_the_form_says_where_a_request_fits_or_why_not_and_keeps_that_true(agent
     expect(ask(dashboard, memory="", select="a and")).to_have_text(re.compile("^Labels "))
     expect(dashboard.locator("#fit [aria-invalid]")).to_have_attribute("name", "select")
     examples = "inputs => Object.fromEntries(inputs.map(it => [it.name, it.placeholder]))"
-    expect(ask(dashboard, **dashboard.locator("#fit input").evaluate_all(examples))).to_contain_text("never fit")
+    expect(ask(dashboard, **dashboard.locator("#fit input").evaluate_all(examples))).to_contain_text(
+        "never fit"
+    )
     assert len(list(client.allocations())) == 1
 
 

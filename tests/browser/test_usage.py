@@ -10,7 +10,9 @@ from harness import node
 
 def test_a_tenant_shows_all_that_it_holds_and_all_of_its_quota(agent, client, dashboard):
     client.set_pool("licences", 5)
-    client.set_quota("lab", cpus=1, gpus=2, max_walltime="1h", max_priority=7, waiting=9, weight=2, borrow=True)
+    client.set_quota(
+        "lab", cpus=1, gpus=2, max_walltime="1h", max_priority=7, waiting=9, weight=2, borrow=True
+    )
     client.set_quota("lab", per_user=True, cpus=3)
     client.set_quota("lab", booked=True, gpus=8, allocations=2, max_booking="4h")
     terms = ["longest walltime 1h", "highest priority 7", "waiting requests 9", "weight 2", "may borrow"]
@@ -21,7 +23,14 @@ def test_a_tenant_shows_all_that_it_holds_and_all_of_its_quota(agent, client, da
     client.request(tenant="lab", memory="3G", pools={"licences": 2})
     client.request(tenant="lab", cpus=1.25, ttl="5m")
     go(dashboard, "usage")
-    held = ["2.25 of 1 CPUs", "0 of 2 GPUs", "3 GiB memoryno limit", "2 licences", "2 allocations", "1 borrowed"]
+    held = [
+        "2.25 of 1 CPUs",
+        "0 of 2 GPUs",
+        "3 GiB memoryno limit",
+        "2 licences",
+        "2 allocations",
+        "1 borrowed",
+    ]
     says(dashboard.locator("#tenant-list li"), *held, *terms)
     client.set_quota("lab", replace=True)
     expect(dashboard.locator("#tenant-list .meter")).to_have_count(0)
@@ -42,8 +51,16 @@ def test_the_accounts_are_the_brokers_for_the_chosen_days(client, dashboard):
     assert ada.cpu_hours_used > 0
     for row, account in zip(rows(dashboard, "Accounts").all(), [lab, ada, bob, art, eve], strict=True):
         cells = [text.split("\n")[0] for text in row.locator("> *").all_inner_texts()[1:]]
-        figures = [account.cpu_hours_granted, account.cpu_hours_used, account.gpu_hours_granted, 0, account.grants]
-        assert [float(text) if text[:1].isdigit() else 0 for text in cells] == pytest.approx(figures, rel=0.006)
+        figures = [
+            account.cpu_hours_granted,
+            account.cpu_hours_used,
+            account.gpu_hours_granted,
+            0,
+            account.grants,
+        ]
+        assert [float(text) if text[:1].isdigit() else 0 for text in cells] == pytest.approx(
+            figures, rel=0.006
+        )
     expect(dashboard.locator("#usage-charts .dotted")).to_have_text(["lab", "art", "lab"])
 
     rows(dashboard, "Accounts").first.click()

@@ -156,6 +156,26 @@ async fn only_its_users_use_it_only_its_owner_cancels_it_and_other_tenants_do_no
 }
 
 #[tokio::test]
+async fn one_user_cannot_book_more_at_a_time_than_that_user_may_hold() {
+    let broker = Broker::start("").await;
+    let _agent = FakeAgent::start(&broker, [node("a", 8)]).await;
+    broker.run("quota set default --per-user --cpus 2").await.exits(0);
+    let book = async |flags: &str| broker.run(&format!("book {flags} --cpus 2 --for 2h")).await;
+    book("first --user ada --from +1d").await.exits(0);
+    book("beside --user ada --from +25h")
+        .await
+        .exits(3)
+        .prints(&["each user 2 CPU, this one has booked 2 CPU"]);
+    for flags in [
+        "later --user ada --from +2d",
+        "other --user bob --from +1d",
+        "class --user ada --from +1d --whole-tenant",
+    ] {
+        book(flags).await.exits(0);
+    }
+}
+
+#[tokio::test]
 async fn bad_input_names_its_cause_and_changes_nothing() {
     let broker = Broker::start("").await;
     broker.report([node("a", 4)]).await;

@@ -25,7 +25,7 @@ pub fn job(jobs: &Jobs, job: &Job, unix_ms: i64, whole: bool) -> pb::Job {
         None => {
             (pb::JobWait::Unspecified, job.closure.as_ref().map(|it| string(&it.reason)).unwrap_or_default())
         }
-        Some(None) => (pb::JobWait::Resources, "waits for resources".to_owned()),
+        Some(None) => (pb::JobWait::Resources, "waits in the queue".to_owned()),
         Some(Some(Obstacle::Hold)) => (pb::JobWait::Hold, "held".to_owned()),
         Some(Some(Obstacle::Begin(at))) => (pb::JobWait::Begin, format!("begins at {}", format_time(at))),
         Some(Some(Obstacle::MaxRunning(most))) => {

@@ -157,8 +157,9 @@ impl FromInternal<&Excess> for pb::Shortfall {
                 let prefix = if user.is_some() { "per_user." } else { "" };
                 (format!("{prefix}{}", name(resource)), int(*asked), int(most.saturating_sub(*held)))
             }
-            Excess::Booked { resource, asked, held, most } => {
-                (format!("booked.{}", name(resource)), int(*asked), int(most.saturating_sub(*held)))
+            Excess::Booked { resource, asked, held, most, is_of_user } => {
+                let limits = if *is_of_user { "per_user" } else { "booked" };
+                (format!("{limits}.{}", name(resource)), int(*asked), int(most.saturating_sub(*held)))
             }
             Excess::BookingLength { asked, most } => {
                 ("max_booking_ms".to_owned(), millis(*asked), millis(*most))

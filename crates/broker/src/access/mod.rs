@@ -84,7 +84,12 @@ impl Gate {
         }
         if !identity.rights.as_ref().is_some_and(|rights| need.is_met_by(rights)) {
             let call = path.rsplit('/').next().unwrap_or(path);
-            return Err(identity.denied(format_args!("and {call} is for {}", need.who())));
+            let failure = identity.denied(format_args!("and {call} is for {}", need.who()));
+            // Nobody watches an agent, so its node would only fall silent.
+            if need == Need::Agent {
+                peer.note_refusal(&failure);
+            }
+            return Err(failure);
         }
         Ok(Caller::new(identity, self, peer, token, trust.version))
     }

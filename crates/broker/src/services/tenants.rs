@@ -62,12 +62,7 @@ impl Services {
             self.profiling.record_use(ledger, false);
             ledger.view()
         };
-        let view = if call.allow_stale {
-            self.engine.view().await
-        } else {
-            self.engine.call_and_store_time(store).await
-        };
-        let view = view.map_err(unavailable)?;
+        let view = self.engine.call_and_store_time(store).await.map_err(unavailable)?;
         let page = move || {
             let sees = |name: &Name| (tenant.is_empty() || *name == tenant) && caller.sees_tenant(name);
             let (records, next_page_token) = if call.by_user || !user.is_empty() {

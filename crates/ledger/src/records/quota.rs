@@ -104,22 +104,42 @@ impl Quota {
         all
     }
 
-    /// The limits that a booking of `more` would pass, beside those that are `booked`. Where the quota says nothing of
+    /// The limits that a booking of `more` would pass, beside the tenant's `others`. Where the quota says nothing of
     /// bookings, its other limits hold for them, or a booking would be a way round those.
-    pub(crate) fn booking_excesses(
+    pub(crate) fn booking_excesses<'a>(
         &self,
         booking: &Booking,
-        booked: &Holdings,
+        others: impl Iterator<Item = &'a Booking>,
         more: &Holdings,
     ) -> Vec<Excess> {
-        let is_for_one = booking.users.is_empty() && !booking.whole_tenant;
-        let mut all = self.excesses(&booking.request.user, &Default::default(), more);
-        all.retain(|it| is_for_one || matches!(it, Excess::Amount { user: None, .. }));
+        let is_for_one = |it: &Booking| it.users.is_empty() && !it.whole_tenant;
+        let (user, mut booked, mut meanwhile) =
+            (&booking.request.user, Holdings::default(), Holdings::default());
+        for other in others {
+            let holdings = other.holdings();
+            booked.add(&holdings);
+            let overlaps =
+                other.from_unix_ms < booking.until_unix_ms && booking.from_unix_ms < other.until_unix_ms;
+            if overlaps && is_for_one(other) && other.request.user == *user {
+                meanwhile.add(&holdings);
+            }
+        }
+        let mut all = self.excesses(user, &Default::default(), more);
+        all.retain(|it| is_for_one(booking) || matches!(it, Excess::Amount { user: None, .. }));
+        let of_user = self.user_limits.iter().filter(|_| all.is_empty() && is_for_one(booking));
         let usual =
             self.limits.iter().filter(|(it, _)| all.is_empty() && !self.booked_limits.contains_key(it));
-        let in_sum = self.booked_limits.iter().chain(usual).filter_map(|(resource, &most)| {
-            let (resource, asked, held) = (resource.clone(), more.get(resource), booked.get(resource));
-            (asked > most.saturating_sub(held)).then_some(Excess::Booked { resource, asked, held, most })
+        let of_tenant = self.booked_limits.iter().chain(usual).map(|limit| (limit, &booked, false));
+        let limits = of_tenant.chain(of_user.map(|limit| (limit, &meanwhile, true)));
+        let in_sum = limits.filter_map(|((resource, &most), had, is_of_user)| {
+            let (resource, asked, held) = (resource.clone(), more.get(resource), had.get(resource));
+            (asked > most.saturating_sub(held)).then_some(Excess::Booked {
+                resource,
+                asked,
+                held,
+                most,
+                is_of_user,
+            })
         });
         let (asked, in_sum) = (booking.length(), in_sum.collect::<Vec<_>>());
         let too_long = self.max_booking.or(self.max_walltime).filter(|&most| asked > most);
@@ -200,6 +220,8 @@ pub enum Excess {
         asked: u64,
         held: u64,
         most: u64,
+        /// The limit is on each user, and `held` is of that user's own bookings at the same time.
+        is_of_user: bool,
     },
     BookingLength {
         asked: Duration,
@@ -267,10 +289,17 @@ impl fmt::Display for Excess {
                     format_duration(*asked)
                 )
             }
+            Self::Booked { resource, asked, held, most, is_of_user: true } => {
+                let [asked, held, most] = [asked, held, most].map(|&amount| resource.in_words(amount));
+                write!(
+                    f,
+                    "it allows each user {most}, this one has booked {held} then, and this needs {asked}"
+                )
+            }
             Self::Booked { resource: Resource::Allocations, held, most, .. } => {
                 write!(f, "it allows {most} booking(s), and the tenant has {held}")
             }
-            Self::Booked { resource, asked, held, most } => {
+            Self::Booked { resource, asked, held, most, .. } => {
                 let [asked, held, most] = [asked, held, most].map(|&amount| resource.in_words(amount));
                 write!(f, "it allows {most} in bookings, the tenant's have {held}, and this needs {asked}")
             }

@@ -121,7 +121,9 @@ fn explain(ledger: &Ledger, request: &ResourceRequest, rejection: &Rejection) ->
     };
     match (ledger.could_serve(&least), ledger.expects_machine_for(&least)) {
         _ if rejection.booked.is_some() => rejection.to_string(),
-        (_, true) if rejection.quota.is_some() || !rejection.pools.is_empty() => rejection.to_string(),
+        (true, _) | (_, true) if rejection.quota.is_some() || !rejection.pools.is_empty() => {
+            rejection.to_string()
+        }
         (true, true) => format!("{}. Of the nodes that run your jobs: {rejection}", unscaled()),
         (false, true) => format!("{}. Ask for less, or ask an operator for such a group", unscaled()),
         (true, false) => format!("of the nodes that run your jobs: {rejection}"),

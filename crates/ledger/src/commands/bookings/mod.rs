@@ -101,11 +101,11 @@ impl Ledger {
     }
 
     fn booking_over_quota(&self, booking: &Booking, more: &Holdings) -> Option<Box<Rejection>> {
-        let (tenant, mut booked) = (&booking.request.tenant, Holdings::default());
+        let tenant = &booking.request.tenant;
         let quota = self.tenants().quota(tenant)?;
         let own = self.bookings().filter(|it| it.request.tenant == *tenant && it.name != booking.name);
-        own.for_each(|it| booked.add(&it.holdings()));
-        let excesses = Some(quota.booking_excesses(booking, &booked, more)).filter(|it| !it.is_empty())?;
+        let excesses =
+            Some(quota.booking_excesses(booking, own.map(|it| &**it), more)).filter(|it| !it.is_empty())?;
         let mut rejection = self.planner().over_quota(&booking.request, excesses);
         rejection.quota.iter_mut().for_each(|quota| quota.could_borrow = false);
         Some(rejection)

@@ -90,7 +90,7 @@ export const NODE_TONES = { ready: "good", suspect: "warn", lost: "bad", drained
 export const states = ({ state, drained }) =>
   !drained ? [state] : state === "ready" ? ["drained"] : [state, "drained"];
 
-export const VERDICTS = {
+const VERDICTS = {
   InProgress: ["quiet", "watching"],
   Stopping: ["quiet", "stopping"],
   NoIssuesFound: ["good", "no issues"],

@@ -15,7 +15,7 @@ const AXIS_PX = 17;
 const GAP_FACTOR = 3;
 
 /** Runs of points between the outages. */
-export function unbroken(points) {
+function unbroken(points) {
   const step = (at) => points[at]?.unix_ms - points[at - 1]?.unix_ms || 0;
   const runs = [];
   points.forEach((point, at) => {
