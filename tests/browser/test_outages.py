@@ -40,7 +40,8 @@ def test_a_broker_that_hangs_in_silence_is_noticed_and_leaves_a_gap_in_the_chart
     dashboard.wait_for_function("""() => {
       const canvas = document.querySelector(".chart canvas");
       const { data } = canvas.getContext("2d").getImageData(0, canvas.height - 18, canvas.width, 1);
-      const line = Array.from({ length: canvas.width }, (_, x) => +(data[4 * x + 3] > 0 && data[4 * x] < 100));
+      const isBlue = (_, x) => +(data[4 * x + 3] > 0 && data[4 * x] < 100);
+      const line = Array.from({ length: canvas.width }, isBlue);
       return /1{10}0{40,}1{10}/.test(line.join(""));
     }""")
 

@@ -69,7 +69,7 @@ pub enum Error {
     #[error("the name {0:?} belongs to another booking; choose another, or `allot unbook` that one first")]
     BookingExists(Name),
     #[error(
-        "the booking {booking:?} is not for user {user:?} of tenant {tenant:?}; ask its owner to book it with --users"
+        "the booking {booking:?} is not for user {user:?} of tenant {tenant:?}; ask its owner to book it with that --tenant, and with --users"
     )]
     NotBookedFor { booking: Name, tenant: Name, user: Name },
     #[error("the waiting request {id} has left the queue, as the booking {booking:?} has ended")]

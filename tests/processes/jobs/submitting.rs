@@ -231,3 +231,15 @@ async fn following_an_array_goes_on_past_a_log_that_is_gone() {
     site.release();
     following.finish().await.exits(1).complains(&["1_0: "]);
 }
+
+#[tokio::test]
+async fn a_job_shows_its_tenants_defaults_and_a_token_of_a_tenant_without_a_quota_is_remarked_on() {
+    let site = Site::start("", &["a"]).await;
+    site.broker.run("quota set default --default-walltime 1h").await.exits(0);
+    site.submit("--hold", "true").await;
+    assert_eq!(site.job(1).await["request"]["walltime_ms"], 3_600_000);
+    for (tenant, is_remarked) in [("default", false), ("defualt", true)] {
+        let made = site.broker.run(&format!("token create {tenant} --role launcher --tenant {tenant}")).await;
+        assert_eq!(made.exits(0).stderr.contains("no quota of its own"), is_remarked);
+    }
+}

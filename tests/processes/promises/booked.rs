@@ -176,6 +176,17 @@ async fn one_user_cannot_book_more_at_a_time_than_that_user_may_hold() {
 }
 
 #[tokio::test]
+async fn a_tenants_default_walltime_is_cut_to_a_shorter_booking() {
+    let broker = Broker::start("").await;
+    let _agent = FakeAgent::start(&broker, [node("a", 8)]).await;
+    broker.run("quota set default --default-walltime 12h").await.exits(0);
+    broker.run("book short --from now --for 1h").await.exits(0);
+    broker.run("request --booking short --walltime 2h").await.exits(4).prints(&["lasts only 1h"]);
+    let granted = broker.run("request --booking short --json").await.exits(0).json();
+    assert!(granted["allocation"]["walltime_ms"].as_u64().unwrap() <= 3_600_000);
+}
+
+#[tokio::test]
 async fn bad_input_names_its_cause_and_changes_nothing() {
     let broker = Broker::start("").await;
     broker.report([node("a", 4)]).await;

@@ -61,7 +61,7 @@ async fn a_restored_ledger_starts_nothing_that_may_have_run_since_its_backup() {
     site.run("wait 1").await.exits(0);
     site.broker.kill();
     std::fs::remove_dir_all(site.broker.data_dir()).unwrap();
-    site.broker.sandbox.run("restore copy --data-dir data").await.exits(0);
+    site.broker.sandbox.run("restore copy --data-dir data").await.exits(0).complains(&["with 1 node and"]);
     site.broker.boot().await;
     site.token = site.token(&format!("again --role launcher --user {}", crate::jobs::me())).await;
     site.broker.run("undrain --restored").await.exits(0);
@@ -69,4 +69,20 @@ async fn a_restored_ledger_starts_nothing_that_may_have_run_since_its_backup() {
         .await;
     site.spawn("submit --follow", "true").finish().await.exits(0);
     assert_eq!((&site.job(1).await["waits_for"], &*site.file("runs").await), (&"hold".into(), "\n\n"));
+}
+
+#[tokio::test]
+async fn a_node_that_runs_a_job_from_after_the_backup_stays_drained() {
+    let mut site = Site::start("", &["a"]).await;
+    site.broker.run("backup copy").await.exits(0);
+    site.submit("", HOLD).await;
+    let [_, command] = site.started("1_0.1").await;
+    site.broker.kill();
+    std::fs::remove_dir_all(site.broker.data_dir()).unwrap();
+    site.broker.sandbox.run("restore copy --data-dir data").await.exits(0);
+    site.broker.boot().await;
+    let is_told = async || site.broker.run("nodes a").await.stdout.contains("this ledger does not know");
+    eventually("the agent's word", async || is_told().await.then_some(())).await;
+    site.broker.run("undrain --restored").await;
+    assert!(is_told().await && is_alive(command));
 }

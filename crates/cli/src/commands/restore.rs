@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use allotment_broker::{Config, IN_ETCD};
 use allotment_journal::backup::{Header, Refusal};
 use allotment_journal::{EtcdJournal, Journal, Seed, SqliteJournal};
-use allotment_ledger::{Ledger, Replay, Settings, Time};
+use allotment_ledger::{Change, Ledger, Replay, Settings, Time};
 use anyhow::Context;
 use jiff::Timestamp;
 use serde_json::json;
@@ -164,7 +164,7 @@ fn seed(
     let batches = allotment_engine::batches(&events);
     let (seq, time_ms) = (start.seq, start.now.0);
     journal.seed(Seed { seq, epoch: floor, time_ms, pieces: &mut start.snapshot(), batches: &batches })?;
-    Ok(events.len())
+    Ok(events.iter().filter(|event| matches!(event.change, Change::Node(..))).count())
 }
 
 #[cfg(test)]

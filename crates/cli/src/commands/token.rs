@@ -1,6 +1,6 @@
 //! `allot token`: makes, lists and revokes tokens.
 
-use allotment_client::pb;
+use allotment_client::{Client, pb};
 use allotment_resources::text::printable;
 use anyhow::bail;
 use serde_json::{Value, json};
@@ -61,6 +61,7 @@ pub async fn run(Args { action, connection }: Args) -> anyhow::Result<()> {
                 output::print_line(printable(&created.secret))?;
                 let role = rights::describe(token.rights.as_ref());
                 output::note(printable(&format!("token:{name} is {role}. It is not shown again.")));
+                note_if_unlimited(&client, &token.rights.unwrap_or_default().tenant).await;
             }
         }
         Action::List => match client.tokens().await? {
@@ -87,4 +88,15 @@ fn row(token: pb::Token) -> [String; HEADER.len()] {
     let rights = token.rights.unwrap_or_default();
     let expires = token.expires_unix_ms.map(human::time).unwrap_or_default();
     [token.name, rights::role(&rights).to_owned(), rights.tenant, rights.user, rights.node, expires]
+}
+
+/// A misspelt tenant would otherwise pass for one that may take everything.
+async fn note_if_unlimited(client: &Client, tenant: &str) {
+    let tenants = if tenant.is_empty() { Vec::new() } else { client.tenants().await.unwrap_or_default() };
+    let has_own = |it: &&pb::Tenant| it.quota.is_some() && it.name != "*";
+    if tenants.iter().any(|it| has_own(&it)) && !tenants.iter().filter(has_own).any(|it| it.name == tenant) {
+        let note =
+            format!("Unlike others, tenant {tenant:?} has no quota of its own; see `allot quota list`.");
+        output::note(printable(&note));
+    }
 }

@@ -41,7 +41,8 @@ pub(super) fn one(
     let (tasks, next) = tasks(view, job, runs(job, first, end, call.fold), size, &states, is_trusted);
     let mut answer =
         whole(view, job, tasks, if call.index.is_some() { 0 } else { next }, is_trusted && from == 0);
-    answer.request.get_or_insert_default().shape = Some((&job.spec.request.need).into_proto());
+    answer.request.get_or_insert_default().shape =
+        Some((&view.completed(&job.spec.request).need).into_proto());
     Ok(answer)
 }
 
@@ -84,7 +85,7 @@ fn whole(view: &View, job: &Job, tasks: Vec<pb::Task>, next: u32, with_work: boo
             String::new()
         },
         work: with_work.then(|| pb::Work::decode(&spec.work[..]).ok()).flatten(),
-        request: Some(allotment_api::needs(&spec.request, spec.wait)),
+        request: Some(allotment_api::needs(&view.completed(&spec.request), spec.wait)),
     }
 }
 

@@ -7,7 +7,7 @@ use allotment_api::raw_messages::runner_service_server::RunnerService;
 use allotment_api::{IntoProto, check, int, millis, pb};
 use allotment_engine::{Engine, Permit};
 use allotment_jobs::{Dispatcher, Order, SessionId, Stop};
-use allotment_ledger::{AllocationId, JobId, Ledger, Time};
+use allotment_ledger::{AllocationId, JobId, Ledger, Node, RESTORED, Time};
 use allotment_resources::Name;
 use futures_util::FutureExt;
 use prost::Message;
@@ -94,6 +94,16 @@ fn parsed(list: &[pb::NodeAllocation]) -> impl Iterator<Item = (Name, Allocation
     list.iter().filter_map(|it| Some((Name::from(&it.node), it.allocation_id.parse().ok()?, it)))
 }
 
+/// Work of another ledger, as after a restore, is left to run, so its hardware must not be granted again.
+fn drain_if_unknown(ledger: &mut Ledger, node: &Name, id: AllocationId) {
+    let is_open = |it: &Node| it.record.drained.as_ref().is_none_or(|reason| reason == RESTORED);
+    if !ledger.has_granted(id) && ledger.node(node).is_some_and(is_open) {
+        let reason =
+            format!("it runs a job that this ledger does not know, in {id}; undrain it when that has ended");
+        _ = ledger.drain(node, &reason.into());
+    }
+}
+
 impl Stream {
     async fn run(
         mut self,
@@ -140,6 +150,8 @@ impl Stream {
         self.nodes.clone_from(&nodes);
         let open = |ledger: &mut Ledger, jobs: &mut Dispatcher| {
             ledger.act_for(&self.caller.name);
+            let occupied = parsed(&first.occupied).filter(|(node, ..)| nodes.contains(node));
+            occupied.for_each(|(node, id, _)| drain_if_unknown(ledger, &node, id));
             jobs.open_session(ledger, self.session, nodes, &held, Box::new(move || woken.notify_one()));
         };
         // The first answer waits for this commit too.

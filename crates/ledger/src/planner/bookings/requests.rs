@@ -144,7 +144,9 @@ impl<'a> Planner<'a> {
             return Err(Error::NotBookedFor { booking, tenant, user });
         }
         let refuse = |kind, cause| Ok(Err(Miss::Explained(self.about_booking(kind, booking, cause))));
-        if request.walltime > Some(booking.length()) {
+        // A tenant's default is cut like no walltime at all.
+        let usual = self.tenants.quota(&request.tenant).and_then(|quota| quota.usual_walltime());
+        if request.walltime > Some(booking.length()) && request.walltime != usual {
             return refuse(Never, BookedCause::TooShort { length: booking.length() });
         }
         let need = self.need_within(booking, &request.need);

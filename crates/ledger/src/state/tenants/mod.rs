@@ -4,13 +4,14 @@ mod account;
 mod retire;
 mod users;
 
+use std::borrow::Cow;
 use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use account::Calendar;
 pub use account::{Account, DAY_MS, KEEP_DAYS, Totals};
-use allotment_resources::Name;
+use allotment_resources::{Name, ResourceRequest};
 use foldhash::HashMap;
 pub(crate) use retire::RETIRED;
 pub use retire::RETIRED_TENANTS;
@@ -290,6 +291,11 @@ impl View {
     /// By tenant.
     pub fn quotas(&self) -> impl Iterator<Item = (&Name, &Quota)> {
         self.books.quotas.iter().map(|(tenant, quota)| (tenant, &**quota))
+    }
+
+    /// With its tenant's present defaults.
+    pub fn completed<'a>(&self, request: &'a ResourceRequest) -> Cow<'a, ResourceRequest> {
+        self.quota_in_force(&request.tenant).complete(request)
     }
 
     /// The tenant's own over that of every tenant.
