@@ -88,6 +88,8 @@ def test_a_launcher_sees_its_own_tenant_and_the_load_of_all(secured, page):
     expect(page.locator("#who")).to_have_text("token:lab · launcher of lab")
     page.locator("#map").press("Home")
     expect(page.locator("#pointed")).to_contain_text("CPUs 75%")
+    go(page, "timeline")
+    expect(page.locator(".bar.others")).to_have_attribute("title", "2 CPUs held by other tenants")
     for address, place in [("history?of=events", "#past-events"), ("allocations", "#allocation-list")]:
         go(page, address)
         says(page.locator(place), ours)

@@ -82,6 +82,16 @@ def test_an_array_of_a_million_shows_its_progress_and_is_steered(client, dashboa
     says(rows(dashboard, "Jobs that have ended"), "cancelled", "4 succeeded · 999,996 cancelled")
 
 
+@pytest.mark.serve("--suspect-after 2s --lost-after 3s")
+def test_a_task_on_a_lost_node_does_not_look_healthy(runner, client, dashboard):
+    client.submit_job(script=f"{UNTIL} echo up; until_file done")
+    go(dashboard, "jobs/1")
+    expect(dashboard.locator("#log")).to_have_text("up")
+    runner.kill()
+    says(dashboard.locator("#attempts"), "running node lost")
+    Path("done").touch()
+
+
 def test_the_history_of_jobs_is_searched_and_scrolled_to_its_start(client, dashboard):
     first = client.submit_job(["false"], name="Needle", tags={"commit": "abc"}).id
     for _ in range(120):
@@ -93,7 +103,7 @@ def test_the_history_of_jobs_is_searched_and_scrolled_to_its_start(client, dashb
     says(past.first, "121 hay")
     dashboard.locator("#past-jobs").press("End")
     says(dashboard.locator("#history-note"), "121 in all")
-    dashboard.get_by_label("Search the history").fill("NEEDLE commit=abc")
+    dashboard.get_by_label("Search the history").fill("NEEDLE commit=abc failed")
     expect(past).to_contain_text(["1 Needle"])
     expect(past).to_have_count(1)
     dashboard.get_by_label("Ending").select_option("cancelled")

@@ -128,6 +128,7 @@ def test_the_keyboard_alone_drains_and_revokes(client, dashboard):
     dashboard.keyboard.type("bad fan")
     press(dashboard, "Tab", "Enter", "Enter")
     expect(button(dashboard, "Undrain")).to_be_enabled()
+    expect(button(dashboard, "Drain")).to_be_focused()
     assert client.node("n11").drain_reason == "bad fan"
     button(dashboard, "Undrain").press("Enter")
     expect(button(dashboard, "Drain")).to_be_enabled()

@@ -52,6 +52,9 @@ def test_a_drag_books_a_node_and_a_clash_offers_the_earliest_start(client, dashb
             dashboard.mouse.move(track["x"] + track["width"] * hour / 6, track["y"] + 5, steps=3)
             act()
 
+    drag(4, 5)
+    dashboard.go_back()
+    expect(dashboard.locator("#book")).to_be_hidden()
     drag(1, 3)
     says(dashboard.locator("#book-answer"), "once it has a name")
     dashboard.keyboard.type("demo day")

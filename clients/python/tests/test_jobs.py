@@ -131,6 +131,14 @@ async def test_arrays_depend_on_each_other_and_are_tried_again(runner, client, t
     assert await ended(client, first) == "SUCCEEDED"
 
 
+async def test_a_launcher_does_not_adopt_a_job(runner, client):
+    job = await client.submit_job(script=GATED, tags={"launcher": "me"})
+    await until(lambda: client.allocations(tags={"launcher": "me"}))
+    assert await client.adopt_all(tags={"launcher": "me"}) == []
+    await client.cancel_job(job)
+    assert await ended(client, job) == "CANCELLED"
+
+
 async def test_tasks_come_in_pages(runner, client):
     job = await client.submit_job(["true"], array=range(2500), hold=True)
     whole = await client.job(job, max_tasks=None)

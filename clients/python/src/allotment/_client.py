@@ -124,10 +124,13 @@ class AsyncClient:
         return Opening(self._adopt(id))
 
     async def adopt_all(self, **filter: Unpack[Filter]) -> list[AsyncLease]:
-        """Adopts every live allocation that passes the filter. One that is revoked has `must_stop` set."""
+        """Adopts every live allocation that passes the filter, except those of jobs.
+
+        One that is revoked has `must_stop` set.
+        """
         if not (where := requests.where(filter)).ListFields():
             raise Invalid("adopt_all needs a filter, such as tags=…; without one it would take everyone's")
-        return await self._keep(await self._list(where))
+        return await self._keep([it for it in await self._list(where) if not it.job_id])
 
     def _plan(
         self,

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use allotment_api::pb::{self, event::Subject};
 use allotment_api::words::Word;
-use allotment_api::{Invalid, check};
+use allotment_api::{FromInternal, Invalid, check};
 use allotment_ledger::Job;
 
 /// Each costs a pass over the text of all that is looked at.
@@ -69,16 +69,11 @@ impl Search {
     }
 
     pub fn finds_job(&self, job: &Job) -> bool {
-        let terms = &job.spec.request;
+        let (terms, state) =
+            (&job.spec.request, || pb::JobState::from_internal(job.state()).word_or_unknown());
+        let (id, name) = (job.id(), &job.spec.name);
         self.finds(|| {
-            format!(
-                "{} {} {} {} {}",
-                job.id(),
-                job.spec.name,
-                terms.tenant,
-                terms.user,
-                tags(terms.tags.iter())
-            )
+            format!("{id} {name} {} {} {} {}", state(), terms.tenant, terms.user, tags(terms.tags.iter()))
         })
     }
 

@@ -88,8 +88,8 @@ impl Client {
         Ok(self.guard(&keeper, state, true))
     }
 
-    /// [Adopts](Self::adopt) every live allocation that passes the filter, oldest first. An empty filter
-    /// is refused, since dropping the guards would release the grants of the whole cluster.
+    /// [Adopts](Self::adopt) every live allocation that passes the filter and is no job's, oldest first.
+    /// An empty filter is refused, since dropping the guards would release the grants of the whole cluster.
     pub async fn adopt_all(&self, filter: &Filter) -> Result<Vec<Lease>, Error> {
         if *filter == Filter::new() {
             return Err(Error::Invalid(
@@ -97,7 +97,9 @@ impl Client {
             ));
         }
         let keeper = self.keeper()?;
-        let states = self.take_up(self.allocations(filter).await?).await?;
+        let mut allocations = self.allocations(filter).await?;
+        allocations.retain(|allocation| allocation.job_id == 0);
+        let states = self.take_up(allocations).await?;
         let live = states.into_iter().filter(|state| state.stop != Some(Stop::Ended));
         Ok(live.map(|state| self.guard(&keeper, state, true)).collect())
     }

@@ -66,7 +66,11 @@ pub async fn run(words: Vec<OsString>, steps: &impl Steps) -> anyhow::Result<u8>
     }
     let name =
         command.first().context("No command given to execute.")?.rsplit('/').next().unwrap_or_default();
-    let client = client()?;
+    let mut client = client()?;
+    if enclosing.is_some() {
+        // The job shows that there is a broker, so one that refuses is being restarted.
+        client = Client::builder(client.brokers().clone()).first_contact_timeout(Duration::MAX).build();
+    }
     let mut run = Run { client: &client, options: &options, command: &command, name, variables: Vec::new() };
     let joined = match (enclosing, named_job) {
         (Some(context), id) if id.as_ref().is_none_or(|it| *it == context.id.to_string()) => Some(context),

@@ -56,7 +56,7 @@ function largestFirst(allocations) {
 /** Used beside granted, or the grant alone if nothing measures it. */
 export function usage(allocation, resource) {
   const [granted, used] = [totalOf(allocation.placements)[resource], allocation.used?.[resource]];
-  if (!granted) return h("span.soft", "–");
+  if (!granted) return used ? h("span", measured(resource, used)) : h("span.soft", "–");
   if (used == null) return h("span", h("span.soft", "? of "), amount(resource, granted));
   return h(
     "span",

@@ -2,7 +2,7 @@
 
 import { call, constant, explain } from "./core/api.js";
 import { $, cell, chip, h, say } from "./core/dom.js";
-import { describe, eventTitle, eventUrl, holdings } from "./core/events.js";
+import { cause, describe, eventTitle, eventUrl, holdings } from "./core/events.js";
 import { clock, count, day, duration, endTone, joined, marks, nodesOf, pairs, words } from "./core/format.js";
 import { List } from "./core/list.js";
 import { route } from "./core/route.js";
@@ -15,11 +15,12 @@ const MAX_LISTED = 10_000;
 
 const when = (unixMs) => cell(clock(unixMs), day(unixMs));
 
-function endingCells({ allocation, end_reason, unix_ms, actor }) {
+function endingCells(event) {
+  const { allocation, end_reason, unix_ms } = event;
   const { id, tags, tenant, user, granted_unix_ms, revoke_reason } = allocation;
   return [
     cell(h("code", id), joined([...marks(allocation), ...pairs(tags)])),
-    cell(chip(endTone(end_reason), words(end_reason)), revoke_reason || `by ${actor}`),
+    cell(chip(endTone(end_reason), words(end_reason)), revoke_reason || cause(event)),
     cell(tenant, user),
     cell(holdings(allocation), nodesOf(allocation)),
     cell(duration(unix_ms - granted_unix_ms)),
@@ -86,6 +87,8 @@ export class History {
         ariaCurrent: tab.dataset.of === name,
       });
     }
+    $("history-search").placeholder =
+      name === "jobs" ? "Id, name, user, tag or ending" : "Id, user, tag, node or cause";
     $("history-state").hidden = name !== "jobs";
     const { items, token, error, at, isWhole, reading } = this.#found;
     list.show(items, error ? "" : isWhole ? `No ${name === "events" ? "" : "ended "}${name} found.` : "Searching…");

@@ -31,7 +31,7 @@ export class Actions {
     this.element = element;
     element.addEventListener("click", (event) => {
       const action = this.#shown.actions.find(({ label }) => label === event.target.dataset.key);
-      if (action && !isSecondClick(event)) this.#run(action);
+      if (action && !event.target.ariaDisabled && !isSecondClick(event)) this.#run(action);
     });
   }
 
@@ -45,7 +45,12 @@ export class Actions {
     const button = ({ label, pending, applies, question, isPrimary }) =>
       h(
         question ? "button.danger" : isPrimary ? "button.primary" : "button",
-        { type: "button", dataset: { key: label }, disabled: !applies || store.isLost || this.#pending !== null },
+        // Unlike `disabled`, this leaves it the keyboard's focus.
+        {
+          type: "button",
+          dataset: { key: label },
+          ariaDisabled: !applies || store.isLost || this.#pending !== null || null,
+        },
         this.#pending === label ? pending : label,
       );
     const outcome = h("p.problem", { role: "alert" }, this.#outcome?.text);

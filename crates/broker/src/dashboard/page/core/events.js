@@ -73,12 +73,23 @@ export const bookedWhat = (booking) =>
 export const bookedWhen = ({ from_unix_ms, until_unix_ms }) =>
   `${dayAndTime(from_unix_ms)} until ${until_unix_ms == null ? "undrained" : dayAndTime(until_unix_ms)}`;
 
+/** Who caused it. Of some endings the event names only the holder or the node that reported them. */
+export function cause({ type, end_reason, allocation, actor }) {
+  const isCaused =
+    ["forced", "node_removed", "cancelled"].includes(end_reason) || (end_reason === "released" && !allocation.job_id);
+  const isReported = end_reason ? !isCaused : ["attempt_ended", "job_ended"].includes(type);
+  return isReported ? "" : `by ${actor}`;
+}
+
 function ofAllocation({ type, end_reason, allocation }) {
   const alerts = allocation.alerts.map(({ kind }) => words(kind));
   const alerted = alerts.length ? { tone: "warn" } : { title: "alert cleared", tone: "good" };
   return {
     ...(type === "alerted" && alerted),
-    ...(end_reason && { title: words(end_reason), tone: endTone(end_reason) }),
+    ...(end_reason && {
+      title: end_reason === "revoked" ? "ended after its revocation" : words(end_reason),
+      tone: endTone(end_reason),
+    }),
     subject: allocation.id,
     kind: "allocation",
     notes: [
@@ -145,7 +156,7 @@ export function describe(event) {
   if (!event.described) {
     const plain = { title: words(event.type), tone: TONES[event.type] ?? "quiet", subject: "" };
     const { notes = [], unshown = [], ...rest } = { ...plain, ...ofSubject(event) };
-    const note = joined([...notes, `by ${event.actor}`]);
+    const note = joined([...notes, cause(event)]);
     const text = [event.type, rest.title, rest.subject, note, ...unshown].join(" ").toLowerCase();
     event.described = { ...rest, note, text };
   }

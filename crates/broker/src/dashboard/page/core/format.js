@@ -24,6 +24,8 @@ export const pairs = (map) =>
   Object.entries(map)
     .map(([key, value]) => `${key}=${value}`)
     .sort();
+/** As a shell would take it. */
+export const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 /** Leaves out the parts that are empty or false. */
 export const joined = (parts, between = " · ") => parts.filter(Boolean).join(between);
 

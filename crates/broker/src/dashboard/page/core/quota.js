@@ -8,6 +8,10 @@ export function quotaField(field) {
     const [name, unit] = quotaField(field.slice("per_user.".length));
     return [`${name} per user`, unit];
   }
+  if (field.startsWith("booked.")) {
+    const [name, unit] = quotaField(field.slice("booked.".length));
+    return [field === "booked.allocations" ? "bookings" : `${name} booked`, unit];
+  }
   const known = {
     cpu_millis: ["CPUs", millis],
     gpu_millis: ["GPUs", millis],

@@ -9,6 +9,7 @@ import {
   duration,
   endTone,
   holder,
+  joined,
   marks,
   moment,
   pairs,
@@ -16,6 +17,7 @@ import {
   verdictWords,
   words,
 } from "../core/format.js";
+import { cause } from "../core/events.js";
 import { Query, unanswered } from "../core/query.js";
 import { jobUrl, link } from "../core/route.js";
 import { isOperator, store } from "../core/store.js";
@@ -32,6 +34,9 @@ function body(allocation, ending, events) {
     events?.find(({ judgement }) => judgement?.verdict.name === verdict.name)?.judgement.verdict ?? verdict;
   const verdicts = allocation.verdicts.map(latest);
   const verdictRow = (it) => [it.name, chip(...verdictWords(it)), h("span.prose", `${it.message} ${it.advice}`)];
+  const revocation = ["revoked", "preempted"].includes(ending?.end_reason)
+    ? events.find(({ type }) => type === "revoked")
+    : null;
   const held = duration((ending?.unix_ms ?? store.now()) - granted_unix_ms);
   return [
     h(
@@ -46,7 +51,12 @@ function body(allocation, ending, events) {
       Job: job_id && link(jobUrl(job_id), `job ${job_id}`),
       Holder: holder(allocation),
       Granted: moment(granted_unix_ms) + (ending ? "" : `, ${held} ago`),
-      Ended: ending && `${moment(ending.unix_ms)}, after ${held}: ${words(ending.end_reason)}, by ${ending.actor}`,
+      Ended:
+        ending &&
+        joined(
+          [`${moment(ending.unix_ms)}, after ${held}: ${words(ending.end_reason)}`, cause(revocation ?? ending)],
+          ", ",
+        ),
       Waited: allocation.waiting_id && `${duration(allocation.waited_ms)}, as ${allocation.waiting_id}`,
       Lease: ttl_ms ? duration(ttl_ms) : "none",
       Walltime: walltime_ms && duration(walltime_ms),

@@ -4,7 +4,7 @@ import { placementTable } from "../core/answers.js";
 import { call } from "../core/api.js";
 import { chip, chips, facts, h } from "../core/dom.js";
 import { bookedFor, holdings } from "../core/events.js";
-import { duration, moment, pairs } from "../core/format.js";
+import { duration, moment, pairs, quoted } from "../core/format.js";
 import { unanswered } from "../core/query.js";
 import { isOperator, mayChange, store } from "../core/store.js";
 import { pastOf, pastTable } from "./past.js";
@@ -49,7 +49,7 @@ export function bookingView(name) {
             ? "it is undrained"
             : `${moment(until_unix_ms)}, after ${duration(until_unix_ms - from_unix_ms)}`,
         "Given up": unused_after_ms && `if unused ${duration(unused_after_ms)} after its start`,
-        "To use it": live && !drain && h("code", `allot submit --booking ${name} …`),
+        "To use it": live && !drain && h("code", `allot submit --booking ${quoted(name)} …`),
         Tags: chips(pairs(booking.tags)),
       }),
       placementTable(booking.placements),

@@ -21,7 +21,11 @@ export class Drawer {
     const close = () => this.#shown && route.go(subjectUrl());
     $("close").addEventListener("click", close);
     $("drawer").addEventListener("close", () => $("drawer").open || close());
-    $("drawer").addEventListener("pointerdown", ({ clientX }) => clientX < $("drawer").offsetLeft && close());
+    // Not at the second half of the double click that opened it.
+    $("drawer").addEventListener(
+      "mousedown",
+      ({ clientX, detail }) => detail < 2 && clientX < $("drawer").offsetLeft && close(),
+    );
   }
 
   draw() {

@@ -30,7 +30,8 @@ function cardRow(node, { id, index, model, memory_bytes, unhealthy, intruders, s
   const notes = [
     unhealthy && chip("bad", "unhealthy"),
     intruders.map(({ pid, user, command }) => chip("bad", `no grant: ${command} ${user} pid ${pid}`)),
-    sharing && chip("quiet", `${words(sharing.gpu_sharing_strategy)}, ${sharing.max_shared_clients_per_gpu} clients`),
+    sharing &&
+      chip("quiet", `${words(sharing.gpu_sharing_strategy)}, up to ${sharing.max_shared_clients_per_gpu} clients`),
   ];
   return [
     `${index}`,

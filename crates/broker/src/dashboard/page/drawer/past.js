@@ -2,8 +2,8 @@
 
 import { constant, list } from "../core/api.js";
 import { h, table } from "../core/dom.js";
-import { describe, eventTitle } from "../core/events.js";
-import { moment } from "../core/format.js";
+import { cause, describe, eventTitle } from "../core/events.js";
+import { joined, moment, words } from "../core/format.js";
 import { Query } from "../core/query.js";
 import { store } from "../core/store.js";
 
@@ -41,7 +41,8 @@ export function pastTable(events = []) {
   const row = (event) => [
     moment(event.unix_ms),
     eventTitle(event),
-    event.judgement?.verdict.name ?? `by ${event.actor}`,
+    event.judgement?.verdict.name ??
+      (event.type === "alerted" ? joined(event.allocation.alerts.map(({ kind }) => words(kind))) : cause(event)),
   ];
   return (
     events.length > 0 && [

@@ -18,6 +18,7 @@ export class Report {
     if (html !== this.#written || !page.querySelector("h1")) {
       const folds = () => [...page.querySelectorAll("details")];
       const open = folds().map((it) => it.open);
+      page.ownerDocument.onkeydown = ({ key }) => void (key === "Escape" && $("drawer").close());
       page.innerHTML = this.#written = html;
       if (folds().length === open.length) folds().forEach((it, at) => (it.open = open[at]));
     }

@@ -14,6 +14,8 @@ import {
   pairs,
   percent,
   plural,
+  quoted,
+  troubles,
   roughSize,
   waitWords,
   words,
@@ -32,8 +34,6 @@ const MAX_DEPENDENCIES = 20;
 const AFTER = { success: "after success of", any: "after", failure: "after failure of", each: "task by task after" };
 const RETRIED = ENDINGS.filter((state) => state !== "succeeded");
 
-/** As a shell would take it. */
-const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 const maySeeWork = (job) => isOperator() || isOwn(job);
 const listed = (tasks) => tasks.reduce((sum, { alike }) => sum + 1 + alike, 0);
 
@@ -122,11 +122,22 @@ function taskCells(task) {
   ];
 }
 
+/** The broker takes a task for running until it knows better. */
+function warnings({ allocation_id, node, other_nodes }) {
+  const { allocations, nodes } = store.cluster;
+  const isSuspect = [node, ...other_nodes].some((name) => nodes.get(name)?.state === "suspect");
+  const all = [
+    ...(isSuspect ? [["warn", "node silent"]] : []),
+    ...(allocations.has(allocation_id) ? troubles(allocations.get(allocation_id)) : []),
+  ];
+  return all.map((it) => [" ", chip(...it)]);
+}
+
 function attemptRow(attempt, shown) {
   const { number, node, other_nodes, allocation_id, started_unix_ms, ending } = attempt;
   return [
     number === shown ? h("b", `#${number}`) : link(route.with({ attempt: number }), `#${number}`),
-    [stateChip(ending ?? { state: "running" }), h("small.soft", outcome(ending))],
+    [stateChip(ending ?? { state: "running" }), !ending && warnings(attempt), h("small.soft", outcome(ending))],
     [subjectLink("node", node), other_nodes.length > 0 && ` +${other_nodes.length}`],
     subjectLink("allocation", allocation_id),
     moment(started_unix_ms),
@@ -185,8 +196,9 @@ export class Job {
 
   #change(id, index, action) {
     return async () => {
-      await call("ChangeJob", { id, index, action: constant("JOB_ACTION")(action), key: newKey() });
+      const { job } = await call("ChangeJob", { id, index, action: constant("JOB_ACTION")(action), key: newKey() });
       for (const query of [this.#job, this.#task, this.#tasks]) query.refresh();
+      if (action === "retry" && job.ended_unix_ms != null) return `It cannot run: ${job.reason}`;
     };
   }
 

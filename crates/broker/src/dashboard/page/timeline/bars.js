@@ -21,7 +21,8 @@ const endWords = (until) => (until === Infinity ? "with no walltime" : `until ${
 
 /** Those that end last lie lowest, so the space above them shows when the node comes free. */
 function running(node) {
-  const bars = store.cluster.allocationsOn(node.name).map(({ allocation, here }) => {
+  const held = store.cluster.allocationsOn(node.name);
+  const bars = held.map(({ allocation, here }) => {
     const { id, granted_unix_ms: from, walltime_ms } = allocation;
     const until = walltime_ms == null ? Infinity : Math.max(store.now(), from + walltime_ms);
     return { allocation, here, id, from, until, height: heightOf(node, here) };
@@ -50,6 +51,21 @@ function running(node) {
       height,
       href: subjectUrl("node", node.name),
       title: `${count(rest.length)} more`,
+    });
+  }
+  // A launcher is told how full the node is, and not by what.
+  const seen = totalOf(held.flatMap(({ here }) => here));
+  const unseen = Object.fromEntries(Object.keys(RESOURCES).map((it) => [it, Math.max(0, node.granted[it] - seen[it])]));
+  if (amounts(unseen)) {
+    const title = `${amounts(unseen)} held by other tenants`;
+    shown.unshift({
+      kind: "running.others",
+      from: store.now(),
+      until: Infinity,
+      height: partOf(node, unseen),
+      href: subjectUrl("node", node.name),
+      label: "other tenants",
+      title,
     });
   }
   // They may each take most of another resource.

@@ -7,7 +7,7 @@ import { $, fill, h } from "../core/dom.js";
 import { bookedWhen } from "../core/events.js";
 import { dayAndTime, duration } from "../core/format.js";
 import { Query } from "../core/query.js";
-import { route, subjectUrl } from "../core/route.js";
+import { route } from "../core/route.js";
 import { store } from "../core/store.js";
 
 const MINUTE_MS = 60_000;
@@ -52,6 +52,7 @@ export class BookForm {
 
   constructor() {
     $("book-close").addEventListener("click", () => $("book").close());
+    $("book").addEventListener("close", () => route.get("book") && !$("book").open && route.set({ book: null }));
     this.#form.addEventListener("submit", (event) => event.preventDefault());
     this.#form.addEventListener("input", () => this.#changed());
     $("book-answer").addEventListener("click", ({ target }) => {
@@ -65,7 +66,6 @@ export class BookForm {
   open({ node, from, until }) {
     const { elements } = this.#form;
     this.#form.reset();
-    elements.tenant.placeholder = store.caller.rights.tenant || "default";
     if (node) {
       const start = Math.max(from, store.now());
       elements.select.value = `name=${/^[\w.-]+$/.test(node) ? node : JSON.stringify(node)}`;
@@ -73,8 +73,8 @@ export class BookForm {
       elements.from_unix_ms.value = from > store.now() ? localText(from) : "";
       elements.walltime.value = duration(Math.max(1, Math.round((until - start) / MINUTE_MS)) * MINUTE_MS);
     }
-    $("book").showModal();
-    this.#changed();
+    // In the address, so that Back closes it.
+    route.go(route.with({ book: "new" }));
   }
 
   #changed() {
@@ -88,7 +88,12 @@ export class BookForm {
   }
 
   draw() {
-    if (!$("book").open) return;
+    if (!route.get("book")) return $("book").close();
+    if (!$("book").open) {
+      this.#form.elements.tenant.placeholder = store.caller.rights.tenant || "default";
+      $("book").showModal();
+      return this.#changed();
+    }
     const { value, error } = this.#asked ? this.#trial.get(this.#asked) : {};
     const [complaint, { booking, rejection }] = [blame(this.#form, error), (!error && value) || {}];
     const [earliest, isNamed] = [rejection?.earliest_unix_ms, this.#form.elements.name.value.trim() !== ""];
@@ -128,7 +133,6 @@ export class BookForm {
   async #book() {
     const { booking, rejection } = await book(this.#asked.fields, { key: this.#asked.key });
     if (!booking) return rejection.message;
-    $("book").close();
-    route.go(subjectUrl("booking", booking.name));
+    route.set({ book: null, booking: booking.name });
   }
 }

@@ -59,11 +59,11 @@ export class Timeline {
     element.addEventListener("pointerdown", (event) => this.#begin(event));
     addEventListener("pointermove", (event) => this.#move(event));
     addEventListener("pointerup", () => this.#drop());
-    // A finger scrolls.
+    // A finger that moves up or down scrolls.
     addEventListener("pointercancel", () => (this.#drag = null));
   }
 
-  leave = () => $("book").close();
+  leave = () => this.#form.draw();
 
   draw() {
     const [{ cluster }, filter, span] = [store, route.get("q"), Number($("timeline-span").value)];
@@ -84,9 +84,9 @@ export class Timeline {
     say($("timeline-count"), (filter ? `${count(nodes.length - 1)} of ` : "") + count(cluster.nodes.size));
     say(
       $("timeline-note"),
-      `${role === "viewer" ? "" : "Drag along a node to book it. "}${tenant ? `Only what ${tenant} holds is shown.` : ""}`,
+      `${role === "viewer" ? "" : "Drag along a node to book it. "}${tenant ? "Other tenants' bookings are not shown." : ""}`,
     );
-    $("book-open").hidden = role === "viewer";
+    [$("book-open").hidden, $("others").hidden] = [role === "viewer", !tenant];
     this.#drawAxis();
     this.#rows.show(nodes, "");
     this.#form.draw();
