@@ -129,8 +129,15 @@ impl Room<'_> {
             return Some(format!("{} is out of use", placement.node));
         }
         self.peaks(start, until(booking)).into_iter().find_map(|at| {
-            let mut stocks = self.books.booked[&booking.name].keys();
-            stocks.find(|it| self.left(it, at, None) < 0).map(|it| format!("{it:?} is taken twice at {at}"))
+            // After a move its own allocations may hold more of a node than it has there, which takes nothing from it.
+            let is_short = |(stock, booked): &(&Stock, &i64)| {
+                let own =
+                    self.holders.0.values().filter(|it| it.booking == booking.name && self.lasts(it, at));
+                let held: i64 = own.filter_map(|it| it.takes.get(stock)).sum();
+                self.left(stock, at, None) + (held - *booked).max(0) < 0
+            };
+            let short = self.books.booked[&booking.name].iter().find(is_short);
+            short.map(|(stock, _)| format!("{stock:?} is taken twice at {at}"))
         })
     }
 }

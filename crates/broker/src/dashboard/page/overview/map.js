@@ -11,7 +11,7 @@ import { clipped, drawDot, drawReserved, drawTile, fullness, isFaulty } from "./
 /** More would make the menu useless. */
 const MAX_LABELS = 30;
 /** The map is as high as its nodes need, within these. */
-const [LEAST_PX, MOST_PX] = [300, 560];
+const [LEAST_PX, MOST_PX] = [300, 580];
 
 function searchText(node) {
   const cards = node.gpus.flatMap((card) => (isFaulty(card) ? [card.model, "faulty"] : [card.model]));
