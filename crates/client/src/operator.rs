@@ -154,6 +154,7 @@ impl Client {
 
     /// A page of the kept events that pass the filter, newest first, of the given types or else of all. The first page's
     /// token is empty.
+    #[doc(hidden)]
     pub async fn events(
         &self,
         filter: &Filter,

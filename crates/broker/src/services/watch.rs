@@ -8,7 +8,7 @@ use allotment_api::raw_messages::Encoded;
 use allotment_api::{Failure, Fields, Filter, IntoProto, Invalid, check, field, pb};
 use allotment_engine::{Engine, ReadError, Subject, Wakeup};
 use allotment_journal::Head;
-use allotment_ledger::{Event, View};
+use allotment_ledger::{Event, Ledger, View};
 use allotment_resources::Name;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
@@ -42,6 +42,8 @@ pub(super) struct Watcher {
     /// For a filter that names nodes or allocations.
     wakeup: Option<Wakeup>,
     snapshot: Option<View>,
+    /// The numbers of the snapshot's allocations on the filter's nodes, if those are few.
+    among: Option<Vec<u64>>,
     /// The next event to look at.
     next: u64,
     /// The last event to look at, unless it follows.
@@ -67,7 +69,9 @@ impl Watcher {
         engine.confirm().map_err(unavailable)?.durable().await.map_err(unavailable)?;
         // First, so that the ring keeps what follows the snapshot.
         let head = engine.feed.subscribe();
-        let snapshot = if call.snapshot { Some(engine.view().await.map_err(unavailable)?) } else { None };
+        let look = |ledger: &mut Ledger| (Some(ledger.view()), ledger.few_on(filter.nodes()));
+        let (snapshot, among) =
+            if call.snapshot { engine.call(look).await.map_err(unavailable)? } else { (None, None) };
         let Head { oldest_seq, last_seq, .. } = *head.borrow();
         let last_seq = snapshot.as_ref().map_or(last_seq, |view| view.seq);
         let next = match call.from_seq {
@@ -102,6 +106,7 @@ impl Watcher {
             wakeup,
             types,
             snapshot,
+            among,
             next,
             last,
             beats: call.beats,
@@ -269,7 +274,7 @@ impl Watcher {
         }
         let mut after = Some(0);
         while let Some(number) = after {
-            let page = pages::allocations(view, None, number, MAX_PAGE, &self.filter);
+            let page = pages::allocations(view, self.among.as_deref(), number, MAX_PAGE, &self.filter);
             send(pb::SnapshotPart {
                 allocations: page.items.iter().map(|it| it.as_ref().into_proto()).collect(),
                 last: page.next.is_none(),

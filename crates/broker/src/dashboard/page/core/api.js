@@ -29,7 +29,14 @@ function word(value, kind) {
   return kind === "RuleStatus" ? capitalized(words) : words;
 }
 
-const DEFAULTS = { number: 0, text: "", bool: false };
+const DEFAULTS = { number: 0, text: "", bool: false, list: Object.freeze([]), map: Object.freeze({}) };
+const blanks = {};
+
+/** Messages are copies of it, and so share their layout and their empty lists, which halves a large cluster's memory. */
+function blank(type) {
+  const empty = ([field, , count, kind]) => [field, DEFAULTS[count === "one" ? kind : count] ?? null];
+  return (blanks[type] ??= Object.fromEntries(messages[type].map(empty)));
+}
 
 function readValue(value, kind, name) {
   if (kind === "message") return read(value, name);
@@ -38,15 +45,13 @@ function readValue(value, kind, name) {
 
 /** Protobuf's JSON as `allot --json` has it: the proto's own names, every field, numbers as numbers, and enums as words. */
 function read(json, type) {
-  const message = {};
+  const message = { ...blank(type) };
   for (const [field, key, count, kind, name] of messages[type]) {
     const value = json[key];
-    if (count === "list") message[field] = value ? value.map((it) => readValue(it, kind, name)) : [];
+    if (value === undefined) continue;
+    if (count === "list") message[field] = value.map((it) => readValue(it, kind, name));
     else if (count === "map")
-      message[field] = value
-        ? Object.fromEntries(Object.entries(value).map(([at, it]) => [at, readValue(it, kind, name)]))
-        : {};
-    else if (value === undefined) message[field] = count === "one" ? (DEFAULTS[kind] ?? null) : null;
+      message[field] = Object.fromEntries(Object.entries(value).map(([at, it]) => [at, readValue(it, kind, name)]));
     else message[field] = readValue(value, kind, name);
   }
   return message;
