@@ -8,7 +8,7 @@ use crate::{Output, Process, Sandbox};
 const PATH: &str = "/usr/sbin:/sbin:/usr/bin:/bin";
 pub const HEAD: &str = "192.0.2.1";
 
-/// It has a network, a disk and an `/etc` of its own. They all end with `keeper`, at the latest by themselves.
+/// It has a network, a host name, a disk and an `/etc` of its own. They all end with `keeper`, at the latest by themselves.
 pub struct Machine {
     keeper: Process,
     pub sandbox: Sandbox,
@@ -21,7 +21,7 @@ impl Machine {
         let sandbox = Sandbox::default();
         let script = "mount -t tmpfs tmpfs /etc && ip link set lo up && echo booted && exec sleep 600";
         let mut keeper =
-            Process::spawn(unshare.args(["--net", "--mount", "sh", "-c", script]).env("PATH", PATH));
+            Process::spawn(unshare.args(["--net", "--mount", "--uts", "sh", "-c", script]).env("PATH", PATH));
         keeper.says("booted").await;
         Self { keeper, sandbox, is_mapped }
     }
@@ -48,6 +48,8 @@ impl Machine {
             "ip link add to{host} type veth peer name eth0 netns {pid} && ip link set to{host} master lan up"
         ))
         .await;
+        // The machines share /tmp, where Open MPI's daemons overwrite each other's files unless the host names differ.
+        other.shell(&format!("hostname host{host}")).await;
         other.shell(&format!("ip addr add 192.0.2.{host}/24 dev eth0 && ip link set eth0 up")).await;
         other
     }
@@ -55,7 +57,7 @@ impl Machine {
     pub fn enter(&self) -> Command {
         let mut command = Command::new("nsenter");
         command.args(["--user", "--preserve-credentials"].iter().filter(|_| self.is_mapped));
-        command.args(["--net", "--mount", "--target", &self.keeper.id().to_string()]);
+        command.args(["--net", "--mount", "--uts", "--target", &self.keeper.id().to_string()]);
         command.arg(format!("--wd={}", self.sandbox.path("").display()));
         command.env_clear().env("PATH", PATH).env("HOME", self.sandbox.path("home"));
         // Cgroups are made only in the test VM.
