@@ -65,7 +65,7 @@ impl AgentService for Script {
 
     type ProfileStream = UnboundedReceiverStream<Result<pb::ProfileResponse, Status>>;
 
-    /// A broker without this call answers so, which must not disturb the heartbeats.
+    /// A failure of this call must not disturb the heartbeats.
     async fn profile(
         &self,
         _: Request<Streaming<pb::ProfileRequest>>,

@@ -33,7 +33,7 @@ impl Limits<'_> {
         let (quota, of_tenant) = self
             .tenants
             .entry(tenant.clone())
-            .or_insert_with(|| (view.quota_in_force(tenant), view.own(tenant)));
+            .or_insert_with(|| (view.quota_in_force(tenant).into_owned(), view.own(tenant)));
         let of_user = self
             .users
             .entry((tenant.clone(), user.clone()))

@@ -181,9 +181,13 @@ async fn a_tenants_default_walltime_is_cut_to_a_shorter_booking() {
     let _agent = FakeAgent::start(&broker, [node("a", 8)]).await;
     broker.run("quota set default --default-walltime 12h").await.exits(0);
     broker.run("book short --from now --for 1h").await.exits(0);
-    broker.run("request --booking short --walltime 2h").await.exits(4).prints(&["lasts only 1h"]);
+    broker.run("request --booking short --walltime 12h").await.exits(4).prints(&["lasts only 1h"]);
     let granted = broker.run("request --booking short --json").await.exits(0).json();
     assert!(granted["allocation"]["walltime_ms"].as_u64().unwrap() <= 3_600_000);
+    broker.run("quota set default --default-walltime 10m").await.exits(0);
+    broker.run(&format!("release {}", granted["allocation"]["id"].as_str().unwrap())).await.exits(0);
+    let granted = broker.run("request --booking short --json").await.exits(0).json();
+    assert_eq!(granted["allocation"]["walltime_ms"], 600_000);
 }
 
 #[tokio::test]

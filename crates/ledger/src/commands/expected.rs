@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use allotment_resources::{Name, Need, ResourceAvailable, ResourceRequest};
+use allotment_resources::{Name, ResourceAvailable, ResourceRequest};
 
-use crate::{Decision, Ledger, NodeReport, Rejection, RejectionKind, RequestKey, Settings, Time, Wait};
+use crate::machines::ScratchLedger;
+use crate::{Ledger, Rejection, RejectionKind, Time, Wait};
 
 /// An autoscaler repeats them every few seconds. After this, it is gone for good.
 const KEPT: Duration = Duration::from_hours(1);
@@ -46,17 +47,10 @@ impl Ledger {
 
     /// What they lack for its first process that fits none, as nodes that are named after their groups.
     pub fn why_no_machine_for(&self, request: &ResourceRequest) -> Option<Box<Rejection>> {
-        let (machines, mut ledger) = (&self.expected.machines, Self::new(1, Settings::default()));
+        let machines = &self.expected.machines;
         let (demand, _) =
             request.need.demands().find(|it| !machines.iter().any(|of| of.can_fulfill(it.0)))?;
-        for machine in machines {
-            _ = ledger.report(NodeReport { capacity: machine.capacity().clone(), ..NodeReport::default() });
-        }
-        let request = ResourceRequest { need: Need::Node(demand.clone()), ..Default::default() };
-        match ledger.request(&request, &RequestKey::default(), true) {
-            Ok(Decision::Rejected(rejection)) => Some(rejection),
-            _ => None,
-        }
+        ScratchLedger::why_not(machines, demand)
     }
 
     /// Whether a request that got this rejection may join the queue.

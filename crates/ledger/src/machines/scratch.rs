@@ -6,12 +6,14 @@ use std::sync::Arc;
 use allotment_resources::{Demand, Name, Need, NodeCapacity, ResourceAvailable, ResourceRequest};
 
 use super::MachineGroup;
-use crate::{Allocation, Decision, Ledger, NodeReport, NodeState, RequestKey, Settings, View, Wanted};
+use crate::{
+    Allocation, Decision, Ledger, NodeReport, NodeState, Rejection, RequestKey, Settings, View, Wanted,
+};
 
 /// Grants and added nodes: about a second's work. After it nothing more fits, so nothing more is started.
 const MAX_STEPS: u64 = 500_000;
 
-pub(super) struct ScratchLedger {
+pub(crate) struct ScratchLedger {
     ledger: Ledger,
     steps: u64,
     added: Vec<Name>,
@@ -23,10 +25,24 @@ pub(super) struct ScratchLedger {
 pub(super) struct Mark(usize, usize);
 
 impl ScratchLedger {
+    fn empty() -> Self {
+        Self { ledger: Ledger::new(1, Settings::default()), steps: 0, added: Vec::new(), granted: Vec::new() }
+    }
+
+    /// The rejection that a cluster of just these machines would give.
+    pub fn why_not(machines: &[ResourceAvailable], demand: &Demand) -> Option<Box<Rejection>> {
+        let mut scratch = Self::empty();
+        machines.iter().for_each(|machine| scratch.report(NodeCapacity::clone(machine.capacity())));
+        if let Decision::Rejected(rejection) = scratch.ask(Need::Node(demand.clone()))? {
+            Some(rejection)
+        } else {
+            None
+        }
+    }
+
     /// With the room that the demand could use on real nodes, and the machines that are booting.
     pub fn new(view: &View, demand: &[Wanted], groups: &[MachineGroup]) -> Self {
-        let ledger = Ledger::new(1, Settings::default());
-        let mut scratch = Self { ledger, steps: 0, added: Vec::new(), granted: Vec::new() };
+        let mut scratch = Self::empty();
         let demands =
             Vec::from_iter(demand.iter().flat_map(|it| it.need.demands()).map(|(demand, _)| demand));
         // Their room may be another's by the time that the work would need it.
@@ -91,14 +107,18 @@ impl ScratchLedger {
         _ = self.ledger.drain(node, &Name::default());
     }
 
-    fn take(&mut self, need: Need) -> Option<Arc<Allocation>> {
+    fn ask(&mut self, need: Need) -> Option<Decision> {
         let decision = self.ledger.request(
             &ResourceRequest { need, ..Default::default() },
             &RequestKey::default(),
             false,
         );
         self.ledger.drain_events();
-        if let Ok(Decision::Granted(grant)) = decision { Some(grant) } else { None }
+        decision.ok()
+    }
+
+    fn take(&mut self, need: Need) -> Option<Arc<Allocation>> {
+        if let Decision::Granted(grant) = self.ask(need)? { Some(grant) } else { None }
     }
 
     pub fn grant(&mut self, need: &Need) -> Option<()> {
@@ -115,11 +135,11 @@ impl ScratchLedger {
         self.steps >= MAX_STEPS
     }
 
-    pub fn mark(&self) -> Mark {
+    pub(super) fn mark(&self) -> Mark {
         Mark(self.added.len(), self.granted.len())
     }
 
-    pub fn undo(&mut self, Mark(added, granted): Mark) {
+    pub(super) fn undo(&mut self, Mark(added, granted): Mark) {
         self.granted.drain(granted..).for_each(|grant| _ = self.ledger.release(grant.id));
         self.added.drain(added..).for_each(|name| _ = self.ledger.remove_node(&name, false));
     }

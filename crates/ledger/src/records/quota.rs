@@ -63,9 +63,8 @@ impl Quota {
     /// Fills in what the request leaves open.
     pub(crate) fn complete<'a>(&self, request: &'a ResourceRequest) -> Cow<'a, ResourceRequest> {
         let mut request = Cow::Borrowed(request);
-        let walltime = self.usual_walltime();
-        if request.walltime.is_none() && walltime.is_some() {
-            request.to_mut().terms_mut().walltime = walltime;
+        if let Some(walltime) = self.walltime_to_add(&request) {
+            request.to_mut().terms_mut().walltime = Some(walltime);
         }
         if (self.cpu_per_gpu.is_some() || self.memory_per_gpu.is_some())
             && request.need.demands().any(|(it, _)| it.gpu.is_some())
@@ -145,6 +144,11 @@ impl Quota {
         let too_long = self.max_booking.or(self.max_walltime).filter(|&most| asked > most);
         all.extend(in_sum.into_iter().chain(too_long.map(|most| Excess::BookingLength { asked, most })));
         all
+    }
+
+    /// A request that names a booking gets its walltime when it is granted, since the booking may end sooner.
+    pub(crate) fn walltime_to_add(&self, request: &ResourceRequest) -> Option<Duration> {
+        self.usual_walltime().filter(|_| request.walltime.is_none() && request.booking.is_empty())
     }
 
     /// For a request that has none.

@@ -6,8 +6,6 @@ use std::time::Duration;
 use allotment_resources::Name;
 use allotment_resources::text::{format_duration, format_time, printable};
 
-use crate::DRAIN_PREFIX;
-
 /// As many as a person reads in a message.
 const NODES_NAMED: usize = 4;
 
@@ -24,6 +22,8 @@ pub enum BookedCause {
         starts_in: Duration,
         ends_in: Option<Duration>,
         longest_walltime: Option<Duration>,
+        /// The node, if it is a scheduled drain.
+        drained: Option<Name>,
     },
     /// These are for a request that names it.
     NotStarted {
@@ -53,11 +53,9 @@ impl fmt::Display for Booked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = printable(&self.name);
         match &self.cause {
-            BookedCause::InTheWay { starts_in, ends_in, longest_walltime } => {
-                // A drain's name has its node, and after that a time with two colons.
-                let drained = name.strip_prefix(DRAIN_PREFIX).and_then(|rest| rest.rsplitn(4, ':').nth(3));
+            BookedCause::InTheWay { starts_in, ends_in, longest_walltime, drained } => {
                 let kept = format_args!("what the request needs is kept for the booking {name}, which");
-                match (drained, *starts_in, ends_in) {
+                match (drained.as_deref().map(printable), *starts_in, ends_in) {
                     (Some(node), Duration::ZERO, _) => write!(f, "node {node} is drained"),
                     (Some(node), ..) => write!(f, "node {node} is to be drained in {}", about(*starts_in)),
                     (None, Duration::ZERO, Some(ends_in)) => write!(f, "{kept} ends in {}", about(*ends_in)),

@@ -1,6 +1,6 @@
 // The page that searches what has ended: jobs, allocations, and all kept events.
 
-import { call, constant, explain } from "./core/api.js";
+import { atLeast, constant, explain, list as listing } from "./core/api.js";
 import { $, cell, chip, h, say } from "./core/dom.js";
 import { cause, describe, eventTitle, eventUrl, holdings } from "./core/events.js";
 import { clock, count, day, duration, endTone, joined, marks, nodesOf, pairs, words } from "./core/format.js";
@@ -33,27 +33,27 @@ function eventCells(event) {
   return [when(event.unix_ms), h("span", eventTitle(event)), h("code", subject), cell(note)];
 }
 
+const readEvents = (request, signal) => listing("ListEvents", request, "events", atLeast(1), signal);
 const eventList = (id, heads, cells) => new List($(id), { heads, key: ({ seq }) => seq, cells, href: eventUrl });
 
 export class History {
   #kinds = {
     jobs: {
       list: jobList($("past-jobs")),
-      read: async (request, signal) => {
+      read: (request, signal) => {
         const states = (ENDINGS.includes(route.get("state")) ? [route.get("state")] : ENDINGS).map(
           constant("JOB_STATE"),
         );
-        const page = await call("ListJobs", { ...request, states, newest_first: true }, signal);
-        return [page.jobs, page.next_page_token];
+        return listing("ListJobs", { ...request, states, newest_first: true }, "jobs", atLeast(1), signal);
       },
     },
     allocations: {
       list: eventList("past-allocations", ["Allocation", "Ending", "Holder", "Held", "For", "Ended"], endingCells),
-      read: (request, signal) => this.#readEvents({ ...request, types: ["EVENT_TYPE_ENDED"] }, signal),
+      read: (request, signal) => readEvents({ ...request, types: ["EVENT_TYPE_ENDED"] }, signal),
     },
     events: {
       list: eventList("past-events", ["Time", "Event", "Of", "Details"], eventCells),
-      read: (request, signal) => this.#readEvents(request, signal),
+      read: readEvents,
     },
   };
   /** The search that is shown, and how far it has come. */
@@ -105,18 +105,10 @@ export class History {
     $("history-note").className = error ? "problem" : "soft";
   }
 
-  async #readEvents(request, signal) {
-    const page = await call("ListEvents", request, signal);
-    return [page.events, page.next_page_token];
-  }
-
   async #readOn(found, read, request) {
     found.reading = new AbortController();
     try {
-      // Pages of jobs are short work, and most may be empty.
-      let [items, token] = await read(request, found.reading.signal);
-      while (token && !items.length)
-        [items, token] = await read({ ...request, page_token: token }, found.reading.signal);
+      const { items, token } = await read(request, found.reading.signal);
       Object.assign(found, { items: found.items.concat(items), token, isWhole: !token });
     } catch (error) {
       found.error = error;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use allotment_api::{Failure, IntoProto, Invalid, check, pb};
 use allotment_ledger::{Error, Job, View};
+use allotment_resources::ResourceRequest;
 use allotment_resources::limits::MAX_IDS;
 use prost::Message;
 use tonic::Status;
@@ -39,10 +40,9 @@ pub(super) fn one(
     };
     let is_trusted = caller.may_see_work(&job.spec.request).is_ok();
     let (tasks, next) = tasks(view, job, runs(job, first, end, call.fold), size, &states, is_trusted);
-    let mut answer =
-        whole(view, job, tasks, if call.index.is_some() { 0 } else { next }, is_trusted && from == 0);
-    answer.request.get_or_insert_default().shape =
-        Some((&view.completed(&job.spec.request).need).into_proto());
+    let (request, next) = (view.completed(&job.spec.request), if call.index.is_some() { 0 } else { next });
+    let mut answer = whole(view, job, &request, tasks, next, is_trusted && from == 0);
+    answer.request.get_or_insert_default().shape = Some((&request.need).into_proto());
     Ok(answer)
 }
 
@@ -74,7 +74,14 @@ fn tasks(
     (page.items, page.next.unwrap_or(reached))
 }
 
-fn whole(view: &View, job: &Job, tasks: Vec<pb::Task>, next: u32, with_work: bool) -> pb::GetJobResponse {
+fn whole(
+    view: &View,
+    job: &Job,
+    request: &ResourceRequest,
+    tasks: Vec<pb::Task>,
+    next: u32,
+    with_work: bool,
+) -> pb::GetJobResponse {
     let spec = &job.spec;
     pb::GetJobResponse {
         job: Some(allotment_api::job(&view.jobs, job, crate::unix_ms(), true)),
@@ -85,7 +92,7 @@ fn whole(view: &View, job: &Job, tasks: Vec<pb::Task>, next: u32, with_work: boo
             String::new()
         },
         work: with_work.then(|| pb::Work::decode(&spec.work[..]).ok()).flatten(),
-        request: Some(allotment_api::needs(&view.completed(&spec.request), spec.wait)),
+        request: Some(allotment_api::needs(request, spec.wait)),
     }
 }
 
@@ -124,7 +131,8 @@ pub(super) fn many(
             let is_trusted = caller.may_see_work(&job.spec.request).is_ok();
             let first = runs(job, 0, job.spec.indexes.count(), true).take(FIRST_TASKS as usize);
             let (tasks, next) = tasks(view, job, first, usize::MAX, &task_states, is_trusted);
-            let mut details = whole(view, job, tasks, next, is_trusted && call.with_work);
+            let request = view.completed(&job.spec.request);
+            let mut details = whole(view, job, &request, tasks, next, is_trusted && call.with_work);
             details.work.iter_mut().for_each(|work| work.script = Vec::new());
             details
         };

@@ -358,10 +358,10 @@ impl Ledger {
     fn offer_to(&mut self, waiting: &Arc<Waiting>, may_borrow: bool) -> Outcome {
         let (number, mut request) = (waiting.id.number(), &waiting.request);
         // Its tenant may have been given a longest walltime since it came.
-        let walltime = self.state.tenants().quota(&request.tenant).and_then(|quota| quota.usual_walltime());
-        let timed = walltime.filter(|_| request.walltime.is_none()).map(|_| {
+        let quota = self.state.tenants().quota(&request.tenant);
+        let timed = quota.and_then(|quota| quota.walltime_to_add(request)).map(|walltime| {
             let mut timed = request.clone();
-            timed.terms_mut().walltime = walltime;
+            timed.terms_mut().walltime = Some(walltime);
             timed
         });
         request = timed.as_ref().unwrap_or(request);

@@ -79,8 +79,9 @@ impl<'a> Planner<'a> {
 
     fn in_the_way(&self, booking: &Booking, longest_walltime: Option<Duration>) -> Box<Rejection> {
         let ends_in = (booking.until_unix_ms < i64::MAX).then(|| self.time_until(booking.until_unix_ms));
-        let cause =
-            BookedCause::InTheWay { starts_in: self.time_until(booking.start()), ends_in, longest_walltime };
+        let drained = booking.drain.as_ref().and(booking.nodes().next()).cloned();
+        let starts_in = self.time_until(booking.start());
+        let cause = BookedCause::InTheWay { starts_in, ends_in, longest_walltime, drained };
         self.about_booking(NotNow, booking, cause)
     }
 
@@ -144,18 +145,18 @@ impl<'a> Planner<'a> {
             return Err(Error::NotBookedFor { booking, tenant, user });
         }
         let refuse = |kind, cause| Ok(Err(Miss::Explained(self.about_booking(kind, booking, cause))));
-        // A tenant's default is cut like no walltime at all.
-        let usual = self.tenants.quota(&request.tenant).and_then(|quota| quota.usual_walltime());
-        if request.walltime > Some(booking.length()) && request.walltime != usual {
+        if request.walltime > Some(booking.length()) {
             return refuse(Never, BookedCause::TooShort { length: booking.length() });
         }
+        let quota = self.tenants.quota(&request.tenant);
+        let asked = request.walltime.or(quota.and_then(|quota| quota.usual_walltime()));
         let need = self.need_within(booking, &request.need);
         let left = self.time_until(booking.until_unix_ms).max(Duration::from_millis(1));
         // Where another booking follows at once, its notice too must be over by then.
         let walltimes =
             [Some(left), self.longest_before(booking.until_unix_ms, request)].into_iter().flatten();
         for walltime in walltimes.filter(|_| booking.started_at.is_some()) {
-            let walltime = Some(request.walltime.map_or(walltime, |asked| asked.min(walltime)));
+            let walltime = Some(asked.map_or(walltime, |asked| asked.min(walltime)));
             let cut = ResourceRequest {
                 terms: Arc::new(Terms { walltime, ..Terms::clone(request) }),
                 ..request.clone()
@@ -172,7 +173,6 @@ impl<'a> Planner<'a> {
             }
             if let Some(offer) = self.fit(&cluster, &cut, &need)? {
                 let takes = Holdings::of_parts(offer.all_placements(), &request.pools);
-                let quota = self.tenants.quota(&request.tenant);
                 let mut excesses = quota
                     .map(|it| it.excesses(&request.user, &self.own(request), &takes))
                     .unwrap_or_default();

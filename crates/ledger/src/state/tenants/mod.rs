@@ -299,9 +299,10 @@ impl View {
     }
 
     /// The tenant's own over that of every tenant.
-    pub(crate) fn quota_in_force(&self, tenant: &str) -> Quota {
+    pub(crate) fn quota_in_force(&self, tenant: &str) -> Cow<'_, Quota> {
         let quotas = [tenant, EVERY_TENANT].into_iter().filter_map(|it| self.books.quotas.get(it));
-        quotas.fold(Quota::default(), |own, other| own.or(other))
+        let quotas = quotas.map(|it| Cow::Borrowed(&**it));
+        quotas.reduce(|own, other| Cow::Owned(own.or(&other))).unwrap_or_default()
     }
 
     fn account(&self, tenant: &str) -> Option<&Account> {
@@ -323,7 +324,7 @@ impl View {
         let no_account = Account::default();
         let standing = move |(tenant, account): (&Name, Option<&Account>)| {
             let (quota, account) = (quotas.get(tenant).cloned(), account.unwrap_or(&no_account));
-            let in_force = self.quota_in_force(tenant);
+            let in_force = self.quota_in_force(tenant).into_owned();
             let share = self.books.share(account, Some(&in_force), self.now, self.nodes.capacity);
             Standing {
                 tenant: tenant.clone(),

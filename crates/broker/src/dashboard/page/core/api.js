@@ -83,12 +83,12 @@ export const newKey = () => `${crypto.getRandomValues(new BigUint64Array(1))[0] 
 
 /** The `field` of a listing's pages, until `isEnough` says so of those so far. */
 export async function list(method, request, field, isEnough, signal) {
-  let [items, page_token] = [[], ""];
+  let [items, page_token] = [[], request.page_token ?? ""];
   do {
     const page = await call(method, { ...request, page_token }, signal);
     [items, page_token] = [items.concat(page[field]), page.next_page_token];
   } while (page_token && !isEnough(items));
-  return { items, hasMore: page_token !== "" };
+  return { items, hasMore: page_token !== "", token: page_token };
 }
 
 export const atLeast = (count) => (items) => items.length >= count;

@@ -9,6 +9,8 @@ const ROUGH = new Intl.NumberFormat("en", {
 });
 const timeFormat = (options) => new Intl.DateTimeFormat("en", { ...options, hourCycle: "h23" }).format;
 
+export const MINUTE_MS = 60_000;
+
 export const count = EXACT.format;
 /** For what is measured or summed: three digits, or the whole number. */
 export const rough = ROUGH.format;
@@ -82,8 +84,11 @@ export const endTone = (reason) => (["released", "cancelled"].includes(reason) ?
 
 export const holder = ({ tenant, user }) => (user ? `${tenant}/${user}` : tenant);
 
+/** Each once. */
+export const nodeNames = (placements) => [...new Set(placements.map(({ node }) => node))];
+
 export function nodesOf({ placements }) {
-  const names = [...new Set(placements.map((placement) => placement.node))];
+  const names = nodeNames(placements);
   return names.length > 1 ? `${names[0]} +${names.length - 1}` : (names[0] ?? "no node");
 }
 

@@ -17,6 +17,7 @@ import {
   size,
   states,
   words,
+  nodeNames,
 } from "../core/format.js";
 import { readQueue } from "../core/queue.js";
 import { link, subjectLink, url } from "../core/route.js";
@@ -45,7 +46,7 @@ function heldTable(node, had) {
   const held = store.cluster.allocationsOn(node.name);
   const row = ({ allocation, here }) => {
     const { id, granted_unix_ms, walltime_ms, placements } = allocation;
-    const nodes = new Set(placements.map((it) => it.node)).size;
+    const nodes = nodeNames(placements).length;
     return [
       [subjectLink("allocation", id), nodes > 1 && h("small.soft", `one of ${count(nodes)} nodes`)],
       holder(allocation),

@@ -3,7 +3,7 @@
 import { blame, causes, parseRequest, placementTable } from "../core/answers.js";
 import { call } from "../core/api.js";
 import { $, fill, h } from "../core/dom.js";
-import { plural } from "../core/format.js";
+import { nodeNames, plural } from "../core/format.js";
 import { Query } from "../core/query.js";
 import { store } from "../core/store.js";
 
@@ -20,7 +20,7 @@ function rejected(rejection) {
 }
 
 function granted({ placements }) {
-  const nodes = new Set(placements.map(({ node }) => node)).size;
+  const nodes = nodeNames(placements).length;
   return [h("p.verdict.good", `It fits, on ${plural(nodes, "node")}`), placementTable(placements)];
 }
 

@@ -5,12 +5,11 @@ import { blame, causes, parseRequest, placementTable } from "../core/answers.js"
 import { call, newKey } from "../core/api.js";
 import { $, fill, h } from "../core/dom.js";
 import { bookedWhen } from "../core/events.js";
-import { dayAndTime, duration } from "../core/format.js";
+import { MINUTE_MS, dayAndTime, duration } from "../core/format.js";
 import { Query } from "../core/query.js";
 import { route } from "../core/route.js";
 import { store } from "../core/store.js";
 
-const MINUTE_MS = 60_000;
 /** It is asked once the typing has paused. */
 const PAUSE_MS = 250;
 

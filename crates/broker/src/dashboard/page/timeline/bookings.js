@@ -15,8 +15,16 @@ const cells = (booking) => [
   cell(bookedWhen(booking)),
 ];
 
+const soonest = memo();
+
+export function soonestBookings() {
+  const { bookings, bookingChanges } = store.cluster;
+  return soonest([bookings, bookingChanges], () =>
+    [...bookings.values()].sort((a, b) => a.from_unix_ms - b.from_unix_ms),
+  );
+}
+
 export class Bookings {
-  #soonest = memo();
   #list = new List($("booking-list"), {
     heads: ["Booking", "Starts", "Keeps", "When"],
     key: ({ name }) => name,
@@ -25,10 +33,7 @@ export class Bookings {
   });
 
   draw() {
-    const { bookings, bookingChanges } = store.cluster;
-    const all = this.#soonest([bookings, bookingChanges], () =>
-      [...bookings.values()].sort((a, b) => a.from_unix_ms - b.from_unix_ms),
-    );
+    const all = soonestBookings();
     say($("booking-count"), count(all.length));
     this.#list.show(all, "Nothing is booked.");
   }

@@ -1,7 +1,7 @@
 // The page that shows each node over time. A drag along a node books it.
 
 import { $, cssPercent, fill, h, say } from "../core/dom.js";
-import { NODE_TONES, amounts, count, day, hourAndMinute, states } from "../core/format.js";
+import { MINUTE_MS, NODE_TONES, amounts, count, day, hourAndMinute, nodeNames, states } from "../core/format.js";
 import { Rows } from "../core/list.js";
 import { readQueue } from "../core/queue.js";
 import { link, route, subjectUrl } from "../core/route.js";
@@ -9,8 +9,8 @@ import { memo, store } from "../core/store.js";
 import { matchingNodes } from "../overview/map.js";
 import { barsOf, estimateBar } from "./bars.js";
 import { BookForm } from "./book.js";
+import { soonestBookings } from "./bookings.js";
 
-const MINUTE_MS = 60_000;
 /** Between ticks of the axis, in minutes. */
 const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720, 1440, 2880, 7200];
 const TICK_PX = 90;
@@ -69,9 +69,8 @@ export class Timeline {
     const [{ cluster }, filter, span] = [store, route.get("q"), Number($("timeline-span").value)];
     const nodes = this.#nodes([cluster, cluster.nodeChanges, filter], () => [WAITING, ...matchingNodes(filter)]);
     const bookings = this.#booked([cluster.bookings, cluster.bookingChanges], () => {
-      const all = [...cluster.bookings.values()].sort((a, b) => a.from_unix_ms - b.from_unix_ms);
-      const pairs = all.flatMap((booking) =>
-        [...new Set(booking.placements.map(({ node }) => node))].map((node) => ({ node, booking })),
+      const pairs = soonestBookings().flatMap((booking) =>
+        nodeNames(booking.placements).map((node) => ({ node, booking })),
       );
       return Map.groupBy(pairs, ({ node }) => node);
     });
