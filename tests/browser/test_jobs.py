@@ -46,6 +46,8 @@ def test_a_log_grows_as_text_and_each_attempt_has_its_own(client, dashboard):
     confirm(dashboard, "Cancel job")
     says(dashboard.locator("#job-title"), "cancelled")
     expect(dashboard.locator("#log-state")).to_have_text("Ended")
+    go(dashboard, "history?of=allocations")
+    says(rows(dashboard, "Past allocations").first, "its task of job 1 was cancelled")
 
 
 def test_an_array_of_a_million_shows_its_progress_and_is_steered(client, dashboard):

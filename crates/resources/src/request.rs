@@ -271,6 +271,14 @@ pub fn is_instance(id: &str) -> bool {
 }
 
 impl GpuRequest {
+    /// Whether it cares only for how much of a card is free.
+    #[inline]
+    pub fn takes_any_card(&self) -> bool {
+        self.models.is_empty()
+            && !self.no_instances
+            && !matches!(self.amount, GpuAmount::Cards { min_memory: Bytes(1..), .. })
+    }
+
     pub fn accepts_model(&self, device: &GpuDevice) -> bool {
         self.accepts(&device.id, &device.model)
     }

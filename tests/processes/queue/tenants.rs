@@ -44,7 +44,11 @@ async fn a_quota_limits_fills_in_says_so_and_changes_at_run_time() {
         .prints(&["3 CPUs, 2 GiB memory, 1 GPU in 1 allocation", "max-walltime 2h"]);
 
     let (request, _) = start_waiting(&broker, "--tenant lab --cpus 2 --wait").await;
-    assert_eq!(broker.run("queue --json").await.json()[0]["reason"], "quota");
+    // The reason agrees with the rejection beside it, also while no node could serve it.
+    for change in ["drain a", "undrain a"] {
+        broker.run(change).await.exits(0);
+        assert_eq!(broker.run("queue --json").await.json()[0]["reason"], "quota");
+    }
     let quota =
         broker.run("quota set lab --unset cpus --borrow=false --json").await.exits(0).json()["quota"].take();
     assert_eq!(

@@ -61,8 +61,8 @@ pub fn waiting_request(waiting: &Waiting, why: Option<&Rejection>, is_parked: bo
     let reason = match why {
         Some(Rejection { booked: Some(_), .. }) => pb::WaitReason::Booking,
         None if !waiting.request.booking.is_empty() => pb::WaitReason::Booking,
-        _ if is_parked && waiting.request.booking.is_empty() => pb::WaitReason::Nodes,
         Some(Rejection { quota: Some(_), .. }) => pb::WaitReason::Quota,
+        _ if is_parked && waiting.request.booking.is_empty() => pb::WaitReason::Nodes,
         None | Some(Rejection { behind: Some(_), .. }) => pb::WaitReason::Behind,
         Some(Rejection { kind: RejectionKind::Never, .. }) => pb::WaitReason::Nodes,
         Some(_) => pb::WaitReason::Resources,

@@ -55,7 +55,7 @@ impl Services {
             (check::known("period", call.period)?, day("from", &call.from)?, day("to", &call.to)?);
         let days = from.unwrap_or(Date::MIN)..=to.unwrap_or(Date::MAX);
         if days.is_empty() {
-            return Err(Invalid::new("to", "is before from; both days count").into());
+            return Err(Invalid::new("to", "must not be before the first day; both days count").into());
         }
         // What has been shown must not shrink after a crash, so both the use and the time are stored first.
         let store = |ledger: &mut Ledger| {

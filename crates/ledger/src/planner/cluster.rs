@@ -1,13 +1,13 @@
 //! The nodes and pools as they are, or as they would be after some grants and endings.
 
 use std::borrow::Cow;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use allotment_resources::{Count, Name, NameMap, ResourceAllocated, ResourceAvailable};
 
 use crate::records::{Accounting, NodeId};
-use crate::schedule::{Budget, Reservation, Schedule, Selections, Window};
+use crate::schedule::{Budget, LabelValues, Reservation, Schedule, Selections, Window};
 use crate::state::index::Measure;
 use crate::state::{Nodes, Pools};
 use crate::{Allocation, Node, RejectionKind};
@@ -23,6 +23,7 @@ pub(crate) struct Cluster<'a> {
     pub window: Option<Window<'a>>,
     pub budget: &'a Budget,
     pub selections: &'a Selections,
+    pub label_values: &'a RefCell<LabelValues>,
     /// The node at which a search among the values of a label begins, and that at which it last met its limit.
     pub resume_at: Option<NodeId>,
     pub stopped_at: Cell<Option<NodeId>>,
@@ -47,7 +48,7 @@ impl std::ops::Index<NodeId> for Cluster<'_> {
 
 impl<'a> Cluster<'a> {
     pub fn new(nodes: &'a Nodes, pools: &'a Pools, schedule: &'a Schedule) -> Self {
-        let Schedule { budget, selections, .. } = schedule;
+        let Schedule { budget, selections, label_values, .. } = schedule;
         let (pools, changed) = (Cow::Borrowed(pools), Cow::Owned(BTreeMap::new()));
         Self {
             nodes,
@@ -56,6 +57,7 @@ impl<'a> Cluster<'a> {
             window: None,
             budget,
             selections,
+            label_values,
             resume_at: None,
             stopped_at: Cell::new(None),
         }

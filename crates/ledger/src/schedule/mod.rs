@@ -5,6 +5,7 @@
 
 mod budget;
 mod gains;
+mod label_values;
 mod line;
 mod load;
 mod order;
@@ -18,6 +19,7 @@ mod timeline;
 mod timelines;
 mod window;
 
+use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -28,6 +30,7 @@ pub(crate) use budget::{Budget, SLICE};
 use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
 use gains::Gains;
+pub(crate) use label_values::LabelValues;
 pub(crate) use load::Load;
 use order::Order;
 pub(crate) use order::{Place, Walk};
@@ -108,6 +111,7 @@ pub(crate) struct Schedule {
     pub gains: Gains,
     pub budget: Budget,
     pub selections: Selections,
+    pub label_values: RefCell<LabelValues>,
 }
 
 impl Schedule {
@@ -223,6 +227,7 @@ impl Schedule {
 
     pub fn follow_node(&mut self, state: &State, id: NodeId, name: &Name) {
         self.selections.follow_node(id, state.node(name));
+        self.label_values.get_mut().forget(id);
         self.plans.follow(|plan| plan.follow_node(state.nodes(), id, name));
         self.note_epoch();
     }

@@ -32,14 +32,16 @@ pub fn for_job(pattern: &str, is_array: bool) -> String {
     if pattern.contains('\\') {
         return pattern.replace('\\', "").replace('%', "%%");
     }
+    let own =
+        |letter, width| Some(if width == 0 { format!("%{letter}") } else { format!("%{width}{letter}") });
     fill(pattern, |letter, width| match letter {
-        'A' => Some(format!("%{width}j")),
-        'a' if is_array => Some(format!("%{width}a")),
+        'A' => own('j', width),
+        'a' if is_array => own('a', width),
         'a' => padded(NO_INDEX, width),
-        'j' | 'J' => Some(format!("%{width}i")),
+        'j' | 'J' => own('i', width),
         'n' | 't' => padded(0u32, width),
         's' => Some("batch".to_owned()),
-        'N' | 'u' | 'x' | '%' => Some(format!("%{letter}")),
+        'N' | 'u' | 'x' | '%' => own(letter, 0),
         _ => None,
     })
 }
@@ -50,7 +52,7 @@ mod tests {
 
     #[test]
     fn each_letter_keeps_its_meaning_and_no_other_gains_one() {
-        assert_eq!(for_job("%x-%A_%4a.%j.%t%%%i%", true), "%x-%0j_%4a.%0i.0%%%%i%%");
+        assert_eq!(for_job("%x-%A_%4a.%j.%t%%%i%", true), "%x-%j_%4a.%i.0%%%%i%%");
         assert_eq!(for_job("%a", false), "4294967294");
         assert_eq!(for_job("\\%j", false), "%%j");
     }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use allotment_resources::{Layout, Name, Part};
+use allotment_resources::{Layout, Part};
 use foldhash::HashMap;
 
 use super::room::{Counts, Room};
@@ -70,10 +70,12 @@ pub(super) fn fit(room: &Room<'_>, part: &Part) -> Result<Counts, u64> {
 
 /// Collects nodes, the roomier ones first, until one group is complete or there are no more.
 fn gather(room: &Room<'_>, part: &Part, preferred: &[NodeId]) -> Vec<Group> {
-    let (mut groups, mut places) = (Vec::<Group>::new(), HashMap::<Option<&Name>, usize>::default());
+    let (mut groups, mut places) = (Vec::<Group>::new(), HashMap::default());
+    let mut values = room.nodes.label_values.borrow_mut();
+    part.within.iter().for_each(|label| values.prepare(label, room.nodes));
     let mut winner = None;
     let mut add = |id: NodeId, fit: u64| {
-        let value = part.within.as_ref().and_then(|label| room.nodes[id].record.capacity.label(label));
+        let value = part.within.as_ref().map(|_| values.number(id, room.nodes));
         let at = *places.entry(value).or_insert(groups.len());
         groups.resize_with(groups.len().max(at + 1), Group::default);
         groups[at].add(id, fit, part);

@@ -49,9 +49,29 @@ impl<'a> Room<'a> {
 
     /// How many processes of `demand` the node can take.
     pub fn fit(&self, id: NodeId, demand: &Demand) -> u64 {
-        self.nodes.budget.spend(if self.kind == RejectionKind::Never { 3 } else { 1 });
+        self.nodes.budget.spend(self.steps_of_a_look());
         let is_open = self.allowed.contains(id.at()) && !self.nodes.is_closed(id);
         if is_open { self.available(id).room_for(demand) } else { 0 }
+    }
+
+    /// The same for a node that matches the selector. Where the index can tell, that saves several cache misses.
+    fn fit_of_selected(&self, id: NodeId, demand: &Demand) -> u64 {
+        let (index, is_now) = (self.nodes.index(), self.kind == RejectionKind::NotNow);
+        let is_as_indexed = self.allowed.contains(id.at())
+            && !self.used.contains_key(&id)
+            && !self.nodes.is_booked(id)
+            && (!is_now || (index.not_held.contains(id.at()) && !self.nodes.changed().contains_key(&id)));
+        let ladders = if is_now { &index.free } else { &index.total };
+        let Some(fit) = is_as_indexed.then(|| ladders.room_for(id, demand)).flatten() else {
+            return self.fit(id, demand);
+        };
+        debug_assert_eq!(fit, self.available(id).room_for(demand));
+        self.nodes.budget.spend(self.steps_of_a_look());
+        fit
+    }
+
+    fn steps_of_a_look(&self) -> usize {
+        if self.kind == RejectionKind::Never { 3 } else { 1 }
     }
 
     /// Whether these nodes together have so much.
@@ -76,7 +96,7 @@ impl<'a> Room<'a> {
     }
 
     /// Shows `visit` each node of `among` that can take `least` processes, with how many it can take,
-    /// until it returns false.
+    /// until it returns false. They must all match the demand's selector.
     pub fn walk(
         &self,
         demand: &Demand,
@@ -85,7 +105,9 @@ impl<'a> Room<'a> {
         mut visit: impl FnMut(NodeId, u64) -> bool,
     ) {
         self.candidates(demand, least, among, |id| {
-            Some(self.fit(id, demand)).filter(|&fit| fit >= least).is_none_or(|fit| visit(id, fit))
+            Some(self.fit_of_selected(id, demand))
+                .filter(|&fit| fit >= least)
+                .is_none_or(|fit| visit(id, fit))
         });
     }
 

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use allotment_resources::{Bytes, Demand, GpuAmount, GpuRequest};
+use allotment_resources::{Demand, GpuRequest};
 use fixedbitset::{Block, FixedBitSet};
 use smallvec::SmallVec;
 
@@ -178,12 +178,7 @@ impl<'a> Search<'a> {
     /// Only a request for certain cards, or one on a booked node, can pass the index and not fit. Others need
     /// no visit to the node, which is a cache miss.
     fn fits(&self, candidate: NodeId) -> bool {
-        let any_card = |gpu: &GpuRequest| {
-            gpu.models.is_empty()
-                && !gpu.no_instances
-                && !matches!(gpu.amount, GpuAmount::Cards { min_memory: Bytes(1..), .. })
-        };
-        (self.demand.gpu.as_ref().is_none_or(any_card) && !self.nodes.is_booked(candidate))
+        (self.demand.gpu.as_ref().is_none_or(GpuRequest::takes_any_card) && !self.nodes.is_booked(candidate))
             || (!self.nodes.is_closed(candidate) && self.node(candidate).available.has_room_for(self.demand))
     }
 

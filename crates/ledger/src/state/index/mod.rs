@@ -5,7 +5,9 @@ mod postings;
 
 use std::borrow::Cow;
 
-use allotment_resources::{Amount, Amounts, Card, Name, NodeCapacity, ResourceAllocated, ResourceAvailable};
+use allotment_resources::{
+    Amount, Amounts, Card, Demand, GpuAmount, Name, NodeCapacity, ResourceAllocated, ResourceAvailable,
+};
 use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
 pub(crate) use ladder::Ladder;
@@ -111,6 +113,24 @@ impl std::ops::Index<Measure> for Ladders {
 impl Ladders {
     pub fn resource(&self, name: &Name) -> &Ladder {
         self.resources.get(name).unwrap_or(&NO_LADDER)
+    }
+
+    /// As [`ResourceAvailable::room_for`], but for the selector. `None` if the demand asks for more than quantities.
+    pub fn room_for(&self, id: NodeId, demand: &Demand) -> Option<u64> {
+        let Demand { amounts, resources, gpu, image: None, evaluator: None, exclusive: false, .. } = demand
+        else {
+            return None;
+        };
+        let cards = match gpu.as_ref().map(|gpu| (gpu.amount, gpu.takes_any_card())) {
+            None => 0,
+            Some((GpuAmount::Cards { count, .. }, true)) => count,
+            Some(_) => return None,
+        };
+        let amounts = amounts.iter().map(|(amount, &need)| (&self.amounts[amount], need));
+        let named = resources.iter().map(|(name, count)| (self.resource(name), count.0));
+        let each = amounts.chain(named).chain([(&self[Measure::IDLE_CARDS], cards)]);
+        let most = each.filter(|it| it.1 > 0).map(|(ladder, need)| ladder.value(id) / need).min();
+        (demand.min_performance.0 == 0).then_some(most.unwrap_or(u64::MAX))
     }
 
     fn set(&mut self, id: NodeId, available: &ResourceAvailable) {

@@ -73,8 +73,13 @@ export const bookedWhat = (booking) =>
 export const bookedWhen = ({ from_unix_ms, until_unix_ms }) =>
   `${dayAndTime(from_unix_ms)} until ${until_unix_ms == null ? "undrained" : dayAndTime(until_unix_ms)}`;
 
+/** The job's events, and not the allocation's, say who did that. */
+const isStoppedWithTask = (end_reason, allocation) => end_reason === "revoked" && !allocation.revoked;
+
 /** Who caused it. Of some endings the event names only the holder or the node that reported them. */
 export function cause({ type, end_reason, allocation, actor }) {
+  if (isStoppedWithTask(end_reason, allocation))
+    return `its task of job ${allocation.job_id} was cancelled or requeued`;
   const isCaused =
     ["forced", "node_removed", "cancelled"].includes(end_reason) || (end_reason === "released" && !allocation.job_id);
   const isReported = end_reason ? !isCaused : ["attempt_ended", "job_ended"].includes(type);
@@ -87,7 +92,7 @@ function ofAllocation({ type, end_reason, allocation }) {
   return {
     ...(type === "alerted" && alerted),
     ...(end_reason && {
-      title: end_reason === "revoked" ? "ended after its revocation" : words(end_reason),
+      title: end_reason === "revoked" && allocation.revoked ? "ended after its revocation" : words(end_reason),
       tone: endTone(end_reason),
     }),
     subject: allocation.id,

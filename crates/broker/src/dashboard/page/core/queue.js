@@ -17,7 +17,7 @@ const current = memo();
 export const leaver = ({ type, waiting, allocation }) =>
   type === "dequeued" ? waiting.id : type === "granted" && allocation.waiting_id;
 
-/** Its first `requests`, how many are `waiting` in all, and by node, the first that has `reserved` it. */
+/** Its first `requests`, how many are `waiting` in all once that is known, and by node, the first that has `reserved` it. */
 export function readQueue() {
   const answer = head.get(null, lastSeq());
   const { value = { requests: [], total: 0 } } = answer;
@@ -29,7 +29,8 @@ export function readQueue() {
     }
     for (const { id, reserved_nodes } of requests.toReversed())
       reserved_nodes.forEach((name) => reserved.set(name, id));
-    return { answer, requests, reserved, waiting: value.total - (value.requests.length - requests.length) };
+    const waiting = answer.value ? value.total - (value.requests.length - requests.length) : null;
+    return { answer, requests, reserved, waiting };
   });
 }
 

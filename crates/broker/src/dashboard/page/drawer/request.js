@@ -41,7 +41,7 @@ function requestFacts(request, listed, leaving) {
     Walltime: walltime_ms && duration(walltime_ms),
     Priority: `${priority}${request.preemptible ? ", preemptible" : ""}`,
     Queued: moment(queued_unix_ms),
-    Waited: duration((leaving?.unix_ms ?? store.now()) - queued_unix_ms),
+    Waited: duration(leaving?.allocation?.waited_ms ?? (leaving?.unix_ms ?? store.now()) - queued_unix_ms),
     Timeout: wait?.timeout_ms && duration(wait.timeout_ms),
     Tags: chips(pairs(request.tags)),
     Place: listed && count(place),

@@ -52,7 +52,8 @@ export class Queue {
     const [{ answer, requests, waiting }, matches] = [readQueue(), matcher(route.get("queue"))];
     const chosen = matches ? requests.filter((one) => matches((one.text ??= searchText(one)))) : requests;
     const isCut = requests.length > 0 && requests.length < waiting;
-    say($("queue-count"), (matches || isCut ? `${count(chosen.length)} of ` : "") + count(waiting));
+    const part = matches || isCut ? `${count(chosen.length)} of ` : "";
+    say($("queue-count"), answer.value ? part + count(waiting) : "");
     const note = isCut ? `Only the first ${count(requests.length)}; allot queue has the rest` : "";
     say($("queue-rest"), answer.error && !store.isLost ? unanswered(answer) : note);
     this.#list.show(

@@ -16,7 +16,8 @@ export class Summary {
       for (const node of nodes.values()) counts[states(node)[0]]++;
       return Object.entries(counts).filter(([, number]) => number);
     });
-    const figure = (number, name) => [h("strong", count(number)), h("span.soft", name)];
+    const figure = (number, name) => [h("strong", number == null ? "–" : count(number)), h("span.soft", name)];
+    const things = (number, noun) => figure(number, number === 1 ? noun : `${noun}s`);
     const state = ([name, number]) =>
       link(route.with({ nodes: name }), chip(NODE_TONES[name], `${count(number)} ${name}`));
     const pool = ([name, { granted, capacity }]) =>
@@ -25,8 +26,8 @@ export class Summary {
       $("summary"),
       h(
         "div.figures",
-        link(url("timeline"), figure(nodes.size, "nodes")),
-        link(url("allocations"), figure(allocations.size, "allocations")),
+        link(url("timeline"), things(nodes.size, "node")),
+        link(url("allocations"), things(allocations.size, "allocation")),
         h("div", figure(readQueue().waiting, "waiting")),
         link(url("allocations", { view: "flagged" }), figure(flagged.size, "flagged")),
       ),

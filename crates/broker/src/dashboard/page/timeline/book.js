@@ -105,7 +105,7 @@ export class BookForm {
         placementTable(booking.placements),
       ],
       rejection && [
-        h("p.verdict.warn", "It cannot be booked for then"),
+        h("p.verdict.warn", rejection.quota.length ? "It is over the quota" : "It cannot be booked for then"),
         earliest &&
           h(
             "p",

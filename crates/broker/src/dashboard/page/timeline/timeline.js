@@ -140,7 +140,7 @@ export class Timeline {
       const name = h(
         "span",
         h("b", "Queue"),
-        h("small", `${count(first.length)} of ${count(readQueue().waiting)} estimated`),
+        readQueue().waiting != null && h("small", `${count(first.length)} of ${count(readQueue().waiting)} estimated`),
       );
       return lane(
         name,

@@ -29,7 +29,8 @@ function holdings(quota, { amounts, pools, allocations }) {
     ["allocations", quota.allocations, allocations],
   ];
   const line = ([field, most, held]) => {
-    const [name, unit] = quotaField(field);
+    const [names, unit] = quotaField(field);
+    const name = unit(most ?? held) === "1" ? names.replace(/^(allocation|CPU|GPU)s$/, "$1") : names;
     if (most == null) return h("div", `${unit(held)} ${name}`, h("span.soft", "no limit"));
     return h("div", `${share(unit(held), unit(most))} ${name}`, meter(held >= most ? "warn" : "info", held / most));
   };

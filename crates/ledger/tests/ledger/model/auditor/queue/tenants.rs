@@ -134,7 +134,7 @@ impl QueueAuditor {
     pub(super) fn completed(&self, request: &ResourceRequest) -> ResourceRequest {
         let longest = self.quotas.get(&request.tenant).and_then(|quota| quota.max_walltime);
         let mut completed = request.clone();
-        completed.terms_mut().walltime = request.walltime.or(longest);
+        completed.terms_mut().walltime = request.walltime.or(longest.filter(|_| request.booking.is_empty()));
         completed
     }
 
