@@ -29,7 +29,7 @@ def test_a_grant_and_its_release_show_without_a_reload(agent, client, dashboard)
     held = client.request(cpus=3, memory="8G", tenant="lab", user="ada", ttl="5m")
     expect(rows(dashboard, "Events").first).to_contain_text(f"granted {held.id}")
     expect_redrawn(dashboard, "#map canvas", empty)
-    dashboard.get_by_role("link", name="1 allocations").click()
+    dashboard.get_by_role("link", name="1 allocation").click()
     row = rows(dashboard, "Allocations")
     says(row, held.id, "lab", "ada", "n1", "lease 5m", "? of 8 GiB")
 

@@ -24,7 +24,7 @@ def test_a_tenant_shows_all_that_it_holds_and_all_of_its_quota(agent, client, da
     client.request(tenant="lab", cpus=1.25, ttl="5m")
     go(dashboard, "usage")
     held = [
-        "2.25 of 1 CPUs",
+        "2.25 of 1 CPU",
         "0 of 2 GPUs",
         "3 GiB memoryno limit",
         "2 licences",

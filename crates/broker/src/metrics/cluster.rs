@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use allotment_ledger::{Allocation, Booking, JobState, Node, NodeState, View, Wanted};
+use allotment_ledger::{Allocation, Booking, JobState, Node, NodeState, Resource, Standing, View, Wanted};
 use allotment_resources::{
     Amount, Card, GpuDevice, Name, Quantity, ResourceAllocated, ResourceAvailable, Stock,
 };
@@ -87,10 +87,17 @@ impl Cluster {
         }
         let (mut pools, mut tenants) = (names.pools.sums(), names.tenants.sums());
         view.pools().for_each(|pool| pools.add(&pool.name, pool.stock.into()));
-        for allocation in view.allocations() {
-            let granted = Amounts::of(allocation.all_placements());
-            tenants.add(&allocation.tenant, Holding { allocations: 1.0, waiting: 0.0, granted });
-            cluster.add_allocation(&allocation, granted, profiling);
+        for Standing { tenant, held, .. } in view.tenants_after(Name::default()) {
+            let allocations = held.get(&Resource::Allocations) as f64;
+            if allocations > 0.0 {
+                let granted =
+                    Amounts::new(held.get(&Resource::Gpu) as f64, |it| held.get(&Resource::Amount(it)));
+                tenants.add(&tenant, Holding { allocations, waiting: 0.0, granted });
+                cluster.allocations += allocations;
+            }
+        }
+        for allocation in profiling.sampled().into_iter().filter_map(|number| view.allocation(number)) {
+            cluster.add_usage(&allocation, profiling);
         }
         for waiting in view.waiting_after(0) {
             tenants.add(&waiting.request.tenant, Holding { waiting: 1.0, ..Holding::default() });
@@ -159,9 +166,9 @@ impl Cluster {
         self.booked += Amounts::of(booking.placements.iter().filter(|_| booking.started_at.is_some()));
     }
 
-    fn add_allocation(&mut self, allocation: &Allocation, granted: Amounts, profiling: &Profiling) {
-        self.allocations += 1.0;
+    fn add_usage(&mut self, allocation: &Allocation, profiling: &Profiling) {
         let Some(usage) = profiling.used(allocation.id.number) else { return };
+        let granted = Amounts::of(allocation.all_placements());
         self.idle += f64::from(usage.idle_ms > 0);
         for (at, used) in [usage.gpu_millis, usage.cpu_millis, usage.memory_bytes].into_iter().enumerate() {
             if let Some(used) = used {

@@ -106,6 +106,12 @@ impl Meters {
         true
     }
 
+    pub fn numbers(&self) -> Vec<u64> {
+        let mut numbers = Vec::from_iter(self.by_number.iter().map(|meter| *meter.key()));
+        numbers.sort_unstable();
+        numbers
+    }
+
     pub fn used(&self, number: u64, now: Instant) -> Option<pb::Used> {
         let meter = self.by_number.get(&number)?;
         let sum = meter.fresh(now).map(|reading| reading.used).reduce(|sum, more| pb::Used {

@@ -159,6 +159,11 @@ impl Profiling {
         self.meters.used(number, Instant::now())
     }
 
+    /// The numbers of the allocations for which [`used`](Self::used) may have an answer, in order.
+    pub fn sampled(&self) -> Vec<u64> {
+        self.meters.numbers()
+    }
+
     /// The ledger has been built from the journal.
     pub fn reset(&self, view: &View) {
         self.match_sessions(view);
