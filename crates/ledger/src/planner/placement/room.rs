@@ -54,20 +54,14 @@ impl<'a> Room<'a> {
         if is_open { self.available(id).room_for(demand) } else { 0 }
     }
 
-    /// The same for a node that matches the selector. Where the index can tell, that saves several cache misses.
-    fn fit_of_selected(&self, id: NodeId, demand: &Demand) -> u64 {
-        let (index, is_now) = (self.nodes.index(), self.kind == RejectionKind::NotNow);
-        let is_as_indexed = self.allowed.contains(id.at())
+    /// Whether the index knows all that an allowed node has left.
+    fn is_as_indexed(&self, id: NodeId) -> bool {
+        let is_unchanged =
+            || self.nodes.index().not_held.contains(id.at()) && !self.nodes.changed().contains_key(&id);
+        self.allowed.contains(id.at())
             && !self.used.contains_key(&id)
             && !self.nodes.is_booked(id)
-            && (!is_now || (index.not_held.contains(id.at()) && !self.nodes.changed().contains_key(&id)));
-        let ladders = if is_now { &index.free } else { &index.total };
-        let Some(fit) = is_as_indexed.then(|| ladders.room_for(id, demand)).flatten() else {
-            return self.fit(id, demand);
-        };
-        debug_assert_eq!(fit, self.available(id).room_for(demand));
-        self.nodes.budget.spend(self.steps_of_a_look());
-        fit
+            && (self.kind == RejectionKind::Never || is_unchanged())
     }
 
     fn steps_of_a_look(&self) -> usize {
@@ -104,10 +98,21 @@ impl<'a> Room<'a> {
         among: &FixedBitSet,
         mut visit: impl FnMut(NodeId, u64) -> bool,
     ) {
+        let index = self.nodes.index();
+        let needs =
+            if self.kind == RejectionKind::Never { &index.total } else { &index.free }.needs_of(demand);
+        let fit = |id| {
+            // A visit to the node costs several cache misses.
+            let Some(needs) = needs.as_ref().filter(|_| self.is_as_indexed(id)) else {
+                return self.fit(id, demand);
+            };
+            let fit = needs.iter().map(|(ladder, need)| ladder.value(id) / need).min().unwrap_or(u64::MAX);
+            debug_assert_eq!(fit, self.available(id).room_for(demand));
+            self.nodes.budget.spend(self.steps_of_a_look());
+            fit
+        };
         self.candidates(demand, least, among, |id| {
-            Some(self.fit_of_selected(id, demand))
-                .filter(|&fit| fit >= least)
-                .is_none_or(|fit| visit(id, fit))
+            Some(fit(id)).filter(|&fit| fit >= least).is_none_or(|fit| visit(id, fit))
         });
     }
 

@@ -13,6 +13,7 @@ use foldhash::HashMap;
 pub(crate) use ladder::Ladder;
 use ladder::NOBODY;
 use postings::Postings;
+use smallvec::SmallVec;
 
 use crate::records::NodeId;
 use crate::{MAX_RESOURCE_NAMES, Node, NodeRecord, NodeState, RejectionKind};
@@ -115,8 +116,8 @@ impl Ladders {
         self.resources.get(name).unwrap_or(&NO_LADDER)
     }
 
-    /// As [`ResourceAvailable::room_for`], but for the selector. `None` if the demand asks for more than quantities.
-    pub fn room_for(&self, id: NodeId, demand: &Demand) -> Option<u64> {
+    /// What a process needs of each ladder. `None` if it asks for more than quantities and a selector.
+    pub fn needs_of(&self, demand: &Demand) -> Option<SmallVec<[(&Ladder, u64); 4]>> {
         let Demand { amounts, resources, gpu, image: None, evaluator: None, exclusive: false, .. } = demand
         else {
             return None;
@@ -128,9 +129,8 @@ impl Ladders {
         };
         let amounts = amounts.iter().map(|(amount, &need)| (&self.amounts[amount], need));
         let named = resources.iter().map(|(name, count)| (self.resource(name), count.0));
-        let each = amounts.chain(named).chain([(&self[Measure::IDLE_CARDS], cards)]);
-        let most = each.filter(|it| it.1 > 0).map(|(ladder, need)| ladder.value(id) / need).min();
-        (demand.min_performance.0 == 0).then_some(most.unwrap_or(u64::MAX))
+        let needs = amounts.chain(named).chain([(&self[Measure::IDLE_CARDS], cards)]);
+        (demand.min_performance.0 == 0).then(|| needs.filter(|&(_, need)| need > 0).collect())
     }
 
     fn set(&mut self, id: NodeId, available: &ResourceAvailable) {
