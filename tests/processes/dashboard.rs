@@ -115,7 +115,8 @@ async fn the_demo_is_marked_and_busy_and_leaves_nothing_behind() {
     rpc.run("cancel 1").await.exits(0);
     rpc.run("logs --follow 1").await.exits(0).prints(&["This log is simulated", "Terminated"]);
 
-    demo.terminate().await.exits(0).prints(&["simulated", &format!("http://{}/", rpc.address())]);
+    let ended = demo.terminate().await.exits(0).prints(&["simulated", &format!("http://{}/", rpc.address())]);
+    assert!(!ended.stderr.contains("demo-cpu"), "{}", ended.stderr);
     assert!(!is_on_disk(), "{:?}", allotment_tests::files_under(&sandbox.path("")));
 }
 

@@ -61,6 +61,15 @@ async fn tables_are_aligned_and_use_human_units() {
 }
 
 #[tokio::test]
+async fn nodes_are_listed_in_the_order_of_their_numbers() {
+    let broker = Broker::start("").await;
+    broker.report([node("node-10", 2), node("node-2", 2)]).await;
+    let table = broker.run("nodes").await.exits(0).stdout;
+    let names = table.lines().filter_map(|line| line.split(' ').next());
+    assert_eq!(Vec::from_iter(names), ["NAME", "node-2", "node-10"]);
+}
+
+#[tokio::test]
 async fn a_closed_pipe_ends_a_command_quietly() {
     let broker = Broker::start("").await;
     broker.report([node("a", 2)]).await;

@@ -6,6 +6,7 @@ use allotment_broker::{Config, S3Settings};
 use allotment_client::Brokers;
 use allotment_sim::demo::{Demo, TICK};
 use anyhow::Context;
+use tracing::level_filters::LevelFilter;
 
 use super::{serve, up::reachable};
 use crate::{
@@ -22,6 +23,8 @@ const KEEP_REPORTS: u64 = 500;
 const KEEP_JOBS: u64 = 1000;
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
+    // A line for each made-up node and job would push the greeting off the screen.
+    logging::init_at(LevelFilter::ERROR, config.log_format);
     let access = &config.access;
     let is_secured = access.authenticates() || access.tls_cert.is_some() || access.socket.is_some();
     if is_secured || config.report_root.is_some() || config.s3 != S3Settings::default() {

@@ -3,6 +3,7 @@
 mod detail;
 
 use allotment_client::{NodeFilter, pb};
+use allotment_slurm::text::hostlist;
 use allotment_supervisor::confinement::Enforced;
 
 use super::watch::history;
@@ -61,7 +62,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let filter = NodeFilter::new()
         .selector(flags::combined_selector(args.select, &args.names))
         .state(args.state.unwrap_or_default());
-    let nodes = client.nodes(&filter).await?;
+    let mut nodes = client.nodes(&filter).await?;
     // A name that is not listed either fails the filters or is a mistake.
     for name in args.names.iter().filter(|&name| nodes.iter().all(|node| node.name != *name)) {
         client.node(name).await?;
@@ -70,6 +71,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if args.connection.json {
         json::print(&nodes)?;
     } else if !nodes.is_empty() {
+        nodes.sort_by(|one, other| hostlist::key(&one.name).cmp(&hostlist::key(&other.name)));
         output::print_line(table::named_columns(nodes.iter().map(|node| row(node, args.labels))))?;
     } else if filter == NodeFilter::new() {
         let agent = hint::command("agent", &args.connection.brokers);

@@ -58,10 +58,10 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let config = args.broker.clone().into_config()?;
-    logging::init(config.log_format);
     if args.demo {
         return super::demo::run(config).await;
     }
+    logging::init(config.log_format);
     let hangups = Hangups::catch()?;
     // First, so that a second `up` is led to the first one's broker, and not to another port.
     let mut agent = agent::prepare(args.node, args.confine, true).map_err(lead_to_broker)?;

@@ -12,7 +12,12 @@ const READY: &str = "allot::ready";
 
 /// Call it once.
 pub fn init(format: LogFormat) {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    init_at(LevelFilter::INFO, format);
+}
+
+/// As [`init`], with another default level.
+pub fn init_at(level: LevelFilter, format: LogFormat) {
+    let filter = EnvFilter::builder().with_default_directive(level.into()).from_env_lossy();
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter.add_directive(format!("{READY}=info").parse().expect("a valid directive")))
         .with_writer(io::stderr)

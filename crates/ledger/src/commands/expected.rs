@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use allotment_resources::{Name, ResourceAvailable, ResourceRequest};
 
-use crate::machines::ScratchLedger;
 use crate::{Ledger, Rejection, RejectionKind, Time, Wait};
 
 /// An autoscaler repeats them every few seconds. After this, it is gone for good.
@@ -45,12 +44,8 @@ impl Ledger {
         self.expected.any(self.now()) && request.need.demands().all(fits)
     }
 
-    /// What they lack for its first process that fits none, as nodes that are named after their groups.
-    pub fn why_no_machine_for(&self, request: &ResourceRequest) -> Option<Box<Rejection>> {
-        let machines = &self.expected.machines;
-        let (demand, _) =
-            request.need.demands().find(|it| !machines.iter().any(|of| of.can_fulfill(it.0)))?;
-        ScratchLedger::why_not(machines, demand)
+    pub(crate) fn expected_machines(&self) -> &[ResourceAvailable] {
+        &self.expected.machines
     }
 
     /// Whether a request that got this rejection may join the queue.

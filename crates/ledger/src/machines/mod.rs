@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use allotment_resources::{Demand, Name, Need, NodeCapacity, Part, Parts, ResourceAvailable, Selector};
 
-pub(crate) use self::scratch::ScratchLedger;
+use self::scratch::ScratchLedger;
 use crate::{View, Wanted};
 
 /// Each is compared with every node.

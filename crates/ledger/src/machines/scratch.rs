@@ -13,7 +13,7 @@ use crate::{
 /// Grants and added nodes: about a second's work. After it nothing more fits, so nothing more is started.
 const MAX_STEPS: u64 = 500_000;
 
-pub(crate) struct ScratchLedger {
+pub(super) struct ScratchLedger {
     ledger: Ledger,
     steps: u64,
     added: Vec<Name>,
@@ -24,20 +24,24 @@ pub(crate) struct ScratchLedger {
 #[derive(Clone, Copy)]
 pub(super) struct Mark(usize, usize);
 
-impl ScratchLedger {
-    fn empty() -> Self {
-        Self { ledger: Ledger::new(1, Settings::default()), steps: 0, added: Vec::new(), granted: Vec::new() }
-    }
-
-    /// The rejection that a cluster of just these machines would give.
-    pub fn why_not(machines: &[ResourceAvailable], demand: &Demand) -> Option<Box<Rejection>> {
-        let mut scratch = Self::empty();
+impl Ledger {
+    /// What the expected machines lack for its first process that fits none, as nodes that are named after their groups.
+    pub fn why_no_machine_for(&self, request: &ResourceRequest) -> Option<Box<Rejection>> {
+        let (machines, mut scratch) = (self.expected_machines(), ScratchLedger::empty());
+        let (demand, _) =
+            request.need.demands().find(|it| !machines.iter().any(|of| of.can_fulfill(it.0)))?;
         machines.iter().for_each(|machine| scratch.report(NodeCapacity::clone(machine.capacity())));
         if let Decision::Rejected(rejection) = scratch.ask(Need::Node(demand.clone()))? {
             Some(rejection)
         } else {
             None
         }
+    }
+}
+
+impl ScratchLedger {
+    fn empty() -> Self {
+        Self { ledger: Ledger::new(1, Settings::default()), steps: 0, added: Vec::new(), granted: Vec::new() }
     }
 
     /// With the room that the demand could use on real nodes, and the machines that are booting.
@@ -135,11 +139,11 @@ impl ScratchLedger {
         self.steps >= MAX_STEPS
     }
 
-    pub(super) fn mark(&self) -> Mark {
+    pub fn mark(&self) -> Mark {
         Mark(self.added.len(), self.granted.len())
     }
 
-    pub(super) fn undo(&mut self, Mark(added, granted): Mark) {
+    pub fn undo(&mut self, Mark(added, granted): Mark) {
         self.granted.drain(granted..).for_each(|grant| _ = self.ledger.release(grant.id));
         self.added.drain(added..).for_each(|name| _ = self.ledger.remove_node(&name, false));
     }
