@@ -274,6 +274,22 @@ class History:
             lambda: all(it["state"] == "delivered" for it in self.broker.show(f"report {idle}")["deliveries"])
         )
 
+    def jobs_and_bookings_stay(self):
+        # Bookings go by the calendar, and these are nearly as far off as they may be.
+        years = 3600 * DAY_MS
+        later = int(time.time() * 1000) + years
+        self.book("standing", on("big-2", cpu_millis=2000), length_ms=years, users=["ada"])
+        self.ask({"booking": "standing", "user": "ada"})
+        self.book("upcoming", on("big-2", tags={"a": "b"}), from_unix_ms=later, whole_tenant=True)
+        self.call("Operator.ScheduleDrain", node="small-4", reason="its last day", from_unix_ms=later)
+
+        self.broker.write({"script": "#!/bin/sh\necho running\nexec sleep 20\n"})
+        flags = "--cpus 0.5 --array 0-9%1 --walltime 48h --grace 5s --signal USR1@1m --env A=b --tag c=d"
+        running = self.broker.show(f"submit {flags} --retries 2 --output out-%a script")["job"]["id"]
+        until((self.broker.directory / "out-0").exists)
+        self.broker.show(f"submit --array 0-9 --after-each {running} -- true")
+        self.broker.show("submit --processes 2 --select zone=later --wait-for-nodes -- true")
+
     def things_stay(self):
         quota = {
             **{
@@ -296,6 +312,7 @@ class History:
             },
             **{"cpu_millis_per_gpu": 2000, "memory_bytes_per_gpu": GIB, "weight": 2.5, "borrow": True},
             **{"booked": {"cpu_millis": 8000, "allocations": 4}, "max_booking_ms": 9 * DAY_MS},
+            "per_user": {"gpu_millis": 1000},
         }
         self.call("Operator.SetQuota", tenant="lab", quota=quota)
         self.call("Operator.SetQuota", tenant="*", quota={"waiting": 100})
@@ -332,6 +349,7 @@ class History:
         self.happens("node_updated", "small-7")
         self.call("Operator.Drain", node="small-4", reason="a new disk")
 
+        self.jobs_and_bookings_stay()
         taken = self.ask(on("small-5", cpu_millis=2000))
         self.typed_ids = typed_retries(self.broker, TYPED)
         self.ask(on("small-5", cpu_millis=2000), wait={})

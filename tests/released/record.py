@@ -13,12 +13,12 @@ from pathlib import Path
 
 import views
 from history import TYPED, History
-from rig import CALM, etcd, serve
+from rig import CALM, etcd, serve, until
 
 from harness import ROOT, allot
 
-# SQLite and the broker make these again.
-PASSING = shutil.ignore_patterns("*-shm", "lock", "reports")
+# SQLite, the broker and the agent make these again.
+PASSING = shutil.ignore_patterns("*-shm", "lock", "reports", "*.socket")
 
 
 def write(path, value):
@@ -42,6 +42,7 @@ def go_on(broker):
     """So that events follow the snapshot of a restore."""
     broker.show("undrain --restored")
     broker.show("request --cpus 1 --key after-the-restore")
+    until(lambda: not any(booking["warning"] for booking in broker.show("bookings")))
 
 
 [version] = sys.argv[1:]
@@ -56,7 +57,7 @@ with tempfile.TemporaryDirectory() as temporary:
     for name in ("plain", "restored", "on-etcd", "copy"):
         (scratch / name).mkdir()
     history.live(scratch / "plain")
-    shutil.copytree(scratch / "plain/agent", out / "agent")
+    shutil.copytree(scratch / "plain/agent", out / "agent", ignore=PASSING)
 
     with serve(scratch / "plain", *CALM, "--socket", scratch / "socket") as broker:
         operator = {"ALLOT_BROKER": f"unix:{scratch}/socket"}

@@ -16,7 +16,7 @@ from harness import BINARY, PATIENCE, Broker, address_of, reserve_port
 
 API = descriptor_pool.Default()
 # Nothing runs out by itself.
-CALM = ("--suspect-after", "1h", "--wait-grace", "1h")
+CALM = ("--suspect-after", "1h", "--wait-grace", "1h", "--keep-jobs-for", "3650d")
 
 
 def until(condition):

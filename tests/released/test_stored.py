@@ -219,11 +219,18 @@ def test_a_client_takes_up_the_wait_that_its_key_stands_for(release, name, calle
 
 
 def test_a_backup_restores(release, tmp_path):
-    recorded = read(release, "plain")["state"]
+    recorded = read(release, "plain")
     with opened(release, "backup", tmp_path) as broker:
-        state = views.ledger(broker)["state"]
-    for part in ("nodes", "pools", "allocations", "waiting", "quotas"):
-        assert known(state[part], recorded[part]) == recorded[part]
+        until(lambda: not any(booking["warning"] for booking in broker.show("bookings")))
+        shown = views.ledger(broker)
+    state = {part: value for part, value in recorded["state"].items() if isinstance(value, list)}
+    # A restore holds the unfinished jobs, so their tasks leave the queue.
+    state["waiting"] = [it for it in state["waiting"] if not it.get("job_id")]
+    assert known(shown["state"], state) == state
+    for job, was in zip(shown["jobs"], recorded.get("jobs", []), strict=True):
+        if was["state"] in ("pending", "running"):
+            was |= {"held": True, "reason": "held", "waits_for": "hold"}
+        assert known(job, was) == was
 
 
 def test_reports_are_kept(release, tmp_path):

@@ -8,8 +8,9 @@ from rig import get, serve
 import allotment
 from harness import ROOT
 
-# As a script would type them, on a copy of the recorded ledger. {id} is the first one's grant.
+# As a script would type them, on a copy of the recorded ledger. {id} is the first grant, and {job} the job.
 # `run` takes a lease: without one it names a holder, but only on the machine and boot of the recording.
+# The job fits no node, since no agent is there to end it.
 SCRIPT = """
 request --cpus 2 --memory 1G --select name=big-2 --key script --ttl 1h --walltime 2h --tag a=b --rule OverUse
 request --cpus 1 --dry-run
@@ -28,8 +29,19 @@ release {id}
 release 0-0
 cancel {waiting}
 queue
-submit --hold --wait-for-nodes -- true
-jobs
+submit --hold --wait-for-nodes --select zone=later -- true
+jobs --all
+jobs {job}
+resume {job}
+hold {job}
+demand
+cancel {job}
+wait {job}
+retry {job}
+book script --select name=big-2 --from +1d --for 1h
+drain big-2 --from +2d --for 1h
+bookings
+unbook script
 status
 nodes
 nodes gpu
@@ -43,6 +55,7 @@ quota set other --cpus 2
 quota list
 quota remove other
 usage --period day
+usage --by user
 backup script.backup
 restore script.backup --data-dir script-data
 bench --nodes 5 --duration 200ms
@@ -105,6 +118,8 @@ def script(broker):
             status, printed = to.run(line.format(**fields), **env)
             if "id" not in fields:
                 fields["id"] = printed[0]["allocation"]["id"]
+            if line.startswith("submit"):
+                fields["job"] = printed[0]["job"]["id"]
             results[line] = [f"exit {status}", *sorted(set(types(printed)))]
         return printed[0]
 
