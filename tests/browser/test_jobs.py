@@ -28,6 +28,7 @@ def test_a_log_grows_as_text_and_each_attempt_has_its_own(client, dashboard):
     Path("go").touch()
     expect(log).to_have_js_property("textContent", f"log{MARKUP}\né done\n")
     shows(dashboard.locator("#job"), "name", "tag")
+    says(dashboard.locator("#job-facts"), "echo first try", f"log{MARKUP}")
     expect(dashboard.locator("#attempts tbody tr")).to_contain_text(["failedexit status 3", "running"])
     expect(dashboard.locator("img[src=x]")).to_have_count(0)
 

@@ -78,6 +78,9 @@ export const call = async (method, request, signal) => read(await callRaw(method
 /** An enum's word as a request spells it. */
 export const constant = (prefix) => (word) => `${prefix}_${word.toUpperCase()}`;
 
+/** JSON has a field of bytes in base64. */
+export const bytesOf = (field) => Uint8Array.from(atob(field), (it) => it.charCodeAt(0));
+
 /** Makes a call safe to repeat. */
 export const newKey = () => `${crypto.getRandomValues(new BigUint64Array(1))[0] | 1n}`;
 

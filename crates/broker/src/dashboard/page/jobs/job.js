@@ -1,7 +1,7 @@
 // The page of one job: its progress, its tasks, and one task's attempts and log.
 
 import { Actions } from "../core/actions.js";
-import { call, constant, list, newKey } from "../core/api.js";
+import { bytesOf, call, constant, list, newKey } from "../core/api.js";
 import { $, cell, chip, chips, facts, fill, h, say, table } from "../core/dom.js";
 import { JOB_TONES } from "../core/events.js";
 import {
@@ -62,8 +62,9 @@ function jobFacts({ job, work, request }) {
     request.walltime_ms && `for ${duration(request.walltime_ms)}`,
   ];
   return facts({
-    Command:
-      work && h("code", joined([work.script && "(a script)", ...work.command.map(quoted)], " ") || "(interactive)"),
+    Script: work?.script && h("code", new TextDecoder().decode(bytesOf(work.script))),
+    [work?.script ? "Arguments" : "Command"]:
+      work && (work.command.length ? h("code", work.command.map(quoted).join(" ")) : !work.script && "(interactive)"),
     Directory: work?.directory && h("code", work.directory),
     Output: work?.output && h("code", work.output),
     [job.array.length ? "Each task" : "Asks for"]: joined(

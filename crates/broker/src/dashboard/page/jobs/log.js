@@ -1,6 +1,6 @@
 // The end of one attempt's log, as it grows.
 
-import { Refusal, explain, sleep, stream, untilInView } from "../core/api.js";
+import { Refusal, bytesOf, explain, sleep, stream, untilInView } from "../core/api.js";
 import { $, say } from "../core/dom.js";
 import { roughSize } from "../core/format.js";
 import { store } from "../core/store.js";
@@ -74,7 +74,7 @@ export class Log {
           { ...attempt, offset, follow: true, last_bytes: LAST_BYTES },
           connection,
         )) {
-          const bytes = Uint8Array.from(atob(piece.data), (it) => it.charCodeAt(0));
+          const bytes = bytesOf(piece.data);
           if (piece.offset > offset) add(`${rest && "\n"}[${roughSize(piece.offset - offset)} left out]\n`);
           add(decoder.decode(bytes, { stream: true }));
           offset = piece.offset + bytes.length;
