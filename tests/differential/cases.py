@@ -178,7 +178,8 @@ sacct -j $run -nXP -o nodelist
 sacct -j $run -nXP -o state
 scancel $run
 submit a -H -a 1-5%2 --wrap=true; sleep 6; scancel $a; accounted $a CANCELLED; sacct -nPj $a -o jobid
-submit a --wrap='sleep 300'; await $a R; scontrol requeue $a; scontrol show job $a | grep -o 'Restarts=.'
+submit a --wrap='sleep 300'; await $a R; scontrol requeue $a; sleep 1
+scontrol show job $a | grep -o 'Restarts=.'
 scancel $a; await $a ""
 script 'trap "echo got; exit" USR1; touch up; while :; do sleep 0.1; done'; submit a -o out job.sh
 until [ -e up ]; do sleep 0.1; done; scancel -b -s USR1 $a; await $a ""; cat out

@@ -1,4 +1,4 @@
-//! An agent and a broker of different releases.
+//! Agents, clients and brokers of different releases.
 
 use allotment_api::raw_messages::HeartbeatRequest;
 use allotment_tests::*;
@@ -27,4 +27,15 @@ async fn a_later_agents_unknown_fields_are_passed_over_and_its_node_is_granted()
 
     assert_eq!((answer.refusals, answer.version), (vec![], broker.status().await.version));
     assert_eq!(broker.grant(cores(4)).await.placements[0].node, "a");
+}
+
+#[tokio::test]
+async fn a_call_that_an_earlier_broker_lacks_says_to_upgrade_it() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let command = format!("jobs --broker {}", listener.local_addr().unwrap());
+    let routes = axum::Router::new().fallback(async || (axum::http::StatusCode::NOT_FOUND, "not found\n"));
+    let incoming = tonic::transport::server::TcpIncoming::from(listener);
+    let routes = tonic::service::Routes::from(routes);
+    tokio::spawn(tonic::transport::Server::builder().add_routes(routes).serve_with_incoming(incoming));
+    Sandbox::default().run(&command).await.exits(1).complains(&["does not know this call", "upgrade it"]);
 }

@@ -7,6 +7,9 @@ use crate::{
     pb::{self, ErrorReason},
 };
 
+const NO_SUCH_CALL: &str =
+    "it does not know this call. If it is of an earlier release, upgrade it; otherwise check the address";
+
 /// A rejection by its kind, from [`Answer::into_result`](crate::Answer::into_result).
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[error("{}", .0.message)]
@@ -165,6 +168,10 @@ impl Error {
             ErrorReason::NotConfigured => Self::NotConfigured(message),
             ErrorReason::NameTaken => Self::NameTaken(message),
             _ if status.code() == Code::InvalidArgument => Self::Invalid(message),
+            // For a plain page, tonic has only words.
+            _ if status.code() == Code::Unimplemented || status.message().ends_with("404 Not Found") => {
+                Self::Unexpected(NO_SUCH_CALL.to_owned().into())
+            }
             _ => Self::Unexpected(format!("{:?} {message}", status.code()).trim_end().to_owned().into()),
         }
     }

@@ -138,11 +138,12 @@ impl Caller {
     pub fn unix_user(&self) -> Result<Name, Failure> {
         let proven = self.own_user().cloned().or_else(|| self.name.strip_prefix("unix:").map(Name::from));
         proven.ok_or_else(|| {
+            let insecure = ". A broker that is started with --insecure knows users only on that socket";
             denied(format!(
                 "{} proves no Unix user, and a job runs only as one that is proven; use a token from `allot token \
-                 create NAME --role launcher --user USER`, or the broker's Unix socket. A broker that is started \
-                 with --insecure knows users only on that socket",
-                self.name
+                 create NAME --role launcher --user USER`, or the broker's Unix socket{}",
+                self.name,
+                if self.name.starts_with("anonymous") { insecure } else { "" }
             ))
         })
     }
