@@ -9,7 +9,6 @@ import allotment
 from harness import ROOT
 
 # As a script would type them, on a copy of the recorded ledger. {id} is the first grant, and {job} the job.
-# `run` takes a lease: without one it names a holder, but only on the machine and boot of the recording.
 # The job fits no node, since no agent is there to end it.
 SCRIPT = """
 request --cpus 2 --memory 1G --select name=big-2 --key script --ttl 1h --walltime 2h --tag a=b --rule OverUse
@@ -120,7 +119,9 @@ def script(broker):
                 fields["id"] = printed[0]["allocation"]["id"]
             if line.startswith("submit"):
                 fields["job"] = printed[0]["job"]["id"]
-            results[line] = [f"exit {status}", *sorted(set(types(printed)))]
+            # `run` names a holder only on the boot of the recording. `allocations` shows one anywhere.
+            shown = {it for it in types(printed) if not (line.startswith("run") and ".holder." in it)}
+            results[line] = [f"exit {status}", *sorted(shown)]
         return printed[0]
 
     broker.write(FILES)
