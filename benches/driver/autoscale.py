@@ -62,7 +62,7 @@ def _start_cluster(minute: float, fleet: dict[str, int]) -> None:
     lines = ["period = '100ms'", f"idle_after = '{1000 * IDLE_MINUTES * minute:.0f}ms'"]
     for name, (cost, node) in GROUPS.items():
         lines += [
-            f"[groups.{name}]\nleast = {fleet.get(name, 0)}\nmost = {fleet.get(name, max(BURST_JOBS))}",
+            f"[groups.{name}]\nmin = {fleet.get(name, 0)}\nmax = {fleet.get(name, max(BURST_JOBS))}",
             f"cost = {cost}\nstart = 'sh start'\nlist = 'ls machines'\nstop = 'sh -e stop'",
             f"node = {{ {node}, memory = '64G', allow_root_jobs = true }}",
         ]

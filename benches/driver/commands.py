@@ -21,6 +21,8 @@ BROKER_PORT = 6000
 SBATCH = "sbatch --parsable --mem=1 --output=/dev/null"
 # Enough to keep two cores busy while some wait for a reply.
 SUBMITTERS = 8
+# Slurm writes its accounts in the background, long after `scancel` has returned.
+ACCOUNTING_SECONDS = 180
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,9 @@ def _listings(peers: Peers, allot: Path, directory: Path, rounds: int, jobs: int
         system.shell("scancel --state=PENDING")
     # By default it starts at midnight, which may pass meanwhile.
     sacct = "sacct -n --starttime=now-1hour"
-    slurm.wait_for("accounting", lambda: systems["slurm"].shell(sacct).count("CANCELLED") == jobs)
+    slurm.wait_for(
+        "accounting", lambda: systems["slurm"].shell(sacct).count("CANCELLED") == jobs, ACCOUNTING_SECONDS
+    )
     taken |= _in_turns(systems, rounds, "sacct", lambda system: system.seconds(sacct, jobs))
     return taken | {"jobs": jobs}
 

@@ -238,7 +238,9 @@ def _tails(results: Results) -> str:
     cases = {"quiet": "Quiet", "snapshot": "A snapshot", "listing": "A listing", "watchers": "100 watchers"}
     p99s = [f"{results.median('tails', 'rounds', f'{case}_p99_ms'):.1f} ms" for case in cases]
     rate = results.median("tails", "rounds", "rate")
-    return _table(["Cycles/s offered", *cases.values()], [[f"{rate:,.0f}", *p99s]])
+    restarts = results.median("tails", "rounds", "watcher_restarts")
+    header = ["Cycles/s offered", *cases.values(), "Restarts of the watcher of everything"]
+    return _table(header, [[f"{rate:,.0f}", *p99s, f"{restarts:.0f}"]])
 
 
 def _soak(results: Results) -> str:

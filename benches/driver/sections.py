@@ -23,7 +23,8 @@ SLURM_CLIENTS = [2, 8, 32]
 # Long enough for a phase to meet a snapshot.
 TAILS_SECONDS = 8
 # Several times the silence that makes a node suspect, and long enough for slow growth to show.
-OVERLOAD_SECONDS = 60
+# Ended allocations' keys pile up for 40 s at any rate, and that must be over within the first half.
+OVERLOAD_SECONDS = 120
 POLICIES = ["pack", "tight", "best-fit", "first-fit", "spread"]
 NODE_LIST = "openb_node_list_gpu_node.csv"
 POD_LIST_PREFIX = "openb_pod_list_"

@@ -42,11 +42,11 @@ def measure_tasks(peers: Peers, data_dir: Path, slots: int, tasks: int) -> Figur
     return namespaces.measure(__name__, data_dir, [peers.root, "tasks", slots, tasks], peers.environment())
 
 
-def wait_for(what: str, is_ready: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + START_SECONDS
+def wait_for(what: str, is_ready: Callable[[], bool], seconds: int = START_SECONDS) -> None:
+    deadline = time.monotonic() + seconds
     while not is_ready():
         if time.monotonic() > deadline:
-            sys.exit(f"{what} did not start in {START_SECONDS} s")
+            sys.exit(f"{what} is not ready after {seconds} s")
         time.sleep(0.1)
 
 

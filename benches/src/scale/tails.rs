@@ -59,7 +59,7 @@ pub async fn run(Args { place, nodes, rate, duration }: Args) -> Result<Value> {
     }
     ensure!(!snapshot.is_empty(), "the broker wrote no snapshot meanwhile; raise --rate or --duration");
     let mut listing = during_listings(&mut cluster, duration, rate).await?;
-    let (mut watched, behind) = with_watchers(&mut cluster, duration, rate).await?;
+    let (mut watched, behind, restarts) = with_watchers(&mut cluster, duration, rate).await?;
     cluster.audit().await?;
     cluster.stop().await?;
     Ok(json!({
@@ -70,6 +70,7 @@ pub async fn run(Args { place, nodes, rate, duration }: Args) -> Result<Value> {
         "watchers_p99_ms": percentile_ms(&mut watched, 99, "a grant with watchers")?,
         "grants": { "quiet": quiet.len(), "snapshot": snapshot.len(), "listing": listing.len(), "watchers": watched.len() },
         "watchers_events_behind": behind,
+        "watcher_restarts": restarts,
     }))
 }
 
@@ -145,8 +146,13 @@ async fn during_listings(cluster: &mut Cluster, duration: Duration, rate: u32) -
     Ok(timeline.into_iter().filter(|&(due, _)| is_within(&spans, due)).map(|(_, took)| took).collect())
 }
 
-/// The times of all grants, and by how many events the watcher on everything trails at the end.
-async fn with_watchers(cluster: &mut Cluster, duration: Duration, rate: u32) -> Result<(Vec<Duration>, u64)> {
+/// The times of all grants, by how many events the watcher on everything trails at the end, and how often it
+/// fell behind the kept history and had to start again.
+async fn with_watchers(
+    cluster: &mut Cluster,
+    duration: Duration,
+    rate: u32,
+) -> Result<(Vec<Duration>, u64, u32)> {
     let (endpoint, stop) = (endpoint(&cluster.process), CancellationToken::new());
     let spread = |number: usize| cluster.nodes[number * cluster.nodes.len() / NODE_WATCHERS].name.clone();
     let names: Vec<_> = (0..NODE_WATCHERS).map(spread).collect();
@@ -161,15 +167,20 @@ async fn with_watchers(cluster: &mut Cluster, duration: Duration, rate: u32) -> 
             });
         }
         let _stalled = readers::watch(endpoint.connect_lazy(), Vec::new()).await?;
-        let (mut everything, mut next_seq) = (readers::watch(endpoint.connect_lazy(), Vec::new()).await?, 0);
+        let mut everything = readers::watch(endpoint.connect_lazy(), Vec::new()).await?;
+        let (mut next_seq, mut restarts) = (0, 0);
         let _ = ready.send(());
         loop {
             tokio::select! {
-                response = everything.message() => {
-                    next_seq = response?.context("the broker ended the watch on everything")?.next_seq;
-                }
+                response = everything.message() => match response {
+                    Err(status) if status.code() == tonic::Code::OutOfRange => {
+                        everything = readers::watch(endpoint.connect_lazy(), Vec::new()).await?;
+                        restarts += 1;
+                    }
+                    _ => next_seq = response?.context("the broker ended the watch on everything")?.next_seq,
+                },
                 ended = of_nodes.join_next() => bail!("the broker ended the watch on a node: {ended:?}"),
-                () = stopped.cancelled() => return Ok(next_seq),
+                () = stopped.cancelled() => return Ok((next_seq, restarts)),
             }
         }
     });
@@ -179,7 +190,7 @@ async fn with_watchers(cluster: &mut Cluster, duration: Duration, rate: u32) -> 
         let _stop = stop.drop_guard();
         paced(cluster, duration, rate).await
     };
-    let (next_seq, timeline) = tokio::try_join!(watchers, load)?;
+    let ((next_seq, restarts), timeline) = tokio::try_join!(watchers, load)?;
     let behind = (cluster.broker.status().await?.seq + 1).saturating_sub(next_seq);
-    Ok((timeline.into_iter().map(|(_, took)| took).collect(), behind))
+    Ok((timeline.into_iter().map(|(_, took)| took).collect(), behind, restarts))
 }
