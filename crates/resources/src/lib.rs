@@ -35,7 +35,8 @@ pub use job::{Overflow, Resources, Scaled};
 pub use names::{Name, NameMap};
 pub use quantity::{Bytes, Count, GpuMillis, Mbps, Millicores, Performance, Quantity};
 pub use request::{
-    ContainerRuntime, Demand, GpuAmount, GpuRequest, Holder, Need, ResourceRequest, Terms, is_instance,
+    ContainerRuntime, Demand, GpuAmount, GpuRequest, Holder, INSIDE_TAG, Need, ResourceRequest, Terms,
+    is_instance,
 };
 pub use rules::{BUILTIN, COMPANION_CPU, ProfilerRuleConfiguration, RuleStatus, Verdict};
 pub use sample::{GpuSample, Sample};

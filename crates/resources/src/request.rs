@@ -55,6 +55,9 @@ pub struct Terms {
     }
 }
 
+/// A request with this tag is for work that the allocation with that id waits for.
+pub const INSIDE_TAG: &str = "allot.inside";
+
 impl Terms {
     /// How long after its lease or walltime the resources return. Half of the `usual` notice is for killed processes to go.
     pub fn notice_beside(&self, usual: Duration) -> Duration {

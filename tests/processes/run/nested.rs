@@ -97,10 +97,11 @@ async fn an_inner_run_has_its_own_walltime_and_timeout() {
 async fn an_inner_run_passes_a_request_that_waits_for_its_parent() {
     for walltime in ["", "--walltime 1h"] {
         let site = Site::start("1s").await;
-        let outer = site.launch(walltime, "hold_as outer; $ALLOT run --wait --cpus 2 -- true");
+        let outer = site.launch(walltime, "hold_as outer; $ALLOT run --wait=20s --cpus 2 -- true");
         site.hear("outer").await;
         site.launch("--cpus 2", "true").finish().await.exits(3).complains(&["Held by:"]);
-        let stranger = site.launch("--cpus 2 --wait", "true");
+        // With a higher priority its reservation does not give way in time, so only passing it helps.
+        let stranger = site.launch("--cpus 2 --wait --priority 1", "true");
         eventually("its holders", async || stranger.stderr().contains("Held by:").then_some(())).await;
         site.let_go();
         outer.finish().await.exits(0);

@@ -236,7 +236,8 @@ impl Planner<'_> {
         if self.lacks_plans_before(place, priority) {
             return Ok(Err(Miss::Unplanned));
         }
-        let binding = || self.binding(place, self.claim_from(self.now, request, priority));
+        let claim = self.claim_from(self.now, request, priority);
+        let binding = || self.binding(place, claim).filter(|plan| !self.awaits_outer(plan, request));
         let Some(plan) = binding().find(|plan| plan.concerns(offer.all_placements(), &request.pools)) else {
             return Ok(Ok(offer));
         };

@@ -6,14 +6,16 @@ mod search;
 mod sweep;
 mod victims;
 
-use allotment_resources::{Name, Need, ResourceAllocated, ResourceRequest, Terms};
+use allotment_resources::{
+    Count, INSIDE_TAG, Name, Need, ResourceAllocated, ResourceAvailable, ResourceRequest, Terms,
+};
 use fixedbitset::FixedBitSet;
 pub(super) use processes::Processes;
 pub(crate) use search::{PlanSearch, Planned};
 
 use super::{Cluster, Planner, placement};
-use crate::records::Accounting;
-use crate::schedule::{Blocked, Budget, Claim, PlanKind, QueuePosition, Reservation, SLICE};
+use crate::records::{Accounting, NodeId};
+use crate::schedule::{Blocked, Budget, Claim, PlanKind, QueuePosition, Reservation, SLICE, on_node};
 use crate::{Ahead, Allocation, Holdings, QueuePolicy, RejectionKind, Time, Waiting};
 
 impl<'a> Planner<'a> {
@@ -143,6 +145,36 @@ impl<'a> Planner<'a> {
         claim: Claim,
     ) -> impl Iterator<Item = &'a Reservation> + use<'a> {
         self.plans_ahead(place, claim.priority).iter().filter(move |plan| plan.binds(claim))
+    }
+
+    /// Whether the plan waits, without a limit, for an allocation that in turn waits for this request. Holding the
+    /// request back would stall both, and its user could delay the plan as long by keeping that allocation.
+    pub(super) fn awaits_outer(&self, plan: &Reservation, request: &Terms) -> bool {
+        let outer = || self.state.allocation(request.tags.get(INSIDE_TAG)?.parse().ok()?);
+        plan.is_staying()
+            && outer().is_some_and(|outer| {
+                outer.walltime.is_none()
+                    && (&outer.tenant, &outer.user) == (&request.tenant, &request.user)
+                    && self.is_in_the_way(plan, &outer)
+            })
+    }
+
+    /// Whether the plan could not start beside the allocation, even if all others had ended.
+    fn is_in_the_way(&self, plan: &Reservation, allocation: &Allocation) -> bool {
+        let lacks_pool = |(pool, held): (&Name, &Count)| {
+            let asked = plan.waiting.request.pools.get(pool);
+            asked.is_some_and(|asked| asked.0.saturating_add(held.0) > self.pools.get(pool).stock.capacity.0)
+        };
+        let lacks_room = |(id, held): (NodeId, &ResourceAllocated)| {
+            let wanted = on_node(&plan.placements, &held.node);
+            self.schedule.budget.spend(1 + 6 * wanted.len());
+            !wanted.is_empty() && {
+                let mut room = ResourceAvailable::new(self.nodes[id].record.capacity.clone());
+                room.restore(held);
+                wanted.iter().any(|it| room.subtract(it).is_err())
+            }
+        };
+        allocation.details.pools.iter().any(lacks_pool) || self.nodes.of(allocation).any(lacks_room)
     }
 
     /// The first reservation that an allocation would delay by lasting longer, in its `new` form.

@@ -9,7 +9,7 @@ use std::{collections::BTreeSet, net::TcpListener, path::PathBuf, time::Duration
 
 use allotment_api::{HasAmounts, check, pb};
 use allotment_client::{Answer, Client, Request};
-use allotment_resources::{Amount, Demand, GpuAmount, is_instance};
+use allotment_resources::{Amount, Demand, GpuAmount, INSIDE_TAG, is_instance};
 use anyhow::Context;
 
 use self::amounts::{Amounts, CPU};
@@ -17,8 +17,6 @@ pub use self::{claim::Claim, scope::Scope};
 use crate::print::human;
 use allotment_supervisor::share::{Share, summed};
 
-/// The queue counts no walltime as this.
-const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Keeps an inner run's walltime within the outer one's, though it is granted a moment later.
 const MARGIN: Duration = Duration::from_secs(1);
 
@@ -180,25 +178,28 @@ impl Inner {
         })
     }
 
-    /// A request before it in the queue may be waiting for the outer run, and lets only those with a walltime
-    /// pass. So one that has to wait gets that of the outer run, which it cannot outlast.
+    /// A request before it in the queue may be waiting for the outer run. So one that has to wait gets the outer
+    /// run's walltime, which it cannot outlast, or names that run if it has none.
     pub async fn able_to_pass(&self, rest: Request, client: &Client) -> Request {
-        let kind = async |request| match client.dry_run(request).await {
-            Ok(Answer::Rejected(rejection)) => Some(rejection.kind()),
-            _ => None,
+        // Gives `Some(None)` for a request that would be granted.
+        let kind = async |request| match client.dry_run(request).await.ok()? {
+            Answer::Rejected(rejection) => Some(Some(rejection.kind())),
+            _ => Some(None),
         };
-        if rest.waits().is_none()
-            || self.walltime.is_some()
-            || kind(&rest).await != Some(pb::RejectionKind::NotNow)
-        {
+        if rest.waits().is_none() || kind(&rest).await != Some(Some(pb::RejectionKind::NotNow)) {
             return rest;
         }
-        let outer = client.allocation(&self.outer.share.allocation.id).await;
+        let id = &self.outer.share.allocation.id;
+        let outer = client.allocation(id).await;
         let left =
             outer.ok().and_then(|outer| outer.walltime_left_ms?.try_into().ok()).map(Duration::from_millis);
-        let bounded = rest.clone().walltime(left.unwrap_or(YEAR).saturating_sub(MARGIN).max(MARGIN));
-        // Its tenant's quota may forbid that much.
-        if kind(&bounded).await == Some(pb::RejectionKind::Never) { rest } else { bounded }
+        let able = match left {
+            None => rest.clone().tag(INSIDE_TAG, id),
+            Some(_) if self.walltime.is_some() => return rest,
+            Some(left) => rest.clone().walltime(left.saturating_sub(MARGIN).max(MARGIN)),
+        };
+        // Its tenant's quota may forbid that walltime, or it may have no room for another tag.
+        if matches!(kind(&able).await, None | Some(Some(pb::RejectionKind::Never))) { rest } else { able }
     }
 
     /// What the command has: the outer share, with what was asked for replaced by what was claimed and `added`.

@@ -141,3 +141,41 @@ fn a_drain_goes_on_while_allocations_keep_ending() {
     }
     assert_eq!(hall.start(first), Some(160));
 }
+
+#[test]
+fn work_inside_an_allocation_passes_only_the_requests_that_wait_for_that_without_a_limit() {
+    let inside = |id: AllocationId, request: ResourceRequest| {
+        let tag = (allotment_resources::INSIDE_TAG.into(), id.to_string().into());
+        request.with(|it| it.terms_mut().tags = [tag].into_iter().collect())
+    };
+    let mut hall = Hall::new([node("a", 2)]);
+    let outer = hall.grant(cores(1));
+    let first = hall.queue(cores(2).at(5));
+    assert_eq!(hall.behind(inside(outer, cores(1)).with(|it| it.terms_mut().user = "other".into())), first);
+    assert_eq!(hall.behind(inside(outer, cores(1)).of("other")), first);
+    let inner = hall.grant(inside(outer, cores(1)));
+    hall.end(inner);
+    assert_eq!(hall.behind(inside(inner, cores(1))), first);
+    hall.end(outer);
+    assert_eq!(hall.start(first), Some(0));
+
+    // A start that is known stays.
+    let mut hall = Hall::new([node("a", 2)]);
+    let outer = hall.grant(cores(1).lasting(HOUR));
+    let first = hall.queue(cores(2));
+    assert_eq!(hall.behind(inside(outer, cores(1))), first);
+
+    // It could start beside the outer allocation, so a stream of inner ones must not starve it.
+    let mut hall = Hall::new([node("a", 4)]);
+    let outer = hall.grant(cores(1));
+    hall.grant(cores(2));
+    let first = hall.queue(cores(3));
+    assert_eq!(hall.behind(inside(outer, cores(1))), first);
+
+    let mut hall = Hall::new([node("a", 1)]);
+    hall.set_pool(&"licence".into(), Count(2)).unwrap();
+    let outer = hall.grant(licences(1));
+    let first = hall.queue(licences(2));
+    assert_eq!(hall.behind(licences(1)), first);
+    hall.grant(inside(outer, licences(1)));
+}
