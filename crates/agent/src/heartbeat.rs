@@ -91,7 +91,7 @@ enum End {
 impl End {
     /// With the root cause, since the outer layers say only "transport error".
     fn broken(error: impl Into<anyhow::Error>) -> Self {
-        Self::Lost(error.into().root_cause().to_string())
+        Self::Lost(allotment_api::broken_because(error.into().root_cause()))
     }
 }
 

@@ -18,7 +18,7 @@ pub mod field {
     include!(concat!(env!("OUT_DIR"), "/field.rs"));
 }
 
-pub use allotment_proto::{DESCRIPTORS, HasAmounts, Invalid, error_reason, jobs, pb};
+pub use allotment_proto::{DESCRIPTORS, HasAmounts, Invalid, broken_because, error_reason, jobs, pb};
 pub use fields::{Field, Fields, next_field};
 pub use filter::Filter;
 pub use status::Failure;

@@ -60,7 +60,7 @@ impl Miss {
                 .find_map(verify::explain)
                 .map_or_else(|| Self::Refused(root.to_string()), Self::Untrusted)
         } else {
-            Self::Broken(root.to_string())
+            Self::Broken(allotment_proto::broken_because(root))
         })
     }
 

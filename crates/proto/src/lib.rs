@@ -12,7 +12,7 @@ mod status;
 
 pub use amounts::HasAmounts;
 pub use check::Invalid;
-pub use status::{error_reason, status};
+pub use status::{broken_because, error_reason, status};
 
 /// The messages and services of `proto/allot/v1`.
 #[allow(clippy::large_enum_variant)]

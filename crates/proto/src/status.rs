@@ -1,4 +1,4 @@
-//! How a gRPC status carries the reason of an error.
+//! How a gRPC status carries the reason of an error, and why a connection broke.
 
 use std::collections::HashMap;
 
@@ -31,4 +31,15 @@ pub fn error_reason(status: &Status) -> ErrorReason {
     let info = status.get_details_error_info();
     info.and_then(|info| ErrorReason::from_str_name(&format!("{REASON_PREFIX}{}", info.reason)))
         .unwrap_or_default()
+}
+
+/// Words for the root cause of a broken connection. Those of the TLS library would send the reader to its manual.
+pub fn broken_because(root: &dyn std::error::Error) -> String {
+    // HTTP/2 passes on only the words.
+    let words = root.to_string();
+    if words.contains("without sending TLS close_notify") {
+        "the connection was closed".to_owned()
+    } else {
+        words
+    }
 }

@@ -31,6 +31,8 @@ async fn cancelling_stops_the_whole_tree_after_its_grace_and_uses_no_retry() {
         (vec!["cancelled"], String::new())
     );
     site.run("cancel 1").await.exits(0).prints(&["already ended"]);
+    let id = site.run("allocations --ended -q").await.stdout;
+    site.run(&format!("allocations {id}")).await.exits(0).prints(&["its task of job 1 was cancelled"]);
 }
 
 #[tokio::test]
@@ -97,4 +99,15 @@ async fn a_killed_keeper_leaves_no_script_behind() {
     send(site.started("1_0.1").await[0], Signal::KILL);
     assert_eq!(site.ended(1).await["state"], "node_failed");
     assert!(!fs::exists(site.file("path").await.trim()).unwrap());
+}
+
+#[tokio::test]
+async fn a_launcher_that_adopts_its_allocations_leaves_those_of_its_jobs_alone() {
+    let site = Site::start("", &["a"]).await;
+    site.submit("--tag launcher=me", HOLD).await;
+    site.started("1_0.1").await;
+    let own = site.run("request --cpus 1 --tag launcher=me -q").await.exits(0).stdout;
+    let client = allotment_client::Client::new(site.broker.brokers());
+    let leases = client.adopt_all(&allotment_client::Filter::new().tag("launcher", "me")).await.unwrap();
+    assert_eq!(Vec::from_iter(leases.iter().map(|lease| lease.id())), [own.trim()]);
 }

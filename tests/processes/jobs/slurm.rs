@@ -202,3 +202,24 @@ async fn a_deleted_directory_is_not_taken_for_the_home() {
         output.exits(0).complains(&["current directory"]);
     }
 }
+
+#[tokio::test]
+async fn a_step_that_starts_while_the_broker_restarts_waits_for_it() {
+    let mut slurm = Slurm::start(&["a"]).await;
+    slurm.script("echo >$1; while [ -e hold ]; do sleep 0.02; done; echo >$1-asks; srun echo step >$1-says");
+    // The first reaches its step through the agent, and the second through the broker.
+    slurm.says("sbatch job.sh batch; timeout 100 salloc bash job.sh shell >/dev/null 2>&1 &").await;
+    tokio::join!(slurm.0.file("batch"), slurm.0.file("shell"));
+    slurm.0.broker.kill();
+    slurm.0.release();
+    tokio::join!(slurm.0.file("batch-asks"), slurm.0.file("shell-asks"));
+    // By the time that a command outside a job has given up twice, the step would have too.
+    for _ in 0..2 {
+        slurm.run("squeue").await.exits(1);
+    }
+    slurm.0.broker.boot().await;
+    for (id, name) in [(1, "batch-says"), (2, "shell-says")] {
+        slurm.0.ended(id).await;
+        assert_eq!(slurm.says(&format!("cat {name}")).await, "step\n", "{name}");
+    }
+}

@@ -108,7 +108,7 @@ async fn a_broker_that_has_lost_its_ledger_stops_the_command() {
     site.broker.kill();
     fs::remove_dir_all(site.data_dir()).unwrap();
     site.broker.boot().await;
-    assert_eq!(wrapper.finish().await.complains(&["it has ended"]).code, None);
+    assert_eq!(wrapper.finish().await.complains(&["ledger was restored or replaced"]).code, None);
 }
 
 #[tokio::test]

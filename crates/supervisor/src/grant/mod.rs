@@ -40,7 +40,7 @@ impl Cause {
             Self::Walltime => "its walltime is over",
             Self::Lease => "its lease could not be renewed in time",
             Self::Revoked => "it is revoked",
-            Self::Ended => "it has ended",
+            Self::Ended => "it has ended, or the broker's ledger was restored or replaced",
             // The wrapper cannot tell of its own death.
             Self::SupervisorDied => "its keeper died",
             Self::OutOfMemory => "it is out of memory",

@@ -119,7 +119,7 @@ fn standing(update: Update) -> Result<Option<pb::Allocation>, News> {
                 EndReason::Preempted => "it has been preempted",
                 EndReason::Forced => "it has been ended by force",
                 EndReason::NodeRemoved => "one of its nodes has been removed",
-                _ => Cause::Ended.words(),
+                _ => "it has ended",
             };
             return Err(News::Stop(Cause::Ended, words.to_owned()));
         }

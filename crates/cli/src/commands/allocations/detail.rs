@@ -46,6 +46,9 @@ pub async fn show(id: &str, history: &history::Args, connection: &ClientArgs) ->
         let reason = event.end_reason();
         // Those are reported by the holder, who did not cause them.
         let by = match reason {
+            pb::EndReason::Revoked if !allocation.revoked && allocation.job_id != 0 => {
+                format!(", as its task of job {} was cancelled or requeued", allocation.job_id)
+            }
             pb::EndReason::Revoked | pb::EndReason::Preempted => {
                 human::with_aside("", &allocation.revoke_reason)
             }
