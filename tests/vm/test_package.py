@@ -42,7 +42,7 @@ def test_the_agent_stops_a_users_abandoned_work(cluster: Cluster) -> None:
     cluster.await_return("sleep 1001")
 
 
-@pytest.mark.parametrize("name", ["root", "alice"])
+@pytest.mark.parametrize("name", [pytest.param("root", marks=pytest.mark.long), "alice"])
 def test_a_container_gets_its_limits_and_is_stopped_when_it_is_abandoned(cluster: Cluster, name: str) -> None:
     user = with_image(getattr(cluster, name))
     run = "podman run --rm --network none busybox"
@@ -57,6 +57,7 @@ def test_a_container_gets_its_limits_and_is_stopped_when_it_is_abandoned(cluster
     until("Podman to notice", lambda: not user.run("podman ps --quiet"))
 
 
+@pytest.mark.long
 def test_a_reboot_keeps_a_grant_ends_a_run_and_wakes_the_gpu_driver(cluster: Cluster) -> None:
     kept = cluster.alice.run("allot request --memory 64M --quiet")
     cluster.root.write("/usr/bin/nvidia-smi", NVIDIA_SMI, "755")
