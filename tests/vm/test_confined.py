@@ -168,7 +168,10 @@ class Promises:
 
     @pytest.mark.long
     def test_a_run_inside_a_run_has_both_grants(self, node: Node) -> None:
-        work = f"{HOG.format('80M')} | wc -c; cat {CGROUP}/../memory.max"
+        # The hog can take a third more than it holds, as its reads come short.
+        work = (
+            f"dd if=/dev/zero bs=80M count=1 iflag=fullblock status=none | wc -c; cat {CGROUP}/../memory.max"
+        )
         inner = f"allot run --cpus 0.1 --memory 120M -- sh -c '{work}'"
         assert node.alice.run(f"allot run --cpus 0.2 --memory 50M -- {inner}").split() == [
             str(80 << 20),
