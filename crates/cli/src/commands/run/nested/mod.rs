@@ -181,12 +181,9 @@ impl Inner {
     /// A request before it in the queue may be waiting for the outer run. So one that has to wait gets the outer
     /// run's walltime, which it cannot outlast, or names that run if it has none.
     pub async fn able_to_pass(&self, rest: Request, client: &Client) -> Request {
-        // Gives `Some(None)` for a request that would be granted.
-        let kind = async |request| match client.dry_run(request).await.ok()? {
-            Answer::Rejected(rejection) => Some(Some(rejection.kind())),
-            _ => Some(None),
-        };
-        if rest.waits().is_none() || kind(&rest).await != Some(Some(pb::RejectionKind::NotNow)) {
+        let must_wait = rest.waits().is_some()
+            && matches!(client.dry_run(&rest).await, Ok(Answer::Rejected(why)) if why.kind() == pb::RejectionKind::NotNow);
+        if !must_wait {
             return rest;
         }
         let id = &self.outer.share.allocation.id;
@@ -199,7 +196,11 @@ impl Inner {
             Some(left) => rest.clone().walltime(left.saturating_sub(MARGIN).max(MARGIN)),
         };
         // Its tenant's quota may forbid that walltime, or it may have no room for another tag.
-        if matches!(kind(&able).await, None | Some(Some(pb::RejectionKind::Never))) { rest } else { able }
+        match client.dry_run(&able).await {
+            Ok(Answer::Rejected(why)) if why.kind() == pb::RejectionKind::Never => rest,
+            Ok(_) => able,
+            Err(_) => rest,
+        }
     }
 
     /// What the command has: the outer share, with what was asked for replaced by what was claimed and `added`.
